@@ -1,0 +1,48 @@
+//! Replication as two state machines, [`Relay`] and [`Replica`], and the messages between them.
+//!
+//! Nothing here does I/O, reads a clock or starts a thread. `handle_*` feeds input, `transmit`
+//! and `poll_*` drain output, and time is an argument. Payloads are a type parameter, so one
+//! buffer feeds every replica without a copy. `docs/protocol.md` explains the rules.
+
+#![forbid(unsafe_code)]
+
+mod ids;
+mod record;
+mod relay;
+mod replica;
+mod request;
+mod storage;
+mod wire;
+
+pub use ids::{Epoch, Instant, Rank, RelayName, ReplicaId, RunId, Seq, VolumeId};
+pub use record::{Durability, Members, Promise, Record, StoredRecord};
+pub use relay::{
+    READS_MAX, Relay, RelayConfig, RelayStatus, ReplicaState, ReplicaStatus, VolumeState,
+};
+pub use replica::{Replica, SESSIONS_MAX};
+pub use request::{Completion, Request, RequestError, Ticket};
+pub use storage::{Fault, FaultKind, Operation, Standing, Storage};
+pub use wire::{Body, Header, Violation};
+
+/// The version of the messages in this crate. Peers compare it in their handshake.
+pub const PROTOCOL_VERSION: u32 = 1;
+
+/// Offsets and lengths are multiples of this.
+pub const SECTOR_BYTES: u32 = 512;
+
+/// The most that one read or write carries. Front doors split larger requests.
+pub const CHUNK_BYTES: u32 = 128 << 10;
+
+/// The most that one zeroing covers. Front doors split larger ones at multiples of it.
+pub const REGION_BYTES: u32 = 64 << 20;
+
+/// The most replicas that a volume can have.
+pub const MEMBERS_MAX: usize = 7;
+
+/// Whether a range is whole sectors, no longer than `length_max`, and inside the volume.
+fn is_valid_range(offset: u64, length: u32, length_max: u32, volume_bytes: u64) -> bool {
+    (1..=length_max).contains(&length)
+        && length.is_multiple_of(SECTOR_BYTES)
+        && offset.is_multiple_of(SECTOR_BYTES.into())
+        && offset.checked_add(length.into()).is_some_and(|end| end <= volume_bytes)
+}

@@ -1,0 +1,237 @@
+//! Reads: each goes to one replica, and is answered only when no other relay can have served
+//! since it arrived and no write that it may have seen can still be lost.
+
+use std::time::Duration;
+
+use super::Relay;
+use crate::wire::{Envelope, Message};
+use crate::{Body, Completion, Header, Instant, MEMBERS_MAX, Seq, Ticket, Violation};
+
+/// The most reads that one volume has in flight.
+pub const READS_MAX: usize = 256;
+
+/// A read that has waited this long goes to one more replica.
+const HEDGE_AFTER: Duration = Duration::from_millis(25);
+
+#[derive(Debug)]
+struct Read<P> {
+    id: u64,
+    ticket: Ticket,
+    offset: u64,
+    length: u32,
+    /// The head of the stream when it arrived. It travels behind that write.
+    after: Seq,
+    /// No message carried this round before it arrived.
+    round: u64,
+    hedge_at: Instant,
+    asked: [bool; MEMBERS_MAX],
+    /// For each link that it left on, the last write that it can see there and that was not yet
+    /// acknowledged.
+    sees: [Option<Seq>; MEMBERS_MAX],
+    /// The reservation, and then the data.
+    buffer: P,
+    /// Set with the data: what must be acknowledged before the client may have it.
+    awaits: Option<Seq>,
+}
+
+#[derive(Debug)]
+pub(super) struct Reads<P> {
+    slots: Vec<Option<Read<P>>>,
+    vacant: Vec<usize>,
+    /// Slots that have their data, oldest first.
+    arrived: Vec<usize>,
+    started: u64,
+    round: u64,
+    round_is_spent: bool,
+    next_hedge: Option<Instant>,
+}
+
+impl<P> Reads<P> {
+    pub(super) fn new() -> Self {
+        Self {
+            slots: (0..READS_MAX).map(|_| None).collect(),
+            vacant: (0..READS_MAX).collect(),
+            arrived: Vec::with_capacity(READS_MAX),
+            started: 0,
+            round: 0,
+            round_is_spent: true,
+            next_hedge: None,
+        }
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        !self.vacant.is_empty()
+    }
+
+    pub(super) fn round(&self) -> u64 {
+        self.round
+    }
+
+    /// Records that a message has carried the round, so that later reads need a new one.
+    pub(super) fn spend_round(&mut self) -> u64 {
+        self.round_is_spent = true;
+        self.round
+    }
+
+    pub(super) fn next_hedge(&self) -> Option<Instant> {
+        self.next_hedge.filter(|_| self.vacant.len() < READS_MAX)
+    }
+
+    pub(super) fn abandon_all(&mut self) -> impl Iterator<Item = Ticket> {
+        self.arrived.clear();
+        self.vacant.clear();
+        self.vacant.extend(0..READS_MAX);
+        self.slots.iter_mut().filter_map(|slot| slot.take().map(|read| read.ticket))
+    }
+
+    /// The read with this id, unless it has its data or is gone.
+    fn waiting(&mut self, id: u64) -> Option<&mut Read<P>> {
+        self.slots[slot_of(id)].as_mut().filter(|read| read.id == id && read.awaits.is_none())
+    }
+}
+
+fn slot_of(id: u64) -> usize {
+    (id % READS_MAX as u64) as usize
+}
+
+impl<P: AsRef<[u8]>> Relay<P> {
+    pub(super) fn start_read(&mut self, ticket: Ticket, offset: u64, length: u32, reservation: P) {
+        let reads = &mut self.reads;
+        let hedge_at = self.now + HEDGE_AFTER;
+        reads.next_hedge = reads.next_hedge().or(Some(hedge_at));
+        let slot = reads.vacant.pop().expect("the caller checked for room");
+        reads.round += u64::from(std::mem::take(&mut reads.round_is_spent));
+        reads.started += 1;
+        reads.slots[slot] = Some(Read {
+            id: reads.started * READS_MAX as u64 + slot as u64,
+            ticket,
+            offset,
+            length,
+            after: self.window.head(),
+            round: reads.round,
+            hedge_at,
+            asked: [false; MEMBERS_MAX],
+            sees: [None; MEMBERS_MAX],
+            buffer: reservation,
+            awaits: None,
+        });
+        self.ask_one_more(slot);
+    }
+
+    /// Queues the read for the least busy streaming replica that has not been asked.
+    fn ask_one_more(&mut self, slot: usize) {
+        let read = self.reads.slots[slot].as_mut().expect("a live read");
+        let best = (self.links.iter_mut().enumerate())
+            .filter(|(index, link)| link.is_streaming() && !read.asked[*index])
+            .min_by_key(|(_, link)| {
+                let lag = read.after.0.saturating_sub(link.applied.0) as usize;
+                (link.is_late, lag + link.reads_queued.len() + link.reads_unanswered)
+            });
+        let Some((index, link)) = best else { return };
+        read.asked[index] = true;
+        let id = read.id;
+        if link.reads_queued.len() == READS_MAX {
+            link.reads_queued.retain(|&id| self.reads.waiting(id).is_some());
+        }
+        link.reads_queued.push_back(id);
+    }
+
+    /// Sends the reads whose place in the link's stream has come. False if `send` ran out of room.
+    pub(super) fn send_due_reads(
+        &mut self,
+        index: usize,
+        envelope: Envelope,
+        send: &mut impl FnMut(&Header, Body<'_, P>) -> bool,
+    ) -> bool {
+        while let Some(&id) = self.links[index].reads_queued.front() {
+            let link = &mut self.links[index];
+            let Some(read) = self.reads.waiting(id) else {
+                link.reads_queued.pop_front();
+                continue;
+            };
+            if link.sent < read.after.max(link.joined_at) {
+                break;
+            }
+            let (offset, length) = (read.offset, read.length);
+            if !(Message::Read { id, offset, length }).send(envelope, send) {
+                return false;
+            }
+            let overlap = self.window.last_overlap(self.acknowledged, link.sent, offset, length);
+            read.sees[index] = Some(overlap.unwrap_or_default());
+            link.reads_queued.pop_front();
+            link.reads_unanswered += 1;
+            self.note_sent(index);
+        }
+        true
+    }
+
+    pub(super) fn handle_data(&mut self, index: usize, id: u64, data: P) -> Result<(), Violation> {
+        let link = &mut self.links[index];
+        link.reads_unanswered = link.reads_unanswered.checked_sub(1).ok_or(Violation::NeverSent)?;
+        link.is_late &= link.reads_unanswered > 0;
+        // Otherwise another replica answered first.
+        if let Some(read) = self.reads.waiting(id) {
+            let fits = data.as_ref().len() == read.length as usize;
+            read.awaits = Some(read.sees[index].filter(|_| fits).ok_or(Violation::NeverSent)?);
+            read.buffer = data;
+            self.reads.arrived.push(slot_of(id));
+        }
+        Ok(())
+    }
+
+    pub(super) fn answer_reads(&mut self) {
+        if self.reads.arrived.is_empty() {
+            return;
+        }
+        let Some(confirmed) = self.reached_by_majority(|link| link.round_heard) else { return };
+        let Reads { slots, vacant, arrived, .. } = &mut self.reads;
+        arrived.retain(|&slot| {
+            let is_safe = |read: &mut Read<P>| {
+                read.round <= confirmed && read.awaits <= Some(self.acknowledged)
+            };
+            let Some(read) = slots[slot].take_if(is_safe) else { return true };
+            let result = Ok(Some(read.buffer));
+            self.completions.push_back(Completion { ticket: read.ticket, result });
+            vacant.push(slot);
+            false
+        });
+    }
+
+    pub(super) fn hedge_late_reads(&mut self) {
+        let mut next_hedge = self.now + HEDGE_AFTER;
+        for slot in 0..READS_MAX {
+            let Some(read) = self.reads.slots[slot].as_mut().filter(|read| read.awaits.is_none())
+            else {
+                continue;
+            };
+            if read.hedge_at > self.now {
+                next_hedge = next_hedge.min(read.hedge_at);
+                continue;
+            }
+            read.hedge_at = self.now + HEDGE_AFTER;
+            for (link, asked) in self.links.iter_mut().zip(read.asked) {
+                link.is_late |= asked;
+            }
+            self.ask_one_more(slot);
+        }
+        self.reads.next_hedge = Some(next_hedge);
+    }
+
+    /// Takes back the reads of a link that is gone.
+    pub(super) fn reroute_reads(&mut self, link: usize) {
+        for read in self.reads.slots.iter_mut().flatten() {
+            read.asked[link] = false;
+            read.sees[link] = None;
+        }
+        self.reroute_reads_without_replica();
+    }
+
+    pub(super) fn reroute_reads_without_replica(&mut self) {
+        for slot in 0..READS_MAX {
+            let is_orphan = |read: &Read<P>| read.awaits.is_none() && !read.asked.contains(&true);
+            if self.reads.slots[slot].as_ref().is_some_and(is_orphan) {
+                self.ask_one_more(slot);
+            }
+        }
+    }
+}

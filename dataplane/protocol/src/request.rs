@@ -1,0 +1,48 @@
+//! The one block request type that every front door produces.
+
+/// The caller's name for a request. It comes back in exactly one [`Completion`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket(pub u64);
+
+/// Ranges are whole sectors inside the volume, of at most a chunk, or a region for `Zero`.
+#[derive(Debug)]
+pub enum Request<P> {
+    Write {
+        offset: u64,
+        payload: P,
+        fua: bool,
+    },
+    /// With `punch`, replicas may free the space. Either way the range reads back as zeros.
+    Zero {
+        offset: u64,
+        length: u32,
+        punch: bool,
+        fua: bool,
+    },
+    /// `reservation` is held until the data arrives and then dropped, so that writes cannot take
+    /// all the memory and leave the answer, and the votes behind it, stuck in a connection.
+    Read {
+        offset: u64,
+        length: u32,
+        reservation: P,
+    },
+    Flush,
+}
+
+/// Why a request failed. A write that failed may still take effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum RequestError {
+    #[error("this relay may not serve the volume")]
+    Fenced,
+    #[error("the volume had no majority for longer than no_quorum_timeout")]
+    NoQuorum,
+    #[error("too many replicas have a full disk")]
+    NoSpace,
+}
+
+#[derive(Debug)]
+pub struct Completion<P> {
+    pub ticket: Ticket,
+    /// The data, for a read.
+    pub result: Result<Option<P>, RequestError>,
+}

@@ -1,0 +1,334 @@
+//! Messages as bytes: a 40-byte header that is inline on every card, and an optional payload.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
+
+use crate::{
+    Durability, Epoch, Fault, FaultKind, Promise, Record, RelayName, RunId, Seq, Standing,
+    StoredRecord,
+};
+
+pub type Header = [u8; 40];
+
+/// What follows a header.
+#[derive(Debug)]
+pub enum Body<'a, P> {
+    Empty,
+    /// Block data. The sender keeps a reference instead of copying.
+    Shared(&'a P),
+    /// A few bytes of control information, to be copied.
+    Bytes(&'a [u8]),
+}
+
+/// A message that a correct peer on a correct network never sends.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    #[error("a message header failed its CRC32C")]
+    HeaderChecksum,
+    #[error("a payload failed its CRC32C")]
+    PayloadChecksum,
+    #[error("a message of kind {0} is malformed or unknown")]
+    Malformed(u8),
+    #[error("a message of kind {0} came at the wrong time or from the wrong epoch")]
+    Unexpected(u8),
+    #[error("write {got} came where write {expected} was due")]
+    OutOfOrder { expected: u64, got: u64 },
+    #[error("{length} bytes at offset {offset} are not whole sectors inside the volume")]
+    Range { offset: u64, length: u32 },
+    #[error("an answer covers something that was never sent")]
+    NeverSent,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Message {
+    // From the relay.
+    Promise { promise: Promise, last_served: Epoch, takeover: bool },
+    Begin { position: Seq, durability: Durability },
+    Write { seq: Seq, offset: u64, flush: bool },
+    Zero { seq: Seq, offset: u64, length: u32, punch: bool, flush: bool },
+    Flush { seq: Seq },
+    Read { id: u64, offset: u64, length: u32 },
+    Probe,
+    // From a replica.
+    Report(Box<Report>),
+    Refusal(Refusal),
+    Ack { applied: Seq, durable: Seq },
+    Data { id: u64 },
+    Fault(Fault),
+}
+
+/// A replica's answer to a promise that it has stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Report {
+    pub record: Record,
+    pub standing: Standing,
+}
+
+/// A replica's answer to a promise that it will not give.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Refusal {
+    pub promised: Epoch,
+    /// Another relay holds the volume, so a higher epoch would not help.
+    pub claimed: bool,
+}
+
+/// The part of a header that every kind has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Envelope {
+    /// The low half of the epoch. The promise binds a connection to the whole of it.
+    pub epoch: u32,
+    /// The low half of the relay's read round, which replicas echo.
+    pub round: u32,
+}
+
+impl Envelope {
+    pub(crate) fn new(epoch: Epoch, round: u64) -> Self {
+        Self { epoch: epoch.0 as u32, round: round as u32 }
+    }
+
+    pub(crate) fn is_of(self, epoch: Epoch) -> bool {
+        self.epoch == epoch.0 as u32
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Fields {
+    kind: u8,
+    flags: u8,
+    reserved: U16,
+    epoch: U32,
+    first: U64,
+    second: U64,
+    length: U32,
+    round: U32,
+    payload_checksum: U32,
+    header_checksum: U32,
+}
+
+const CHECKED_BYTES: usize = size_of::<Header>() - size_of::<u32>();
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Candidate {
+    name: RelayName,
+    run: RunId,
+}
+
+const PROMISE: u8 = 1;
+const BEGIN: u8 = 2;
+const WRITE: u8 = 3;
+const ZERO: u8 = 4;
+const FLUSH: u8 = 5;
+const READ: u8 = 6;
+const PROBE: u8 = 7;
+const REPORT: u8 = 65;
+const REFUSAL: u8 = 66;
+const ACK: u8 = 67;
+const DATA: u8 = 68;
+const FAULT: u8 = 69;
+
+const FAULT_KINDS: [FaultKind; 3] = [FaultKind::Full, FaultKind::Disk, FaultKind::Protocol];
+const FAULT_TEXT_BYTES_MAX: usize = 1024;
+
+pub(crate) fn checksum(bytes: &[u8]) -> u32 {
+    crc32c::crc32c(bytes)
+}
+
+impl Message {
+    /// Hands a message without block data to `send`, which says whether it had room.
+    pub(crate) fn send<P>(
+        &self,
+        envelope: Envelope,
+        send: &mut impl FnMut(&Header, Body<'_, P>) -> bool,
+    ) -> bool {
+        let mut send_with = |bytes: &[u8]| {
+            let body = if bytes.is_empty() { Body::Empty } else { Body::Bytes(bytes) };
+            send(&self.header(envelope, checksum(bytes)), body)
+        };
+        match self {
+            Self::Promise { promise, .. } => {
+                send_with(Candidate { name: promise.name, run: promise.run }.as_bytes())
+            }
+            Self::Report(report) => send_with(StoredRecord::encode(&report.record).as_bytes()),
+            Self::Fault(Fault { text, .. }) => {
+                send_with(&text.as_bytes()[..text.len().min(FAULT_TEXT_BYTES_MAX)])
+            }
+            _ => send_with(&[]),
+        }
+    }
+
+    pub(crate) fn header(&self, envelope: Envelope, payload_checksum: u32) -> Header {
+        let (kind, flags, first, second, length) = self.parts();
+        let fields = Fields {
+            kind,
+            flags: u8::from(flags[0]) | u8::from(flags[1]) << 1,
+            epoch: envelope.epoch.into(),
+            first: first.into(),
+            second: second.into(),
+            length: length.into(),
+            round: envelope.round.into(),
+            payload_checksum: payload_checksum.into(),
+            ..Fields::new_zeroed()
+        };
+        let mut header: Header = transmute!(fields);
+        let (checked, sum) = header.split_at_mut(CHECKED_BYTES);
+        sum.copy_from_slice(&checksum(checked).to_le_bytes());
+        header
+    }
+
+    pub(crate) fn unexpected(&self) -> Violation {
+        Violation::Unexpected(self.parts().0)
+    }
+
+    fn parts(&self) -> (u8, [bool; 2], u64, u64, u32) {
+        const NONE: [bool; 2] = [false; 2];
+        match *self {
+            Self::Promise { promise, last_served, takeover } => {
+                (PROMISE, [takeover, false], promise.epoch.0, last_served.0, 0)
+            }
+            Self::Begin { position, durability } => {
+                (BEGIN, [durability == Durability::Always, false], position.0, 0, 0)
+            }
+            Self::Write { seq, offset, flush } => (WRITE, [flush, false], seq.0, offset, 0),
+            Self::Zero { seq, offset, length, punch, flush } => {
+                (ZERO, [flush, punch], seq.0, offset, length)
+            }
+            Self::Flush { seq } => (FLUSH, NONE, seq.0, 0, 0),
+            Self::Read { id, offset, length } => (READ, NONE, id, offset, length),
+            Self::Probe => (PROBE, NONE, 0, 0, 0),
+            Self::Report(ref report) => {
+                let Standing { applied, started, intact } = report.standing;
+                (REPORT, [intact, false], applied.0, started.0, 0)
+            }
+            Self::Refusal(Refusal { promised, claimed }) => {
+                (REFUSAL, [claimed, false], promised.0, 0, 0)
+            }
+            Self::Ack { applied, durable } => (ACK, NONE, applied.0, durable.0, 0),
+            Self::Data { id } => (DATA, NONE, id, 0, 0),
+            Self::Fault(Fault { kind, .. }) => (FAULT, NONE, kind as u64, 0, 0),
+        }
+    }
+
+    /// Checks both checksums. A `Write` or `Data` that comes out has a payload that is not empty.
+    pub(crate) fn decode(header: &Header, payload: &[u8]) -> Result<(Envelope, Self), Violation> {
+        let fields: Fields = transmute!(*header);
+        if fields.header_checksum != checksum(&header[..CHECKED_BYTES]) {
+            return Err(Violation::HeaderChecksum);
+        }
+        if fields.payload_checksum != checksum(payload) {
+            return Err(Violation::PayloadChecksum);
+        }
+        let message = Self::parse(&fields, payload).ok_or(Violation::Malformed(fields.kind))?;
+        Ok((Envelope { epoch: fields.epoch.get(), round: fields.round.get() }, message))
+    }
+
+    fn parse(fields: &Fields, payload: &[u8]) -> Option<Self> {
+        let (first, second, length) =
+            (fields.first.get(), fields.second.get(), fields.length.get());
+        let flags = [fields.flags & 1 != 0, fields.flags & 2 != 0];
+        let seq = Seq(first);
+        Some(match (fields.kind, payload.is_empty()) {
+            (WRITE, false) => Self::Write { seq, offset: second, flush: flags[0] },
+            (ACK, true) => Self::Ack { applied: seq, durable: Seq(second) },
+            (READ, true) => Self::Read { id: first, offset: second, length },
+            (DATA, false) => Self::Data { id: first },
+            (PROBE, true) => Self::Probe,
+            (FLUSH, true) => Self::Flush { seq },
+            (ZERO, true) => {
+                Self::Zero { seq, offset: second, length, punch: flags[1], flush: flags[0] }
+            }
+            (PROMISE, false) => {
+                let Candidate { name, run } = Candidate::read_from_bytes(payload).ok()?;
+                let promise = Promise { epoch: Epoch(first), name, run };
+                Self::Promise { promise, last_served: Epoch(second), takeover: flags[0] }
+            }
+            (BEGIN, true) => Self::Begin {
+                position: seq,
+                durability: if flags[0] { Durability::Always } else { Durability::Flush },
+            },
+            (REPORT, false) => Self::Report(Box::new(Report {
+                record: StoredRecord::ref_from_bytes(payload).ok()?.decode()?,
+                standing: Standing { applied: seq, started: Seq(second), intact: flags[0] },
+            })),
+            (REFUSAL, true) => Self::Refusal(Refusal { promised: Epoch(first), claimed: flags[0] }),
+            (FAULT, _) if payload.len() <= FAULT_TEXT_BYTES_MAX => Self::Fault(Fault {
+                kind: FAULT_KINDS.into_iter().find(|&kind| kind as u64 == first)?,
+                text: String::from_utf8_lossy(payload).replace(char::is_control, " "),
+            }),
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Members, ReplicaId, VolumeId};
+
+    const ENVELOPE: Envelope = Envelope { epoch: 7, round: 9 };
+
+    fn encoded(message: &Message) -> (Header, Vec<u8>) {
+        if matches!(message, Message::Write { .. } | Message::Data { .. }) {
+            return (message.header(ENVELOPE, checksum(&[5; 512])), vec![5; 512]);
+        }
+        let mut sent = None;
+        message.send::<()>(ENVELOPE, &mut |header, body| {
+            sent =
+                Some((*header, if let Body::Bytes(bytes) = body { bytes.into() } else { vec![] }));
+            true
+        });
+        sent.unwrap()
+    }
+
+    fn one_of_each() -> Vec<Message> {
+        let members = Members::from_iter([ReplicaId([2; 16]), ReplicaId([3; 16])]);
+        let record = Record::new(VolumeId([1; 16]), members[0], 1 << 30, members);
+        let standing = Standing { applied: Seq(4), started: Seq(6), intact: true };
+        let promise = Promise { epoch: Epoch(7), name: RelayName([8; 16]), run: RunId([9; 16]) };
+        vec![
+            Message::Promise { promise, last_served: Epoch(5), takeover: true },
+            Message::Begin { position: Seq(3), durability: Durability::Always },
+            Message::Write { seq: Seq(1), offset: 1 << 40, flush: true },
+            Message::Zero { seq: Seq(2), offset: 512, length: 4096, punch: true, flush: false },
+            Message::Flush { seq: Seq(2) },
+            Message::Read { id: 77, offset: 1024, length: 512 },
+            Message::Probe,
+            Message::Report(Box::new(Report { record, standing })),
+            Message::Refusal(Refusal { promised: Epoch(8), claimed: true }),
+            Message::Ack { applied: Seq(2), durable: Seq(1) },
+            Message::Data { id: 77 },
+            Message::Fault(Fault { kind: FaultKind::Disk, text: "I/O error".into() }),
+        ]
+    }
+
+    #[test]
+    fn every_kind_survives_a_round_trip() {
+        for message in one_of_each() {
+            let (header, payload) = encoded(&message);
+            assert_eq!(Message::decode(&header, &payload), Ok((ENVELOPE, message)));
+        }
+    }
+
+    #[test]
+    fn any_flipped_bit_is_caught() {
+        for message in one_of_each() {
+            let (header, payload) = encoded(&message);
+            for bit in 0..header.len() * 8 {
+                let mut header = header;
+                header[bit / 8] ^= 1 << (bit % 8);
+                assert_eq!(Message::decode(&header, &payload), Err(Violation::HeaderChecksum));
+            }
+            for bit in 0..payload.len() * 8 {
+                let mut payload = payload.clone();
+                payload[bit / 8] ^= 1 << (bit % 8);
+                assert_eq!(Message::decode(&header, &payload), Err(Violation::PayloadChecksum));
+            }
+        }
+    }
+
+    #[test]
+    fn the_checksum_is_castagnoli() {
+        assert_eq!(checksum(b"123456789"), 0xe306_9283);
+    }
+}
