@@ -1,0 +1,100 @@
+//! The one message interface, and the choice of provider behind it.
+
+use std::os::fd::OwnedFd;
+
+use crate::error::During;
+#[cfg(feature = "verbs")]
+use crate::verbs;
+use crate::{Buffer, Error, Poller, Pool, loopback, shm, tcp};
+
+/// With the fabric's own 8 bytes this makes 48, which every card sends inline.
+pub type Header = [u8; 40];
+
+#[derive(Debug)]
+pub struct Message {
+    pub header: Header,
+    /// Never empty.
+    pub payload: Option<Buffer>,
+}
+
+/// An authenticated connection on its way from the control thread to its core.
+#[derive(Debug)]
+pub struct Connection(pub(crate) Established);
+
+#[derive(Debug)]
+pub(crate) enum Established {
+    Shm(shm::Connection),
+    Tcp(OwnedFd),
+    #[cfg(feature = "verbs")]
+    Verbs(verbs::Connection),
+}
+
+impl Connection {
+    /// Incoming payloads land in `pool`, and outgoing ones must come from the same memory.
+    ///
+    /// # Panics
+    /// If the poller or the pool is not that of the connection's [`Owner`](crate::Owner).
+    pub fn attach(self, poller: &mut Poller, pool: Pool) -> Result<Endpoint, Error> {
+        Ok(Endpoint(match self.0 {
+            Established::Shm(shm) => Provider::Shm(shm::Endpoint::new(shm, poller, pool)?),
+            Established::Tcp(fd) => {
+                let socket = poller.socket(fd).during("watching a socket")?;
+                Provider::Tcp(tcp::Endpoint::new(socket, pool))
+            }
+            #[cfg(feature = "verbs")]
+            Established::Verbs(verbs) => Provider::Verbs(verbs::attach(verbs, poller, pool)?),
+        }))
+    }
+}
+
+/// A reliable, ordered stream of messages in both directions. After an error, drop it: messages
+/// that were sent may or may not have arrived.
+#[derive(Debug)]
+pub struct Endpoint(Provider);
+
+#[derive(Debug)]
+enum Provider {
+    Loopback(loopback::Endpoint),
+    Shm(shm::Endpoint),
+    Tcp(tcp::Endpoint),
+    #[cfg(feature = "verbs")]
+    Verbs(verbs::Endpoint),
+}
+
+macro_rules! on_provider {
+    ($self:ident . $($call:tt)*) => {
+        match &mut $self.0 {
+            Provider::Loopback(endpoint) => endpoint.$($call)*,
+            Provider::Shm(endpoint) => endpoint.$($call)*,
+            Provider::Tcp(endpoint) => endpoint.$($call)*,
+            #[cfg(feature = "verbs")]
+            Provider::Verbs(endpoint) => endpoint.$($call)*,
+        }
+    };
+}
+
+impl Endpoint {
+    /// Two ends on one core, which pass buffers without copying them.
+    pub fn loopback() -> (Self, Self) {
+        let (near, far) = loopback::pair();
+        (Self(Provider::Loopback(near)), Self(Provider::Loopback(far)))
+    }
+
+    /// Queues a message for the next [`flush`](Self::flush). False if there is no room at present.
+    #[must_use]
+    pub fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
+        let payload = payload.filter(|payload| !payload.is_empty());
+        on_provider!(self.send(header, payload))
+    }
+
+    /// Starts all that is queued, with one doorbell. Call it every turn, after receiving, even with
+    /// nothing to send: it also returns credits. Says whether it did anything.
+    pub fn flush(&mut self) -> Result<bool, Error> {
+        on_provider!(self.flush())
+    }
+
+    /// The next message. `None` also while the pool has no buffer for its payload.
+    pub fn receive(&mut self) -> Result<Option<Message>, Error> {
+        on_provider!(self.receive())
+    }
+}

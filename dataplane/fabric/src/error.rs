@@ -1,0 +1,42 @@
+//! Why a connection could not be made, or ended.
+
+use std::io;
+
+#[derive(Debug, thiserror::Error)]
+#[allow(clippy::error_impl_error, reason = "the crate's one error type")]
+pub enum Error {
+    #[error("{action}: {cause}")]
+    Io { action: &'static str, cause: io::Error },
+    #[error("the peer closed the connection")]
+    Closed,
+    #[error("the peer did not finish its handshake in time")]
+    Timeout,
+    /// The peer turned us away, and gave this reason.
+    #[error("rejected: {0}")]
+    Rejected(String),
+    /// We will not go on, for this reason.
+    #[error("{0}")]
+    Refused(String),
+    #[error("the peer sent {0}")]
+    Malformed(&'static str),
+    #[error("RDMA: {0}")]
+    Rdma(String),
+}
+
+pub(crate) trait During<T> {
+    /// Names the action that failed. A peer that hung up is not an I/O error.
+    fn during(self, action: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, action: &'static str) -> Result<T, Error> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+
+        self.map_err(|cause| match cause.into() {
+            cause if matches!(cause.kind(), UnexpectedEof | BrokenPipe | ConnectionReset) => {
+                Error::Closed
+            }
+            cause => Error::Io { action, cause },
+        })
+    }
+}

@@ -1,0 +1,36 @@
+//! One message interface over RDMA verbs, shared memory, TCP and an in-process loopback.
+//!
+//! The crate has two halves. Set-up is async and runs on the control thread: [`Listener`] and
+//! [`dial`] prove the [`Secret`] and end in a [`Connection`]. A polling core turns that into an
+//! [`Endpoint`] with its [`Poller`], and from then on nothing blocks, locks or allocates.
+
+mod address;
+mod endpoint;
+mod error;
+mod loopback;
+mod memory;
+mod owner;
+mod poller;
+mod readiness;
+mod setup;
+mod shm;
+mod socket;
+mod tcp;
+#[cfg(feature = "verbs")]
+mod verbs;
+mod waker;
+
+pub use address::{Address, HostPort};
+pub use endpoint::{Connection, Endpoint, Header, Message};
+pub use error::Error;
+pub use memory::{
+    Arena, BUFFER_BYTES_MAX, Backing, Buffer, BufferMut, POOL_BYTES_MIN, Pool, Region, SharedMap,
+};
+pub use owner::{Owner, VerbsSettings};
+pub use poller::{Poller, PollerHandle, Remains, Wait};
+pub use readiness::Readiness;
+pub use setup::{
+    ConnectRequest, Incoming, Listener, Offer, PrivateUnixListener, Secret, bind_tcp, dial,
+};
+pub use socket::{Socket, Watch};
+pub use waker::Waker;

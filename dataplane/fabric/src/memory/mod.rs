@@ -1,0 +1,9 @@
+//! Memory that a card, the kernel or another process also touches.
+
+mod pool;
+mod region;
+mod shared_map;
+
+pub use pool::{Arena, BUFFER_BYTES_MAX, Buffer, BufferMut, POOL_BYTES_MIN, Pool};
+pub use region::{Backing, Region};
+pub use shared_map::SharedMap;

@@ -1,0 +1,72 @@
+//! The side that opens a connection.
+
+use tokio::net::{TcpStream, UnixStream};
+
+use super::channel::{Channel, into_data_socket};
+use super::handshake::{hear_yes, prove_as_dialer};
+use super::{Pass, Secret, in_time};
+use crate::endpoint::Established;
+use crate::error::During;
+use crate::{Address, Connection, Error, Owner, shm};
+
+/// Connects, proves the secret, sends `request` and waits for the listener's answer.
+pub async fn dial(address: &Address, secret: &Secret, request: &[u8]) -> Result<Offer, Error> {
+    let mut channel = in_time(async {
+        let mut channel = connect(address).await?;
+        prove_as_dialer(&mut channel, secret).await?;
+        Ok(channel)
+    })
+    .await?;
+    let answer = in_time(async {
+        channel.send(&[request]).await?;
+        hear_yes(&mut channel).await
+    })
+    .await?;
+    let (&pass, reply) = answer.split_first_chunk().ok_or(Error::Malformed("a short answer"))?;
+    Ok(Offer { channel, pass, reply: reply.to_vec() })
+}
+
+async fn connect(address: &Address) -> Result<Channel, Error> {
+    match address {
+        Address::Shm(path) => {
+            UnixStream::connect(path).await.during("connecting").map(Channel::Shm)
+        }
+        Address::Tcp(place) => {
+            let addresses = place.resolve().await?;
+            TcpStream::connect(&addresses[..]).await.during("connecting").map(Channel::Tcp)
+        }
+        #[cfg(feature = "verbs")]
+        Address::Rdma(place) => {
+            crate::verbs::Bootstrap::connect(place.resolve().await?[0]).await.map(Channel::Verbs)
+        }
+        #[cfg(not(feature = "verbs"))]
+        Address::Rdma(_) => Err(Error::Rdma("this tercet was built without verbs".into())),
+    }
+}
+
+/// A request that the listener said yes to.
+#[derive(Debug)]
+pub struct Offer {
+    channel: Channel,
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only verbs connects twice"))]
+    pass: Pass,
+    reply: Vec<u8>,
+}
+
+impl Offer {
+    pub fn reply(&self) -> &[u8] {
+        &self.reply
+    }
+
+    /// Only if the listener used [`accept`](crate::ConnectRequest::accept).
+    pub async fn open(self, owner: &Owner) -> Result<Connection, Error> {
+        Ok(Connection(match self.channel {
+            Channel::Shm(stream) => Established::Shm(in_time(shm::join(stream, owner)).await?),
+            Channel::Tcp(stream) => Established::Tcp(into_data_socket(stream)?),
+            #[cfg(feature = "verbs")]
+            Channel::Verbs(bootstrap) => {
+                Established::Verbs(in_time(bootstrap.dial_data(&self.pass, owner)).await?)
+            }
+        }))
+    }
+}

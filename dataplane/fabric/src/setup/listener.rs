@@ -1,0 +1,179 @@
+//! The side that takes connections. Each is a one-shot request, which an answer consumes.
+
+use tokio::net::TcpListener;
+
+use super::channel::{Channel, into_data_socket};
+use super::handshake::{prove_as_acceptor, say_no, say_yes};
+use super::{Pass, PrivateUnixListener, Secret, bind_tcp, in_time};
+use crate::endpoint::Established;
+use crate::error::During;
+use crate::{Address, Connection, Error, Owner, shm};
+
+#[derive(Debug)]
+pub struct Listener {
+    door: Door,
+    address: Address,
+    secret: Secret,
+}
+
+#[derive(Debug)]
+enum Door {
+    Shm(PrivateUnixListener),
+    Tcp(TcpListener),
+    #[cfg(feature = "verbs")]
+    Verbs(crate::verbs::Listener),
+}
+
+impl Listener {
+    /// Refuses to face other hosts without a secret.
+    pub async fn bind(address: &Address, secret: Secret) -> Result<Self, Error> {
+        let needs_secret = || Error::Refused("off loopback, a listener needs --secret-file".into());
+        let (door, address) = match address {
+            Address::Shm(path) => (Door::Shm(PrivateUnixListener::bind(path)?), address.clone()),
+            Address::Tcp(place) => {
+                let wanted = place.resolve().await?[0];
+                if secret.is_empty() && !wanted.ip().to_canonical().is_loopback() {
+                    return Err(needs_secret());
+                }
+                let listener = bind_tcp(wanted)?;
+                let bound = listener.local_addr().during("listening")?;
+                (Door::Tcp(listener), Address::Tcp(bound.into()))
+            }
+            // RDMA has no loopback: the kernel treats 127.0.0.1 as a wildcard over all devices.
+            Address::Rdma(_) if secret.is_empty() => return Err(needs_secret()),
+            #[cfg(feature = "verbs")]
+            Address::Rdma(place) => {
+                let (listener, bound) = crate::verbs::Listener::bind(place.resolve().await?[0])?;
+                (Door::Verbs(listener), Address::Rdma(bound.into()))
+            }
+            #[cfg(not(feature = "verbs"))]
+            Address::Rdma(_) => {
+                return Err(Error::Rdma("this tercet was built without verbs".into()));
+            }
+        };
+        Ok(Self { door, address, secret })
+    }
+
+    /// With the real port, if 0 was asked for.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Waits for no peer's handshake. An error leaves the listener usable.
+    pub async fn accept(&mut self) -> Result<Incoming, Error> {
+        let (channel, peer) = match &mut self.door {
+            Door::Shm(listener) => {
+                let stream = listener.accept().await.during("accepting")?;
+                let process = stream.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or(0);
+                (Channel::Shm(stream), format!("process {process}"))
+            }
+            Door::Tcp(listener) => {
+                let (stream, peer) = listener.accept().await.during("accepting")?;
+                (Channel::Tcp(stream), peer.ip().to_string())
+            }
+            #[cfg(feature = "verbs")]
+            Door::Verbs(listener) => {
+                let bootstrap = listener.accept().await?;
+                let peer = bootstrap.peer().map_or_else(String::new, |peer| peer.ip().to_string());
+                (Channel::Verbs(bootstrap), peer)
+            }
+        };
+        Ok(Incoming { channel, peer, secret: self.secret.clone() })
+    }
+}
+
+/// A peer that has proved nothing yet.
+#[derive(Debug)]
+pub struct Incoming {
+    channel: Channel,
+    peer: String,
+    secret: Secret,
+}
+
+impl Incoming {
+    /// Its address or process, for the log.
+    pub fn peer(&self) -> &str {
+        &self.peer
+    }
+
+    pub async fn authenticate(self) -> Result<ConnectRequest, Error> {
+        let Self { mut channel, secret, .. } = self;
+        in_time(async {
+            prove_as_acceptor(&mut channel, &secret).await?;
+            Ok(ConnectRequest { body: channel.receive().await?, channel })
+        })
+        .await
+    }
+}
+
+/// What a peer that knows the secret asks for.
+#[derive(Debug)]
+pub struct ConnectRequest {
+    channel: Channel,
+    body: Vec<u8>,
+}
+
+impl ConnectRequest {
+    pub fn body(&self) -> &[u8] {
+        &self.body
+    }
+
+    pub async fn reject(mut self, reason: &str) {
+        _ = in_time(async { Ok(say_no(&mut self.channel, reason.into()).await) }).await;
+    }
+
+    /// Replies, and opens no connection.
+    pub async fn answer(mut self, reply: &[u8]) -> Result<(), Error> {
+        in_time(say_yes(&mut self.channel, &Pass::default(), reply)).await
+    }
+
+    pub async fn accept(self, reply: &[u8], owner: &Owner) -> Result<Connection, Error> {
+        in_time(establish(self.channel, reply, owner)).await.map(Connection)
+    }
+}
+
+async fn establish(
+    mut channel: Channel,
+    reply: &[u8],
+    owner: &Owner,
+) -> Result<Established, Error> {
+    let preparation = match prepare(&channel, owner) {
+        Ok(preparation) => preparation,
+        Err(error) => return Err(say_no(&mut channel, error.to_string()).await),
+    };
+    let pass = match &preparation {
+        #[cfg(feature = "verbs")]
+        Preparation::Verbs(expected) => expected.pass(),
+        _ => Pass::default(),
+    };
+    say_yes(&mut channel, &pass, reply).await?;
+    Ok(match (preparation, channel) {
+        (Preparation::Shm(invitation), Channel::Shm(stream)) => {
+            Established::Shm(invitation.send(stream, owner).await?)
+        }
+        (Preparation::Tcp, Channel::Tcp(stream)) => Established::Tcp(into_data_socket(stream)?),
+        #[cfg(feature = "verbs")]
+        (Preparation::Verbs(expected), _open_until_done) => {
+            Established::Verbs(expected.accept(owner).await?)
+        }
+        _ => unreachable!("prepared for this very channel"),
+    })
+}
+
+/// Whatever can fail on this side, done before the peer hears yes.
+enum Preparation {
+    Shm(shm::Invitation),
+    Tcp,
+    #[cfg(feature = "verbs")]
+    Verbs(crate::verbs::Expected),
+}
+
+#[cfg_attr(not(feature = "verbs"), allow(unused_variables, reason = "only verbs registers memory"))]
+fn prepare(channel: &Channel, owner: &Owner) -> Result<Preparation, Error> {
+    match channel {
+        Channel::Shm(_) => shm::Invitation::new().map(Preparation::Shm),
+        Channel::Tcp(_) => Ok(Preparation::Tcp),
+        #[cfg(feature = "verbs")]
+        Channel::Verbs(bootstrap) => bootstrap.expect_data(owner).map(Preparation::Verbs),
+    }
+}

@@ -1,0 +1,35 @@
+//! Making connections, on the control thread. Every provider runs the same handshake.
+
+mod channel;
+mod dial;
+mod handshake;
+mod listener;
+mod sockets;
+
+use std::time::Duration;
+
+use crate::Error;
+use crate::error::During;
+pub use dial::{Offer, dial};
+pub use handshake::Secret;
+pub use listener::{ConnectRequest, Incoming, Listener};
+pub use sockets::{PrivateUnixListener, bind_tcp};
+
+/// The longest that a peer may take over each stage of set-up.
+const STAGE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The most that one handshake message holds.
+pub(crate) const FRAME_BYTES_MAX: usize = 4096;
+
+/// Ties a second RDMA connection, the one for data, to the handshake that allowed it.
+pub(crate) type Pass = [u8; 16];
+
+async fn in_time<T>(stage: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    tokio::time::timeout(STAGE_TIMEOUT, stage).await.map_err(|_| Error::Timeout)?
+}
+
+pub(crate) fn random<const N: usize>() -> Result<[u8; N], Error> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).during("drawing random bytes")?;
+    Ok(bytes)
+}

@@ -1,0 +1,85 @@
+//! Listening sockets, for the fabric and for the front doors.
+
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket, UnixStream};
+
+use crate::Error;
+use crate::error::During;
+
+const BACKLOG: u32 = 1024;
+
+pub fn bind_tcp(address: SocketAddr) -> Result<TcpListener, Error> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // A restart must not wait for the old connections to time out.
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().during("listening")
+}
+
+/// A Unix socket of mode 0600, removed on drop.
+#[derive(Debug)]
+pub struct PrivateUnixListener {
+    listener: UnixListener,
+    path: PathBuf,
+    inode: u64,
+}
+
+impl PrivateUnixListener {
+    /// Replaces a socket that a dead process left, and nothing else.
+    pub fn bind(path: &Path) -> Result<Self, Error> {
+        let length = path.as_os_str().len();
+        if length > 107 {
+            let reason = format!("a socket's path can have 107 bytes, and this one has {length}");
+            return Err(Error::Refused(reason));
+        }
+        if let Ok(existing) = fs::symlink_metadata(path) {
+            if !existing.file_type().is_socket() {
+                return Err(Error::Refused("the path exists, and is not a socket".into()));
+            }
+            if !is_abandoned(path) {
+                return Err(Error::Refused("another process is listening there".into()));
+            }
+            fs::remove_file(path).during("removing a dead process's socket")?;
+        }
+        let bind = || {
+            let socket = UnixSocket::new_stream()?;
+            socket.bind(path)?;
+            // Nobody can connect before `listen`, so the wider mode is never of use.
+            fs::set_permissions(path, Permissions::from_mode(0o600))?;
+            let inode = fs::symlink_metadata(path)?.ino();
+            io::Result::Ok(Self { listener: socket.listen(BACKLOG)?, path: path.into(), inode })
+        };
+        bind().during("listening")
+    }
+
+    pub async fn accept(&self) -> io::Result<UnixStream> {
+        Ok(self.listener.accept().await?.0)
+    }
+}
+
+fn is_abandoned(path: &Path) -> bool {
+    let connect = || {
+        // Nonblocking, because a frozen listener's backlog may be full.
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let probe = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        rustix::net::connect(probe, &SocketAddrUnix::new(path)?)
+    };
+    connect().is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+}
+
+impl Drop for PrivateUnixListener {
+    fn drop(&mut self) {
+        if fs::symlink_metadata(&self.path).is_ok_and(|found| found.ino() == self.inode) {
+            _ = fs::remove_file(&self.path);
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Descriptors on a polling core. One epoll call a turn says which are worth a system call.
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, Event, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
+
+const INPUT: EventFlags = EventFlags::IN.union(EventFlags::RDHUP).union(EventFlags::ET);
+const HANGUP: EventFlags = EventFlags::RDHUP.union(EventFlags::HUP).union(EventFlags::ERR);
+
+/// One core's epoll set.
+#[derive(Debug)]
+pub(crate) struct Sources {
+    epoll: OwnedFd,
+    /// What has been seen on each descriptor and not yet used up.
+    seen: RefCell<Vec<Option<EventFlags>>>,
+    /// Sockets that carry data. The others matter only to a core that sleeps.
+    data_sockets: Cell<usize>,
+}
+
+impl Sources {
+    pub(crate) fn new() -> io::Result<Rc<Self>> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        Ok(Rc::new(Self { epoll, seen: RefCell::default(), data_sockets: Cell::new(0) }))
+    }
+
+    pub(crate) fn has_data_sockets(&self) -> bool {
+        self.data_sockets.get() > 0
+    }
+
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    /// Notes what is ready, waiting up to `timeout` for it. Returns whether anything was.
+    pub(crate) fn gather(&self, timeout: Option<Duration>) -> bool {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let mut events = [const { MaybeUninit::<Event>::uninit() }; 64];
+        let events = match epoll::wait(&self.epoll, &mut events, timeout.as_ref()) {
+            Ok((events, _)) => events,
+            Err(Errno::INTR) => return true,
+            Err(error) => unreachable!("epoll_wait on our own set failed: {error}"),
+        };
+        let mut seen = self.seen.borrow_mut();
+        for &Event { flags, data, .. } in &*events {
+            if let Some(seen) = &mut seen[data.u64() as usize] {
+                *seen |= flags;
+            }
+        }
+        !events.is_empty()
+    }
+}
+
+/// A descriptor that ends the core's sleep when it becomes readable.
+#[derive(Debug)]
+pub struct Watch {
+    sources: Rc<Sources>,
+    fd: OwnedFd,
+    slot: usize,
+}
+
+impl Watch {
+    pub(crate) fn new(sources: &Rc<Sources>, fd: OwnedFd) -> io::Result<Self> {
+        let mut seen = sources.seen.borrow_mut();
+        let slot = seen.iter().position(Option::is_none).unwrap_or(seen.len());
+        epoll::add(&sources.epoll, &fd, EventData::new_u64(slot as u64), INPUT)?;
+        if slot == seen.len() {
+            seen.push(None);
+        }
+        seen[slot] = Some(EventFlags::IN | EventFlags::OUT);
+        Ok(Self { sources: sources.clone(), fd, slot })
+    }
+
+    fn has_seen(&self, flags: EventFlags) -> bool {
+        self.sources.seen.borrow()[self.slot].is_some_and(|seen| seen.intersects(flags))
+    }
+
+    fn forget(&self, flags: EventFlags) {
+        if let Some(seen) = &mut self.sources.seen.borrow_mut()[self.slot] {
+            seen.remove(flags);
+        }
+    }
+
+    /// Whether it has become readable since the last call. If so, the caller drains it.
+    pub(crate) fn take_readable(&self) -> bool {
+        let is_readable = self.has_seen(EventFlags::IN);
+        self.forget(EventFlags::IN);
+        is_readable
+    }
+
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        // Closing is not enough while a duplicate of the descriptor is open.
+        _ = epoll::delete(&self.sources.epoll, &self.fd);
+        self.sources.seen.borrow_mut()[self.slot] = None;
+    }
+}
+
+/// A stream socket that never blocks, and calls the kernel only when that can achieve something.
+#[derive(Debug)]
+pub struct Socket {
+    watch: Watch,
+    /// Room to write is watched only while it is missing, since each report wakes the core.
+    watches_output: bool,
+}
+
+impl Socket {
+    pub(crate) fn new(sources: &Rc<Sources>, fd: OwnedFd) -> io::Result<Self> {
+        let watch = Watch::new(sources, fd)?;
+        sources.data_sockets.set(sources.data_sockets.get() + 1);
+        Ok(Self { watch, watches_output: false })
+    }
+
+    pub fn may_have_input(&self) -> bool {
+        self.watch.has_seen(EventFlags::IN | HANGUP)
+    }
+
+    /// The bytes read, 0 if there are none yet. The end of the stream is `UnexpectedEof`.
+    pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if buffer.is_empty() || !self.may_have_input() {
+            return Ok(0);
+        }
+        let count = match recv(&self.watch.fd, &mut *buffer, RecvFlags::DONTWAIT) {
+            Ok((0, _)) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok((count, _)) => count,
+            Err(Errno::AGAIN) => 0,
+            Err(error) => return Err(error.into()),
+        };
+        // On a stream a short read means that it is drained (epoll(7)), which saves a call.
+        if count < buffer.len() {
+            self.watch.forget(EventFlags::IN);
+        }
+        Ok(count)
+    }
+
+    pub fn may_have_room(&self) -> bool {
+        self.watch.has_seen(EventFlags::OUT | EventFlags::HUP | EventFlags::ERR)
+    }
+
+    /// The bytes written, 0 if there is no room yet.
+    pub fn send(&mut self, pieces: &[IoSlice<'_>]) -> io::Result<usize> {
+        if !self.may_have_room() {
+            return Ok(0);
+        }
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        let count =
+            match sendmsg(&self.watch.fd, pieces, &mut SendAncillaryBuffer::default(), flags) {
+                Err(Errno::AGAIN) => 0,
+                result => result?,
+            };
+        let is_full = count < pieces.iter().map(|piece| piece.len()).sum();
+        if is_full {
+            self.watch.forget(EventFlags::OUT);
+        }
+        // Modifying also makes epoll look at the socket again, so no edge is missed.
+        if is_full || self.watches_output {
+            let Watch { sources, fd, slot } = &self.watch;
+            let interest = if is_full { INPUT | EventFlags::OUT } else { INPUT };
+            epoll::modify(&sources.epoll, fd, EventData::new_u64(*slot as u64), interest)?;
+            self.watches_output = is_full;
+        }
+        Ok(count)
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let count = &self.watch.sources.data_sockets;
+        count.set(count.get() - 1);
+    }
+}

@@ -1,0 +1,180 @@
+//! The second connection, for data: made on the control thread, for a core.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+
+use super::credits::{CONTROL_CREDITS, DATA_CREDITS};
+use super::events::{Device, Task, watch_fd};
+use super::frame::{FRAME_BYTES, INJECT_BYTES_MAX, WorkId};
+use super::listener::{FOR_DATA, Passes, Request};
+use super::raw::{
+    CmEvent, ConnectionId, Depths, Exposure, Parameters, QueuePair, ReceiveChain, Registration,
+};
+use super::resources::{Seat, pool_registration, take_seat};
+use crate::error::During;
+use crate::setup::{Pass, random};
+use crate::waker::Severance;
+use crate::{Error, Owner, Region};
+
+pub(super) const DEPTHS: Depths =
+    Depths { send: 128, receive: (DATA_CREDITS + CONTROL_CREDITS) as usize + 1 };
+
+/// Common cards allow this many RDMA READs at a time, and a fast link needs no more.
+const READS_MAX: u8 = 16;
+
+/// Where each request's frame lies in a connection's staging memory.
+pub(super) fn send_slot(number: u64) -> usize {
+    (number % DEPTHS.send as u64) as usize * INJECT_BYTES_MAX
+}
+
+pub(super) fn receive_slot(number: u64) -> usize {
+    DEPTHS.send * INJECT_BYTES_MAX + (number % DEPTHS.receive as u64) as usize * 64
+}
+
+const STAGING_BYTES: usize = DEPTHS.send * INJECT_BYTES_MAX + DEPTHS.receive * 64;
+
+/// Established, with one receive posted: for the peer's first message, which only grants credits.
+/// The core posts the rest, from its pool.
+#[derive(Debug)]
+pub(crate) struct Connection {
+    watcher: Option<Task>,
+    pub(super) pair: Arc<QueuePair>,
+    pub(super) pool: Arc<Registration>,
+    pub(super) staging: Arc<Registration>,
+    /// Declared after the queue pair, so that it is vacated only once that is destroyed.
+    pub(super) seat: Seat,
+    pub(super) severance: Arc<Severance>,
+    pub(super) reads_max: u8,
+    pub(super) is_dialer: bool,
+}
+
+impl Connection {
+    /// Also returns what to offer the peer, within what it asked for.
+    fn new(
+        id: ConnectionId,
+        owner: &Owner,
+        asked: Option<&Parameters>,
+    ) -> Result<(Self, Parameters), Error> {
+        let device = Device::of(&id)?;
+        let limits = device.context.limits();
+        let offer = Parameters {
+            private_data: Vec::new(),
+            reads_outgoing: limits
+                .reads_outgoing
+                .min(READS_MAX)
+                .min(asked.map_or(READS_MAX, |asked| asked.reads_outgoing)),
+            reads_incoming: limits
+                .reads_incoming
+                .min(READS_MAX)
+                .min(asked.map_or(READS_MAX, |asked| asked.reads_incoming)),
+        };
+        if offer.reads_outgoing == 0 || offer.reads_incoming == 0 {
+            return Err(Error::Rdma("one of the two devices cannot do RDMA READ".into()));
+        }
+        let pool = pool_registration(owner, &device)?;
+        let staging = Region::ordinary(STAGING_BYTES).during("mapping memory")?;
+        let staging = Registration::new(pool.domain(), staging.into(), Exposure::Private)?;
+        let seat = take_seat(owner, &device)?;
+        let pair =
+            QueuePair::new(id, &seat.queue.raw, vec![pool.clone(), staging.clone()], DEPTHS)?;
+        let mut chain = ReceiveChain::new(1);
+        let first = WorkId::new(&seat, true, 0).encode();
+        chain.push(first, staging.span(receive_slot(0), FRAME_BYTES), None);
+        // SAFETY: the slot is read only after its completion, and the queue pair keeps the memory.
+        unsafe { pair.post_receives(&mut chain)? };
+        let connection = Self {
+            watcher: None,
+            pair: Arc::new(pair),
+            pool,
+            staging,
+            seat,
+            severance: Severance::new(owner.poller.waker()),
+            reads_max: offer.reads_outgoing,
+            is_dialer: asked.is_none(),
+        };
+        Ok((connection, offer))
+    }
+
+    /// Waits until it is established, and from then on watches for its end. rdma_cm does not flush
+    /// a queue pair whose peer left, and a removed device flushes nothing, so the core is told.
+    async fn establish(mut self) -> Result<Self, Error> {
+        let events = watch_fd(self.pair.id().event_fd())?;
+        let pair = Arc::downgrade(&self.pair);
+        let next = move || pair.upgrade().map_or(Ok(None), |pair| pair.id().next_event());
+        events.step(&next, |event| matches!(event, CmEvent::Established)).await?;
+        let severance = self.severance.clone();
+        self.watcher = Some(Task::spawn(async move {
+            _ = events.step(next, |_| false).await;
+            severance.announce();
+        }));
+        Ok(self)
+    }
+}
+
+/// A new id, ready to connect.
+pub(super) async fn route_to(peer: SocketAddr) -> Result<ConnectionId, Error> {
+    let mut id = ConnectionId::new()?;
+    let events = watch_fd(id.event_fd())?;
+    id.resolve_address(peer)?;
+    events.step(events_of(&mut id), |event| matches!(event, CmEvent::AddressResolved)).await?;
+    id.shorten_timeout();
+    id.resolve_route()?;
+    events.step(events_of(&mut id), |event| matches!(event, CmEvent::RouteResolved)).await?;
+    Ok(id)
+}
+
+/// An exclusive borrow, unlike a shared one, may be held across an await on any thread.
+fn events_of(id: &mut ConnectionId) -> impl FnMut() -> Result<Option<CmEvent>, Error> + Send {
+    move || id.next_event()
+}
+
+pub(super) async fn dial(
+    peer: SocketAddr,
+    pass: &Pass,
+    owner: &Owner,
+) -> Result<Connection, Error> {
+    let (connection, offer) = Connection::new(route_to(peer).await?, owner, None)?;
+    connection
+        .pair
+        .id()
+        .connect(&Parameters { private_data: [FOR_DATA, pass].concat(), ..offer })?;
+    connection.establish().await
+}
+
+/// A data connection that a handshake has allowed. Its pass works once, and only while this lives.
+#[derive(Debug)]
+pub(crate) struct Expected {
+    pass: Pass,
+    arrival: oneshot::Receiver<Request>,
+    passes: Passes,
+}
+
+impl Expected {
+    pub(super) fn new(passes: Passes, device: &Device, owner: &Owner) -> Result<Self, Error> {
+        // The likeliest failure, a memlock limit, comes now, while the peer can still be told.
+        pool_registration(owner, device)?;
+        let (pass, (sender, arrival)) = (random()?, oneshot::channel());
+        passes.lock().expect("no holder panics").insert(pass, sender);
+        Ok(Self { pass, arrival, passes })
+    }
+
+    pub(crate) fn pass(&self) -> Pass {
+        self.pass
+    }
+
+    pub(crate) async fn accept(mut self, owner: &Owner) -> Result<Connection, Error> {
+        let (id, asked) = (&mut self.arrival).await.map_err(|_| Error::Closed)?;
+        id.shorten_timeout();
+        let (connection, offer) = Connection::new(id, owner, Some(&asked))?;
+        connection.pair.id().accept(&offer)?;
+        connection.establish().await
+    }
+}
+
+impl Drop for Expected {
+    fn drop(&mut self) {
+        self.passes.lock().expect("no holder panics").remove(&self.pass);
+    }
+}

@@ -1,0 +1,213 @@
+//! A core's completion queues: routes each completion to its link, and buries closed links.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use arrayvec::ArrayVec;
+
+use super::Connection;
+use super::frame::WorkId;
+use super::link::{Holdings, Link};
+use super::resources::CoreQueue;
+use crate::error::During;
+use crate::{Buffer, Error, Header, Message, Poller, Pool, Remains, Waker, Watch};
+
+const POLL_BATCH: usize = 32;
+
+/// `None` once its endpoint is dropped.
+type SharedLink = Rc<RefCell<Option<Link>>>;
+
+#[derive(Default)]
+struct SeatState {
+    link: Option<SharedLink>,
+    /// The peer's first message can complete before the connection has reached the core.
+    early: Option<(WorkId, Result<usize, Error>)>,
+}
+
+struct Queue {
+    shared: Arc<CoreQueue>,
+    watch: Watch,
+    seats: Vec<SeatState>,
+}
+
+impl Queue {
+    fn poll(&mut self) -> Result<bool, Error> {
+        if self.shared.death.has_happened() {
+            return Err(Error::Rdma("the device or its completion queue failed".into()));
+        }
+        if self.watch.take_readable() {
+            self.shared.raw.drain_events()?;
+        }
+        let mut batch = ArrayVec::<_, POLL_BATCH>::new();
+        self.shared.raw.poll(&mut batch)?;
+        for completion in &batch {
+            let id = WorkId::decode(completion.id());
+            let Some(seat) = self.seats.get_mut(usize::from(id.seat)) else { continue };
+            let mut link = seat.link.as_ref().map(|link| link.borrow_mut());
+            match link.as_mut().and_then(|link| link.as_mut()) {
+                Some(link) if link.connection.seat.generation == id.generation => {
+                    link.complete(id, completion.outcome());
+                }
+                _ => seat.early = Some((id, completion.outcome())),
+            }
+        }
+        Ok(!batch.is_empty())
+    }
+
+    fn fail(&self, error: &Error) {
+        self.shared.death.announce();
+        for link in self.seats.iter().filter_map(|seat| seat.link.as_ref()) {
+            if let Some(link) = &mut *link.borrow_mut() {
+                link.fail(Error::Refused(error.to_string()));
+            }
+        }
+    }
+}
+
+/// A closed link's buffers, which the card may still touch.
+struct Quarantine {
+    holdings: Holdings,
+    is_over: Arc<AtomicBool>,
+}
+
+impl Drop for Quarantine {
+    fn drop(&mut self) {
+        if !self.is_over.load(Ordering::Acquire) {
+            std::mem::forget(std::mem::take(&mut self.holdings));
+        }
+    }
+}
+
+/// Remains come first, so that at the very end queue pairs go before their buffers.
+#[derive(Default)]
+struct Graveyard {
+    remains: Vec<Remains>,
+    quarantines: Vec<Quarantine>,
+}
+
+struct WakeOnDrop(Arc<Waker>);
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.0.wake();
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Hub {
+    queues: Vec<Queue>,
+    graveyard: Rc<RefCell<Graveyard>>,
+}
+
+impl Hub {
+    pub(crate) fn poll(&mut self) -> bool {
+        let Graveyard { remains, quarantines } = &mut *self.graveyard.borrow_mut();
+        let before = quarantines.len();
+        quarantines.retain(|quarantine| !quarantine.is_over.load(Ordering::Acquire));
+        let mut worked = quarantines.len() < before;
+        self.queues.retain_mut(|queue| {
+            let result = queue.poll().inspect_err(|error| {
+                queue.fail(error);
+                remains.push(Box::new(queue.shared.clone()));
+            });
+            worked |= !matches!(result, Ok(false));
+            result.is_ok()
+        });
+        worked
+    }
+
+    pub(crate) fn arm(&mut self) {
+        for queue in &self.queues {
+            if let Err(error) = queue.shared.raw.arm() {
+                queue.fail(&error);
+            }
+        }
+    }
+
+    pub(crate) fn take_remains(&mut self) -> Option<Remains> {
+        self.graveyard.borrow_mut().remains.pop()
+    }
+}
+
+pub(crate) fn attach(
+    connection: Connection,
+    poller: &mut Poller,
+    pool: Pool,
+) -> Result<Endpoint, Error> {
+    assert!(Arc::ptr_eq(connection.pool.region(), pool.region()));
+    assert!(connection.severance.wakes(&poller.waker));
+    let (shared, generation) = (connection.seat.queue.clone(), connection.seat.generation);
+    let seat_index = usize::from(connection.seat.index);
+    let link = Rc::new(RefCell::new(Some(Link::new(connection, pool))));
+    let hub = &mut poller.verbs;
+    let endpoint = Endpoint {
+        link: link.clone(),
+        graveyard: hub.graveyard.clone(),
+        waker: poller.waker.clone(),
+    };
+    let known = hub.queues.iter().position(|queue| Arc::ptr_eq(&queue.shared, &shared));
+    let index = known.unwrap_or(hub.queues.len());
+    if known.is_none() {
+        let watch = || Watch::new(&poller.sources, shared.raw.event_fd().try_clone_to_owned()?);
+        let watch = watch().during("watching a completion queue")?;
+        let seats = (0..shared.seat_count).map(|_| SeatState::default()).collect();
+        hub.queues.push(Queue { shared, watch, seats });
+    }
+    let seat = &mut hub.queues[index].seats[seat_index];
+    if let Some((id, outcome)) = seat.early.take().filter(|(id, _)| id.generation == generation) {
+        endpoint.with(|link| link.complete(id, outcome));
+    }
+    seat.link = Some(link);
+    Ok(endpoint)
+}
+
+pub(crate) struct Endpoint {
+    link: SharedLink,
+    graveyard: Rc<RefCell<Graveyard>>,
+    waker: Arc<Waker>,
+}
+
+impl Endpoint {
+    fn with<T>(&self, action: impl FnOnce(&mut Link) -> T) -> T {
+        action(self.link.borrow_mut().as_mut().expect("taken only on drop"))
+    }
+
+    pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
+        self.with(|link| link.send(header, payload))
+    }
+
+    pub(crate) fn flush(&mut self) -> Result<bool, Error> {
+        Ok(self.with(Link::flush))
+    }
+
+    pub(crate) fn receive(&mut self) -> Result<Option<Message>, Error> {
+        self.with(Link::receive)
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        let (connection, holdings) = self.link.take().expect("taken only here").into_parts();
+        let mut graveyard = self.graveyard.borrow_mut();
+        graveyard
+            .quarantines
+            .push(Quarantine { holdings, is_over: connection.pair.destroyed_flag() });
+        // The core wakes once the queue pair is gone, since someone may be waiting for a buffer.
+        graveyard.remains.push(Box::new((connection, WakeOnDrop(self.waker.clone()))));
+    }
+}
+
+impl fmt::Debug for Hub {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Hub").field("queues", &self.queues.len()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Endpoint").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,354 @@
+//! One queue pair on its core: inject, eager and rendezvous sends, and the receives for them.
+//!
+//! Every buffer that the card may touch is held in one of the queues here until a completion says
+//! that it is done. After any error nothing more is released: the hub keeps the whole of
+//! [`Holdings`] until the queue pair is destroyed.
+
+use std::collections::VecDeque;
+
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::connection::{Connection, DEPTHS, receive_slot, send_slot};
+use super::credits::{CONTROL_CREDITS, Credits, DATA_CREDITS};
+use super::frame::{
+    CREDIT, EAGER, EAGER_BYTES_MAX, FRAME_BYTES, Frame, INJECT_BYTES_MAX, RENDEZVOUS, Source,
+    WorkId,
+};
+use super::raw::{ReceiveChain, SendChain, Verb};
+use crate::{BUFFER_BYTES_MAX, Buffer, BufferMut, Error, Header, Message, Pool};
+
+/// Cards free send slots only at a signalled completion. An eighth of the queue keeps it moving.
+const SIGNAL_EVERY: u64 = 16;
+
+/// What occupies a slot of the send queue.
+#[derive(Debug)]
+enum Work {
+    Credit,
+    /// Inline or eager, by its size.
+    Eager {
+        header: Header,
+        payload: Option<Buffer>,
+    },
+    /// The first step of a rendezvous. The payload waits in `offered`.
+    Offer {
+        header: Header,
+        source: Source,
+        length: usize,
+    },
+    /// The second step, by the receiver.
+    Pull {
+        header: Header,
+        source: Source,
+        buffer: BufferMut,
+    },
+}
+
+/// A message that has arrived, in the order of arrival.
+#[derive(Debug)]
+enum Arrival {
+    Whole(Message),
+    Offered { header: Header, source: Source, length: usize },
+    Pulling,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Holdings {
+    sends: VecDeque<Work>,
+    /// Until the peer says that it has fetched them.
+    offered: VecDeque<Buffer>,
+    /// The payload halves of the posted receives, except the very first, which has none.
+    receives: VecDeque<BufferMut>,
+}
+
+pub(super) struct Link {
+    pub(super) connection: Connection,
+    pool: Pool,
+    credits: Credits,
+    holdings: Holdings,
+    sends_completed: u64,
+    sends_posted: u64,
+    receives_completed: u64,
+    /// From receives that brought no payload, to be posted again.
+    spare: Vec<BufferMut>,
+    arrivals: VecDeque<Arrival>,
+    offers_waiting: usize,
+    pulls_in_flight: u8,
+    send_chain: SendChain,
+    receive_chain: ReceiveChain,
+    has_failed: bool,
+    failure: Option<Error>,
+}
+
+impl Link {
+    pub(super) fn new(connection: Connection, pool: Pool) -> Self {
+        Self {
+            connection,
+            pool,
+            credits: Credits::new(),
+            holdings: Holdings {
+                sends: VecDeque::with_capacity(DEPTHS.send),
+                offered: VecDeque::with_capacity(DATA_CREDITS.into()),
+                receives: VecDeque::with_capacity(DEPTHS.receive),
+            },
+            sends_completed: 0,
+            sends_posted: 0,
+            receives_completed: 0,
+            spare: Vec::with_capacity(DEPTHS.receive),
+            arrivals: VecDeque::with_capacity(DEPTHS.receive),
+            offers_waiting: 0,
+            pulls_in_flight: 0,
+            send_chain: SendChain::new(DEPTHS.send),
+            receive_chain: ReceiveChain::new(DEPTHS.receive),
+            has_failed: false,
+            failure: None,
+        }
+    }
+
+    pub(super) fn into_parts(self) -> (Connection, Holdings) {
+        (self.connection, self.holdings)
+    }
+
+    /// The first error is the cause; the flushes that follow say nothing new.
+    pub(super) fn fail(&mut self, error: Error) {
+        if !std::mem::replace(&mut self.has_failed, true) {
+            self.failure = Some(error);
+        }
+    }
+
+    pub(super) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
+        let Holdings { sends, offered, .. } = &mut self.holdings;
+        let has_room = sends.len() < DEPTHS.send && offered.len() < DATA_CREDITS.into();
+        if self.has_failed || !has_room || !self.credits.take_for_data() {
+            return false;
+        }
+        sends.push_back(match payload {
+            Some(payload) if payload.len() > EAGER_BYTES_MAX => {
+                let pool = &self.connection.pool;
+                let address = pool.span_of(payload[..].into()).address.into();
+                offered.push_back(payload.clone());
+                let source = Source { address, key: pool.remote_key().into() };
+                Work::Offer { header: *header, source, length: payload.len() }
+            }
+            _ => Work::Eager { header: *header, payload: payload.cloned() },
+        });
+        true
+    }
+
+    pub(super) fn receive(&mut self) -> Result<Option<Message>, Error> {
+        match self.arrivals.pop_front() {
+            Some(Arrival::Whole(message)) => return Ok(Some(message)),
+            Some(incomplete) => self.arrivals.push_front(incomplete),
+            None => {}
+        }
+        if self.has_failed || self.connection.severance.has_happened() {
+            self.has_failed = true;
+            return Err(self.failure.take().unwrap_or(Error::Closed));
+        }
+        Ok(None)
+    }
+
+    /// A failure shows in `receive`, after the messages that came before it.
+    pub(super) fn flush(&mut self) -> bool {
+        if self.has_failed {
+            return false;
+        }
+        let mut post = || {
+            let has_posted_receives = self.post_receives()?;
+            self.start_pulls();
+            Ok(self.post_sends()? | has_posted_receives)
+        };
+        post().unwrap_or_else(|error| {
+            self.fail(error);
+            true
+        })
+    }
+
+    fn post_receives(&mut self) -> Result<bool, Error> {
+        let Connection { pair, pool, staging, seat, .. } = &self.connection;
+        let receives = &mut self.holdings.receives;
+        let before = receives.len();
+        while receives.len() + self.arrivals.len() < usize::from(DATA_CREDITS + CONTROL_CREDITS)
+            && let Some(buffer) = self.spare.pop().or_else(|| self.pool.allocate(EAGER_BYTES_MAX))
+        {
+            let number = self.receives_completed.max(1) + receives.len() as u64;
+            let frame = staging.span(receive_slot(number), FRAME_BYTES);
+            let id = WorkId::new(seat, true, number).encode();
+            self.receive_chain.push(id, frame, Some(pool.span_of(buffer.as_raw())));
+            receives.push_back(buffer);
+        }
+        // SAFETY: each buffer stays untouched in `receives` until its completion, and there are as
+        // many frame slots as receives can be posted.
+        unsafe { pair.post_receives(&mut self.receive_chain)? };
+        self.credits.note_posted(receives.len());
+        Ok(receives.len() > before)
+    }
+
+    fn start_pulls(&mut self) {
+        if self.offers_waiting == 0 {
+            return;
+        }
+        for arrival in &mut self.arrivals {
+            let Arrival::Offered { header, source, length } = *arrival else { continue };
+            let sends = &mut self.holdings.sends;
+            let has_room =
+                self.pulls_in_flight < self.connection.reads_max && sends.len() < DEPTHS.send;
+            let Some(buffer) = has_room.then(|| self.pool.allocate(length)).flatten() else {
+                return;
+            };
+            sends.push_back(Work::Pull { header, source, buffer });
+            *arrival = Arrival::Pulling;
+            self.offers_waiting -= 1;
+            self.pulls_in_flight += 1;
+        }
+    }
+
+    fn post_sends(&mut self) -> Result<bool, Error> {
+        let first_new = (self.sends_posted - self.sends_completed) as usize;
+        let sends = &mut self.holdings.sends;
+        // The acceptor cannot know that the dialer is ready until it has heard from it.
+        let may_speak = self.connection.is_dialer || self.receives_completed > 0;
+        let has_ride = sends.range(first_new..).any(|work| !matches!(work, Work::Pull { .. }));
+        if may_speak && !has_ride && sends.len() < DEPTHS.send && self.credits.take_for_control() {
+            sends.push_back(Work::Credit);
+        }
+        for index in first_new..self.holdings.sends.len() {
+            let number = self.sends_posted;
+            let verb = self.prepare(index, send_slot(number));
+            self.sends_posted += 1;
+            let signalled =
+                matches!(verb, Verb::Read { .. }) || self.sends_posted.is_multiple_of(SIGNAL_EVERY);
+            self.send_chain.push(
+                WorkId::new(&self.connection.seat, false, number).encode(),
+                verb,
+                signalled,
+            );
+        }
+        // SAFETY: each request's buffer stays in `sends`, and its frame slot unused, until a
+        // completion of it or of a later request.
+        unsafe { self.connection.pair.post_sends(&mut self.send_chain)? };
+        Ok(self.holdings.sends.len() > first_new)
+    }
+
+    /// Writes the work's frame into its slot, and says how to send it.
+    fn prepare(&mut self, index: usize, slot: usize) -> Verb {
+        let Connection { pair, pool, staging, .. } = &self.connection;
+        let inline_bytes = pair.inline_bytes().min(INJECT_BYTES_MAX);
+        let (kind, header, length, copied, gathered) = match &self.holdings.sends[index] {
+            Work::Pull { source, buffer, .. } => {
+                let (remote_address, remote_key) = (source.address.get(), source.key.get());
+                return Verb::Read {
+                    into: pool.span_of(buffer.as_raw()),
+                    remote_address,
+                    remote_key,
+                };
+            }
+            Work::Credit => (CREDIT, [0; size_of::<Header>()], 0, &[][..], None),
+            Work::Offer { header, source, length } => {
+                (RENDEZVOUS, *header, *length, source.as_bytes(), None)
+            }
+            Work::Eager { header, payload } => match payload.as_deref().unwrap_or_default() {
+                small if small.is_empty() || FRAME_BYTES + small.len() <= inline_bytes => {
+                    (EAGER, *header, small.len(), small, None)
+                }
+                large => (EAGER, *header, large.len(), &[][..], Some(pool.span_of(large.into()))),
+            },
+        };
+        let grants = self.credits.announce();
+        let frame = Frame { kind, grants, payload_bytes: (length as u32).into(), header };
+        // SAFETY: there are as many slots as the send queue is deep, so this one's last request has
+        // completed. Frame and copy together are at most INJECT_BYTES_MAX, a slot's size.
+        unsafe {
+            staging.write(slot, frame.as_bytes());
+            staging.write(slot + FRAME_BYTES, copied);
+        }
+        let span = staging.span(slot, FRAME_BYTES + copied.len());
+        if gathered.is_none() && span.length as usize <= inline_bytes {
+            Verb::SendInline(span)
+        } else {
+            Verb::Send(span, gathered)
+        }
+    }
+
+    pub(super) fn complete(&mut self, id: WorkId, outcome: Result<usize, Error>) {
+        if self.has_failed {
+            return;
+        }
+        let result = outcome.and_then(|bytes| {
+            if id.is_receive {
+                self.complete_receive(id.number, bytes)
+            } else {
+                self.complete_sends(id.number)
+            }
+        });
+        if let Err(error) = result {
+            self.fail(error);
+        }
+    }
+
+    /// A signalled completion also retires the unsignalled requests before it.
+    fn complete_sends(&mut self, number: u16) -> Result<(), Error> {
+        let count = u64::from(number.wrapping_sub(self.sends_completed as u16)) + 1;
+        if count > self.sends_posted - self.sends_completed {
+            return Err(Error::Rdma("the card completed a send that was not posted".into()));
+        }
+        self.sends_completed += count;
+        for work in self.holdings.sends.drain(..count as usize) {
+            if let Work::Pull { header, buffer, .. } = work {
+                let arrival =
+                    self.arrivals.iter_mut().find(|arrival| matches!(arrival, Arrival::Pulling));
+                *arrival.expect("pulls complete in the order of their arrivals") =
+                    Arrival::Whole(Message { header, payload: Some(buffer.freeze()) });
+                self.pulls_in_flight -= 1;
+                self.credits.note_pulled();
+            }
+        }
+        Ok(())
+    }
+
+    fn complete_receive(&mut self, number: u16, bytes: usize) -> Result<(), Error> {
+        if number != self.receives_completed as u16 {
+            return Err(Error::Rdma("the card completed a receive out of order".into()));
+        }
+        let mut frame = Frame::new_zeroed();
+        // SAFETY: this slot's receive has completed, and is posted again only later.
+        unsafe {
+            self.connection
+                .staging
+                .read(receive_slot(self.receives_completed), frame.as_mut_bytes())
+        };
+        let buffer =
+            (self.receives_completed > 0).then(|| self.holdings.receives.pop_front()).flatten();
+        self.receives_completed += 1;
+        let rest = bytes.checked_sub(FRAME_BYTES).ok_or(Error::Malformed("a short frame"))?;
+        let pulled = usize::from(self.credits.receive(frame.grants, frame.kind == CREDIT)?);
+        if pulled > self.holdings.offered.len() {
+            return Err(Error::Malformed("a receipt for a payload that was never offered"));
+        }
+        self.holdings.offered.drain(..pulled);
+
+        let (header, length) = (frame.header, frame.payload_bytes.get() as usize);
+        match (frame.kind, buffer) {
+            (CREDIT, buffer) => self.spare.extend(buffer),
+            (EAGER, Some(buffer)) if rest == 0 && length == 0 => {
+                self.arrivals.push_back(Arrival::Whole(Message { header, payload: None }));
+                self.spare.push(buffer);
+            }
+            (EAGER, Some(mut buffer)) if rest == length => {
+                buffer.truncate(length);
+                self.arrivals
+                    .push_back(Arrival::Whole(Message { header, payload: Some(buffer.freeze()) }));
+            }
+            (RENDEZVOUS, Some(buffer))
+                if rest == size_of::<Source>() && (1..=BUFFER_BYTES_MAX).contains(&length) =>
+            {
+                let source =
+                    Source::read_from_bytes(&buffer[..rest]).expect("the size was checked");
+                self.arrivals.push_back(Arrival::Offered { header, source, length });
+                self.offers_waiting += 1;
+                self.spare.push(buffer);
+            }
+            _ => return Err(Error::Malformed("a frame of unknown kind or wrong length")),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,22 @@
+//! Messages over reliable RDMA connections, made through rdma_cm.
+//!
+//! A peer connects twice. The first connection belongs to the control thread and carries only the
+//! handshake. The second, for data, joins its core's completion queue, and needs a pass that the
+//! first handed out. So nothing that has not proved the secret reaches a core or learns a key.
+
+mod bootstrap;
+mod connection;
+mod credits;
+mod events;
+mod frame;
+mod hub;
+mod link;
+mod listener;
+mod raw;
+mod resources;
+
+pub(crate) use bootstrap::Bootstrap;
+pub(crate) use connection::{Connection, Expected};
+pub(crate) use hub::{Endpoint, Hub, attach};
+pub(crate) use listener::Listener;
+pub(crate) use resources::{QueueCache, RegistrationCache};

@@ -1,0 +1,140 @@
+//! Open devices, their limits and their async events.
+
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::ptr::{NonNull, null_mut};
+
+use ibverbs_sys as sys;
+
+use super::{check_code, check_event, created, rdma_cm, set_nonblocking, static_name};
+use crate::Error;
+
+/// Gives a better message than rdma_cm does on a machine without RDMA.
+pub(crate) fn check_for_devices() -> Result<(), Error> {
+    match ibverbs::devices() {
+        Ok(devices) if !devices.is_empty() => Ok(()),
+        // A kernel without RDMA fails the call instead of listing nothing.
+        _ => Err(Error::Rdma(
+            "no device found; `rdma link` should list one and ibverbs-providers be installed, \
+             or use a tcp: address"
+                .into(),
+        )),
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub completions: u32,
+    pub reads_outgoing: u8,
+    pub reads_incoming: u8,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum AsyncEvent {
+    DeviceFailed,
+    /// The queue with this [`identity`](super::CompletionQueue::identity) is dead.
+    QueueFailed(usize),
+    /// The queue pair is in the error state, so its completions will say the rest.
+    QueuePairFailed(&'static str),
+    PortChanged(&'static str),
+    Harmless,
+}
+
+/// A device that librdmacm has opened.
+#[derive(Debug)]
+pub(crate) struct Context {
+    raw: NonNull<sys::ibv_context>,
+    /// librdmacm closes a removed device once nothing counts as using it. A device list counts.
+    pin: NonNull<*mut sys::ibv_context>,
+    limits: Limits,
+}
+
+// SAFETY: libibverbs and librdmacm lock their own state, so any thread may call them.
+unsafe impl Send for Context {}
+// SAFETY: as for Send.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// # Safety
+    /// `raw` is the device of an rdma_cm id that lives throughout this call.
+    pub(super) unsafe fn pin(raw: NonNull<sys::ibv_context>) -> Result<Self, Error> {
+        // SAFETY: the count is optional, as the list ends with null.
+        let pin = created(unsafe { rdma_cm::rdma_get_devices(null_mut()) }, "listing devices")?;
+        let limits = Limits { completions: 0, reads_outgoing: 0, reads_incoming: 0 };
+        let mut context = Self { raw, pin, limits };
+        // SAFETY: every index up to the first null is inside the list.
+        let listed = (0..).map(|index| unsafe { pin.add(index).read() });
+        if !listed.take_while(|device| !device.is_null()).any(|device| device == raw.as_ptr()) {
+            return Err(Error::Rdma("the device was removed".into()));
+        }
+        let mut attributes = sys::ibv_device_attr::default();
+        // SAFETY: the device is open, and the structure is ours to fill.
+        let result = unsafe { sys::ibv_query_device(raw.as_ptr(), &mut attributes) };
+        check_code(result, "reading limits")?;
+        let depth = |limit: i32| limit.clamp(0, u8::MAX.into()) as u8;
+        context.limits = Limits {
+            completions: attributes.max_cqe.max(0) as u32,
+            reads_outgoing: depth(attributes.max_qp_init_rd_atom),
+            reads_incoming: depth(attributes.max_qp_rd_atom),
+        };
+        set_nonblocking(context.event_fd())?;
+        Ok(context)
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_context {
+        self.raw.as_ptr()
+    }
+
+    pub(crate) fn identity(&self) -> usize {
+        self.raw.addr().get()
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    pub(crate) fn name(&self) -> String {
+        // SAFETY: an open context keeps its device, whose name is a C string inside it.
+        let name =
+            unsafe { std::ffi::CStr::from_ptr(sys::ibv_get_device_name((*self.raw()).device)) };
+        name.to_string_lossy().into_owned()
+    }
+
+    pub(crate) fn event_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor stays open as long as the context, which `pin` holds.
+        unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) }
+    }
+
+    /// Acknowledges each event before returning it, since destroy calls wait for that.
+    pub(crate) fn next_event(&self) -> Result<Option<AsyncEvent>, Error> {
+        let mut event = MaybeUninit::<sys::ibv_async_event>::zeroed();
+        // SAFETY: the device is open, and the structure is ours to fill.
+        let result = unsafe { sys::ibv_get_async_event(self.raw(), event.as_mut_ptr()) };
+        if !check_event(result, "reading an async event")? {
+            return Ok(None);
+        }
+        // SAFETY: the call above filled the event, and it is acknowledged this once. The element
+        // is only read as an address, from a union that was zeroed. The name is a literal.
+        let (kind, element, name) = unsafe {
+            let sys::ibv_async_event { event_type, element } = event.assume_init_read();
+            sys::ibv_ack_async_event(event.as_mut_ptr());
+            (event_type, element.cq.addr(), static_name(sys::ibv_event_type_str(event_type)))
+        };
+        Ok(Some(match kind {
+            sys::IBV_EVENT_DEVICE_FATAL => AsyncEvent::DeviceFailed,
+            sys::IBV_EVENT_CQ_ERR => AsyncEvent::QueueFailed(element),
+            sys::IBV_EVENT_QP_FATAL | sys::IBV_EVENT_QP_REQ_ERR | sys::IBV_EVENT_QP_ACCESS_ERR => {
+                AsyncEvent::QueuePairFailed(name)
+            }
+            sys::IBV_EVENT_PORT_ERR | sys::IBV_EVENT_PORT_ACTIVE => AsyncEvent::PortChanged(name),
+            _ => AsyncEvent::Harmless,
+        }))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours, and everything made on the device held an `Arc` of this.
+        unsafe { rdma_cm::rdma_free_devices(self.pin.as_ptr()) }
+    }
+}

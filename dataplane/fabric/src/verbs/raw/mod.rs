@@ -1,0 +1,73 @@
+//! The thin layer over libibverbs and librdmacm. Each object keeps alive what it was made from, so
+//! that they are destroyed in a legal order. Only posting is left unsafe.
+
+mod cm;
+mod completion;
+mod device;
+mod memory;
+mod queue_pair;
+
+pub(super) use cm::{CmEvent, ConnectionId, Parameters};
+pub(super) use completion::CompletionQueue;
+pub(super) use device::{AsyncEvent, Context, check_for_devices};
+pub(super) use memory::{Domain, Exposure, Registration, Span};
+pub(super) use queue_pair::{Depths, QueuePair, ReceiveChain, SendChain, Verb};
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+use crate::Error;
+
+#[allow(warnings, clippy::all, unreachable_pub, reason = "generated")]
+mod rdma_cm {
+    use ibverbs_sys::*;
+    use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
+
+    include!(concat!(env!("OUT_DIR"), "/rdma_cm.rs"));
+}
+
+fn failure(action: &str, cause: io::Error) -> Error {
+    Error::Rdma(format!("{action}: {cause}"))
+}
+
+/// For calls that return null and set errno.
+fn created<T>(pointer: *mut T, action: &str) -> Result<NonNull<T>, Error> {
+    NonNull::new(pointer).ok_or_else(|| failure(action, io::Error::last_os_error()))
+}
+
+/// For calls that return -1 and set errno.
+fn check_errno(result: i32, action: &str) -> Result<(), Error> {
+    if result == 0 { Ok(()) } else { Err(failure(action, io::Error::last_os_error())) }
+}
+
+/// For calls that return the error number, which some providers negate.
+fn check_code(result: i32, action: &str) -> Result<(), Error> {
+    if result == 0 {
+        Ok(())
+    } else {
+        Err(failure(action, io::Error::from_raw_os_error(result.abs())))
+    }
+}
+
+/// For calls that fetch an event from a nonblocking descriptor. Having none is no error.
+fn check_event(result: i32, action: &str) -> Result<bool, Error> {
+    match io::Error::last_os_error() {
+        _ if result == 0 => Ok(true),
+        cause if cause.kind() == io::ErrorKind::WouldBlock => Ok(false),
+        cause => Err(failure(action, cause)),
+    }
+}
+
+fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<(), Error> {
+    rustix::io::ioctl_fionbio(fd, true).map_err(|cause| failure("setting O_NONBLOCK", cause.into()))
+}
+
+/// For the libraries' name lookups.
+///
+/// # Safety
+/// `name` points to a C string that is never freed.
+unsafe fn static_name(name: *const libc::c_char) -> &'static str {
+    // SAFETY: the caller's promise.
+    unsafe { std::ffi::CStr::from_ptr(name) }.to_str().unwrap_or("unknown")
+}

@@ -1,0 +1,94 @@
+//! What connections share: a core's completion queues, and a pool's registrations.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::connection::DEPTHS;
+use super::events::Device;
+use super::raw::{CompletionQueue, Domain, Exposure, Registration};
+use crate::waker::Severance;
+use crate::{Error, Owner};
+
+const QUEUE_ENTRIES: u32 = 16384;
+
+/// One core's completion queue on one device.
+#[derive(Debug)]
+pub(super) struct CoreQueue {
+    pub raw: Arc<CompletionQueue>,
+    pub death: Arc<Severance>,
+    /// A flush completes all requests of a queue pair at once, and a queue that overflows is dead,
+    /// so only this many may share it.
+    pub seat_count: u8,
+    vacant: Mutex<Vec<u8>>,
+    generation: AtomicU32,
+    device: Arc<Device>,
+}
+
+/// A queue pair's place on a core's queue.
+#[derive(Debug)]
+pub(super) struct Seat {
+    pub queue: Arc<CoreQueue>,
+    pub index: u8,
+    /// Tells its completions from late ones of an earlier holder.
+    pub generation: u32,
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.queue.vacant.lock().expect("no holder panics").push(self.index);
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct QueueCache(Mutex<Vec<Arc<CoreQueue>>>);
+
+#[derive(Debug, Default)]
+pub(crate) struct RegistrationCache(Mutex<Vec<Arc<Registration>>>);
+
+/// A seat on the owner's core's queue for this device. A second queue is made only when it is full.
+pub(super) fn take_seat(owner: &Owner, device: &Arc<Device>) -> Result<Seat, Error> {
+    let seat_on = |queue: &Arc<CoreQueue>| {
+        let index = queue.vacant.lock().expect("no holder panics").pop()?;
+        let generation = queue.generation.fetch_add(1, Ordering::Relaxed);
+        Some(Seat { queue: queue.clone(), index, generation })
+    };
+    let mut queues = owner.poller.queues.0.lock().expect("no holder panics");
+    queues.retain(|queue| !queue.death.has_happened());
+    if let Some(seat) =
+        queues.iter().filter(|queue| Arc::ptr_eq(&queue.device, device)).find_map(seat_on)
+    {
+        return Ok(seat);
+    }
+    let entries = QUEUE_ENTRIES.min(device.context.limits().completions);
+    // Half, since some cards leave a destroyed queue pair's completions behind.
+    let seat_count = (entries as usize / (DEPTHS.send + DEPTHS.receive) / 2) as u8;
+    let queue = Arc::new(CoreQueue {
+        raw: CompletionQueue::new(&device.context, entries)?,
+        death: Severance::new(owner.poller.waker()),
+        seat_count,
+        vacant: Mutex::new((0..seat_count).rev().collect()),
+        generation: AtomicU32::new(0),
+        device: device.clone(),
+    });
+    let seat = seat_on(&queue)
+        .ok_or_else(|| Error::Rdma(format!("a completion queue holds only {entries} entries")))?;
+    device.report_death_of(queue.raw.identity(), &queue.death);
+    queues.push(queue);
+    Ok(seat)
+}
+
+/// The owner's pool, in a domain of its own: its key opens no other volume's memory.
+pub(super) fn pool_registration(
+    owner: &Owner,
+    device: &Device,
+) -> Result<Arc<Registration>, Error> {
+    let mut known = owner.registrations.0.lock().expect("no holder panics");
+    let identity = device.context.identity();
+    if let Some(found) = known.iter().find(|pool| pool.domain().context().identity() == identity) {
+        return Ok(found.clone());
+    }
+    let exposure = Exposure::Readable { relaxed_ordering: owner.settings.relaxed_ordering };
+    let pool = Registration::new(&Domain::new(&device.context)?, owner.memory.clone(), exposure)?;
+    known.push(pool.clone());
+    Ok(pool)
+}
