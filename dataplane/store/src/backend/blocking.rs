@@ -1,0 +1,88 @@
+//! The system calls that helper threads make for a core.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::ptr::NonNull;
+
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
+
+use super::Files;
+
+/// Memory that its owner lends for the length of one job.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Bytes(pub NonNull<[u8]>);
+
+// SAFETY: it is only an address. `Job::run` states what its use requires.
+unsafe impl Send for Bytes {}
+
+/// A part of the image to allocate, and where it is mapped.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reservation {
+    pub offset: u64,
+    pub mapped: Bytes,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Job {
+    Write(u64, Bytes),
+    ReserveAndWrite(Reservation, u64, Bytes),
+    Read(u64, Bytes),
+    Zero { offset: u64, length: u32, punch: bool },
+    SyncImage,
+    WriteMetadata(u64, Bytes),
+}
+
+impl Job {
+    /// Of the transfer, if it is one.
+    pub(super) fn length(&self) -> usize {
+        if let Self::Write(_, bytes) | Self::Read(_, bytes) = self { bytes.0.len() } else { 0 }
+    }
+
+    /// # Safety
+    /// The job's memory is valid throughout. Nobody changes it, nor looks at it if it is read into.
+    pub(super) unsafe fn run(self, Files { image, metadata }: &Files) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        let source = |bytes: Bytes| unsafe { bytes.0.as_ref() };
+        match self {
+            Self::Write(offset, bytes) => image.write_all_at(source(bytes), offset),
+            Self::ReserveAndWrite(Reservation { offset: start, mapped }, offset, bytes) => {
+                fallocate(image, FallocateFlags::empty(), start, mapped.0.len() as u64)?;
+                // SAFETY: the range is mapped, and this advice changes no content. It spares the
+                // core its page faults; kernels before 5.14 refuse it, which costs only those.
+                _ = unsafe {
+                    madvise(mapped.0.as_ptr().cast(), mapped.0.len(), Advice::LinuxPopulateWrite)
+                };
+                image.write_all_at(source(bytes), offset)
+            }
+            Self::Read(offset, mut bytes) => {
+                // SAFETY: the caller's promise.
+
+                image.read_exact_at(unsafe { bytes.0.as_mut() }, offset)
+            }
+            Self::Zero { offset, length, punch } => zero(image, offset, length.into(), punch),
+            Self::SyncImage => image.sync_data(),
+            Self::WriteMetadata(offset, bytes) => {
+                metadata.write_all_at(source(bytes), offset)?;
+                metadata.sync_data()
+            }
+        }
+    }
+}
+
+fn zero(image: &std::fs::File, offset: u64, length: u64, punch: bool) -> io::Result<()> {
+    /// Aligned for O_DIRECT.
+    #[repr(align(4096))]
+    struct Zeros([u8; 128 << 10]);
+    static ZEROS: Zeros = Zeros([0; _]);
+
+    let mode = if punch { FallocateFlags::PUNCH_HOLE } else { FallocateFlags::ZERO_RANGE };
+    match fallocate(image, mode | FallocateFlags::KEEP_SIZE, offset, length) {
+        Err(Errno::OPNOTSUPP) => (0..length).step_by(ZEROS.0.len()).try_for_each(|done| {
+            let piece = ZEROS.0.len().min((length - done) as usize);
+            image.write_all_at(&ZEROS.0[..piece], offset + done)
+        }),
+        result => Ok(result?),
+    }
+}

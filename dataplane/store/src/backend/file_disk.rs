@@ -1,0 +1,220 @@
+//! Sends each operation to the driver or to a helper thread, and keeps its memory meanwhile.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+use std::{fmt, io};
+
+use tercet_fabric::{Buffer, BufferMut, Pool};
+
+use super::Driver;
+use super::blocking::{Bytes, Job};
+use super::workers::Workers;
+use crate::disk::RUNNING_MAX;
+use crate::live::LivePage;
+use crate::{Disk, Finished, Note, Task};
+
+/// What an operation that has left the core must keep alive.
+enum Held {
+    Write { offset: u64, payload: Buffer },
+    Read { offset: u64, buffer: BufferMut },
+    Zero,
+}
+
+impl Held {
+    /// The plain system call for a read or write.
+    fn job(&self) -> Option<Job> {
+        match self {
+            Self::Write { offset, payload } => Some(Job::Write(*offset, Bytes(payload[..].into()))),
+            Self::Read { offset, buffer } => Some(Job::Read(*offset, Bytes(buffer.as_raw()))),
+            Self::Zero => None,
+        }
+    }
+}
+
+pub struct FileDisk {
+    // These two wait for their operations when dropped, so they come before the memory in use.
+    workers: Workers,
+    driver: Driver,
+    page: Option<LivePage>,
+    pool: Pool,
+    held: Vec<(u64, Held)>,
+    /// Operations that finished on the spot.
+    done: VecDeque<Finished<Buffer>>,
+    metadata_staging: Vec<u8>,
+    is_committing: bool,
+}
+
+impl FileDisk {
+    pub(super) fn new(
+        workers: Workers,
+        driver: Driver,
+        page: Option<LivePage>,
+        pool: Pool,
+    ) -> Self {
+        Self {
+            workers,
+            driver,
+            page,
+            pool,
+            held: Vec::with_capacity(RUNNING_MAX),
+            done: VecDeque::with_capacity(RUNNING_MAX),
+            metadata_staging: Vec::with_capacity(4096),
+            is_committing: false,
+        }
+    }
+
+    /// Readable when the kernel has results. Helper threads use the core's waker instead.
+    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        if let Driver::Uring(uring) = &self.driver { Some(uring.fd()) } else { None }
+    }
+
+    /// After a clean stop, which makes the note needless.
+    pub fn remove_note(&mut self) {
+        self.page.take().into_iter().for_each(LivePage::remove);
+    }
+
+    fn start(&mut self, number: u64, held: Held, job: Job) {
+        // SAFETY: the memory that a job names is in `held`, which is kept, and not looked at,
+        // until `poll` has its result or the driver and the workers are dropped.
+        unsafe {
+            match (&mut self.driver, job) {
+                (Driver::Uring(uring), Job::Write(offset, bytes)) => {
+                    uring.write(number, offset, bytes.0)
+                }
+                (Driver::Uring(uring), Job::Read(offset, bytes)) => {
+                    uring.read(number, offset, bytes.0)
+                }
+                _ => self.workers.start(Task::Data(number), job),
+            }
+        }
+        self.held.push((number, held));
+    }
+
+    fn start_commit(&mut self, job: impl FnOnce(&mut Vec<u8>) -> Job) {
+        assert!(!std::mem::replace(&mut self.is_committing, true));
+        let job = job(&mut self.metadata_staging);
+        // SAFETY: the job names at most the staging memory, which the assertion keeps everyone
+        // else from until `poll` has its result.
+        unsafe { self.workers.start(Task::Commit, job) }
+    }
+
+    fn finish_at_once(&mut self, number: u64, data: Option<Buffer>) {
+        self.done.push_back(Finished { task: Task::Data(number), result: Ok(data) });
+    }
+
+    fn position_of(&self, number: u64) -> usize {
+        self.held.iter().position(|(held, _)| *held == number).expect("each result comes once")
+    }
+
+    fn poll_uring(&mut self) -> Option<(Task, io::Result<()>)> {
+        loop {
+            let Driver::Uring(uring) = &mut self.driver else { return None };
+            let (number, result) = uring.poll()?;
+            let job = self.held[self.position_of(number)].1.job().expect("a read or a write");
+            match result {
+                Ok(count) if count == job.length() => return Some((Task::Data(number), Ok(()))),
+                Err(cause)
+                    if !matches!(
+                        cause.kind(),
+                        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+                    ) =>
+                {
+                    return Some((Task::Data(number), Err(cause)));
+                }
+                // SAFETY: as in `start`. The plain call finishes a short transfer, or says why not.
+                _ => unsafe { self.workers.start(Task::Data(number), job) },
+            }
+        }
+    }
+}
+
+impl Disk for FileDisk {
+    type Payload = Buffer;
+
+    fn write(&mut self, number: u64, offset: u64, payload: Buffer) {
+        let bytes = Bytes(payload[..].into());
+        let job = match &mut self.driver {
+            Driver::Mapped(mapped) => match mapped.write(number, offset, &payload) {
+                Ok(()) => return self.finish_at_once(number, None),
+                Err(reservation) => Job::ReserveAndWrite(reservation, offset, bytes),
+            },
+            _ => Job::Write(offset, bytes),
+        };
+        self.start(number, Held::Write { offset, payload }, job);
+    }
+
+    fn zero(&mut self, number: u64, offset: u64, length: u32, punch: bool) {
+        if let Driver::Mapped(mapped) = &mut self.driver
+            && mapped.zero(number, offset, length, punch)
+        {
+            return self.finish_at_once(number, None);
+        }
+        self.start(number, Held::Zero, Job::Zero { offset, length, punch });
+    }
+
+    fn read(&mut self, number: u64, offset: u64, length: u32) -> bool {
+        let Some(mut buffer) = self.pool.allocate(length as usize) else { return false };
+        if let Driver::Mapped(mapped) = &self.driver
+            && mapped.read(offset, &mut buffer)
+        {
+            self.finish_at_once(number, Some(buffer.freeze()));
+        } else {
+            let job = Job::Read(offset, Bytes(buffer.as_raw()));
+            self.start(number, Held::Read { offset, buffer }, job);
+        }
+        true
+    }
+
+    fn sync_image(&mut self) {
+        self.start_commit(|_| Job::SyncImage);
+    }
+
+    fn write_metadata(&mut self, offset: u64, bytes: &[u8]) {
+        self.start_commit(|staging| {
+            bytes.clone_into(staging);
+            Job::WriteMetadata(offset, Bytes(NonNull::from(&staging[..])))
+        });
+    }
+
+    fn note(&mut self, note: Note) {
+        if let Some(page) = &self.page {
+            page.write(note);
+        }
+    }
+
+    fn submit(&mut self) {
+        if let Driver::Uring(uring) = &mut self.driver {
+            uring.submit();
+        }
+        self.workers.wake();
+    }
+
+    fn poll(&mut self) -> Option<Finished<Buffer>> {
+        if let Some(finished) = self.done.pop_front() {
+            return Some(finished);
+        }
+        let (task, result) = self.poll_uring().or_else(|| self.workers.poll())?;
+        let Task::Data(number) = task else {
+            self.is_committing = false;
+            return Some(Finished { task, result: result.map(|()| None) });
+        };
+        if let Driver::Mapped(mapped) = &mut self.driver {
+            mapped.finish(number, result.is_ok());
+        }
+        let data = match self.held.swap_remove(self.position_of(number)).1 {
+            Held::Read { buffer, .. } => Some(buffer.freeze()),
+            _ => None,
+        };
+        Some(Finished { task, result: result.map(|()| data) })
+    }
+}
+
+impl fmt::Debug for FileDisk {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("FileDisk")
+            .field("kind", &self.driver.kind())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,148 @@
+//! The real disk: files, driven in one of three ways. Whatever may block goes to helper threads.
+
+mod blocking;
+mod file_disk;
+mod mapped;
+mod uring;
+mod workers;
+
+use std::fmt;
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use tercet_fabric::{Pool, Region, Waker};
+use tercet_protocol::{Record, Standing};
+use tracing::{info, warn};
+
+use crate::error::At;
+use crate::live::LivePage;
+use crate::{Store, StoreError, Superblock};
+pub use file_disk::FileDisk;
+use mapped::Mapped;
+use uring::Uring;
+use workers::Workers;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum StoreKind {
+    /// `Mmap` on tmpfs; elsewhere `Uring`, or `Threads` where that is forbidden.
+    #[default]
+    Auto,
+    Uring,
+    Mmap,
+    Threads,
+}
+
+impl StoreKind {
+    pub const ALL: [Self; 4] = [Self::Auto, Self::Uring, Self::Mmap, Self::Threads];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Uring => "uring",
+            Self::Mmap => "mmap",
+            Self::Threads => "threads",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Files {
+    pub image: File,
+    pub metadata: File,
+}
+
+enum Driver {
+    Uring(Box<Uring>),
+    Mapped(Mapped),
+    Threads,
+}
+
+impl Driver {
+    fn new(
+        files: &Arc<Files>,
+        path: &Path,
+        kind: StoreKind,
+        memory: Vec<Arc<Region>>,
+    ) -> Result<Self, StoreError> {
+        let file_system = rustix::fs::fstatfs(&files.image).at(path, "stat")?;
+        let is_in_memory = file_system.f_type == libc::TMPFS_MAGIC;
+        let uring = |memory| Uring::new(files, memory).map(|uring| Self::Uring(Box::new(uring)));
+        let mapped = || Mapped::new(files).map(Self::Mapped).at(path, "map");
+        match kind {
+            StoreKind::Auto if is_in_memory => mapped(),
+            StoreKind::Auto => Ok(uring(memory).unwrap_or_else(|cause| {
+                info!("{}: io_uring is not available: {cause}", path.display());
+                Self::Threads
+            })),
+            StoreKind::Uring => uring(memory).at(path, "use io_uring (try --store threads)"),
+            StoreKind::Mmap => {
+                if !is_in_memory {
+                    warn!(
+                        "{}: mmap is for tmpfs; here a page fault stalls the core",
+                        path.display()
+                    );
+                }
+                mapped()
+            }
+            StoreKind::Threads => Ok(Self::Threads),
+        }
+    }
+
+    fn kind(&self) -> StoreKind {
+        match self {
+            Self::Uring(_) => StoreKind::Uring,
+            Self::Mapped(_) => StoreKind::Mmap,
+            Self::Threads => StoreKind::Threads,
+        }
+    }
+}
+
+/// A replica's files, opened on the control thread and on their way to a core.
+pub struct OpenVolume {
+    workers: Workers,
+    driver: Driver,
+    stored: Superblock,
+    standing: Standing,
+    page: Option<LivePage>,
+}
+
+impl OpenVolume {
+    pub(crate) fn new(
+        files: Files,
+        path: &Path,
+        kind: StoreKind,
+        memory: Vec<Arc<Region>>,
+        waker: &Arc<Waker>,
+        (stored, standing, page): (Superblock, Standing, Option<LivePage>),
+    ) -> Result<Self, StoreError> {
+        let files = Arc::new(files);
+        let driver = Driver::new(&files, path, kind, memory)?;
+        let detail = if let Driver::Uring(uring) = &driver { uring.describe() } else { "" };
+        info!("{}: store {}{detail}", path.display(), driver.kind().name());
+        let data_threads = if driver.kind() == StoreKind::Threads { 8 } else { 1 };
+        let workers =
+            Workers::spawn(&files, data_threads, waker).at(path, "start helper threads")?;
+        Ok(Self { workers, driver, stored, standing, page })
+    }
+
+    pub fn kind(&self) -> StoreKind {
+        self.driver.kind()
+    }
+
+    pub fn record(&self) -> &Record {
+        &self.stored.record
+    }
+
+    /// `pool` supplies the buffers for reads.
+    pub fn attach(self, pool: Pool) -> Store<FileDisk> {
+        let disk = FileDisk::new(self.workers, self.driver, self.page, pool);
+        Store::new(disk, self.stored, self.standing)
+    }
+}
+
+impl fmt::Debug for OpenVolume {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("OpenVolume").field("stored", &self.stored).finish_non_exhaustive()
+    }
+}

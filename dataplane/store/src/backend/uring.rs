@@ -1,0 +1,153 @@
+//! Reads and writes through io_uring, with O_DIRECT and registered buffers where they are allowed.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use io_uring::{IoUring, Probe, opcode, squeue, types};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use tercet_fabric::Region;
+
+use super::Files;
+use crate::disk::RUNNING_MAX;
+
+pub(super) struct Uring {
+    ring: IoUring,
+    files: Arc<Files>,
+    /// Empty if the memlock limit did not allow it.
+    registered: Vec<Arc<Region>>,
+    is_direct: bool,
+    in_flight: usize,
+}
+
+impl Uring {
+    pub(super) fn new(files: &Arc<Files>, mut memory: Vec<Arc<Region>>) -> io::Result<Self> {
+        let ring = IoUring::new(RUNNING_MAX as u32)?;
+        let mut probe = Probe::new();
+        ring.submitter().register_probe(&mut probe)?;
+        if !probe.is_supported(opcode::Write::CODE) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let vectors: Vec<_> = (memory.iter())
+            .map(|region| libc::iovec {
+                iov_base: region.start().as_ptr().cast(),
+                iov_len: region.size_bytes(),
+            })
+            .collect();
+        // SAFETY: the regions stay mapped, because we keep them for as long as the ring.
+        if unsafe { ring.submitter().register_buffers(&vectors) }.is_err() {
+            memory.clear();
+        }
+        let is_direct = takes_direct_sectors(files);
+        if is_direct {
+            fcntl_setfl(&files.image, fcntl_getfl(&files.image)? | OFlags::DIRECT)?;
+        }
+        Ok(Self { ring, files: files.clone(), registered: memory, is_direct, in_flight: 0 })
+    }
+
+    pub(super) fn describe(&self) -> &'static str {
+        match (self.is_direct, self.registered.is_empty()) {
+            (true, false) => ", with O_DIRECT and registered buffers",
+            (true, true) => ", with O_DIRECT; registered buffers need a higher memlock limit",
+            (false, _) => ", through the page cache: this disk takes no 512-byte O_DIRECT",
+        }
+    }
+
+    pub(super) fn fd(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+
+    fn index_of(&self, bytes: NonNull<[u8]>) -> Option<u16> {
+        let holds = |region: &Arc<Region>| {
+            bytes.addr().get().wrapping_sub(region.start().addr().get()) < region.size_bytes()
+        };
+        self.registered.iter().position(holds).map(|index| index as u16)
+    }
+
+    /// # Safety
+    /// The memory is valid and unchanged until `poll` returns this number or `self` is dropped.
+    pub(super) unsafe fn write(&mut self, number: u64, offset: u64, bytes: NonNull<[u8]>) {
+        let fd = types::Fd(self.files.image.as_raw_fd());
+        let (start, length) = (bytes.as_ptr().cast(), bytes.len() as u32);
+        let entry = match self.index_of(bytes) {
+            Some(index) => opcode::WriteFixed::new(fd, start, length, index).offset(offset).build(),
+            None => opcode::Write::new(fd, start, length).offset(offset).build(),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.push(entry.user_data(number)) }
+    }
+
+    /// # Safety
+    /// The memory is valid and unused until `poll` returns this number or `self` is dropped.
+    pub(super) unsafe fn read(&mut self, number: u64, offset: u64, bytes: NonNull<[u8]>) {
+        let fd = types::Fd(self.files.image.as_raw_fd());
+        let (start, length) = (bytes.as_ptr().cast(), bytes.len() as u32);
+        let entry = match self.index_of(bytes) {
+            Some(index) => opcode::ReadFixed::new(fd, start, length, index).offset(offset).build(),
+            None => opcode::Read::new(fd, start, length).offset(offset).build(),
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.push(entry.user_data(number)) }
+    }
+
+    /// # Safety
+    /// The entry's memory is valid until its completion.
+    unsafe fn push(&mut self, entry: squeue::Entry) {
+        // SAFETY: the caller's promise; `files` keeps the descriptor open.
+        unsafe { self.ring.submission().push(&entry) }.expect("the store bounds what runs");
+        self.in_flight += 1;
+    }
+
+    /// One system call for the whole batch.
+    pub(super) fn submit(&mut self) {
+        // The kernel refuses only while it is short of memory, and then the entries stay queued.
+        while self.in_flight > 0 && !self.ring.submission().is_empty() {
+            if let Err(cause) = self.ring.submit() {
+                let passes =
+                    matches!(cause.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::ENOMEM));
+                assert!(passes, "io_uring_enter failed: {cause}");
+            }
+        }
+    }
+
+    pub(super) fn poll(&mut self) -> Option<(u64, io::Result<usize>)> {
+        if self.in_flight == 0 {
+            return None;
+        }
+        let completion = self.ring.completion().next()?;
+        self.in_flight -= 1;
+        let result = completion.result();
+        Some((
+            completion.user_data(),
+            result.try_into().map_err(|_| io::Error::from_raw_os_error(-result)),
+        ))
+    }
+}
+
+impl Drop for Uring {
+    fn drop(&mut self) {
+        // Closing a ring does not wait, and the buffers are freed next.
+        while self.in_flight > 0 {
+            _ = self.ring.submit_and_wait(1);
+            while self.poll().is_some() {}
+        }
+    }
+}
+
+/// Tries it on the metadata, which unlike a new image has blocks on the disk. A disk with 4 KiB
+/// sectors refuses, and mixing direct with cached I/O on one file is not safe, so it gets cached.
+fn takes_direct_sectors(files: &Files) -> bool {
+    #[repr(align(4096))]
+    struct Sector([u8; 512]);
+
+    let attempt = || {
+        let flags = fcntl_getfl(&files.metadata)?;
+        fcntl_setfl(&files.metadata, flags | OFlags::DIRECT)?;
+        let result = files.metadata.read_exact_at(&mut Sector([0; 512]).0, 512);
+        fcntl_setfl(&files.metadata, flags)?;
+        result
+    };
+    attempt().is_ok()
+}

@@ -1,0 +1,224 @@
+//! A directory that this process alone uses, and the creating and opening of replicas in it.
+//! Everything here blocks.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::fs::SeekFrom;
+use tercet_fabric::{Region, Waker};
+use tercet_protocol::{Epoch, Record, Seq};
+use tracing::warn;
+
+use crate::backend::Files;
+use crate::error::At;
+use crate::live::LivePage;
+use crate::{Damage, METADATA_BYTES, Note, OpenVolume, StoreError, StoreKind, Superblock};
+
+/// How long a dead process's I/O may take to leave the kernel.
+const IMAGE_LOCK_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What a directory has under one volume's name.
+#[derive(Clone, Debug)]
+pub enum Holding {
+    Nothing,
+    /// A creation that was never completed by a promise. It holds no data, and may be repeated.
+    Unused(Record),
+    Volume(Record),
+}
+
+#[derive(Debug)]
+pub struct Directory {
+    path: PathBuf,
+    /// Holds the lock, which the kernel frees however the process ends.
+    handle: File,
+}
+
+impl Directory {
+    /// Creates the directory if need be.
+    pub fn lock(path: &Path) -> Result<Self, StoreError> {
+        let missing: Vec<_> = path.ancestors().take_while(|path| !path.exists()).collect();
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path)
+            .at(path, "create the directory")?;
+        // A new directory is durable only once its parent is synced.
+        for created in missing.into_iter().filter(|path| !path.as_os_str().is_empty()) {
+            File::open(created.join(".."))
+                .and_then(|parent| parent.sync_all())
+                .at(created, "sync")?;
+        }
+        let handle = File::open(path).at(path, "open the directory")?;
+        match handle.try_lock() {
+            Ok(()) => Ok(Self { path: path.into(), handle }),
+            Err(TryLockError::WouldBlock) => {
+                Err(StoreError::new(path, "locked: in use by another tercet process"))
+            }
+            Err(TryLockError::Error(cause)) => Err(cause).at(path, "lock the directory"),
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn paths(&self, volume: &str) -> (PathBuf, PathBuf) {
+        (self.path.join(format!("{volume}.img")), self.path.join(format!("{volume}.meta")))
+    }
+
+    /// Puts a whole file in place, durably. With `replace` false, an existing one is an error.
+    pub fn install(&self, path: &Path, content: &[u8], replace: bool) -> Result<(), StoreError> {
+        let install = || {
+            let mut file = tempfile::Builder::new().prefix(".tercet-").tempfile_in(&self.path)?;
+            file.write_all(content)?;
+            file.as_file().sync_all()?;
+            if replace { file.persist(path) } else { file.persist_noclobber(path) }?;
+            self.handle.sync_all()
+        };
+        install().at(path, "write")
+    }
+
+    /// An error for any file that is in the way and that tercet cannot vouch for.
+    pub fn inspect(&self, volume: &str) -> Result<Holding, StoreError> {
+        let (image_path, metadata_path) = self.paths(volume);
+        let image = open_if_present(&image_path)?;
+        let Some(metadata) = open_if_present(&metadata_path)? else {
+            let problem = "it has no metadata beside it, so tercet did not create it or has lost \
+                           track of it, and will not overwrite it";
+            return image
+                .map_or(Ok(Holding::Nothing), |_| Err(StoreError::new(&image_path, problem)));
+        };
+        let record = read_superblock(&metadata, &metadata_path)?.record;
+        let is_blank = |image: &File| {
+            rustix::fs::seek(image, SeekFrom::Data(0)) == Err(rustix::io::Errno::NXIO)
+        };
+        match image {
+            _ if record.promise.epoch == Epoch(0) && image.as_ref().is_none_or(is_blank) => {
+                Ok(Holding::Unused(record))
+            }
+            Some(_) => Ok(Holding::Volume(record)),
+            None => Err(StoreError::new(
+                &image_path,
+                "the image is missing, though its metadata is here",
+            )),
+        }
+    }
+
+    /// Makes a replica that holds only zeros.
+    pub fn create(&self, volume: &str, record: Record) -> Result<(), StoreError> {
+        let (image_path, metadata_path) = self.paths(volume);
+        let replace = match self.inspect(volume)? {
+            Holding::Nothing => false,
+            Holding::Unused(_) => true,
+            Holding::Volume(held) => {
+                return Err(StoreError::new(
+                    &image_path,
+                    format!("it already holds volume {}", held.volume),
+                ));
+            }
+        };
+        if replace && image_path.exists() {
+            fs::remove_file(&image_path).at(&image_path, "remove an unused image")?;
+        }
+        // Metadata first: a crash must not leave an image that looks like somebody else's.
+        let size_bytes = record.size_bytes;
+        let slots = [0, 1].map(|generation| {
+            Superblock { generation, record: record.clone(), stopped_at: Some(Seq(0)) }.encode()
+        });
+        self.install(&metadata_path, slots.as_flattened(), replace)?;
+        let create = || {
+            let image =
+                OpenOptions::new().write(true).create_new(true).mode(0o600).open(&image_path)?;
+            image.set_len(size_bytes)?;
+            image.sync_all()?;
+            self.handle.sync_all()
+        };
+        create().at(&image_path, &format!("create an image of {size_bytes} bytes"))
+    }
+
+    /// `memory` is where its payloads will lie, and `waker` belongs to its core.
+    pub fn open(
+        &self,
+        volume: &str,
+        kind: StoreKind,
+        memory: Vec<Arc<Region>>,
+        waker: &Arc<Waker>,
+    ) -> Result<OpenVolume, StoreError> {
+        let (image_path, metadata_path) = self.paths(volume);
+        let open =
+            |path: &Path| OpenOptions::new().read(true).write(true).open(path).at(path, "open");
+        let (image, metadata) = (open(&image_path)?, open(&metadata_path)?);
+        lock_image(&image, &image_path)?;
+        let found = read_superblock(&metadata, &metadata_path)?;
+        let (size_bytes, actual_bytes) =
+            (found.record.size_bytes, image.metadata().at(&image_path, "stat")?.len());
+        if actual_bytes != size_bytes {
+            let problem = format!("it has {actual_bytes} bytes, but the volume has {size_bytes}");
+            return Err(StoreError::new(&image_path, problem));
+        }
+
+        let page = LivePage::open(found.record.replica, &image)
+            .inspect_err(|cause| {
+                let path = image_path.display();
+                warn!("{path}: no page in /dev/shm, so a kill will count as a power loss: {cause}");
+            })
+            .ok();
+        let mut standing = found.standing(page.as_ref().and_then(LivePage::inherited));
+        let note = |standing| Note {
+            generation: found.generation,
+            epoch: found.record.rank.epoch,
+            standing,
+        };
+        // The dead process may have left either file unsynced, and an error to be reported once.
+        let synced = image.sync_data().and_then(|()| metadata.sync_data());
+        standing.intact &= synced.is_ok();
+        page.iter().for_each(|page| page.claim(note(standing)));
+        synced.at(&image_path, "sync")?;
+
+        let stored = found.reopened();
+        (metadata.write_all_at(&stored.encode(), stored.offset()))
+            .and_then(|()| metadata.sync_data())
+            .at(&metadata_path, "write")?;
+        page.iter()
+            .for_each(|page| page.write(Note { generation: stored.generation, ..note(standing) }));
+        let files = Files { image, metadata };
+        OpenVolume::new(files, &image_path, kind, memory, waker, (stored, standing, page))
+    }
+}
+
+fn open_if_present(path: &Path) -> Result<Option<File>, StoreError> {
+    match fs::symlink_metadata(path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
+        // Opening a pipe would block, and a dangling link is still somebody's.
+        _ if !path.is_file() => Err(StoreError::new(path, Damage::Foreign)),
+        _ => File::open(path).map(Some).at(path, "open"),
+    }
+}
+
+fn read_superblock(metadata: &File, path: &Path) -> Result<Superblock, StoreError> {
+    let mut bytes = Vec::new();
+    metadata.take(METADATA_BYTES as u64).read_to_end(&mut bytes).at(path, "read")?;
+    Superblock::newest(&bytes).map_err(|damage| StoreError::new(path, damage))
+}
+
+/// io_uring finishes a killed process's writes after it is gone. They keep its lock on the image
+/// until they have landed, so none can overwrite newer data.
+fn lock_image(image: &File, path: &Path) -> Result<(), StoreError> {
+    let deadline = Instant::now() + IMAGE_LOCK_PATIENCE;
+    loop {
+        match image.try_lock() {
+            Ok(()) => return Ok(()),
+            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            Err(TryLockError::WouldBlock) => {
+                return Err(StoreError::new(path, "in use by another process"));
+            }
+            Err(TryLockError::Error(cause)) => return Err(cause).at(path, "lock"),
+        }
+    }
+}
