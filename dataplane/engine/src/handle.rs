@@ -1,0 +1,95 @@
+//! The control thread's end of a core.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use core_affinity::CoreId;
+use tercet_fabric::{Poller, PollerHandle};
+
+use crate::core::Core;
+use crate::mail::Shared;
+use crate::{Command, CoreCounts, Event};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PollMode {
+    Busy,
+    /// Sleeps after this long without work.
+    Adaptive {
+        spin: Duration,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CoreSettings {
+    pub number: usize,
+    /// `None` leaves it unpinned.
+    pub cpu: Option<usize>,
+    pub poll: PollMode,
+}
+
+pub struct CoreHandle {
+    settings: CoreSettings,
+    shared: Arc<Shared>,
+    poller: PollerHandle,
+}
+
+impl CoreHandle {
+    /// Returns once the core is pinned and polling.
+    pub fn spawn(settings: CoreSettings) -> io::Result<Self> {
+        let handle = Self { settings, shared: Shared::new()?, poller: PollerHandle::new()? };
+        let (shared, poller) = (handle.shared.clone(), handle.poller.clone());
+        let (report, outcome) = mpsc::channel();
+        std::thread::Builder::new().name(format!("core-{}", settings.number)).spawn(move || {
+            match pin(settings.cpu).and_then(|()| Poller::new(&poller)) {
+                Ok(poller) => {
+                    let core = Core::new(shared);
+                    _ = report.send(Ok(()));
+                    core.run(poller, settings.poll);
+                }
+                Err(cause) => _ = report.send(Err(cause)),
+            }
+        })?;
+        outcome.recv().map_err(io::Error::other)??;
+        Ok(handle)
+    }
+
+    pub fn settings(&self) -> CoreSettings {
+        self.settings
+    }
+
+    pub fn poller(&self) -> &PollerHandle {
+        &self.poller
+    }
+
+    pub fn counts(&self) -> CoreCounts {
+        self.shared.counters.read()
+    }
+
+    /// Gives the command back if the queue is full.
+    #[must_use]
+    pub fn try_send(&self, command: Command) -> Option<Command> {
+        let refused = self.shared.commands.push(command).err();
+        self.poller.waker().wake();
+        refused
+    }
+
+    pub fn poll_event(&self) -> Option<Event> {
+        self.shared.events.pop()
+    }
+
+    /// Signalled after each batch of events. Watch it edge-triggered.
+    pub fn event_fd(&self) -> BorrowedFd<'_> {
+        self.shared.bell.as_fd()
+    }
+}
+
+fn pin(cpu: Option<usize>) -> io::Result<()> {
+    match cpu {
+        Some(id) if !core_affinity::set_for_current(CoreId { id }) => {
+            Err(io::Error::other(format!("cannot pin a thread to CPU {id}")))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,170 @@
+//! All that passes between a core and the control thread.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use crossbeam_queue::ArrayQueue;
+use rustix::event::{EventfdFlags, eventfd};
+use tercet_fabric::{Arena, Connection, Remains};
+use tercet_protocol::{RelayConfig, RelayStatus};
+use tercet_store::OpenVolume;
+
+use crate::counters::Counters;
+
+const QUEUE_DEPTH: usize = 64;
+
+/// Control's name for a volume that this process relays.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RelayKey(pub usize);
+
+/// Control's name for an image that this process keeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ReplicaKey(pub usize);
+
+#[derive(Debug)]
+pub enum Command {
+    AddRelay {
+        key: RelayKey,
+        config: RelayConfig,
+        arena: Arena,
+    },
+    AddReplica {
+        key: ReplicaKey,
+        volume: Box<OpenVolume>,
+        arena: Arena,
+    },
+    /// Only for a link that is down. Answered in the end by [`Event::LinkClosed`].
+    ConnectLink {
+        relay: RelayKey,
+        link: usize,
+        connection: Connection,
+    },
+    /// The same, to a replica on this core.
+    ConnectLoopback {
+        relay: RelayKey,
+        link: usize,
+        replica: ReplicaKey,
+    },
+    AddSession {
+        replica: ReplicaKey,
+        connection: Connection,
+    },
+    /// Answered in the end by [`Event::ClientClosed`].
+    AddClient {
+        relay: RelayKey,
+        client: OwnedFd,
+    },
+    /// Answered by [`Event::RelaysStopped`].
+    StopRelays,
+    /// Answered by [`Event::Stopped`], after which the thread ends.
+    StopReplicas,
+}
+
+pub enum Event {
+    RelayChanged {
+        relay: RelayKey,
+        status: RelayStatus,
+    },
+    LinkClosed {
+        relay: RelayKey,
+        link: usize,
+        reason: String,
+    },
+    /// With a cause, unless the client simply left.
+    ClientClosed {
+        relay: RelayKey,
+        cause: Option<io::Error>,
+    },
+    /// A relay stopped before its replicas had everything.
+    DrainIncomplete {
+        relay: RelayKey,
+        unflushed_writes: u64,
+    },
+    /// For the log.
+    ReplicaNotice {
+        replica: ReplicaKey,
+        text: String,
+    },
+    /// A replica stopped, and could not make its image durable.
+    ReplicaFailedToStop {
+        replica: ReplicaKey,
+        reason: String,
+    },
+    /// Drop it.
+    Dispose(Remains),
+    RelaysStopped,
+    Stopped,
+}
+
+pub(crate) struct Shared {
+    pub commands: ArrayQueue<Command>,
+    pub events: ArrayQueue<Event>,
+    /// Signalled after events are queued.
+    pub bell: OwnedFd,
+    pub counters: Counters,
+}
+
+impl Shared {
+    pub(crate) fn new() -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            commands: ArrayQueue::new(QUEUE_DEPTH),
+            events: ArrayQueue::new(QUEUE_DEPTH),
+            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            counters: Counters::default(),
+        }))
+    }
+}
+
+/// Events wait here while the queue is full. Nearly each one ends something that control began, so
+/// a stalled control thread cannot make this grow for long.
+pub(crate) struct Outbox(VecDeque<Event>);
+
+impl Outbox {
+    pub(crate) fn new() -> Self {
+        Self(VecDeque::with_capacity(QUEUE_DEPTH))
+    }
+
+    pub(crate) fn push(&mut self, event: Event) {
+        self.0.push_back(event);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn deliver(&mut self, shared: &Shared) {
+        let before = self.0.len();
+        while let Some(event) = self.0.pop_front() {
+            if let Err(event) = shared.events.push(event) {
+                self.0.push_front(event);
+                break;
+            }
+        }
+        if self.0.len() < before {
+            rustix::io::write(&shared.bell, &1u64.to_ne_bytes()).expect("under 2^64 signals");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_queue_loses_no_event_and_keeps_the_order() {
+        let (shared, mut outbox) = (Shared::new().unwrap(), Outbox::new());
+        for key in 0..3 * QUEUE_DEPTH {
+            outbox.push(Event::ClientClosed { relay: RelayKey(key), cause: None });
+        }
+        let mut keys = Vec::new();
+        while !outbox.is_empty() {
+            outbox.deliver(&shared);
+            while let Some(Event::ClientClosed { relay, .. }) = shared.events.pop() {
+                keys.push(relay.0);
+            }
+        }
+        assert_eq!(keys, Vec::from_iter(0..3 * QUEUE_DEPTH));
+    }
+}

@@ -1,0 +1,132 @@
+//! One image on its core, and the relays that are connected to it.
+
+use tercet_fabric::{Arena, Endpoint, Error, Poller, Pool, Watch};
+use tercet_protocol::{FaultKind, Replica, SESSIONS_MAX, Storage};
+use tercet_store::{FileDisk, OpenVolume, Store};
+
+use crate::core::Stop;
+use crate::mail::Outbox;
+use crate::wire::{RECEIVE_BATCH, sender};
+use crate::{Event, ReplicaKey};
+
+pub(crate) struct ReplicaVolume {
+    pub key: ReplicaKey,
+    replica: Replica<Store<FileDisk>>,
+    sessions: [Option<Endpoint>; SESSIONS_MAX],
+    pool: Pool,
+    /// An error if the kernel's results cannot end a sleep. Then the core stays awake for them.
+    disk_watch: std::io::Result<Option<Watch>>,
+    has_reported_fault: bool,
+}
+
+impl ReplicaVolume {
+    pub(crate) fn new(key: ReplicaKey, volume: OpenVolume, arena: Arena, poller: &Poller) -> Self {
+        let pool = Pool::new(arena);
+        let mut store = volume.attach(pool.clone());
+        Self {
+            key,
+            disk_watch: store.disk_mut().event_fd().map(|fd| poller.watch(fd)).transpose(),
+            replica: Replica::new(store),
+            sessions: Default::default(),
+            pool,
+            has_reported_fault: false,
+        }
+    }
+
+    /// Keeps a reserve, so that a read never waits for a buffer behind the writes that follow it.
+    pub(crate) fn pool_for_sessions(&self) -> Pool {
+        self.pool.keeping_reserve()
+    }
+
+    /// When all sessions are taken, one that does not own the replica makes way.
+    pub(crate) fn add_session(&mut self, endpoint: Endpoint) {
+        let vacant = self.sessions.iter().position(Option::is_none);
+        let session = vacant.unwrap_or(usize::from(self.replica.owner() == Some(0)));
+        self.close(session);
+        self.sessions[session] = Some(endpoint);
+    }
+
+    fn close(&mut self, session: usize) {
+        self.sessions[session] = None;
+        self.replica.handle_disconnect(session);
+    }
+
+    fn notice(&self, text: String, outbox: &mut Outbox) {
+        outbox.push(Event::ReplicaNotice { replica: self.key, text });
+    }
+
+    pub(crate) fn turn(&mut self, outbox: &mut Outbox) -> bool {
+        let mut worked = self.for_each_session(outbox, Self::hear);
+        worked |= self.replica.storage_mut().poll();
+        worked |= self.replica.handle_storage();
+        worked |= self.for_each_session(outbox, Self::speak);
+
+        let storage = self.replica.storage();
+        if let Some(fault) = storage.fault().filter(|_| !self.has_reported_fault) {
+            self.notice(fault.to_string(), outbox);
+        }
+        self.has_reported_fault = storage.fault().is_some();
+        worked || (self.disk_watch.is_err() && !storage.is_idle())
+    }
+
+    fn for_each_session(
+        &mut self,
+        outbox: &mut Outbox,
+        step: impl Fn(&mut Self, usize, &mut Outbox) -> Result<bool, Error>,
+    ) -> bool {
+        let mut worked = false;
+        for session in 0..SESSIONS_MAX {
+            if self.sessions[session].is_some() {
+                worked |= step(self, session, outbox).unwrap_or_else(|error| {
+                    self.notice(format!("a relay's connection ended: {error}"), outbox);
+                    self.close(session);
+                    true
+                });
+            }
+        }
+        worked
+    }
+
+    fn hear(&mut self, session: usize, outbox: &mut Outbox) -> Result<bool, Error> {
+        for count in 0..RECEIVE_BATCH {
+            let endpoint =
+                self.sessions[session].as_mut().filter(|_| self.replica.wants_input(session));
+            let Some(message) = endpoint.map(Endpoint::receive).transpose()?.flatten() else {
+                return Ok(count > 0);
+            };
+            if let Err(objection) =
+                self.replica.handle_message(session, &message.header, message.payload)
+            {
+                self.notice(objection.to_string(), outbox);
+            }
+        }
+        Ok(true)
+    }
+
+    fn speak(&mut self, session: usize, _: &mut Outbox) -> Result<bool, Error> {
+        if self.replica.is_deposed(session) {
+            return Err(Error::Refused("a newer one has taken its place".into()));
+        }
+        let mut worked = false;
+        let Some(endpoint) = &mut self.sessions[session] else { return Ok(false) };
+        self.replica.transmit(session, sender(endpoint, &self.pool, &mut worked));
+        Ok(endpoint.flush()? || worked)
+    }
+
+    /// Finishes what it has received, and makes that durable.
+    pub(crate) fn stop(&mut self, outbox: &mut Outbox) -> Stop {
+        let was_connected = self.sessions.iter().any(Option::is_some);
+        (0..SESSIONS_MAX).for_each(|session| self.close(session));
+        let store = self.replica.storage_mut();
+        let was_idle = store.is_idle();
+        if !store.stop() {
+            return if was_idle || was_connected { Stop::Advanced } else { Stop::Waiting };
+        }
+        store.disk_mut().remove_note();
+        if let Some(fault) = store.fault().filter(|fault| fault.kind == FaultKind::Disk) {
+            outbox
+                .push(Event::ReplicaFailedToStop { replica: self.key, reason: fault.to_string() });
+        }
+        Stop::Done
+    }
+}

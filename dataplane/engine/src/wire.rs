@@ -1,0 +1,28 @@
+//! Joins a state machine's `transmit` to an endpoint.
+
+use tercet_fabric::{Buffer, Endpoint, Pool};
+use tercet_protocol::{Body, Header};
+
+/// The most messages taken from one endpoint in a turn, so that no peer keeps the core to itself.
+pub(crate) const RECEIVE_BATCH: usize = 256;
+
+const _: () = assert!(tercet_protocol::CHUNK_BYTES as usize <= tercet_fabric::BUFFER_BYTES_MAX);
+
+/// Sets `worked` whenever the endpoint takes a message.
+pub(crate) fn sender<'a>(
+    endpoint: &'a mut Endpoint,
+    pool: &'a Pool,
+    worked: &'a mut bool,
+) -> impl FnMut(&Header, Body<'_, Buffer>) -> bool + 'a {
+    move |header, body| {
+        let was_taken = match body {
+            Body::Empty => endpoint.send(header, None),
+            Body::Shared(payload) => endpoint.send(header, Some(payload)),
+            Body::Bytes(bytes) => {
+                pool.copy_of(bytes).is_some_and(|copy| endpoint.send(header, Some(&copy)))
+            }
+        };
+        *worked |= was_taken;
+        was_taken
+    }
+}

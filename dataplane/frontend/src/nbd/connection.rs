@@ -1,0 +1,349 @@
+//! One connection's way in: parses requests and submits them piece by piece.
+//!
+//! Bytes wait in the connection's own buffer until a whole piece is there. So a client that stops
+//! in the middle of a write holds none of the pool.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+
+use tercet_fabric::{Buffer, Socket};
+use tercet_protocol::{CHUNK_BYTES, REGION_BYTES, Request, RequestError};
+use zerocopy::FromBytes;
+
+use super::clients::{ClientId, Part};
+use super::command::{Command, Extent, RequestHeader, Status};
+use super::replies::{COMMANDS_MAX, Piece, Replies};
+use crate::Gate;
+use crate::gate::Stall;
+
+const INPUT_BYTES: usize = 2 * CHUNK_BYTES as usize;
+
+/// A write, zeroing or flush that is not answered yet.
+#[derive(Clone, Copy, Debug, Default)]
+struct Open {
+    cookie: u64,
+    /// Its pieces in flight, plus one while more may follow.
+    holds: u32,
+    status: Status,
+}
+
+#[derive(Debug)]
+struct WaitingRead {
+    cookie: u64,
+    rest: Extent,
+    has_begun: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Intake {
+    Header,
+    /// Working through the command that has this slot in `open`.
+    Command(Command, u16),
+    /// No more requests are taken. The open ones are still answered.
+    Ended,
+}
+
+/// All that a connection needs is allocated when it arrives.
+#[derive(Debug)]
+struct State {
+    input: Box<[u8]>,
+    unparsed: Range<usize>,
+    intake: Intake,
+    open: Box<[Open]>,
+    vacant: Vec<u16>,
+    reads: VecDeque<WaitingRead>,
+    /// Parsed, and not yet answered into the output.
+    commands_out: usize,
+    replies: Replies,
+}
+
+impl State {
+    fn new() -> Self {
+        Self {
+            input: vec![0; INPUT_BYTES].into(),
+            unparsed: 0..0,
+            intake: Intake::Header,
+            open: vec![Open::default(); COMMANDS_MAX].into(),
+            vacant: (0..COMMANDS_MAX as u16).collect(),
+            reads: VecDeque::with_capacity(COMMANDS_MAX),
+            commands_out: 0,
+            replies: Replies::new(),
+        }
+    }
+
+    fn release(&mut self, slot: u16, status: Status) {
+        let open = &mut self.open[usize::from(slot)];
+        if open.status == Status::Ok {
+            open.status = status;
+        }
+        open.holds -= 1;
+        if open.holds == 0 {
+            self.replies.push(open.cookie, open.status);
+            self.vacant.push(slot);
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Connection {
+    pub id: ClientId,
+    socket: Socket,
+    state: State,
+}
+
+/// What came of one step of intake.
+enum Step {
+    Advanced,
+    NeedsBytes(usize),
+    Blocked,
+}
+
+impl Connection {
+    pub(super) fn new(id: ClientId, socket: Socket) -> Self {
+        Self { id, socket, state: State::new() }
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        let state = &self.state;
+        state.intake == Intake::Ended && state.commands_out == 0 && state.replies.is_flushed()
+    }
+
+    /// Reads from the socket once at most, so that no client can keep the core to itself.
+    pub(super) fn take_requests(
+        &mut self,
+        gate: &mut Gate<'_>,
+        is_draining: bool,
+    ) -> io::Result<bool> {
+        let (mut worked, mut has_received) = (false, false);
+        loop {
+            worked |= self.submit_reads(gate);
+            let step = match self.state.intake {
+                Intake::Header if is_draining => self.end(),
+                Intake::Header => self.parse(gate.relay.size_bytes())?,
+                Intake::Command(command, slot) => self.carry_out(gate, command, slot),
+                Intake::Ended => Step::Blocked,
+            };
+            match step {
+                Step::Advanced => worked = true,
+                Step::NeedsBytes(count) if !has_received && self.socket.may_have_input() => {
+                    has_received = true;
+                    match self.receive(gate, count) {
+                        Ok(has_bytes) => worked |= has_bytes,
+                        // Many clients leave without DISC. One that only half-closed still reads.
+                        Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
+                            self.end();
+                            worked = true;
+                        }
+                        Err(cause) => return Err(cause),
+                    }
+                }
+                Step::NeedsBytes(_) | Step::Blocked => return Ok(worked),
+            }
+        }
+    }
+
+    fn end(&mut self) -> Step {
+        if let Intake::Command(_, slot) = std::mem::replace(&mut self.state.intake, Intake::Ended) {
+            self.state.release(slot, Status::Io);
+        }
+        Step::Advanced
+    }
+
+    /// Works towards `needed` unparsed bytes.
+    fn receive(&mut self, gate: &mut Gate<'_>, needed: usize) -> io::Result<bool> {
+        let State { input, unparsed, intake, .. } = &mut self.state;
+        if unparsed.start == unparsed.end || unparsed.start + needed > input.len() {
+            input.copy_within(unparsed.clone(), 0);
+            *unparsed = 0..unparsed.len();
+        }
+        let is_whole_chunk = needed == CHUNK_BYTES as usize;
+        // A large write saves a copy if its piece is all in the socket already.
+        if let Intake::Command(Command::Write { extent, fua }, slot) = *intake
+            && is_whole_chunk
+            && unparsed.end == 0
+            && let Ok(mut buffer) = gate.admit_write(needed)
+        {
+            let count = self.socket.receive(&mut buffer)?;
+            if count == needed {
+                self.submit_write(gate, slot, extent, fua, buffer.freeze());
+            } else {
+                input[..count].copy_from_slice(&buffer[..count]);
+                unparsed.end = count;
+            }
+            return Ok(count > 0);
+        }
+        // Stopping at the end of its piece lets the next one take that way.
+        let limit = if is_whole_chunk { unparsed.start + needed } else { input.len() };
+        let count = self.socket.receive(&mut input[unparsed.end..limit])?;
+        unparsed.end += count;
+        Ok(count > 0)
+    }
+
+    fn parse(&mut self, size_bytes: u64) -> io::Result<Step> {
+        let state = &mut self.state;
+        if state.commands_out == COMMANDS_MAX {
+            return Ok(Step::Blocked);
+        }
+        let Ok((header, _)) = RequestHeader::read_from_prefix(&state.input[state.unparsed.clone()])
+        else {
+            return Ok(Step::NeedsBytes(size_of::<RequestHeader>()));
+        };
+        state.unparsed.start += size_of::<RequestHeader>();
+        let garbage =
+            || io::Error::new(io::ErrorKind::InvalidData, "a request without its magic number");
+        let cookie = header.cookie.get();
+        match header.command(size_bytes).ok_or_else(garbage)? {
+            Command::Disconnect => return Ok(self.end()),
+            Command::Read(rest) => {
+                state.reads.push_back(WaitingRead { cookie, rest, has_begun: false })
+            }
+            command => {
+                let slot = state.vacant.pop().expect("a slot for each command that may be out");
+                state.open[usize::from(slot)] = Open { cookie, holds: 1, status: Status::Ok };
+                state.intake = Intake::Command(command, slot);
+            }
+        }
+        state.commands_out += 1;
+        Ok(Step::Advanced)
+    }
+
+    fn carry_out(&mut self, gate: &mut Gate<'_>, command: Command, slot: u16) -> Step {
+        let available = self.state.unparsed.len();
+        let mut skip = 0;
+        let result = match command {
+            Command::Write { extent, fua } => {
+                let length = extent.length.min(CHUNK_BYTES) as usize;
+                if available < length {
+                    return Step::NeedsBytes(length);
+                }
+                skip = extent.length;
+                gate.admit_write(length).map(|mut buffer| {
+                    buffer
+                        .copy_from_slice(&self.state.input[self.state.unparsed.start..][..length]);
+                    self.state.unparsed.start += length;
+                    self.submit_write(gate, slot, extent, fua, buffer.freeze());
+                })
+            }
+            Command::Zero { mut extent, punch, fua } => gate.admit_zero().map(|()| {
+                let to_boundary = REGION_BYTES - (extent.offset % u64::from(REGION_BYTES)) as u32;
+                let Extent { offset, length } = extent.take(extent.length.min(to_boundary));
+                let rest = (extent.length > 0).then_some(Command::Zero { extent, punch, fua });
+                let fua = fua && rest.is_none();
+                self.submit(gate, slot, Request::Zero { offset, length, punch, fua }, rest);
+            }),
+            Command::Flush => {
+                gate.admit_flush().map(|()| self.submit(gate, slot, Request::Flush, None))
+            }
+            Command::Answer { status, skip: 0 } => {
+                self.state.intake = Intake::Header;
+                self.state.release(slot, status);
+                Ok(())
+            }
+            Command::Answer { .. } if available == 0 => return Step::NeedsBytes(1),
+            Command::Answer { status, skip } => {
+                let count = available.min(skip as usize);
+                self.state.unparsed.start += count;
+                self.state.intake =
+                    Intake::Command(Command::Answer { status, skip: skip - count as u32 }, slot);
+                Ok(())
+            }
+            Command::Read(_) | Command::Disconnect => unreachable!("these take no slot"),
+        };
+        match result {
+            Ok(()) => {}
+            Err(Stall::Full) => return Step::Blocked,
+            Err(Stall::Failed(error)) => {
+                self.state.intake =
+                    Intake::Command(Command::Answer { status: error.into(), skip }, slot);
+            }
+        }
+        Step::Advanced
+    }
+
+    fn submit_write(
+        &mut self,
+        gate: &mut Gate<'_>,
+        slot: u16,
+        mut extent: Extent,
+        fua: bool,
+        payload: Buffer,
+    ) {
+        let offset = extent.take(payload.len() as u32).offset;
+        let rest = (extent.length > 0).then_some(Command::Write { extent, fua });
+        // Durability is cumulative, so FUA on the last piece covers them all.
+        let fua = fua && rest.is_none();
+        self.submit(gate, slot, Request::Write { offset, payload, fua }, rest);
+    }
+
+    fn submit(
+        &mut self,
+        gate: &mut Gate<'_>,
+        slot: u16,
+        request: Request<Buffer>,
+        rest: Option<Command>,
+    ) {
+        gate.submit(self.id.ticket(Part::Command(slot)), request);
+        // The last piece inherits the hold that the intake had.
+        self.state.open[usize::from(slot)].holds += u32::from(rest.is_some());
+        self.state.intake = rest.map_or(Intake::Header, |rest| Intake::Command(rest, slot));
+    }
+
+    fn submit_reads(&mut self, gate: &mut Gate<'_>) -> bool {
+        let State { reads, replies, .. } = &mut self.state;
+        let mut worked = false;
+        while let Some(read) = reads.front_mut() {
+            let length = read.rest.length.min(CHUNK_BYTES);
+            if !replies.has_room_for_piece(length) {
+                break;
+            }
+            let admission = match gate.admit_read(length as usize) {
+                Err(Stall::Full) => break,
+                Err(Stall::Failed(error)) => Err(error),
+                Ok(reservation) => Ok(reservation),
+            };
+            let offset = read.rest.take(length).offset;
+            let is_first = !std::mem::replace(&mut read.has_begun, true);
+            let is_last = read.rest.length == 0;
+            let number = replies.push_piece(Piece {
+                cookie: read.cookie,
+                length,
+                is_first,
+                is_last,
+                result: None,
+            });
+            match admission {
+                Ok(reservation) => {
+                    gate.submit(
+                        self.id.ticket(Part::Read(number)),
+                        Request::Read { offset, length, reservation },
+                    );
+                }
+                Err(error) => replies.fill_piece(number, Err(error.into())),
+            }
+            if is_last {
+                reads.pop_front();
+            }
+            worked = true;
+        }
+        worked
+    }
+
+    pub(super) fn complete(&mut self, part: Part, result: Result<Option<Buffer>, RequestError>) {
+        let result = result.map_err(Status::from);
+        match part {
+            Part::Command(slot) => self.state.release(slot, result.err().unwrap_or_default()),
+            Part::Read(number) => {
+                self.state
+                    .replies
+                    .fill_piece(number, result.map(|data| data.expect("a read has data")));
+            }
+        }
+    }
+
+    pub(super) fn send_replies(&mut self) -> io::Result<bool> {
+        let answered = self.state.replies.assemble()?;
+        self.state.commands_out -= answered;
+        Ok(self.state.replies.send(&mut self.socket)? || answered > 0)
+    }
+}
