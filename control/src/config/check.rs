@@ -1,0 +1,104 @@
+//! What must hold between the keys of a config. It is checked before anything is created.
+
+use anyhow::{Context, Result, bail, ensure};
+use tercet_engine::{CoreSettings, PollMode};
+use tercet_fabric::POOL_BYTES_MIN;
+use tercet_protocol::{MEMBERS_MAX, SECTOR_BYTES};
+
+use super::{Config, Cores, Poll, Size, VolumeConfig};
+
+/// The most volumes that a process relays, and the most images that it keeps open.
+pub(crate) const VOLUMES_MAX: usize = 1024;
+const VOLUME_BYTES_MAX: u64 = 64 << 40;
+const POOL_BYTES_MAX: u64 = 4 << 30;
+
+pub(crate) fn check_volume_size(bytes: u64) -> Result<()> {
+    ensure!(bytes <= VOLUME_BYTES_MAX, "a volume has at most {}", Size(VOLUME_BYTES_MAX));
+    ensure!(
+        bytes > 0 && bytes.is_multiple_of(SECTOR_BYTES.into()),
+        "a volume's size is a positive multiple of {SECTOR_BYTES} bytes, which {bytes} is not; \
+         MiB and GiB always are"
+    );
+    Ok(())
+}
+
+fn first_repeat<T: PartialEq>(items: &[T]) -> Option<&T> {
+    items
+        .iter()
+        .enumerate()
+        .find(|(index, item)| items[..*index].contains(item))
+        .map(|(_, item)| item)
+}
+
+impl Config {
+    /// Returns the cores to start.
+    pub(crate) fn check(&self) -> Result<Vec<CoreSettings>> {
+        let cores = self.core_settings()?;
+        ensure!(
+            !self.volumes.is_empty() || !self.replicas.is_empty(),
+            "there is nothing to serve: add a [[volume]] or a [[replica]]"
+        );
+        ensure!(
+            !self.volumes.is_empty() || self.nbd.as_ref().is_none_or(Vec::is_empty),
+            "an NBD listener needs a volume to serve"
+        );
+        let count = self.volumes.len().max(self.replicas.len());
+        ensure!(count <= VOLUMES_MAX, "a process has at most {VOLUMES_MAX} volumes or listeners");
+        ensure!(
+            (POOL_BYTES_MIN as u64..=POOL_BYTES_MAX).contains(&self.pool.0),
+            "`pool` must be from {} to {}",
+            Size(POOL_BYTES_MIN as u64),
+            Size(POOL_BYTES_MAX)
+        );
+        let names: Vec<_> = self.volumes.iter().map(|volume| &volume.name).collect();
+        if let Some(name) = first_repeat(&names) {
+            bail!("there are two volumes named {name}");
+        }
+        for volume in &self.volumes {
+            volume.check(cores.len()).with_context(|| format!("volume {}", volume.name))?;
+        }
+        Ok(cores)
+    }
+
+    fn core_settings(&self) -> Result<Vec<CoreSettings>> {
+        let allowed = core_affinity::get_core_ids().context("cannot read this process's CPUs")?;
+        let allowed: Vec<_> = allowed.iter().map(|core| core.id).collect();
+        let cpus = match &self.cores {
+            None => vec![allowed.last().copied()],
+            Some(Cores::Any) => vec![None],
+            Some(Cores::Cpus(cpus)) => cpus.iter().copied().map(Some).collect(),
+        };
+        if let Some(cpu) = cpus.iter().flatten().find(|cpu| !allowed.contains(cpu)) {
+            bail!(
+                "CPU {cpu} is not among this process's, {allowed:?}; for an isolated CPU, start \
+                 tercet under taskset or CPUAffinity="
+            );
+        }
+        let poll = match self.poll {
+            Poll::Busy => PollMode::Busy,
+            Poll::Adaptive => PollMode::Adaptive { spin: self.spin.0 },
+        };
+        Ok(cpus
+            .into_iter()
+            .enumerate()
+            .map(|(number, cpu)| CoreSettings { number, cpu, poll })
+            .collect())
+    }
+}
+
+impl VolumeConfig {
+    fn check(&self, core_count: usize) -> Result<()> {
+        let count = self.replicas.len();
+        ensure!(
+            (1..=MEMBERS_MAX).contains(&count),
+            "it needs 1 to {MEMBERS_MAX} replicas, not {count}"
+        );
+        if let Some(address) = first_repeat(&self.replicas) {
+            bail!("the replica {address} is listed twice");
+        }
+        if let Some(core) = self.core.filter(|&core| core >= core_count) {
+            bail!("`core` is {core}, but it counts from 0 within `cores`, which has {core_count}");
+        }
+        self.size.map_or(Ok(()), |size| check_volume_size(size.0))
+    }
+}

@@ -1,0 +1,159 @@
+//! The one config structure. Flags are shorthand for it, and `serve` reads it from TOML.
+
+mod check;
+mod values;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use tercet_fabric::{Address, POOL_BYTES_MIN, Secret};
+pub use tercet_protocol::{Durability, MEMBERS_MAX};
+use tracing::warn;
+
+pub(crate) use check::{VOLUMES_MAX, check_volume_size};
+pub use values::{
+    Cores, ListenAddress, NbdAddress, Network, Poll, ReplicaAddress, Size, Span, Store, VolumeName,
+};
+
+const CONFIG_BYTES_MAX: u64 = 1 << 20;
+const SECRET_BYTES_MAX: u64 = 4096;
+const SECRET_BYTES_ADVISED: usize = 16;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Config {
+    pub dir: PathBuf,
+    /// By default, the last CPU that the process may use.
+    pub cores: Option<Cores>,
+    pub poll: Poll,
+    pub spin: Span,
+    pub store: Store,
+    pub secret_file: Option<PathBuf>,
+    /// For each volume and each image.
+    pub pool: Size,
+    pub relaxed_ordering: bool,
+    /// By default, `nbd.sock` in `dir`.
+    pub nbd: Option<Vec<NbdAddress>>,
+    pub allow: Vec<Network>,
+    #[serde(rename = "replica")]
+    pub replicas: Vec<ReplicaConfig>,
+    #[serde(rename = "volume")]
+    pub volumes: Vec<VolumeConfig>,
+    /// Never in a file, where it would take over again at each restart.
+    #[serde(skip)]
+    pub takeover: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            dir: PathBuf::new(),
+            cores: None,
+            poll: Poll::default(),
+            spin: Span(Duration::from_micros(200)),
+            store: Store::default(),
+            secret_file: None,
+            pool: Size(POOL_BYTES_MIN as u64),
+            relaxed_ordering: true,
+            nbd: None,
+            allow: Vec::new(),
+            replicas: Vec::new(),
+            volumes: Vec::new(),
+            takeover: false,
+        }
+    }
+}
+
+/// A directory of images that relays elsewhere may use.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ReplicaConfig {
+    /// By default, the process's.
+    pub dir: Option<PathBuf>,
+    pub listen: ListenAddress,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct VolumeConfig {
+    pub name: VolumeName,
+    /// Used only to create it.
+    pub size: Option<Size>,
+    pub replicas: Vec<ReplicaAddress>,
+    /// An index into `cores`. By default, the core with the fewest volumes.
+    pub core: Option<usize>,
+    #[serde(default)]
+    pub durability: Durability,
+    pub no_quorum_timeout: Option<Span>,
+}
+
+impl Config {
+    /// Relative paths in the file start at the file's own directory.
+    pub fn load(path: &Path) -> Result<Self> {
+        let parse = || {
+            let text = String::from_utf8(read_at_most(path, CONFIG_BYTES_MAX)?)
+                .context("it is not UTF-8 text")?;
+            let mut config: Self = toml::from_str(&text)?;
+            ensure!(!config.dir.as_os_str().is_empty(), "the key `dir` is missing");
+            config.rebase(path.parent().unwrap_or(path));
+            Ok(config)
+        };
+        parse().with_context(|| path.display().to_string())
+    }
+
+    fn rebase(&mut self, base: &Path) {
+        let mut paths = vec![&mut self.dir];
+        paths.extend(&mut self.secret_file);
+        for address in self.nbd.iter_mut().flatten() {
+            if let NbdAddress::Unix(path) = address {
+                paths.push(path);
+            }
+        }
+        for ReplicaConfig { dir, listen } in &mut self.replicas {
+            paths.extend(dir);
+            if let Address::Shm(path) = &mut listen.0 {
+                paths.push(path);
+            }
+        }
+        for address in self.volumes.iter_mut().flat_map(|volume| &mut volume.replicas) {
+            if let ReplicaAddress::Local(path) | ReplicaAddress::Fabric(Address::Shm(path)) =
+                address
+            {
+                paths.push(path);
+            }
+        }
+        for path in paths {
+            *path = base.join(&*path);
+        }
+    }
+
+    /// A byte-order mark and white space at either end do not count, so that the file means the
+    /// same from any editor.
+    pub(crate) fn read_secret(&self) -> Result<Secret> {
+        let Some(path) = &self.secret_file else { return Ok(Secret::default()) };
+        let read = || {
+            let bytes = read_at_most(path, SECRET_BYTES_MAX)?;
+            let secret = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+            ensure!(!secret.is_empty(), "it is empty");
+            if secret.len() < SECRET_BYTES_ADVISED {
+                warn!(
+                    "{}: a secret under {SECRET_BYTES_ADVISED} bytes can be guessed",
+                    path.display()
+                );
+            }
+            Ok(Secret::new(secret))
+        };
+        read().with_context(|| format!("secret file {}", path.display()))
+    }
+}
+
+fn read_at_most(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= limit, "it is longer than the limit of {}", Size(limit));
+    Ok(bytes)
+}

@@ -1,0 +1,142 @@
+//! NBD listeners: who may connect, and the hand-over to a core after the handshake.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tercet_engine::{Command, RelayKey};
+use tercet_fabric::{PrivateUnixListener, bind_tcp};
+use tercet_frontend::nbd::{CLIENTS_MAX, Export, HandshakeError, negotiate};
+use tercet_protocol::VolumeState;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::config::{NbdAddress, Network};
+use crate::node::Node;
+use crate::volume::Volume;
+
+/// For each listener. Further peers wait in its backlog.
+pub(crate) const HANDSHAKES_MAX: usize = 512;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An error of `accept`, such as running out of descriptors, would otherwise repeat at once.
+pub(crate) async fn pause_after(node: &Node, error: String) {
+    node.throttle.warn(error);
+    tokio::time::sleep(Duration::from_millis(100)).await;
+}
+
+pub(crate) enum Door {
+    Unix(PrivateUnixListener),
+    Tcp(TcpListener),
+}
+
+impl Door {
+    /// Also returns the address, with the real port.
+    pub(crate) async fn bind(
+        address: &NbdAddress,
+        allow: &[Network],
+    ) -> Result<(Self, NbdAddress)> {
+        let bind = async {
+            match address {
+                NbdAddress::Unix(path) => {
+                    Ok((Self::Unix(PrivateUnixListener::bind(path)?), address.clone()))
+                }
+                NbdAddress::Tcp(place) => {
+                    let wanted = place.resolve().await?[0];
+                    ensure!(
+                        wanted.ip().to_canonical().is_loopback() || !allow.is_empty(),
+                        "NBD has no authentication, so off loopback it needs --allow CIDR"
+                    );
+                    let listener = bind_tcp(wanted)?;
+                    let bound = NbdAddress::Tcp(listener.local_addr()?.into());
+                    Ok((Self::Tcp(listener), bound))
+                }
+            }
+        };
+        bind.await.with_context(|| format!("NBD listener {address}"))
+    }
+
+    pub(crate) async fn listen(self, node: Rc<Node>) -> Result<()> {
+        let handshakes = Arc::new(Semaphore::new(HANDSHAKES_MAX));
+        loop {
+            let permit = handshakes.clone().acquire_owned().await?;
+            if let Err(cause) = self.accept(&node, permit).await {
+                pause_after(&node, format!("accepting an NBD client: {cause}")).await;
+            }
+        }
+    }
+
+    async fn accept(&self, node: &Rc<Node>, permit: OwnedSemaphorePermit) -> io::Result<()> {
+        match self {
+            Self::Unix(listener) => {
+                let stream = listener.accept().await?;
+                node.spawn(welcome(node.clone(), stream, permit, |stream| {
+                    Ok(stream.into_std()?.into())
+                }));
+            }
+            Self::Tcp(listener) => {
+                let (stream, peer) = listener.accept().await?;
+                let (peer, allow) = (peer.ip().to_canonical(), &node.config.allow);
+                if !allow.is_empty() && !allow.iter().any(|network| network.0.contains(&peer)) {
+                    node.throttle
+                        .warn(format!("turned away the NBD client {peer}: it is not in --allow"));
+                    return Ok(());
+                }
+                stream.set_nodelay(true)?;
+                // A client whose host vanished must not keep its place for ever.
+                rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
+                node.spawn(welcome(node.clone(), stream, permit, |stream| {
+                    Ok(stream.into_std()?.into())
+                }));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn export(volume: &Volume) -> Export {
+    let size_bytes = match volume.identity.get() {
+        None => Err("the volume is waiting for its replicas".into()),
+        Some(_) if volume.is_in(VolumeState::Fenced) => {
+            Err("another relay has taken the volume over".into())
+        }
+        Some(_) if volume.clients.get() >= CLIENTS_MAX => {
+            Err(format!("the volume has {CLIENTS_MAX} clients already"))
+        }
+        Some(identity) => Ok(identity.size_bytes),
+    };
+    Export { name: volume.config.name.to_string(), size_bytes }
+}
+
+async fn welcome<S: AsyncRead + AsyncWrite + Unpin>(
+    node: Rc<Node>,
+    mut stream: S,
+    _permit: OwnedSemaphorePermit,
+    into_fd: fn(S) -> io::Result<OwnedFd>,
+) -> Result<()> {
+    let handshake = async {
+        let chosen = negotiate(&mut stream, || node.volumes.iter().map(export).collect()).await?;
+        Ok(chosen.zip(Some(into_fd(stream)?)))
+    };
+    let timed_out = |_| Err(HandshakeError::Refused("it took too long".into()));
+    match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(timed_out) {
+        Ok(Some((index, socket))) => {
+            let volume = &node.volumes[index];
+            volume.clients.set(volume.clients.get() + 1);
+            let command = Command::AddClient { relay: RelayKey(index), client: socket };
+            node.send(volume.core, command).await;
+        }
+        Ok(None) => {}
+        Err(HandshakeError::Io(cause))
+            if matches!(
+                cause.kind(),
+                ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
+            ) => {}
+        Err(error) => node.throttle.warn(format!("an NBD handshake failed: {error}")),
+    }
+    Ok(())
+}

@@ -1,0 +1,23 @@
+//! The slow path. One thread starts the cores, makes their connections and answers `status`.
+//! Whatever waits for a disk runs on further threads, so it delays neither this one nor a core.
+
+#![forbid(unsafe_code)]
+
+mod admin;
+pub mod config;
+mod doors;
+mod events;
+mod greeting;
+mod host;
+mod ledger;
+mod links;
+mod node;
+mod provision;
+mod run;
+pub mod status;
+mod throttle;
+mod volume;
+
+pub use admin::query_status;
+pub use ledger::known_replica_count;
+pub use run::{Ready, run};

@@ -1,0 +1,117 @@
+//! The answer to `tercet status`. Its field names are the JSON's, and so a promise to users.
+
+use serde::{Deserialize, Serialize};
+use tercet_engine::{CoreHandle, PollMode};
+pub use tercet_protocol::{ReplicaState, VolumeState};
+
+use crate::node::Node;
+use crate::volume::Volume;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// Those that this process relays.
+    pub volumes: Vec<VolumeStatus>,
+    /// Those that it keeps as a replica, once a relay has opened them.
+    pub images: Vec<ImageStatus>,
+    pub cores: Vec<CoreStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VolumeStatus {
+    pub name: String,
+    pub state: VolumeState,
+    pub epoch: u64,
+    /// `None` until the volume is created or found.
+    pub size_bytes: Option<u64>,
+    pub core: usize,
+    pub replicas: Vec<ReplicaStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReplicaStatus {
+    pub address: String,
+    pub state: ReplicaState,
+    pub repair_bytes_copied: u64,
+    /// Why it is stale or down.
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ImageStatus {
+    pub volume: String,
+    pub path: String,
+    pub store: String,
+    pub core: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CoreStatus {
+    pub core: usize,
+    /// `None` if it is not pinned.
+    pub cpu: Option<usize>,
+    pub poll: String,
+    pub operations: u64,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    pub sleeps: u64,
+}
+
+impl Status {
+    /// From what the cores have reported. It asks none of them, so it answers whatever they do.
+    pub(crate) fn of(node: &Node) -> Self {
+        let images = node.images.borrow();
+        let images = images.iter().map(|image| ImageStatus {
+            volume: image.volume.to_string(),
+            path: image.path.clone(),
+            store: image.store.name().into(),
+            core: image.core,
+        });
+        Self {
+            volumes: node.volumes.iter().map(VolumeStatus::of).collect(),
+            images: images.collect(),
+            cores: node.cores.iter().map(CoreStatus::of).collect(),
+        }
+    }
+}
+
+impl VolumeStatus {
+    fn of(volume: &Volume) -> Self {
+        let status = volume.status.borrow();
+        let replica = |(link, address): (usize, _)| {
+            let reported = status.as_ref().map(|status| &status.replicas[link]);
+            let state = reported.map_or(ReplicaState::Down, |replica| replica.state);
+            ReplicaStatus {
+                address: ToString::to_string(address),
+                state,
+                repair_bytes_copied: reported.map_or(0, |replica| replica.repair_bytes_copied),
+                reason: match state {
+                    ReplicaState::Down => volume.links[link].trouble.borrow().clone(),
+                    _ => reported.and_then(|replica| replica.exclusion.clone()),
+                },
+            }
+        };
+        Self {
+            name: volume.config.name.to_string(),
+            state: status.as_ref().map_or(VolumeState::NoQuorum, |status| status.state),
+            epoch: status.as_ref().map_or(0, |status| status.epoch.0),
+            size_bytes: volume.identity.get().map(|identity| identity.size_bytes),
+            core: volume.core,
+            replicas: volume.config.replicas.iter().enumerate().map(replica).collect(),
+        }
+    }
+}
+
+impl CoreStatus {
+    fn of(core: &CoreHandle) -> Self {
+        let (settings, counts) = (core.settings(), core.counts());
+        Self {
+            core: settings.number,
+            cpu: settings.cpu,
+            poll: if settings.poll == PollMode::Busy { "busy" } else { "adaptive" }.into(),
+            operations: counts.traffic.operations,
+            bytes_read: counts.traffic.bytes_read,
+            bytes_written: counts.traffic.bytes_written,
+            sleeps: counts.sleeps,
+        }
+    }
+}

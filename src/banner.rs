@@ -1,0 +1,74 @@
+//! The `ready` line, and the commands that `up` offers to paste.
+
+use std::fmt::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use tercet_control::Ready;
+use tercet_control::config::{NbdAddress, Size};
+
+const ESCAPED_IN_URI: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'/');
+const SOCKET_PATH_BYTES_MAX: usize = 107;
+
+pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
+    let volumes = ready.status.volumes.iter().map(|volume| {
+        let (size, count) = (Size(volume.size_bytes.unwrap_or(0)), volume.replicas.len());
+        format!(
+            "volume {} of {size} on {count} replica{}",
+            volume.name,
+            if count == 1 { "" } else { "s" }
+        )
+    });
+    let nbd = ready.nbd.iter().map(|address| format!("NBD at {address}"));
+    let listeners = ready.listeners.iter().map(|address| format!("replica at {address}"));
+    let mut text =
+        format!("ready: {}\n", volumes.chain(nbd).chain(listeners).collect::<Vec<_>>().join(", "));
+    if let (true, Some(address), Some(volume)) =
+        (with_examples, ready.nbd.first(), ready.status.volumes.first())
+    {
+        text.push_str("\nIn another terminal (fio overwrites the volume):\n");
+        for command in examples(address, &volume.name) {
+            writeln!(text, "  {command}").expect("a String");
+        }
+    }
+    text
+}
+
+fn examples(address: &NbdAddress, volume: &str) -> [String; 3] {
+    let export = percent_encode(volume.as_bytes(), ESCAPED_IN_URI);
+    let (uri, attach) = match address {
+        NbdAddress::Unix(path) => {
+            let path = from_anywhere(path);
+            let socket = percent_encode(path.as_os_str().as_bytes(), ESCAPED_IN_URI);
+            (
+                format!("nbd+unix:///{export}?socket={socket}"),
+                format!("-unix {}", quote(&path.to_string_lossy())),
+            )
+        }
+        NbdAddress::Tcp(place) => {
+            (format!("nbd://{place}/{export}"), format!("{} {}", quote(&place.host), place.port))
+        }
+    };
+    let uri = quote(&uri);
+    [
+        format!("qemu-img info {uri}"),
+        format!(
+            "fio --name=tercet --ioengine=nbd --uri={uri} --rw=randwrite --bs=4k --iodepth=32 --runtime=5"
+        ),
+        format!("sudo modprobe nbd && sudo nbd-client {attach} /dev/nbd0 -name {}", quote(volume)),
+    ]
+}
+
+/// The absolute path, unless that is too long for a socket.
+fn from_anywhere(path: &Path) -> PathBuf {
+    let absolute = std::path::absolute(path).ok();
+    absolute
+        .filter(|path| path.as_os_str().len() <= SOCKET_PATH_BYTES_MAX)
+        .unwrap_or_else(|| path.into())
+}
+
+fn quote(word: &str) -> String {
+    shlex::try_quote(word).expect("no path or name holds a NUL").into()
+}

@@ -1,0 +1,54 @@
+//! The `tercet` command: parses arguments, and prints.
+
+#![forbid(unsafe_code)]
+
+mod arguments;
+mod banner;
+mod status_text;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use arguments::{Action, Arguments};
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    // A log that cannot be written must not take the volumes down with it.
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    match arguments.into_action().and_then(perform) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            _ = writeln!(io::stderr(), "tercet: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn perform(action: Action) -> Result<()> {
+    match action {
+        Action::Serve { config, with_examples } => {
+            tercet_control::run(*config, |ready| print(&banner::text(&ready, with_examples)))
+        }
+        Action::Status { dir, json } => {
+            let status = tercet_control::query_status(&dir)?;
+            print(&if json {
+                serde_json::to_string(&status)? + "\n"
+            } else {
+                status_text::text(&status)
+            });
+            Ok(())
+        }
+    }
+}
+
+/// A reader that has gone, such as `head`, is no error.
+fn print(text: &str) {
+    _ = io::stdout().write_all(text.as_bytes());
+}
