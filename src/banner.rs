@@ -38,22 +38,28 @@ pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
 
 fn examples(address: &NbdAddress, volume: &str) -> [String; 3] {
     let export = percent_encode(volume.as_bytes(), ESCAPED_IN_URI);
-    let (uri, attach) = match address {
+    let (uri, image, attach) = match address {
         NbdAddress::Unix(path) => {
             let path = from_anywhere(path);
             let socket = percent_encode(path.as_os_str().as_bytes(), ESCAPED_IN_URI);
-            (
-                format!("nbd+unix:///{export}?socket={socket}"),
-                format!("-unix {}", quote(&path.to_string_lossy())),
-            )
+            let (uri, path) =
+                (format!("nbd+unix:///{export}?socket={socket}"), path.to_string_lossy());
+            // QEMU decodes a URI's query twice, so a path with escapes gets its older syntax.
+            let image = if uri.contains('%') {
+                format!("nbd:unix:{path}:exportname={volume}")
+            } else {
+                uri.clone()
+            };
+            (uri, image, format!("-unix {}", quote(&path)))
         }
         NbdAddress::Tcp(place) => {
-            (format!("nbd://{place}/{export}"), format!("{} {}", quote(&place.host), place.port))
+            let uri = format!("nbd://{place}/{export}");
+            (uri.clone(), uri, format!("{} {}", quote(&place.host), place.port))
         }
     };
     let uri = quote(&uri);
     [
-        format!("qemu-img info {uri}"),
+        format!("qemu-img info {}", quote(&image)),
         format!(
             "fio --name=tercet --ioengine=nbd --uri={uri} --rw=randwrite --bs=4k --iodepth=32 --runtime=5"
         ),

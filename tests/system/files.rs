@@ -1,0 +1,116 @@
+//! What tercet does with the files that it finds.
+
+use std::fs;
+
+use crate::support::cluster::up;
+use crate::support::nbd::{ENOSPC, Request, WRITE};
+use crate::support::process::refusal;
+use crate::support::scratch::Scratch;
+use crate::support::tools::run;
+use crate::support::{MIB, assert_contains, assert_same_bytes, lab, noise};
+
+#[test]
+fn two_processes_cannot_share_a_directory() {
+    let scratch = Scratch::in_memory();
+    let (_tercet, mut client) = up(&scratch, &["--size", "1MiB"]);
+    assert_contains(&refusal(&["up", "--dir", &scratch.path("up")]), "in use by another tercet");
+    let replica =
+        ["replica", "--dir", &scratch.path("up/replica-1"), "--listen", "tcp:127.0.0.1:0"];
+    assert_contains(&refusal(&replica), "in use by another tercet");
+    client.write(0, &[1; 512]);
+    crate::support::nbd::Client::connect(&scratch.path("up/nbd.sock")).flush();
+}
+
+#[test]
+fn a_foreign_file_is_never_overwritten() {
+    for name in
+        ["replica-1/vol0.img", "replica-2/vol0.meta", "relay.json", "nbd.sock", "admin.sock"]
+    {
+        for content in [noise(1, MIB), vec![]] {
+            let scratch = Scratch::in_memory();
+            let path = scratch.write(&format!("up/{name}"), &content);
+            assert_contains(
+                &refusal(&["up", "--dir", &scratch.path("up"), "--size", "1MiB"]),
+                name,
+            );
+            assert_same_bytes(&fs::read(path).unwrap(), &content, name);
+        }
+    }
+}
+
+#[test]
+fn a_volume_whose_disks_are_missing_is_not_made_again() {
+    let scratch = Scratch::in_memory();
+    up(&scratch, &["--size", "1MiB"]).0.stop();
+    (0..3).for_each(|index| {
+        fs::remove_dir_all(scratch.path(&format!("up/replica-{index}"))).unwrap()
+    });
+    assert_contains(
+        &refusal(&["up", "--dir", &scratch.path("up"), "--size", "1MiB"]),
+        "is the disk mounted?",
+    );
+    assert!(!fs::exists(scratch.path("up/replica-0/vol0.img")).unwrap());
+}
+
+#[test]
+fn unusable_files_are_named_and_left_alone() {
+    type Spoil = fn(&mut Vec<u8>);
+    let cases: [(&str, Spoil, &str); 3] = [
+        ("vol0.meta", |metadata| metadata[16] = 9, "format version 9"),
+        (
+            "vol0.meta",
+            |metadata| [40, 4096 + 40].into_iter().for_each(|at| metadata[at] ^= 1),
+            "damaged",
+        ),
+        ("vol0.img", |image| image.truncate(4096), "it has 4096 bytes"),
+    ];
+    for (name, spoil, message) in cases {
+        let scratch = Scratch::in_memory();
+        up(&scratch, &["--size", "1MiB", "--replicas", "1"]).0.stop();
+        let name = format!("up/replica-0/{name}");
+        let mut content = scratch.read(&name);
+        spoil(&mut content);
+        scratch.write(&name, &content);
+        assert_contains(&refusal(&["up", "--dir", &scratch.path("up")]), message);
+        assert_same_bytes(&scratch.read(&name), &content, &name);
+    }
+}
+
+#[test]
+fn a_volume_keeps_its_size_and_can_be_moved() {
+    let scratch = Scratch::in_memory();
+    let (mut tercet, mut client) = up(&scratch, &["--size", "1MiB", "--replicas", "2"]);
+    client.write(MIB - 512, &[3; 512]);
+    tercet.stop();
+    let elsewhere = Scratch::on_disk();
+    run("cp", &["-r", &scratch.path("up"), &elsewhere.path("up")]);
+    let (tercet, mut client) = up(&elsewhere, &["--size", "2MiB"]);
+    assert_contains(&tercet.ready_line(), "1.0 MiB on 2 replicas");
+    assert_eq!(client.read(MIB - 512, 512), [3; 512]);
+}
+
+/// In the lab, because mounting needs root.
+#[test]
+fn a_full_file_system_is_an_error_and_no_crash() {
+    lab::run(|| {
+        for store in ["mmap", "threads", "uring"] {
+            let scratch = Scratch::in_memory();
+            fs::create_dir(scratch.path("up")).unwrap();
+            run("mount", &["-t", "tmpfs", "-o", "size=4m", "small", &scratch.path("up")]);
+            let (mut tercet, mut client) = up(&scratch, &["--size", "16MiB", "--store", store]);
+            client.write(0, &[1; 4096]);
+            let content = noise(1, 4 * MIB);
+            assert_eq!(client.call(Request::new(WRITE, MIB, 4 * MIB), &content), ENOSPC, "{store}");
+            tercet.await_log("No space left");
+
+            run("mount", &["-o", "remount,size=64m", &scratch.path("up")]);
+            crate::support::until("writes to work again", || {
+                (client.call(Request::new(WRITE, MIB, 4 * MIB), &content) == 0).then_some(())
+            });
+            assert_eq!(client.read(0, 4096), [1; 4096]);
+            assert_same_bytes(&client.read(MIB, 4 * MIB), &content, store);
+            tercet.stop();
+            run("umount", &[&scratch.path("up")]);
+        }
+    });
+}

@@ -1,0 +1,13 @@
+//! tercet as users run it: real processes, real clients, and the RDMA lab.
+
+#![forbid(unsafe_code)]
+
+mod clients;
+mod command_line;
+mod fabric;
+mod files;
+mod nbd_handshake;
+mod nbd_requests;
+mod peers;
+mod replication;
+mod support;

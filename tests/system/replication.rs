@@ -1,0 +1,146 @@
+//! What a majority does and does not allow, with replicas that are frozen or killed.
+
+use std::fs;
+
+use crate::support::cluster::{Cluster, Fabric};
+use crate::support::nbd::{Client, EIO, FLUSH, FUA, READ, Request, WRITE};
+use crate::support::process::Process;
+use crate::support::scratch::Scratch;
+use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
+
+#[test]
+fn any_two_of_three_answer() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let mut client = cluster.client();
+    for index in 0..3 {
+        cluster.replicas[index].freeze();
+        let data = noise(index as u64, 4096);
+        client.write(0, &data);
+        assert_eq!(
+            client.call(Request { flags: FUA, ..Request::new(WRITE, 4096, 4096) }, &data),
+            0
+        );
+        client.flush();
+        assert_eq!(client.read(0, 8192), data.repeat(2));
+        cluster.replicas[index].thaw();
+        cluster.await_all_current();
+    }
+    assert_eq!(cluster.stop_and_compare()[..4096], noise(2, 4096));
+}
+
+#[test]
+fn one_of_three_answers_nothing() {
+    let cluster = Cluster::start(Fabric::Tcp, "1MiB");
+    let mut clients = [READ, WRITE, FLUSH].map(|_| cluster.client());
+    cluster.replicas[1].freeze();
+    cluster.replicas[2].freeze();
+    clients[0].send(Request::new(READ, 8192, 512), &[]).unwrap();
+    clients[1].send(Request::new(WRITE, 0, 512), &[1; 512]).unwrap();
+    until("the write to reach the live replica", || (cluster.image(0)[0] == 1).then_some(()));
+    clients[2].send(Request::new(FLUSH, 0, 0), &[]).unwrap();
+    until("the flush to arrive", || {
+        (cluster.status()["cores"][0]["operations"] == 3).then_some(())
+    });
+    assert!(!clients.iter().any(Client::has_input));
+
+    cluster.replicas[2].thaw();
+    clients.iter_mut().for_each(|client| assert_eq!(client.reply().unwrap(), (0, 0)));
+}
+
+#[test]
+fn a_frozen_replica_gets_every_write_once_it_thaws() {
+    let mut cluster = Cluster::start(Fabric::Shm, "32MiB");
+    let (mut client, content) = (cluster.client(), noise(1, 32 * MIB));
+    cluster.replicas[0].freeze();
+    std::thread::scope(|scope| {
+        scope.spawn(|| client.write(0, &content));
+        until("the window to fill", || {
+            (cluster.status()["cores"][0]["bytes_written"].as_u64() > Some(4 * MIB as u64))
+                .then_some(())
+        });
+        cluster.replicas[0].thaw();
+    });
+    cluster.await_all_current();
+    assert_same_bytes(&cluster.stop_and_compare(), &content, "the image");
+}
+
+#[test]
+fn killed_processes_come_back_with_everything() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let mut client = cluster.client();
+    client.write(0, &[1; 4096]);
+    cluster.replicas[1].kill();
+    cluster.await_replica(1, "down");
+    client.write(4096, &[2; 4096]);
+    cluster.restart_replica(1);
+    cluster.await_replica(1, "current");
+
+    cluster.relay.kill();
+    cluster.replicas.iter_mut().for_each(Process::kill);
+    (0..3).for_each(|index| cluster.restart_replica(index));
+    cluster.restart_relay();
+    assert_eq!(cluster.client().read(0, 8192), [[1; 4096], [2; 4096]].concat());
+    assert_eq!(cluster.volume()["epoch"], 2);
+}
+
+#[test]
+fn replicas_that_differ_are_refused_and_left_alone() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    cluster.replicas[2].stop();
+    cluster.client().write(0, &[1; 512]);
+    cluster.relay.stop();
+    cluster.restart_replica(2);
+    let mut relay = cluster.spawn_relay("relay", &[]);
+    assert_eq!(relay.exit_status().code(), Some(1));
+    assert_contains(&relay.log(), "the replicas differ");
+    assert_contains(&relay.log(), "replica 2 has never been written");
+    assert_eq!([0, 1, 2].map(|index| cluster.image(index)[0]), [1, 1, 0]);
+}
+
+#[test]
+fn a_takeover_fences_the_old_relay() {
+    let cluster = Cluster::start(Fabric::Tcp, "1MiB");
+    let mut old = cluster.client();
+    old.write(0, &[1; 512]);
+    until("all to have the write", || {
+        (0..3).all(|index| cluster.image(index)[0] == 1).then_some(())
+    });
+
+    let mut uninvited = cluster.spawn_relay("second", &[]);
+    uninvited.await_log("--takeover");
+    uninvited.stop();
+    assert_eq!(old.read(0, 512), [1; 512]);
+
+    let successor = cluster.spawn_relay("second", &["--takeover"]);
+    successor.ready_line();
+    let mut new = Client::connect(&cluster.scratch.path("second/nbd.sock"));
+    new.write(0, &[2; 512]);
+    cluster.await_state("fenced");
+    old.assert_closed();
+    let refusal = Client::open(&cluster.socket(), "").err().unwrap();
+    assert_contains(&refusal.to_string(), "another relay");
+    assert_eq!(new.read(0, 512), [2; 512]);
+}
+
+#[test]
+fn no_quorum_timeout_turns_the_wait_into_an_error() {
+    let mut cluster = Cluster::start_in(Scratch::in_memory(), Fabric::Shm, "1MiB");
+    cluster.relay.stop();
+    let config = format!(
+        "dir = 'relay'\nsecret_file = 'secret'\n\
+         [[volume]]\nname = 'vol0'\nreplicas = {:?}\nno_quorum_timeout = '50ms'\n",
+        cluster.addresses
+    );
+    fs::write(cluster.scratch.path("relay.toml"), config).unwrap();
+    cluster.relay = Process::start(&["serve", "--config", &cluster.scratch.path("relay.toml")]);
+    cluster.await_all_current();
+    let mut client = cluster.client();
+    cluster.replicas[0].kill();
+    cluster.replicas[1].kill();
+    assert_eq!(client.call(Request::new(WRITE, 0, 512), &[1; 512]), EIO);
+    cluster.await_state("no-quorum");
+    cluster.restart_replica(0);
+    cluster.await_state("serving");
+    client.write(0, &[2; 512]);
+    assert_eq!(client.read(0, 512), [2; 512]);
+}

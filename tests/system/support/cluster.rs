@@ -1,0 +1,136 @@
+//! A relay and its replicas, each in a process of its own.
+
+use std::fs;
+
+use serde_json::Value;
+
+use super::nbd::Client;
+use super::process::{Process, SHARED_HOST, status};
+use super::scratch::Scratch;
+use super::{assert_same_bytes, until};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Fabric {
+    Shm,
+    Tcp,
+    #[cfg(feature = "verbs")]
+    Rdma,
+}
+
+pub(crate) struct Cluster {
+    pub relay: Process,
+    pub replicas: Vec<Process>,
+    pub addresses: Vec<String>,
+    // Last, so that no process outlives it.
+    pub scratch: Scratch,
+}
+
+fn start_replica(scratch: &Scratch, index: usize, address: &str) -> Process {
+    let (dir, secret) = (scratch.path(&format!("replica-{index}")), scratch.path("secret"));
+    let role = ["replica", "--dir", &dir, "--listen", address, "--secret-file", &secret];
+    Process::start(&[&role[..], &SHARED_HOST].concat())
+}
+
+fn spawn_relay(scratch: &Scratch, name: &str, addresses: &[String], flags: &[&str]) -> Process {
+    let (dir, secret) = (scratch.path(name), scratch.path("secret"));
+    let mut arguments = vec!["relay", "--dir", &dir, "--secret-file", &secret];
+    arguments.extend(addresses.iter().flat_map(|address| ["--replica", address]));
+    Process::spawn(&[&arguments, flags, &SHARED_HOST].concat())
+}
+
+impl Cluster {
+    pub(crate) fn start(fabric: Fabric, size: &str) -> Self {
+        Self::start_in(Scratch::in_memory(), fabric, size)
+    }
+
+    pub(crate) fn start_in(scratch: Scratch, fabric: Fabric, size: &str) -> Self {
+        scratch.write("secret", "a secret for this test alone\n");
+        let listen = |index: usize| match fabric {
+            Fabric::Shm => format!("shm:{}", scratch.path(&format!("replica-{index}.sock"))),
+            Fabric::Tcp => "tcp:127.0.0.1:0".into(),
+            #[cfg(feature = "verbs")]
+            Fabric::Rdma => format!("rdma:{}:{}", super::lab::address(), 7400 + index),
+        };
+        let replicas: Vec<_> =
+            (0..3).map(|index| start_replica(&scratch, index, &listen(index))).collect();
+        let addresses: Vec<_> = replicas.iter().map(|replica| replica.address("replica")).collect();
+        let relay = spawn_relay(&scratch, "relay", &addresses, &["--size", size]);
+        relay.ready_line();
+        let cluster = Self { relay, replicas, addresses, scratch };
+        cluster.await_all_current();
+        cluster
+    }
+
+    /// A relay for these replicas, in the directory of this name. It may not be ready yet.
+    pub(crate) fn spawn_relay(&self, name: &str, flags: &[&str]) -> Process {
+        spawn_relay(&self.scratch, name, &self.addresses, flags)
+    }
+
+    pub(crate) fn restart_relay(&mut self) {
+        self.relay = self.spawn_relay("relay", &[]);
+        self.relay.ready_line();
+    }
+
+    pub(crate) fn restart_replica(&mut self, index: usize) {
+        self.replicas[index] = start_replica(&self.scratch, index, &self.addresses[index]);
+    }
+
+    pub(crate) fn socket(&self) -> String {
+        self.scratch.path("relay/nbd.sock")
+    }
+
+    pub(crate) fn client(&self) -> Client {
+        Client::connect(&self.socket())
+    }
+
+    pub(crate) fn status(&self) -> Value {
+        status(&self.scratch.path("relay"))
+    }
+
+    pub(crate) fn volume(&self) -> Value {
+        self.status()["volumes"][0].take()
+    }
+
+    #[track_caller]
+    pub(crate) fn await_state(&self, state: &str) {
+        until(state, || (self.volume()["state"] == state).then_some(()));
+    }
+
+    /// Returns that replica's part of the status.
+    #[track_caller]
+    pub(crate) fn await_replica(&self, index: usize, state: &str) -> Value {
+        until(&format!("replica {index} to be {state}"), || {
+            Some(self.volume()["replicas"][index].take()).filter(|found| found["state"] == state)
+        })
+    }
+
+    #[track_caller]
+    pub(crate) fn await_all_current(&self) {
+        for index in 0..self.replicas.len() {
+            self.await_replica(index, "current");
+        }
+    }
+
+    pub(crate) fn image(&self, index: usize) -> Vec<u8> {
+        fs::read(self.scratch.path(&format!("replica-{index}/vol0.img"))).unwrap()
+    }
+
+    /// Stops everything, and returns the one image that all replicas must hold.
+    #[track_caller]
+    pub(crate) fn stop_and_compare(&mut self) -> Vec<u8> {
+        self.relay.stop();
+        self.replicas.iter_mut().for_each(Process::stop);
+        let first = self.image(0);
+        for index in 1..self.replicas.len() {
+            assert_same_bytes(&self.image(index), &first, &format!("replica {index}'s image"));
+        }
+        first
+    }
+}
+
+/// `tercet up` with the directory `up` of `scratch`, and a client of it.
+pub(crate) fn up(scratch: &Scratch, flags: &[&str]) -> (Process, Client) {
+    let dir = scratch.path("up");
+    let process = Process::start(&[&["up", "--dir", &dir], flags, &SHARED_HOST].concat());
+    (process, Client::connect(&scratch.path("up/nbd.sock")))
+}

@@ -1,0 +1,57 @@
+//! What the tests share.
+
+pub(crate) mod cluster;
+pub(crate) mod lab;
+pub(crate) mod nbd;
+pub(crate) mod process;
+pub(crate) mod scratch;
+pub(crate) mod tools;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+pub(crate) const MIB: usize = 1 << 20;
+
+/// Turns a hang into a failure. It is far above any real wait, even on an emulated CPU.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+
+#[track_caller]
+pub(crate) fn until<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = find() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// For a test that this machine cannot run. It writes past the harness, which hides `eprintln`.
+#[track_caller]
+pub(crate) fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "this test must run in CI, but {why}");
+    let test = std::thread::current().name().unwrap_or("a test").to_owned();
+    _ = writeln!(std::io::stderr(), "\n!!! SKIPPED {test}: {why} !!!");
+}
+
+pub(crate) fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+pub(crate) fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}
+
+/// Names the first difference, where `assert_eq` would print megabytes.
+#[track_caller]
+pub(crate) fn assert_same_bytes(actual: &[u8], expected: &[u8], what: &str) {
+    assert_eq!(actual.len(), expected.len(), "the length of {what}");
+    if actual != expected {
+        let offset = actual.iter().zip(expected).position(|(left, right)| left != right);
+        panic!("{what} differs at byte {}", offset.unwrap());
+    }
+}

@@ -1,0 +1,170 @@
+//! A running `tercet`.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use super::tools::run;
+use super::until;
+
+pub(crate) const TERCET: &str = env!("CARGO_BIN_EXE_tercet");
+
+/// Many processes share a few CPUs in these tests.
+pub(crate) const SHARED_HOST: [&str; 4] = ["--cores", "any", "--spin", "0us"];
+
+struct Capture(Arc<Mutex<String>>, JoinHandle<()>);
+
+impl Capture {
+    fn of(pipe: impl Read + Send + 'static) -> Self {
+        let text = Arc::new(Mutex::new(String::new()));
+        let sink = text.clone();
+        let reader = thread::spawn(move || {
+            for line in BufReader::new(pipe).lines().map_while(Result::ok) {
+                sink.lock().unwrap().push_str(&(line + "\n"));
+            }
+        });
+        Self(text, reader)
+    }
+
+    fn text(&self) -> String {
+        self.0.lock().unwrap().clone()
+    }
+}
+
+pub(crate) struct Process {
+    child: Child,
+    description: String,
+    stdout: Capture,
+    stderr: Capture,
+}
+
+impl Process {
+    /// Does not wait until it is ready.
+    pub(crate) fn spawn(arguments: &[&str]) -> Self {
+        Self::of(Command::new(TERCET).args(arguments))
+    }
+
+    pub(crate) fn of(command: &mut Command) -> Self {
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        Self {
+            description: format!("{command:?}"),
+            stdout: Capture::of(child.stdout.take().unwrap()),
+            stderr: Capture::of(child.stderr.take().unwrap()),
+            child,
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn start(arguments: &[&str]) -> Self {
+        let process = Self::spawn(arguments);
+        process.ready_line();
+        process
+    }
+
+    #[track_caller]
+    pub(crate) fn ready_line(&self) -> String {
+        until("the ready line", || {
+            let has_ended = self.stdout.1.is_finished();
+            let line = self.output().lines().find(|line| line.starts_with("ready")).map(Into::into);
+            assert!(line.is_some() || !has_ended, "it ended before it was ready");
+            line
+        })
+    }
+
+    /// The first address that the ready line gives after `label`.
+    pub(crate) fn address(&self, label: &str) -> String {
+        let line = self.ready_line();
+        line.split_once(&format!("{label} at ")).unwrap().1.split(", ").next().unwrap().into()
+    }
+
+    pub(crate) fn output(&self) -> String {
+        self.stdout.text()
+    }
+
+    pub(crate) fn log(&self) -> String {
+        self.stderr.text()
+    }
+
+    #[track_caller]
+    pub(crate) fn await_log(&self, part: &str) {
+        until(&format!("{part:?} in the log"), || {
+            let has_ended = self.stderr.1.is_finished();
+            let is_there = self.log().contains(part);
+            assert!(is_there || !has_ended, "it ended without logging {part:?}");
+            is_there.then_some(())
+        });
+    }
+
+    /// A file of the process under `/proc`.
+    pub(crate) fn proc_path(&self, name: &str) -> String {
+        format!("/proc/{}/{name}", self.child.id())
+    }
+
+    /// The content of one `/proc` file for each of its threads.
+    pub(crate) fn threads(&self, name: &str) -> Vec<String> {
+        let threads = std::fs::read_dir(self.proc_path("task")).unwrap().flatten();
+        threads
+            .filter_map(|thread| std::fs::read_to_string(thread.path().join(name)).ok())
+            .collect()
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub(crate) fn freeze(&self) {
+        self.signal(Signal::STOP);
+        until("every thread to stop", || {
+            self.threads("status").iter().all(|status| status.contains("State:\tT")).then_some(())
+        });
+    }
+
+    pub(crate) fn thaw(&self) {
+        self.signal(Signal::CONT);
+    }
+
+    #[track_caller]
+    pub(crate) fn exit_status(&mut self) -> ExitStatus {
+        let status = until("the process to end", || self.child.try_wait().unwrap());
+        until("the end of its log", || self.stderr.1.is_finished().then_some(()));
+        status
+    }
+
+    #[track_caller]
+    pub(crate) fn stop(&mut self) {
+        self.signal(Signal::TERM);
+        assert_eq!(self.exit_status().code(), Some(0));
+    }
+
+    pub(crate) fn kill(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        // The harness shows this only for a test that failed.
+        println!("--- {}\n{}", self.description, self.log());
+    }
+}
+
+/// Runs a command that must give up, and returns what it said.
+#[track_caller]
+pub(crate) fn refusal(arguments: &[&str]) -> String {
+    let mut process = Process::spawn(arguments);
+    let status = process.exit_status();
+    assert!(matches!(status.code(), Some(1 | 2)), "it ended with {status}");
+    process.log()
+}
+
+#[track_caller]
+pub(crate) fn status(dir: &str) -> Value {
+    serde_json::from_str(&run(TERCET, &["status", "--dir", dir, "--json"])).unwrap()
+}
