@@ -39,6 +39,7 @@ fn conform(address: &str) {
     let mut site = Site::new(address);
     for (name, case) in [
         ("both ways", messages_arrive_whole_and_in_order_both_ways as fn(&mut Site)),
+        ("first word", either_end_may_speak_first),
         ("back pressure", a_receiver_that_waits_slows_the_sender_and_loses_nothing),
         ("empty pool", an_empty_pool_delays_a_message),
         ("closing", closing_is_noticed_and_returns_every_buffer),
@@ -183,6 +184,23 @@ fn messages_arrive_whole_and_in_order_both_ways(site: &mut Site) {
         }
         (near.received, far.received) == (COUNT, COUNT)
     });
+}
+
+/// In the order of a core's turn: poll, send, flush.
+fn either_end_may_speak_first(site: &mut Site) {
+    for (speaker, size) in [0, 1].into_iter().flat_map(|end| [0, 512, 8192].map(|size| (end, size)))
+    {
+        let mut ends = site.connect().map(End::new);
+        ends.rotate_left(speaker);
+        let [speaks, listens] = &mut ends;
+        crate::support::until("the first message", || {
+            speaks.poller.poll();
+            _ = speaks.sent == 0 && speaks.send(|_| size);
+            speaks.endpoint().flush().unwrap();
+            listens.turn();
+            listens.receive(|_| size).unwrap().then_some(())
+        });
+    }
 }
 
 fn a_receiver_that_waits_slows_the_sender_and_loses_nothing(site: &mut Site) {

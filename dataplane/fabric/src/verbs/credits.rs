@@ -35,6 +35,8 @@ pub(super) struct Credits {
     /// What we could grant, and what we last did.
     available: Grants,
     announced: Grants,
+    /// The peer's first receive has no room for a payload, so a credit message must take it.
+    has_spoken: bool,
 }
 
 impl Credits {
@@ -47,11 +49,12 @@ impl Credits {
             control_received: 0,
             available: INITIAL,
             announced: INITIAL,
+            has_spoken: false,
         }
     }
 
     pub(super) fn take_for_data(&mut self) -> bool {
-        let has_credit = self.from_peer.data_limit != self.data_sent;
+        let has_credit = self.has_spoken && self.from_peer.data_limit != self.data_sent;
         self.data_sent = self.data_sent.wrapping_add(has_credit.into());
         has_credit
     }
@@ -76,6 +79,7 @@ impl Credits {
 
     /// Stamps an outgoing message.
     pub(super) fn announce(&mut self) -> Grants {
+        self.has_spoken = true;
         self.announced = self.available;
         self.announced
     }
@@ -122,6 +126,7 @@ mod tests {
         credits: Credits,
         inbox: VecDeque<(Grants, bool)>,
         undelivered: usize,
+        has_heard: bool,
         to_send: usize,
         delivered: usize,
     }
@@ -133,6 +138,8 @@ mod tests {
         match action {
             0 => {
                 let Some((grants, is_control)) = side.inbox.pop_front() else { return false };
+                assert!(is_control || side.has_heard, "data went into the first receive");
+                side.has_heard = true;
                 side.credits.receive(grants, is_control).unwrap();
                 side.undelivered += usize::from(!is_control);
             }
@@ -166,6 +173,7 @@ mod tests {
                 credits: Credits::new(),
                 inbox: VecDeque::new(),
                 undelivered: 0,
+                has_heard: false,
                 to_send,
                 delivered: 0,
             });
