@@ -67,7 +67,8 @@ pub(crate) struct Invitation {
 
 impl Invitation {
     pub(crate) fn new() -> Result<Self, Error> {
-        let memory = sealed_memory(MemfdFlags::HUGETLB)
+        // The default huge page may be 1 GiB, and mapping the file would grow it to that.
+        let memory = sealed_memory(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
             .or_else(|_| sealed_memory(MemfdFlags::empty()))
             .during("creating shared memory")?;
         let map = SharedMap::new(&memory, MAP_BYTES).during("mapping shared memory")?;
