@@ -1,7 +1,7 @@
 //! Descriptors on a polling core. One epoll call a turn says which are worth a system call.
 
 use std::cell::{Cell, RefCell};
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::rc::Rc;
@@ -10,9 +10,12 @@ use std::time::Duration;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags, recv, sendmsg};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendFlags, recvmsg, sendmsg,
+};
 
-const INPUT: EventFlags = EventFlags::IN.union(EventFlags::RDHUP).union(EventFlags::ET);
+const INPUT: EventFlags =
+    EventFlags::IN.union(EventFlags::PRI).union(EventFlags::RDHUP).union(EventFlags::ET);
 const HANGUP: EventFlags = EventFlags::RDHUP.union(EventFlags::HUP).union(EventFlags::ERR);
 
 /// One core's epoll set.
@@ -132,14 +135,22 @@ impl Socket {
         if buffer.is_empty() || !self.may_have_input() {
             return Ok(0);
         }
-        let count = match recv(&self.watch.fd, &mut *buffer, RecvFlags::DONTWAIT) {
-            Ok((0, _)) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok((count, _)) => count,
-            Err(Errno::AGAIN) => 0,
-            Err(error) => return Err(error.into()),
-        };
-        // On a stream a short read means that it is drained (epoll(7)), which saves a call.
-        if count < buffer.len() {
+        let (pieces, control) =
+            (&mut [IoSliceMut::new(buffer)], &mut RecvAncillaryBuffer::default());
+        let (count, may_be_cut) =
+            match recvmsg(&self.watch.fd, pieces, control, RecvFlags::DONTWAIT) {
+                Ok(read) if read.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                // A read also stops at a passed descriptor, and at an urgent byte.
+                Ok(read) => (
+                    read.bytes,
+                    read.flags.contains(ReturnFlags::CTRUNC)
+                        || self.watch.has_seen(EventFlags::PRI),
+                ),
+                Err(Errno::AGAIN) => (0, false),
+                Err(error) => return Err(error.into()),
+            };
+        // Any other short read means that the stream is drained (epoll(7)), which saves a call.
+        if count < buffer.len() && !may_be_cut {
             self.watch.forget(EventFlags::IN);
         }
         Ok(count)
@@ -179,5 +190,57 @@ impl Drop for Socket {
     fn drop(&mut self) {
         let count = &self.watch.sources.data_sockets;
         count.set(count.get() - 1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{TcpListener, TcpStream};
+    use std::os::unix::net::UnixStream;
+
+    use rustix::net::{SendAncillaryMessage, send};
+
+    use super::*;
+
+    /// All that a socket gives after one report of readiness.
+    fn receive_all(fd: OwnedFd) -> Vec<u8> {
+        let sources = Sources::new().unwrap();
+        let mut socket = Socket::new(&sources, fd).unwrap();
+        assert!(sources.gather(None));
+        let (mut all, mut buffer) = (Vec::new(), [0; 64]);
+        while let count @ 1.. = socket.receive(&mut buffer).unwrap() {
+            all.extend(&buffer[..count]);
+        }
+        all
+    }
+
+    #[test]
+    fn a_passed_descriptor_hides_no_bytes() {
+        let (mut near, far) = UnixStream::pair().unwrap();
+        let passed = std::fs::File::open("/dev/null").unwrap();
+        let descriptors = [passed.as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        assert!(control.push(SendAncillaryMessage::ScmRights(&descriptors)));
+        sendmsg(&near, &[IoSlice::new(b"one")], &mut control, SendFlags::empty()).unwrap();
+        near.write_all(b"two").unwrap();
+        assert_eq!(receive_all(far.into()), b"onetwo");
+    }
+
+    #[test]
+    fn an_urgent_byte_hides_no_bytes() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (far, _) = listener.accept().unwrap();
+        send(&near, b"one!", SendFlags::OOB).unwrap();
+        near.write_all(b"two").unwrap();
+        // Only with the urgent byte inline does the count go past it.
+        rustix::net::sockopt::set_socket_oobinline(&far, true).unwrap();
+        while rustix::io::ioctl_fionread(&far).unwrap() < 7 {
+            std::thread::yield_now();
+        }
+        rustix::net::sockopt::set_socket_oobinline(&far, false).unwrap();
+        assert_eq!(receive_all(far.into()), b"onetwo");
     }
 }
