@@ -112,6 +112,22 @@ fn the_largest_requests_pass_through_a_smaller_pool() {
 }
 
 #[test]
+fn a_trim_frees_what_a_zeroing_reserved() {
+    let scratch = Scratch::in_memory();
+    let (mut tercet, mut client) = up(&scratch, &["--size", "8MiB"]);
+    for (offset, length) in [(0, 4 * MIB), (6 * MIB + 4096, 8192)] {
+        let zeroing = Request { flags: NO_HOLE, ..Request::new(WRITE_ZEROES, offset, length) };
+        assert_eq!(client.call(zeroing, &[]), 0);
+        assert_same_bytes(&client.read(offset, length), &vec![0; length], "the zeroed range");
+    }
+    for offset in [0, 4 * MIB] {
+        assert_eq!(client.call(Request::new(TRIM, offset, 4 * MIB), &[]), 0);
+    }
+    tercet.stop();
+    assert_eq!(std::fs::metadata(scratch.path("up/replica-0/vol0.img")).unwrap().blocks(), 0);
+}
+
+#[test]
 fn connections_share_one_volume() {
     let scratch = Scratch::in_memory();
     let (_tercet, mut reader) = up(&scratch, &["--size", "64MiB"]);

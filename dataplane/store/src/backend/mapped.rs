@@ -124,10 +124,13 @@ impl Mapped {
             self.map.zero(offset as usize, length as usize);
             return true;
         }
-        for grain in self.grains[touched].iter_mut().filter(|grain| **grain == ALLOCATED) {
+        // Zeros that must not be a hole take space, which a later punch has to free.
+        let (spoiled, result) =
+            if punch { (ALLOCATED, ONLY_ZEROS) } else { (ONLY_ZEROS, ALLOCATED) };
+        for grain in self.grains[touched].iter_mut().filter(|grain| **grain == spoiled) {
             *grain = MAY_HAVE_HOLES;
         }
-        self.changing.push((number, whole, ONLY_ZEROS));
+        self.changing.push((number, whole, result));
         false
     }
 }
