@@ -54,7 +54,8 @@ async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>, Er
     Ok(frame)
 }
 
-/// Readies a TCP stream for a core. Keep-alives notice a host that vanished, within about 10 s.
+/// Readies a TCP stream for a core. While it is idle, keep-alives notice a host that vanished within
+/// about 10 s. `TCP_USER_TIMEOUT` would cover a busy one, but also drops a peer that is only slow.
 pub(super) fn into_data_socket(stream: TcpStream) -> Result<OwnedFd, Error> {
     let tune = || {
         stream.set_nodelay(true)?;
