@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use tercet_control::config::{
-    Config, Cores, Durability, ListenAddress, MEMBERS_MAX, NbdAddress, Network, Poll,
-    ReplicaAddress, ReplicaConfig, Size, Span, Store, VolumeConfig, VolumeName,
+    Config, Cores, ListenAddress, MEMBERS_MAX, NbdAddress, Network, Poll, Rate, ReplicaAddress,
+    ReplicaConfig, Size, Span, Store, VolumeConfig, VolumeName,
 };
 use tercet_control::known_replica_count;
 
@@ -75,6 +75,9 @@ enum Command {
         /// A TOML file
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
+        /// Where the process keeps its identity and sockets
+        #[arg(long)]
+        dir: Option<PathBuf>,
         #[command(flatten)]
         relay: RelayFlags,
         #[command(flatten)]
@@ -88,6 +91,25 @@ enum Command {
         /// Print one JSON object
         #[arg(long)]
         json: bool,
+    },
+    /// Change a volume that a running process relays
+    #[command(subcommand)]
+    Volume(VolumeCommand),
+}
+
+#[derive(Subcommand)]
+enum VolumeCommand {
+    /// Change a setting, until the process stops
+    Set {
+        /// The process's directory
+        #[arg(long, default_value = DEFAULT_DIR)]
+        dir: PathBuf,
+        /// Needed if the process relays several
+        #[arg(long, value_name = "NAME")]
+        volume: Option<VolumeName>,
+        /// The most that repairs compare or copy in a second
+        #[arg(long, value_name = "SIZE")]
+        repair_rate: Rate,
     },
 }
 
@@ -121,11 +143,15 @@ struct RelayFlags {
     /// Serve a volume that another relay served, and fence that relay
     #[arg(long)]
     takeover: bool,
+    /// The most that a volume's repairs compare or copy in a second [default: 512MiB]
+    #[arg(long, value_name = "SIZE")]
+    repair_rate: Option<Rate>,
 }
 
 pub(crate) enum Action {
     Serve { config: Box<Config>, with_examples: bool },
     Status { dir: PathBuf, json: bool },
+    SetRepairRate { dir: PathBuf, volume: Option<VolumeName>, rate: Rate },
 }
 
 impl Arguments {
@@ -133,6 +159,9 @@ impl Arguments {
         let with_examples = matches!(self.command, Command::Up { .. });
         let (mut config, relay, process) = match self.command {
             Command::Status { dir, json } => return Ok(Action::Status { dir, json }),
+            Command::Volume(VolumeCommand::Set { dir, volume, repair_rate }) => {
+                return Ok(Action::SetRepairRate { dir, volume, rate: repair_rate });
+            }
             Command::Up { dir, size, replicas, relay, process } => {
                 let name = DEFAULT_VOLUME.parse().expect("a valid name");
                 // The defaults are for a new volume. One that exists is served as it is.
@@ -145,7 +174,7 @@ impl Arguments {
                 let size = size.or_else(|| known.is_none().then_some(DEFAULT_SIZE));
                 let replicas = (0..count)
                     .map(|index| ReplicaAddress::Local(dir.join(format!("replica-{index}"))));
-                let volumes = vec![volume_config(name, size, replicas.collect())];
+                let volumes = vec![VolumeConfig::new(name, size, replicas.collect())];
                 (Config { dir, volumes, ..Config::default() }, relay, process)
             }
             Command::Replica { dir, listen, process } => {
@@ -154,10 +183,12 @@ impl Arguments {
                 (Config { dir, replicas, ..Config::default() }, RelayFlags::default(), process)
             }
             Command::Relay { dir, replica, volume, size, relay, process } => {
-                let volumes = vec![volume_config(volume, size, replica)];
+                let volumes = vec![VolumeConfig::new(volume, size, replica)];
                 (Config { dir, volumes, ..Config::default() }, relay, process)
             }
-            Command::Serve { config, relay, process } => (Config::load(&config)?, relay, process),
+            Command::Serve { config, dir, relay, process } => {
+                (Config::load(&config, dir)?, relay, process)
+            }
         };
         config.cores = process.cores.or(config.cores);
         config.poll = process.poll.unwrap_or(config.poll);
@@ -165,6 +196,9 @@ impl Arguments {
         config.store = process.store.unwrap_or(config.store);
         config.secret_file = process.secret_file.or(config.secret_file);
         config.takeover = relay.takeover;
+        for volume in &mut config.volumes {
+            volume.repair_rate = relay.repair_rate.unwrap_or(volume.repair_rate);
+        }
         if !relay.nbd.is_empty() {
             config.nbd = Some(relay.nbd);
         }
@@ -172,20 +206,5 @@ impl Arguments {
             config.allow = relay.allow;
         }
         Ok(Action::Serve { config: Box::new(config), with_examples })
-    }
-}
-
-fn volume_config(
-    name: VolumeName,
-    size: Option<Size>,
-    replicas: Vec<ReplicaAddress>,
-) -> VolumeConfig {
-    VolumeConfig {
-        name,
-        size,
-        replicas,
-        core: None,
-        durability: Durability::default(),
-        no_quorum_timeout: None,
     }
 }

@@ -1,7 +1,9 @@
 //! `tercet status`, for people.
 
 use tercet_control::config::Size;
-use tercet_control::status::{CoreStatus, ImageStatus, ReplicaStatus, Status, VolumeStatus};
+use tercet_control::status::{
+    CoreStatus, ImageStatus, RepairStatus, ReplicaStatus, Status, VolumeStatus,
+};
 
 pub(crate) fn text(status: &Status) -> String {
     let volumes = status.volumes.iter().map(volume);
@@ -19,12 +21,23 @@ fn volume(volume: &VolumeStatus) -> String {
     let size =
         volume.size_bytes.map_or_else(|| "not found yet".into(), |bytes| Size(bytes).to_string());
     let replicas: String = volume.replicas.iter().map(replica).collect();
-    format!("volume {name}: {state}, {size}, epoch {epoch}, core {core}\n{replicas}")
+    let reason = volume.reason.as_ref().map_or_else(String::new, |reason| format!("  {reason}\n"));
+    format!("volume {name}: {state}, {size}, epoch {epoch}, core {core}\n{reason}{replicas}")
 }
 
 fn replica(replica: &ReplicaStatus) -> String {
-    let reason = replica.reason.as_ref().map_or_else(String::new, |reason| format!(" ({reason})"));
-    format!("  {:<9} {}{reason}\n", word(serde_json::to_value(replica.state)), replica.address)
+    let lag =
+        replica.oldest_write_ms.map(|age| format!("oldest write {:.1} s old", age as f64 / 1e3));
+    let details = [replica.reason.clone(), replica.repair.as_ref().map(repair), lag];
+    let details: String =
+        details.into_iter().flatten().map(|detail| format!(" ({detail})")).collect();
+    format!("  {:<9} {}{details}\n", word(serde_json::to_value(replica.state)), replica.address)
+}
+
+fn repair(repair: &RepairStatus) -> String {
+    let left =
+        repair.seconds_left.map_or_else(String::new, |left| format!(", about {left} s left"));
+    format!("{} of {}{left}", Size(repair.bytes_done), Size(repair.bytes_total))
 }
 
 fn image(ImageStatus { path, store, core, .. }: &ImageStatus) -> String {

@@ -1,23 +1,39 @@
-//! The admin socket: one line of request, one JSON answer, and the connection ends.
+//! The admin socket: one line of JSON as the request, one JSON answer, and the connection ends.
 
 use std::io::{ErrorKind, Read, Write};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tercet_engine::{Command, RelayKey};
 use tercet_fabric::PrivateUnixListener;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
+use tracing::info;
 
+use crate::config::{Rate, Size, VolumeName};
 use crate::doors::pause_after;
 use crate::node::Node;
 use crate::status::Status;
 
 const SOCKET_NAME: &str = "admin.sock";
-const STATUS_REQUEST: &str = "status\n";
 const REQUEST_BYTES_MAX: u64 = 4096;
 const TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Request {
+    Status,
+    /// Without a name, for the one volume that the process relays.
+    SetRepairRate {
+        volume: Option<VolumeName>,
+        rate: Rate,
+    },
+}
 
 pub(crate) fn bind(dir: &Path) -> Result<PrivateUnixListener> {
     let path = dir.join(SOCKET_NAME);
@@ -42,25 +58,58 @@ pub(crate) async fn listen(node: Rc<Node>, listener: PrivateUnixListener) {
 async fn answer(node: Rc<Node>, mut stream: UnixStream) -> Result<()> {
     let mut request = String::new();
     BufReader::new((&mut stream).take(REQUEST_BYTES_MAX)).read_line(&mut request).await?;
-    let answer = match request.as_str() {
-        STATUS_REQUEST => serde_json::to_vec(&Status::of(&node))?,
-        _ => br#"{"error": "unknown request"}"#.into(),
+    let answer = match serde_json::from_str(&request) {
+        Ok(Request::Status) => Ok(serde_json::to_value(Status::of(&node))?),
+        Ok(Request::SetRepairRate { volume, rate }) => {
+            apply_repair_rate(&node, volume, rate).await.map(|()| Value::Null)
+        }
+        Err(cause) => Err(anyhow!("the process does not know this request: {cause}")),
     };
-    Ok(stream.write_all(&answer).await?)
+    let answer = answer.map_err(|error| format!("{error:#}"));
+    Ok(stream.write_all(&serde_json::to_vec(&answer)?).await?)
+}
+
+async fn apply_repair_rate(node: &Node, name: Option<VolumeName>, rate: Rate) -> Result<()> {
+    let names = || node.volumes.iter().map(|volume| &volume.config.name);
+    let index = match (name, node.volumes.len()) {
+        (_, 0) => bail!("this process relays no volume; give the relay's --dir"),
+        (Some(name), _) => (names().position(|other| *other == name))
+            .with_context(|| format!("this process relays no volume named {name}"))?,
+        (None, 1) => 0,
+        (None, count) => bail!("this process relays {count} volumes; name one with --volume"),
+    };
+    let (volume, bytes_per_second) = (&node.volumes[index], rate.bytes_per_second());
+    volume.repair_rate.set(rate);
+    node.send(volume.core, Command::SetRepairRate { relay: RelayKey(index), bytes_per_second })
+        .await;
+    info!("{}: repairs are capped at {}/s", volume.config.name, Size(bytes_per_second));
+    Ok(())
 }
 
 pub fn query_status(dir: &Path) -> Result<Status> {
+    ask(dir, &Request::Status)
+}
+
+/// It holds until the process stops.
+pub fn set_repair_rate(dir: &Path, volume: Option<VolumeName>, rate: Rate) -> Result<()> {
+    ask(dir, &Request::SetRepairRate { volume, rate })
+}
+
+fn ask<T: DeserializeOwned>(dir: &Path, request: &Request) -> Result<T> {
+    let request = serde_json::to_string(request)? + "\n";
     let path = dir.join(SOCKET_NAME);
     let query = || {
         let mut stream = std::os::unix::net::UnixStream::connect(&path)?;
         stream.set_read_timeout(Some(TIMEOUT))?;
-        stream.write_all(STATUS_REQUEST.as_bytes())?;
+        stream.write_all(request.as_bytes())?;
         let mut answer = Vec::new();
         stream.read_to_end(&mut answer).map(|_| answer)
     };
     match query() {
         Ok(answer) => {
-            serde_json::from_slice(&answer).context("the process's answer is not a status")
+            let answer: Result<T, String> =
+                serde_json::from_slice(&answer).context("the process's answer is malformed")?;
+            answer.map_err(anyhow::Error::msg)
         }
         Err(cause) => match cause.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => {

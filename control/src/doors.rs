@@ -23,6 +23,9 @@ use crate::volume::Volume;
 pub(crate) const HANDSHAKES_MAX: usize = 512;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// At start, clients wait this long in the backlog before any is told that its volume is not ready.
+const START_PATIENCE: Duration = Duration::from_secs(2);
+
 /// An error of `accept`, such as running out of descriptors, would otherwise repeat at once.
 pub(crate) async fn pause_after(node: &Node, error: String) {
     node.throttle.warn(error);
@@ -61,6 +64,8 @@ impl Door {
     }
 
     pub(crate) async fn listen(self, node: Rc<Node>) -> Result<()> {
+        let all_serve = node.until(|| node.volumes.iter().all(|volume| volume.has_served.get()));
+        _ = tokio::time::timeout(START_PATIENCE, all_serve).await;
         let handshakes = Arc::new(Semaphore::new(HANDSHAKES_MAX));
         loop {
             let permit = handshakes.clone().acquire_owned().await?;
@@ -99,11 +104,11 @@ impl Door {
 }
 
 fn export(volume: &Volume) -> Export {
-    let size_bytes = match volume.identity.get() {
-        None => Err("the volume is waiting for its replicas".into()),
-        Some(_) if volume.is_in(VolumeState::Fenced) => {
+    let size_bytes = match volume.identity.get().filter(|_| volume.has_served.get()) {
+        _ if volume.is_in(VolumeState::Fenced) => {
             Err("another relay has taken the volume over".into())
         }
+        None => Err("the volume is waiting for its replicas".into()),
         Some(_) if volume.clients.get() >= CLIENTS_MAX => {
             Err(format!("the volume has {CLIENTS_MAX} clients already"))
         }

@@ -5,9 +5,10 @@ use std::rc::Rc;
 use anyhow::anyhow;
 use tercet_engine::Event;
 use tercet_fabric::Readiness;
-use tercet_protocol::{RelayStatus, ReplicaState, VolumeState};
+use tercet_protocol::{Basis, CHUNK_BYTES, Epoch, Notice, RelayStatus, VolumeState};
 use tracing::{error, info, warn};
 
+use crate::config::Size;
 use crate::node::Node;
 use crate::volume::Volume;
 
@@ -23,11 +24,13 @@ pub(crate) async fn follow(node: Rc<Node>, core: usize, bell: Readiness) {
 fn handle(node: &Node, event: Event) {
     match event {
         Event::RelayChanged { relay, status } => update(node, &node.volumes[relay.0], status),
-        Event::LinkClosed { relay, link, reason } => {
+        Event::LinkClosed { relay, link, reason, was_dismissed } => {
             let volume = &node.volumes[relay.0];
             volume.links[link].is_attached.set(false);
-            volume.note_trouble(node, link, reason);
+            volume.links[link].was_dismissed.set(was_dismissed);
+            volume.note_trouble(node, link, if was_dismissed { "out" } else { "down" }, reason);
         }
+        Event::RelayNotice { relay, notice } => log(node, &node.volumes[relay.0], notice),
         Event::ClientClosed { relay, cause } => {
             let volume = &node.volumes[relay.0];
             volume.clients.set(volume.clients.get() - 1);
@@ -39,7 +42,7 @@ fn handle(node: &Node, event: Event) {
         Event::DrainIncomplete { relay, unflushed_writes } => {
             let name = &node.volumes[relay.0].config.name;
             match unflushed_writes {
-                0 => warn!("{name}: stopped before a silent replica had caught up"),
+                0 => warn!("{name}: stopped before every replica had confirmed the last flush"),
                 count => {
                     warn!("{name}: stopped without a majority to flush the last {count} writes")
                 }
@@ -47,7 +50,10 @@ fn handle(node: &Node, event: Event) {
         }
         // When the process stops, its own relay's leaving is no news.
         Event::ReplicaNotice { .. } if node.is_stopping.get() => {}
-        Event::ReplicaNotice { replica, text } => {
+        Event::ReplicaNotice { replica, text, is_routine: true } => {
+            node.throttle.info(format!("{}: {text}", node.images.borrow()[replica.0].path));
+        }
+        Event::ReplicaNotice { replica, text, .. } => {
             node.throttle.warn(format!("{}: {text}", node.images.borrow()[replica.0].path));
         }
         Event::ReplicaFailedToStop { replica, reason } => {
@@ -61,31 +67,52 @@ fn handle(node: &Node, event: Event) {
     }
 }
 
+fn log(node: &Node, volume: &Volume, notice: Notice) {
+    let (name, addresses) = (&volume.config.name, &volume.config.replicas);
+    match notice {
+        Notice::Recovered { source, rank, basis: Basis::PowerLoss | Basis::Accepted, .. } => warn!(
+            "{name}: a majority lost power; going on from {rank} on {}, so writes that were not \
+             flushed may be lost",
+            addresses[source]
+        ),
+        Notice::Recovered { source, rank, .. } if rank.epoch > Epoch(0) => {
+            node.throttle.info(format!("{name}: going on from {rank} on {}", addresses[source]));
+        }
+        Notice::WritesLost => error!(
+            "{name}: writes that were answered but not flushed are lost; the next flush of each \
+             connected client fails"
+        ),
+        Notice::Interposed => {
+            warn!("{name}: another relay has had the volume in the meantime; closed all clients");
+        }
+        Notice::Repaired { link, hashed, copied } => {
+            let had_trouble = volume.links[link].trouble.take().is_some();
+            if had_trouble || hashed + copied > 0 {
+                let [hashed, copied] =
+                    [hashed, copied].map(|chunks| Size(chunks * u64::from(CHUNK_BYTES)));
+                let address = &addresses[link];
+                info!("{name}: replica {address} is current; compared {hashed}, replaced {copied}");
+            }
+        }
+        Notice::Recovered { .. } | Notice::HungUp { .. } => {}
+    }
+}
+
 fn update(node: &Node, volume: &Volume, status: RelayStatus) {
     let name = &volume.config.name;
-    let before = volume.status.replace(Some(status.clone()));
-    for (link, replica) in status.replicas.iter().enumerate() {
-        let address = &volume.config.replicas[link];
-        if before.as_ref().is_some_and(|before| before.replicas[link] == *replica) {
-            continue;
-        }
-        if let Some(reason) = &replica.exclusion {
-            node.throttle.warn(format!("{name}: replica {address} is stale: {reason}"));
-        } else if replica.state == ReplicaState::Current
-            && volume.links[link].trouble.take().is_some()
-        {
-            info!("{name}: replica {address} is current");
-        }
-    }
-    match (before.map(|before| before.state), status.state) {
+    let before = volume.status.replace(Some(status.clone())).map(|before| before.state);
+    let reason = status.reason.unwrap_or_default();
+    volume.has_served.set(volume.has_served.get() || status.state == VolumeState::Serving);
+    match (before, status.state) {
         (Some(before), now) if before == now => {}
-        (_, VolumeState::Serving) => info!("{name}: serving, in epoch {}", status.epoch.0),
-        (_, VolumeState::Fenced) => {
-            error!("{name}: fenced: another relay has the volume; --takeover would take it back");
+        (_, VolumeState::Serving) => {
+            node.throttle.info(format!("{name}: serving, in epoch {}", status.epoch.0));
         }
-        (Some(VolumeState::Serving), _) => {
-            node.throttle.warn(format!("{name}: no quorum; I/O waits"))
+        (_, VolumeState::Fenced) => error!("{name}: fenced: {reason}"),
+        (_, VolumeState::Recovering) => node.throttle.info(format!("{name}: recovering: {reason}")),
+        (Some(VolumeState::Serving), VolumeState::NoQuorum) => {
+            node.throttle.warn(format!("{name}: no quorum, so I/O waits: {reason}"));
         }
-        _ => {}
+        (_, VolumeState::NoQuorum) => {}
     }
 }

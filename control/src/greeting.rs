@@ -26,7 +26,7 @@ pub(crate) enum Wish {
         replica: ReplicaId,
         members: Vec<ReplicaId>,
     },
-    /// Answered by a connection.
+    /// Answered by [`Opened`], and a connection.
     Open {
         identity: Identity,
     },
@@ -45,6 +45,11 @@ pub(crate) struct Survey {
     /// The same for two addresses that lead to one directory.
     pub host: RunId,
     pub holds: Option<Identity>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Opened {
+    pub replica: ReplicaId,
 }
 
 impl Greeting {
@@ -77,7 +82,7 @@ impl Identity {
     pub(crate) fn of(record: &tercet_protocol::Record) -> Self {
         Self {
             id: record.volume,
-            size_bytes: record.size_bytes,
+            size_bytes: record.geometry.size_bytes,
             replica_count: record.members.len(),
         }
     }

@@ -3,19 +3,23 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{Command, ReplicaKey};
 use tercet_fabric::{ConnectRequest, Incoming, Listener, Owner};
-use tercet_protocol::{Members, Record, ReplicaId, RunId};
-use tercet_store::{Directory, Holding, StoreKind};
+use tercet_protocol::{Geometry, Members, Record, ReplicaId, RunId};
+use tercet_store::{Directory, DirtyLimits, Holding, OpenSettings, StoreKind};
 use tokio::sync::{Mutex, Semaphore};
 use tracing::info;
 
 use crate::config::{Size, VOLUMES_MAX, VolumeName, check_volume_size};
 use crate::doors::{HANDSHAKES_MAX, pause_after};
-use crate::greeting::{Greeting, Identity, Survey, Wish};
+use crate::greeting::{Greeting, Identity, Opened, Survey, Wish};
 use crate::node::{Node, off_thread, random_id};
+
+/// Shorter would cost a region that is written now and then a metadata sync each time.
+const QUIET_BEFORE_CLEAN: Duration = Duration::from_secs(10);
 
 /// A replica that is open on a core.
 pub(crate) struct Image {
@@ -25,6 +29,7 @@ pub(crate) struct Image {
     pub core: usize,
     pub store: StoreKind,
     identity: Identity,
+    replica: ReplicaId,
     owner: Owner,
 }
 
@@ -73,7 +78,7 @@ impl Host {
         let record = Record::new(
             identity.id,
             replica,
-            identity.size_bytes,
+            Geometry::standard(identity.size_bytes),
             members.context("a bad member list")?,
         );
         let open = self.open.lock().await;
@@ -113,8 +118,9 @@ pub(crate) async fn open_image(
 
 fn check_identity(volume: &VolumeName, held: Identity, wanted: Identity) -> Result<()> {
     ensure!(
-        held == wanted,
-        "wrong volume: the replica's {volume} is {} ({}), but the relay's is {} ({})",
+        (held.id, held.size_bytes) == (wanted.id, wanted.size_bytes),
+        "wrong volume: the replica's {volume} is {} ({}), but the relay's is {} ({}); it is left as \
+         it is, so correct the replica's address or directory",
         held.id,
         Size(held.size_bytes),
         wanted.id,
@@ -133,7 +139,7 @@ async fn attach(
     let (Holding::Volume(record) | Holding::Unused(record)) = host.inspect(volume).await? else {
         bail!(
             "wrong volume: {} holds none named {volume}, though the relay knows it as {}; is the \
-             disk mounted?",
+             disk mounted? A blank directory never stands in for a member",
             dir.display(),
             identity.id
         );
@@ -149,9 +155,14 @@ async fn attach(
     let relayed = node.volumes.iter().filter(|relayed| relayed.config.name == *volume);
     let memory =
         relayed.map(|relayed| relayed.memory.clone()).chain([arena.region().clone()]).collect();
-    let (directory, name, kind) = (host.directory.clone(), volume.clone(), node.config.store.0);
-    let waker = node.cores[core].poller().waker().clone();
-    let opened = off_thread(move || directory.open(name.as_str(), kind, memory, &waker)).await?;
+    let settings = OpenSettings {
+        kind: node.config.store.0,
+        limits: DirtyLimits { max_bytes: node.config.max_dirty.0, quiet: QUIET_BEFORE_CLEAN },
+        memory,
+        waker: node.cores[core].poller().waker().clone(),
+    };
+    let (directory, name) = (host.directory.clone(), volume.clone());
+    let opened = off_thread(move || directory.open(name.as_str(), settings)).await?;
 
     let key = ReplicaKey(node.images.borrow().len());
     let path = dir.join(format!("{volume}.img")).display().to_string();
@@ -162,6 +173,7 @@ async fn attach(
         core,
         store: opened.kind(),
         identity,
+        replica: record.replica,
         owner,
     });
     node.images.borrow_mut().push(image.clone());
@@ -197,7 +209,8 @@ async fn welcome(node: &Rc<Node>, host: usize, incoming: Incoming) -> Result<()>
     match grant(node, host, &request).await {
         Ok(Grant::Reply(reply)) => Ok(request.answer(&reply).await?),
         Ok(Grant::Session(image)) => {
-            let connection = request.accept(&[], &image.owner).await?;
+            let reply = serde_json::to_vec(&Opened { replica: image.replica })?;
+            let connection = request.accept(&reply, &image.owner).await?;
             node.send(image.core, Command::AddSession { replica: image.key, connection }).await;
             Ok(())
         }

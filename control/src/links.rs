@@ -1,22 +1,43 @@
 //! Keeps one link of one volume connected.
 
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tercet_engine::{Command, RelayKey};
 use tercet_fabric::dial;
-use tercet_protocol::VolumeState;
+use tercet_protocol::{ReplicaState, VolumeState};
 
-use crate::greeting::{Greeting, Identity, Wish};
+use crate::greeting::{Greeting, Identity, Opened, Wish};
 use crate::host::open_image;
 use crate::node::Node;
-use crate::volume::Peer;
+use crate::volume::{Peer, Volume};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE_WITHOUT_MAJORITY: Duration = Duration::from_millis(250);
-/// A connection that lasted this long also starts the back-off afresh.
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A replica that has been current for this long starts the back-off afresh.
+const FORGIVEN_AFTER: Duration = Duration::from_secs(5);
+
+struct Backoff {
+    first: Duration,
+    factor: u32,
+    longest: Duration,
+}
+
+/// Trying costs the volume nothing.
+const AFTER_ABSENCE: Backoff =
+    Backoff { first: Duration::from_millis(10), factor: 2, longest: Duration::from_secs(1) };
+/// Each try costs a repair, and may cost the clients a pause.
+const AFTER_DISMISSAL: Backoff =
+    Backoff { first: Duration::from_millis(100), factor: 4, longest: Duration::from_secs(5) };
+
+impl Backoff {
+    /// Counts one more failure, and returns the pause after it.
+    fn after(&self, failures: &mut u32) -> Duration {
+        let growth = self.factor.saturating_pow(*failures);
+        *failures = failures.saturating_add(1);
+        self.first.saturating_mul(growth).min(self.longest)
+    }
+}
 
 pub(crate) async fn keep_connected(
     node: Rc<Node>,
@@ -26,23 +47,28 @@ pub(crate) async fn keep_connected(
 ) -> Result<()> {
     let volume = &node.volumes[relay.0];
     let state = &volume.links[link];
-    let mut pause = FIRST_PAUSE;
+    let (mut absences, mut dismissals) = (0, 0);
     while !volume.is_in(VolumeState::Fenced) {
-        match connect(&node, relay, link, identity).await {
+        let attempt = connect(&node, relay, link, identity).await;
+        state.is_unreachable.set(attempt.is_err());
+        match attempt {
             Ok(command) => {
-                let since = Instant::now();
                 state.is_attached.set(true);
                 node.send(volume.core, command).await;
-                node.until(|| !state.is_attached.get()).await;
-                if since.elapsed() > LONGEST_PAUSE {
-                    pause = FIRST_PAUSE;
+                tokio::select! {
+                    () = node.until(|| !state.is_attached.get()) => {}
+                    () = proves_itself(&node, volume, link) => (absences, dismissals) = (0, 0),
                 }
+                node.until(|| !state.is_attached.get()).await;
             }
-            Err(error) if matches!(state.peer, Peer::Local(_)) && !volume.has_started.get() => {
-                return Err(error);
-            }
-            Err(error) => volume.note_trouble(&node, link, format!("{error:#}")),
+            Err(error) if cannot_start(volume) => return Err(error),
+            Err(error) => volume.note_trouble(&node, link, "down", format!("{error:#}")),
         }
+        let pause = if state.was_dismissed.take() {
+            AFTER_DISMISSAL.after(&mut dismissals)
+        } else {
+            AFTER_ABSENCE.after(&mut absences)
+        };
         tokio::select! {
             () = tokio::time::sleep(pause) => {}
             () = async {
@@ -50,9 +76,20 @@ pub(crate) async fn keep_connected(
                 node.until(|| !volume.is_in(VolumeState::Serving)).await;
             } => {}
         }
-        pause = LONGEST_PAUSE.min(pause * 2);
     }
     Ok(())
+}
+
+async fn proves_itself(node: &Node, volume: &Volume, link: usize) {
+    node.until(|| volume.replica_state(link) == ReplicaState::Current).await;
+    tokio::time::sleep(FORGIVEN_AFTER).await;
+}
+
+/// Whether this process's own replicas leave no majority to wait for.
+fn cannot_start(volume: &Volume) -> bool {
+    let failed = (volume.links.iter())
+        .filter(|link| matches!(link.peer, Peer::Local(_)) && link.is_unreachable.get());
+    !volume.has_served.get() && volume.links.len() - failed.count() <= volume.links.len() / 2
 }
 
 async fn connect(
@@ -65,14 +102,16 @@ async fn connect(
     let name = &volume.config.name;
     match &volume.links[link].peer {
         Peer::Local(host) => {
-            let replica = open_image(node, *host, name, identity).await?.key;
-            Ok(Command::ConnectLoopback { relay, link, replica })
+            let image = open_image(node, *host, name, identity).await?;
+            Ok(Command::ConnectLoopback { relay, link, replica: image.key })
         }
         Peer::Remote(address) => {
-            let offer =
-                dial(address, &node.secret, &Greeting::new(name, Wish::Open { identity }).encode())
-                    .await?;
-            Ok(Command::ConnectLink { relay, link, connection: offer.open(&volume.owner).await? })
+            let greeting = Greeting::new(name, Wish::Open { identity });
+            let offer = dial(address, &node.secret, &greeting.encode()).await?;
+            let Opened { replica } =
+                serde_json::from_slice(offer.reply()).context("a malformed reply")?;
+            let connection = offer.open(&volume.owner).await?;
+            Ok(Command::ConnectLink { relay, link, replica, connection })
         }
     }
 }

@@ -3,14 +3,15 @@
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use tercet_engine::{Command, RelayKey};
 use tercet_fabric::{Address, Listener, Readiness};
+use tercet_protocol::VolumeState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local};
-use tracing::info;
+use tracing::{info, warn};
 
-use crate::config::{Config, NbdAddress};
+use crate::config::{Config, NbdAddress, Size};
 use crate::doors::Door;
 use crate::node::Node;
 use crate::status::Status;
@@ -24,7 +25,7 @@ pub struct Ready {
     pub listeners: Vec<Address>,
 }
 
-/// Makes this thread the control thread, and serves until SIGTERM or SIGINT.
+/// Makes this thread the control thread, and serves until SIGTERM, SIGINT or SIGHUP.
 pub fn run(config: Config, on_ready: impl FnOnce(Ready)) -> Result<()> {
     // Each client costs a descriptor, and the soft limit is low only for the sake of `select`.
     let limit = getrlimit(Resource::Nofile);
@@ -44,6 +45,7 @@ pub fn run(config: Config, on_ready: impl FnOnce(Ready)) -> Result<()> {
 async fn serve(config: Config, on_ready: impl FnOnce(Ready)) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangup = hangup()?;
     let cores = config.check()?;
     let node = Rc::new(Node::new(config, cores)?);
     for (number, core) in node.cores.iter().enumerate() {
@@ -56,18 +58,42 @@ async fn serve(config: Config, on_ready: impl FnOnce(Ready)) -> Result<()> {
     }
 
     let serving = async {
-        node.until(|| node.volumes.iter().all(|volume| volume.has_started.get())).await;
+        node.until(|| is_ready(&node)).await;
         on_ready(Ready { status: Status::of(&node), nbd, listeners });
         std::future::pending().await
     };
     tokio::select! {
         _ = terminate.recv() => info!("stopping, on SIGTERM"),
         _ = interrupt.recv() => info!("stopping, on SIGINT"),
+        () = hangup => info!("stopping, on SIGHUP"),
         () = node.until(|| node.failure.borrow().is_some()) => {}
         () = serving => {}
     }
     stop(&node).await;
     node.failure.take().map_or(Ok(()), Err)
+}
+
+/// A fenced volume does not keep the others from being announced.
+fn is_ready(node: &Node) -> bool {
+    let started = node.volumes.iter().filter(|volume| volume.has_started.get()).count();
+    let is_decided =
+        |volume: &volume::Volume| volume.has_started.get() || volume.is_in(VolumeState::Fenced);
+    node.volumes.iter().all(is_decided) && (started > 0 || node.volumes.is_empty())
+}
+
+/// Ends when the terminal closes, unless the process was started to ignore that, as by `nohup`.
+fn hangup() -> Result<impl Future<Output = ()>> {
+    let status = std::fs::read_to_string("/proc/self/status").context("/proc/self/status")?;
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let is_ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    let is_ignored = is_ignored.is_some_and(|mask| mask & 1 == 1);
+    let hangups = (!is_ignored).then(|| signal(SignalKind::hangup())).transpose()?;
+    Ok(async move {
+        match hangups {
+            Some(mut hangups) => _ = hangups.recv().await,
+            None => std::future::pending().await,
+        }
+    })
 }
 
 /// Binds them all before any takes a peer, so that a failure here leaves nothing to stop.
@@ -76,6 +102,15 @@ async fn open_listeners(node: &Rc<Node>) -> Result<(Vec<Address>, Vec<NbdAddress
     let mut listeners = Vec::new();
     for replica in &config.replicas {
         let address = &replica.listen.0;
+        let memlock = getrlimit(Resource::Memlock).current.filter(|&limit| limit < config.pool.0);
+        if let (Address::Rdma(_), Some(limit), false) = (address, memlock, geteuid().is_root()) {
+            warn!(
+                "{address}: each image needs {} of locked memory, and the limit is {}; raise it \
+                 with `ulimit -l unlimited` or LimitMEMLOCK=infinity",
+                config.pool,
+                Size(limit)
+            );
+        }
         listeners.push(
             Listener::bind(address, node.secret.clone())
                 .await

@@ -20,10 +20,13 @@ pub struct Status {
 pub struct VolumeStatus {
     pub name: String,
     pub state: VolumeState,
+    /// Why it is not serving.
+    pub reason: Option<String>,
     pub epoch: u64,
     /// `None` until the volume is created or found.
     pub size_bytes: Option<u64>,
     pub core: usize,
+    pub repair_rate_bytes: u64,
     pub replicas: Vec<ReplicaStatus>,
 }
 
@@ -34,6 +37,17 @@ pub struct ReplicaStatus {
     pub repair_bytes_copied: u64,
     /// Why it is stale or down.
     pub reason: Option<String>,
+    /// The age of the oldest write that it has not applied, if it has stood still.
+    pub oldest_write_ms: Option<u64>,
+    pub repair: Option<RepairStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RepairStatus {
+    pub bytes_done: u64,
+    /// To compare or copy. It grows until all stamps are compared.
+    pub bytes_total: u64,
+    pub seconds_left: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,23 +93,33 @@ impl VolumeStatus {
         let status = volume.status.borrow();
         let replica = |(link, address): (usize, _)| {
             let reported = status.as_ref().map(|status| &status.replicas[link]);
-            let state = reported.map_or(ReplicaState::Down, |replica| replica.state);
+            let state = volume.replica_state(link);
+            let is_out = matches!(state, ReplicaState::Stale | ReplicaState::Down);
+            let oldest_write = reported.and_then(|replica| replica.oldest_write);
             ReplicaStatus {
                 address: ToString::to_string(address),
                 state,
                 repair_bytes_copied: reported.map_or(0, |replica| replica.repair_bytes_copied),
-                reason: match state {
-                    ReplicaState::Down => volume.links[link].trouble.borrow().clone(),
-                    _ => reported.and_then(|replica| replica.exclusion.clone()),
-                },
+                reason: volume.links[link].trouble.borrow().clone().filter(|_| is_out),
+                oldest_write_ms: oldest_write.map(|age| age.as_millis() as u64),
+                repair: reported.and_then(|replica| replica.repair).map(|repair| RepairStatus {
+                    bytes_done: repair.bytes_done,
+                    bytes_total: repair.bytes_total,
+                    seconds_left: repair.time_left.map(|left| left.as_secs_f64().ceil() as u64),
+                }),
             }
         };
+        let unprovisioned = "it is being created or looked for, and too few replicas answer";
         Self {
             name: volume.config.name.to_string(),
             state: status.as_ref().map_or(VolumeState::NoQuorum, |status| status.state),
+            reason: status
+                .as_ref()
+                .map_or(Some(unprovisioned.into()), |status| status.reason.clone()),
             epoch: status.as_ref().map_or(0, |status| status.epoch.0),
             size_bytes: volume.identity.get().map(|identity| identity.size_bytes),
             core: volume.core,
+            repair_rate_bytes: volume.repair_rate.get().bytes_per_second(),
             replicas: volume.config.replicas.iter().enumerate().map(replica).collect(),
         }
     }

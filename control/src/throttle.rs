@@ -16,14 +16,23 @@ impl Throttle {
     }
 
     pub(crate) fn warn(&self, line: String) {
+        if self.admits(&line) {
+            tracing::warn!("{line}");
+        }
+    }
+
+    pub(crate) fn info(&self, line: String) {
+        if self.admits(&line) {
+            tracing::info!("{line}");
+        }
+    }
+
+    fn admits(&self, line: &str) -> bool {
         let (since, logged) = &mut *self.0.borrow_mut();
         if since.elapsed() > PERIOD {
             *since = Instant::now();
             logged.clear();
         }
-        if logged.len() < LINES_MAX && !logged.contains(&line) {
-            tracing::warn!("{line}");
-            logged.insert(line);
-        }
+        logged.len() < LINES_MAX && logged.insert(line.into())
     }
 }

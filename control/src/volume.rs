@@ -1,16 +1,17 @@
-//! The relay role: one volume from its creation to its first served epoch.
+//! The relay role: one volume from its creation on, and the epochs that it serves.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use tercet_engine::{Command, RelayKey};
 use tercet_fabric::{Address, Arena, Owner, Region};
-use tercet_protocol::{READS_MAX, RelayConfig, RelayStatus, ReplicaState, VolumeState};
+use tercet_protocol::{Geometry, READS_MAX, RelayConfig, RelayStatus, ReplicaState, VolumeState};
 use tracing::warn;
 
-use crate::config::{Size, VolumeConfig, check_volume_size};
+use crate::config::{Rate, Size, VolumeConfig, check_volume_size};
 use crate::greeting::Identity;
 use crate::ledger::Known;
 use crate::node::Node;
@@ -18,6 +19,9 @@ use crate::{links, provision};
 
 /// Small buffers that a relay's RDMA links may keep posted or in their send queues.
 const LINK_BUFFERS: usize = 512;
+
+/// How long `ready` waits for the rest once a majority serves.
+const STRAGGLER_PATIENCE: Duration = Duration::from_millis(300);
 
 pub(crate) enum Peer {
     /// By its index among the node's hosts.
@@ -29,7 +33,11 @@ pub(crate) struct Link {
     pub peer: Peer,
     /// Whether the core has a connection for it.
     pub is_attached: Cell<bool>,
-    /// Why it is down.
+    /// The last attempt to connect failed.
+    pub is_unreachable: Cell<bool>,
+    /// The relay ended the last connection.
+    pub was_dismissed: Cell<bool>,
+    /// Why it was last taken out, until it is current again.
     pub trouble: RefCell<Option<String>>,
 }
 
@@ -43,7 +51,10 @@ pub(crate) struct Volume {
     pub identity: Cell<Option<Identity>>,
     /// The core's last word.
     pub status: RefCell<Option<RelayStatus>>,
+    pub has_served: Cell<bool>,
+    /// It serves, and the replicas that were right behind the majority have joined too.
     pub has_started: Cell<bool>,
+    pub repair_rate: Cell<Rate>,
     pub clients: Cell<usize>,
     arena: Cell<Option<Arena>>,
 }
@@ -56,8 +67,15 @@ impl Volume {
         arena: Arena,
         owner: Owner,
     ) -> Self {
-        let link = |peer| Link { peer, is_attached: Cell::new(false), trouble: RefCell::default() };
+        let link = |peer| Link {
+            peer,
+            is_attached: Cell::new(false),
+            is_unreachable: Cell::new(false),
+            was_dismissed: Cell::new(false),
+            trouble: RefCell::default(),
+        };
         Self {
+            repair_rate: Cell::new(config.repair_rate),
             config,
             core,
             links: peers.into_iter().map(link).collect(),
@@ -65,6 +83,7 @@ impl Volume {
             owner,
             identity: Cell::new(None),
             status: RefCell::default(),
+            has_served: Cell::new(false),
             has_started: Cell::new(false),
             clients: Cell::new(0),
             arena: Cell::new(Some(arena)),
@@ -75,11 +94,17 @@ impl Volume {
         self.status.borrow().as_ref().is_some_and(|status| status.state == state)
     }
 
-    /// Records why a link is down. A reason is logged once, however often it recurs.
-    pub(crate) fn note_trouble(&self, node: &Node, link: usize, reason: String) {
+    pub(crate) fn replica_state(&self, link: usize) -> ReplicaState {
+        let status = self.status.borrow();
+        let status = status.as_ref().filter(|_| !self.links[link].is_unreachable.get());
+        status.map_or(ReplicaState::Down, |status| status.replicas[link].state)
+    }
+
+    /// A reason is logged once, however often it recurs.
+    pub(crate) fn note_trouble(&self, node: &Node, link: usize, state: &str, reason: String) {
         let (name, address) = (&self.config.name, &self.config.replicas[link]);
         if self.links[link].trouble.replace(Some(reason.clone())).as_ref() != Some(&reason) {
-            node.throttle.warn(format!("{name}: replica {address} is down: {reason}"));
+            node.throttle.warn(format!("{name}: replica {address} is {state}: {reason}"));
         }
     }
 }
@@ -95,7 +120,7 @@ async fn bring_up(node: Rc<Node>, key: RelayKey) -> Result<()> {
     let known = match ledger.get(&config.name).await {
         Some(known) => check_against_config(config, known)?,
         None => {
-            let identity = provision::find_or_create(&node, volume).await?;
+            let identity = provision::find_or_create(&node, key).await?;
             let known =
                 check_against_config(config, Known { identity, last_served: Default::default() })?;
             ledger.set(&config.name, known).await?;
@@ -106,14 +131,16 @@ async fn bring_up(node: Rc<Node>, key: RelayKey) -> Result<()> {
     let arena = volume.arena.take().expect("a volume starts once");
     let relay_config = RelayConfig {
         volume: known.identity.id,
-        size_bytes: known.identity.size_bytes,
-        member_count: volume.links.len(),
+        geometry: Geometry::standard(known.identity.size_bytes),
+        link_count: volume.links.len(),
         name: ledger.name,
         run: node.run,
         last_served: known.last_served,
         takeover: node.config.takeover,
         durability: config.durability,
         no_quorum_timeout: config.no_quorum_timeout.map(|timeout| timeout.0),
+        recovery_grace: config.recovery_grace.0,
+        repair_rate: volume.repair_rate.get().bytes_per_second(),
         window_writes: arena.small_buffers() - READS_MAX - LINK_BUFFERS,
     };
     node.send(volume.core, Command::AddRelay { key, config: relay_config, arena }).await;
@@ -122,30 +149,31 @@ async fn bring_up(node: Rc<Node>, key: RelayKey) -> Result<()> {
         node.spawn(links::keep_connected(node.clone(), key, link, known.identity));
     }
 
-    node.until(|| volume.status.borrow().as_ref().is_some_and(has_settled)).await;
-    let RelayStatus { refusal, epoch, .. } =
-        volume.status.borrow().clone().expect("it has settled");
-    if let Some(reason) = refusal {
-        let listed = config
-            .replicas
-            .iter()
-            .enumerate()
-            .map(|(link, address)| format!("\n  replica {link} is {address}"));
-        bail!("refusing to serve: {reason}.{}", listed.collect::<String>());
-    }
-    ledger.set(&config.name, Known { last_served: epoch, ..known }).await?;
+    node.spawn(record_epochs(node.clone(), key, known));
+
+    node.until(|| volume.has_served.get()).await;
+    let is_settled = |link: usize| {
+        volume.replica_state(link) == ReplicaState::Current
+            || volume.links[link].is_unreachable.get()
+    };
+    let all_settled = node.until(|| (0..volume.links.len()).all(is_settled));
+    _ = tokio::time::timeout(STRAGGLER_PATIENCE, all_settled).await;
     volume.has_started.set(true);
     node.announce_change();
     Ok(())
 }
 
-/// Refused, or serving with no replica still on its way in.
-fn has_settled(status: &RelayStatus) -> bool {
-    let is_joining = |replica: &tercet_protocol::ReplicaStatus| {
-        replica.state == ReplicaState::Stale && replica.exclusion.is_none()
-    };
-    status.refusal.is_some()
-        || (status.state == VolumeState::Serving && !status.replicas.iter().any(is_joining))
+async fn record_epochs(node: Rc<Node>, key: RelayKey, mut known: Known) -> Result<()> {
+    let (volume, ledger) = (&node.volumes[key.0], node.ledger.as_ref().expect("a relay has one"));
+    let served = || volume.status.borrow().as_ref().map(|status| status.last_served);
+    loop {
+        node.until(|| served() > Some(known.last_served)).await;
+        known.last_served = served().expect("it has served");
+        // An old number can only make a later start too modest, so this is no reason to stop.
+        if let Err(error) = ledger.set(&volume.config.name, known).await {
+            node.throttle.warn(format!("{error:#}"));
+        }
+    }
 }
 
 fn check_against_config(config: &VolumeConfig, known: Known) -> Result<Known> {

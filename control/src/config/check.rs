@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{CoreSettings, PollMode};
 use tercet_fabric::POOL_BYTES_MIN;
-use tercet_protocol::{MEMBERS_MAX, SECTOR_BYTES};
+use tercet_protocol::{MEMBERS_MAX, REGION_BYTES, SECTOR_BYTES};
 
 use super::{Config, Cores, Poll, Size, VolumeConfig};
 
@@ -50,6 +50,8 @@ impl Config {
             Size(POOL_BYTES_MIN as u64),
             Size(POOL_BYTES_MAX)
         );
+        let region = Size(REGION_BYTES.into());
+        ensure!(self.max_dirty.0 >= region.0, "`max_dirty` must be at least one region, {region}");
         let names: Vec<_> = self.volumes.iter().map(|volume| &volume.name).collect();
         if let Some(name) = first_repeat(&names) {
             bail!("there are two volumes named {name}");

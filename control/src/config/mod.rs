@@ -5,6 +5,7 @@ mod values;
 
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -16,7 +17,8 @@ use tracing::warn;
 
 pub(crate) use check::{VOLUMES_MAX, check_volume_size};
 pub use values::{
-    Cores, ListenAddress, NbdAddress, Network, Poll, ReplicaAddress, Size, Span, Store, VolumeName,
+    Cores, ListenAddress, NbdAddress, Network, Poll, Rate, ReplicaAddress, Size, Span, Store,
+    VolumeName,
 };
 
 const CONFIG_BYTES_MAX: u64 = 1 << 20;
@@ -36,6 +38,8 @@ pub struct Config {
     /// For each volume and each image.
     pub pool: Size,
     pub relaxed_ordering: bool,
+    /// For each image.
+    pub max_dirty: Size,
     /// By default, `nbd.sock` in `dir`.
     pub nbd: Option<Vec<NbdAddress>>,
     pub allow: Vec<Network>,
@@ -59,6 +63,7 @@ impl Default for Config {
             secret_file: None,
             pool: Size(POOL_BYTES_MIN as u64),
             relaxed_ordering: true,
+            max_dirty: Size(64 << 30),
             nbd: None,
             allow: Vec::new(),
             replicas: Vec::new(),
@@ -89,17 +94,44 @@ pub struct VolumeConfig {
     #[serde(default)]
     pub durability: Durability,
     pub no_quorum_timeout: Option<Span>,
+    #[serde(default = "default_recovery_grace")]
+    pub recovery_grace: Span,
+    #[serde(default)]
+    pub repair_rate: Rate,
+}
+
+fn default_recovery_grace() -> Span {
+    Span(Duration::from_secs(10))
+}
+
+impl VolumeConfig {
+    pub fn new(name: VolumeName, size: Option<Size>, replicas: Vec<ReplicaAddress>) -> Self {
+        Self {
+            name,
+            size,
+            replicas,
+            core: None,
+            durability: Durability::default(),
+            no_quorum_timeout: None,
+            recovery_grace: default_recovery_grace(),
+            repair_rate: Rate::default(),
+        }
+    }
 }
 
 impl Config {
-    /// Relative paths in the file start at the file's own directory.
-    pub fn load(path: &Path) -> Result<Self> {
+    /// Relative paths in the file start at the file's own directory. `dir` overrides the file's.
+    pub fn load(path: &Path, dir: Option<PathBuf>) -> Result<Self> {
         let parse = || {
             let text = String::from_utf8(read_at_most(path, CONFIG_BYTES_MAX)?)
                 .context("it is not UTF-8 text")?;
             let mut config: Self = toml::from_str(&text)?;
-            ensure!(!config.dir.as_os_str().is_empty(), "the key `dir` is missing");
+            ensure!(
+                dir.is_some() || !config.dir.as_os_str().is_empty(),
+                "the key `dir` is missing"
+            );
             config.rebase(path.parent().unwrap_or(path));
+            config.dir = dir.unwrap_or(config.dir);
             Ok(config)
         };
         parse().with_context(|| path.display().to_string())
@@ -144,6 +176,9 @@ impl Config {
                     "{}: a secret under {SECRET_BYTES_ADVISED} bytes can be guessed",
                     path.display()
                 );
+            }
+            if std::fs::metadata(path)?.mode() & 0o004 != 0 {
+                warn!("{}: every user can read the secret; `chmod 600` it", path.display());
             }
             Ok(Secret::new(secret))
         };

@@ -34,6 +34,10 @@ impl<'de> Visitor<'de> for AsText {
         Ok(number.to_string())
     }
 
+    fn visit_u64<E>(self, number: u64) -> Result<String, E> {
+        Ok(number.to_string())
+    }
+
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<String, A::Error> {
         let numbers = std::iter::from_fn(|| items.next_element::<i64>().transpose());
         let numbers = numbers.map(|number| number.map(|number| number.to_string()));
@@ -61,7 +65,7 @@ fn string_or_numbers<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::E
 
 deserialize_from_text! {
     string: VolumeName, Span, Poll, Store, ListenAddress, ReplicaAddress, NbdAddress, Network;
-    string_or_numbers: Size, Cores;
+    string_or_numbers: Size, Rate, Cores;
 }
 
 /// Any text that can be part of a file's name.
@@ -116,6 +120,41 @@ impl FromStr for Size {
 impl fmt::Display for Size {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         ByteSize(self.0).fmt(formatter)
+    }
+}
+
+/// Bytes a second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Rate(u64);
+
+impl Rate {
+    /// Below it, a repair would seem to hang.
+    const MIN: u64 = 1 << 20;
+    const MAX: u64 = 1 << 40;
+
+    pub fn bytes_per_second(self) -> u64 {
+        self.0
+    }
+}
+
+impl Default for Rate {
+    fn default() -> Self {
+        Self(512 << 20)
+    }
+}
+
+impl FromStr for Rate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let Size(bytes) = text.trim().strip_suffix("/s").unwrap_or(text).parse()?;
+        (Self::MIN..=Self::MAX).contains(&bytes).then_some(Self(bytes)).ok_or_else(|| {
+            format!(
+                "a rate is from {} to {} a second, not {text}",
+                Size(Self::MIN),
+                Size(Self::MAX)
+            )
+        })
     }
 }
 
@@ -221,6 +260,12 @@ impl FromStr for ReplicaAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let starts_address = |rest: &str| {
+            ["rdma:", "shm:", "tcp:", "local:"].iter().any(|kind| rest.trim().starts_with(kind))
+        };
+        if text.split(',').skip(1).any(starts_address) {
+            return Err("this is a list; give each replica by itself".into());
+        }
         match text.strip_prefix("local:") {
             Some("") => Err("local: needs a directory".into()),
             Some(path) => Ok(Self::Local(path.into())),

@@ -81,7 +81,7 @@ impl Core {
             worked |= relay.forward_requests(self.now, &mut self.counts.traffic, &mut self.outbox);
         }
         for replica in &mut self.replicas {
-            worked |= replica.turn(&mut self.outbox);
+            worked |= replica.turn(self.now, &mut self.outbox);
         }
         for relay in &mut self.relays {
             worked |= relay.answer_requests(&mut self.outbox);
@@ -104,7 +104,8 @@ impl Core {
     }
 
     fn longest_sleep(&self) -> Option<Duration> {
-        let deadlines = self.relays.iter().filter_map(RelayVolume::deadline);
+        let relays = self.relays.iter().map(RelayVolume::deadline);
+        let deadlines = relays.chain(self.replicas.iter().filter_map(ReplicaVolume::deadline));
         let retry = (!self.outbox.is_empty()).then_some(OUTBOX_RETRY);
         deadlines.map(|deadline| deadline.since(self.now)).chain(retry).min()
     }
@@ -122,13 +123,16 @@ impl Core {
             Command::AddReplica { key, volume, arena } => {
                 replicas.push(ReplicaVolume::new(key, *volume, arena, poller));
             }
-            Command::ConnectLink { relay, link, connection } => {
+            Command::ConnectLink { relay, link, replica, connection } => {
                 let Some(index) = relay_index(relay) else { return };
                 match connection.attach(poller, relays[index].pool_for_links()) {
-                    Ok(endpoint) => relays[index].connect(link, endpoint),
-                    Err(error) => {
-                        outbox.push(Event::LinkClosed { relay, link, reason: error.to_string() })
-                    }
+                    Ok(endpoint) => relays[index].connect(link, replica, endpoint),
+                    Err(error) => outbox.push(Event::LinkClosed {
+                        relay,
+                        link,
+                        reason: error.to_string(),
+                        was_dismissed: false,
+                    }),
                 }
             }
             Command::ConnectLoopback { relay, link, replica } => {
@@ -136,16 +140,18 @@ impl Core {
                     return;
                 };
                 let (near, far) = Endpoint::loopback();
-                relays[relay].connect(link, near);
+                relays[relay].connect(link, replicas[replica].id(), near);
                 replicas[replica].add_session(far);
             }
             Command::AddSession { replica, connection } => {
                 let Some(index) = replica_index(replica) else { return };
                 match connection.attach(poller, replicas[index].pool_for_sessions()) {
                     Ok(endpoint) => replicas[index].add_session(endpoint),
-                    Err(error) => {
-                        outbox.push(Event::ReplicaNotice { replica, text: error.to_string() })
-                    }
+                    Err(error) => outbox.push(Event::ReplicaNotice {
+                        replica,
+                        text: error.to_string(),
+                        is_routine: false,
+                    }),
                 }
             }
             Command::AddClient { relay, client } => {
@@ -153,6 +159,10 @@ impl Core {
                 if let Err(cause) = relays[index].add_client(client, poller) {
                     outbox.push(Event::ClientClosed { relay, cause: Some(cause) });
                 }
+            }
+            Command::SetRepairRate { relay, bytes_per_second } => {
+                let Some(index) = relay_index(relay) else { return };
+                relays[index].set_repair_rate(bytes_per_second);
             }
             Command::StopRelays => self.life = Life::StoppingRelays,
             Command::StopReplicas => self.life = Life::StoppingReplicas,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
 use tercet_fabric::{Arena, Connection, Remains};
-use tercet_protocol::{RelayConfig, RelayStatus};
+use tercet_protocol::{Notice, RelayConfig, RelayStatus, ReplicaId};
 use tercet_store::OpenVolume;
 
 use crate::counters::Counters;
@@ -39,6 +39,7 @@ pub enum Command {
     ConnectLink {
         relay: RelayKey,
         link: usize,
+        replica: ReplicaId,
         connection: Connection,
     },
     /// The same, to a replica on this core.
@@ -56,6 +57,10 @@ pub enum Command {
         relay: RelayKey,
         client: OwnedFd,
     },
+    SetRepairRate {
+        relay: RelayKey,
+        bytes_per_second: u64,
+    },
     /// Answered by [`Event::RelaysStopped`].
     StopRelays,
     /// Answered by [`Event::Stopped`], after which the thread ends.
@@ -71,6 +76,13 @@ pub enum Event {
         relay: RelayKey,
         link: usize,
         reason: String,
+        /// The relay hung up, and not the replica or the network.
+        was_dismissed: bool,
+    },
+    /// For the log.
+    RelayNotice {
+        relay: RelayKey,
+        notice: Notice,
     },
     /// With a cause, unless the client simply left.
     ClientClosed {
@@ -86,6 +98,8 @@ pub enum Event {
     ReplicaNotice {
         replica: ReplicaKey,
         text: String,
+        /// As when a relay stops.
+        is_routine: bool,
     },
     /// A replica stopped, and could not make its image durable.
     ReplicaFailedToStop {

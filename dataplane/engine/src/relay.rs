@@ -4,10 +4,10 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use tercet_fabric::{Arena, Buffer, Endpoint, Poller, Pool};
+use tercet_fabric::{Arena, Buffer, BufferMut, Endpoint, Error, Poller, Pool};
 use tercet_frontend::nbd::Clients;
 use tercet_frontend::{Gate, Traffic};
-use tercet_protocol::{Instant, Relay, RelayConfig, RequestError};
+use tercet_protocol::{Instant, Notice, Relay, RelayConfig, ReplicaId, RequestError};
 
 use crate::core::Stop;
 use crate::mail::Outbox;
@@ -40,7 +40,7 @@ impl RelayVolume {
         let pool = Pool::new(arena);
         Self {
             key,
-            links: (0..config.member_count).map(|_| None).collect(),
+            links: (0..config.link_count).map(|_| None).collect(),
             relay: Relay::new(config, now),
             clients: Clients::default(),
             pool_for_clients: pool.keeping_reserve(),
@@ -54,19 +54,50 @@ impl RelayVolume {
         self.pool.clone()
     }
 
-    pub(crate) fn connect(&mut self, link: usize, endpoint: Endpoint) {
+    pub(crate) fn connect(&mut self, link: usize, replica: ReplicaId, endpoint: Endpoint) {
         self.links[link] = Some(endpoint);
-        self.relay.handle_connect(link);
+        self.relay.handle_connect(link, replica);
+    }
+
+    pub(crate) fn set_repair_rate(&mut self, bytes_per_second: u64) {
+        self.relay.set_repair_rate(bytes_per_second);
     }
 
     pub(crate) fn add_client(&mut self, client: OwnedFd, poller: &Poller) -> io::Result<()> {
         self.clients.add(client, poller)
     }
 
-    fn disconnect(&mut self, link: usize, reason: String, outbox: &mut Outbox) {
-        self.links[link] = None;
+    fn disconnect(&mut self, link: usize, error: &Error, outbox: &mut Outbox) {
+        // If the relay had hung up already, that is the reason.
+        self.act_on_notices(outbox);
         self.relay.handle_disconnect(link);
-        outbox.push(Event::LinkClosed { relay: self.key, link, reason });
+        self.close_link(link, error.to_string(), false, outbox);
+    }
+
+    fn close_link(
+        &mut self,
+        link: usize,
+        reason: String,
+        was_dismissed: bool,
+        outbox: &mut Outbox,
+    ) {
+        if self.links[link].take().is_some() {
+            outbox.push(Event::LinkClosed { relay: self.key, link, reason, was_dismissed });
+        }
+    }
+
+    fn act_on_notices(&mut self, outbox: &mut Outbox) {
+        while let Some(notice) = self.relay.poll_notice() {
+            match &notice {
+                Notice::HungUp { link, cause } => {
+                    self.close_link(*link, cause.to_string(), true, outbox);
+                }
+                Notice::WritesLost => self.clients.fail_next_flushes(),
+                Notice::Interposed => self.clients.close_all(&mut closed(self.key, outbox)),
+                Notice::Recovered { .. } | Notice::Repaired { .. } => {}
+            }
+            outbox.push(Event::RelayNotice { relay: self.key, notice });
+        }
     }
 
     /// From the clients to the replicas.
@@ -77,13 +108,16 @@ impl RelayVolume {
         outbox: &mut Outbox,
     ) -> bool {
         self.relay.handle_time(now);
+        self.act_on_notices(outbox);
+        let reserve = |length| self.pool_for_clients.allocate(length).map(BufferMut::freeze);
+        let mut worked = self.relay.drive_repairs(reserve);
         let mut gate = Gate { relay: &mut self.relay, pool: &self.pool_for_clients, traffic };
-        let mut worked = self.clients.take_requests(&mut gate, &mut closed(self.key, outbox));
+        worked |= self.clients.take_requests(&mut gate, &mut closed(self.key, outbox));
         for link in 0..self.links.len() {
             let Some(endpoint) = &mut self.links[link] else { continue };
             self.relay.transmit(link, sender(endpoint, &self.pool, &mut worked));
             worked |= endpoint.flush().unwrap_or_else(|error| {
-                self.disconnect(link, error.to_string(), outbox);
+                self.disconnect(link, &error, outbox);
                 true
             });
         }
@@ -94,11 +128,12 @@ impl RelayVolume {
     pub(crate) fn answer_requests(&mut self, outbox: &mut Outbox) -> bool {
         let mut worked = false;
         for link in 0..self.links.len() {
-            worked |= self.hear(link).unwrap_or_else(|reason| {
-                self.disconnect(link, reason, outbox);
+            worked |= self.hear(link).unwrap_or_else(|error| {
+                self.disconnect(link, &error, outbox);
                 true
             });
         }
+        self.act_on_notices(outbox);
         while let Some(completion) = self.relay.poll_completion() {
             self.clients.complete(completion);
             worked = true;
@@ -114,24 +149,22 @@ impl RelayVolume {
         worked
     }
 
-    fn hear(&mut self, link: usize) -> Result<bool, String> {
+    fn hear(&mut self, link: usize) -> Result<bool, Error> {
         let Some(endpoint) = &mut self.links[link] else { return Ok(false) };
         for count in 0..RECEIVE_BATCH {
-            let Some(message) = endpoint.receive().map_err(|error| error.to_string())? else {
-                return Ok(count > 0);
-            };
-            self.relay
-                .handle_message(link, &message.header, message.payload)
-                .map_err(|fault| fault.text)?;
+            let Some(message) = endpoint.receive()? else { return Ok(count > 0) };
+            self.relay.handle_message(link, &message.header, message.payload);
         }
         Ok(true)
     }
 
-    pub(crate) fn deadline(&self) -> Option<Instant> {
-        let stopping = self
-            .stopping
-            .map(|(Stopping::Clients { until } | Stopping::Replicas { until, .. })| until);
-        self.relay.deadline().into_iter().chain(stopping).min()
+    pub(crate) fn deadline(&self) -> Instant {
+        match self.stopping {
+            Some(Stopping::Clients { until } | Stopping::Replicas { until, .. }) => {
+                until.min(self.relay.deadline())
+            }
+            None => self.relay.deadline(),
+        }
     }
 
     /// Lets clients finish, flushes, and lets the streaming replicas catch up.
@@ -144,7 +177,7 @@ impl RelayVolume {
                 Stopping::Clients { until: now + CLIENT_PATIENCE }
             }
             Some(Stopping::Clients { until }) if self.clients.is_empty() || until <= now => {
-                self.clients.close_all();
+                self.clients.close_all(&mut closed(self.key, outbox));
                 self.relay.flush_everything();
                 replicas
             }

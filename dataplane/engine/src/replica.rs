@@ -1,13 +1,17 @@
 //! One image on its core, and the relays that are connected to it.
 
-use tercet_fabric::{Arena, Endpoint, Error, Poller, Pool, Watch};
-use tercet_protocol::{FaultKind, Replica, SESSIONS_MAX, Storage};
+use tercet_fabric::{Arena, Endpoint, Error, Poller, Pool, SMALL_BUFFER_BYTES, Watch};
+use tercet_protocol::{FaultKind, Instant, Replica, ReplicaId, SESSIONS_MAX, Storage};
 use tercet_store::{FileDisk, OpenVolume, Store};
 
 use crate::core::Stop;
 use crate::mail::Outbox;
 use crate::wire::{RECEIVE_BATCH, sender};
 use crate::{Event, ReplicaKey};
+
+/// A relay on this core lends its own buffers, and has few large ones. A hung disk may keep this
+/// many of them.
+const BORROWED_MAX: usize = 8;
 
 pub(crate) struct ReplicaVolume {
     pub key: ReplicaKey,
@@ -33,6 +37,14 @@ impl ReplicaVolume {
         }
     }
 
+    pub(crate) fn id(&self) -> ReplicaId {
+        self.replica.storage().record().replica
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.replica.deadline().into_iter().chain(self.replica.storage().deadline()).min()
+    }
+
     /// Keeps a reserve, so that a read never waits for a buffer behind the writes that follow it.
     pub(crate) fn pool_for_sessions(&self) -> Pool {
         self.pool.keeping_reserve()
@@ -51,19 +63,20 @@ impl ReplicaVolume {
         self.replica.handle_disconnect(session);
     }
 
-    fn notice(&self, text: String, outbox: &mut Outbox) {
-        outbox.push(Event::ReplicaNotice { replica: self.key, text });
+    fn notice(&self, text: String, is_routine: bool, outbox: &mut Outbox) {
+        outbox.push(Event::ReplicaNotice { replica: self.key, text, is_routine });
     }
 
-    pub(crate) fn turn(&mut self, outbox: &mut Outbox) -> bool {
+    pub(crate) fn turn(&mut self, now: Instant, outbox: &mut Outbox) -> bool {
+        self.replica.handle_time(now);
         let mut worked = self.for_each_session(outbox, Self::hear);
-        worked |= self.replica.storage_mut().poll();
+        worked |= self.replica.storage_mut().poll(now);
         worked |= self.replica.handle_storage();
         worked |= self.for_each_session(outbox, Self::speak);
 
         let storage = self.replica.storage();
         if let Some(fault) = storage.fault().filter(|_| !self.has_reported_fault) {
-            self.notice(fault.to_string(), outbox);
+            self.notice(fault.to_string(), false, outbox);
         }
         self.has_reported_fault = storage.fault().is_some();
         worked || (self.disk_watch.is_err() && !storage.is_idle())
@@ -78,7 +91,11 @@ impl ReplicaVolume {
         for session in 0..SESSIONS_MAX {
             if self.sessions[session].is_some() {
                 worked |= step(self, session, outbox).unwrap_or_else(|error| {
-                    self.notice(format!("a relay's connection ended: {error}"), outbox);
+                    self.notice(
+                        format!("a relay's connection ended: {error}"),
+                        matches!(error, Error::Closed),
+                        outbox,
+                    );
                     self.close(session);
                     true
                 });
@@ -88,16 +105,25 @@ impl ReplicaVolume {
     }
 
     fn hear(&mut self, session: usize, outbox: &mut Outbox) -> Result<bool, Error> {
+        let is_borrowing = self.sessions[session].as_ref().is_some_and(Endpoint::is_loopback);
+        let mut may_be_saturated = is_borrowing && self.replica.owner() == Some(session);
         for count in 0..RECEIVE_BATCH {
+            if may_be_saturated
+                && self.replica.storage().writes_longer_than(SMALL_BUFFER_BYTES) >= BORROWED_MAX
+            {
+                return Ok(count > 0);
+            }
             let endpoint =
                 self.sessions[session].as_mut().filter(|_| self.replica.wants_input(session));
             let Some(message) = endpoint.map(Endpoint::receive).transpose()?.flatten() else {
                 return Ok(count > 0);
             };
+            may_be_saturated = is_borrowing
+                && message.payload.as_ref().is_some_and(|data| data.len() > SMALL_BUFFER_BYTES);
             if let Err(objection) =
                 self.replica.handle_message(session, &message.header, message.payload)
             {
-                self.notice(objection.to_string(), outbox);
+                self.notice(objection.to_string(), false, outbox);
             }
         }
         Ok(true)

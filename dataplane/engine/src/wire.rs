@@ -17,9 +17,12 @@ pub(crate) fn sender<'a>(
     move |header, body| {
         let was_taken = match body {
             Body::Empty => endpoint.send(header, None),
-            Body::Shared(payload) => endpoint.send(header, Some(payload)),
-            Body::Bytes(bytes) => {
-                pool.copy_of(bytes).is_some_and(|copy| endpoint.send(header, Some(&copy)))
+            Body::Shared(payload) if payload.is_in(pool.region()) => {
+                endpoint.send(header, Some(payload))
+            }
+            // A card may read only its own pool, and a local source's chunks lie in another.
+            body => {
+                pool.copy_of(body.bytes()).is_some_and(|copy| endpoint.send(header, Some(&copy)))
             }
         };
         *worked |= was_taken;

@@ -80,6 +80,11 @@ impl Endpoint {
         (Self(Provider::Loopback(near)), Self(Provider::Loopback(far)))
     }
 
+    /// Whether its payloads are the sender's own buffers.
+    pub fn is_loopback(&self) -> bool {
+        matches!(self.0, Provider::Loopback(_))
+    }
+
     /// Queues a message for the next [`flush`](Self::flush). False if there is no room at present.
     #[must_use]
     pub fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {

@@ -24,7 +24,8 @@ pub use address::{Address, HostPort};
 pub use endpoint::{Connection, Endpoint, Header, Message};
 pub use error::Error;
 pub use memory::{
-    Arena, BUFFER_BYTES_MAX, Backing, Buffer, BufferMut, POOL_BYTES_MIN, Pool, Region, SharedMap,
+    Arena, BUFFER_BYTES_MAX, Backing, Buffer, BufferMut, POOL_BYTES_MIN, Pool, Region,
+    SMALL_BUFFER_BYTES, SharedMap,
 };
 pub use owner::{Owner, VerbsSettings};
 pub use poller::{Poller, PollerHandle, Remains, Wait};

@@ -43,3 +43,10 @@ impl Endpoint {
         }
     }
 }
+
+impl Drop for Endpoint {
+    /// The other end may be stuck, and must not keep this one's buffers.
+    fn drop(&mut self) {
+        self.outgoing.borrow_mut().clear();
+    }
+}

@@ -47,13 +47,14 @@ impl Gate<'_> {
         self.admit(|gate| gate.relay.has_room_for_flush().then_some(()))
     }
 
-    fn admit<T>(&mut self, attempt: impl Fn(&Self) -> Option<T>) -> Result<T, Stall> {
+    fn admit<T>(&mut self, attempt: impl FnOnce(&Self) -> Option<T>) -> Result<T, Stall> {
         if let Some(error) = self.relay.failure() {
             return Err(Stall::Failed(error));
         }
-        attempt(self)
-            .or_else(|| self.relay.release_absent().then(|| attempt(self))?)
-            .ok_or(Stall::Full)
+        attempt(self).ok_or_else(|| {
+            self.relay.note_full();
+            Stall::Full
+        })
     }
 
     /// Only right after the matching `admit_*`.

@@ -1,7 +1,7 @@
 //! Identities, positions in the stream, and time.
 
 use std::fmt;
-use std::ops::Add;
+use std::ops::{Add, Sub};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -76,6 +76,21 @@ impl Instant {
     /// Zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+
+    /// The first later instant on a grid that every volume of a core shares, so that they wake it
+    /// together.
+    #[must_use]
+    pub fn next_multiple_of(self, period: Duration) -> Self {
+        Self((self.0 + 1).next_multiple_of(period.as_nanos() as u64))
+    }
+}
+
+impl Sub<Duration> for Instant {
+    type Output = Self;
+
+    fn sub(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
     }
 }
 

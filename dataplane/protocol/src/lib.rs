@@ -6,22 +6,31 @@
 
 #![forbid(unsafe_code)]
 
+mod geometry;
 mod ids;
 mod record;
 mod relay;
 mod replica;
 mod request;
+mod step;
 mod storage;
 mod wire;
 
+use std::time::Duration;
+
+pub use geometry::{FANOUT_MAX, Geometry};
 pub use ids::{Epoch, Instant, Rank, RelayName, ReplicaId, RunId, Seq, VolumeId};
 pub use record::{Durability, Members, Promise, Record, StoredRecord};
 pub use relay::{
-    READS_MAX, Relay, RelayConfig, RelayStatus, ReplicaState, ReplicaStatus, VolumeState,
+    Basis, Cause, MemberChange, MemberError, Notice, READS_MAX, Relay, RelayConfig, RelayStatus,
+    RepairStatus, ReplicaState, ReplicaStatus, VolumeState,
 };
 pub use replica::{Replica, SESSIONS_MAX};
 pub use request::{Completion, Request, RequestError, Ticket};
-pub use storage::{Fault, FaultKind, Operation, Standing, Storage};
+pub use step::{ChunkHash, Differences, Level, Step};
+pub use storage::{
+    Answer, Fault, FaultKind, Finding, Operation, Progress, Standing, Storage, Terms,
+};
 pub use wire::{Body, Header, Violation};
 
 /// The version of the messages in this crate. Peers compare it in their handshake.
@@ -38,6 +47,9 @@ pub const REGION_BYTES: u32 = 64 << 20;
 
 /// The most replicas that a volume can have.
 pub const MEMBERS_MAX: usize = 7;
+
+/// How often a replica tells its relay that it lives.
+const HEARTBEAT: Duration = Duration::from_millis(250);
 
 /// Whether a range is whole sectors, no longer than `length_max`, and inside the volume.
 fn is_valid_range(offset: u64, length: u32, length_max: u32, volume_bytes: u64) -> bool {

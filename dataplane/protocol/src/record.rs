@@ -5,7 +5,7 @@ use serde::Deserialize;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{Epoch, MEMBERS_MAX, Rank, RelayName, ReplicaId, RunId, Seq, VolumeId};
+use crate::{Epoch, Geometry, MEMBERS_MAX, Rank, RelayName, ReplicaId, RunId, Seq, VolumeId};
 
 pub type Members = ArrayVec<ReplicaId, MEMBERS_MAX>;
 
@@ -33,35 +33,31 @@ pub struct Promise {
 pub struct Record {
     pub volume: VolumeId,
     pub replica: ReplicaId,
-    pub size_bytes: u64,
+    pub geometry: Geometry,
     pub promise: Promise,
     /// Every sector holds the value it had at this point, or a later one.
     pub rank: Rank,
-    /// The last write before the rank's epoch began.
-    pub base: Rank,
+    /// The list and the mode at that point. A stranger's list is empty.
     pub members: Members,
     pub durability: Durability,
+    /// The epoch of a repair that changed the image and has not ended. Such an image still
+    /// witnesses its rank, but is not the volume as it was at any one moment.
+    pub mixed: Option<Epoch>,
 }
 
 impl Record {
     /// The record of a replica that holds only zeros and has promised nothing.
-    pub fn new(volume: VolumeId, replica: ReplicaId, size_bytes: u64, members: Members) -> Self {
+    pub fn new(volume: VolumeId, replica: ReplicaId, geometry: Geometry, members: Members) -> Self {
         Self {
             volume,
             replica,
-            size_bytes,
+            geometry,
             promise: Promise::default(),
             rank: Rank::default(),
-            base: Rank::default(),
             members,
             durability: Durability::default(),
+            mixed: None,
         }
-    }
-
-    /// Names the content at `seq` of the rank's epoch. Epochs without writes do not change it, so
-    /// a start that reached only some replicas does not make them look different.
-    pub fn last_write(&self, seq: Seq) -> Rank {
-        if seq == Seq(0) { self.base } else { Rank { epoch: self.rank.epoch, seq } }
     }
 }
 
@@ -76,50 +72,53 @@ pub struct StoredRecord {
     promise_name: RelayName,
     promise_run: RunId,
     rank: [U64; 2],
-    base: [U64; 2],
+    mixed: U64,
     members: [ReplicaId; MEMBERS_MAX],
     member_count: u8,
     durability: u8,
+    chunk_shift: u8,
+    fanout_shift: u8,
 }
 
 impl StoredRecord {
     pub fn encode(record: &Record) -> Self {
-        let rank = |rank: Rank| [rank.epoch.0.into(), rank.seq.0.into()];
         let mut members = [ReplicaId::default(); MEMBERS_MAX];
         members[..record.members.len()].copy_from_slice(&record.members);
         Self {
             volume: record.volume,
             replica: record.replica,
-            size_bytes: record.size_bytes.into(),
+            size_bytes: record.geometry.size_bytes.into(),
             promise_epoch: record.promise.epoch.0.into(),
             promise_name: record.promise.name,
             promise_run: record.promise.run,
-            rank: rank(record.rank),
-            base: rank(record.base),
+            rank: [record.rank.epoch.0.into(), record.rank.seq.0.into()],
+            mixed: record.mixed.unwrap_or_default().0.into(),
             members,
             member_count: record.members.len() as u8,
             durability: u8::from(record.durability == Durability::Always),
+            chunk_shift: record.geometry.chunk_shift,
+            fanout_shift: record.geometry.fanout_shift,
         }
     }
 
     /// `None` if a field holds a value that [`encode`](Self::encode) never writes.
     pub fn decode(&self) -> Option<Record> {
-        let rank = |[epoch, seq]: [U64; 2]| Rank { epoch: Epoch(epoch.get()), seq: Seq(seq.get()) };
-        let members = self.members.get(..self.member_count.into()).filter(|ids| !ids.is_empty())?;
+        let Self { chunk_shift, fanout_shift, .. } = *self;
+        let geometry = Geometry { size_bytes: self.size_bytes.get(), chunk_shift, fanout_shift };
         Some(Record {
             volume: self.volume,
             replica: self.replica,
-            size_bytes: self.size_bytes.get(),
+            geometry: geometry.is_valid().then_some(geometry)?,
             promise: Promise {
                 epoch: Epoch(self.promise_epoch.get()),
                 name: self.promise_name,
                 run: self.promise_run,
             },
-            rank: rank(self.rank),
-            base: rank(self.base),
-            members: members.iter().copied().collect(),
+            rank: Rank { epoch: Epoch(self.rank[0].get()), seq: Seq(self.rank[1].get()) },
+            members: self.members.get(..self.member_count.into())?.iter().copied().collect(),
             durability: *[Durability::Flush, Durability::Always]
                 .get(usize::from(self.durability))?,
+            mixed: (self.mixed != 0).then_some(Epoch(self.mixed.get())),
         })
     }
 }

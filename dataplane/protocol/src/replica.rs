@@ -1,9 +1,11 @@
 //! The replica's side: give promises, follow one relay's stream, and vote.
 
+use zerocopy::IntoBytes;
+
 use crate::wire::{Envelope, Message, Refusal, Report, checksum};
 use crate::{
-    Body, CHUNK_BYTES, Durability, Epoch, Fault, FaultKind, Header, Operation, Promise,
-    REGION_BYTES, Seq, Storage, Violation, is_valid_range,
+    Answer, Body, CHUNK_BYTES, Epoch, Fault, FaultKind, Finding, HEARTBEAT, Header, Instant,
+    Operation, Progress, Promise, REGION_BYTES, Seq, Storage, Violation, is_valid_range,
 };
 
 /// Connections that one replica keeps at a time. One owns it; the others are asking to.
@@ -27,16 +29,7 @@ enum Stage {
     FinishingOldStream,
     StoringPromise,
     Reported,
-    Beginning,
     Streaming,
-}
-
-/// The three things that an acknowledgement tells.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Vote {
-    applied: Seq,
-    durable: Seq,
-    round: u32,
 }
 
 #[derive(Debug)]
@@ -48,7 +41,10 @@ pub struct Replica<S> {
     owner: Option<(usize, Stage)>,
     received: Seq,
     round: u32,
-    last_vote: Option<Vote>,
+    /// With the round that it echoed.
+    last_told: Option<(Progress, u32)>,
+    next_heartbeat: Instant,
+    is_heartbeat_due: bool,
 }
 
 impl<S: Storage> Replica<S> {
@@ -60,7 +56,9 @@ impl<S: Storage> Replica<S> {
             owner: None,
             received: Seq(0),
             round: 0,
-            last_vote: None,
+            last_told: None,
+            next_heartbeat: Instant(0),
+            is_heartbeat_due: false,
         }
     }
 
@@ -84,6 +82,18 @@ impl<S: Storage> Replica<S> {
     /// Whether `handle_message` may be called. If not, messages wait in the connection.
     pub fn wants_input(&self, session: usize) -> bool {
         self.owner != Some((session, Stage::Streaming)) || self.storage.has_room()
+    }
+
+    /// Call in each turn, and no later than [`deadline`](Self::deadline).
+    pub fn handle_time(&mut self, now: Instant) {
+        if self.next_heartbeat <= now {
+            self.next_heartbeat = now.next_multiple_of(HEARTBEAT);
+            self.is_heartbeat_due = true;
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.owner.map(|_| self.next_heartbeat)
     }
 
     /// Frees the session for a new connection. What it delivered is still carried out.
@@ -131,8 +141,10 @@ impl<S: Storage> Replica<S> {
             (_, Message::Promise { promise, last_served, takeover }) => {
                 self.consider(session, promise, last_served, takeover);
             }
-            (Some(Stage::Reported), Message::Begin { position, durability }) if is_current => {
-                self.begin(session, position, durability)?;
+            (Some(Stage::Reported), Message::Begin { position }) if is_current => {
+                self.storage.begin(position);
+                (self.received, self.last_told) = (position, None);
+                self.owner = Some((session, Stage::Streaming));
                 self.round = envelope.round;
             }
             (Some(Stage::Streaming), message) if is_current => {
@@ -161,22 +173,10 @@ impl<S: Storage> Replica<S> {
         self.owner = Some((session, Stage::FinishingOldStream));
     }
 
-    fn begin(&mut self, session: usize, position: Seq, mode: Durability) -> Result<(), Violation> {
-        let resumes = self.storage.record().rank.epoch == self.promise.epoch;
-        let expected = if resumes { self.storage.standing().applied } else { Seq(0) };
-        if position != expected {
-            return Err(Violation::OutOfOrder { expected: expected.0, got: position.0 });
-        }
-        if !resumes {
-            self.storage.begin_epoch(mode);
-        }
-        self.received = position;
-        self.last_vote = None;
-        self.owner = Some((session, Stage::Beginning));
-        Ok(())
-    }
-
     fn follow(&mut self, message: Message, payload: Option<S::Payload>) -> Result<(), Violation> {
+        let geometry = self.storage.record().geometry;
+        // Only a current replica may be believed, and it must not be repaired.
+        let is_current = self.storage.progress().durable.is_some();
         let flush = match (message, payload) {
             (Message::Write { seq, offset, flush }, Some(payload)) => {
                 let length = payload.as_ref().len().try_into().unwrap_or(u32::MAX);
@@ -191,13 +191,35 @@ impl<S: Storage> Replica<S> {
                 self.storage.push(Operation::Zero { seq, offset, length, punch });
                 flush.then_some(seq)
             }
-            (Message::Read { id, offset, length }, _) => {
+            (Message::Read { id, offset, length }, _) if is_current => {
                 self.check_range(offset, length, CHUNK_BYTES)?;
                 self.storage.push(Operation::Read { id, offset, length });
                 None
             }
             (Message::Flush { seq }, _) if seq <= self.received => Some(seq),
             (Message::Probe, _) => None,
+            (Message::Members { seq, members }, _) => {
+                self.advance_to(seq)?;
+                self.storage.push(Operation::Members { seq, members });
+                None
+            }
+            (Message::Describe(step), _)
+                if is_current && step.description_bytes(geometry).is_some() =>
+            {
+                self.storage.push(Operation::Describe(step));
+                None
+            }
+            (Message::Match { step, stamp }, description)
+                if !is_current
+                    && step.fits(geometry, description.as_ref().map_or(&[], AsRef::as_ref)) =>
+            {
+                self.storage.push(Operation::Match { step, stamp, description });
+                None
+            }
+            (Message::Join(terms), _) if !is_current => {
+                self.storage.push(Operation::Join(terms));
+                None
+            }
             (message, _) => return Err(message.unexpected()),
         };
         if let Some(seq) = flush {
@@ -207,13 +229,13 @@ impl<S: Storage> Replica<S> {
     }
 
     fn check_range(&self, offset: u64, length: u32, length_max: u32) -> Result<(), Violation> {
-        is_valid_range(offset, length, length_max, self.storage.record().size_bytes)
+        is_valid_range(offset, length, length_max, self.storage.record().geometry.size_bytes)
             .then_some(())
             .ok_or(Violation::Range { offset, length })
     }
 
     fn advance_to(&mut self, seq: Seq) -> Result<(), Violation> {
-        let expected = self.received.next();
+        let expected = Seq(self.received.0.wrapping_add(1));
         if seq != expected {
             return Err(Violation::OutOfOrder { expected: expected.0, got: seq.0 });
         }
@@ -225,33 +247,22 @@ impl<S: Storage> Replica<S> {
     pub fn handle_storage(&mut self) -> bool {
         let mut changed = false;
         if !matches!(self.owner, Some((_, Stage::Streaming))) {
-            while self.storage.finished_read().is_some() {
-                self.storage.discard_finished_read();
+            while self.storage.answer().is_some() {
+                self.storage.discard_answer();
                 changed = true;
             }
         }
-        let Some((session, stage)) = self.owner else { return changed };
-        if stage == Stage::FinishingOldStream {
-            if !self.storage.is_idle() {
-                return changed;
-            }
-            self.storage.retry();
-        }
-        if let Some(fault) = self.storage.fault() {
-            self.give_up(session, fault.clone());
-            return true;
-        }
-        let next = match stage {
-            Stage::FinishingOldStream => {
-                if self.storage.record().promise != self.promise {
-                    self.storage.store_promise(self.promise);
+        match (self.owner, self.storage.fault()) {
+            (Some((session, Stage::FinishingOldStream)), _) => {
+                if !self.storage.is_idle() {
+                    return changed;
                 }
-                Stage::StoringPromise
+                self.storage.store_promise(self.promise);
+                self.owner = Some((session, Stage::StoringPromise));
             }
-            Stage::Beginning if self.storage.is_idle() => Stage::Streaming,
+            (Some((session, _)), Some(fault)) => self.give_up(session, fault.clone()),
             _ => return changed,
-        };
-        self.owner = Some((session, next));
+        }
         true
     }
 
@@ -267,41 +278,57 @@ impl<S: Storage> Replica<S> {
                 let is_fault = matches!(answer, Message::Fault(_));
                 self.sessions[session] = if is_fault { Session::Muted } else { Session::Open };
             }
-        } else if self.storage.fault().is_none() {
-            if self.owner == Some((session, Stage::Streaming)) {
-                self.answer(&mut send);
-            } else if self.owner == Some((session, Stage::StoringPromise)) && self.storage.is_idle()
-            {
-                let record = self.storage.record().clone();
-                let report = Box::new(Report { record, standing: self.storage.standing() });
-                if Message::Report(report).send(self.envelope(), &mut send) {
-                    self.owner = Some((session, Stage::Reported));
+        } else if let Some((_, stage)) = self.owner.filter(|&(owner, _)| owner == session) {
+            self.is_heartbeat_due =
+                self.is_heartbeat_due && !Message::Heartbeat.send(self.envelope(), &mut send);
+            match stage {
+                _ if self.storage.fault().is_some() => {}
+                Stage::Streaming => self.answer(&mut send),
+                Stage::StoringPromise if self.storage.is_idle() => {
+                    let report = Report {
+                        record: self.storage.record().clone(),
+                        standing: self.storage.standing(),
+                        unknown_chunks: self.storage.unknown_chunks(),
+                    };
+                    if Message::Report(Box::new(report)).send(self.envelope(), &mut send) {
+                        self.owner = Some((session, Stage::Reported));
+                    }
                 }
+                _ => {}
             }
         }
     }
 
     fn answer(&mut self, send: &mut impl FnMut(&Header, Body<'_, S::Payload>) -> bool) {
-        let envelope = self.envelope();
-        let (applied, durable) = (self.storage.standing().applied, self.storage.record().rank.seq);
-        let vote = Some(Vote { applied, durable, round: self.round });
+        let (envelope, progress) = (self.envelope(), self.storage.progress());
+        let news = Some((progress, self.round));
         // Data echoes the round too, so a read alone needs no acknowledgement.
-        let only_round_is_new =
-            self.last_vote.is_some_and(|last| (last.applied, last.durable) == (applied, durable));
-        let data_will_do = only_round_is_new && self.storage.finished_read().is_some();
-        if self.last_vote != vote && !data_will_do {
-            if !(Message::Ack { applied, durable }).send(envelope, send) {
+        let data_will_do = self.last_told.is_some_and(|(told, _)| told == progress)
+            && matches!(self.storage.answer(), Some(Answer::Read { .. }));
+        if self.last_told != news && !data_will_do {
+            if !Message::Ack(progress).send(envelope, send) {
                 return;
             }
-            self.last_vote = vote;
+            self.last_told = news;
         }
-        while let Some((id, data)) = self.storage.finished_read() {
-            let header = Message::Data { id }.header(envelope, checksum(data.as_ref()));
-            if !send(&header, Body::Shared(data)) {
+        while let Some(answer) = self.storage.answer() {
+            let (message, body) = match *answer {
+                Answer::Read { id, ref data } => (Message::Data { id }, Body::Shared(data)),
+                Answer::Step { id, stamp, ref finding } => (
+                    Message::Stepped { id, stamp },
+                    match finding {
+                        Finding::Nothing => Body::Empty,
+                        Finding::Bytes(bytes) => Body::Shared(bytes),
+                        Finding::Hash(hash) => Body::Bytes(hash),
+                        Finding::Differences(differences) => Body::Bytes(differences.as_bytes()),
+                    },
+                ),
+            };
+            if !send(&message.header(envelope, checksum(body.bytes())), body) {
                 return;
             }
-            self.storage.discard_finished_read();
-            self.last_vote = vote;
+            self.storage.discard_answer();
+            self.last_told = news;
         }
     }
 }

@@ -36,8 +36,10 @@ pub enum RequestError {
     Fenced,
     #[error("the volume had no majority for longer than no_quorum_timeout")]
     NoQuorum,
-    #[error("too many replicas have a full disk")]
-    NoSpace,
+    #[error("a majority lost power, and with it writes that were answered but not flushed")]
+    Lost,
+    #[error("another relay has had the volume in the meantime")]
+    Interposed,
 }
 
 #[derive(Debug)]

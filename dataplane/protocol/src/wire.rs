@@ -4,8 +4,8 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
 
 use crate::{
-    Durability, Epoch, Fault, FaultKind, Promise, Record, RelayName, RunId, Seq, Standing,
-    StoredRecord,
+    Durability, Epoch, Fault, FaultKind, Level, Members, Progress, Promise, Rank, Record,
+    RelayName, ReplicaId, RunId, Seq, Standing, Step, StoredRecord, Terms,
 };
 
 pub type Header = [u8; 40];
@@ -18,6 +18,16 @@ pub enum Body<'a, P> {
     Shared(&'a P),
     /// A few bytes of control information, to be copied.
     Bytes(&'a [u8]),
+}
+
+impl<P: AsRef<[u8]>> Body<'_, P> {
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Empty => &[],
+            Self::Shared(payload) => payload.as_ref(),
+            Self::Bytes(bytes) => bytes,
+        }
+    }
 }
 
 /// A message that a correct peer on a correct network never sends.
@@ -43,18 +53,24 @@ pub enum Violation {
 pub(crate) enum Message {
     // From the relay.
     Promise { promise: Promise, last_served: Epoch, takeover: bool },
-    Begin { position: Seq, durability: Durability },
+    Begin { position: Seq },
     Write { seq: Seq, offset: u64, flush: bool },
     Zero { seq: Seq, offset: u64, length: u32, punch: bool, flush: bool },
     Flush { seq: Seq },
     Read { id: u64, offset: u64, length: u32 },
     Probe,
+    Members { seq: Seq, members: Box<Members> },
+    Describe(Step),
+    Match { step: Step, stamp: u64 },
+    Join(Box<Terms>),
     // From a replica.
     Report(Box<Report>),
     Refusal(Refusal),
-    Ack { applied: Seq, durable: Seq },
+    Ack(Progress),
     Data { id: u64 },
     Fault(Fault),
+    Stepped { id: u32, stamp: u64 },
+    Heartbeat,
 }
 
 /// A replica's answer to a promise that it has stored.
@@ -62,6 +78,7 @@ pub(crate) enum Message {
 pub(crate) struct Report {
     pub record: Record,
     pub standing: Standing,
+    pub unknown_chunks: u64,
 }
 
 /// A replica's answer to a promise that it will not give.
@@ -122,13 +139,20 @@ const ZERO: u8 = 4;
 const FLUSH: u8 = 5;
 const READ: u8 = 6;
 const PROBE: u8 = 7;
+const MEMBERS: u8 = 8;
+const DESCRIBE: u8 = 9;
+const MATCH: u8 = 10;
+const JOIN: u8 = 11;
 const REPORT: u8 = 65;
 const REFUSAL: u8 = 66;
 const ACK: u8 = 67;
 const DATA: u8 = 68;
 const FAULT: u8 = 69;
+const STEPPED: u8 = 70;
+const HEARTBEAT: u8 = 71;
 
 const FAULT_KINDS: [FaultKind; 3] = [FaultKind::Full, FaultKind::Disk, FaultKind::Protocol];
+const LEVELS: [Level; 4] = [Level::Digests, Level::Stamps, Level::Hash, Level::Bytes];
 const FAULT_TEXT_BYTES_MAX: usize = 1024;
 
 pub(crate) fn checksum(bytes: &[u8]) -> u32 {
@@ -150,6 +174,8 @@ impl Message {
             Self::Promise { promise, .. } => {
                 send_with(Candidate { name: promise.name, run: promise.run }.as_bytes())
             }
+            Self::Members { members, .. } => send_with(members.as_bytes()),
+            Self::Join(terms) => send_with(terms.members.as_bytes()),
             Self::Report(report) => send_with(StoredRecord::encode(&report.record).as_bytes()),
             Self::Fault(Fault { text, .. }) => {
                 send_with(&text.as_bytes()[..text.len().min(FAULT_TEXT_BYTES_MAX)])
@@ -183,13 +209,12 @@ impl Message {
 
     fn parts(&self) -> (u8, [bool; 2], u64, u64, u32) {
         const NONE: [bool; 2] = [false; 2];
+        let level = |step: Step| [step.level as u8 & 1 != 0, step.level as u8 & 2 != 0];
         match *self {
             Self::Promise { promise, last_served, takeover } => {
                 (PROMISE, [takeover, false], promise.epoch.0, last_served.0, 0)
             }
-            Self::Begin { position, durability } => {
-                (BEGIN, [durability == Durability::Always, false], position.0, 0, 0)
-            }
+            Self::Begin { position } => (BEGIN, NONE, position.0, 0, 0),
             Self::Write { seq, offset, flush } => (WRITE, [flush, false], seq.0, offset, 0),
             Self::Zero { seq, offset, length, punch, flush } => {
                 (ZERO, [flush, punch], seq.0, offset, length)
@@ -197,14 +222,24 @@ impl Message {
             Self::Flush { seq } => (FLUSH, NONE, seq.0, 0, 0),
             Self::Read { id, offset, length } => (READ, NONE, id, offset, length),
             Self::Probe => (PROBE, NONE, 0, 0, 0),
-            Self::Report(ref report) => {
-                let Standing { applied, started, intact } = report.standing;
-                (REPORT, [intact, false], applied.0, started.0, 0)
+            Self::Members { seq, .. } => (MEMBERS, NONE, seq.0, 0, 0),
+            Self::Describe(step) => (DESCRIBE, level(step), step.index, 0, step.id),
+            Self::Match { step, stamp } => (MATCH, level(step), step.index, stamp, step.id),
+            Self::Join(ref terms) => {
+                (JOIN, [terms.durability == Durability::Always, terms.is_source], 0, 0, 0)
             }
+            Self::Report(ref report) => {
+                let Standing { rank, intact } = report.standing;
+                (REPORT, [intact, false], rank.seq.0, report.unknown_chunks, 0)
+            }
+            Self::Stepped { id, stamp } => (STEPPED, NONE, 0, stamp, id),
+            Self::Heartbeat => (HEARTBEAT, NONE, 0, 0, 0),
             Self::Refusal(Refusal { promised, claimed }) => {
                 (REFUSAL, [claimed, false], promised.0, 0, 0)
             }
-            Self::Ack { applied, durable } => (ACK, NONE, applied.0, durable.0, 0),
+            Self::Ack(Progress { applied, durable }) => {
+                (ACK, [durable.is_some(), false], applied.0, durable.unwrap_or_default().0, 0)
+            }
             Self::Data { id } => (DATA, NONE, id, 0, 0),
             Self::Fault(Fault { kind, .. }) => (FAULT, NONE, kind as u64, 0, 0),
         }
@@ -228,9 +263,14 @@ impl Message {
             (fields.first.get(), fields.second.get(), fields.length.get());
         let flags = [fields.flags & 1 != 0, fields.flags & 2 != 0];
         let seq = Seq(first);
+        let step =
+            || Step { id: length, level: LEVELS[usize::from(fields.flags & 3)], index: first };
+        let members = || Members::try_from(<[ReplicaId]>::ref_from_bytes(payload).ok()?).ok();
         Some(match (fields.kind, payload.is_empty()) {
             (WRITE, false) => Self::Write { seq, offset: second, flush: flags[0] },
-            (ACK, true) => Self::Ack { applied: seq, durable: Seq(second) },
+            (ACK, true) => {
+                Self::Ack(Progress { applied: seq, durable: flags[0].then_some(Seq(second)) })
+            }
             (READ, true) => Self::Read { id: first, offset: second, length },
             (DATA, false) => Self::Data { id: first },
             (PROBE, true) => Self::Probe,
@@ -243,14 +283,22 @@ impl Message {
                 let promise = Promise { epoch: Epoch(first), name, run };
                 Self::Promise { promise, last_served: Epoch(second), takeover: flags[0] }
             }
-            (BEGIN, true) => Self::Begin {
-                position: seq,
+            (BEGIN, true) => Self::Begin { position: seq },
+            (MEMBERS, false) => Self::Members { seq, members: Box::new(members()?) },
+            (DESCRIBE, true) => Self::Describe(step()),
+            (MATCH, _) => Self::Match { step: step(), stamp: second },
+            (JOIN, false) => Self::Join(Box::new(Terms {
+                members: members()?,
                 durability: if flags[0] { Durability::Always } else { Durability::Flush },
-            },
-            (REPORT, false) => Self::Report(Box::new(Report {
-                record: StoredRecord::ref_from_bytes(payload).ok()?.decode()?,
-                standing: Standing { applied: seq, started: Seq(second), intact: flags[0] },
+                is_source: flags[1],
             })),
+            (STEPPED, _) => Self::Stepped { id: length, stamp: second },
+            (HEARTBEAT, true) => Self::Heartbeat,
+            (REPORT, false) => {
+                let record = StoredRecord::ref_from_bytes(payload).ok()?.decode()?;
+                let standing = Standing { rank: Rank { seq, ..record.rank }, intact: flags[0] };
+                Self::Report(Box::new(Report { record, standing, unknown_chunks: second }))
+            }
             (REFUSAL, true) => Self::Refusal(Refusal { promised: Epoch(first), claimed: flags[0] }),
             (FAULT, _) if payload.len() <= FAULT_TEXT_BYTES_MAX => Self::Fault(Fault {
                 kind: FAULT_KINDS.into_iter().find(|&kind| kind as u64 == first)?,
@@ -264,7 +312,7 @@ impl Message {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Members, ReplicaId, VolumeId};
+    use crate::{Geometry, VolumeId};
 
     const ENVELOPE: Envelope = Envelope { epoch: 7, round: 9 };
 
@@ -283,20 +331,37 @@ mod tests {
 
     fn one_of_each() -> Vec<Message> {
         let members = Members::from_iter([ReplicaId([2; 16]), ReplicaId([3; 16])]);
-        let record = Record::new(VolumeId([1; 16]), members[0], 1 << 30, members);
-        let standing = Standing { applied: Seq(4), started: Seq(6), intact: true };
+        let record = Record::new(
+            VolumeId([1; 16]),
+            members[0],
+            Geometry::standard(1 << 30),
+            members.clone(),
+        );
+        let standing = Standing { rank: Rank { seq: Seq(4), ..record.rank }, intact: true };
+        let step = |level| Step { id: 5, level, index: 1 << 33 };
         let promise = Promise { epoch: Epoch(7), name: RelayName([8; 16]), run: RunId([9; 16]) };
         vec![
             Message::Promise { promise, last_served: Epoch(5), takeover: true },
-            Message::Begin { position: Seq(3), durability: Durability::Always },
+            Message::Begin { position: Seq(3) },
+            Message::Members { seq: Seq(9), members: Box::new(members.clone()) },
+            Message::Describe(step(Level::Stamps)),
+            Message::Match { step: step(Level::Hash), stamp: u64::MAX },
+            Message::Join(Box::new(Terms {
+                members,
+                durability: Durability::Always,
+                is_source: false,
+            })),
+            Message::Stepped { id: 5, stamp: 12 },
+            Message::Heartbeat,
             Message::Write { seq: Seq(1), offset: 1 << 40, flush: true },
             Message::Zero { seq: Seq(2), offset: 512, length: 4096, punch: true, flush: false },
             Message::Flush { seq: Seq(2) },
             Message::Read { id: 77, offset: 1024, length: 512 },
             Message::Probe,
-            Message::Report(Box::new(Report { record, standing })),
+            Message::Report(Box::new(Report { record, standing, unknown_chunks: 6 })),
             Message::Refusal(Refusal { promised: Epoch(8), claimed: true }),
-            Message::Ack { applied: Seq(2), durable: Seq(1) },
+            Message::Ack(Progress { applied: Seq(2), durable: Some(Seq(1)) }),
+            Message::Ack(Progress { applied: Seq(2), durable: None }),
             Message::Data { id: 77 },
             Message::Fault(Fault { kind: FaultKind::Disk, text: "I/O error".into() }),
         ]

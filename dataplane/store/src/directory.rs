@@ -2,21 +2,23 @@
 //! Everything here blocks.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{ErrorKind, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::fs::SeekFrom;
 use tercet_fabric::{Region, Waker};
-use tercet_protocol::{Epoch, Record, Seq};
+use tercet_protocol::{Epoch, Geometry, Record};
 use tracing::warn;
 
-use crate::backend::Files;
+use crate::backend::{FileMedium, Files, read_padded, write_durably};
 use crate::error::At;
 use crate::live::LivePage;
-use crate::{Damage, METADATA_BYTES, Note, OpenVolume, StoreError, StoreKind, Superblock};
+use crate::{
+    Damage, DirtyLimits, Loaded, OpenVolume, StoreError, StoreKind, Superblock, first_metadata,
+};
 
 /// How long a dead process's I/O may take to leave the kernel.
 const IMAGE_LOCK_PATIENCE: Duration = Duration::from_secs(5);
@@ -28,6 +30,16 @@ pub enum Holding {
     /// A creation that was never completed by a promise. It holds no data, and may be repeated.
     Unused(Record),
     Volume(Record),
+}
+
+#[derive(Debug)]
+pub struct OpenSettings {
+    pub kind: StoreKind,
+    pub limits: DirtyLimits,
+    /// Where its payloads will lie.
+    pub memory: Vec<Arc<Region>>,
+    /// Of its core.
+    pub waker: Arc<Waker>,
 }
 
 #[derive(Debug)]
@@ -72,9 +84,18 @@ impl Directory {
 
     /// Puts a whole file in place, durably. With `replace` false, an existing one is an error.
     pub fn install(&self, path: &Path, content: &[u8], replace: bool) -> Result<(), StoreError> {
+        self.install_with(path, replace, |mut file| file.write_all(content))
+    }
+
+    fn install_with(
+        &self,
+        path: &Path,
+        replace: bool,
+        fill: impl FnOnce(&File) -> io::Result<()>,
+    ) -> Result<(), StoreError> {
         let install = || {
-            let mut file = tempfile::Builder::new().prefix(".tercet-").tempfile_in(&self.path)?;
-            file.write_all(content)?;
+            let file = tempfile::Builder::new().prefix(".tercet-").tempfile_in(&self.path)?;
+            fill(file.as_file())?;
             file.as_file().sync_all()?;
             if replace { file.persist(path) } else { file.persist_noclobber(path) }?;
             self.handle.sync_all()
@@ -125,11 +146,8 @@ impl Directory {
             fs::remove_file(&image_path).at(&image_path, "remove an unused image")?;
         }
         // Metadata first: a crash must not leave an image that looks like somebody else's.
-        let size_bytes = record.size_bytes;
-        let slots = [0, 1].map(|generation| {
-            Superblock { generation, record: record.clone(), stopped_at: Some(Seq(0)) }.encode()
-        });
-        self.install(&metadata_path, slots.as_flattened(), replace)?;
+        let (size_bytes, metadata) = (record.geometry.size_bytes, first_metadata(&record));
+        self.install_with(&metadata_path, replace, |file| write_durably(file, &metadata))?;
         let create = || {
             let image =
                 OpenOptions::new().write(true).create_new(true).mode(0o600).open(&image_path)?;
@@ -140,14 +158,8 @@ impl Directory {
         create().at(&image_path, &format!("create an image of {size_bytes} bytes"))
     }
 
-    /// `memory` is where its payloads will lie, and `waker` belongs to its core.
-    pub fn open(
-        &self,
-        volume: &str,
-        kind: StoreKind,
-        memory: Vec<Arc<Region>>,
-        waker: &Arc<Waker>,
-    ) -> Result<OpenVolume, StoreError> {
+    pub fn open(&self, volume: &str, settings: OpenSettings) -> Result<OpenVolume, StoreError> {
+        let OpenSettings { kind, limits, memory, waker } = settings;
         let (image_path, metadata_path) = self.paths(volume);
         let open =
             |path: &Path| OpenOptions::new().read(true).write(true).open(path).at(path, "open");
@@ -155,7 +167,7 @@ impl Directory {
         lock_image(&image, &image_path)?;
         let found = read_superblock(&metadata, &metadata_path)?;
         let (size_bytes, actual_bytes) =
-            (found.record.size_bytes, image.metadata().at(&image_path, "stat")?.len());
+            (found.record.geometry.size_bytes, image.metadata().at(&image_path, "stat")?.len());
         if actual_bytes != size_bytes {
             let problem = format!("it has {actual_bytes} bytes, but the volume has {size_bytes}");
             return Err(StoreError::new(&image_path, problem));
@@ -167,26 +179,10 @@ impl Directory {
                 warn!("{path}: no page in /dev/shm, so a kill will count as a power loss: {cause}");
             })
             .ok();
-        let mut standing = found.standing(page.as_ref().and_then(LivePage::inherited));
-        let note = |standing| Note {
-            generation: found.generation,
-            epoch: found.record.rank.epoch,
-            standing,
-        };
-        // The dead process may have left either file unsynced, and an error to be reported once.
-        let synced = image.sync_data().and_then(|()| metadata.sync_data());
-        standing.intact &= synced.is_ok();
-        page.iter().for_each(|page| page.claim(note(standing)));
-        synced.at(&image_path, "sync")?;
-
-        let stored = found.reopened();
-        (metadata.write_all_at(&stored.encode(), stored.offset()))
-            .and_then(|()| metadata.sync_data())
-            .at(&metadata_path, "write")?;
-        page.iter()
-            .for_each(|page| page.write(Note { generation: stored.generation, ..note(standing) }));
-        let files = Files { image, metadata };
-        OpenVolume::new(files, &image_path, kind, memory, waker, (stored, standing, page))
+        let mut medium = FileMedium { files: Files { image, metadata }, page };
+        let loaded = Loaded::load(&mut medium, limits)
+            .map_err(|error| StoreError::new(&metadata_path, error))?;
+        OpenVolume::new(medium, loaded, &image_path, kind, memory, &waker)
     }
 }
 
@@ -200,9 +196,13 @@ fn open_if_present(path: &Path) -> Result<Option<File>, StoreError> {
 }
 
 fn read_superblock(metadata: &File, path: &Path) -> Result<Superblock, StoreError> {
-    let mut bytes = Vec::new();
-    metadata.take(METADATA_BYTES as u64).read_to_end(&mut bytes).at(path, "read")?;
-    Superblock::newest(&bytes).map_err(|damage| StoreError::new(path, damage))
+    let mut bytes = [0; _];
+    read_padded(metadata, 0, &mut bytes).at(path, "read")?;
+    let is_standard = |Superblock { record, .. }: &Superblock| {
+        record.geometry == Geometry::standard(record.geometry.size_bytes)
+    };
+    let found = Superblock::newest(&bytes).map_err(|damage| StoreError::new(path, damage))?;
+    Some(found).filter(is_standard).ok_or_else(|| StoreError::new(path, Damage::Foreign))
 }
 
 /// io_uring finishes a killed process's writes after it is gone. They keep its lock on the image

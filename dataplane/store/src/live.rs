@@ -8,11 +8,11 @@ use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
-use std::sync::atomic::{Ordering, compiler_fence};
+use std::sync::atomic::Ordering;
 
 use rustix::fs::{AtFlags, FallocateFlags, StatxFlags};
 use tercet_fabric::SharedMap;
-use tercet_protocol::{Epoch, ReplicaId, Seq, Standing};
+use tercet_protocol::{Epoch, Rank, ReplicaId, Seq, Standing};
 
 const PAGE_BYTES: usize = 4096;
 const VERSION: &str = "tercet note 1";
@@ -25,8 +25,6 @@ const STATX_MNT_ID_UNIQUE: u32 = 0x4000;
 pub struct Note {
     /// Of the last superblock known to be written.
     pub generation: u64,
-    /// The epoch that `standing` counts in.
-    pub epoch: Epoch,
     pub standing: Standing,
 }
 
@@ -37,6 +35,14 @@ pub(crate) struct LivePage {
     tag: [u8; TAG_BYTES],
 }
 
+/// For kernels that reuse mount ids. ext4 and XFS make a directory in sysfs at each mount, and its
+/// inode number is new each time.
+fn mount_serial(major: u32, minor: u32) -> Option<u64> {
+    let device = fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?;
+    let mut kinds = fs::read_dir("/sys/fs").ok()?.flatten();
+    kinds.find_map(|kind| Some(kind.path().join(device.file_name()?).metadata().ok()?.ino()))
+}
+
 impl LivePage {
     pub(crate) fn open(replica: ReplicaId, image: &File) -> io::Result<Self> {
         let wanted = StatxFlags::INO
@@ -44,10 +50,11 @@ impl LivePage {
             | StatxFlags::from_bits_retain(STATX_MNT_ID_UNIQUE);
         let status = rustix::fs::statx(image, "", AtFlags::EMPTY_PATH, wanted)?;
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        let mut tag = format!("{VERSION} {} {}", boot.trim(), status.stx_mnt_id).into_bytes();
-        tag.resize(TAG_BYTES, 0);
         // A copy of the directory has the same replica id, but another image.
         let (major, minor, inode) = (status.stx_dev_major, status.stx_dev_minor, status.stx_ino);
+        let mount = (status.stx_mnt_id, mount_serial(major, minor).unwrap_or(0));
+        let mut tag = format!("{VERSION} {} {mount:?}", boot.trim()).into_bytes();
+        tag.resize(TAG_BYTES, 0);
         let path = PathBuf::from(format!("/dev/shm/tercet-{replica}-{major}-{minor}-{inode}"));
 
         let mut options = OpenOptions::new();
@@ -65,11 +72,11 @@ impl LivePage {
     pub(crate) fn inherited(&self) -> Option<Note> {
         let mut tag = [0; TAG_BYTES];
         self.map.copy_out(TAG_OFFSET, &mut tag);
-        let [intact, started, applied, epoch, generation] =
+        let [intact, seq, epoch, generation] =
             std::array::from_fn(|index| self.map.word(index * 8).load(Ordering::Acquire));
-        let standing =
-            Standing { applied: Seq(applied), started: Seq(started), intact: intact == 1 };
-        (tag == self.tag).then_some(Note { generation, epoch: Epoch(epoch), standing })
+        let rank = Rank { epoch: Epoch(epoch), seq: Seq(seq) };
+        (tag == self.tag)
+            .then_some(Note { generation, standing: Standing { rank, intact: intact == 1 } })
     }
 
     /// Writes the first note, and then vouches for it.
@@ -78,16 +85,13 @@ impl LivePage {
         self.map.copy_in(TAG_OFFSET, &self.tag);
     }
 
-    /// A kill can come between any two words. The epoch changes after the counters that start again
-    /// with it, so that they are never read under the wrong one.
-    pub(crate) fn write(&self, Note { generation, epoch, standing }: Note) {
-        let words =
-            [standing.intact.into(), standing.started.0, standing.applied.0, epoch.0, generation];
+    /// A kill can come between any two words. The epoch changes after the count that starts again
+    /// with it, so that the old count is never read under the new epoch.
+    pub(crate) fn write(&self, Note { generation, standing: Standing { rank, intact } }: Note) {
+        let words = [intact.into(), rank.seq.0, rank.epoch.0, generation];
         for (index, word) in words.into_iter().enumerate() {
             self.map.word(index * 8).store(word, Ordering::Release);
         }
-        // What the note announces must not be moved ahead of it.
-        compiler_fence(Ordering::SeqCst);
     }
 
     pub(crate) fn remove(self) {

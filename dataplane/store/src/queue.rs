@@ -3,122 +3,152 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use tercet_protocol::{Operation, Seq};
+use tercet_protocol::{Answer, ChunkHash, Operation, Seq, Step};
 
-use crate::Disk;
+use crate::Stamp;
 use crate::disk::{RUNNING_MAX, ZEROING_GRAIN_BYTES};
 
-/// Operations that wait, run, or have finished behind an earlier one; and reads not yet sent.
+/// Operations that wait, run, or have finished behind an earlier one; and answers not yet sent.
 const CAPACITY: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Purpose {
+    Change(Seq),
+    Read {
+        id: u64,
+    },
+    /// A source reads a chunk, to hash it or send it.
+    Describe(Step, Stamp),
+    /// A target reads a chunk, and takes the stamp if it has this hash.
+    Verify(Step, Stamp, ChunkHash),
+    /// A target overwrites a chunk.
+    Copy(Step, Stamp),
+}
+
+/// What an operation keeps others from.
+#[derive(Debug)]
+pub(crate) struct Claim {
+    range: Range<u64>,
+    is_shared: bool,
+}
+
+impl Claim {
+    pub(crate) fn shared(range: Range<u64>) -> Self {
+        Self { range, is_shared: true }
+    }
+
+    pub(crate) fn exclusive(range: Range<u64>) -> Self {
+        Self { range, is_shared: false }
+    }
+
+    pub(crate) fn for_zeroing(Range { start, end }: Range<u64>) -> Self {
+        let grain = ZEROING_GRAIN_BYTES;
+        Self::exclusive(start - start % grain..end.next_multiple_of(grain))
+    }
+
+    fn conflicts_with(&self, other: &Self) -> bool {
+        !(self.is_shared && other.is_shared)
+            && other.range.start < self.range.end
+            && self.range.start < other.range.end
+    }
+}
 
 #[derive(Debug)]
 struct Started {
-    purpose: Purpose,
+    seq: Option<Seq>,
     is_done: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
-enum Purpose {
-    Change(Seq),
-    Read { id: u64 },
-}
-
 #[derive(Debug)]
-struct Running {
+pub(crate) struct Running {
     number: u64,
-    range: Range<u64>,
-    is_read: bool,
+    claim: Claim,
+    pub bytes: Range<u64>,
+    pub purpose: Purpose,
 }
 
 #[derive(Debug)]
 pub(crate) struct Queue<P> {
-    waiting: VecDeque<Operation<P>>,
+    pub waiting: VecDeque<Operation<P>>,
     /// In stream order. The first has the number `first_number`.
     started: VecDeque<Started>,
     first_number: u64,
     running: Vec<Running>,
-    pub finished_reads: VecDeque<(u64, P)>,
+    pub answers: VecDeque<Answer<P>>,
 }
 
-impl<P: AsRef<[u8]>> Queue<P> {
+impl<P> Queue<P> {
     pub(crate) fn new() -> Self {
         Self {
             waiting: VecDeque::with_capacity(CAPACITY),
             started: VecDeque::with_capacity(CAPACITY),
             first_number: 0,
             running: Vec::with_capacity(RUNNING_MAX),
-            finished_reads: VecDeque::with_capacity(CAPACITY),
+            answers: VecDeque::with_capacity(CAPACITY),
         }
     }
 
     pub(crate) fn has_room(&self) -> bool {
-        self.waiting.len() + self.started.len() + self.finished_reads.len() < CAPACITY
+        self.waiting.len() + self.started.len() + self.answers.len() < CAPACITY
     }
 
-    pub(crate) fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.running.is_empty()
+    pub(crate) fn is_running(&self) -> bool {
+        !self.running.is_empty()
     }
 
-    pub(crate) fn push(&mut self, operation: Operation<P>) {
-        assert!(self.has_room());
-        self.waiting.push_back(operation);
-    }
-
-    /// Starts the next operation if it can. `announce` hears of a change before the disk does.
-    pub(crate) fn start_next<D: Disk<Payload = P>>(
-        &mut self,
-        disk: &mut D,
-        announce: impl FnOnce(&mut D, Seq),
-    ) -> bool {
-        let Some(next) = self.waiting.front() else { return false };
-        let (range, purpose) = footprint(next);
-        let is_read = matches!(purpose, Purpose::Read { .. });
-        let conflicts = |other: &Running| {
-            !(is_read && other.is_read)
-                && other.range.start < range.end
-                && range.start < other.range.end
-        };
-        if self.running.len() == RUNNING_MAX || self.running.iter().any(conflicts) {
-            return false;
-        }
-        let number = self.first_number + self.started.len() as u64;
-        if let Operation::Read { offset, length, .. } = *next
-            && !disk.read(number, offset, length)
-        {
-            return false;
-        }
-        if let Purpose::Change(seq) = purpose {
-            announce(disk, seq);
-        }
-        match self.waiting.pop_front() {
-            Some(Operation::Write { offset, payload, .. }) => disk.write(number, offset, payload),
-            Some(Operation::Zero { offset, length, punch, .. }) => {
-                disk.zero(number, offset, length, punch)
+    pub(crate) fn writes_longer_than(&self, length: usize) -> usize
+    where
+        P: AsRef<[u8]>,
+    {
+        let waiting = self.waiting.iter().filter(|operation| match operation {
+            Operation::Write { payload, .. }
+            | Operation::Match { description: Some(payload), .. } => {
+                payload.as_ref().len() > length
             }
-            _ => {}
-        }
-        self.started.push_back(Started { purpose, is_done: false });
-        self.running.push(Running { number, range, is_read });
-        true
+            _ => false,
+        });
+        let running = self.running.iter().filter(|Running { purpose, bytes, .. }| {
+            matches!(purpose, Purpose::Change(_) | Purpose::Copy(..))
+                && bytes.end - bytes.start > length as u64
+        });
+        waiting.count() + running.count()
     }
 
-    /// Returns the last change that is now applied with all before it, if that has moved.
-    pub(crate) fn finish(&mut self, number: u64, data: Option<P>) -> Option<Seq> {
-        self.stop_running(number);
-        let entry = &mut self.started[(number - self.first_number) as usize];
-        entry.is_done = true;
-        if let (Purpose::Read { id }, Some(data)) = (entry.purpose, data) {
-            self.finished_reads.push_back((id, data));
-        }
+    pub(crate) fn next_number(&self) -> u64 {
+        self.first_number + self.started.len() as u64
+    }
+
+    /// Every operation with a lower number has ended.
+    pub(crate) fn first_unfinished(&self) -> u64 {
+        self.first_number
+    }
+
+    pub(crate) fn can_grant(&self, claim: &Claim) -> bool {
+        self.running.len() < RUNNING_MAX
+            && !self.running.iter().any(|other| other.claim.conflicts_with(claim))
+    }
+
+    /// Returns its number.
+    pub(crate) fn start(&mut self, claim: Claim, bytes: Range<u64>, purpose: Purpose) -> u64 {
+        let number = self.next_number();
+        let seq = if let Purpose::Change(seq) = purpose { Some(seq) } else { None };
+        self.started.push_back(Started { seq, is_done: false });
+        self.running.push(Running { number, claim, bytes, purpose });
+        number
+    }
+
+    /// Unless [`complete`](Self::complete) follows, nothing behind it ever counts as applied.
+    pub(crate) fn stop(&mut self, number: u64) -> Running {
+        let index = self.running.iter().position(|running| running.number == number);
+        self.running.swap_remove(index.expect("the disk finishes each operation once"))
+    }
+
+    /// Returns the last change that is now applied with all before it, if that may have moved.
+    pub(crate) fn complete(&mut self, number: u64) -> Option<Seq> {
+        self.started[(number - self.first_number) as usize].is_done = true;
         // A slow read holds up no vote.
-        let mut applied = None;
-        for entry in &self.started {
-            match entry.purpose {
-                Purpose::Change(seq) if entry.is_done => applied = Some(seq),
-                Purpose::Change(_) => break,
-                Purpose::Read { .. } => {}
-            }
-        }
+        let changes = self.started.iter().filter(|entry| entry.seq.is_some());
+        let applied = changes.take_while(|entry| entry.is_done).last().and_then(|entry| entry.seq);
         while self.started.front().is_some_and(|first| first.is_done) {
             self.started.pop_front();
             self.first_number += 1;
@@ -126,34 +156,11 @@ impl<P: AsRef<[u8]>> Queue<P> {
         applied
     }
 
-    /// For an operation that failed. Nothing behind it ever counts as applied.
-    pub(crate) fn stop_running(&mut self, number: u64) {
-        let index = self.running.iter().position(|running| running.number == number);
-        self.running.swap_remove(index.expect("the disk finishes each operation once"));
-    }
-
-    pub(crate) fn drop_waiting(&mut self) {
-        self.waiting.clear();
-    }
-
-    /// Forgets a stream that ended in a failure. Only when idle.
+    /// Forgets what is left of an old stream. Only when nothing runs.
     pub(crate) fn reset(&mut self) {
-        assert!(self.is_idle());
+        assert!(!self.is_running());
+        self.first_number = self.next_number();
         self.started.clear();
-    }
-}
-
-fn footprint<P: AsRef<[u8]>>(operation: &Operation<P>) -> (Range<u64>, Purpose) {
-    match *operation {
-        Operation::Write { seq, offset, ref payload } => {
-            (offset..offset + payload.as_ref().len() as u64, Purpose::Change(seq))
-        }
-        Operation::Zero { seq, offset, length, .. } => {
-            let end = (offset + u64::from(length)).next_multiple_of(ZEROING_GRAIN_BYTES);
-            (offset - offset % ZEROING_GRAIN_BYTES..end, Purpose::Change(seq))
-        }
-        Operation::Read { id, offset, length } => {
-            (offset..offset + u64::from(length), Purpose::Read { id })
-        }
+        self.answers.clear();
     }
 }

@@ -4,6 +4,8 @@ mod pool;
 mod region;
 mod shared_map;
 
-pub use pool::{Arena, BUFFER_BYTES_MAX, Buffer, BufferMut, POOL_BYTES_MIN, Pool};
+pub use pool::{
+    Arena, BUFFER_BYTES_MAX, Buffer, BufferMut, POOL_BYTES_MIN, Pool, SMALL_BUFFER_BYTES,
+};
 pub use region::{Backing, Region};
 pub use shared_map::SharedMap;

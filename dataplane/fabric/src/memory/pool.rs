@@ -13,10 +13,12 @@ use std::sync::Arc;
 use super::Region;
 
 pub const BUFFER_BYTES_MAX: usize = 128 << 10;
+pub const SMALL_BUFFER_BYTES: usize = 4 << 10;
 pub const POOL_BYTES_MIN: usize = 16 << 20;
 
 /// Each size, and the sixteenths of the pool that it gets.
-const CLASSES: [(usize, usize); 3] = [(4 << 10, 7), (32 << 10, 2), (BUFFER_BYTES_MAX, 7)];
+const CLASSES: [(usize, usize); 3] =
+    [(SMALL_BUFFER_BYTES, 7), (32 << 10, 2), (BUFFER_BYTES_MAX, 7)];
 
 /// Buffers of each size that [`Pool::keeping_reserve`] leaves: one for each replica, and one more.
 const RESERVE: usize = 8;

@@ -27,20 +27,22 @@ enum Door {
 impl Listener {
     /// Refuses to face other hosts without a secret.
     pub async fn bind(address: &Address, secret: Secret) -> Result<Self, Error> {
-        let needs_secret = || Error::Refused("off loopback, a listener needs --secret-file".into());
+        let needs_secret = |who| Error::Refused(format!("{who} needs --secret-file"));
         let (door, address) = match address {
             Address::Shm(path) => (Door::Shm(PrivateUnixListener::bind(path)?), address.clone()),
             Address::Tcp(place) => {
                 let wanted = place.resolve().await?[0];
                 if secret.is_empty() && !wanted.ip().to_canonical().is_loopback() {
-                    return Err(needs_secret());
+                    return Err(needs_secret("off loopback, a listener"));
                 }
                 let listener = bind_tcp(wanted)?;
                 let bound = listener.local_addr().during("listening")?;
                 (Door::Tcp(listener), Address::Tcp(bound.into()))
             }
             // RDMA has no loopback: the kernel treats 127.0.0.1 as a wildcard over all devices.
-            Address::Rdma(_) if secret.is_empty() => return Err(needs_secret()),
+            Address::Rdma(_) if secret.is_empty() => {
+                return Err(needs_secret("an RDMA listener always"));
+            }
             #[cfg(feature = "verbs")]
             Address::Rdma(place) => {
                 let (listener, bound) = crate::verbs::Listener::bind(place.resolve().await?[0])?;

@@ -77,8 +77,12 @@ impl Clients {
     }
 
     /// Requests that are in flight are carried out, and their answers dropped.
-    pub fn close_all(&mut self) {
-        self.connections.clear();
+    pub fn close_all(&mut self, closed: &mut impl FnMut(Option<io::Error>)) {
+        self.connections.drain(..).for_each(|_| closed(None));
+    }
+
+    pub fn fail_next_flushes(&mut self) {
+        self.connections.iter_mut().for_each(|connection| connection.has_lost_writes = true);
     }
 
     /// `closed` hears of each connection that ends, and of the cause if that was not routine.

@@ -29,8 +29,8 @@ pub(super) enum Status {
 }
 
 impl From<RequestError> for Status {
-    fn from(error: RequestError) -> Self {
-        if error == RequestError::NoSpace { Self::NoSpace } else { Self::Io }
+    fn from(_: RequestError) -> Self {
+        Self::Io
     }
 }
 

@@ -88,6 +88,8 @@ impl State {
 #[derive(Debug)]
 pub(super) struct Connection {
     pub id: ClientId,
+    /// Answered writes are gone, and its next flush must say so.
+    pub has_lost_writes: bool,
     socket: Socket,
     state: State,
 }
@@ -101,7 +103,7 @@ enum Step {
 
 impl Connection {
     pub(super) fn new(id: ClientId, socket: Socket) -> Self {
-        Self { id, socket, state: State::new() }
+        Self { id, has_lost_writes: false, socket, state: State::new() }
     }
 
     pub(super) fn is_finished(&self) -> bool {
@@ -232,6 +234,9 @@ impl Connection {
                 let fua = fua && rest.is_none();
                 self.submit(gate, slot, Request::Zero { offset, length, punch, fua }, rest);
             }),
+            Command::Flush if std::mem::take(&mut self.has_lost_writes) => {
+                Err(Stall::Failed(RequestError::Lost))
+            }
             Command::Flush => {
                 gate.admit_flush().map(|()| self.submit(gate, slot, Request::Flush, None))
             }

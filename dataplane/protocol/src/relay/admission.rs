@@ -1,162 +1,129 @@
-//! Which replicas may take part: all of them at the start, and one that comes back later.
+//! Links as they come and go: promises, refusals, and who may follow the stream.
 
-use std::fmt::Write;
+use std::time::Duration;
 
-use super::{LinkState, Phase, Relay};
+use super::repair::Repair;
+use super::{Cause, LinkState, Notice, Phase, Relay};
 use crate::wire::{Refusal, Report};
-use crate::{Epoch, Rank, Seq};
+use crate::{Epoch, ReplicaId};
 
-impl Report {
-    fn last_write(&self) -> Rank {
-        self.record.last_write(self.standing.applied)
-    }
-
-    fn describe(&self) -> String {
-        let last_write = self.last_write();
-        if !self.standing.intact {
-            format!("has {last_write} and unknown later ones, after a power loss or a disk error")
-        } else if !self.standing.is_exact() {
-            format!("has {last_write} and parts of later ones")
-        } else if last_write == Rank::default() {
-            "has never been written".into()
-        } else {
-            format!("ends at {last_write}")
-        }
-    }
-}
+/// A refusal may be the first sign of a takeover, which this gives time to finish.
+const RENEWAL_DELAY: Duration = Duration::from_secs(1);
 
 impl<P: AsRef<[u8]>> Relay<P> {
-    pub fn handle_connect(&mut self, link: usize) {
-        assert_eq!(self.links[link].state, LinkState::Down);
-        match self.phase {
-            Phase::Starting | Phase::Serving { .. } => {
-                self.links[link].state = LinkState::PromiseDue
+    /// `replica` is who the handshake says is there. It must be known before the promise, or two
+    /// links to one replica would keep taking it from each other.
+    pub fn handle_connect(&mut self, link: usize, replica: ReplicaId) {
+        assert!(!self.links[link].is_connected());
+        let twin = |other: &super::Link<P>| other.is_connected() && other.replica == Some(replica);
+        if self.phase == Phase::Fenced {
+            self.hang_up(link, Cause::Fenced);
+        } else if let Some(other) = self.links.iter().position(twin) {
+            self.hang_up(link, Cause::Twin { replica, other });
+        } else {
+            for other in self.links.iter_mut().filter(|other| other.replica == Some(replica)) {
+                other.replica = None;
             }
-            Phase::Refused(_) | Phase::Fenced => {
-                self.links[link].exclude("this relay does not serve the volume".into());
-            }
+            self.links[link].replica = Some(replica);
+            self.links[link].state = LinkState::PromiseDue;
+            self.mark_members();
         }
         self.review();
     }
 
     pub fn handle_disconnect(&mut self, link: usize) {
-        self.links[link].state = LinkState::Down;
+        if self.links[link].is_connected() {
+            self.links[link].dismissal = None;
+            self.links[link].health.owes_since = None;
+            self.withdraw(link, LinkState::Down);
+            self.review();
+        }
+    }
+
+    /// Follow with `review`.
+    pub(super) fn hang_up(&mut self, link: usize, cause: Cause) {
+        self.withdraw(link, LinkState::Down);
+        self.links[link].dismissal = Some(cause.clone());
+        self.notices.push_back(Notice::HungUp { link, cause });
+    }
+
+    /// Takes a link out of the stream. Repairs from it start again, and keep what they have done.
+    pub(super) fn withdraw(&mut self, link: usize, state: LinkState) {
+        self.links[link].leave(state);
+        for target in &mut self.links {
+            if target.repair.as_ref().is_some_and(|repair| repair.source == link) {
+                target.leave(LinkState::PromiseDue);
+            }
+        }
         self.reroute_reads(link);
+    }
+
+    pub(super) fn handle_refusal(&mut self, link: usize, Refusal { promised, claimed }: Refusal) {
+        self.highest_seen = self.highest_seen.max(promised);
+        self.links[link].claimed_in = claimed.then_some(promised);
+        let is_gathering = matches!(self.phase, Phase::Gathering { .. });
+        let can_outbid = promised >= self.epoch && promised < Epoch(u64::MAX);
+        if claimed || !can_outbid || (!is_gathering && self.has_majority()) {
+            self.hang_up(link, Cause::Promised(promised));
+        }
+        if self.is_denied_majority() {
+            self.phase = Phase::Fenced;
+            for link in 0..self.links.len() {
+                if self.links[link].is_connected() {
+                    self.hang_up(link, Cause::Fenced);
+                }
+            }
+        } else if can_outbid && (is_gathering || self.links[link].is_connected()) {
+            self.gather();
+        } else if can_outbid {
+            // Serving in a higher epoch is the one way to win back a minority from a relay that
+            // asked for its promise and then died.
+            self.renew_at.get_or_insert(self.now + RENEWAL_DELAY);
+        }
         self.review();
     }
 
-    pub(super) fn handle_refusal(&mut self, link: usize, refusal: Refusal) {
-        let outbid = refusal.promised.0.checked_add(1).map(Epoch).filter(|&next| next > self.epoch);
-        match outbid {
-            Some(epoch) if self.phase == Phase::Starting && !refusal.claimed => {
-                self.epoch = epoch;
-                for link in &mut self.links {
-                    if matches!(link.state, LinkState::PromiseSent | LinkState::Reported(_)) {
-                        link.state = LinkState::PromiseDue;
-                    }
-                }
-            }
-            _ => {
-                let epoch = refusal.promised.0;
-                self.links[link].exclude(format!("it has promised epoch {epoch} to another relay"));
-                self.links[link].refuses = true;
-            }
-        }
-        self.review();
+    fn is_denied_majority(&self) -> bool {
+        let are_members_known = !self.members.is_empty();
+        let refusals = self.count(|link| {
+            (link.is_member || !are_members_known) && link.claimed_in > Some(self.last_served)
+        });
+        let total = if are_members_known { self.members.len() } else { self.links.len() };
+        total - refusals <= total / 2
     }
 
     pub(super) fn handle_report(&mut self, link: usize, report: Box<Report>) {
-        self.links[link].refuses = false;
-        if let Phase::Serving { base } = self.phase {
-            match self.position_to_resume(link, &report, base) {
-                Ok(position) => self.links[link].join(position, self.window.head()),
-                Err(reason) => self.links[link].exclude(reason),
-            }
-            self.retire();
+        let record = &report.record;
+        if (record.volume, record.geometry) != (self.config.volume, self.config.geometry) {
+            let (held, wanted) = (record.volume, self.config.volume);
+            self.hang_up(link, Cause::WrongVolume { held, wanted });
         } else {
-            self.links[link].state = LinkState::Reported(report);
-            self.start_if_all_reported();
+            let link = &mut self.links[link];
+            link.claimed_in = None;
+            link.health.owes_since = None;
+            link.state = LinkState::Reported(report);
         }
         self.review();
     }
 
-    fn start_if_all_reported(&mut self) {
-        let reports = self.links.iter().map(|link| match &link.state {
-            LinkState::Reported(report) => Some(&**report),
-            _ => None,
-        });
-        let Some(reports) = reports.collect::<Option<Vec<_>>>() else { return };
-        if let Err(reason) = self.check_members(&reports).and_then(|()| check_equal(&reports)) {
-            self.phase = Phase::Refused(reason);
-            return;
-        }
-        self.phase = Phase::Serving { base: reports[0].last_write() };
-        let ids: Vec<_> = reports.iter().map(|report| report.record.replica).collect();
-        for (link, id) in self.links.iter_mut().zip(ids) {
-            link.replica = Some(id);
-            link.join(Seq(0), Seq(0));
-        }
-    }
-
-    /// A majority means nothing unless the links lead to the volume's members, each exactly once.
-    fn check_members(&self, reports: &[&Report]) -> Result<(), String> {
-        for (link, Report { record, .. }) in reports.iter().copied().enumerate() {
-            if (record.volume, record.size_bytes) != (self.config.volume, self.config.size_bytes) {
-                return Err(format!("replica {link} holds another volume, {}", record.volume));
-            }
-            if record.members.len() != reports.len() {
-                let (has, given) = (record.members.len(), reports.len());
-                return Err(format!("the volume has {has} replicas, but {given} were given"));
-            }
-            if record.members != reports[0].record.members
-                || !record.members.contains(&record.replica)
-            {
-                return Err(format!("replica {link} disagrees about who the members are"));
-            }
-            let same = |other: &&Report| other.record.replica == record.replica;
-            if let Some(twin) = reports[..link].iter().position(same) {
-                let id = record.replica;
-                return Err(format!("replicas {twin} and {link} are the same member, {id}"));
+    /// Starts a repair for each link that waits for one, and lets go of those that are no members.
+    pub(super) fn place_links(&mut self) {
+        let is_list_settled = self.has_majority() && self.durable >= Some(self.members_changed_at);
+        let source = (self.links.iter().enumerate())
+            .filter(|(_, link)| link.is_current())
+            .max_by_key(|(_, link)| (!link.health.is_stuck(), link.is_member, link.applied))
+            .map(|(index, _)| index);
+        for index in 0..self.links.len() {
+            let link = &mut self.links[index];
+            if link.is_member || link.is_candidate {
+                if let Some(source) = source.filter(|_| link.report().is_some()) {
+                    link.follow(LinkState::Repairing, self.window.head());
+                    link.repair = Some(Box::new(Repair::new(source)));
+                }
+            } else if is_list_settled && (link.is_following() || link.report().is_some()) {
+                let replica = link.replica.expect("it is connected");
+                self.hang_up(index, Cause::Stranger { replica, members: self.list_members() });
             }
         }
-        Ok(())
     }
-
-    /// A replica can resume only where the window still holds everything that it missed.
-    fn position_to_resume(&self, link: usize, report: &Report, base: Rank) -> Result<Seq, String> {
-        let Report { record, standing } = report;
-        if let Some(expected) = self.links[link].replica.filter(|&id| id != record.replica) {
-            return Err(format!("it is member {}, where {expected} was", record.replica));
-        }
-        let position = if record.rank.epoch == self.epoch && standing.intact {
-            Some(standing.applied)
-        } else {
-            (standing.is_exact() && report.last_write() == base).then_some(Seq(0))
-        };
-        position
-            .filter(|position| (self.window.retired()..=self.window.head()).contains(position))
-            .ok_or_else(|| {
-                format!("it {}, and the relay cannot resend the rest", report.describe())
-            })
-    }
-}
-
-fn check_equal(reports: &[&Report]) -> Result<(), String> {
-    let is_like_first = |report: &&Report| {
-        report.standing.is_exact() && report.last_write() == reports[0].last_write()
-    };
-    if reports.len() == 1 || reports.iter().all(is_like_first) {
-        return Ok(());
-    }
-    let all_exact = reports.iter().all(|report| report.standing.is_exact());
-    let mut reason =
-        String::from(if all_exact { "the replicas differ" } else { "the replicas may differ" });
-    for (link, report) in reports.iter().enumerate() {
-        let separator = if link == 0 { ':' } else { ';' };
-        write!(reason, "{separator} replica {link} {}", report.describe()).expect("a String");
-    }
-    reason.push_str(
-        ". No image was changed. To go on, copy the image with the latest write into a new volume",
-    );
-    Err(reason)
 }

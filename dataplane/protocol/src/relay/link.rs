@@ -2,43 +2,52 @@
 
 use std::collections::VecDeque;
 
-use super::READS_MAX;
+use super::health::Health;
+use super::repair::Repair;
+use super::{Cause, READS_MAX};
 use crate::wire::Report;
-use crate::{ReplicaId, Seq};
+use crate::{Epoch, ReplicaId, Seq};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum LinkState {
     Down,
     PromiseDue,
     PromiseSent,
-    /// Has promised, and waits for the other members to.
+    /// Has promised, and waits for a source.
     Reported(Box<Report>),
-    BeginDue,
-    BeginSent,
-    Streaming,
-    /// Connected, but takes no part, for this reason.
-    Excluded(String),
+    /// Gets the stream, but neither votes nor serves reads.
+    Repairing,
+    /// Holds everything, and is to make that durable.
+    JoinDue {
+        is_source: bool,
+    },
+    JoinSent,
+    Current,
 }
 
 #[derive(Debug)]
-pub(super) struct Link {
+pub(super) struct Link<P> {
     pub state: LinkState,
-    /// Fixed when the epoch begins, so that no other replica can vote in this one's place.
+    /// Who answered there last. No two connected links have the same.
     pub replica: Option<ReplicaId>,
-    /// The window keeps what this replica has not applied.
-    pub holds_window: bool,
-    /// Has promised itself to a newer relay.
-    pub refuses: bool,
-    /// Ran out of space, and has not applied a write since.
-    pub is_full: bool,
+    /// Whether that is one of the members, and so counts.
+    pub is_member: bool,
+    /// To be repaired though it is no member, so that it can become one.
+    pub is_candidate: bool,
+    /// What it has promised another relay, if that made it refuse this one.
+    pub claimed_in: Option<Epoch>,
+    /// Why the relay hung up, until the replica follows the stream again.
+    pub dismissal: Option<Cause>,
+    pub health: Health,
+    pub repair: Option<Box<Repair<P>>>,
+    pub repair_bytes: u64,
 
+    pub is_begin_due: bool,
+    pub began_at: Seq,
     pub sent: Seq,
     pub applied: Seq,
     pub durable: Seq,
     pub flush_sent: Seq,
-    /// The head of the stream when it joined. Before that its image may hold half a write.
-    pub joined_at: Seq,
-    pub repair_bytes: u64,
     pub round_sent: u64,
     pub round_heard: u64,
 
@@ -48,20 +57,24 @@ pub(super) struct Link {
     pub is_late: bool,
 }
 
-impl Link {
+impl<P> Link<P> {
     pub(super) fn new() -> Self {
         Self {
             state: LinkState::Down,
             replica: None,
-            holds_window: false,
-            refuses: false,
-            is_full: false,
+            is_member: false,
+            is_candidate: false,
+            claimed_in: None,
+            dismissal: None,
+            health: Health::default(),
+            repair: None,
+            repair_bytes: 0,
+            is_begin_due: false,
+            began_at: Seq(0),
             sent: Seq(0),
             applied: Seq(0),
             durable: Seq(0),
             flush_sent: Seq(0),
-            joined_at: Seq(0),
-            repair_bytes: 0,
             round_sent: 0,
             round_heard: 0,
             reads_queued: VecDeque::with_capacity(READS_MAX),
@@ -70,33 +83,52 @@ impl Link {
         }
     }
 
-    pub(super) fn is_streaming(&self) -> bool {
-        matches!(self.state, LinkState::Streaming)
+    pub(super) fn is_connected(&self) -> bool {
+        !matches!(self.state, LinkState::Down)
     }
 
-    /// Streaming, or told to begin.
-    pub(super) fn is_in_stream(&self) -> bool {
-        matches!(self.state, LinkState::BeginDue | LinkState::BeginSent | LinkState::Streaming)
+    pub(super) fn report(&self) -> Option<&Report> {
+        if let LinkState::Reported(report) = &self.state { Some(report) } else { None }
+    }
+
+    /// The window keeps what such a link has not applied.
+    pub(super) fn is_following(&self) -> bool {
+        matches!(self.state, LinkState::Repairing) || self.is_whole()
+    }
+
+    /// Has the epoch's whole history, or will have from the window alone.
+    pub(super) fn is_whole(&self) -> bool {
+        matches!(self.state, LinkState::JoinDue { .. } | LinkState::JoinSent | LinkState::Current)
+    }
+
+    pub(super) fn is_current(&self) -> bool {
+        matches!(self.state, LinkState::Current)
+    }
+
+    pub(super) fn votes(&self) -> bool {
+        self.is_member && self.is_current()
     }
 
     /// Prepares to stream everything after `position`.
-    pub(super) fn join(&mut self, position: Seq, head: Seq) {
-        self.state = LinkState::BeginDue;
-        self.holds_window = true;
+    pub(super) fn follow(&mut self, state: LinkState, position: Seq) {
+        self.state = state;
+        self.dismissal = None;
+        self.is_begin_due = true;
+        self.began_at = position;
         self.sent = position;
         self.applied = position;
         self.durable = Seq(0);
         self.flush_sent = Seq(0);
-        self.joined_at = head;
         self.round_heard = 0;
+    }
+
+    /// Forgets the stream, and all that was asked in it.
+    pub(super) fn leave(&mut self, state: LinkState) {
+        self.state = state;
+        self.repair = None;
+        self.health.restart();
         self.reads_queued.clear();
         self.reads_unanswered = 0;
         self.is_late = false;
-    }
-
-    pub(super) fn exclude(&mut self, reason: String) {
-        self.state = LinkState::Excluded(reason);
-        self.holds_window = false;
-        self.is_full = false;
     }
 }

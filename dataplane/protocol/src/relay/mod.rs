@@ -1,10 +1,16 @@
 //! The relay's side: number the writes, stream them to every replica, answer at the majority.
 
 mod admission;
+mod health;
 mod link;
+mod membership;
+mod notice;
 mod reads;
+mod recovery;
+mod repair;
 mod status;
 mod stream;
+mod votes;
 mod window;
 
 use std::collections::VecDeque;
@@ -14,41 +20,51 @@ use arrayvec::ArrayVec;
 
 use crate::wire::checksum;
 use crate::{
-    CHUNK_BYTES, Completion, Durability, Epoch, Instant, MEMBERS_MAX, REGION_BYTES, Rank,
-    RelayName, Request, RequestError, RunId, Seq, Ticket, VolumeId, is_valid_range,
+    CHUNK_BYTES, Completion, Durability, Epoch, Geometry, HEARTBEAT, Instant, MEMBERS_MAX, Members,
+    REGION_BYTES, RelayName, Request, RequestError, RunId, Seq, Ticket, VolumeId, is_valid_range,
 };
 use link::{Link, LinkState};
+pub use membership::{MemberChange, MemberError};
+pub use notice::{Basis, Cause, Notice};
 pub use reads::READS_MAX;
 use reads::Reads;
-pub use status::{RelayStatus, ReplicaState, ReplicaStatus, VolumeState};
+use recovery::History;
+pub use status::{RelayStatus, RepairStatus, ReplicaState, ReplicaStatus, VolumeState};
 use window::{Change, Entry, Window};
+
+/// One more than the members, for a replica that is to replace one.
+const LINKS_MAX: usize = MEMBERS_MAX + 1;
+
+type PerLink<T> = ArrayVec<T, LINKS_MAX>;
 
 #[derive(Clone, Debug)]
 pub struct RelayConfig {
     pub volume: VolumeId,
-    pub size_bytes: u64,
-    /// One link for each, numbered from 0.
-    pub member_count: usize,
+    pub geometry: Geometry,
+    /// Links are numbered from 0. Which of them lead to members, the replicas say.
+    pub link_count: usize,
     pub name: RelayName,
     pub run: RunId,
     pub last_served: Epoch,
     pub takeover: bool,
     pub durability: Durability,
     pub no_quorum_timeout: Option<Duration>,
+    /// How long a majority that lost power waits for the other members.
+    pub recovery_grace: Duration,
+    /// Bytes a second.
+    pub repair_rate: u64,
     /// The most writes that are kept for replicas that have not applied them yet.
     pub window_writes: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
-    /// Collecting a promise from every member.
-    Starting,
-    /// The members were equal, at this write.
-    Serving {
-        base: Rank,
+    /// Collecting promises, until they are enough to choose a source.
+    Gathering {
+        grace_ends: Option<Instant>,
     },
-    /// The members cannot be served as they are, for this reason.
-    Refused(String),
+    /// Some link has the epoch's whole history. The relay serves while a majority is current.
+    Leading,
     Fenced,
 }
 
@@ -56,57 +72,102 @@ enum Phase {
 pub struct Relay<P> {
     config: RelayConfig,
     phase: Phase,
+    links: PerLink<Link<P>>,
+    now: Instant,
+
     epoch: Epoch,
-    links: ArrayVec<Link, MEMBERS_MAX>,
+    highest_seen: Epoch,
+    last_served: Epoch,
+    has_served: bool,
+    renew_at: Option<Instant>,
+    accepts_loss: bool,
+    history: History,
+
+    members: Members,
+    members_changed_at: Seq,
+    member_ticket: Option<Ticket>,
+
     window: Window<P>,
-    reads: Reads<P>,
+    /// The epoch that the window's numbers count in.
+    window_epoch: Epoch,
+    /// The last of the writes that the epoch began with.
+    carried_over: Seq,
     /// A majority has applied the stream up to here.
     acknowledged: Seq,
-    /// A majority has made the stream durable up to here.
-    durable: Seq,
+    /// A majority has made the stream durable up to here. `None` until one holds the epoch.
+    durable: Option<Seq>,
     /// The last write that somebody wants durable.
     flush_to: Seq,
     flush_waiters: VecDeque<(Seq, Ticket)>,
+    reads: Reads<P>,
     completions: VecDeque<Completion<P>>,
-    /// Submitted and not yet handed back. Bounding it bounds both queues above.
+    /// Submitted and not yet handed back. Bounding it bounds the queues above.
     tickets_out: usize,
-    now: Instant,
+    last_submitted: Instant,
+
+    is_repairing: bool,
+    last_repaired: usize,
+    next_step_id: u32,
+    next_chunk_at: Instant,
+
+    is_full: bool,
+    next_check: Instant,
     without_majority_since: Option<Instant>,
-    has_served: bool,
     failing: Option<RequestError>,
+    notices: VecDeque<Notice>,
     status_changed: bool,
 }
 
 impl<P: AsRef<[u8]>> Relay<P> {
     pub fn new(config: RelayConfig, now: Instant) -> Self {
-        assert!((1..=MEMBERS_MAX).contains(&config.member_count));
+        assert!((1..=LINKS_MAX).contains(&config.link_count));
         let tickets_max = config.window_writes + READS_MAX;
         Self {
-            phase: Phase::Starting,
+            phase: Phase::Gathering { grace_ends: None },
+            links: (0..config.link_count).map(|_| Link::new()).collect(),
+            now,
             epoch: Epoch(config.last_served.0.saturating_add(1)),
-            links: (0..config.member_count).map(|_| Link::new()).collect(),
+            highest_seen: Epoch(0),
+            last_served: config.last_served,
+            has_served: false,
+            renew_at: None,
+            accepts_loss: false,
+            history: History::default(),
+            members: Members::new(),
+            members_changed_at: Seq(0),
+            member_ticket: None,
             window: Window::new(config.window_writes),
-            reads: Reads::new(),
+            window_epoch: Epoch(0),
+            carried_over: Seq(0),
             acknowledged: Seq(0),
-            durable: Seq(0),
+            durable: None,
             flush_to: Seq(0),
             flush_waiters: VecDeque::with_capacity(tickets_max),
+            reads: Reads::new(),
             completions: VecDeque::with_capacity(tickets_max),
             tickets_out: 0,
-            now,
-            without_majority_since: Some(now),
-            has_served: false,
-            failing: None,
+            last_submitted: Instant(0),
+            is_repairing: false,
+            last_repaired: 0,
+            next_step_id: 0,
+            next_chunk_at: now,
+            is_full: false,
+            next_check: now.next_multiple_of(HEARTBEAT),
+            without_majority_since: None,
+            failing: Some(RequestError::NoQuorum),
+            notices: VecDeque::new(),
             status_changed: true,
             config,
         }
     }
 
     pub fn size_bytes(&self) -> u64 {
-        self.config.size_bytes
+        self.config.geometry.size_bytes
     }
 
     /// The error that every request gets at present. The caller answers with it and submits none.
+    /// There is one until the relay first serves: a request that waited for a takeover may have
+    /// been sent to the old relay too.
     pub fn failure(&self) -> Option<RequestError> {
         self.failing
     }
@@ -129,7 +190,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
     pub fn submit(&mut self, ticket: Ticket, request: Request<P>) {
         assert!(self.has_room_for_flush() && self.failing.is_none());
         self.tickets_out += 1;
-        let size_bytes = self.config.size_bytes;
+        self.last_submitted = self.now;
+        let size_bytes = self.size_bytes();
         match request {
             Request::Write { offset, payload, fua } => {
                 let length = payload.as_ref().len().try_into().unwrap_or(u32::MAX);
@@ -152,14 +214,22 @@ impl<P: AsRef<[u8]>> Relay<P> {
     fn append(&mut self, ticket: Ticket, offset: u64, length: u32, change: Change<P>, fua: bool) {
         let fua = fua || self.config.durability == Durability::Always;
         let waiter = (!fua).then_some(ticket);
-        self.window.push(Entry { offset, length, change, flush: false, waiter });
+        self.window.push(Entry {
+            offset,
+            length,
+            change,
+            fua,
+            flush: false,
+            waiter,
+            submitted: self.now,
+        });
         if fua {
             self.answer_when_durable(ticket);
         }
     }
 
     fn answer_when_durable(&mut self, ticket: Ticket) {
-        if self.window.head() <= self.durable {
+        if Some(self.window.head()) <= self.durable {
             self.completions.push_back(Completion { ticket, result: Ok(None) });
         } else {
             self.flush_everything();
@@ -175,94 +245,93 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
     }
 
+    /// Act on these before the completions.
+    pub fn poll_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
     pub fn poll_completion(&mut self) -> Option<Completion<P>> {
         self.completions.pop_front().inspect(|_| self.tickets_out -= 1)
     }
 
-    /// How many writes the streaming replicas have yet to apply, plus how many to make durable.
+    /// How many writes the whole replicas have yet to apply, plus how many to make durable.
     pub fn backlog(&self) -> u64 {
         let head = self.window.head().0;
-        let behind = |link: &Link| (head - link.applied.0) + (head - link.durable.0);
-        self.links.iter().filter(|link| link.is_streaming()).map(behind).sum()
+        let behind = |link: &Link<P>| (head - link.applied.0) + (head - link.durable.0);
+        self.links.iter().filter(|link| link.is_whole()).map(behind).sum()
     }
 
     /// How many acknowledged writes are not known to be durable on a majority.
     pub fn unflushed_writes(&self) -> u64 {
-        self.acknowledged.0.saturating_sub(self.durable.0)
-    }
-
-    /// Writes are kept for a disconnected replica, so that it can resume, only until clients need
-    /// the room. Call this when they do. Returns whether anything was freed.
-    pub fn release_absent(&mut self) -> bool {
-        // Without a majority, the absent ones are the only way forward.
-        if !self.has_majority() {
-            return false;
-        }
-        for link in self.links.iter_mut().filter(|link| !link.is_in_stream()) {
-            link.holds_window = false;
-        }
-        let before = self.window.retired();
-        self.retire();
-        self.window.retired() > before
+        self.acknowledged.0.saturating_sub(self.durable.unwrap_or_default().0)
     }
 
     /// Call before anything else in a turn, and no later than [`deadline`](Self::deadline).
     pub fn handle_time(&mut self, now: Instant) {
-        self.now = now;
+        let elapsed = now.since(std::mem::replace(&mut self.now, now));
+        self.weigh_pause(elapsed);
         if self.reads.next_hedge().is_some_and(|due| due <= now) {
             self.hedge_late_reads();
         }
-        if self.quorum_deadline().is_some_and(|due| due <= now) {
+        if self.next_check <= now {
+            self.check_links();
+        }
+        if self.review_deadline().is_some_and(|due| due <= now) {
+            if self.renew_at.take_if(|due| *due <= now).is_some() && self.has_majority() {
+                self.gather();
+            }
             self.review();
         }
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
-        self.reads.next_hedge().into_iter().chain(self.quorum_deadline()).min()
+    pub fn deadline(&self) -> Instant {
+        let others = [
+            self.reads.next_hedge(),
+            self.review_deadline(),
+            self.pause_deadline(),
+            self.repair_deadline(),
+        ];
+        others.into_iter().flatten().fold(self.next_check, Instant::min)
     }
 
-    fn quorum_deadline(&self) -> Option<Instant> {
-        let since = self.without_majority_since.filter(|_| self.failing.is_none())?;
-        Some(since + self.config.no_quorum_timeout?)
+    fn review_deadline(&self) -> Option<Instant> {
+        let grace_ends =
+            if let Phase::Gathering { grace_ends } = self.phase { grace_ends } else { None };
+        let gives_up = self.gives_up_at().filter(|_| self.failing.is_none());
+        [grace_ends, gives_up, self.renew_at].into_iter().flatten().min()
     }
 
-    fn majority(&self) -> usize {
-        self.links.len() / 2 + 1
-    }
-
-    fn count(&self, matches: impl Fn(&Link) -> bool) -> usize {
-        self.links.iter().filter(|link| matches(link)).count()
-    }
-
-    fn has_majority(&self) -> bool {
-        self.count(Link::is_streaming) >= self.majority()
-    }
-
-    fn denies_majority(&self, matches: impl Fn(&Link) -> bool) -> bool {
-        self.links.len() - self.count(matches) < self.majority()
+    fn gives_up_at(&self) -> Option<Instant> {
+        Some(self.without_majority_since? + self.config.no_quorum_timeout?)
     }
 
     /// Draws the consequences of a change in any link's state.
     fn review(&mut self) {
-        self.status_changed = true;
-        if self.denies_majority(|link| link.refuses) {
-            self.phase = Phase::Fenced;
-            for link in self.links.iter_mut().filter(|link| link.state != LinkState::Down) {
-                link.exclude("this relay is fenced".into());
-            }
+        if self.phase == Phase::Leading && self.count(Link::is_whole) == 0 {
+            self.gather();
         }
-        if self.has_majority() {
-            self.has_served = true;
-            self.without_majority_since = None;
-        } else {
+        if matches!(self.phase, Phase::Gathering { .. }) {
+            self.lead_if_safe();
+        }
+        if self.has_majority() && self.last_served < self.epoch {
+            (self.last_served, self.has_served) = (self.epoch, true);
+            self.history.note_served(self.epoch);
+        }
+        self.tally();
+        if self.phase == Phase::Leading {
+            self.place_links();
+        }
+        self.is_repairing = self.count(|link| link.repair.is_some()) > 0;
+
+        // A majority that fails the same write in every epoch is not back.
+        if !self.has_working_majority() {
             self.without_majority_since.get_or_insert(self.now);
+        } else if self.acknowledged >= self.carried_over {
+            self.without_majority_since = None;
         }
-        let timed_out = self.without_majority_since.zip(self.config.no_quorum_timeout);
-        self.failing = if matches!(self.phase, Phase::Fenced | Phase::Refused(_)) {
+        self.failing = if self.phase == Phase::Fenced {
             Some(RequestError::Fenced)
-        } else if self.denies_majority(|link| link.is_full) {
-            Some(RequestError::NoSpace)
-        } else if timed_out.is_some_and(|(since, timeout)| since + timeout <= self.now) {
+        } else if !self.has_served || self.gives_up_at().is_some_and(|due| due <= self.now) {
             Some(RequestError::NoQuorum)
         } else {
             None
@@ -270,50 +339,6 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if let Some(error) = self.failing {
             self.fail_waiting(error);
         }
-    }
-
-    /// The writes stay in the stream: some replicas may have them, so all must get them.
-    fn fail_waiting(&mut self, error: RequestError) {
-        let tickets = (self.window.take_waiters())
-            .chain(self.flush_waiters.drain(..).map(|(_, ticket)| ticket))
-            .chain(self.reads.abandon_all());
-        self.completions.extend(tickets.map(|ticket| Completion { ticket, result: Err(error) }));
-    }
-
-    /// The highest value that a majority of the members has reached, among streaming ones.
-    fn reached_by_majority<T: Ord + Copy>(&self, value: impl Fn(&Link) -> T) -> Option<T> {
-        let streaming = self.links.iter().filter(|link| link.is_streaming());
-        let mut values: ArrayVec<T, MEMBERS_MAX> = streaming.map(value).collect();
-        values.sort_unstable();
-        values.len().checked_sub(self.majority()).map(|index| values[index])
-    }
-
-    /// Answers everything that the votes so far allow.
-    fn tally(&mut self) {
-        let applied = self.reached_by_majority(|link| link.applied).unwrap_or_default();
-        while self.acknowledged < applied {
-            self.acknowledged = self.acknowledged.next();
-            let entry = self.window.get_mut(self.acknowledged).expect("kept until acknowledged");
-            if let Some(ticket) = entry.waiter.take() {
-                self.completions.push_back(Completion { ticket, result: Ok(None) });
-            }
-        }
-        if self.durable < self.flush_to {
-            let durable = self.reached_by_majority(|link| link.durable).unwrap_or_default();
-            self.durable = self.durable.max(durable);
-            while let Some(&(seq, ticket)) = self.flush_waiters.front()
-                && seq <= self.durable
-            {
-                self.flush_waiters.pop_front();
-                self.completions.push_back(Completion { ticket, result: Ok(None) });
-            }
-        }
-        self.answer_reads();
-        self.retire();
-    }
-
-    fn retire(&mut self) {
-        let holders = self.links.iter().filter(|link| link.holds_window);
-        self.window.retire(holders.map(|link| link.applied).fold(self.acknowledged, Seq::min));
+        self.status_changed = true;
     }
 }

@@ -3,9 +3,9 @@
 
 use std::time::Duration;
 
-use super::Relay;
+use super::{LINKS_MAX, Relay};
 use crate::wire::{Envelope, Message};
-use crate::{Body, Completion, Header, Instant, MEMBERS_MAX, Seq, Ticket, Violation};
+use crate::{Body, Completion, Header, Instant, Seq, Ticket, Violation};
 
 /// The most reads that one volume has in flight.
 pub const READS_MAX: usize = 256;
@@ -24,13 +24,13 @@ struct Read<P> {
     /// No message carried this round before it arrived.
     round: u64,
     hedge_at: Instant,
-    asked: [bool; MEMBERS_MAX],
+    asked: [bool; LINKS_MAX],
     /// For each link that it left on, the last write that it can see there and that was not yet
-    /// acknowledged.
-    sees: [Option<Seq>; MEMBERS_MAX],
+    /// settled.
+    sees: [Option<Seq>; LINKS_MAX],
     /// The reservation, and then the data.
     buffer: P,
-    /// Set with the data: what must be acknowledged before the client may have it.
+    /// Set with the data: what must be settled before the client may have it.
     awaits: Option<Seq>,
 }
 
@@ -84,6 +84,14 @@ impl<P> Reads<P> {
         self.slots.iter_mut().filter_map(|slot| slot.take().map(|read| read.ticket))
     }
 
+    /// At a new epoch: data from the old one may hold writes that have been taken back.
+    pub(super) fn restart(&mut self, head: Seq) {
+        self.arrived.clear();
+        for read in self.slots.iter_mut().flatten() {
+            (read.after, read.awaits) = (head, None);
+        }
+    }
+
     /// The read with this id, unless it has its data or is gone.
     fn waiting(&mut self, id: u64) -> Option<&mut Read<P>> {
         self.slots[slot_of(id)].as_mut().filter(|read| read.id == id && read.awaits.is_none())
@@ -110,19 +118,19 @@ impl<P: AsRef<[u8]>> Relay<P> {
             after: self.window.head(),
             round: reads.round,
             hedge_at,
-            asked: [false; MEMBERS_MAX],
-            sees: [None; MEMBERS_MAX],
+            asked: [false; LINKS_MAX],
+            sees: [None; LINKS_MAX],
             buffer: reservation,
             awaits: None,
         });
         self.ask_one_more(slot);
     }
 
-    /// Queues the read for the least busy streaming replica that has not been asked.
+    /// Queues the read for the least busy current replica that has not been asked.
     fn ask_one_more(&mut self, slot: usize) {
         let read = self.reads.slots[slot].as_mut().expect("a live read");
         let best = (self.links.iter_mut().enumerate())
-            .filter(|(index, link)| link.is_streaming() && !read.asked[*index])
+            .filter(|(index, link)| link.is_current() && !read.asked[*index])
             .min_by_key(|(_, link)| {
                 let lag = read.after.0.saturating_sub(link.applied.0) as usize;
                 (link.is_late, lag + link.reads_queued.len() + link.reads_unanswered)
@@ -144,23 +152,23 @@ impl<P: AsRef<[u8]>> Relay<P> {
         send: &mut impl FnMut(&Header, Body<'_, P>) -> bool,
     ) -> bool {
         while let Some(&id) = self.links[index].reads_queued.front() {
+            let settled = self.settled();
             let link = &mut self.links[index];
             let Some(read) = self.reads.waiting(id) else {
                 link.reads_queued.pop_front();
                 continue;
             };
-            if link.sent < read.after.max(link.joined_at) {
+            if link.sent < read.after {
                 break;
             }
             let (offset, length) = (read.offset, read.length);
             if !(Message::Read { id, offset, length }).send(envelope, send) {
                 return false;
             }
-            let overlap = self.window.last_overlap(self.acknowledged, link.sent, offset, length);
+            let overlap = self.window.last_overlap(settled, link.sent, offset, length);
             read.sees[index] = Some(overlap.unwrap_or_default());
             link.reads_queued.pop_front();
             link.reads_unanswered += 1;
-            self.note_sent(index);
         }
         true
     }
@@ -184,11 +192,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
             return;
         }
         let Some(confirmed) = self.reached_by_majority(|link| link.round_heard) else { return };
+        let settled = self.settled();
         let Reads { slots, vacant, arrived, .. } = &mut self.reads;
         arrived.retain(|&slot| {
-            let is_safe = |read: &mut Read<P>| {
-                read.round <= confirmed && read.awaits <= Some(self.acknowledged)
-            };
+            let is_safe =
+                |read: &mut Read<P>| read.round <= confirmed && read.awaits <= Some(settled);
             let Some(read) = slots[slot].take_if(is_safe) else { return true };
             let result = Ok(Some(read.buffer));
             self.completions.push_back(Completion { ticket: read.ticket, result });

@@ -1,8 +1,10 @@
 //! The relay's state as an operator sees it.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use super::{Link, LinkState, Phase, Relay};
+use super::{Cause, Link, LinkState, Phase, Relay};
 use crate::Epoch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,18 +20,29 @@ pub enum VolumeState {
 #[serde(rename_all = "kebab-case")]
 pub enum ReplicaState {
     Current,
-    /// Being sent the writes that it missed.
+    /// Being sent what it missed.
     Repairing,
-    /// Connected, but not following the stream.
+    /// Reachable as far as is known, but not following the stream.
     Stale,
     Down,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RepairStatus {
+    pub bytes_done: u64,
+    /// To hash or copy. It grows while stamps are being compared.
+    pub bytes_total: u64,
+    pub time_left: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReplicaStatus {
     pub state: ReplicaState,
-    /// Why it stays stale. `None` while it is only joining.
-    pub exclusion: Option<String>,
+    /// Why the relay hung up on it.
+    pub dismissal: Option<Cause>,
+    /// The age of the oldest write that it has not applied, once it has stood still for a check.
+    pub oldest_write: Option<Duration>,
+    pub repair: Option<RepairStatus>,
     pub repair_bytes_copied: u64,
 }
 
@@ -37,8 +50,10 @@ pub struct ReplicaStatus {
 pub struct RelayStatus {
     pub state: VolumeState,
     pub epoch: Epoch,
-    /// Why this relay will never serve the volume.
-    pub refusal: Option<String>,
+    pub last_served: Epoch,
+    /// Why it is not serving.
+    pub reason: Option<String>,
+    pub repair_rate: u64,
     pub replicas: Vec<ReplicaStatus>,
 }
 
@@ -49,35 +64,93 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub fn status(&self) -> RelayStatus {
-        let is_reachable = !self.denies_majority(|link| link.state == LinkState::Down);
+        let (state, reason) = self.explain();
         RelayStatus {
-            state: match self.phase {
-                Phase::Fenced => VolumeState::Fenced,
-                _ if self.has_majority() => VolumeState::Serving,
-                _ if is_reachable && !self.has_served => VolumeState::Recovering,
-                _ => VolumeState::NoQuorum,
-            },
+            state,
             epoch: self.epoch,
-            refusal: match &self.phase {
-                Phase::Refused(reason) => Some(reason.clone()),
-                _ => None,
-            },
-            replicas: self.links.iter().map(Link::status).collect(),
+            last_served: self.last_served,
+            reason,
+            repair_rate: self.config.repair_rate,
+            replicas: (0..self.links.len()).map(|link| self.link_status(link)).collect(),
         }
     }
-}
 
-impl Link {
-    fn status(&self) -> ReplicaStatus {
-        let (state, exclusion) = match &self.state {
-            LinkState::Down => (ReplicaState::Down, None),
-            LinkState::Streaming if self.applied < self.joined_at => {
-                (ReplicaState::Repairing, None)
+    fn explain(&self) -> (VolumeState, Option<String>) {
+        use VolumeState::{Fenced, NoQuorum, Recovering, Serving};
+
+        let (total, majority) = (self.members.len(), self.majority());
+        let answering = self.count(|link| {
+            link.is_member
+                && !link.health.is_stuck()
+                && (link.is_following() || link.report().is_some())
+        });
+        let (state, reason) = match self.phase {
+            Phase::Fenced => {
+                (Fenced, "another relay has the volume; --takeover would take it back".into())
             }
-            LinkState::Streaming => (ReplicaState::Current, None),
-            LinkState::Excluded(reason) => (ReplicaState::Stale, Some(reason.clone())),
-            _ => (ReplicaState::Stale, None),
+            _ if self.has_working_majority() => return (Serving, None),
+            _ if total == 0 => (NoQuorum, "no member has answered yet".into()),
+            _ if answering < majority => (
+                NoQuorum,
+                format!("it needs {majority} of its {total} members, and has {answering}"),
+            ),
+            Phase::Leading => (Recovering, "a repair is bringing a majority up to date".into()),
+            Phase::Gathering { grace_ends } => {
+                let (present, intact) = self.count_reports();
+                let absent = self.members.iter().filter(|&&id| {
+                    !self
+                        .links
+                        .iter()
+                        .any(|link| link.replica == Some(id) && link.report().is_some())
+                });
+                let absent = absent.map(ToString::to_string).collect::<Vec<_>>().join(", ");
+                let outlook = match grace_ends {
+                    Some(end) => format!(
+                        "it goes on without them in {} s",
+                        end.since(self.now).as_secs() + 1
+                    ),
+                    None => "bring them back".into(),
+                };
+                let reason = format!(
+                    "{} of the {present} members that answer lost power or had a disk error, so \
+                     acknowledged writes may be only on the absent ones ({absent}); {outlook}",
+                    present - intact
+                );
+                (Recovering, reason)
+            }
         };
-        ReplicaStatus { state, exclusion, repair_bytes_copied: self.repair_bytes }
+        (state, Some(reason))
+    }
+
+    fn link_status(&self, index: usize) -> ReplicaStatus {
+        let link = &self.links[index];
+        let state = match link.state {
+            LinkState::Current => ReplicaState::Current,
+            _ if link.is_following() => ReplicaState::Repairing,
+            LinkState::Down if matches!(link.dismissal, None | Some(Cause::Silent)) => {
+                ReplicaState::Down
+            }
+            _ => ReplicaState::Stale,
+        };
+        let oldest_write = self.oldest_write(index).filter(|_| link.health.is_lagging());
+        ReplicaStatus {
+            state,
+            dismissal: link.dismissal.clone(),
+            oldest_write: oldest_write.map(|since| self.now.since(since)),
+            repair: self.repair_status(link),
+            repair_bytes_copied: link.repair_bytes,
+        }
+    }
+
+    fn repair_status(&self, link: &Link<P>) -> Option<RepairStatus> {
+        let (repair, geometry) = (link.repair.as_ref()?, self.config.geometry);
+        let seconds = (repair.found - repair.done) as f64 / repair.chunks_per_second;
+        Some(RepairStatus {
+            bytes_done: repair.done * geometry.chunk_bytes(),
+            bytes_total: repair.found * geometry.chunk_bytes(),
+            time_left: Duration::try_from_secs_f64(seconds)
+                .ok()
+                .filter(|_| !repair.is_comparing(geometry)),
+        })
     }
 }

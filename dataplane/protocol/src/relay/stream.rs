@@ -1,85 +1,107 @@
 //! One link's traffic: what to send next, and what each answer means.
 
-use super::{Change, LinkState, Phase, Relay};
+use super::{Cause, Change, LinkState, Notice, Relay};
 use crate::wire::{Envelope, Message};
-use crate::{Body, Fault, FaultKind, Header, Promise, Seq, Violation};
+use crate::{Body, Header, Progress, Promise, Seq, Terms, Violation};
 
 impl<P: AsRef<[u8]>> Relay<P> {
     /// Offers the link's outgoing messages to `send`, until it returns false.
     pub fn transmit(&mut self, link: usize, mut send: impl FnMut(&Header, Body<'_, P>) -> bool) {
         let envelope = Envelope::new(self.epoch, self.reads.round());
-        match self.links[link].state {
-            LinkState::Streaming => self.stream(link, envelope, &mut send),
-            LinkState::PromiseDue => {
-                let is_starting = self.phase == Phase::Starting;
-                let (name, run) = (self.config.name, self.config.run);
-                let message = Message::Promise {
-                    promise: Promise { epoch: self.epoch, name, run },
-                    last_served: if is_starting { self.config.last_served } else { self.epoch },
-                    // A takeover is one act, not a standing right.
-                    takeover: is_starting && self.config.takeover,
-                };
-                if message.send(envelope, &mut send) {
-                    self.links[link].state = LinkState::PromiseSent;
-                }
+        if self.links[link].is_following() {
+            let mut has_sent = false;
+            self.stream(link, envelope, &mut |header: &Header, body: Body<'_, P>| {
+                let was_taken = send(header, body);
+                has_sent |= was_taken;
+                was_taken
+            });
+            let state = &self.links[link];
+            if !has_sent && state.votes() && state.round_sent < self.reads.round() {
+                has_sent = Message::Probe.send(envelope, &mut send);
             }
-            LinkState::BeginDue => {
-                let (position, durability) = (self.links[link].sent, self.config.durability);
-                if (Message::Begin { position, durability }).send(envelope, &mut send) {
-                    self.links[link].state = LinkState::BeginSent;
-                    self.note_sent(link);
-                }
+            if has_sent {
+                self.links[link].round_sent = self.reads.spend_round();
             }
-            _ => {}
+        } else if self.links[link].state == LinkState::PromiseDue {
+            let message = Message::Promise {
+                promise: Promise {
+                    epoch: self.epoch,
+                    name: self.config.name,
+                    run: self.config.run,
+                },
+                last_served: self.last_served,
+                // A takeover is one act, not a standing right.
+                takeover: self.config.takeover && !self.has_served,
+            };
+            if message.send(envelope, &mut send) {
+                self.links[link].state = LinkState::PromiseSent;
+            }
         }
     }
 
-    pub(super) fn note_sent(&mut self, link: usize) {
-        self.links[link].round_sent = self.reads.spend_round();
-    }
-
+    /// Returns when there is no room, or nothing more to send.
     fn stream(
         &mut self,
         link: usize,
         envelope: Envelope,
         send: &mut impl FnMut(&Header, Body<'_, P>) -> bool,
     ) {
-        loop {
-            if !self.send_due_reads(link, envelope, send) {
-                return;
-            }
+        let state = &mut self.links[link];
+        if state.is_begin_due && !(Message::Begin { position: state.sent }).send(envelope, send) {
+            return;
+        }
+        state.is_begin_due = false;
+        while (!self.is_repairing || self.send_due_steps(link, envelope, send))
+            && self.send_due_reads(link, envelope, send)
+            && self.send_due_sync(link, envelope, send)
+            && self.send_entry(link, envelope, send)
+        {}
+    }
+
+    fn send_due_sync(
+        &mut self,
+        link: usize,
+        envelope: Envelope,
+        send: &mut impl FnMut(&Header, Body<'_, P>) -> bool,
+    ) -> bool {
+        let link = &mut self.links[link];
+        match link.state {
             // A flush that came after its write had left needs a message of its own.
-            let state = &mut self.links[link];
-            if state.flush_sent < self.flush_to && self.flush_to <= state.sent {
+            LinkState::Current if link.flush_sent < self.flush_to && self.flush_to <= link.sent => {
                 if !(Message::Flush { seq: self.flush_to }).send(envelope, send) {
-                    return;
+                    return false;
                 }
-                state.flush_sent = self.flush_to;
-                self.note_sent(link);
+                link.flush_sent = self.flush_to;
             }
-            let seq = self.links[link].sent.next();
-            if seq > self.window.head() {
-                break;
+            // The list must be the one at the rank that it is stored with.
+            LinkState::JoinDue { is_source } if link.sent >= self.members_changed_at => {
+                let terms = Terms {
+                    members: self.members.clone(),
+                    durability: self.config.durability,
+                    is_source,
+                };
+                if !Message::Join(Box::new(terms)).send(envelope, send) {
+                    return false;
+                }
+                link.state = LinkState::JoinSent;
             }
-            if !self.send_entry(link, seq, envelope, send) {
-                return;
-            }
+            _ => {}
         }
-        if self.links[link].round_sent < self.reads.round() && Message::Probe.send(envelope, send) {
-            self.note_sent(link);
-        }
+        true
     }
 
     fn send_entry(
         &mut self,
         link: usize,
-        seq: Seq,
         envelope: Envelope,
         send: &mut impl FnMut(&Header, Body<'_, P>) -> bool,
     ) -> bool {
-        let entry = self.window.get(seq).expect("the window holds what a streaming replica lacks");
-        let (offset, length, flush) = (entry.offset, entry.length, entry.flush);
-        let taken = match entry.change {
+        let link = &mut self.links[link];
+        let seq = link.sent.next();
+        let Some(entry) = self.window.get(seq) else { return false };
+        let (offset, length, flush) =
+            (entry.offset, entry.length, entry.flush && link.is_current());
+        let was_taken = match entry.change {
             Change::Write { ref payload, checksum } => {
                 let header = Message::Write { seq, offset, flush }.header(envelope, checksum);
                 send(&header, Body::Shared(payload))
@@ -87,35 +109,27 @@ impl<P: AsRef<[u8]>> Relay<P> {
             Change::Zero { punch } => {
                 Message::Zero { seq, offset, length, punch, flush }.send(envelope, send)
             }
+            Change::Members(ref members) => {
+                Message::Members { seq, members: members.clone() }.send(envelope, send)
+            }
         };
-        if taken {
-            let state = &mut self.links[link];
-            state.sent = seq;
+        if was_taken {
+            link.sent = seq;
             if flush {
-                state.flush_sent = seq;
+                link.flush_sent = seq;
             }
-            if seq <= state.joined_at && matches!(entry.change, Change::Write { .. }) {
-                state.repair_bytes += u64::from(length);
-            }
-            self.note_sent(link);
         }
-        taken
+        was_taken
     }
 
-    /// After an error, close the connection and call `handle_disconnect`.
-    pub fn handle_message(
-        &mut self,
-        link: usize,
-        header: &Header,
-        payload: Option<P>,
-    ) -> Result<(), Fault> {
-        match self.dispatch(link, header, payload) {
-            Ok(None) => Ok(()),
-            Ok(Some(fault)) => {
-                self.links[link].is_full = fault.kind == FaultKind::Full;
-                Err(fault)
-            }
-            Err(violation) => Err(Fault { kind: FaultKind::Protocol, text: violation.to_string() }),
+    pub fn handle_message(&mut self, link: usize, header: &Header, payload: Option<P>) {
+        if !self.links[link].is_connected() {
+            return;
+        }
+        self.links[link].health.silent_checks = 0;
+        if let Err(violation) = self.dispatch(link, header, payload) {
+            self.hang_up(link, Cause::Violation(violation));
+            self.review();
         }
     }
 
@@ -124,37 +138,47 @@ impl<P: AsRef<[u8]>> Relay<P> {
         link: usize,
         header: &Header,
         payload: Option<P>,
-    ) -> Result<Option<Fault>, Violation> {
-        use LinkState::{BeginSent, Excluded, PromiseDue, PromiseSent, Streaming};
-
+    ) -> Result<(), Violation> {
         let (envelope, message) = Message::decode(header, payload.as_ref().map_or(&[], P::as_ref))?;
-        let is_current = envelope.is_of(self.epoch);
-        match (&self.links[link].state, message, payload) {
-            (_, Message::Fault(fault), _) => return Ok(Some(fault)),
-            (Streaming | BeginSent, Message::Ack { applied, durable }, _) if is_current => {
+        let state = &mut self.links[link];
+        let is_of_stream = envelope.is_of(self.epoch) && state.is_following();
+        let is_asked = state.state == LinkState::PromiseSent;
+        match (message, payload) {
+            (Message::Ack(progress), _) if is_of_stream => {
                 self.hear_round(link, envelope)?;
-                self.handle_vote(link, applied, durable)?;
-                self.tally();
+                self.handle_progress(link, progress)?;
             }
-            (Streaming, Message::Data { id }, Some(data)) if is_current => {
+            (Message::Data { id }, Some(data)) if is_of_stream => {
+                state.health.has_answered = true;
                 self.hear_round(link, envelope)?;
                 self.handle_data(link, id, data)?;
                 self.answer_reads();
             }
-            (PromiseSent, Message::Report(report), _)
-                if report.record.promise.epoch == self.epoch =>
+            (Message::Stepped { id, stamp }, payload) if is_of_stream => {
+                state.health.has_answered = true;
+                self.handle_step(link, id, stamp, payload)?;
+            }
+            (Message::Heartbeat, _) => {}
+            (Message::Fault(fault), _) => {
+                self.hang_up(link, Cause::Fault(fault));
+                self.review();
+            }
+            (Message::Report(report), _)
+                if is_asked && report.record.promise.epoch == self.epoch =>
             {
+                if Some(report.record.replica) != state.replica {
+                    return Err(Violation::NeverSent);
+                }
                 self.handle_report(link, report);
             }
-            (PromiseSent, Message::Refusal(refusal), _) if is_current => {
+            (Message::Refusal(refusal), _) if is_asked && envelope.is_of(self.epoch) => {
                 self.handle_refusal(link, refusal);
             }
-            // Answers to a promise that this relay has since outbid.
-            (PromiseDue | PromiseSent, Message::Report(_) | Message::Refusal(_), _) => {}
-            (Excluded(_), _, _) => {}
-            (_, message, _) => return Err(message.unexpected()),
+            // What is left of an older stream, or of a promise that this relay has since outbid.
+            _ if is_asked || state.state == LinkState::PromiseDue => {}
+            (message, _) => return Err(message.unexpected()),
         }
-        Ok(None)
+        Ok(())
     }
 
     fn hear_round(&mut self, link: usize, envelope: Envelope) -> Result<(), Violation> {
@@ -165,21 +189,34 @@ impl<P: AsRef<[u8]>> Relay<P> {
         Ok(())
     }
 
-    fn handle_vote(&mut self, index: usize, applied: Seq, durable: Seq) -> Result<(), Violation> {
+    fn handle_progress(
+        &mut self,
+        index: usize,
+        Progress { applied, durable }: Progress,
+    ) -> Result<(), Violation> {
         let link = &mut self.links[index];
-        if !(link.applied..=link.sent).contains(&applied) || durable > applied {
+        let has_joined = link.state == LinkState::JoinSent && durable.is_some();
+        if !(link.applied..=link.sent).contains(&applied)
+            || durable > Some(applied)
+            || durable.is_some() != (has_joined || link.is_current())
+        {
             return Err(Violation::NeverSent);
         }
-        let has_joined = !link.is_streaming();
-        let has_caught_up = link.applied < link.joined_at && link.joined_at <= applied;
-        let has_found_space = link.is_full && applied > link.applied;
         link.applied = applied;
-        link.durable = durable;
-        if has_joined || has_caught_up || has_found_space {
-            link.state = LinkState::Streaming;
-            link.is_full &= !has_found_space;
+        link.durable = durable.unwrap_or(Seq(0));
+        if has_joined {
+            link.state = LinkState::Current;
+            if let Some(repair) = link.repair.take() {
+                self.notices.push_back(Notice::Repaired {
+                    link: index,
+                    hashed: repair.hashed,
+                    copied: repair.copied,
+                });
+            }
             self.reroute_reads_without_replica();
             self.review();
+        } else {
+            self.tally();
         }
         Ok(())
     }

@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 
-use crate::{Seq, Ticket};
+use crate::{Instant, Members, Seq, Ticket};
 
 #[derive(Debug)]
 pub(super) enum Change<P> {
     Write { payload: P, checksum: u32 },
     Zero { punch: bool },
+    Members(Box<Members>),
 }
 
 #[derive(Debug)]
@@ -15,16 +16,20 @@ pub(super) struct Entry<P> {
     pub offset: u64,
     pub length: u32,
     pub change: Change<P>,
+    /// Kept until it is durable, so that a recovery can send it again.
+    pub fua: bool,
     /// Replicas are to sync after this entry.
     pub flush: bool,
     /// Answered when a majority has applied this entry.
     pub waiter: Option<Ticket>,
+    pub submitted: Instant,
 }
 
 #[derive(Debug)]
 pub(super) struct Window<P> {
     entries: VecDeque<Entry<P>>,
     capacity: usize,
+    /// The last write that is no longer kept.
     retired: Seq,
 }
 
@@ -33,9 +38,8 @@ impl<P> Window<P> {
         Self { entries: VecDeque::with_capacity(capacity), capacity, retired: Seq(0) }
     }
 
-    /// The last write that is no longer kept.
-    pub(super) fn retired(&self) -> Seq {
-        self.retired
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
     }
 
     /// The last write submitted.
@@ -60,11 +64,30 @@ impl<P> Window<P> {
         self.entries.get_mut(seq.0.checked_sub(self.retired.0 + 1)? as usize)
     }
 
-    pub(super) fn retire(&mut self, through: Seq) {
-        while self.retired < through {
-            self.entries.pop_front().expect("only submitted writes are retired");
+    /// Whether the oldest entry waits for nothing but to be applied.
+    pub(super) fn can_retire(&self, durable: Seq) -> bool {
+        self.entries.front().is_some_and(|oldest| !oldest.fua || self.retired < durable)
+    }
+
+    pub(super) fn retire(&mut self, applied: Seq, durable: Seq) {
+        while self.retired < applied && self.can_retire(durable) {
+            self.entries.pop_front();
             self.retired = self.retired.next();
         }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.retired = self.head();
+        self.entries.clear();
+    }
+
+    /// Makes the oldest entry the first. Returns by how much each number has fallen.
+    pub(super) fn renumber(&mut self) -> Seq {
+        std::mem::take(&mut self.retired)
+    }
+
+    pub(super) fn entries_mut(&mut self) -> impl Iterator<Item = &mut Entry<P>> {
+        self.entries.iter_mut()
     }
 
     /// The last write after `after`, up to `through`, that touches the range.

@@ -8,14 +8,25 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 
-use super::Files;
+use super::files::{Files, write_durably};
+use crate::Batch;
 
 /// Memory that its owner lends for the length of one job.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Bytes(pub NonNull<[u8]>);
+#[derive(Debug)]
+pub(super) struct Lent<T: ?Sized>(pub NonNull<T>);
+
+pub(super) type Bytes = Lent<[u8]>;
+
+impl<T: ?Sized> Clone for Lent<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T: ?Sized> Copy for Lent<T> {}
 
 // SAFETY: it is only an address. `Job::run` states what its use requires.
-unsafe impl Send for Bytes {}
+unsafe impl<T: ?Sized + Send + Sync> Send for Lent<T> {}
 
 /// A part of the image to allocate, and where it is mapped.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +42,8 @@ pub(super) enum Job {
     Read(u64, Bytes),
     Zero { offset: u64, length: u32, punch: bool },
     SyncImage,
-    WriteMetadata(u64, Bytes),
+    SyncAndDropCache,
+    WriteMetadata(Lent<Batch>),
 }
 
 impl Job {
@@ -42,7 +54,8 @@ impl Job {
 
     /// # Safety
     /// The job's memory is valid throughout. Nobody changes it, nor looks at it if it is read into.
-    pub(super) unsafe fn run(self, Files { image, metadata }: &Files) -> io::Result<()> {
+    pub(super) unsafe fn run(self, files: &Files) -> io::Result<()> {
+        let image = &files.image;
         // SAFETY: the caller's promise.
         let source = |bytes: Bytes| unsafe { bytes.0.as_ref() };
         match self {
@@ -58,14 +71,14 @@ impl Job {
             }
             Self::Read(offset, mut bytes) => {
                 // SAFETY: the caller's promise.
-
                 image.read_exact_at(unsafe { bytes.0.as_mut() }, offset)
             }
             Self::Zero { offset, length, punch } => zero(image, offset, length.into(), punch),
             Self::SyncImage => image.sync_data(),
-            Self::WriteMetadata(offset, bytes) => {
-                metadata.write_all_at(source(bytes), offset)?;
-                metadata.sync_data()
+            Self::SyncAndDropCache => files.sync_and_drop_cache(),
+            Self::WriteMetadata(batch) => {
+                // SAFETY: the caller's promise.
+                write_durably(&files.metadata, unsafe { batch.0.as_ref() })
             }
         }
     }

@@ -3,16 +3,17 @@
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use tercet_fabric::{Buffer, BufferMut, Pool};
 
 use super::Driver;
-use super::blocking::{Bytes, Job};
+use super::blocking::{Job, Lent};
 use super::workers::Workers;
 use crate::disk::RUNNING_MAX;
 use crate::live::LivePage;
-use crate::{Disk, Finished, Note, Task};
+use crate::{Batch, Disk, Finished, Note, Task};
 
 /// What an operation that has left the core must keep alive.
 enum Held {
@@ -25,8 +26,8 @@ impl Held {
     /// The plain system call for a read or write.
     fn job(&self) -> Option<Job> {
         match self {
-            Self::Write { offset, payload } => Some(Job::Write(*offset, Bytes(payload[..].into()))),
-            Self::Read { offset, buffer } => Some(Job::Read(*offset, Bytes(buffer.as_raw()))),
+            Self::Write { offset, payload } => Some(Job::Write(*offset, Lent(payload[..].into()))),
+            Self::Read { offset, buffer } => Some(Job::Read(*offset, Lent(buffer.as_raw()))),
             Self::Zero => None,
         }
     }
@@ -41,8 +42,9 @@ pub struct FileDisk {
     held: Vec<(u64, Held)>,
     /// Operations that finished on the spot.
     done: VecDeque<Finished<Buffer>>,
-    metadata_staging: Vec<u8>,
-    is_committing: bool,
+    /// Shared with the helper thread by address, so the disk may move meanwhile.
+    metadata_staging: Arc<Batch>,
+    is_writing_metadata: bool,
 }
 
 impl FileDisk {
@@ -59,8 +61,8 @@ impl FileDisk {
             pool,
             held: Vec::with_capacity(RUNNING_MAX),
             done: VecDeque::with_capacity(RUNNING_MAX),
-            metadata_staging: Vec::with_capacity(4096),
-            is_committing: false,
+            metadata_staging: Arc::default(),
+            is_writing_metadata: false,
         }
     }
 
@@ -91,12 +93,9 @@ impl FileDisk {
         self.held.push((number, held));
     }
 
-    fn start_commit(&mut self, job: impl FnOnce(&mut Vec<u8>) -> Job) {
-        assert!(!std::mem::replace(&mut self.is_committing, true));
-        let job = job(&mut self.metadata_staging);
-        // SAFETY: the job names at most the staging memory, which the assertion keeps everyone
-        // else from until `poll` has its result.
-        unsafe { self.workers.start(Task::Commit, job) }
+    fn start_sync(&mut self, job: Job) {
+        // SAFETY: a sync names no memory.
+        unsafe { self.workers.start(Task::Sync, job) }
     }
 
     fn finish_at_once(&mut self, number: u64, data: Option<Buffer>) {
@@ -133,7 +132,7 @@ impl Disk for FileDisk {
     type Payload = Buffer;
 
     fn write(&mut self, number: u64, offset: u64, payload: Buffer) {
-        let bytes = Bytes(payload[..].into());
+        let bytes = Lent(payload[..].into());
         let job = match &mut self.driver {
             Driver::Mapped(mapped) => match mapped.write(number, offset, &payload) {
                 Ok(()) => return self.finish_at_once(number, None),
@@ -160,21 +159,34 @@ impl Disk for FileDisk {
         {
             self.finish_at_once(number, Some(buffer.freeze()));
         } else {
-            let job = Job::Read(offset, Bytes(buffer.as_raw()));
+            let job = Job::Read(offset, Lent(buffer.as_raw()));
             self.start(number, Held::Read { offset, buffer }, job);
         }
         true
     }
 
     fn sync_image(&mut self) {
-        self.start_commit(|_| Job::SyncImage);
+        self.start_sync(Job::SyncImage);
     }
 
-    fn write_metadata(&mut self, offset: u64, bytes: &[u8]) {
-        self.start_commit(|staging| {
-            bytes.clone_into(staging);
-            Job::WriteMetadata(offset, Bytes(NonNull::from(&staging[..])))
-        });
+    fn sync_and_drop_cache(&mut self) {
+        if let Driver::Mapped(mapped) = &self.driver {
+            mapped.release_pages();
+        }
+        self.start_sync(Job::SyncAndDropCache);
+    }
+
+    fn write_metadata(&mut self, batch: &Batch) {
+        assert!(!std::mem::replace(&mut self.is_writing_metadata, true));
+        Arc::get_mut(&mut self.metadata_staging).expect("never cloned").copy_from(batch);
+        let job = Job::WriteMetadata(Lent(NonNull::from(&*self.metadata_staging)));
+        // SAFETY: the assertion keeps everyone else from the staging memory until `poll` has the
+        // result, and the workers are dropped before it.
+        unsafe { self.workers.start(Task::Metadata, job) }
+    }
+
+    fn copy_of(&mut self, bytes: &[u8]) -> Option<Buffer> {
+        self.pool.copy_of(bytes)
     }
 
     fn note(&mut self, note: Note) {
@@ -196,7 +208,7 @@ impl Disk for FileDisk {
         }
         let (task, result) = self.poll_uring().or_else(|| self.workers.poll())?;
         let Task::Data(number) = task else {
-            self.is_committing = false;
+            self.is_writing_metadata &= task != Task::Metadata;
             return Some(Finished { task, result: result.map(|()| None) });
         };
         if let Driver::Mapped(mapped) = &mut self.driver {

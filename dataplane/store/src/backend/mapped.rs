@@ -10,10 +10,11 @@ use std::ptr::NonNull;
 
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
 use tercet_fabric::SharedMap;
 
 use super::Files;
-use super::blocking::{Bytes, Reservation};
+use super::blocking::{Lent, Reservation};
 use crate::disk::{RUNNING_MAX, ZEROING_GRAIN_BYTES};
 
 const GRAIN: usize = ZEROING_GRAIN_BYTES as usize;
@@ -55,6 +56,13 @@ impl Mapped {
         }
     }
 
+    /// The kernel cannot drop a page from its cache while it is mapped.
+    pub(super) fn release_pages(&self) {
+        let start = self.map.address_of(0, self.size).as_ptr().cast();
+        // SAFETY: the range is a shared mapping of a file, whose content this advice leaves alone.
+        _ = unsafe { madvise(start, self.size, Advice::LinuxDontNeed) };
+    }
+
     /// The grains that a range touches, and those that it covers.
     fn grains_of(&self, offset: u64, length: usize) -> (Range<usize>, Range<usize>) {
         let (start, end) = (offset as usize, (offset as usize + length).min(self.size));
@@ -86,7 +94,7 @@ impl Mapped {
             (grains.start * GRAIN, (grains.end * GRAIN).min(self.size) - grains.start * GRAIN);
         self.changing.push((number, grains, ALLOCATED));
         let mapped =
-            Bytes(NonNull::slice_from_raw_parts(self.map.address_of(start, length), length));
+            Lent(NonNull::slice_from_raw_parts(self.map.address_of(start, length), length));
         Err(Reservation { offset: start as u64, mapped })
     }
 

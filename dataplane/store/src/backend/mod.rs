@@ -2,23 +2,24 @@
 
 mod blocking;
 mod file_disk;
+mod files;
 mod mapped;
 mod uring;
 mod workers;
 
 use std::fmt;
-use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
 use tercet_fabric::{Pool, Region, Waker};
-use tercet_protocol::{Record, Standing};
+use tercet_protocol::Record;
 use tracing::{info, warn};
 
 use crate::error::At;
 use crate::live::LivePage;
-use crate::{Store, StoreError, Superblock};
+use crate::{Loaded, Store, StoreError};
 pub use file_disk::FileDisk;
+pub(crate) use files::{FileMedium, Files, read_padded, write_durably};
 use mapped::Mapped;
 use uring::Uring;
 use workers::Workers;
@@ -44,12 +45,6 @@ impl StoreKind {
             Self::Threads => "threads",
         }
     }
-}
-
-#[derive(Debug)]
-pub(crate) struct Files {
-    pub image: File,
-    pub metadata: File,
 }
 
 enum Driver {
@@ -102,19 +97,18 @@ impl Driver {
 pub struct OpenVolume {
     workers: Workers,
     driver: Driver,
-    stored: Superblock,
-    standing: Standing,
+    loaded: Loaded,
     page: Option<LivePage>,
 }
 
 impl OpenVolume {
     pub(crate) fn new(
-        files: Files,
+        FileMedium { files, page }: FileMedium,
+        loaded: Loaded,
         path: &Path,
         kind: StoreKind,
         memory: Vec<Arc<Region>>,
         waker: &Arc<Waker>,
-        (stored, standing, page): (Superblock, Standing, Option<LivePage>),
     ) -> Result<Self, StoreError> {
         let files = Arc::new(files);
         let driver = Driver::new(&files, path, kind, memory)?;
@@ -123,7 +117,7 @@ impl OpenVolume {
         let data_threads = if driver.kind() == StoreKind::Threads { 8 } else { 1 };
         let workers =
             Workers::spawn(&files, data_threads, waker).at(path, "start helper threads")?;
-        Ok(Self { workers, driver, stored, standing, page })
+        Ok(Self { workers, driver, loaded, page })
     }
 
     pub fn kind(&self) -> StoreKind {
@@ -131,18 +125,18 @@ impl OpenVolume {
     }
 
     pub fn record(&self) -> &Record {
-        &self.stored.record
+        self.loaded.record()
     }
 
     /// `pool` supplies the buffers for reads.
     pub fn attach(self, pool: Pool) -> Store<FileDisk> {
         let disk = FileDisk::new(self.workers, self.driver, self.page, pool);
-        Store::new(disk, self.stored, self.standing)
+        Store::new(disk, self.loaded)
     }
 }
 
 impl fmt::Debug for OpenVolume {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("OpenVolume").field("stored", &self.stored).finish_non_exhaustive()
+        formatter.debug_struct("OpenVolume").field("record", self.record()).finish_non_exhaustive()
     }
 }

@@ -13,8 +13,9 @@ use super::blocking::Job;
 use crate::Task;
 use crate::disk::RUNNING_MAX;
 
-/// The first thread does only commits, so that no data waits behind a sync.
-const COMMITTER: usize = 0;
+/// The first threads do one thing each, so that neither data nor a flag waits behind a sync.
+const NAMES: [&str; 3] = ["store-sync", "store-meta", "store-io"];
+const FIRST_FOR_DATA: usize = 2;
 
 struct Shared {
     jobs: Vec<ArrayQueue<(Task, Job)>>,
@@ -42,14 +43,16 @@ impl Workers {
         waker: &Arc<Waker>,
     ) -> io::Result<Self> {
         let shared = Arc::new(Shared {
-            jobs: (0..=data_threads).map(|_| ArrayQueue::new(RUNNING_MAX)).collect(),
-            results: ArrayQueue::new(RUNNING_MAX + 1),
+            jobs: (0..FIRST_FOR_DATA + data_threads)
+                .map(|_| ArrayQueue::new(RUNNING_MAX))
+                .collect(),
+            results: ArrayQueue::new(RUNNING_MAX + FIRST_FOR_DATA),
             is_closing: AtomicBool::new(false),
         });
         let mut workers = Self { shared, workers: Vec::new(), jobs_out: 0 };
-        for index in 0..=data_threads {
+        for index in 0..FIRST_FOR_DATA + data_threads {
             let (shared, files, waker) = (workers.shared.clone(), files.clone(), waker.clone());
-            let name = if index == COMMITTER { "store-sync" } else { "store-io" };
+            let name = NAMES[index.min(FIRST_FOR_DATA)];
             let thread = thread::Builder::new().name(name.into());
             let thread = thread.spawn(move || serve(index, &shared, &files, &waker))?;
             workers.workers.push(Worker { thread, jobs_out: 0, needs_waking: false });
@@ -62,10 +65,13 @@ impl Workers {
     /// # Safety
     /// As for [`Job::run`], until `poll` returns its result or `self` is dropped.
     pub(super) unsafe fn start(&mut self, task: Task, job: Job) {
-        let least_busy =
-            || (1..self.workers.len()).min_by_key(|&index| self.workers[index].jobs_out);
-        let index =
-            if task == Task::Commit { COMMITTER } else { least_busy().expect("at least one") };
+        let index = match task {
+            Task::Sync => 0,
+            Task::Metadata => 1,
+            Task::Data(_) => (FIRST_FOR_DATA..self.workers.len())
+                .min_by_key(|&index| self.workers[index].jobs_out)
+                .expect("at least one"),
+        };
         self.shared.jobs[index].push((task, job)).expect("the store bounds what runs");
         self.workers[index].jobs_out += 1;
         self.workers[index].needs_waking = true;

@@ -1,0 +1,182 @@
+//! Finds the replicas that are silent, hung or slow, and lets go of them.
+
+use std::time::Duration;
+
+use super::{Cause, Link, LinkState, Relay};
+use crate::{HEARTBEAT, Instant, Seq};
+
+// Patience is counted in checks, one for each heartbeat, so that a relay that was itself frozen
+// blames no replica for the time.
+const SILENT_CHECKS: u32 = 6;
+const HUNG_CHECKS: u32 = 8;
+/// A sync may have gigabytes to write.
+const HUNG_SYNC_CHECKS: u32 = 40;
+const FORGIVEN_CHECKS: u32 = 40;
+
+/// How much longer clients may wait for a replica than they run.
+const PAUSE_MAX: Duration = Duration::from_millis(50);
+/// The same, for one that was slow before and has been no better since it came back.
+const REPEATED_PAUSE_MAX: Duration = Duration::from_millis(10);
+/// How often a pause is weighed.
+const PAUSE_STEP: Duration = Duration::from_millis(5);
+/// A shorter window is not what has used up the buffers.
+const FULL_WINDOW_MIN: usize = 16;
+
+#[derive(Debug, Default)]
+pub(super) struct Health {
+    pub silent_checks: u32,
+    pub has_answered: bool,
+    /// When the oldest write was submitted that it had not applied as the relay hung up.
+    pub owes_since: Option<Instant>,
+    checked: (Seq, Seq),
+    write_checks: u32,
+    answer_checks: u32,
+    sync_checks: u32,
+    /// The time that it kept clients waiting, less the time that it did not.
+    pause: Duration,
+    /// It was dismissed as slow, and must be current for this many more checks.
+    probation_checks: u32,
+}
+
+impl Health {
+    pub(super) fn restart(&mut self) {
+        let Self { owes_since, probation_checks, .. } = *self;
+        *self = Self { owes_since, probation_checks, ..Self::default() };
+    }
+
+    pub(super) fn is_stuck(&self) -> bool {
+        self.write_checks.max(self.answer_checks) >= HUNG_CHECKS
+            || self.sync_checks >= HUNG_SYNC_CHECKS
+    }
+
+    pub(super) fn is_lagging(&self) -> bool {
+        self.write_checks > 0 || self.owes_since.is_some()
+    }
+}
+
+impl<P> Link<P> {
+    fn check(&mut self, owes_a_step: bool) {
+        let (is_following, is_current) = (self.is_following(), self.is_current());
+        let owes_a_sync =
+            self.state == LinkState::JoinSent || (is_current && self.durable < self.flush_sent);
+        let health = &mut self.health;
+        let count =
+            |checks: &mut u32, is_idle: bool| *checks = if is_idle { *checks + 1 } else { 0 };
+        let (applied, durable) =
+            std::mem::replace(&mut health.checked, (self.applied, self.durable));
+        let has_answered = std::mem::take(&mut health.has_answered);
+        count(
+            &mut health.write_checks,
+            is_following && self.applied < self.sent && self.applied == applied,
+        );
+        count(
+            &mut health.answer_checks,
+            (owes_a_step || self.reads_unanswered > 0) && !has_answered,
+        );
+        count(&mut health.sync_checks, owes_a_sync && self.durable == durable);
+        health.silent_checks += 1;
+        health.probation_checks = health.probation_checks.saturating_sub(is_current.into());
+    }
+}
+
+impl<P: AsRef<[u8]>> Relay<P> {
+    /// Call in each turn in which a client's request found no room or no buffer.
+    pub fn note_full(&mut self) {
+        self.is_full = true;
+    }
+
+    pub(super) fn check_links(&mut self) {
+        self.next_check = self.now.next_multiple_of(HEARTBEAT);
+        let is_eventful = |relay: &Self| {
+            relay.without_majority_since.is_some()
+                || relay.count(|link| link.repair.is_some() || link.health.is_lagging()) > 0
+        };
+        let was_eventful = is_eventful(self);
+        for index in 0..self.links.len() {
+            let owes_a_step = self.owes_a_step(index);
+            if self.links[index].is_connected() {
+                self.links[index].check(owes_a_step);
+            }
+        }
+        for index in 0..self.links.len() {
+            let link = &self.links[index];
+            // When all disks are slow at once, hanging up would only waste what they have done.
+            let can_do_without = || {
+                let is_able = |other: &Link<P>| {
+                    other.is_member
+                        && !other.health.is_stuck()
+                        && (other.is_following() || other.report().is_some())
+                };
+                !link.is_member || self.count(is_able) >= self.majority()
+            };
+            if link.health.silent_checks > SILENT_CHECKS {
+                self.dismiss(index, Cause::Silent);
+            } else if link.health.is_stuck() && can_do_without() {
+                self.dismiss(index, Cause::Hung);
+            }
+        }
+        self.measure_repairs();
+        // A healthy volume sends the control thread nothing.
+        let has_strangers = self.count(|link| link.is_connected() && !link.is_member) > 0;
+        if was_eventful
+            || is_eventful(self)
+            || has_strangers
+            || !self.has_working_majority()
+            || !self.notices.is_empty()
+        {
+            self.review();
+        }
+    }
+
+    fn dismiss(&mut self, link: usize, cause: Cause) {
+        self.links[link].health.owes_since = self.oldest_write(link);
+        self.hang_up(link, cause);
+    }
+
+    /// When the oldest write that the link has yet to apply was submitted.
+    pub(super) fn oldest_write(&self, link: usize) -> Option<Instant> {
+        let link = &self.links[link];
+        let entry = self.window.get(link.applied.next()).filter(|_| link.is_following());
+        entry.map(|entry| entry.submitted).or(link.health.owes_since)
+    }
+
+    /// Clients wait, the majority has nothing to do, and only a backlog keeps the window full.
+    fn is_paused(&self) -> bool {
+        self.is_full
+            && self.acknowledged == self.window.head()
+            && self.window.len() >= FULL_WINDOW_MIN.min(self.config.window_writes)
+            && self.window.can_retire(self.durable.unwrap_or_default())
+    }
+
+    pub(super) fn pause_deadline(&self) -> Option<Instant> {
+        self.is_paused().then(|| self.now + PAUSE_STEP)
+    }
+
+    /// A replica at half the majority's pace keeps clients waiting half of the time. So its pause
+    /// grows only if it is slower than that, and saturation alone never costs a copy.
+    pub(super) fn weigh_pause(&mut self, elapsed: Duration) {
+        let is_paused = self.is_paused();
+        self.is_full = false;
+        let (head, length) = (self.window.head(), self.window.len() as u64);
+        for index in 0..self.links.len() {
+            let link = &mut self.links[index];
+            let lag = head.0.saturating_sub(link.applied.0);
+            if !is_paused || !link.is_following() || lag * 2 <= length {
+                link.health.pause = link.health.pause.saturating_sub(elapsed);
+                continue;
+            }
+            let health = &mut link.health;
+            // Any more is the relay's own absence.
+            health.pause += elapsed.min(2 * PAUSE_STEP);
+            let is_no_better = health.probation_checks > 0 && lag * 2 > head.0 - link.began_at.0;
+            let has_long_stood_still = health.write_checks > 0 && health.checked.0 == link.applied;
+            if has_long_stood_still
+                || health.pause >= if is_no_better { REPEATED_PAUSE_MAX } else { PAUSE_MAX }
+            {
+                health.probation_checks = FORGIVEN_CHECKS;
+                self.dismiss(index, Cause::Slow);
+                return self.review();
+            }
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! What the relay decides by itself, and its caller must act on or may log.
+
+use crate::{Epoch, Fault, Rank, ReplicaId, Violation, VolumeId};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// Close this link's connection, before making it again.
+    HungUp { link: usize, cause: Cause },
+    /// A new epoch starts from this link's image.
+    Recovered { epoch: Epoch, source: usize, rank: Rank, basis: Basis },
+    /// Answered writes are gone. Fail the next flush of each client that is connected now.
+    WritesLost,
+    /// Another relay came between, so clients may have sent their requests there too. Close them.
+    Interposed,
+    /// A link is current. `hashed` and `copied` count chunks.
+    Repaired { link: usize, hashed: u64, copied: u64 },
+}
+
+/// Why the replicas that answered were enough to recover from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Basis {
+    IntactMajority,
+    AllMembers,
+    /// With `durability = "always"`, power loss takes nothing that was answered.
+    AlwaysDurable,
+    /// This run served last, and sees all that it answered.
+    Witnessed,
+    /// A majority lost power, and the grace is over. Unflushed writes may be lost.
+    PowerLoss,
+    /// An operator accepted the loss of unflushed writes.
+    Accepted,
+}
+
+/// Why the relay hung up on a replica.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Cause {
+    #[error("it has gone silent")]
+    Silent,
+    #[error("it kept under half the pace of the majority, and the window was full")]
+    Slow,
+    #[error("it sends heartbeats, but finishes no I/O; its disk may be hung")]
+    Hung,
+    #[error(transparent)]
+    Fault(Fault),
+    #[error(transparent)]
+    Violation(Violation),
+    #[error("it has promised epoch {} to another relay; if that one is gone and this one does not \
+         serve, start it with --takeover", .0.0)]
+    Promised(Epoch),
+    #[error(
+        "it is member {replica}, and so is replica {other}: one directory is listed twice, or is \
+         a copy of the other; list each member once"
+    )]
+    Twin { replica: ReplicaId, other: usize },
+    #[error(
+        "it is replica {replica}, but the members are {members}; list a member in its place, or \
+         add it as a new one"
+    )]
+    Stranger { replica: ReplicaId, members: String },
+    #[error("it holds volume {held}, not {wanted}, or has another size; correct its address")]
+    WrongVolume { held: VolumeId, wanted: VolumeId },
+    #[error("this relay is fenced")]
+    Fenced,
+}

@@ -1,0 +1,167 @@
+//! Starting an epoch: gather promises, choose the source, and carry over what is unanswered.
+
+use std::cmp::Reverse;
+
+use super::window::Change;
+use super::{Basis, Link, LinkState, Notice, Phase, Relay};
+use crate::wire::Report;
+use crate::{Durability, Epoch, Rank, RequestError, Seq};
+
+/// An epoch that is forgotten counts as another relay's, which is safe.
+pub(super) const EPOCHS_REMEMBERED: usize = 64;
+
+/// What this run has done, which it alone knows.
+#[derive(Debug, Default)]
+pub(super) struct History {
+    /// The last epoch that it served, and those that it has started since.
+    epochs: Vec<Epoch>,
+    /// The last write that a client was told of before it was durable.
+    pub answered: Rank,
+    /// The last write that a client may have been told of, or have read.
+    exposed: Rank,
+}
+
+impl History {
+    pub(super) fn note_served(&mut self, epoch: Epoch) {
+        self.epochs.clear();
+        self.epochs.push(epoch);
+    }
+
+    /// A repair by another relay may have taken writes back that the rank still claims.
+    fn explains(&self, Report { record, standing, .. }: &Report) -> bool {
+        [standing.rank.epoch].iter().chain(&record.mixed).all(|epoch| self.epochs.contains(epoch))
+    }
+}
+
+impl<P: AsRef<[u8]>> Relay<P> {
+    /// Asks every connected replica to promise an epoch above any seen. Follow with `review`.
+    pub(super) fn gather(&mut self) {
+        self.epoch = Epoch(self.epoch.max(self.highest_seen).0.saturating_add(1));
+        self.phase = Phase::Gathering { grace_ends: None };
+        self.renew_at = None;
+        for link in 0..self.links.len() {
+            if self.links[link].is_connected() {
+                self.withdraw(link, LinkState::PromiseDue);
+            }
+        }
+    }
+
+    /// Lets the recovery that is waiting go on from any majority, though unflushed writes may then
+    /// be lost.
+    pub fn accept_loss(&mut self) {
+        self.accepts_loss = matches!(self.phase, Phase::Gathering { .. });
+        self.review();
+    }
+
+    /// The highest rank. Among equals, the one that leaves the least to hash.
+    fn best_report(&self) -> Option<(usize, &Report)> {
+        let reports =
+            (0..).zip(&self.links).filter_map(|(index, link)| Some((index, link.report()?)));
+        reports.filter(|(_, report)| !report.record.members.is_empty()).max_by_key(
+            |(index, report)| {
+                let Report { record, standing, unknown_chunks } = report;
+                (
+                    standing.rank,
+                    standing.intact,
+                    record.mixed.is_none(),
+                    Reverse((*unknown_chunks, *index)),
+                )
+            },
+        )
+    }
+
+    /// How many members have reported, and how many of those are intact.
+    pub(super) fn count_reports(&self) -> (usize, usize) {
+        let is_intact = |link: &Link<P>| link.report().map(|report| report.standing.intact);
+        (
+            self.count(|link| link.is_member && link.report().is_some()),
+            self.count(|link| link.is_member && is_intact(link) == Some(true)),
+        )
+    }
+
+    pub(super) fn lead_if_safe(&mut self) {
+        let Some((source, best)) = self.best_report() else { return };
+        let best = best.clone();
+        self.members.clone_from(&best.record.members);
+        self.mark_members();
+        let ((present, intact), majority) = (self.count_reports(), self.majority());
+        let Phase::Gathering { grace_ends } = &mut self.phase else { return };
+        let has_lost_power = present - intact >= majority;
+        *grace_ends =
+            has_lost_power.then(|| grace_ends.unwrap_or(self.now + self.config.recovery_grace));
+        let is_grace_over = grace_ends.is_some_and(|end| end <= self.now);
+
+        if self.durable.is_some() {
+            self.history.exposed = Rank { epoch: self.window_epoch, seq: self.settled() };
+        }
+        let basis = if present < majority {
+            return;
+        } else if intact >= majority {
+            Basis::IntactMajority
+        } else if present == self.members.len() {
+            Basis::AllMembers
+        } else if best.record.durability == Durability::Always {
+            Basis::AlwaysDurable
+        } else if self.has_served
+            && self.history.explains(&best)
+            && best.standing.rank >= self.history.exposed
+        {
+            Basis::Witnessed
+        } else if is_grace_over {
+            Basis::PowerLoss
+        } else if self.accepts_loss {
+            Basis::Accepted
+        } else {
+            return;
+        };
+        let (epoch, rank) = (self.epoch, best.standing.rank);
+        self.notices.push_back(Notice::Recovered { epoch, source, rank, basis });
+        self.carry_over(&best);
+        self.phase = Phase::Leading;
+        self.accepts_loss = false;
+        self.links[source].follow(LinkState::JoinDue { is_source: true }, Seq(0));
+    }
+
+    /// Numbers what the source may lack from 1, as the start of the new epoch's stream.
+    fn carry_over(&mut self, source: &Report) {
+        let rank = source.standing.rank;
+        self.abandon_member_change();
+        if self.has_served && !self.history.explains(source) {
+            self.fail_waiting(RequestError::Interposed);
+            self.notices.push_back(Notice::Interposed);
+            self.history.answered = Rank::default();
+            self.window.clear();
+        } else if rank < self.history.answered {
+            self.fail_flushes(RequestError::Lost);
+            self.notices.push_back(Notice::WritesLost);
+            self.history.answered = rank;
+        }
+        if self.failing.is_some() {
+            self.window.clear();
+        }
+        if rank.epoch == self.window_epoch && self.settled() > Seq(0) {
+            // Beyond what was settled, a repair may have taken back what the rank claims.
+            let held = Rank { seq: rank.seq.min(self.settled()), ..rank };
+            self.window.retire(held.seq, held.seq);
+            // FUA writes among those now rest on the source alone.
+            self.history.answered = self.history.answered.max(held);
+        }
+
+        let dropped = self.window.renumber();
+        for entry in self.window.entries_mut() {
+            if let Change::Members(members) = &mut entry.change {
+                self.members.clone_into(members);
+            }
+        }
+        for seq in self.flush_waiters.iter_mut().map(|(seq, _)| seq).chain([&mut self.flush_to]) {
+            seq.0 = seq.0.saturating_sub(dropped.0);
+        }
+        (self.window_epoch, self.acknowledged, self.durable) = (self.epoch, Seq(0), None);
+        (self.members_changed_at, self.carried_over) = (Seq(0), self.window.head());
+        self.reads.restart(self.window.head());
+        if self.history.epochs.len() == EPOCHS_REMEMBERED {
+            self.history.epochs.remove(1);
+        }
+        self.history.epochs.push(self.epoch);
+    }
+}

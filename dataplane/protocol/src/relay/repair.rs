@@ -1,0 +1,340 @@
+//! Makes a target equal to a current replica while both follow the stream.
+//!
+//! Each step has one position in the stream. The source describes its image there, and the target's
+//! stream waits there until the description has come. So the two always compare the same moment,
+//! and no client waits.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use zerocopy::FromBytes;
+
+use super::{LinkState, Relay};
+use crate::wire::{Envelope, Message, checksum};
+use crate::{Body, Differences, Geometry, HEARTBEAT, Header, Level, Seq, Step, Violation};
+
+/// Steps in flight for each target: with no client to yield to, with one, and when the target has
+/// half a window to catch up. There is always one, so a repair ends under any load.
+const STEPS_IDLE: usize = 8;
+const STEPS_BUSY: usize = 2;
+const STEPS_BEHIND: usize = 1;
+const BUSY_FOR: Duration = Duration::from_millis(100);
+
+/// How much unused time the rate cap gives back.
+const BURST: Duration = Duration::from_millis(10);
+
+#[derive(Debug)]
+enum Stage<P> {
+    /// The buffer is held so that the description finds one, as for a read.
+    Due(Option<P>),
+    Asked(Option<P>),
+    Described {
+        stamp: u64,
+        description: Option<P>,
+    },
+    Delivered {
+        stamp: u64,
+    },
+}
+
+#[derive(Debug)]
+struct Flight<P> {
+    step: Step,
+    position: Seq,
+    stage: Stage<P>,
+}
+
+#[derive(Debug)]
+pub(super) struct Repair<P> {
+    pub source: usize,
+    /// In the order of their positions.
+    flights: VecDeque<Flight<P>>,
+    next_overview: u64,
+    regions: VecDeque<u64>,
+    chunks: VecDeque<(u64, Differences)>,
+    /// Chunks whose hashes differed.
+    copies: VecDeque<u64>,
+    pub found: u64,
+    pub done: u64,
+    pub hashed: u64,
+    pub copied: u64,
+    done_at_check: u64,
+    pub chunks_per_second: f64,
+}
+
+impl<P> Repair<P> {
+    pub(super) fn new(source: usize) -> Self {
+        Self {
+            source,
+            flights: VecDeque::with_capacity(STEPS_IDLE),
+            next_overview: 0,
+            regions: VecDeque::new(),
+            chunks: VecDeque::new(),
+            copies: VecDeque::with_capacity(STEPS_IDLE),
+            found: 0,
+            done: 0,
+            hashed: 0,
+            copied: 0,
+            done_at_check: 0,
+            chunks_per_second: 0.0,
+        }
+    }
+
+    /// All stamps are compared before any chunk, since until then each live write makes more work.
+    pub(super) fn is_comparing(&self, geometry: Geometry) -> bool {
+        let compares =
+            |flight: &Flight<P>| matches!(flight.step.level, Level::Digests | Level::Stamps);
+        self.next_overview < geometry.overviews()
+            || !self.regions.is_empty()
+            || self.flights.iter().any(compares)
+    }
+
+    fn has_chunks_waiting(&self) -> bool {
+        self.found - self.done > self.flights.len() as u64
+    }
+
+    fn next_comparison(&mut self, geometry: Geometry) -> Option<(Level, u64)> {
+        if self.next_overview < geometry.overviews() {
+            self.next_overview += 1;
+            return Some((Level::Digests, self.next_overview - 1));
+        }
+        self.regions.pop_front().map(|region| (Level::Stamps, region))
+    }
+
+    fn next_chunk(&mut self) -> Option<(Level, u64)> {
+        if let Some(chunk) = self.copies.pop_front() {
+            return Some((Level::Bytes, chunk));
+        }
+        loop {
+            let (first, differences) = self.chunks.front_mut()?;
+            match differences.take_first() {
+                Some((index, true)) => return Some((Level::Hash, *first + index)),
+                Some((index, false)) => return Some((Level::Bytes, *first + index)),
+                None => self.chunks.pop_front(),
+            };
+        }
+    }
+
+    /// Takes in the target's answer.
+    fn finish(
+        &mut self,
+        geometry: Geometry,
+        step: Step,
+        is_equal: bool,
+        answer: &[u8],
+    ) -> Option<()> {
+        let listed = |range: std::ops::Range<u64>| {
+            let differences = Differences::read_from_bytes(answer).ok()?;
+            let is_inside =
+                differences.iter().all(|(index, _)| range.contains(&(range.start + index)));
+            is_inside.then_some((range.start, differences))
+        };
+        match step.level {
+            Level::Digests => {
+                let (first, differences) = listed(geometry.regions_of(step.index))?;
+                self.regions.extend(differences.iter().map(|(index, _)| first + index));
+            }
+            Level::Stamps => {
+                let (first, differences) = listed(geometry.chunks_of(step.index))?;
+                self.found += differences.iter().count() as u64;
+                self.chunks.push_back((first, differences));
+            }
+            Level::Hash if !is_equal => self.copies.push_back(step.index),
+            Level::Hash | Level::Bytes => self.done += 1,
+        }
+        self.hashed += u64::from(step.level == Level::Hash);
+        self.copied += u64::from(step.level == Level::Bytes);
+        Some(())
+    }
+}
+
+impl<P: AsRef<[u8]>> Relay<P> {
+    /// The most bytes a second that repairs hash or copy. It holds only while there is a majority.
+    pub fn set_repair_rate(&mut self, bytes_per_second: u64) {
+        self.config.repair_rate = bytes_per_second;
+        self.next_chunk_at = self.now;
+        self.status_changed = true;
+    }
+
+    fn chunk_cost(&self) -> Duration {
+        Duration::from_nanos(
+            self.config.geometry.chunk_bytes() * 1_000_000_000 / self.config.repair_rate.max(1),
+        )
+    }
+
+    /// Starts the steps that are due. Call it each turn, before clients take the buffers.
+    pub fn drive_repairs(&mut self, mut reserve: impl FnMut(usize) -> Option<P>) -> bool {
+        let mut worked = false;
+        while self.is_repairing {
+            let count = self.links.len();
+            // The last target to get a step goes to the back of the line.
+            let targets = (1..=count).map(|turn| (self.last_repaired + turn) % count);
+            let Some(target) = targets
+                .collect::<super::PerLink<_>>()
+                .into_iter()
+                .find(|&target| self.start_step(target, &mut reserve))
+            else {
+                break;
+            };
+            (self.last_repaired, worked) = (target, true);
+        }
+        worked
+    }
+
+    fn start_step(&mut self, target: usize, reserve: &mut impl FnMut(usize) -> Option<P>) -> bool {
+        let (geometry, head, cost) = (self.config.geometry, self.window.head(), self.chunk_cost());
+        let is_serving = self.has_majority();
+        let link = &mut self.links[target];
+        let Some(repair) = link.repair.as_mut().filter(|_| link.state == LinkState::Repairing)
+        else {
+            return false;
+        };
+        let is_comparing = repair.is_comparing(geometry);
+        if !is_comparing && repair.done == repair.found {
+            link.state = LinkState::JoinDue { is_source: false };
+            // From here on it needs no source.
+            repair.source = target;
+            return true;
+        }
+        let steps_max = if is_comparing || !is_serving || self.last_submitted + BUSY_FOR < self.now
+        {
+            STEPS_IDLE
+        } else if (head.0 - link.applied.0) * 2 > self.config.window_writes as u64 {
+            STEPS_BEHIND
+        } else {
+            STEPS_BUSY
+        };
+        let is_capped = !is_comparing && is_serving;
+        if repair.flights.len() >= steps_max || (is_capped && self.now < self.next_chunk_at) {
+            return false;
+        }
+        let reservation =
+            reserve(
+                if is_comparing { geometry.fanout() * 8 } else { geometry.chunk_bytes() } as usize
+            );
+        // Clients that wait for this very repair may hold every buffer but the pool's reserve.
+        if reservation.is_none() && !repair.flights.is_empty() {
+            return false;
+        }
+        let next =
+            if is_comparing { repair.next_comparison(geometry) } else { repair.next_chunk() };
+        let Some((level, index)) = next else { return false };
+        if is_capped {
+            self.next_chunk_at = self.next_chunk_at.max(self.now - BURST) + cost;
+        }
+        self.next_step_id = self.next_step_id.wrapping_add(1);
+        let stage = Stage::Due(reservation.filter(|_| level != Level::Hash));
+        repair.flights.push_back(Flight {
+            step: Step { id: self.next_step_id, level, index },
+            position: head,
+            stage,
+        });
+        true
+    }
+
+    pub(super) fn repair_deadline(&self) -> Option<crate::Instant> {
+        let waits = |link: &super::Link<P>| {
+            link.repair.as_ref().is_some_and(|repair| repair.has_chunks_waiting())
+        };
+        (self.is_repairing && self.now < self.next_chunk_at && self.links.iter().any(waits))
+            .then_some(self.next_chunk_at)
+    }
+
+    /// Sends the steps whose place in the link's stream has come. False if the stream must wait.
+    pub(super) fn send_due_steps(
+        &mut self,
+        index: usize,
+        envelope: Envelope,
+        send: &mut impl FnMut(&Header, Body<'_, P>) -> bool,
+    ) -> bool {
+        let position = self.links[index].sent;
+        for (target, link) in self.links.iter_mut().enumerate() {
+            let Some(repair) = &mut link.repair else { continue };
+            let (is_source, is_target) = (repair.source == index, target == index);
+            for flight in repair.flights.iter_mut().filter(|flight| flight.position <= position) {
+                flight.stage = match &mut flight.stage {
+                    Stage::Due(reservation) if is_source => {
+                        if !Message::Describe(flight.step).send(envelope, send) {
+                            return false;
+                        }
+                        Stage::Asked(reservation.take())
+                    }
+                    Stage::Due(_) | Stage::Asked(_) if is_target => return false,
+                    &mut Stage::Described { stamp, ref description } if is_target => {
+                        let bytes = description.as_ref().map_or(&[][..], P::as_ref);
+                        let header = Message::Match { step: flight.step, stamp }
+                            .header(envelope, checksum(bytes));
+                        if !send(&header, description.as_ref().map_or(Body::Empty, Body::Shared)) {
+                            return false;
+                        }
+                        if flight.step.level == Level::Bytes {
+                            link.repair_bytes += bytes.len() as u64;
+                        }
+                        Stage::Delivered { stamp }
+                    }
+                    _ => continue,
+                };
+            }
+        }
+        true
+    }
+
+    /// An answer that fits no step belongs to a repair that has ended.
+    pub(super) fn handle_step(
+        &mut self,
+        from: usize,
+        id: u32,
+        stamp: u64,
+        payload: Option<P>,
+    ) -> Result<(), Violation> {
+        let (geometry, cost) = (self.config.geometry, self.chunk_cost());
+        let found = self.links.iter_mut().enumerate().find_map(|(target, link)| {
+            let repair = link.repair.as_mut()?;
+            let index = repair.flights.iter().position(|flight| flight.step.id == id)?;
+            Some((target, repair, index))
+        });
+        let Some((target, repair, index)) = found else { return Ok(()) };
+        let (flight, bytes) =
+            (&mut repair.flights[index], payload.as_ref().map_or(&[][..], P::as_ref));
+        match flight.stage {
+            Stage::Asked(_) if from == repair.source && flight.step.fits(geometry, bytes) => {
+                // Zeros are neither read nor sent.
+                if bytes.is_empty() {
+                    self.next_chunk_at = self.next_chunk_at - cost;
+                }
+                flight.stage = Stage::Described { stamp, description: payload };
+                Ok(())
+            }
+            Stage::Delivered { stamp: given } if from == target => {
+                let step = flight.step;
+                repair.flights.remove(index);
+                repair.finish(geometry, step, stamp == given, bytes).ok_or(Violation::NeverSent)
+            }
+            _ => Err(Violation::NeverSent),
+        }
+    }
+
+    pub(super) fn owes_a_step(&self, index: usize) -> bool {
+        let mut repairs = (0..)
+            .zip(&self.links)
+            .filter_map(|(target, link)| Some((target, link.repair.as_ref()?)));
+        repairs.any(|(target, repair)| {
+            repair.flights.iter().any(|flight| match flight.stage {
+                Stage::Due(_) | Stage::Asked(_) => repair.source == index,
+                Stage::Delivered { .. } => target == index,
+                Stage::Described { .. } => false,
+            })
+        })
+    }
+
+    /// A moving average, so that the estimate follows a change of load or of the cap.
+    pub(super) fn measure_repairs(&mut self) {
+        for repair in self.links.iter_mut().filter_map(|link| link.repair.as_mut()) {
+            let done = repair.done - std::mem::replace(&mut repair.done_at_check, repair.done);
+            let (latest, before) =
+                (done as f64 / HEARTBEAT.as_secs_f64(), repair.chunks_per_second);
+            repair.chunks_per_second =
+                if before == 0.0 { latest } else { 0.75 * before + 0.25 * latest };
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Counts the votes, and answers what they allow.
+
+use super::{Link, PerLink, Relay};
+use crate::{Completion, Durability, Rank, RequestError, Seq};
+
+impl<P: AsRef<[u8]>> Relay<P> {
+    pub(super) fn majority(&self) -> usize {
+        self.members.len() / 2 + 1
+    }
+
+    pub(super) fn count(&self, matches: impl Fn(&Link<P>) -> bool) -> usize {
+        self.links.iter().filter(|link| matches(link)).count()
+    }
+
+    pub(super) fn has_majority(&self) -> bool {
+        self.count(Link::votes) >= self.majority()
+    }
+
+    pub(super) fn has_working_majority(&self) -> bool {
+        self.count(|link| link.votes() && !link.health.is_stuck()) >= self.majority()
+    }
+
+    /// The highest value that a majority of the members has reached, among current ones.
+    pub(super) fn reached_by_majority<T: Ord + Copy>(
+        &self,
+        value: impl Fn(&Link<P>) -> T,
+    ) -> Option<T> {
+        let mut values: PerLink<T> =
+            self.links.iter().filter(|link| link.votes()).map(value).collect();
+        values.sort_unstable();
+        values.len().checked_sub(self.majority()).map(|index| values[index])
+    }
+
+    /// No recovery takes back a write up to here, unless a majority has lost power.
+    pub(super) fn settled(&self) -> Seq {
+        match self.config.durability {
+            Durability::Flush => self.acknowledged,
+            Durability::Always => self.durable.unwrap_or_default(),
+        }
+    }
+
+    pub(super) fn tally(&mut self) {
+        if let Some(applied) = self.reached_by_majority(|link| link.applied) {
+            while self.acknowledged < applied {
+                self.acknowledged = self.acknowledged.next();
+                let entry =
+                    self.window.get_mut(self.acknowledged).expect("kept until acknowledged");
+                if let Some(ticket) = entry.waiter.take() {
+                    self.history.answered = Rank { epoch: self.epoch, seq: self.acknowledged };
+                    self.completions.push_back(Completion { ticket, result: Ok(None) });
+                }
+            }
+            self.tally_durable();
+            self.answer_reads();
+        }
+        let followers = self.links.iter().filter(|link| link.is_following());
+        let applied = followers.map(|link| link.applied).fold(self.acknowledged, Seq::min);
+        self.window.retire(applied, self.durable.unwrap_or_default());
+    }
+
+    fn tally_durable(&mut self) {
+        self.durable = self.durable.max(self.reached_by_majority(|link| link.durable));
+        while let Some(&(seq, ticket)) = self.flush_waiters.front()
+            && Some(seq) <= self.durable
+        {
+            self.flush_waiters.pop_front();
+            self.completions.push_back(Completion { ticket, result: Ok(None) });
+        }
+    }
+
+    /// The writes stay in the stream until its epoch ends: some replicas may have them.
+    pub(super) fn fail_waiting(&mut self, error: RequestError) {
+        self.fail_flushes(error);
+        let tickets = self.window.take_waiters().chain(self.reads.abandon_all());
+        self.completions.extend(tickets.map(|ticket| Completion { ticket, result: Err(error) }));
+    }
+
+    /// FUA writes too.
+    pub(super) fn fail_flushes(&mut self, error: RequestError) {
+        let tickets = self.flush_waiters.drain(..).map(|(_, ticket)| ticket);
+        self.completions.extend(tickets.map(|ticket| Completion { ticket, result: Err(error) }));
+    }
+}

@@ -1,0 +1,305 @@
+//! What must reach the disk before what: data, then the sync, then the metadata that vouches for it.
+//!
+//! A new superblock and a saving of stamps each go through those stages, and share the disk's one
+//! sync and one metadata write at a time. Flags need only the write, and go first.
+
+use std::io;
+
+use tercet_protocol::{
+    Epoch, FaultKind, Instant, Operation, Promise, Seq, Standing, Storage, Terms,
+};
+
+use super::{Store, fault_kind};
+use crate::flags::SAVES_MAX;
+use crate::layout::PAGE_BYTES;
+use crate::{Batch, Disk, Superblock};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    SyncDue,
+    Syncing,
+    WriteDue,
+    Writing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reason {
+    /// Nothing follows from it but what the superblock says.
+    Plain,
+    /// After a disk error, when the page cache may hold what the disk does not.
+    Retry,
+    Members,
+    Join,
+}
+
+#[derive(Debug)]
+struct Commit {
+    next: Superblock,
+    reason: Reason,
+    stage: Stage,
+}
+
+/// Flushes that wait together share a sync. The oldest is not kept waiting for the newest.
+#[derive(Clone, Copy, Debug)]
+struct FlushesWanted {
+    oldest: Seq,
+    newest: Seq,
+}
+
+#[derive(Debug)]
+pub(super) struct Commits {
+    commit: Option<Commit>,
+    saving: Option<Stage>,
+    flushes: Option<FlushesWanted>,
+    is_syncing: bool,
+    is_writing: bool,
+    is_stopping: bool,
+    batch: Batch,
+}
+
+impl Commits {
+    pub(super) fn new() -> Self {
+        Self {
+            commit: None,
+            saving: None,
+            flushes: None,
+            is_syncing: false,
+            is_writing: false,
+            is_stopping: false,
+            batch: Batch::with_capacity(2 * SAVES_MAX * PAGE_BYTES as usize),
+        }
+    }
+
+    /// The saving of stamps goes on regardless: nobody asked for it, and nobody waits.
+    pub(super) fn is_idle(&self) -> bool {
+        self.commit.is_none() && self.flushes.is_none()
+    }
+
+    pub(super) fn is_holding_stream(&self) -> bool {
+        self.commit.as_ref().is_some_and(|commit| commit.reason == Reason::Members)
+    }
+
+    pub(super) fn want_flush(&mut self, seq: Seq) {
+        let wanted = self.flushes.get_or_insert(FlushesWanted { oldest: seq, newest: seq });
+        wanted.newest = wanted.newest.max(seq);
+    }
+
+    /// A failed sync is never repeated for the same data: the kernel may have dropped the pages.
+    pub(super) fn abandon(&mut self) {
+        self.flushes = None;
+        self.commit.take_if(|commit| commit.stage != Stage::Writing);
+        self.saving.take_if(|stage| *stage != Stage::Writing);
+    }
+
+    fn advance(&mut self, from: Stage, to: Stage) -> bool {
+        let stages = self.commit.iter_mut().map(|commit| &mut commit.stage).chain(&mut self.saving);
+        stages.filter(|stage| **stage == from).map(|stage| *stage = to).count() > 0
+    }
+}
+
+impl<D: Disk> Store<D> {
+    pub fn deadline(&self) -> Option<Instant> {
+        self.flags.next_look().filter(|_| self.commits.saving.is_none() && self.fault.is_none())
+    }
+
+    /// Call after each poll until it returns true. Then all is durable, unless the disk has failed,
+    /// and the next start needs no note.
+    pub fn stop(&mut self) -> bool {
+        let Commits { saving, is_syncing, is_writing, .. } = self.commits;
+        if !self.is_idle() || saving.is_some() || is_syncing || is_writing {
+            return false;
+        }
+        if self.has_failed() || std::mem::replace(&mut self.commits.is_stopping, true) {
+            return true;
+        }
+        self.fault = None;
+        self.commits.saving = self.flags.choose_all().then_some(Stage::SyncDue);
+        let Standing { rank, intact } = self.standing;
+        self.commit(Reason::Plain, Stage::SyncDue, |next| {
+            (next.record.rank, next.stopped_intact) = (rank, intact);
+        });
+        self.drive_commits();
+        self.disk.submit();
+        false
+    }
+
+    fn commit(&mut self, reason: Reason, stage: Stage, change: impl FnOnce(&mut Superblock)) {
+        assert!(self.commits.commit.is_none());
+        let mut next = self.stored.successor();
+        change(&mut next);
+        self.commits.commit = Some(Commit { next, reason, stage });
+    }
+
+    pub(super) fn commit_promise(&mut self, promise: Promise) {
+        let (reason, stage) = if self.has_failed() {
+            (Reason::Retry, Stage::SyncDue)
+        } else {
+            (Reason::Plain, Stage::WriteDue)
+        };
+        self.commit(reason, stage, |next| next.record.promise = promise);
+    }
+
+    /// Not during a join, after which the image is no longer mixed.
+    pub(super) fn commit_mixed(&mut self, epoch: Epoch) {
+        if self.commits.commit.is_none() {
+            self.commit(Reason::Plain, Stage::WriteDue, |next| next.record.mixed = Some(epoch));
+        }
+    }
+
+    /// For the operations that store a rank of their own, once all before them are applied.
+    pub(super) fn start_barrier(&mut self) -> bool {
+        if self.queue.is_running() || self.commits.commit.is_some() {
+            return false;
+        }
+        match self.queue.waiting.pop_front() {
+            Some(Operation::Members { seq, members }) if self.is_current => {
+                let rank = self.rank_at(seq);
+                self.commit(Reason::Members, Stage::SyncDue, |next| {
+                    (next.record.rank, next.record.members) = (rank, *members);
+                });
+            }
+            // Its join will bring the list.
+            Some(Operation::Members { seq, .. }) => self.advance(seq),
+            Some(Operation::Join(terms)) => self.join(*terms),
+            _ => unreachable!("the caller found one of these"),
+        }
+        true
+    }
+
+    fn join(&mut self, Terms { members, durability, is_source }: Terms) {
+        if is_source {
+            self.adopt_image();
+        }
+        if !self.survey.is_complete() || self.stamps.unknown_chunks() > 0 {
+            let text = "the relay called a repair finished that was not";
+            return self.fail(FaultKind::Protocol, text.into());
+        }
+        let rank = self.rank_at(self.applied);
+        self.commit(Reason::Join, Stage::SyncDue, |Superblock { record, .. }| {
+            (record.rank, record.mixed) = (rank, None);
+            (record.members, record.durability) = (members, durability);
+        });
+    }
+
+    pub(super) fn drive_commits(&mut self) -> bool {
+        if self.fault.is_some() {
+            return false;
+        }
+        let mut worked = self.start_flush();
+        if self.commits.saving.is_none() && self.choose_regions_to_save() {
+            self.commits.saving = Some(Stage::SyncDue);
+        }
+        if !self.commits.is_syncing && self.commits.advance(Stage::SyncDue, Stage::Syncing) {
+            match &self.commits.commit {
+                Some(Commit { reason: Reason::Retry, .. }) => self.disk.sync_and_drop_cache(),
+                _ => self.disk.sync_image(),
+            }
+            (self.commits.is_syncing, worked) = (true, true);
+        }
+        worked | (!self.commits.is_writing && self.start_metadata_write())
+    }
+
+    fn start_flush(&mut self) -> bool {
+        let applied = self.applied;
+        let is_due =
+            |wanted: &FlushesWanted| self.commits.commit.is_none() && wanted.oldest <= applied;
+        let Some(FlushesWanted { newest, .. }) = self.commits.flushes.filter(is_due) else {
+            return false;
+        };
+        self.commits.flushes =
+            (newest > applied).then_some(FlushesWanted { oldest: newest, newest });
+        if applied > self.stored.record.rank.seq {
+            self.commit(Reason::Plain, Stage::SyncDue, |next| next.record.rank.seq = applied);
+        }
+        true
+    }
+
+    fn is_waiting_for_flag(&self) -> bool {
+        let next = self.queue.waiting.front();
+        next.is_some_and(|next| {
+            self.regions_changed_by(next).any(|region| !self.flags.is_up(region))
+        })
+    }
+
+    fn choose_regions_to_save(&mut self) -> bool {
+        let needs_room = self.flags.is_at_limit() && self.is_waiting_for_flag();
+        if needs_room && !self.queue.is_running() && !self.commits.is_writing {
+            return self.flags.choose_oldest();
+        }
+        self.flags.next_look().is_some_and(|due| due <= self.now)
+            && self.flags.choose_quiet(self.now, self.queue.first_unfinished())
+    }
+
+    /// Also those of the operations that wait behind the first, so that they share one write.
+    fn raise_flags(&mut self) {
+        for index in 0..self.queue.waiting.len() {
+            if self.flags.is_at_limit() {
+                break;
+            }
+            for region in self.regions_changed_by(&self.queue.waiting[index]) {
+                self.flags.raise(region, self.now);
+            }
+        }
+        self.flags.write_rising(&mut self.commits.batch);
+    }
+
+    fn start_metadata_write(&mut self) -> bool {
+        self.commits.batch.clear();
+        if self.is_waiting_for_flag() {
+            self.raise_flags();
+        }
+        let Commits { commit, saving, batch, is_writing, .. } = &mut self.commits;
+        if let Some(commit) = commit.as_mut().filter(|commit| commit.stage == Stage::WriteDue) {
+            commit.next.write_to(batch);
+            commit.stage = Stage::Writing;
+        }
+        let is_saving = batch.is_empty() && *saving == Some(Stage::WriteDue);
+        if is_saving {
+            self.flags.write_chosen(&self.stamps, batch);
+            *saving = (!batch.is_empty()).then_some(Stage::Writing);
+        }
+        if !batch.is_empty() {
+            self.disk.write_metadata(batch);
+            *is_writing = true;
+        }
+        *is_writing || is_saving
+    }
+
+    pub(super) fn finish_sync(&mut self, result: io::Result<()>) {
+        self.commits.is_syncing = false;
+        match result {
+            Ok(()) => _ = self.commits.advance(Stage::Syncing, Stage::WriteDue),
+            Err(cause) => self.fail_io(FaultKind::Disk, "syncing the image", &cause),
+        }
+    }
+
+    pub(super) fn finish_metadata(&mut self, result: io::Result<()>) {
+        self.commits.is_writing = false;
+        self.flags.finish_rising(result.is_ok());
+        let commit = self.commits.commit.take_if(|commit| commit.stage == Stage::Writing);
+        let was_saving = self.commits.saving.take_if(|stage| *stage == Stage::Writing).is_some();
+        match (result, commit) {
+            // Stamps that found no space only cost a rereading after the next start.
+            (Err(cause), _) if !(was_saving && fault_kind(&cause) == FaultKind::Full) => {
+                self.fail_io(fault_kind(&cause), "writing metadata", &cause);
+            }
+            (_, Some(commit)) => self.finish_commit(commit),
+            _ if was_saving && self.fault.is_none() => self.commits.saving = Some(Stage::WriteDue),
+            _ => {}
+        }
+    }
+
+    fn finish_commit(&mut self, Commit { next, reason, .. }: Commit) {
+        self.stored = next;
+        let rank = self.stored.record.rank;
+        self.standing.rank = self.standing.rank.max(rank);
+        match reason {
+            Reason::Members => self.advance(rank.seq),
+            Reason::Join if !self.has_failed() => {
+                (self.is_current, self.standing.intact) = (true, true);
+                self.advance(self.applied);
+            }
+            _ => {}
+        }
+    }
+}

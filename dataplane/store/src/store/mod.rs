@@ -1,0 +1,222 @@
+//! A replica's state, and what a failure of its disk does to that.
+
+mod changes;
+mod commits;
+mod steps;
+
+use std::io;
+
+use tercet_protocol::{
+    Answer, Fault, FaultKind, Geometry, Instant, Operation, Progress, Promise, Rank, Record, Seq,
+    Standing, Storage,
+};
+
+use crate::flags::Flags;
+use crate::queue::Queue;
+use crate::stamps::Stamps;
+use crate::{Disk, Finished, Loaded, Note, Stamp, Superblock, Task};
+use commits::Commits;
+use steps::Survey;
+
+#[derive(Debug)]
+pub struct Store<D: Disk> {
+    disk: D,
+    geometry: Geometry,
+    stored: Superblock,
+    standing: Standing,
+    stamps: Stamps,
+    flags: Flags,
+    queue: Queue<D::Payload>,
+    commits: Commits,
+    fault: Option<Fault>,
+    now: Instant,
+
+    // Of the present stream, or the last.
+    applied: Seq,
+    is_current: bool,
+    survey: Survey,
+}
+
+impl<D: Disk> Store<D> {
+    pub fn new(disk: D, Loaded { stored, standing, stamps, flags }: Loaded) -> Self {
+        let geometry = stored.record.geometry;
+        Self {
+            disk,
+            geometry,
+            stored,
+            standing,
+            stamps,
+            flags,
+            queue: Queue::new(),
+            commits: Commits::new(),
+            fault: None,
+            now: Instant(0),
+            applied: Seq(0),
+            is_current: false,
+            survey: Survey::new(geometry),
+        }
+    }
+
+    pub fn disk_mut(&mut self) -> &mut D {
+        &mut self.disk
+    }
+
+    /// Of those that it has yet to finish.
+    pub fn writes_longer_than(&self, length: usize) -> usize {
+        self.queue.writes_longer_than(length)
+    }
+
+    /// `None` while the chunk's bytes may be changing.
+    pub fn settled_stamp(&self, chunk: u64) -> Option<Stamp> {
+        (!self.queue.is_running()).then(|| self.stamps.get(chunk))
+    }
+
+    /// Collects results and starts what they allow. Returns whether anything happened. Call it no
+    /// later than [`deadline`](Self::deadline).
+    pub fn poll(&mut self, now: Instant) -> bool {
+        self.now = now;
+        let mut worked = false;
+        loop {
+            // Between any two starts, since a store in memory finishes each at once.
+            while let Some(Finished { task, result }) = self.disk.poll() {
+                match task {
+                    Task::Data(number) => self.finish_operation(number, result),
+                    Task::Sync => self.finish_sync(result.map(drop)),
+                    Task::Metadata => self.finish_metadata(result.map(drop)),
+                }
+                self.note();
+                worked = true;
+            }
+            if !self.start_next() {
+                break;
+            }
+            worked = true;
+        }
+        worked |= self.drive_commits();
+        self.disk.submit();
+        worked
+    }
+
+    /// Before any vote, so that `kill -9` cannot make the replica forget one.
+    fn note(&mut self) {
+        self.disk.note(Note { generation: self.stored.generation, standing: self.standing });
+    }
+
+    fn rank_at(&self, seq: Seq) -> Rank {
+        Rank { epoch: self.stored.record.promise.epoch, seq }
+    }
+
+    fn advance(&mut self, applied: Seq) {
+        // After a disk error, what is applied may be lost, so the count stands still.
+        if !self.has_failed() {
+            self.applied = applied;
+            if self.is_current {
+                self.standing.rank = self.rank_at(applied);
+            }
+        }
+    }
+
+    fn set_stamp(&mut self, chunk: u64, stamp: Stamp) {
+        if self.stamps.set(chunk, stamp) {
+            let region = self.geometry.region_of(chunk);
+            self.flags.note_change(region, self.now, self.queue.next_number());
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        self.fault.as_ref().is_some_and(|fault| fault.kind == FaultKind::Disk)
+    }
+
+    fn fail_io(&mut self, kind: FaultKind, action: &str, cause: &io::Error) {
+        self.fail(kind, format!("the replica's disk failed in {action}: {cause}"));
+    }
+
+    fn fail(&mut self, kind: FaultKind, text: String) {
+        if !self.has_failed() {
+            self.fault = Some(Fault { kind, text });
+        }
+        self.queue.waiting.clear();
+        self.commits.abandon();
+        if kind == FaultKind::Disk {
+            self.standing = Standing { rank: self.stored.record.rank, intact: false };
+            self.is_current = false;
+            for region in self.flags.raised() {
+                for chunk in self.geometry.chunks_of(region) {
+                    self.set_stamp(chunk, Stamp::UNKNOWN);
+                }
+            }
+        }
+    }
+}
+
+fn fault_kind(cause: &io::Error) -> FaultKind {
+    match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => FaultKind::Full,
+        _ => FaultKind::Disk,
+    }
+}
+
+impl<D: Disk> Storage for Store<D> {
+    type Payload = D::Payload;
+
+    fn record(&self) -> &Record {
+        &self.stored.record
+    }
+
+    fn standing(&self) -> Standing {
+        self.standing
+    }
+
+    fn progress(&self) -> Progress {
+        let durable = self.is_current.then_some(self.stored.record.rank.seq);
+        Progress { applied: self.applied, durable }
+    }
+
+    fn unknown_chunks(&self) -> u64 {
+        self.stamps.unknown_chunks()
+    }
+
+    fn fault(&self) -> Option<&Fault> {
+        self.fault.as_ref()
+    }
+
+    fn is_idle(&self) -> bool {
+        self.queue.waiting.is_empty() && !self.queue.is_running() && self.commits.is_idle()
+    }
+
+    fn has_room(&self) -> bool {
+        self.queue.has_room()
+    }
+
+    fn store_promise(&mut self, promise: Promise) {
+        self.commit_promise(promise);
+        self.queue.reset();
+        (self.fault, self.is_current) = (None, false);
+    }
+
+    fn begin(&mut self, position: Seq) {
+        self.applied = position;
+        self.survey.restart();
+    }
+
+    fn push(&mut self, operation: Operation<D::Payload>) {
+        assert!(self.has_room());
+        if self.fault.is_none() {
+            self.queue.waiting.push_back(operation);
+        }
+    }
+
+    fn flush(&mut self, seq: Seq) {
+        if self.fault.is_none() && self.is_current && seq > self.stored.record.rank.seq {
+            self.commits.want_flush(seq);
+        }
+    }
+
+    fn answer(&self) -> Option<&Answer<D::Payload>> {
+        self.queue.answers.front()
+    }
+
+    fn discard_answer(&mut self) {
+        self.queue.answers.pop_front();
+    }
+}

@@ -1,0 +1,346 @@
+//! The part of a run that the seed makes up: the set-up, the load and the faults.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tercet_protocol::{Durability, Geometry, Instant, MemberChange, VolumeState};
+use tercet_store::DirtyLimits;
+
+use crate::context::{Context, SECTOR};
+use crate::disk::{Health, Kind};
+use crate::relay_host::Action;
+use crate::world::{RELAYS, Setup, World};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Block,
+    Isolate,
+    SlowRoute,
+    Cut,
+    Corrupt,
+    Kill,
+    Stop,
+    Freeze,
+    PowerLoss,
+    PowerLossEverywhere,
+    SickDisk,
+    FailingDisk,
+    KillRelay,
+    FreezeRelay,
+    SecondRelay,
+    SplitBrain,
+    ChangeMembers,
+    Wipe,
+}
+
+const FAULTS: [Fault; 18] = {
+    use Fault::*;
+    [
+        Block,
+        Isolate,
+        SlowRoute,
+        Cut,
+        Corrupt,
+        Kill,
+        Stop,
+        Freeze,
+        PowerLoss,
+        PowerLossEverywhere,
+        SickDisk,
+        FailingDisk,
+        KillRelay,
+        FreezeRelay,
+        SecondRelay,
+        SplitBrain,
+        ChangeMembers,
+        Wipe,
+    ]
+};
+
+type Remedy = Box<dyn FnOnce(&mut World)>;
+
+pub(crate) struct Chaos {
+    pub world: World,
+    context: Rc<Context>,
+    /// Each seed has only some kinds, so that no kind always hides another's effects.
+    faults: Vec<Fault>,
+    remedies: Vec<(Instant, Remedy)>,
+    /// Of a flush or FUA.
+    sync_probability: f64,
+    hot_sectors: usize,
+    longest_pause_micros: u64,
+}
+
+fn random_setup(context: &Context, spares: usize) -> Setup {
+    let (chunk_shift, sectors) = (context.pick(&[9, 10, 10, 11]), 3 + context.below(38));
+    let geometry = Geometry {
+        size_bytes: (sectors * SECTOR) as u64,
+        chunk_shift,
+        fanout_shift: context.pick(&[1, 1, 2]),
+    };
+    let region_bytes = geometry.chunk_bytes() * geometry.fanout();
+    Setup {
+        members: context.pick(&[1, 2, 3, 3, 3, 3, 4, 5, 5]),
+        spares,
+        geometry,
+        limits: DirtyLimits {
+            max_bytes: region_bytes * context.pick(&[1, 3, 100, 100]),
+            quiet: context.span(200..3_276_800),
+        },
+        durability: if context.chance(0.15) { Durability::Always } else { Durability::Flush },
+        no_quorum_timeout: context.chance(0.2).then(|| context.span(1000..1_024_000)),
+        recovery_grace: context.span(1000..2_048_000),
+        repair_rate: geometry.chunk_bytes() * context.pick(&[200, 5000, 1_000_000]),
+        window_writes: context.pick(&[2, 8, 32, 32]),
+        capacity: context.pick(&[1, 4, 64, 64]),
+    }
+}
+
+impl Chaos {
+    pub(crate) fn new(context: Rc<Context>) -> Self {
+        let share = context.pick(&[0.2, 0.4, 0.8]);
+        let mut faults: Vec<_> = FAULTS.into_iter().filter(|_| context.chance(share)).collect();
+        faults.push(context.pick(&FAULTS));
+        let spares = if faults.contains(&Fault::ChangeMembers) { 1 + context.below(2) } else { 0 };
+        let setup = random_setup(&context, spares);
+        context.trace(format_args!("{setup:#?} {faults:?}"));
+        let mut world = World::new(context.clone(), setup);
+        if faults.contains(&Fault::Wipe) {
+            world.judge.members_min = 3;
+        }
+        // A relay whose directory was copied.
+        if context.chance(0.2) {
+            world.ledgers[1] = world.ledgers[0];
+        }
+        world.start_relay(0, false);
+        Self {
+            hot_sectors: context.pick(&[2, 6, 64]).min(world.sectors()),
+            world,
+            faults,
+            remedies: Vec::new(),
+            sync_probability: context.pick(&[0.0, 0.03, 0.15]),
+            longest_pause_micros: context.pick(&[6_400, 102_400, 3_276_800]),
+            context,
+        }
+    }
+
+    pub(crate) fn run(&mut self) {
+        for _ in 0..10 + self.context.below(50) {
+            self.add_load();
+            self.pass(self.context.span(100..self.longest_pause_micros));
+            // Most faults should meet a volume that is at work.
+            if self.context.chance(0.4) {
+                let serves = |world: &World| {
+                    world.relays.iter().flatten().any(|host| host.is_in(VolumeState::Serving))
+                };
+                for _ in 0..20 {
+                    if !serves(&self.world) {
+                        self.pass(self.context.span(1000..self.longest_pause_micros));
+                    }
+                }
+                self.add_load();
+                self.pass(self.context.span(100..6400));
+            }
+            self.inject(self.context.pick(&self.faults));
+            self.world.check_stamps();
+        }
+    }
+
+    fn pass(&mut self, time: Duration) {
+        let end = self.context.now() + time;
+        while let Some(index) = (0..self.remedies.len())
+            .filter(|&index| self.remedies[index].0 <= end)
+            .min_by_key(|&index| self.remedies[index].0)
+        {
+            let (due, remedy) = self.remedies.remove(index);
+            self.world.run_for(due.since(self.context.now()));
+            remedy(&mut self.world);
+        }
+        self.world.run_for(end.since(self.context.now()));
+    }
+
+    fn add_load(&mut self) {
+        (0..RELAYS).for_each(|relay| self.add_load_on(relay));
+    }
+
+    fn add_load_on(&mut self, relay: usize) {
+        let (context, total) = (self.context.clone(), self.world.sectors());
+        if self.world.relays[relay].as_ref().is_some_and(|host| host.requests_open() <= 60) {
+            for _ in 0..context.below(16) {
+                let first =
+                    context.below(if context.chance(0.7) { self.hot_sectors } else { total });
+                let sectors = first..total.min(first + context.pick(&[1, 1, 1, 2, 4, 9]));
+                let fua = context.chance(self.sync_probability);
+                let action = match context.below(20) {
+                    _ if context.chance(self.sync_probability) => Action::Flush,
+                    0 => Action::Zero { sectors, fua },
+                    1 => Action::Read(0..total),
+                    2..10 => Action::Read(sectors),
+                    _ => Action::Write { sectors, fua },
+                };
+                self.world.plan(relay, context.span(2..2048), action);
+            }
+        }
+    }
+
+    fn later(&mut self, remedy: impl FnOnce(&mut World) + 'static) {
+        let longest =
+            if self.context.chance(0.1) { 13_107_200 } else { self.longest_pause_micros * 2 };
+        self.remedies
+            .push((self.context.now() + self.context.span(100..longest), Box::new(remedy)));
+    }
+
+    fn restart_later(&mut self, replica: usize) {
+        self.later(move |world| {
+            world.context.trace(format_args!("replica {replica} starts, unless it runs"));
+            world.replicas[replica].start();
+        });
+    }
+
+    fn lose_power(&mut self, replica: usize) {
+        let host = &mut self.world.replicas[replica];
+        if self.context.chance(0.2) {
+            host.hardware().rot_metadata();
+        }
+        host.lose_power(self.context.pick(&[0.0, 0.0, 0.5, 0.9]));
+        self.restart_later(replica);
+    }
+
+    fn kill_relay(&mut self, relay: usize) {
+        if self.world.relays[relay].take().is_some() {
+            let takeover = self.context.chance(0.2);
+            self.later(move |world| world.start_relay(relay, takeover));
+        }
+    }
+
+    fn block(&mut self, relay: usize, replica: usize, directions: &[usize]) {
+        for &direction in directions {
+            let route = self.world.routes[relay][replica][direction].clone();
+            route.is_blocked.set(true);
+            self.later(move |_| route.is_blocked.set(false));
+        }
+    }
+
+    fn inject(&mut self, fault: Fault) {
+        let context = self.context.clone();
+        let replica = context.below(self.world.replicas.len());
+        let running: Vec<_> =
+            (0..RELAYS).filter(|&relay| self.world.relays[relay].is_some()).collect();
+        let relay = if running.is_empty() { 0 } else { context.pick(&running) };
+        let route = self.world.routes[relay][replica][context.below(2)].clone();
+        context.trace(format_args!("FAULT {fault:?}, with relay {relay} or replica {replica}"));
+        match fault {
+            Fault::Block => self.block(relay, replica, context.pick(&[&[0][..], &[1], &[0, 1]])),
+            Fault::Isolate => (0..self.world.replicas.len())
+                .filter(|&other| other != replica)
+                .for_each(|other| self.block(relay, other, &[0])),
+            Fault::SlowRoute => {
+                route.is_slow.set(true);
+                self.later(move |_| route.is_slow.set(false));
+            }
+            Fault::Corrupt => route.corrupts_next.set(true),
+            Fault::Kill => {
+                self.world.replicas[replica].kill();
+                self.restart_later(replica);
+            }
+            Fault::Stop => {
+                self.world.replicas[replica].stop();
+                (0..3).for_each(|_| self.restart_later(replica));
+            }
+            Fault::Freeze => {
+                self.world.replicas[replica].is_frozen = true;
+                self.later(move |world| world.replicas[replica].is_frozen = false);
+            }
+            Fault::PowerLoss => self.lose_power(replica),
+            Fault::PowerLossEverywhere => {
+                (0..self.world.replicas.len()).for_each(|replica| self.lose_power(replica));
+                (0..RELAYS)
+                    .filter(|_| context.chance(0.5))
+                    .for_each(|relay| self.kill_relay(relay));
+            }
+            Fault::SickDisk | Fault::FailingDisk => self.sicken(replica, fault),
+            Fault::SecondRelay => {
+                if context.chance(0.1) {
+                    self.world.setup.durability =
+                        context.pick(&[Durability::Flush, Durability::Always]);
+                }
+                let is_serving = |relay| running.contains(&relay) && self.world.is_serving(relay);
+                self.world.start_relay(usize::from(is_serving(0)), context.chance(0.8));
+            }
+            Fault::Wipe if self.world.setup.members >= 3 => {
+                // One only, so that it is a minority of every list.
+                self.faults
+                    .iter_mut()
+                    .filter(|fault| **fault == Fault::Wipe)
+                    .for_each(|fault| *fault = Fault::Kill);
+                self.world.replicas[replica] = self.world.new_stranger();
+            }
+            _ if running.is_empty() => {}
+            Fault::Cut | Fault::Wipe => {
+                self.world.relay(relay).links[replica].iter().for_each(|end| end.cut())
+            }
+            Fault::SplitBrain => self.split_brain(relay, replica),
+            Fault::KillRelay => self.kill_relay(relay),
+            Fault::FreezeRelay => {
+                self.world.relay_mut(relay).is_frozen = true;
+                self.later(move |world| {
+                    world.relays[relay].iter_mut().for_each(|host| host.is_frozen = false)
+                });
+            }
+            Fault::ChangeMembers => self.change_members(relay, replica),
+        }
+    }
+
+    /// The old relay keeps one replica, and a new one takes over the rest.
+    fn split_brain(&mut self, old: usize, kept: usize) {
+        let sides = (0..self.world.replicas.len())
+            .map(|replica| (if replica == kept { 1 - old } else { old }, replica));
+        let routes: Vec<_> =
+            sides.map(|(relay, replica)| self.world.routes[relay][replica][0].clone()).collect();
+        routes.iter().for_each(|route| route.is_blocked.set(true));
+        self.world.start_relay(1 - old, true);
+        for _ in 0..4 {
+            self.pass(self.context.span(5000..80_000));
+            // A read that came after a write of its own could never be answered anyway.
+            if self.world.relays[old].is_some() {
+                self.world.plan(old, Duration::ZERO, Action::Read(0..self.hot_sectors));
+            }
+            self.add_load_on(1 - old);
+        }
+        self.later(move |_| routes.iter().for_each(|route| route.is_blocked.set(false)));
+    }
+
+    fn sicken(&mut self, replica: usize, fault: Fault) {
+        let kind = self.context.pick(&[Kind::Read, Kind::Write, Kind::Sync, Kind::Metadata]);
+        let health = self.context.pick(&match fault {
+            Fault::SickDisk => [Health::Slow(30), Health::Full, Health::Hung, Health::HungIn(kind)],
+            _ => [
+                Health::Failing(0.05),
+                Health::Failing(0.3),
+                Health::Failing(1.0),
+                Health::FailingSyncs,
+            ],
+        });
+        self.context.trace(format_args!("replica {replica}'s disk is {health:?}"));
+        self.world.replicas[replica].hardware().health = health;
+        self.later(move |world| {
+            world.replicas[replica].hardware().health = Health::Sound;
+            world.replicas[replica].start();
+        });
+    }
+
+    fn change_members(&mut self, relay: usize, replica: usize) {
+        let id = self.world.replicas[replica].record.replica;
+        let members = self.world.relay(relay).relay.members();
+        let change = if members.contains(&id) {
+            MemberChange::Remove(self.context.pick(members))
+        } else {
+            self.world.relay_mut(relay).relay.nominate(replica);
+            self.pass(self.context.span(10_000..640_000));
+            MemberChange::Add(replica)
+        };
+        if self.world.relays[relay].is_some() {
+            self.world.plan(relay, Duration::ZERO, Action::ChangeMembers(change));
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! How every run ends: the faults stop, and the volume must come back whole.
+
+use std::time::Duration;
+
+use tercet_protocol::{Cause, ReplicaState, ReplicaStatus, VolumeState};
+
+use crate::disk::Health;
+use crate::relay_host::{Action, Outcome};
+use crate::world::{RELAYS, World};
+
+impl World {
+    /// Submits one request and waits for its answer.
+    #[track_caller]
+    pub(crate) fn call(&mut self, relay: usize, action: Action) -> Outcome {
+        let ticket = self.plan(relay, Duration::ZERO, action);
+        self.answer_to(ticket)
+    }
+
+    #[track_caller]
+    pub(crate) fn answer_to(&mut self, ticket: u64) -> Outcome {
+        self.expect("an answer", |world| world.judge.outcomes.contains_key(&ticket));
+        self.judge.outcomes[&ticket].clone()
+    }
+
+    /// Heals everything, demands equal images, and demands them again after a power loss.
+    pub(crate) fn finish(&mut self) {
+        let relay = self.keep_one_relay();
+        let stays_down = self.context.below(self.replicas.len());
+        self.heal(Some(stays_down));
+        let is_sound = |index: usize| index == stays_down || !self.replicas[index].is_damaged;
+        let has_first_members = self.judge.lists.len() == 1
+            && self.judge.lists[0].iter().all(|&id| self.host_of(id).is_some());
+        if has_first_members && self.setup.members >= 3 && (0..self.replicas.len()).all(is_sound) {
+            self.context.reach("a majority served while a member stayed down");
+            self.replicas[stays_down].kill();
+            self.serve(relay, false);
+            self.call(relay, Action::Read(0..self.sectors())).unwrap();
+        }
+        self.heal(None);
+        self.converge(relay);
+
+        self.context.trace(format_args!("the last power loss"));
+        self.replicas.iter_mut().for_each(|host| host.lose_power(0.0));
+        self.heal(None);
+        self.start_relay(relay, false);
+        self.converge(relay);
+    }
+
+    fn keep_one_relay(&mut self) -> usize {
+        let served =
+            |&relay: &usize| self.relays[relay].as_ref().map(|host| host.status.last_served);
+        let relay = (0..RELAYS).max_by_key(served).unwrap();
+        self.relays[1 - relay] = None;
+        if self.relays[relay].is_none() {
+            self.start_relay(relay, false);
+        }
+        self.relay_mut(relay).is_frozen = false;
+        relay
+    }
+
+    fn heal(&mut self, except: Option<usize>) {
+        self.context.trace(format_args!("healing all but {except:?}"));
+        for route in self.routes.iter().flatten().flatten() {
+            for cell in [&route.is_blocked, &route.is_slow, &route.corrupts_next] {
+                cell.set(false);
+            }
+        }
+        for host in &mut self.replicas {
+            (host.hardware().health, host.is_frozen) = (Health::Sound, false);
+        }
+        // What was under way, a stop included, has time to end.
+        self.run_for(Duration::from_millis(600));
+        for index in (0..self.replicas.len()).filter(|&index| Some(index) != except) {
+            self.replicas[index].start();
+        }
+    }
+
+    fn is_converged(&self, relay: usize) -> bool {
+        let mut hosts = self.relay(relay).relay.members().iter().filter_map(|&id| self.host_of(id));
+        hosts.all(|host| self.state_of(relay, host) == ReplicaState::Current)
+    }
+
+    /// It must do so unaided, unless another relay has claimed its replicas or a member is gone for good.
+    fn serve(&mut self, relay: usize, with_all: bool) {
+        let is_done = |world: &Self| {
+            let host = world.relay(relay);
+            host.is_in(VolumeState::Serving)
+                && host.relay.failure().is_none()
+                && host.requests_open() == 0
+                && (!with_all || world.is_converged(relay))
+        };
+        // Long enough for the relay to notice each connection that has silently died.
+        self.run_for(Duration::from_millis(2500));
+        let is_fenced = |world: &Self| world.relay(relay).is_in(VolumeState::Fenced);
+        self.run_until(Duration::from_secs(20), |world| is_done(world) || is_fenced(world));
+        let is_claimed =
+            |replica: &ReplicaStatus| matches!(replica.dismissal, Some(Cause::Promised(_)));
+        let status = &self.relay(relay).status;
+        if is_fenced(self) || (!self.is_serving(relay) && status.replicas.iter().any(is_claimed)) {
+            assert!(self.has_had_rivals, "a relay was fenced by nobody");
+            self.start_relay(relay, true);
+            self.run_until(Duration::from_secs(20), is_done);
+        }
+        let members = self.relay(relay).relay.members();
+        if !is_done(self) && members.iter().any(|&id| self.host_of(id).is_none()) {
+            self.relay_mut(relay).relay.accept_loss();
+        }
+        self.expect("the volume to come back", is_done);
+    }
+
+    fn converge(&mut self, relay: usize) {
+        self.serve(relay, true);
+        let values = self.call(relay, Action::Read(0..self.sectors())).unwrap();
+        self.call(relay, Action::Flush).unwrap();
+        self.run_for(Duration::from_millis(100));
+        for host in self.relay(relay).relay.members().iter().filter_map(|&id| self.host_of(id)) {
+            assert_eq!(*self.replicas[host].image(), values, "the image of replica {host}");
+        }
+        self.check_stamps();
+    }
+}

@@ -1,0 +1,346 @@
+//! One run of a relay, with its client. Its turn is the engine's.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tercet_protocol::{
+    Basis, Cause, Completion, Durability, FaultKind, Instant, MemberChange, Notice, Relay,
+    RelayConfig, RelayStatus, Request, RequestError, Ticket, VolumeState,
+};
+
+use crate::context::{Context, Payload, SECTOR, Value, decode, encode};
+use crate::network::{Arrival, End};
+use crate::oracle::{Client, Invocation};
+use crate::world::{Judge, expect_only_corruption};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Action {
+    /// Writes its ticket's number.
+    Write {
+        sectors: Range<usize>,
+        fua: bool,
+    },
+    Zero {
+        sectors: Range<usize>,
+        fua: bool,
+    },
+    Read(Range<usize>),
+    Flush,
+    ChangeMembers(MemberChange),
+}
+
+/// The values, for a read.
+pub(crate) type Outcome = Result<Vec<Value>, RequestError>;
+
+pub(crate) struct RelayHost {
+    context: Rc<Context>,
+    index: usize,
+    pub relay: Relay<Payload>,
+    pub status: RelayStatus,
+    pub links: Vec<Option<End>>,
+    pub dial_at: Vec<Instant>,
+    pub is_frozen: bool,
+    durability: Durability,
+    client: Client,
+    /// When it last chose a source.
+    recovered: u64,
+    planned: VecDeque<(Instant, Ticket, Action)>,
+    unanswered: BTreeMap<u64, (Action, Invocation)>,
+    is_full: bool,
+    pub wake_at: Option<Instant>,
+}
+
+impl RelayHost {
+    pub(crate) fn new(context: Rc<Context>, index: usize, config: RelayConfig) -> Self {
+        let (now, link_count) = (context.now(), config.link_count);
+        let client = Client { run: config.run, connection: 0, epoch: config.last_served };
+        let (durability, relay) = (config.durability, Relay::new(config, now));
+        Self {
+            status: relay.status(),
+            relay,
+            links: (0..link_count).map(|_| None).collect(),
+            dial_at: (0..link_count).map(|_| now + context.span(50..6400)).collect(),
+            context,
+            index,
+            is_frozen: false,
+            durability,
+            client,
+            recovered: 0,
+            planned: VecDeque::new(),
+            unanswered: BTreeMap::new(),
+            is_full: false,
+            wake_at: None,
+        }
+    }
+
+    pub(crate) fn is_in(&self, state: VolumeState) -> bool {
+        self.status.state == state
+    }
+
+    pub(crate) fn requests_open(&self) -> usize {
+        self.planned.len() + self.unanswered.len()
+    }
+
+    /// It is submitted this long after the one before it, or once there is room.
+    pub(crate) fn plan(&mut self, pause: Duration, ticket: Ticket, action: Action) {
+        let last = self.planned.back().map(|(at, ..)| *at).unwrap_or_default();
+        self.planned.push_back((last.max(self.context.now()) + pause, ticket, action));
+    }
+
+    pub(crate) fn next_due(&self) -> Option<Instant> {
+        let links = self.links.iter().zip(&self.dial_at).filter_map(|(end, &dial_at)| match end {
+            Some(end) if end.has_new_room() => Some(self.context.now()),
+            Some(end) => end.next_arrival(),
+            None => (!self.is_in(VolumeState::Fenced)).then_some(dial_at),
+        });
+        let planned = self.planned.front().filter(|_| !self.is_full).map(|(at, ..)| *at);
+        let due =
+            links.chain(planned).chain(self.wake_at).fold(self.relay.deadline(), Instant::min);
+        (!self.is_frozen).then_some(due)
+    }
+
+    pub(crate) fn close(&mut self, link: usize, was_dismissed: bool) {
+        let micros = if was_dismissed { 2000..1_024_000 } else { 200..204_800 };
+        (self.links[link], self.dial_at[link]) =
+            (None, self.context.now() + self.context.span(micros));
+    }
+
+    /// After `handle_time`.
+    pub(crate) fn turn(&mut self, judge: &mut Judge) {
+        let context = self.context.clone();
+        let mut worked = self.take_news(judge);
+        let mut was_short = false;
+        worked |= self.relay.drive_repairs(|_| {
+            was_short |= context.chance(0.1);
+            (!was_short).then(Payload::default)
+        });
+        worked |= self.submit(judge) || was_short;
+        for (link, end) in self.links.iter().enumerate() {
+            let Some(end) = end else { continue };
+            end.forget_refusal();
+            self.relay.transmit(link, |header, body| {
+                let was_taken = end.send(header, &body);
+                worked |= was_taken;
+                was_taken
+            });
+        }
+        for link in 0..self.links.len() {
+            while let Some(arrival) = self.links[link].as_ref().and_then(End::receive) {
+                match arrival {
+                    Arrival::Message(header, payload) => {
+                        self.relay.handle_message(link, &header, payload)
+                    }
+                    Arrival::Closed => {
+                        context.trace(format_args!("relay {} lost link {link}", self.index));
+                        self.relay.handle_disconnect(link);
+                        self.close(link, false);
+                    }
+                }
+                // The oracle must hear of each answer under the epoch that gave it.
+                self.take_news(judge);
+                worked = true;
+            }
+        }
+        worked |= self.take_news(judge);
+        self.wake_at = worked.then(|| context.now() + Duration::from_micros(1));
+    }
+
+    fn submit(&mut self, judge: &mut Judge) -> bool {
+        let mut worked = false;
+        self.is_full = false;
+        while let Some((_, _, action)) =
+            self.planned.front().filter(|(at, ..)| *at <= self.context.now())
+        {
+            let has_room = match action {
+                Action::Read(_) => self.relay.has_room_for_read(),
+                Action::Flush => self.relay.has_room_for_flush(),
+                _ => self.relay.has_room_for_write(),
+            };
+            if self.relay.failure().is_none() && !has_room {
+                self.relay.note_full();
+                self.is_full = true;
+                break;
+            }
+            let (_, ticket, action) = self.planned.pop_front().unwrap();
+            match self.relay.failure() {
+                Some(error) => _ = judge.outcomes.insert(ticket.0, Err(error)),
+                None => self.submit_one(judge, ticket, action),
+            }
+            worked = true;
+        }
+        worked
+    }
+
+    fn submit_one(&mut self, judge: &mut Judge, ticket: Ticket, action: Action) {
+        let bytes = |sectors: &Range<usize>| {
+            ((sectors.start * SECTOR) as u64, (sectors.len() * SECTOR) as u32)
+        };
+        let oracle = &mut judge.oracle;
+        let (request, invocation) = match action.clone() {
+            Action::Write { sectors, fua } => {
+                let (offset, payload) = (bytes(&sectors).0, encode(&vec![ticket.0; sectors.len()]));
+                (
+                    Some(Request::Write { offset, payload, fua }),
+                    oracle.invoke_write(self.client, sectors, ticket.0),
+                )
+            }
+            Action::Zero { sectors, fua } => {
+                let (offset, length) = bytes(&sectors);
+                let request = Request::Zero { offset, length, punch: true, fua };
+                (Some(request), oracle.invoke_write(self.client, sectors, 0))
+            }
+            Action::Read(sectors) => {
+                let (offset, length) = bytes(&sectors);
+                (
+                    Some(Request::Read { offset, length, reservation: Payload::default() }),
+                    oracle.invoke(sectors),
+                )
+            }
+            Action::Flush => (Some(Request::Flush), oracle.invoke(0..0)),
+            Action::ChangeMembers(change) => {
+                let is_too_few = matches!(change, MemberChange::Remove(_))
+                    && self.relay.members().len() <= judge.members_min;
+                if is_too_few || self.relay.change_members(ticket, change).is_err() {
+                    judge.outcomes.insert(ticket.0, Err(RequestError::NoQuorum));
+                    return;
+                }
+                judge.lists.push(self.relay.members().into());
+                (None, oracle.invoke(0..0))
+            }
+        };
+        self.context.trace(format_args!(
+            "relay {} takes #{}: {action:?} {invocation:?}",
+            self.index, ticket.0
+        ));
+        request.into_iter().for_each(|request| self.relay.submit(ticket, request));
+        self.unanswered.insert(ticket.0, (action, invocation));
+    }
+
+    fn take_news(&mut self, judge: &mut Judge) -> bool {
+        let mut worked = false;
+        let mut completions: Vec<_> = std::iter::from_fn(|| self.relay.poll_completion()).collect();
+        // Failures first: a recovery drops those writes before it chooses its source.
+        for completion in completions.extract_if(.., |completion| completion.result.is_err()) {
+            self.complete(judge, completion);
+            worked = true;
+        }
+        while let Some(notice) = self.relay.poll_notice() {
+            self.context.trace(format_args!("relay {}: {notice:?}", self.index));
+            self.heed(judge, &notice);
+            worked = true;
+        }
+        if let Some(status) = self.relay.poll_status() {
+            if status.state != self.status.state {
+                self.context.trace(format_args!(
+                    "relay {} is {:?}: {:?}",
+                    self.index, status.state, status.reason
+                ));
+            }
+            if status.last_served > self.client.epoch {
+                self.client.epoch = status.last_served;
+                judge.serve(self.client, self.recovered);
+                if self
+                    .unanswered
+                    .values()
+                    .any(|(action, _)| matches!(action, Action::Write { .. }))
+                {
+                    self.context.reach("writes were sent again in a new epoch");
+                }
+            }
+            self.status = status;
+        }
+        worked |= !completions.is_empty();
+        completions.into_iter().for_each(|completion| self.complete(judge, completion));
+        worked
+    }
+
+    fn heed(&mut self, judge: &mut Judge, notice: &Notice) {
+        let path = match *notice {
+            Notice::HungUp { link, ref cause } => {
+                self.close(link, true);
+                match cause {
+                    Cause::Silent => "a silent replica was dropped",
+                    Cause::Slow => "a slow replica was dropped",
+                    Cause::Hung => "a hung disk was dropped",
+                    Cause::Fault(fault) if fault.kind == FaultKind::Full => {
+                        "a full disk was dropped"
+                    }
+                    Cause::Fault(fault) if fault.kind == FaultKind::Disk => {
+                        "a failed disk was dropped"
+                    }
+                    Cause::Fault(fault) => {
+                        assert!(fault.text.contains("CRC32C"), "a replica objects: {fault}");
+                        "a replica refused a message"
+                    }
+                    Cause::Violation(violation) => {
+                        return expect_only_corruption(&self.context, violation);
+                    }
+                    Cause::Promised(_) => "a replica had promised another run",
+                    Cause::Stranger { .. } => "a stranger was turned away",
+                    Cause::Twin { .. } => "a twin was turned away",
+                    Cause::WrongVolume { .. } => "another volume was turned away",
+                    Cause::Fenced => "a relay was fenced",
+                }
+            }
+            Notice::Recovered { basis, .. } => {
+                self.recovered = judge.oracle.tick();
+                judge.may_lose |= basis == Basis::Accepted;
+                match basis {
+                    Basis::IntactMajority => "recovery from an intact majority",
+                    Basis::AllMembers => "recovery from all members",
+                    Basis::AlwaysDurable => "recovery by durability = always",
+                    Basis::Witnessed => "recovery by the run that served last",
+                    Basis::PowerLoss => "recovery after the grace",
+                    Basis::Accepted => "recovery by an operator",
+                }
+            }
+            Notice::WritesLost => {
+                assert!(judge.may_lose, "writes are reported lost, though no majority was damaged");
+                self.client.connection += 1;
+                "a loss was reported"
+            }
+            Notice::Interposed => {
+                self.client.connection += 1;
+                "clients were closed for another relay's epoch"
+            }
+            Notice::Repaired { hashed: 0, copied: 0, .. } => "a repair found equal stamps",
+            Notice::Repaired { copied: 0, .. } => "a repair found equal hashes",
+            Notice::Repaired { .. } => "a repair copied",
+        };
+        self.context.reach(path);
+    }
+
+    fn complete(&mut self, judge: &mut Judge, Completion { ticket, result }: Completion<Payload>) {
+        let (action, invocation) = self.unanswered.remove(&ticket.0).expect("one answer each");
+        let outcome = result.map(|data| data.map(|data| decode(&data)).unwrap_or_default());
+        self.context.trace(format_args!("relay {} answers #{}: {outcome:?}", self.index, ticket.0));
+        let (oracle, epoch) = (&mut judge.oracle, self.client.epoch);
+        match (action, &outcome) {
+            (Action::Write { fua, .. } | Action::Zero { fua, .. }, Ok(_)) => {
+                oracle.acknowledge(
+                    &invocation,
+                    epoch,
+                    fua || self.durability == Durability::Always,
+                );
+            }
+            (Action::Write { .. } | Action::Zero { .. }, Err(_)) => oracle.fail(&invocation),
+            (Action::Read(_), Ok(values)) => {
+                self.context.reach("a read was judged");
+                oracle.read(&invocation, epoch, values);
+            }
+            (Action::Flush, Ok(_)) => oracle.flush(&invocation, self.client),
+            (Action::ChangeMembers(MemberChange::Add(_)), Ok(_)) => {
+                self.context.reach("a member was added")
+            }
+            (Action::ChangeMembers(_), Ok(_)) => self.context.reach("a member was removed"),
+            (Action::ChangeMembers(_), Err(_)) => {
+                self.context.reach("a change of members was cut short")
+            }
+            (_, Err(RequestError::NoQuorum)) => self.context.reach("a request timed out"),
+            (_, Err(_)) => {}
+        }
+        judge.outcomes.insert(ticket.0, outcome);
+    }
+}

@@ -1,0 +1,234 @@
+//! A replica's machine and process. Its turn is the engine's.
+
+use std::cell::{Ref, RefCell, RefMut};
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tercet_protocol::{Instant, Record, Replica, SESSIONS_MAX, Storage};
+use tercet_store::{DirtyLimits, LoadError, Loaded, Stamp, Store};
+
+use crate::context::{Context, SECTOR, Value};
+use crate::disk::{Hardware, SimulatedDisk};
+use crate::network::{Arrival, End};
+
+/// The bytes that each stamp of each chunk has stood for, on any replica.
+pub(crate) type Meanings = HashMap<(u64, Stamp), Vec<Value>>;
+
+struct Process {
+    replica: Replica<Store<SimulatedDisk>>,
+    sessions: [Option<End>; SESSIONS_MAX],
+    wake_at: Option<Instant>,
+    is_stopping: bool,
+    was_current: bool,
+}
+
+pub(crate) struct ReplicaHost {
+    context: Rc<Context>,
+    disk: SimulatedDisk,
+    limits: DirtyLimits,
+    process: Option<Process>,
+    /// The last that its process had.
+    pub record: Record,
+    pub is_frozen: bool,
+    /// It has lost power or had an I/O error, and has not been current since.
+    pub is_damaged: bool,
+}
+
+impl ReplicaHost {
+    pub(crate) fn new(context: Rc<Context>, record: Record, limits: DirtyLimits) -> Self {
+        let hardware = Hardware::formatted(context.clone(), &record);
+        let disk = SimulatedDisk(Rc::new(RefCell::new(hardware)));
+        let mut host = Self {
+            context,
+            disk,
+            limits,
+            process: None,
+            record,
+            is_frozen: false,
+            is_damaged: false,
+        };
+        host.start();
+        host
+    }
+
+    pub(crate) fn hardware(&self) -> RefMut<'_, Hardware> {
+        self.disk.0.borrow_mut()
+    }
+
+    pub(crate) fn image(&self) -> Ref<'_, [Value]> {
+        Ref::map(self.disk.0.borrow(), |hardware| &hardware.image.cached[..])
+    }
+
+    pub(crate) fn store(&self) -> Option<&Store<SimulatedDisk>> {
+        self.process.as_ref().map(|process| process.replica.storage())
+    }
+
+    pub(crate) fn is_listening(&self) -> bool {
+        !self.is_frozen && self.process.as_ref().is_some_and(|process| !process.is_stopping)
+    }
+
+    /// Unless it runs. A failing disk may keep it from starting.
+    pub(crate) fn start(&mut self) {
+        if self.process.is_some() {
+            return;
+        }
+        match Loaded::load(&mut self.disk.clone(), self.limits) {
+            Ok(loaded) => {
+                self.process = Some(Process {
+                    replica: Replica::new(Store::new(self.disk.clone(), loaded)),
+                    sessions: Default::default(),
+                    wake_at: Some(self.context.now()),
+                    is_stopping: false,
+                    was_current: false,
+                });
+            }
+            Err(LoadError::Io(_)) => self.context.reach("a start failed"),
+            Err(LoadError::Damage(damage)) => panic!("a replica cannot start: {damage}"),
+        }
+        self.is_damaged |= std::mem::take(&mut self.disk.0.borrow_mut().has_erred);
+    }
+
+    pub(crate) fn stop(&mut self) {
+        if let Some(process) = &mut self.process {
+            (process.is_stopping, process.wake_at) = (true, Some(self.context.now()));
+            (0..SESSIONS_MAX).for_each(|session| process.close(session));
+        }
+    }
+
+    pub(crate) fn kill(&mut self) {
+        (self.process, self.is_frozen) = (None, false);
+        self.hardware().abandon_running(self.context.pick(&[0.0, 0.5, 1.0]));
+    }
+
+    /// Each unsynced sector survives with this probability.
+    pub(crate) fn lose_power(&mut self, probability: f64) {
+        if let Some(process) = self.process.take().filter(|_| self.context.chance(0.3)) {
+            process.sessions.into_iter().flatten().for_each(End::vanish);
+        }
+        self.hardware().abandon_running(1.0);
+        self.hardware().lose_power(probability);
+        (self.is_frozen, self.is_damaged) = (false, true);
+    }
+
+    pub(crate) fn accept(&mut self, end: End) {
+        let process = self.process.as_mut().expect("it is listening");
+        let vacant = process.sessions.iter().position(Option::is_none);
+        let session = vacant.unwrap_or(usize::from(process.replica.owner() == Some(0)));
+        process.close(session);
+        process.sessions[session] = Some(end);
+    }
+
+    pub(crate) fn next_due(&self) -> Option<Instant> {
+        let process = self.process.as_ref().filter(|_| !self.is_frozen)?;
+        let replica = &process.replica;
+        let sessions = process.sessions.iter().enumerate().filter_map(|(session, end)| {
+            let end = end.as_ref()?;
+            let arrival = end.next_arrival().filter(|_| replica.wants_input(session));
+            if end.has_new_room() { Some(self.context.now()) } else { arrival }
+        });
+        let deadlines = [replica.deadline(), replica.storage().deadline()];
+        let others = [process.wake_at, self.hardware().next_due()].into_iter().chain(deadlines);
+        sessions.chain(others.flatten()).min()
+    }
+
+    pub(crate) fn turn(&mut self, index: usize) {
+        let (context, process) = (&self.context, self.process.as_mut().expect("it was due"));
+        let now = context.now();
+        process.replica.handle_time(now);
+        let mut worked = process.hear(context, index);
+        worked |= process.replica.storage_mut().poll(now);
+        worked |= process.replica.handle_storage();
+        worked |= process.speak();
+        let has_stopped = process.is_stopping && process.replica.storage_mut().stop();
+
+        let hardware = &mut *self.disk.0.borrow_mut();
+        worked |= std::mem::take(&mut hardware.was_short);
+        process.wake_at = worked.then(|| now + Duration::from_micros(1));
+        let store = process.replica.storage();
+        let is_current = store.progress().durable.is_some();
+        self.is_damaged &= !is_current || process.was_current;
+        self.is_damaged |= std::mem::take(&mut hardware.has_erred);
+        process.was_current = is_current;
+        if self.record != *store.record() {
+            self.record = store.record().clone();
+            let Record { promise, rank, mixed, members, .. } = &self.record;
+            context.trace(format_args!(
+                "replica {index} stored promise {}, {rank}, {} members, mixed {mixed:?}; has {:?}",
+                promise.epoch.0,
+                members.len(),
+                store.standing()
+            ));
+        }
+        if has_stopped {
+            context.reach("a replica stopped cleanly");
+            (self.process, hardware.note) = (None, None);
+        }
+    }
+
+    pub(crate) fn check_stamps(&self, index: usize, meanings: &mut Meanings) {
+        let (Some(store), geometry, image) = (self.store(), self.record.geometry, self.image())
+        else {
+            return;
+        };
+        for chunk in 0..geometry.chunks() {
+            let Some(stamp) = store.settled_stamp(chunk).filter(|&stamp| stamp != Stamp::UNKNOWN)
+            else {
+                continue;
+            };
+            let bytes = geometry.bytes_of(chunk);
+            let held = &image[bytes.start as usize / SECTOR..bytes.end as usize / SECTOR];
+            let first_seen =
+                || if stamp == Stamp::ZEROS { vec![0; held.len()] } else { held.into() };
+            let meant = meanings.entry((chunk, stamp)).or_insert_with(first_seen);
+            assert_eq!(
+                held, meant,
+                "replica {index} has other bytes for {stamp:x?} of chunk {chunk}"
+            );
+        }
+    }
+}
+
+impl Process {
+    fn close(&mut self, session: usize) {
+        self.sessions[session] = None;
+        self.replica.handle_disconnect(session);
+    }
+
+    fn hear(&mut self, context: &Context, index: usize) -> bool {
+        let mut worked = false;
+        for session in 0..SESSIONS_MAX {
+            while self.replica.wants_input(session)
+                && let Some(arrival) = self.sessions[session].as_ref().and_then(End::receive)
+            {
+                worked = true;
+                let Arrival::Message(header, payload) = arrival else {
+                    self.close(session);
+                    break;
+                };
+                if let Err(violation) = self.replica.handle_message(session, &header, payload) {
+                    context.trace(format_args!("replica {index} objects: {violation}"));
+                    crate::world::expect_only_corruption(context, &violation);
+                }
+            }
+        }
+        worked
+    }
+
+    fn speak(&mut self) -> bool {
+        let mut worked = false;
+        for session in 0..SESSIONS_MAX {
+            if self.replica.is_deposed(session) {
+                self.close(session);
+            } else if let Some(end) = &self.sessions[session] {
+                end.forget_refusal();
+                self.replica.transmit(session, |header, body| {
+                    let was_taken = end.send(header, &body);
+                    worked |= was_taken;
+                    was_taken
+                });
+            }
+        }
+        worked
+    }
+}

@@ -1,0 +1,52 @@
+//! Whatever answers at a member's address is not thereby that member.
+
+use tercet_protocol::{Cause, ReplicaId, VolumeId};
+
+use super::{A, AGES, B, C, play, setup};
+use crate::world::World;
+
+/// With A alone left, whatever is on C's link must not make a majority.
+fn assert_does_not_count(world: &mut World, is_cause: impl Fn(&Cause) -> bool) {
+    let is_named = |world: &World| {
+        let dismissals =
+            world.relay(0).status.replicas.iter().flat_map(|replica| &replica.dismissal);
+        dismissals.into_iter().any(&is_cause)
+    };
+    world.start_relay(0, false);
+    world.expect("the refusal", is_named);
+    world.await_serving(0);
+    world.replicas[B].kill();
+    let write = world.send_write(0);
+    assert!(!world.run_until(AGES, |world| world.is_answered(write)));
+}
+
+#[test]
+fn a_blank_replica_does_not_count_and_is_not_written() {
+    play(&setup(3), |world| {
+        world.fill();
+        world.replicas[C] = world.new_stranger();
+        assert_does_not_count(world, |cause| matches!(cause, Cause::Stranger { .. }));
+        assert!(world.replicas[C].image().iter().all(|&value| value == 0));
+    });
+}
+
+#[test]
+fn a_replica_of_another_volume_does_not_count_and_is_not_written() {
+    play(&setup(3), |world| {
+        world.fill();
+        let id = ReplicaId([9; 16]);
+        world.replicas[C] = world.new_replica(VolumeId([1; 16]), id, [id].into_iter().collect());
+        assert_does_not_count(world, |cause| matches!(cause, Cause::WrongVolume { .. }));
+        assert!(world.replicas[C].image().iter().all(|&value| value == 0));
+    });
+}
+
+#[test]
+fn a_replica_that_is_listed_twice_counts_once() {
+    play(&setup(3), |world| {
+        world.addresses[C] = A;
+        assert_does_not_count(world, |cause| matches!(cause, Cause::Twin { .. }));
+        world.addresses[C] = C;
+        world.start_relay(0, false);
+    });
+}

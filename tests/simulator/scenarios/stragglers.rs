@@ -1,0 +1,135 @@
+//! What a sick minority costs the clients. Time is simulated, so these bounds are exact.
+
+use std::time::Duration;
+
+use tercet_protocol::{Cause, FaultKind, ReplicaState, VolumeState};
+
+use super::{A, B, C, MOMENT, play, setup};
+use crate::disk::{Health, Kind};
+use crate::relay_host::Action;
+use crate::world::{Setup, World};
+
+const PAUSE_MAX: Duration = Duration::from_millis(100);
+
+/// Keeps eight reads and writes in flight. None may fail. Returns the longest wait.
+fn load(world: &mut World, time: Duration) -> Duration {
+    let (end, mut longest) = (world.context.now() + time, Duration::ZERO);
+    while world.context.now() < end {
+        let start = world.context.now();
+        let mut send = |index: usize| {
+            let first = world.context.below(world.sectors());
+            if index == 0 {
+                world.send(Action::Read(first..first + 1))
+            } else {
+                world.send_write(first)
+            }
+        };
+        for ticket in (0..8).map(&mut send).collect::<Vec<_>>() {
+            world.answer_to(ticket).unwrap();
+        }
+        longest = longest.max(world.context.now().since(start));
+    }
+    longest
+}
+
+fn dismissal(world: &World, link: usize) -> Option<&Cause> {
+    world.relay(0).status.replicas[link].dismissal.as_ref()
+}
+
+#[test]
+fn a_frozen_replica_costs_one_short_pause() {
+    for victim in [A, B, C] {
+        play(&setup(3), |world| {
+            world.replicas[victim].is_frozen = true;
+            assert!(load(world, Duration::from_millis(200)) < PAUSE_MAX);
+            assert_eq!(dismissal(world, victim), Some(&Cause::Slow));
+            assert!(load(world, Duration::from_millis(100)) < MOMENT);
+        });
+    }
+}
+
+#[test]
+fn a_replica_at_a_tenth_of_the_speed_is_let_go() {
+    play(&setup(3), |world| {
+        world.fill();
+        world.set_health(C, Health::Slow(40));
+        assert!(load(world, Duration::from_secs(1)) < PAUSE_MAX);
+        assert_ne!(world.state_of(0, C), ReplicaState::Current);
+    });
+}
+
+#[test]
+fn saturation_alone_costs_no_copy() {
+    play(&Setup { window_writes: 32, ..setup(3) }, |world| {
+        world.fill();
+        world.set_health(A, Health::Slow(4));
+        world.set_health(B, Health::Slow(4));
+        world.set_health(C, Health::Slow(6));
+        let writes: Vec<_> = (0..2000).map(|index| world.send_write(index % 2)).collect();
+        world.answer_to(writes[1999]).unwrap();
+        assert_eq!(world.context.count("a slow replica was dropped"), 0);
+    });
+}
+
+#[test]
+fn a_hung_disk_is_flagged_with_the_age_of_its_oldest_write() {
+    play(&setup(3), |world| {
+        world.write(0);
+        world.run_for(MOMENT);
+        world.set_health(C, Health::Hung);
+        let start = world.context.now();
+        world.write(0);
+        world.expect("the dismissal", |world| dismissal(world, C) == Some(&Cause::Hung));
+        world.run_for(Duration::from_secs(5));
+        let replica = &world.relay(0).status.replicas[C];
+        assert_eq!(replica.state, ReplicaState::Stale);
+        let error = world.context.now().since(start) - replica.oldest_write.unwrap();
+        assert!(error <= Duration::from_millis(250));
+        assert_eq!(world.context.count("a hung disk was dropped"), 1);
+    });
+}
+
+#[test]
+fn a_read_that_stalls_goes_to_another_replica() {
+    play(&setup(3), |world| {
+        let value = world.write(0);
+        world.run_for(MOMENT);
+        world.set_health(A, Health::HungIn(Kind::Read));
+        let start = world.context.now();
+        assert_eq!(world.read(0, 0), value);
+        assert!(world.replicas[A].hardware().is_running(Kind::Read));
+        assert!(world.context.now().since(start) < PAUSE_MAX);
+    });
+}
+
+#[test]
+fn a_failed_or_full_disk_goes_out_and_comes_back_unaided() {
+    for (health, kind) in [(Health::Failing(1.0), FaultKind::Disk), (Health::Full, FaultKind::Full)]
+    {
+        play(&setup(3), |world| {
+            world.set_health(B, health);
+            load(world, MOMENT);
+            let has_failed = |world: &World| matches!(dismissal(world, B), Some(Cause::Fault(fault)) if fault.kind == kind);
+            world.expect("the fault", has_failed);
+            load(world, PAUSE_MAX);
+            world.set_health(B, Health::Sound);
+            world.await_replica(B, ReplicaState::Current);
+        });
+    }
+}
+
+#[test]
+fn without_a_majority_writes_wait_and_then_resume() {
+    for first in [B, C] {
+        play(&setup(3), |world| {
+            world.replicas[B].kill();
+            world.write(0);
+            world.replicas[C].kill();
+            let write = world.send_write(1);
+            assert!(!world.run_until(super::AGES, |world| world.is_answered(write)));
+            assert!(world.relay(0).is_in(VolumeState::NoQuorum));
+            world.replicas[first].start();
+            world.answer_to(write).unwrap();
+        });
+    }
+}

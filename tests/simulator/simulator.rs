@@ -1,0 +1,17 @@
+//! The shipped protocol and store, over a simulated network, clock and disk. A seed decides
+//! everything, so any failure can be replayed. `docs/development.md` says how.
+
+#![forbid(unsafe_code)]
+
+mod chaos;
+mod context;
+mod disk;
+mod ending;
+mod file;
+mod network;
+mod oracle;
+mod relay_host;
+mod replica_host;
+mod scenarios;
+mod seeds;
+mod world;

@@ -1,0 +1,285 @@
+//! The hosts, the routes between them, and the loop that gives a turn to whichever is due.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tercet_protocol::{
+    Durability, Epoch, Geometry, Members, Record, RelayConfig, RelayName, ReplicaId, ReplicaState,
+    RunId, Ticket, Violation, VolumeId, VolumeState,
+};
+use tercet_store::DirtyLimits;
+
+use crate::context::{Context, SECTOR};
+use crate::network::{self, Route};
+use crate::oracle::{Client, Oracle};
+use crate::relay_host::{Action, Outcome, RelayHost};
+use crate::replica_host::{Meanings, ReplicaHost};
+
+pub(crate) const RELAYS: usize = 2;
+const VOLUME: VolumeId = VolumeId([0x77; 16]);
+/// A simulation that takes more turns than this is spinning.
+const TURNS_MAX: u64 = 3_000_000;
+
+/// Correct peers break no rule of the protocol, whatever else goes wrong.
+pub(crate) fn expect_only_corruption(context: &Context, violation: &Violation) {
+    let is_corruption = matches!(violation, Violation::HeaderChecksum | Violation::PayloadChecksum);
+    assert!(is_corruption, "a peer broke the protocol: {violation}");
+    context.reach("a corrupt message was caught");
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Setup {
+    pub members: usize,
+    /// Blank replicas, which may become members.
+    pub spares: usize,
+    pub geometry: Geometry,
+    pub limits: DirtyLimits,
+    pub durability: Durability,
+    pub no_quorum_timeout: Option<Duration>,
+    pub recovery_grace: Duration,
+    pub repair_rate: u64,
+    pub window_writes: usize,
+    /// Messages in flight on a connection, each way.
+    pub capacity: usize,
+}
+
+/// Knows what really happened, and so which losses the promises allow.
+pub(crate) struct Judge {
+    pub oracle: Oracle,
+    pub outcomes: HashMap<u64, Outcome>,
+    /// Each list of members that there has been.
+    pub lists: Vec<Vec<ReplicaId>>,
+    pub members_min: usize,
+    /// A majority has been damaged since the last epoch that is known to have kept everything.
+    pub may_lose: bool,
+    pub is_always_durable: bool,
+    last_damaged: u64,
+    last_served: Epoch,
+}
+
+impl Judge {
+    pub(crate) fn serve(&mut self, server: Client, recovered: u64) {
+        if server.epoch > self.last_served {
+            self.last_served = server.epoch;
+            self.oracle.serve(server, recovered, self.may_lose && !self.is_always_durable);
+            self.may_lose &= recovered < self.last_damaged;
+        }
+    }
+}
+
+pub(crate) struct World {
+    pub context: Rc<Context>,
+    pub setup: Setup,
+    pub judge: Judge,
+    pub replicas: Vec<ReplicaHost>,
+    pub relays: [Option<RelayHost>; RELAYS],
+    /// What each relay's directory holds.
+    pub ledgers: [(RelayName, Epoch); RELAYS],
+    /// By relay and replica: there, and back.
+    pub routes: [Vec<[Rc<Route>; 2]>; RELAYS],
+    /// The replica that each link leads to.
+    pub addresses: Vec<usize>,
+    pub has_had_rivals: bool,
+    meanings: Meanings,
+    tickets: u64,
+    turns: u64,
+}
+
+impl World {
+    pub(crate) fn new(context: Rc<Context>, setup: Setup) -> Self {
+        let members: Members = (0..setup.members).map(|_| ReplicaId(context.id())).collect();
+        let count = setup.members + setup.spares;
+        let mut world = Self {
+            judge: Judge {
+                oracle: Oracle::new(setup.geometry.size_bytes as usize / SECTOR),
+                outcomes: HashMap::new(),
+                lists: vec![members.to_vec()],
+                members_min: 1,
+                may_lose: false,
+                is_always_durable: true,
+                last_damaged: 0,
+                last_served: Epoch(0),
+            },
+            replicas: Vec::new(),
+            relays: Default::default(),
+            ledgers: [(); RELAYS].map(|()| (RelayName(context.id()), Epoch(0))),
+            routes: [(); RELAYS].map(|()| (0..count).map(|_| Default::default()).collect()),
+            addresses: (0..count).collect(),
+            has_had_rivals: false,
+            meanings: Meanings::new(),
+            tickets: 0,
+            turns: 0,
+            context,
+            setup,
+        };
+        for &id in &members {
+            world.replicas.push(world.new_replica(VOLUME, id, members.clone()));
+        }
+        while world.replicas.len() < count {
+            world.replicas.push(world.new_stranger());
+        }
+        world
+    }
+
+    pub(crate) fn new_replica(
+        &self,
+        volume: VolumeId,
+        id: ReplicaId,
+        members: Members,
+    ) -> ReplicaHost {
+        let record = Record::new(volume, id, self.setup.geometry, members);
+        ReplicaHost::new(self.context.clone(), record, self.setup.limits)
+    }
+
+    pub(crate) fn new_stranger(&self) -> ReplicaHost {
+        self.new_replica(VOLUME, ReplicaId(self.context.id()), Members::new())
+    }
+
+    pub(crate) fn sectors(&self) -> usize {
+        self.setup.geometry.size_bytes as usize / SECTOR
+    }
+
+    pub(crate) fn start_relay(&mut self, index: usize, takeover: bool) {
+        let (setup, (name, last_served)) = (&self.setup, self.ledgers[index]);
+        self.context
+            .trace(format_args!("relay {index} starts after {last_served:?}, takeover {takeover}"));
+        let config = RelayConfig {
+            volume: VOLUME,
+            geometry: setup.geometry,
+            link_count: self.addresses.len(),
+            name,
+            run: RunId(self.context.id()),
+            last_served,
+            takeover,
+            durability: setup.durability,
+            no_quorum_timeout: setup.no_quorum_timeout,
+            recovery_grace: setup.recovery_grace,
+            repair_rate: setup.repair_rate,
+            window_writes: setup.window_writes,
+        };
+        self.has_had_rivals |= index > 0;
+        self.judge.is_always_durable &= setup.durability == Durability::Always;
+        self.relays[index] = Some(RelayHost::new(self.context.clone(), index, config));
+    }
+
+    pub(crate) fn relay(&self, index: usize) -> &RelayHost {
+        self.relays[index].as_ref().expect("it runs")
+    }
+
+    /// For a change from outside its turn.
+    pub(crate) fn relay_mut(&mut self, index: usize) -> &mut RelayHost {
+        let host = self.relays[index].as_mut().expect("it runs");
+        host.wake_at = Some(self.context.now());
+        host
+    }
+
+    pub(crate) fn is_serving(&self, relay: usize) -> bool {
+        self.relay(relay).is_in(VolumeState::Serving)
+    }
+
+    pub(crate) fn state_of(&self, relay: usize, link: usize) -> ReplicaState {
+        self.relay(relay).status.replicas[link].state
+    }
+
+    /// Returns its number, which is also the value that a write writes.
+    pub(crate) fn plan(&mut self, relay: usize, pause: Duration, action: Action) -> u64 {
+        self.tickets += 1;
+        let ticket = self.tickets;
+        self.relay_mut(relay).plan(pause, Ticket(ticket), action);
+        ticket
+    }
+
+    /// A member whose disk was wiped is on no host.
+    pub(crate) fn host_of(&self, id: ReplicaId) -> Option<usize> {
+        self.replicas.iter().position(|host| host.record.replica == id)
+    }
+
+    fn assess_damage(&mut self) {
+        let is_damaged =
+            |id: &&ReplicaId| self.host_of(**id).is_none_or(|host| self.replicas[host].is_damaged);
+        let has_damaged_majority =
+            |list: &Vec<_>| list.iter().filter(is_damaged).count() > list.len() / 2;
+        if self.judge.lists.iter().any(has_damaged_majority) {
+            (self.judge.may_lose, self.judge.last_damaged) = (true, self.judge.oracle.tick());
+        }
+    }
+
+    pub(crate) fn check_stamps(&mut self) {
+        for (index, host) in self.replicas.iter().enumerate() {
+            host.check_stamps(index, &mut self.meanings);
+        }
+    }
+
+    /// Returns whether the condition came to hold in time.
+    pub(crate) fn run_until(
+        &mut self,
+        patience: Duration,
+        mut holds: impl FnMut(&Self) -> bool,
+    ) -> bool {
+        let end = self.context.now() + patience;
+        loop {
+            self.assess_damage();
+            if holds(self) {
+                return true;
+            }
+            let relays = self.relays.iter().map(|host| host.as_ref()?.next_due());
+            let dues = relays.chain(self.replicas.iter().map(ReplicaHost::next_due));
+            let next = dues.enumerate().filter_map(|(actor, due)| Some((due?, actor))).min();
+            let Some((due, actor)) = next.filter(|(due, _)| *due <= end) else {
+                self.context.now.set(end);
+                return false;
+            };
+            self.context.now.set(due.max(self.context.now()));
+            self.turns += 1;
+            assert!(self.turns < TURNS_MAX, "host {actor} never goes quiet");
+            match actor.checked_sub(RELAYS) {
+                None => self.relay_turn(actor),
+                Some(index) => {
+                    self.replicas[index].turn(index);
+                    if self.turns.is_multiple_of(8) {
+                        self.replicas[index].check_stamps(index, &mut self.meanings);
+                    }
+                }
+            }
+        }
+    }
+
+    pub(crate) fn run_for(&mut self, time: Duration) {
+        self.run_until(time, |_| false);
+    }
+
+    #[track_caller]
+    pub(crate) fn expect(&mut self, what: &str, holds: impl FnMut(&Self) -> bool) {
+        let has_come = self.run_until(Duration::from_secs(60), holds);
+        let statuses = || self.relays.iter().flatten().map(|host| &host.status).collect::<Vec<_>>();
+        assert!(has_come, "waited in vain for {what}: {:?}", statuses());
+    }
+
+    fn relay_turn(&mut self, index: usize) {
+        let (host, now) = (self.relays[index].as_mut().expect("it was due"), self.context.now());
+        host.relay.handle_time(now);
+        host.turn(&mut self.judge);
+        for (link, &address) in self.addresses.iter().enumerate() {
+            if host.links[link].is_some()
+                || now < host.dial_at[link]
+                || host.is_in(VolumeState::Fenced)
+            {
+                continue;
+            }
+            let (replica, routes) = (&mut self.replicas[address], &self.routes[index][address]);
+            if replica.is_listening() && routes.iter().all(|route| !route.is_blocked.get()) {
+                let [near, far] = network::connect(&self.context, routes, self.setup.capacity);
+                replica.accept(far);
+                host.relay.handle_connect(link, replica.record.replica);
+                (host.links[link], host.wake_at) = (Some(near), Some(now));
+            } else {
+                host.close(link, false);
+            }
+        }
+        // The control thread writes it down a little later.
+        if self.context.chance(0.05) {
+            self.ledgers[index].1 = host.status.last_served;
+        }
+    }
+}
