@@ -1,7 +1,9 @@
 //! Flags, config files and `status`.
 
 use std::fs;
+use std::process::Command;
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::cluster::up;
@@ -9,7 +11,7 @@ use crate::support::nbd::Client;
 use crate::support::process::{Process, TERCET, refusal, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::run;
-use crate::support::{assert_contains, skip, until};
+use crate::support::{assert_contains, pass_over, until};
 
 const ONE_VOLUME: &str =
     "dir = 'data'\n[[volume]]\nname = 'a'\nsize = '1M'\nreplicas = ['local:r']\n";
@@ -45,7 +47,7 @@ fn several_volumes_run_on_several_pinned_cores() {
     let allowed = rustix::thread::sched_getaffinity(None).unwrap();
     let cpus: Vec<_> = (0..1024).filter(|&cpu| allowed.is_set(cpu)).take(2).collect();
     if cpus.len() < 2 {
-        return skip("there is only one CPU");
+        return pass_over("there is only one CPU");
     }
     let scratch = Scratch::in_memory();
     let hosts = format!(
@@ -145,7 +147,7 @@ fn the_example_config_serves() {
 #[test]
 fn rdma_without_a_device_says_so() {
     if fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some()) {
-        return skip("this machine has an RDMA device");
+        return pass_over("this machine has an RDMA device");
     }
     let scratch = Scratch::in_memory();
     let (dir, secret) = (scratch.path("data"), scratch.write("secret", "word"));
@@ -162,4 +164,29 @@ fn rdma_without_a_device_says_so() {
         &said,
         if cfg!(feature = "verbs") { "no device found" } else { "without verbs" },
     );
+}
+
+#[test]
+fn a_hangup_stops_it_cleanly_unless_under_nohup() {
+    let scratch = Scratch::in_memory();
+    let role = ["up", "--dir", &scratch.path("up"), "--size", "1MiB"];
+    let mut plain =
+        Process::of(Command::new("env").args(["--default-signal=HUP", TERCET]).args(role));
+    plain.ready_line();
+    plain.signal(Signal::HUP);
+    assert_eq!(plain.exit_status().code(), Some(0));
+
+    let mut detached = Process::of(Command::new("nohup").arg(TERCET).args(role));
+    detached.ready_line();
+    detached.signal(Signal::HUP);
+    Client::connect(&scratch.path("up/nbd.sock")).flush();
+    detached.stop();
+    assert_contains(&detached.log(), "on SIGTERM");
+}
+
+#[test]
+fn a_list_of_replicas_in_one_word_is_refused() {
+    let scratch = Scratch::in_memory();
+    let said = refusal(&["relay", "--dir", &scratch.path("relay"), "--replica", "shm:a,shm:b"]);
+    assert_contains(&said, "give each replica by itself");
 }

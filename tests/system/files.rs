@@ -3,11 +3,10 @@
 use std::fs;
 
 use crate::support::cluster::up;
-use crate::support::nbd::{ENOSPC, Request, WRITE};
 use crate::support::process::refusal;
 use crate::support::scratch::Scratch;
 use crate::support::tools::run;
-use crate::support::{MIB, assert_contains, assert_same_bytes, lab, noise};
+use crate::support::{MIB, assert_contains, assert_same_bytes, noise};
 
 #[test]
 fn two_processes_cannot_share_a_directory() {
@@ -56,10 +55,10 @@ fn a_volume_whose_disks_are_missing_is_not_made_again() {
 fn unusable_files_are_named_and_left_alone() {
     type Spoil = fn(&mut Vec<u8>);
     let cases: [(&str, Spoil, &str); 3] = [
-        ("vol0.meta", |metadata| metadata[16] = 9, "format version 9"),
+        ("vol0.meta", |metadata| metadata.truncate(4096), "damaged"),
         (
             "vol0.meta",
-            |metadata| [40, 4096 + 40].into_iter().for_each(|at| metadata[at] ^= 1),
+            |metadata| [40, 8192 + 40].into_iter().for_each(|at| metadata[at] ^= 1),
             "damaged",
         ),
         ("vol0.img", |image| image.truncate(4096), "it has 4096 bytes"),
@@ -89,28 +88,19 @@ fn a_volume_keeps_its_size_and_can_be_moved() {
     assert_eq!(client.read(MIB - 512, 512), [3; 512]);
 }
 
-/// In the lab, because mounting needs root.
 #[test]
-fn a_full_file_system_is_an_error_and_no_crash() {
-    lab::run(|| {
-        for store in ["mmap", "threads", "uring"] {
-            let scratch = Scratch::in_memory();
-            fs::create_dir(scratch.path("up")).unwrap();
-            run("mount", &["-t", "tmpfs", "-o", "size=4m", "small", &scratch.path("up")]);
-            let (mut tercet, mut client) = up(&scratch, &["--size", "16MiB", "--store", store]);
-            client.write(0, &[1; 4096]);
-            let content = noise(1, 4 * MIB);
-            assert_eq!(client.call(Request::new(WRITE, MIB, 4 * MIB), &content), ENOSPC, "{store}");
-            tercet.await_log("No space left");
-
-            run("mount", &["-o", "remount,size=64m", &scratch.path("up")]);
-            crate::support::until("writes to work again", || {
-                (client.call(Request::new(WRITE, MIB, 4 * MIB), &content) == 0).then_some(())
-            });
-            assert_eq!(client.read(0, 4096), [1; 4096]);
-            assert_same_bytes(&client.read(MIB, 4 * MIB), &content, store);
-            tercet.stop();
-            run("umount", &[&scratch.path("up")]);
-        }
-    });
+fn a_damaged_replica_does_not_keep_the_majority_from_serving() {
+    let scratch = Scratch::in_memory();
+    let (mut tercet, mut client) = up(&scratch, &["--size", "1MiB"]);
+    client.write(0, &[1; 512]);
+    tercet.stop();
+    for (index, pages) in [(0, &[0, 1][..]), (1, &[1, 3])] {
+        let name = format!("up/replica-{index}/vol0.meta");
+        let mut metadata = scratch.read(&name);
+        pages.iter().for_each(|page| metadata[page * 4096..][..4096].fill(0));
+        scratch.write(&name, metadata);
+    }
+    let (tercet, mut client) = up(&scratch, &[]);
+    tercet.await_log("replica-1/vol0.meta: both copies of a superblock are damaged");
+    assert_eq!(client.read(0, 512), [1; 512]);
 }

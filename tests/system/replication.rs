@@ -2,7 +2,10 @@
 
 use std::fs;
 
+use tercet_fabric::POOL_BYTES_MIN;
+
 use crate::support::cluster::{Cluster, Fabric};
+use crate::support::load::{Load, OnClose};
 use crate::support::nbd::{Client, EIO, FLUSH, FUA, READ, Request, WRITE};
 use crate::support::process::Process;
 use crate::support::scratch::Scratch;
@@ -48,20 +51,29 @@ fn one_of_three_answers_nothing() {
 }
 
 #[test]
-fn a_frozen_replica_gets_every_write_once_it_thaws() {
-    let mut cluster = Cluster::start(Fabric::Shm, "32MiB");
-    let (mut client, content) = (cluster.client(), noise(1, 32 * MIB));
-    cluster.replicas[0].freeze();
-    std::thread::scope(|scope| {
-        scope.spawn(|| client.write(0, &content));
-        until("the window to fill", || {
-            (cluster.status()["cores"][0]["bytes_written"].as_u64() > Some(4 * MIB as u64))
-                .then_some(())
-        });
-        cluster.replicas[0].thaw();
-    });
-    cluster.await_all_current();
-    assert_same_bytes(&cluster.stop_and_compare(), &content, "the image");
+fn a_frozen_replica_holds_up_nobody_and_takes_no_memory() {
+    for (victim, fabric) in [Fabric::Shm, Fabric::Tcp, Fabric::Shm].into_iter().enumerate() {
+        let mut cluster = Cluster::start(fabric, "40MiB");
+        let (mut client, content) = (cluster.client(), noise(1, 32 * MIB));
+        let load = Load::start(&cluster.socket(), 8 * MIB, OnClose::Fail);
+        client.write(8 * MIB, &content);
+        cluster.await_all_current();
+        let before = cluster.relay.resident_bytes();
+
+        cluster.replicas[victim].freeze();
+        (0..3).for_each(|_| client.write(8 * MIB, &content));
+        load.await_answers(2000);
+        let replica = cluster.volume()["replicas"][victim].take();
+        assert!(replica["state"] != "current" && replica["reason"].is_string(), "{replica}");
+        assert!(cluster.relay.resident_bytes() < before + POOL_BYTES_MIN);
+
+        cluster.replicas[victim].thaw();
+        let ledger = load.finish();
+        cluster.await_all_current();
+        let image = cluster.stop_and_compare();
+        ledger.check_acknowledged(&image);
+        assert_same_bytes(&image[8 * MIB..], &content, "the image");
+    }
 }
 
 #[test]
@@ -81,20 +93,6 @@ fn killed_processes_come_back_with_everything() {
     cluster.restart_relay();
     assert_eq!(cluster.client().read(0, 8192), [[1; 4096], [2; 4096]].concat());
     assert_eq!(cluster.volume()["epoch"], 2);
-}
-
-#[test]
-fn replicas_that_differ_are_refused_and_left_alone() {
-    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
-    cluster.replicas[2].stop();
-    cluster.client().write(0, &[1; 512]);
-    cluster.relay.stop();
-    cluster.restart_replica(2);
-    let mut relay = cluster.spawn_relay("relay", &[]);
-    assert_eq!(relay.exit_status().code(), Some(1));
-    assert_contains(&relay.log(), "the replicas differ");
-    assert_contains(&relay.log(), "replica 2 has never been written");
-    assert_eq!([0, 1, 2].map(|index| cluster.image(index)[0]), [1, 1, 0]);
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! A relay and its replicas, each in a process of its own.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 
 use serde_json::Value;
 
@@ -108,6 +109,24 @@ impl Cluster {
     pub(crate) fn await_all_current(&self) {
         for index in 0..self.replicas.len() {
             self.await_replica(index, "current");
+        }
+    }
+
+    /// A majority answers, so only the images show that every replica has the last write.
+    #[track_caller]
+    pub(crate) fn await_caught_up(&self, client: &mut Client) {
+        let (old, mark) = (client.read(0, 512), [0xa5; 512]);
+        for content in [&mark[..], &old] {
+            client.write(0, content);
+            for index in 0..self.replicas.len() {
+                let image = fs::File::open(self.scratch.path(&format!("replica-{index}/vol0.img")))
+                    .unwrap();
+                let mut found = [0; 512];
+                until("the replicas to catch up", || {
+                    image.read_exact_at(&mut found, 0).unwrap();
+                    (found == content).then_some(())
+                });
+            }
         }
     }
 

@@ -1,7 +1,9 @@
 //! What the tests share.
 
 pub(crate) mod cluster;
+pub(crate) mod device;
 pub(crate) mod lab;
+pub(crate) mod load;
 pub(crate) mod nbd;
 pub(crate) mod process;
 pub(crate) mod scratch;
@@ -31,6 +33,11 @@ pub(crate) fn until<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub(crate) fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "this test must run in CI, but {why}");
+    pass_over(why);
+}
+
+/// For a test that makes no sense on this machine, even in CI.
+pub(crate) fn pass_over(why: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
     _ = writeln!(std::io::stderr(), "\n!!! SKIPPED {test}: {why} !!!");
 }

@@ -113,6 +113,11 @@ impl Process {
             .collect()
     }
 
+    pub(crate) fn resident_bytes(&self) -> usize {
+        let pages = std::fs::read_to_string(self.proc_path("statm")).unwrap();
+        pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4096
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

@@ -1,0 +1,194 @@
+//! Real disks and links that fail. All in the lab, because making them fail needs root.
+
+use std::fs;
+use std::process::Command;
+
+use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::device::Device;
+use crate::support::load::{Load, OnClose};
+use crate::support::nbd::{Client, Request, WRITE};
+use crate::support::process::{Process, SHARED_HOST, TERCET, status};
+use crate::support::scratch::Scratch;
+use crate::support::tools::{have, run};
+use crate::support::{MIB, assert_contains, assert_same_bytes, lab, noise, until};
+
+fn await_replica(
+    dir: &str,
+    index: usize,
+    holds: impl Fn(&serde_json::Value) -> bool,
+) -> serde_json::Value {
+    until("the replica's state", || {
+        Some(status(dir)["volumes"][0]["replicas"][index].take()).filter(&holds)
+    })
+}
+
+#[test]
+fn flushed_writes_survive_a_power_loss_everywhere() {
+    if !have(&["dmsetup", "mkfs.ext4"]) {
+        return;
+    }
+    lab::run(|| {
+        // Only what tercet syncs is to reach the disks.
+        fs::write("/proc/sys/vm/dirty_writeback_centisecs", "0").unwrap();
+        let scratch = Scratch::in_memory();
+        let devices = [0, 1, 2].map(|index| Device::new(&scratch, &format!("up/replica-{index}")));
+        let (mut tercet, mut client) = up(&scratch, &["--size", "8MiB", "--store", "threads"]);
+        let load = Load::start(&scratch.path("up/nbd.sock"), 4 * MIB, OnClose::Stop);
+        load.await_answers(1500);
+        let last = until("an unflushed write", || {
+            // The load may flush it before the freeze, and then another is needed.
+            let mark = noise(load.answers(), 4096);
+            client.write(7 * MIB, &mark);
+            tercet.freeze();
+            let disks = (0..3).map(|index| scratch.read(&format!("up-replica-{index}.disk")));
+            let has_landed =
+                disks.into_iter().any(|disk| disk.chunks(4096).any(|block| block == mark));
+            has_landed.then(|| tercet.thaw()).map_or(Some(mark), |()| None)
+        });
+        devices.iter().for_each(Device::cut_power);
+        tercet.kill();
+        let ledger = load.finish();
+        devices.iter().for_each(Device::remount);
+
+        let (mut tercet, mut client) = up(&scratch, &["--store", "uring"]);
+        (0..3).for_each(|index| {
+            _ = await_replica(&scratch.path("up"), index, |found| found["state"] == "current")
+        });
+        let image = client.read(0, 8 * MIB);
+        assert_ne!(image[7 * MIB..][..4096], last, "the power loss took nothing");
+        ledger.check(&image, |writes| writes.durable);
+        tercet.stop();
+        for index in 0..3 {
+            assert_same_bytes(
+                &scratch.read(&format!("up/replica-{index}/vol0.img")),
+                &image,
+                "an image",
+            );
+        }
+    });
+}
+
+#[test]
+fn a_hung_or_failed_disk_goes_out_and_comes_back() {
+    if !have(&["dmsetup", "mkfs.ext4"]) {
+        return;
+    }
+    lab::run(|| {
+        let scratch = Scratch::in_memory();
+        let (device, dir) = (Device::new(&scratch, "up/replica-2"), scratch.path("up"));
+        let (mut tercet, mut client) = up(&scratch, &["--size", "32MiB"]);
+        let is_current = |found: &serde_json::Value| found["state"] == "current";
+        await_replica(&dir, 2, is_current);
+
+        device.hang();
+        client.write(0, &[1; 4096]);
+        let found = await_replica(&dir, 2, |found| found["state"] == "stale");
+        assert_contains(found["reason"].as_str().unwrap(), "its disk may be hung");
+        assert!(found["oldest_write_ms"].as_u64() > Some(1000), "{found}");
+        device.resume();
+        await_replica(&dir, 2, is_current);
+
+        // More than the pool holds, so a hung disk that kept the buffers would stop it.
+        device.hang();
+        client.write(0, &noise(1, 32 * MIB));
+        device.resume();
+        await_replica(&dir, 2, is_current);
+
+        // Overwrites alone, which ext4 survives without a remount.
+        device.fail_writes();
+        client.write(MIB, &noise(2, MIB));
+        tercet.await_log("Input/output error");
+        client.flush();
+        tercet.signal(rustix::process::Signal::TERM);
+        tercet.exit_status();
+        device.remount();
+        let (mut tercet, _) = up(&scratch, &[]);
+        await_replica(&dir, 2, is_current);
+        tercet.stop();
+        let image = |index: usize| scratch.read(&format!("up/replica-{index}/vol0.img"));
+        assert_same_bytes(&image(2), &image(0), "the image");
+        assert_same_bytes(&image(2)[MIB..2 * MIB], &noise(2, MIB), "the write that failed there");
+    });
+}
+
+#[test]
+fn a_full_disk_goes_out_and_comes_back() {
+    lab::run(|| {
+        for store in ["mmap", "threads", "uring"] {
+            let scratch = Scratch::in_memory();
+            let (dir, content) = (scratch.path("up"), noise(1, 4 * MIB));
+            let [first, second] = [1, 2].map(|index| format!("{dir}/replica-{index}"));
+            for (small, size) in [(&first, "size=6m"), (&second, "size=2m")] {
+                fs::create_dir_all(small).unwrap();
+                run("mount", &["-t", "tmpfs", "-o", size, "small", small]);
+            }
+            let (mut tercet, mut client) = up(&scratch, &["--size", "16MiB", "--store", store]);
+            client.write(0, &content);
+            await_replica(&dir, 2, |found| {
+                found["reason"].as_str().is_some_and(|why| why.contains("No space left"))
+            });
+
+            // With a second one full there is no majority, and the write waits.
+            client.send(Request::new(WRITE, 4 * MIB, 4 * MIB), &content).unwrap();
+            tercet.await_log("no quorum");
+            assert!(!client.has_input());
+            for small in [&first, &second] {
+                run("mount", &["-o", "remount,size=64m", small]);
+            }
+            assert_eq!(client.reply().unwrap(), (0, 0), "{store}");
+            (1..3).for_each(|index| {
+                _ = await_replica(&dir, index, |found| found["state"] == "current")
+            });
+            tercet.stop();
+            for small in [&first, &second] {
+                let image = fs::read(format!("{small}/vol0.img")).unwrap();
+                assert_same_bytes(&image[..8 * MIB], &content.repeat(2), store);
+                run("umount", &[small]);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_replica_behind_a_dead_link_is_noticed_and_comes_back() {
+    lab::run(|| {
+        let ip = |command: &str| run("ip", &command.split(' ').collect::<Vec<_>>());
+        run("modprobe", &["veth"]);
+        ip("netns add far");
+        ip("link add near type veth peer name far netns far");
+        ip("address add 198.51.100.1/24 dev near");
+        ip("link set near up");
+        ip("-n far address add 198.51.100.2/24 dev far");
+        ip("-n far link set far up");
+
+        let mut cluster = Cluster::start(Fabric::Tcp, "4MiB");
+        cluster.relay.stop();
+        cluster.replicas[2].stop();
+        let (dir, secret) = (cluster.scratch.path("replica-2"), cluster.scratch.path("secret"));
+        let role =
+            ["replica", "--dir", &dir, "--secret-file", &secret, "--listen", "tcp:198.51.100.2:0"];
+        cluster.replicas[2] = Process::of(
+            Command::new("ip").args(["netns", "exec", "far", TERCET]).args(role).args(SHARED_HOST),
+        );
+        cluster.addresses[2] = cluster.replicas[2].address("replica");
+        cluster.restart_relay();
+        cluster.await_all_current();
+
+        // Idle, so that only the missing heartbeats can tell.
+        ip("-n far link set far down");
+        cluster.relay.await_log("it has gone silent");
+        ip("-n far link set far up");
+        cluster.await_all_current();
+
+        let load = Load::start(&cluster.socket(), 4 * MIB, OnClose::Fail);
+        load.await_answers(100);
+        ip("-n far link set far down");
+        cluster.await_replica(2, "down");
+        load.await_answers(100);
+        ip("-n far link set far up");
+        let ledger = load.finish();
+        cluster.await_all_current();
+        ledger.check_acknowledged(&Client::connect(&cluster.socket()).read(0, 4 * MIB));
+        ledger.check_acknowledged(&cluster.stop_and_compare());
+    });
+}
