@@ -74,6 +74,8 @@ impl Work {
 pub(crate) struct Hardware {
     context: Rc<Context>,
     pub health: Health,
+    /// For the next operation of this kind, whatever the health.
+    pub next_error: Option<(Kind, ErrorKind)>,
     pub image: File<Value>,
     metadata: File<MetadataSector>,
     pub note: Option<Note>,
@@ -90,6 +92,7 @@ impl Hardware {
         let mut hardware = Self {
             context,
             health: Health::Sound,
+            next_error: None,
             image: File::new(record.geometry.size_bytes as usize / SECTOR),
             metadata: File::new(pages * PAGE_SECTORS),
             note: None,
@@ -125,7 +128,9 @@ impl Hardware {
 
     fn perform(&mut self, work: Work) -> io::Result<Option<Payload>> {
         let context = self.context.clone();
+        let scripted = self.next_error.take_if(|(kind, _)| *kind == work.kind());
         let error = match (self.health, work.kind()) {
+            _ if scripted.is_some() => scripted.map(|(_, error)| error),
             (Health::Failing(probability), _) if context.chance(probability) => {
                 Some(ErrorKind::Other)
             }
@@ -135,8 +140,8 @@ impl Hardware {
             _ => None,
         };
         self.has_erred |= error == Some(ErrorKind::Other);
-        let lands =
-            || error.is_none() || (self.health != Health::FailingSyncs && context.chance(0.5));
+        let health = self.health;
+        let lands = || error.is_none() || (health != Health::FailingSyncs && context.chance(0.5));
         let mut data = None;
         match work {
             Work::Read { first, count } => {
@@ -149,6 +154,8 @@ impl Hardware {
             Work::Sync { writes, drops_cache } => {
                 self.image.write_back(writes, lands);
                 if drops_cache {
+                    // Linux tells only one of two syncs of a file that its pages were lost.
+                    assert!(!self.is_running(Kind::Metadata), "two syncs of the metadata at once");
                     self.metadata.write_back_all(lands);
                     self.image.drop_clean_pages();
                     self.metadata.drop_clean_pages();

@@ -5,13 +5,14 @@ mod recovery;
 mod repair;
 mod stragglers;
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use tercet_protocol::{Durability, Geometry, ReplicaState, Standing, Storage};
 use tercet_store::DirtyLimits;
 
 use crate::context::{Context, SECTOR, Value};
-use crate::disk::Health;
+use crate::disk::{Health, Kind};
 use crate::relay_host::Action;
 use crate::world::{Setup, World};
 
@@ -121,6 +122,10 @@ impl World {
 
     fn set_health(&self, replica: usize, health: Health) {
         self.replicas[replica].hardware().health = health;
+    }
+
+    fn fail_next(&self, replica: usize, kind: Kind, error: ErrorKind) {
+        self.replicas[replica].hardware().next_error = Some((kind, error));
     }
 
     /// It comes back with nothing that was not synced.

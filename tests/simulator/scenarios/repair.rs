@@ -1,5 +1,6 @@
 //! What a repair sends, and what may happen in the middle of one.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use tercet_protocol::{ReplicaState, Storage};
@@ -131,5 +132,21 @@ fn trimming_a_new_volume_dirties_nothing() {
         world.run_for(MOMENT);
         world.kill_and_restart(C);
         assert_eq!(unknown_chunks(world, C), 0);
+    });
+}
+
+#[test]
+fn a_failed_disk_is_tried_again_only_when_its_metadata_is_at_rest() {
+    play(&setup(3), |world| {
+        world.write(0);
+        world.run_for(MOMENT);
+        world.set_health(A, Health::HungIn(Kind::Metadata));
+        world.fail_next(A, Kind::Write, ErrorKind::Other);
+        world.send_write(0);
+        world.write(63);
+        world.run_for(Duration::from_secs(3));
+        world.fail_next(A, Kind::Metadata, ErrorKind::Other);
+        world.set_health(A, Health::Sound);
+        world.await_replica(A, ReplicaState::Current);
     });
 }

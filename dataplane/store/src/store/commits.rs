@@ -75,6 +75,10 @@ impl Commits {
         self.commit.is_none() && self.flushes.is_none()
     }
 
+    pub(super) fn is_writing(&self) -> bool {
+        self.is_writing
+    }
+
     pub(super) fn is_holding_stream(&self) -> bool {
         self.commit.as_ref().is_some_and(|commit| commit.reason == Reason::Members)
     }
@@ -190,7 +194,7 @@ impl<D: Disk> Store<D> {
             self.commits.saving = Some(Stage::SyncDue);
         }
         if !self.commits.is_syncing && self.commits.advance(Stage::SyncDue, Stage::Syncing) {
-            match &self.commits.commit {
+            match self.commits.commit.as_ref().filter(|commit| commit.stage == Stage::Syncing) {
                 Some(Commit { reason: Reason::Retry, .. }) => self.disk.sync_and_drop_cache(),
                 _ => self.disk.sync_image(),
             }

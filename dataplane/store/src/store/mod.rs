@@ -181,7 +181,12 @@ impl<D: Disk> Storage for Store<D> {
     }
 
     fn is_idle(&self) -> bool {
-        self.queue.waiting.is_empty() && !self.queue.is_running() && self.commits.is_idle()
+        // A retry syncs the metadata too, and of two syncs at once only one is told of an error.
+        let can_retry = !(self.has_failed() && self.commits.is_writing());
+        self.queue.waiting.is_empty()
+            && !self.queue.is_running()
+            && self.commits.is_idle()
+            && can_retry
     }
 
     fn has_room(&self) -> bool {
