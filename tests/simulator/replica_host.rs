@@ -162,7 +162,8 @@ impl ReplicaHost {
         }
         if has_stopped {
             context.reach("a replica stopped cleanly");
-            (self.process, hardware.note) = (None, None);
+            hardware.note.take_if(|_| store.fault().is_none());
+            self.process = None;
         }
     }
 

@@ -1,5 +1,6 @@
 //! Which replicas may be believed, and which relay. "On AB": A and B have a write, and C lags.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use tercet_protocol::{Epoch, MemberChange, ReplicaState, RequestError, VolumeState};
@@ -257,5 +258,21 @@ fn after_a_power_loss_everywhere_a_majority_waits_out_the_grace() {
         world.start_relay(0, false);
         assert!(!world.run_until(world.setup.recovery_grace, |world| world.is_serving(0)));
         assert_eq!([world.read(0, 0), world.read(0, 1)], [flushed, 0]);
+    });
+}
+
+#[test]
+fn a_stop_that_finds_the_disk_full_loses_nothing() {
+    play(&setup(3), |world| {
+        let value = write_on_ab(world);
+        for replica in [A, B] {
+            world.fail_next(replica, Kind::Metadata, ErrorKind::StorageFull);
+            world.replicas[replica].stop();
+        }
+        world.run_for(MOMENT);
+        [A, B].into_iter().for_each(|replica| world.replicas[replica].start());
+        world.rejoin(C);
+        world.start_relay(0, false);
+        assert_eq!(world.read(0, 0), value);
     });
 }

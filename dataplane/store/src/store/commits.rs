@@ -106,8 +106,8 @@ impl<D: Disk> Store<D> {
         self.flags.next_look().filter(|_| self.commits.saving.is_none() && self.fault.is_none())
     }
 
-    /// Call after each poll until it returns true. Then all is durable, unless the disk has failed,
-    /// and the next start needs no note.
+    /// Call after each poll until it returns true. Unless there is a fault then, all is durable
+    /// and the next start needs no note. A full disk is a fault too.
     pub fn stop(&mut self) -> bool {
         let Commits { saving, is_syncing, is_writing, .. } = self.commits;
         if !self.is_idle() || saving.is_some() || is_syncing || is_writing {
