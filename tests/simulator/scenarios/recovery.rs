@@ -262,6 +262,40 @@ fn after_a_power_loss_everywhere_a_majority_waits_out_the_grace() {
 }
 
 #[test]
+fn a_recovery_from_power_loss_can_be_interrupted() {
+    for restarts_relay in [false, true] {
+        play(&setup(3), |world| {
+            let values = world.fill();
+            world.flush();
+            [A, B].into_iter().for_each(|replica| world.power_cycle(replica));
+            world.replicas[C].lose_power(0.0);
+            world.start_relay(0, false);
+            world.await_replica(B, ReplicaState::Repairing);
+            if restarts_relay {
+                world.start_relay(0, false);
+            } else {
+                world.kill_and_restart(A);
+            }
+            assert_eq!(world.read(0, 63), values[63]);
+        });
+    }
+}
+
+#[test]
+fn a_power_loss_takes_no_vote_from_an_epoch_that_the_replica_missed() {
+    play(&setup(3), |world| {
+        world.replicas[C].lose_power(0.0);
+        world.start_relay(0, false);
+        world.await_serving(0);
+        let value = world.write(0);
+        world.replicas[B].kill();
+        world.replicas[C].start();
+        world.start_relay(0, false);
+        assert_eq!(world.read(0, 0), value);
+    });
+}
+
+#[test]
 fn a_stop_that_finds_the_disk_full_loses_nothing() {
     play(&setup(3), |world| {
         let value = write_on_ab(world);

@@ -19,6 +19,7 @@ pub enum Notice {
 /// Why the replicas that answered were enough to recover from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Basis {
+    /// A member that never joined the source's epoch counts as intact.
     IntactMajority,
     AllMembers,
     /// With `durability = "always"`, power loss takes nothing that was answered.

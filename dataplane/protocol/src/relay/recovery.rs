@@ -79,6 +79,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
         )
     }
 
+    /// How many members can have lost no vote that matters. One that never joined `epoch` cast none
+    /// in it, and the image that it started from holds all earlier writes.
+    fn count_reliable(&self, epoch: Epoch) -> usize {
+        let is_reliable =
+            |Report { standing, .. }: &Report| standing.intact || standing.rank.epoch < epoch;
+        self.count(|link| link.is_member && link.report().is_some_and(is_reliable))
+    }
+
     pub(super) fn lead_if_safe(&mut self) {
         let Some((source, best)) = self.best_report() else { return };
         let best = best.clone();
@@ -96,7 +104,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
         let basis = if present < majority {
             return;
-        } else if intact >= majority {
+        } else if self.count_reliable(best.standing.rank.epoch) >= majority {
             Basis::IntactMajority
         } else if present == self.members.len() {
             Basis::AllMembers
