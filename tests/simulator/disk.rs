@@ -25,6 +25,7 @@ pub(crate) enum Health {
     /// Each operation fails with this probability.
     Failing(f64),
     FailingSyncs,
+    FailingReads,
     Full,
     Hung,
     HungIn(Kind),
@@ -134,7 +135,9 @@ impl Hardware {
             (Health::Failing(probability), _) if context.chance(probability) => {
                 Some(ErrorKind::Other)
             }
-            (Health::FailingSyncs, Kind::Sync) => Some(ErrorKind::Other),
+            (Health::FailingSyncs, Kind::Sync) | (Health::FailingReads, Kind::Read) => {
+                Some(ErrorKind::Other)
+            }
             (Health::Full, Kind::Write) => Some(ErrorKind::StorageFull),
             (Health::Full, Kind::Metadata) if context.chance(0.2) => Some(ErrorKind::StorageFull),
             _ => None,

@@ -296,6 +296,19 @@ fn a_power_loss_takes_no_vote_from_an_epoch_that_the_replica_missed() {
 }
 
 #[test]
+fn a_source_that_cannot_be_read_is_passed_over_after_the_grace() {
+    play(&setup(3), |world| {
+        let values = world.fill();
+        world.flush();
+        world.write(0);
+        [A, B, C].into_iter().for_each(|replica| world.power_cycle(replica));
+        world.set_health(A, Health::FailingReads);
+        world.write(1);
+        assert_eq!(world.read(0, 63), values[63]);
+    });
+}
+
+#[test]
 fn a_stop_that_finds_the_disk_full_loses_nothing() {
     play(&setup(3), |world| {
         let value = write_on_ab(world);

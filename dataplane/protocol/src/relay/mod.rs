@@ -80,6 +80,9 @@ pub struct Relay<P> {
     last_served: Epoch,
     has_served: bool,
     renew_at: Option<Instant>,
+    /// When a source first failed since the relay last served. The grace runs from then, or one
+    /// that keeps coming back with the highest rank would be chosen for ever.
+    source_failed_at: Option<Instant>,
     accepts_loss: bool,
     history: History,
 
@@ -131,6 +134,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             last_served: config.last_served,
             has_served: false,
             renew_at: None,
+            source_failed_at: None,
             accepts_loss: false,
             history: History::default(),
             members: Members::new(),
@@ -316,6 +320,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.has_majority() && self.last_served < self.epoch {
             (self.last_served, self.has_served) = (self.epoch, true);
             self.history.note_served(self.epoch);
+            self.source_failed_at = None;
         }
         self.tally();
         if self.phase == Phase::Leading {

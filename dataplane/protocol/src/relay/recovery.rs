@@ -95,8 +95,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let ((present, intact), majority) = (self.count_reports(), self.majority());
         let Phase::Gathering { grace_ends } = &mut self.phase else { return };
         let has_lost_power = present - intact >= majority;
+        let waits_since = self.source_failed_at.unwrap_or(self.now);
         *grace_ends =
-            has_lost_power.then(|| grace_ends.unwrap_or(self.now + self.config.recovery_grace));
+            has_lost_power.then(|| grace_ends.unwrap_or(waits_since + self.config.recovery_grace));
         let is_grace_over = grace_ends.is_some_and(|end| end <= self.now);
 
         if self.durable.is_some() {

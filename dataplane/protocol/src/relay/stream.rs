@@ -160,6 +160,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             (Message::Heartbeat, _) => {}
             (Message::Fault(fault), _) => {
+                if state.is_whole() && self.last_served < self.epoch {
+                    self.source_failed_at.get_or_insert(self.now);
+                }
                 self.hang_up(link, Cause::Fault(fault));
                 self.review();
             }
