@@ -309,6 +309,21 @@ fn a_source_that_cannot_be_read_is_passed_over_after_the_grace() {
 }
 
 #[test]
+fn a_source_with_a_full_disk_still_hands_on_what_it_has() {
+    play(&setup(3), |world| {
+        let value = write_on_ab(world);
+        world.replicas[B].lose_power(0.0);
+        world.set_health(A, Health::Full);
+        let write = world.send_write(1);
+        world.run_for(MOMENT);
+        world.replicas[B].start();
+        world.rejoin(C);
+        world.answer_to(write).unwrap();
+        assert_eq!(world.read(0, 0), value);
+    });
+}
+
+#[test]
 fn a_stop_that_finds_the_disk_full_loses_nothing() {
     play(&setup(3), |world| {
         let value = write_on_ab(world);

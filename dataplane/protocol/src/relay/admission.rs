@@ -113,11 +113,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
             .filter(|(_, link)| link.is_current())
             .max_by_key(|(_, link)| (!link.health.is_stuck(), link.is_member, link.applied))
             .map(|(index, _)| index);
+        let position = self.stream_end();
         for index in 0..self.links.len() {
             let link = &mut self.links[index];
             if link.is_member || link.is_candidate {
                 if let Some(source) = source.filter(|_| link.report().is_some()) {
-                    link.follow(LinkState::Repairing, self.window.head());
+                    link.follow(LinkState::Repairing, position);
                     link.repair = Some(Box::new(Repair::new(source)));
                 }
             } else if is_list_settled && (link.is_following() || link.report().is_some()) {

@@ -182,7 +182,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     fn start_step(&mut self, target: usize, reserve: &mut impl FnMut(usize) -> Option<P>) -> bool {
-        let (geometry, head, cost) = (self.config.geometry, self.window.head(), self.chunk_cost());
+        let (geometry, head, cost) = (self.config.geometry, self.stream_end(), self.chunk_cost());
         let is_serving = self.has_majority();
         let link = &mut self.links[target];
         let Some(repair) = link.repair.as_mut().filter(|_| link.state == LinkState::Repairing)

@@ -39,6 +39,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
     }
 
+    /// The last write that may be sent. None is until a majority holds the epoch, so that a source
+    /// with a full disk can still hand on what it has.
+    pub(super) fn stream_end(&self) -> Seq {
+        if self.durable.is_some() { self.window.head() } else { Seq(0) }
+    }
+
     /// Returns when there is no room, or nothing more to send.
     fn stream(
         &mut self,
@@ -96,9 +102,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
         envelope: Envelope,
         send: &mut impl FnMut(&Header, Body<'_, P>) -> bool,
     ) -> bool {
-        let link = &mut self.links[link];
+        let (end, link) = (self.stream_end(), &mut self.links[link]);
         let seq = link.sent.next();
-        let Some(entry) = self.window.get(seq) else { return false };
+        let Some(entry) = self.window.get(seq).filter(|_| seq <= end) else { return false };
         let (offset, length, flush) =
             (entry.offset, entry.length, entry.flush && link.is_current());
         let was_taken = match entry.change {
