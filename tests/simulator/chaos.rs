@@ -312,15 +312,21 @@ impl Chaos {
 
     fn sicken(&mut self, replica: usize, fault: Fault) {
         let kind = self.context.pick(&[Kind::Read, Kind::Write, Kind::Sync, Kind::Metadata]);
-        let health = self.context.pick(&match fault {
-            Fault::SickDisk => [Health::Slow(30), Health::Full, Health::Hung, Health::HungIn(kind)],
-            _ => [
+        let health = match fault {
+            Fault::SickDisk => self.context.pick(&[
+                Health::Slow(30),
+                Health::Full,
+                Health::Hung,
+                Health::HungIn(kind),
+            ]),
+            _ => self.context.pick(&[
                 Health::Failing(0.05),
                 Health::Failing(0.3),
                 Health::Failing(1.0),
                 Health::FailingSyncs,
-            ],
-        });
+                Health::FailingReads,
+            ]),
+        };
         self.context.trace(format_args!("replica {replica}'s disk is {health:?}"));
         self.world.replicas[replica].hardware().health = health;
         self.later(move |world| {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tercet_protocol::{Cause, ReplicaState, ReplicaStatus, VolumeState};
 
-use crate::disk::Health;
+use crate::disk::{Health, Kind};
 use crate::relay_host::{Action, Outcome};
 use crate::world::{RELAYS, World};
 
@@ -22,28 +22,74 @@ impl World {
         self.judge.outcomes[&ticket].clone()
     }
 
-    /// Heals everything, demands equal images, and demands them again after a power loss.
+    /// Demands service from a majority, heals everything and demands equal images. Then it demands
+    /// both again after a power loss.
     pub(crate) fn finish(&mut self) {
         let relay = self.keep_one_relay();
-        let stays_down = self.context.below(self.replicas.len());
-        self.heal(Some(stays_down));
-        let is_sound = |index: usize| index == stays_down || !self.replicas[index].is_damaged;
+        let stays_sick = self.context.below(self.replicas.len());
+        self.heal(Some(stays_sick));
+        let is_sound = |index: usize| index == stays_sick || !self.replicas[index].is_damaged;
         let has_first_members = self.judge.lists.len() == 1
             && self.judge.lists[0].iter().all(|&id| self.host_of(id).is_some());
         if has_first_members && self.setup.members >= 3 && (0..self.replicas.len()).all(is_sound) {
-            self.context.reach("a majority served while a member stayed down");
-            self.replicas[stays_down].kill();
-            self.serve(relay, false);
-            self.call(relay, Action::Read(0..self.sectors())).unwrap();
+            self.context.reach("a majority served while a member stayed sick");
+            self.sicken_for_good(stays_sick);
+            self.serve_and_use(relay);
         }
         self.heal(None);
         self.converge(relay);
 
         self.context.trace(format_args!("the last power loss"));
+        let members = self.relay(relay).relay.members();
+        let can_spare_one =
+            members.len() >= 3 && members.iter().all(|&id| self.host_of(id).is_some());
         self.replicas.iter_mut().for_each(|host| host.lose_power(0.0));
+        if can_spare_one && self.context.chance(0.5) {
+            self.context.reach("a majority came back from a power loss without a sick member");
+            self.relays[relay] = None;
+            self.heal(None);
+            self.sicken_for_good(stays_sick);
+            // Its recovery is cut short, often just after the grace.
+            self.start_relay(relay, false);
+            self.run_for(self.setup.recovery_grace + self.context.span(1000..64_000));
+            self.start_relay(relay, false);
+            self.serve_and_use(relay);
+        }
         self.heal(None);
         self.start_relay(relay, false);
         self.converge(relay);
+    }
+
+    fn sicken_for_good(&mut self, replica: usize) {
+        let kind = self.context.pick(&[Kind::Read, Kind::Write, Kind::Sync, Kind::Metadata]);
+        let health = self.context.pick(&[
+            None,
+            None,
+            Some(Health::Full),
+            Some(Health::FailingReads),
+            Some(Health::FailingSyncs),
+            Some(Health::Failing(0.3)),
+            Some(Health::HungIn(kind)),
+        ]);
+        self.context.trace(format_args!("replica {replica} is left with the disk {health:?}"));
+        let host = &mut self.replicas[replica];
+        host.start();
+        match health {
+            Some(health) => host.hardware().health = health,
+            None => host.kill(),
+        }
+    }
+
+    /// A request may time out while the relay finds out who is sick, but not again and again.
+    fn serve_and_use(&mut self, relay: usize) {
+        for action in [Action::Write { sectors: 0..1, fua: true }, Action::Read(0..self.sectors())]
+        {
+            let has_worked = (0..5).any(|_| {
+                self.serve(relay, false);
+                self.call(relay, action.clone()).is_ok()
+            });
+            assert!(has_worked, "{action:?} fails though a majority works");
+        }
     }
 
     fn keep_one_relay(&mut self) -> usize {

@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 31] = [
+const REQUIRED_PATHS: [&str; 32] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",
@@ -41,7 +41,8 @@ const REQUIRED_PATHS: [&str; 31] = [
     "a member was added",
     "a member was removed",
     "a change of members was cut short",
-    "a majority served while a member stayed down",
+    "a majority served while a member stayed sick",
+    "a majority came back from a power loss without a sick member",
     "a read was judged",
 ];
 
