@@ -37,6 +37,8 @@ pub(crate) fn decode(bytes: &[u8]) -> Vec<Value> {
 pub(crate) struct Context {
     pub now: Cell<Instant>,
     pub paths: RefCell<Paths>,
+    /// For each message.
+    pub forgery_probability: Cell<f64>,
     dice: RefCell<fastrand::Rng>,
     is_tracing: bool,
 }
@@ -44,11 +46,22 @@ pub(crate) struct Context {
 impl Context {
     pub(crate) fn new(seed: u64, is_tracing: bool) -> Rc<Self> {
         let dice = fastrand::Rng::with_seed(seed).into();
-        Rc::new(Self { now: Cell::default(), paths: RefCell::default(), dice, is_tracing })
+        Rc::new(Self {
+            now: Cell::default(),
+            paths: RefCell::default(),
+            forgery_probability: Cell::default(),
+            dice,
+            is_tracing,
+        })
     }
 
     pub(crate) fn now(&self) -> Instant {
         self.now.get()
+    }
+
+    /// Otherwise no promise holds.
+    pub(crate) fn are_peers_honest(&self) -> bool {
+        self.forgery_probability.get() == 0.0
     }
 
     pub(crate) fn chance(&self, probability: f64) -> bool {

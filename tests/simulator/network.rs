@@ -7,6 +7,7 @@ use std::rc::Rc;
 use tercet_protocol::{Body, Header, Instant};
 
 use crate::context::{Context, Payload};
+use crate::forgery::forge;
 
 /// One direction between a relay's host and a replica's. It outlasts connections.
 #[derive(Default)]
@@ -66,6 +67,9 @@ impl End {
             Body::Shared(payload) => Some((*payload).clone()),
             Body::Bytes(bytes) => Some((*bytes).into()),
         };
+        if self.context.chance(self.context.forgery_probability.get()) {
+            forge(&self.context, &mut header, &mut payload);
+        }
         if pipe.route.corrupts_next.take() {
             match payload.as_mut().filter(|_| self.context.chance(0.7)) {
                 Some(payload) => Rc::make_mut(payload)[0] ^= 0x40,

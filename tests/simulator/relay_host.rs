@@ -257,6 +257,7 @@ impl RelayHost {
     }
 
     fn heed(&mut self, judge: &mut Judge, notice: &Notice) {
+        let is_excused = !self.context.are_peers_honest();
         let path = match *notice {
             Notice::HungUp { link, ref cause } => {
                 self.close(link, true);
@@ -271,7 +272,10 @@ impl RelayHost {
                         "a failed disk was dropped"
                     }
                     Cause::Fault(fault) => {
-                        assert!(fault.text.contains("CRC32C"), "a replica objects: {fault}");
+                        assert!(
+                            is_excused || fault.text.contains("CRC32C"),
+                            "a replica objects: {fault}"
+                        );
                         "a replica refused a message"
                     }
                     Cause::Violation(violation) => {
@@ -297,7 +301,10 @@ impl RelayHost {
                 }
             }
             Notice::WritesLost => {
-                assert!(judge.may_lose, "writes are reported lost, though no majority was damaged");
+                assert!(
+                    is_excused || judge.may_lose,
+                    "writes are reported lost, though no majority was damaged"
+                );
                 self.client.connection += 1;
                 "a loss was reported"
             }
@@ -318,6 +325,7 @@ impl RelayHost {
         self.context.trace(format_args!("relay {} answers #{}: {outcome:?}", self.index, ticket.0));
         let (oracle, epoch) = (&mut judge.oracle, self.client.epoch);
         match (action, &outcome) {
+            _ if !self.context.are_peers_honest() => {}
             (Action::Write { fua, .. } | Action::Zero { fua, .. }, Ok(_)) => {
                 oracle.acknowledge(
                     &invocation,

@@ -168,6 +168,9 @@ impl ReplicaHost {
     }
 
     pub(crate) fn check_stamps(&self, index: usize, meanings: &mut Meanings) {
+        if !self.context.are_peers_honest() {
+            return;
+        }
         let (Some(store), geometry, image) = (self.store(), self.record.geometry, self.image())
         else {
             return;

@@ -8,6 +8,7 @@ mod context;
 mod disk;
 mod ending;
 mod file;
+mod forgery;
 mod network;
 mod oracle;
 mod relay_host;

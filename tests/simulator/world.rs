@@ -24,8 +24,12 @@ const TURNS_MAX: u64 = 3_000_000;
 /// Correct peers break no rule of the protocol, whatever else goes wrong.
 pub(crate) fn expect_only_corruption(context: &Context, violation: &Violation) {
     let is_corruption = matches!(violation, Violation::HeaderChecksum | Violation::PayloadChecksum);
-    assert!(is_corruption, "a peer broke the protocol: {violation}");
-    context.reach("a corrupt message was caught");
+    assert!(is_corruption || !context.are_peers_honest(), "a peer broke the protocol: {violation}");
+    context.reach(if is_corruption {
+        "a corrupt message was caught"
+    } else {
+        "a forged message was refused"
+    });
 }
 
 #[derive(Clone, Debug)]
