@@ -133,3 +133,19 @@ fn without_a_majority_writes_wait_and_then_resume() {
         });
     }
 }
+
+#[test]
+fn requests_stop_failing_as_soon_as_a_slow_recovery_ends() {
+    play(&Setup { no_quorum_timeout: Some(PAUSE_MAX), ..setup(3) }, |world| {
+        let write = world.send_write(0);
+        for replica in [A, B, C] {
+            world.kill_and_restart(replica);
+            world.set_health(replica, Health::HungIn(Kind::Sync));
+        }
+        world.answer_to(write).unwrap_err();
+        [A, B, C].into_iter().for_each(|replica| world.set_health(replica, Health::Sound));
+        world.await_serving(0);
+        world.run_for(MOMENT);
+        world.write(0);
+    });
+}

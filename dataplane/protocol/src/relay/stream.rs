@@ -224,6 +224,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             self.reroute_reads_without_replica();
             self.review();
+        } else if self.acknowledged < self.carried_over {
+            // The majority counts as back once it has these.
+            self.review();
         } else {
             self.tally();
         }
