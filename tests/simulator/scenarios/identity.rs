@@ -1,8 +1,9 @@
 //! Whatever answers at a member's address is not thereby that member.
 
-use tercet_protocol::{Cause, ReplicaId, VolumeId};
+use tercet_protocol::{Cause, Epoch, ReplicaId, VolumeId};
 
 use super::{A, AGES, B, C, play, setup};
+use crate::replica_host::ReplicaHost;
 use crate::world::World;
 
 /// With A alone left, whatever is on C's link must not make a majority.
@@ -49,4 +50,23 @@ fn a_replica_that_is_listed_twice_counts_once() {
         world.addresses[C] = C;
         world.start_relay(0, false);
     });
+}
+
+#[test]
+fn a_replica_that_claims_the_last_epoch_is_not_outbid() {
+    for epoch in [u64::MAX, u64::MAX - 1] {
+        play(&setup(3), |world| {
+            let mut record = world.replicas[C].record.clone();
+            record.promise.epoch = Epoch(epoch);
+            let liar = ReplicaHost::new(world.context.clone(), record, world.setup.limits);
+            let honest = std::mem::replace(&mut world.replicas[C], liar);
+            world.relay(0).links[C].iter().for_each(|end| end.cut());
+            for _ in 0..3 {
+                world.run_for(AGES);
+                [A, B].into_iter().for_each(|replica| world.kill_and_restart(replica));
+                world.write(0);
+            }
+            world.replicas[C] = honest;
+        });
+    }
 }

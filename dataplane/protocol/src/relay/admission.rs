@@ -10,6 +10,9 @@ use crate::{Epoch, ReplicaId};
 /// A refusal may be the first sign of a takeover, which this gives time to finish.
 const RENEWAL_DELAY: Duration = Duration::from_secs(1);
 
+/// No volume gets this far by counting. To outbid such a promise could use up the epochs, for good.
+const EPOCH_MAX: Epoch = Epoch(1 << 62);
+
 impl<P: AsRef<[u8]>> Relay<P> {
     /// `replica` is who the handshake says is there. It must be known before the promise, or two
     /// links to one replica would keep taking it from each other.
@@ -59,10 +62,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub(super) fn handle_refusal(&mut self, link: usize, Refusal { promised, claimed }: Refusal) {
-        self.highest_seen = self.highest_seen.max(promised);
+        let is_plausible = promised < EPOCH_MAX;
+        if is_plausible {
+            self.highest_seen = self.highest_seen.max(promised);
+        }
         self.links[link].claimed_in = claimed.then_some(promised);
         let is_gathering = matches!(self.phase, Phase::Gathering { .. });
-        let can_outbid = promised >= self.epoch && promised < Epoch(u64::MAX);
+        let can_outbid = promised >= self.epoch && is_plausible;
         if claimed || !can_outbid || (!is_gathering && self.has_majority()) {
             self.hang_up(link, Cause::Promised(promised));
         }
