@@ -159,7 +159,9 @@ impl World {
         let values = self.call(relay, Action::Read(0..self.sectors())).unwrap();
         self.call(relay, Action::Flush).unwrap();
         self.run_for(Duration::from_millis(100));
-        for host in self.relay(relay).relay.members().iter().filter_map(|&id| self.host_of(id)) {
+        let members = self.relay(relay).relay.members();
+        for host in members.iter().filter_map(|&id| self.host_of(id)) {
+            assert_eq!(*self.replicas[host].record.members, *members, "the list of replica {host}");
             assert_eq!(*self.replicas[host].image(), values, "the image of replica {host}");
         }
         self.check_stamps();
