@@ -338,3 +338,15 @@ fn a_stop_that_finds_the_disk_full_loses_nothing() {
         assert_eq!(world.read(0, 0), value);
     });
 }
+
+#[test]
+fn the_grace_is_called_off_when_everyone_goes_silent() {
+    play(&setup(3), |world| {
+        [A, B].into_iter().for_each(|replica| world.power_cycle(replica));
+        world.replicas[C].lose_power(0.0);
+        world.start_relay(0, false);
+        world.run_for(Duration::from_secs(1) + MOMENT);
+        [A, B].into_iter().for_each(|replica| world.replicas[replica].is_frozen = true);
+        world.assert_never_serves();
+    });
+}

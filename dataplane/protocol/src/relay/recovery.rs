@@ -88,7 +88,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub(super) fn lead_if_safe(&mut self) {
-        let Some((source, best)) = self.best_report() else { return };
+        let Some((source, best)) = self.best_report() else {
+            self.phase = Phase::Gathering { grace_ends: None };
+            return;
+        };
         let best = best.clone();
         self.members.clone_from(&best.record.members);
         self.mark_members();
