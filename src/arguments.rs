@@ -8,7 +8,7 @@ use tercet_control::config::{
     Config, Cores, ListenAddress, MEMBERS_MAX, NbdAddress, Network, Poll, Rate, ReplicaAddress,
     ReplicaConfig, Size, Span, Store, VolumeConfig, VolumeName,
 };
-use tercet_control::known_replica_count;
+use tercet_control::{VolumeChange, known_replica_count};
 
 const DEFAULT_DIR: &str = "tercet-data";
 const DEFAULT_VOLUME: &str = "vol0";
@@ -101,16 +101,24 @@ enum Command {
 enum VolumeCommand {
     /// Change a setting, until the process stops
     Set {
-        /// The process's directory
-        #[arg(long, default_value = DEFAULT_DIR)]
-        dir: PathBuf,
-        /// Needed if the process relays several
-        #[arg(long, value_name = "NAME")]
-        volume: Option<VolumeName>,
+        #[command(flatten)]
+        target: VolumeTarget,
         /// The most that repairs compare or copy in a second
         #[arg(long, value_name = "SIZE")]
         repair_rate: Rate,
     },
+    /// Stop waiting for absent members; writes that were not flushed may be lost
+    AcceptLoss(VolumeTarget),
+}
+
+#[derive(Args)]
+pub(crate) struct VolumeTarget {
+    /// The process's directory
+    #[arg(long, default_value = DEFAULT_DIR)]
+    pub dir: PathBuf,
+    /// Needed if the process relays several
+    #[arg(long, value_name = "NAME")]
+    pub volume: Option<VolumeName>,
 }
 
 #[derive(Args)]
@@ -151,7 +159,7 @@ struct RelayFlags {
 pub(crate) enum Action {
     Serve { config: Box<Config>, with_examples: bool },
     Status { dir: PathBuf, json: bool },
-    SetRepairRate { dir: PathBuf, volume: Option<VolumeName>, rate: Rate },
+    Change(VolumeTarget, VolumeChange),
 }
 
 impl Arguments {
@@ -159,8 +167,11 @@ impl Arguments {
         let with_examples = matches!(self.command, Command::Up { .. });
         let (mut config, relay, process) = match self.command {
             Command::Status { dir, json } => return Ok(Action::Status { dir, json }),
-            Command::Volume(VolumeCommand::Set { dir, volume, repair_rate }) => {
-                return Ok(Action::SetRepairRate { dir, volume, rate: repair_rate });
+            Command::Volume(VolumeCommand::Set { target, repair_rate }) => {
+                return Ok(Action::Change(target, VolumeChange::RepairRate(repair_rate)));
+            }
+            Command::Volume(VolumeCommand::AcceptLoss(target)) => {
+                return Ok(Action::Change(target, VolumeChange::AcceptLoss));
             }
             Command::Up { dir, size, replicas, relay, process } => {
                 let name = DEFAULT_VOLUME.parse().expect("a valid name");

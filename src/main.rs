@@ -36,8 +36,8 @@ fn perform(action: Action) -> Result<()> {
         Action::Serve { config, with_examples } => {
             tercet_control::run(*config, |ready| print(&banner::text(&ready, with_examples)))
         }
-        Action::SetRepairRate { dir, volume, rate } => {
-            tercet_control::set_repair_rate(&dir, volume, rate)
+        Action::Change(target, change) => {
+            tercet_control::change_volume(&target.dir, target.volume, change)
         }
         Action::Status { dir, json } => {
             let status = tercet_control::query_status(&dir)?;

@@ -5,12 +5,13 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tercet_engine::{Command, RelayKey};
 use tercet_fabric::PrivateUnixListener;
+use tercet_protocol::{RelayStatus, ReplicaState, ReplicaStatus, VolumeState};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tracing::info;
@@ -29,10 +30,19 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 enum Request {
     Status,
     /// Without a name, for the one volume that the process relays.
-    SetRepairRate {
+    Change {
         volume: Option<VolumeName>,
-        rate: Rate,
+        change: VolumeChange,
     },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VolumeChange {
+    /// It holds until the process stops.
+    RepairRate(Rate),
+    /// For the recovery that is waiting now.
+    AcceptLoss,
 }
 
 pub(crate) fn bind(dir: &Path) -> Result<PrivateUnixListener> {
@@ -60,8 +70,8 @@ async fn answer(node: Rc<Node>, mut stream: UnixStream) -> Result<()> {
     BufReader::new((&mut stream).take(REQUEST_BYTES_MAX)).read_line(&mut request).await?;
     let answer = match serde_json::from_str(&request) {
         Ok(Request::Status) => Ok(serde_json::to_value(Status::of(&node))?),
-        Ok(Request::SetRepairRate { volume, rate }) => {
-            apply_repair_rate(&node, volume, rate).await.map(|()| Value::Null)
+        Ok(Request::Change { volume, change }) => {
+            apply(&node, volume, change).await.map(|()| Value::Null)
         }
         Err(cause) => Err(anyhow!("the process does not know this request: {cause}")),
     };
@@ -69,7 +79,7 @@ async fn answer(node: Rc<Node>, mut stream: UnixStream) -> Result<()> {
     Ok(stream.write_all(&serde_json::to_vec(&answer)?).await?)
 }
 
-async fn apply_repair_rate(node: &Node, name: Option<VolumeName>, rate: Rate) -> Result<()> {
+async fn apply(node: &Node, name: Option<VolumeName>, change: VolumeChange) -> Result<()> {
     let names = || node.volumes.iter().map(|volume| &volume.config.name);
     let index = match (name, node.volumes.len()) {
         (_, 0) => bail!("this process relays no volume; give the relay's --dir"),
@@ -78,11 +88,30 @@ async fn apply_repair_rate(node: &Node, name: Option<VolumeName>, rate: Rate) ->
         (None, 1) => 0,
         (None, count) => bail!("this process relays {count} volumes; name one with --volume"),
     };
-    let (volume, bytes_per_second) = (&node.volumes[index], rate.bytes_per_second());
-    volume.repair_rate.set(rate);
-    node.send(volume.core, Command::SetRepairRate { relay: RelayKey(index), bytes_per_second })
-        .await;
-    info!("{}: repairs are capped at {}/s", volume.config.name, Size(bytes_per_second));
+    let (relay, volume) = (RelayKey(index), &node.volumes[index]);
+    let name = &volume.config.name;
+    let command = match change {
+        VolumeChange::RepairRate(rate) => {
+            volume.repair_rate.set(rate);
+            info!("{name}: repairs are capped at {}/s", Size(rate.bytes_per_second()));
+            Command::SetRepairRate { relay, bytes_per_second: rate.bytes_per_second() }
+        }
+        VolumeChange::AcceptLoss => {
+            let status = volume.status.borrow();
+            let is_following = |replica: &ReplicaStatus| {
+                matches!(replica.state, ReplicaState::Current | ReplicaState::Repairing)
+            };
+            let waits = |status: &RelayStatus| {
+                status.state == VolumeState::Recovering && !status.replicas.iter().any(is_following)
+            };
+            ensure!(
+                status.as_ref().is_some_and(waits),
+                "{name} has no majority that waits for absent members, so there is no loss to accept; see `tercet status`"
+            );
+            Command::AcceptLoss { relay }
+        }
+    };
+    node.send(volume.core, command).await;
     Ok(())
 }
 
@@ -90,9 +119,8 @@ pub fn query_status(dir: &Path) -> Result<Status> {
     ask(dir, &Request::Status)
 }
 
-/// It holds until the process stops.
-pub fn set_repair_rate(dir: &Path, volume: Option<VolumeName>, rate: Rate) -> Result<()> {
-    ask(dir, &Request::SetRepairRate { volume, rate })
+pub fn change_volume(dir: &Path, volume: Option<VolumeName>, change: VolumeChange) -> Result<()> {
+    ask(dir, &Request::Change { volume, change })
 }
 
 fn ask<T: DeserializeOwned>(dir: &Path, request: &Request) -> Result<T> {

@@ -44,7 +44,9 @@ fn handle(node: &Node, event: Event) {
             match unflushed_writes {
                 0 => warn!("{name}: stopped before every replica had confirmed the last flush"),
                 count => {
-                    warn!("{name}: stopped without a majority to flush the last {count} writes")
+                    warn!(
+                        "{name}: stopped without a majority to flush; writes left unflushed: {count}"
+                    )
                 }
             }
         }
@@ -55,6 +57,12 @@ fn handle(node: &Node, event: Event) {
         }
         Event::ReplicaNotice { replica, text, .. } => {
             node.throttle.warn(format!("{}: {text}", node.images.borrow()[replica.0].path));
+        }
+        Event::ReplicaSlowToStop { replica } => {
+            warn!(
+                "{}: still waiting for its disk, which may be hung",
+                node.images.borrow()[replica.0].path
+            );
         }
         Event::ReplicaFailedToStop { replica, reason } => {
             node.fail(anyhow!(
@@ -71,7 +79,7 @@ fn log(node: &Node, volume: &Volume, notice: Notice) {
     let (name, addresses) = (&volume.config.name, &volume.config.replicas);
     match notice {
         Notice::Recovered { source, rank, basis: Basis::PowerLoss | Basis::Accepted, .. } => warn!(
-            "{name}: a majority lost power; going on from {rank} on {}, so writes that were not \
+            "{name}: replicas have lost power; going on from {rank} on {}, so writes that were not \
              flushed may be lost",
             addresses[source]
         ),
@@ -91,7 +99,9 @@ fn log(node: &Node, volume: &Volume, notice: Notice) {
                 let [hashed, copied] =
                     [hashed, copied].map(|chunks| Size(chunks * u64::from(CHUNK_BYTES)));
                 let address = &addresses[link];
-                info!("{name}: replica {address} is current; compared {hashed}, replaced {copied}");
+                node.throttle.info(format!(
+                    "{name}: replica {address} is current; compared {hashed}, replaced {copied}"
+                ));
             }
         }
         Notice::Recovered { .. } | Notice::HungUp { .. } => {}
@@ -103,16 +113,26 @@ fn update(node: &Node, volume: &Volume, status: RelayStatus) {
     let before = volume.status.replace(Some(status.clone())).map(|before| before.state);
     let reason = status.reason.unwrap_or_default();
     volume.has_served.set(volume.has_served.get() || status.state == VolumeState::Serving);
-    match (before, status.state) {
-        (Some(before), now) if before == now => {}
-        (_, VolumeState::Serving) => {
-            node.throttle.info(format!("{name}: serving, in epoch {}", status.epoch.0));
+    let outage = match (before, status.state) {
+        (Some(before), now) if before == now => return,
+        // Never throttled by itself, or the log could end in an outage that is over.
+        (_, VolumeState::Serving) if volume.is_logged_as_out.take() => {
+            return info!("{name}: serving, in epoch {}", status.epoch.0);
         }
-        (_, VolumeState::Fenced) => error!("{name}: fenced: {reason}"),
-        (_, VolumeState::Recovering) => node.throttle.info(format!("{name}: recovering: {reason}")),
+        (_, VolumeState::Fenced) => return error!("{name}: fenced: {reason}"),
         (Some(VolumeState::Serving), VolumeState::NoQuorum) => {
-            node.throttle.warn(format!("{name}: no quorum, so I/O waits: {reason}"));
+            format!("{name}: no quorum, so I/O waits: {reason}")
         }
-        (_, VolumeState::NoQuorum) => {}
+        // A new volume has nothing to recover.
+        (_, VolumeState::Recovering)
+            if status.last_served > Epoch(0) || status.epoch > Epoch(1) =>
+        {
+            format!("{name}: recovering: {reason}")
+        }
+        _ => return,
+    };
+    if node.throttle.admits(&outage) {
+        volume.is_logged_as_out.set(true);
+        if status.state == VolumeState::NoQuorum { warn!("{outage}") } else { info!("{outage}") }
     }
 }

@@ -18,6 +18,6 @@ pub mod status;
 mod throttle;
 mod volume;
 
-pub use admin::{query_status, set_repair_rate};
+pub use admin::{VolumeChange, change_volume, query_status};
 pub use ledger::known_replica_count;
 pub use run::{Ready, run};

@@ -137,6 +137,7 @@ async fn stop(node: &Node) {
     node.is_stopping.set(true);
     node.announce_change();
     tell_all_cores(node, || Command::StopRelays).await;
+    node.volumes.iter().for_each(|volume| _ = volume.status.take());
     // An image that is being opened must reach its core, and none may follow.
     let mut locks = Vec::new();
     for host in &node.hosts {

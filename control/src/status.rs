@@ -81,7 +81,11 @@ impl Status {
             core: image.core,
         });
         Self {
-            volumes: node.volumes.iter().map(VolumeStatus::of).collect(),
+            volumes: node
+                .volumes
+                .iter()
+                .map(|volume| VolumeStatus::of(volume, node.is_stopping.get()))
+                .collect(),
             images: images.collect(),
             cores: node.cores.iter().map(CoreStatus::of).collect(),
         }
@@ -89,18 +93,24 @@ impl Status {
 }
 
 impl VolumeStatus {
-    fn of(volume: &Volume) -> Self {
+    fn of(volume: &Volume, is_stopping: bool) -> Self {
         let status = volume.status.borrow();
         let replica = |(link, address): (usize, _)| {
             let reported = status.as_ref().map(|status| &status.replicas[link]);
             let state = volume.replica_state(link);
             let is_out = matches!(state, ReplicaState::Stale | ReplicaState::Down);
+            let trouble = volume.links[link].trouble.borrow().clone();
+            let untroubled = match state {
+                _ if is_stopping => "the process is stopping",
+                ReplicaState::Down => "it has not answered yet",
+                _ => "it waits for the volume to recover",
+            };
             let oldest_write = reported.and_then(|replica| replica.oldest_write);
             ReplicaStatus {
                 address: ToString::to_string(address),
                 state,
                 repair_bytes_copied: reported.map_or(0, |replica| replica.repair_bytes_copied),
-                reason: volume.links[link].trouble.borrow().clone().filter(|_| is_out),
+                reason: is_out.then(|| trouble.unwrap_or_else(|| untroubled.into())),
                 oldest_write_ms: oldest_write.map(|age| age.as_millis() as u64),
                 repair: reported.and_then(|replica| replica.repair).map(|repair| RepairStatus {
                     bytes_done: repair.bytes_done,
@@ -109,13 +119,17 @@ impl VolumeStatus {
                 }),
             }
         };
-        let unprovisioned = "it is being created or looked for, and too few replicas answer";
+        let not_on_a_core = if is_stopping {
+            "the process is stopping"
+        } else {
+            "it is being created or looked for, and too few replicas answer"
+        };
         Self {
             name: volume.config.name.to_string(),
             state: status.as_ref().map_or(VolumeState::NoQuorum, |status| status.state),
             reason: status
                 .as_ref()
-                .map_or(Some(unprovisioned.into()), |status| status.reason.clone()),
+                .map_or(Some(not_on_a_core.into()), |status| status.reason.clone()),
             epoch: status.as_ref().map_or(0, |status| status.epoch.0),
             size_bytes: volume.identity.get().map(|identity| identity.size_bytes),
             core: volume.core,

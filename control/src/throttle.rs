@@ -27,7 +27,8 @@ impl Throttle {
         }
     }
 
-    fn admits(&self, line: &str) -> bool {
+    /// For a caller that logs the line itself.
+    pub(crate) fn admits(&self, line: &str) -> bool {
         let (since, logged) = &mut *self.0.borrow_mut();
         if since.elapsed() > PERIOD {
             *since = Instant::now();

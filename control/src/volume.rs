@@ -52,6 +52,7 @@ pub(crate) struct Volume {
     /// The core's last word.
     pub status: RefCell<Option<RelayStatus>>,
     pub has_served: Cell<bool>,
+    pub is_logged_as_out: Cell<bool>,
     /// It serves, and the replicas that were right behind the majority have joined too.
     pub has_started: Cell<bool>,
     pub repair_rate: Cell<Rate>,
@@ -84,6 +85,7 @@ impl Volume {
             identity: Cell::new(None),
             status: RefCell::default(),
             has_served: Cell::new(false),
+            is_logged_as_out: Cell::new(true),
             has_started: Cell::new(false),
             clients: Cell::new(0),
             arena: Cell::new(Some(arena)),

@@ -31,7 +31,8 @@ fn flushed_writes_survive_a_power_loss_everywhere() {
         // Only what tercet syncs is to reach the disks.
         fs::write("/proc/sys/vm/dirty_writeback_centisecs", "0").unwrap();
         let scratch = Scratch::in_memory();
-        let devices = [0, 1, 2].map(|index| Device::new(&scratch, &format!("up/replica-{index}")));
+        let devices = [0, 1, 2]
+            .map(|index| Device::new(&scratch, &format!("up/replica-{index}"), "has_journal"));
         let (mut tercet, mut client) = up(&scratch, &["--size", "8MiB", "--store", "threads"]);
         let load = Load::start(&scratch.path("up/nbd.sock"), 4 * MIB, OnClose::Stop);
         load.await_answers(1500);
@@ -54,9 +55,23 @@ fn flushed_writes_survive_a_power_loss_everywhere() {
         (0..3).for_each(|index| {
             _ = await_replica(&scratch.path("up"), index, |found| found["state"] == "current")
         });
-        let image = client.read(0, 8 * MIB);
+        let mut image = client.read(0, 8 * MIB);
         assert_ne!(image[7 * MIB..][..4096], last, "the power loss took nothing");
         ledger.check(&image, |writes| writes.durable);
+
+        // O_DIRECT leaves nothing in the cache, but the extents of new data wait in the journal.
+        client.write(5 * MIB, &noise(1, MIB));
+        client.flush();
+        tercet.freeze();
+        devices.iter().for_each(Device::cut_power);
+        tercet.kill();
+        devices.iter().for_each(Device::remount);
+        let (mut tercet, mut client) = up(&scratch, &[]);
+        (0..3).for_each(|index| {
+            _ = await_replica(&scratch.path("up"), index, |found| found["state"] == "current")
+        });
+        image[5 * MIB..6 * MIB].copy_from_slice(&noise(1, MIB));
+        assert_same_bytes(&client.read(0, 8 * MIB), &image, "the volume");
         tercet.stop();
         for index in 0..3 {
             assert_same_bytes(
@@ -75,7 +90,9 @@ fn a_hung_or_failed_disk_goes_out_and_comes_back() {
     }
     lab::run(|| {
         let scratch = Scratch::in_memory();
-        let (device, dir) = (Device::new(&scratch, "up/replica-2"), scratch.path("up"));
+        // A journal that fails once makes the file system read-only until it is mounted again.
+        let (device, dir) =
+            (Device::new(&scratch, "up/replica-2", "^has_journal"), scratch.path("up"));
         let (mut tercet, mut client) = up(&scratch, &["--size", "32MiB"]);
         let is_current = |found: &serde_json::Value| found["state"] == "current";
         await_replica(&dir, 2, is_current);
@@ -94,17 +111,19 @@ fn a_hung_or_failed_disk_goes_out_and_comes_back() {
         device.resume();
         await_replica(&dir, 2, is_current);
 
-        // Overwrites alone, which ext4 survives without a remount.
         device.fail_writes();
         client.write(MIB, &noise(2, MIB));
         tercet.await_log("Input/output error");
         client.flush();
-        tercet.signal(rustix::process::Signal::TERM);
-        tercet.exit_status();
-        device.remount();
-        let (mut tercet, _) = up(&scratch, &[]);
+        device.mend();
         await_replica(&dir, 2, is_current);
-        tercet.stop();
+
+        device.hang();
+        tercet.signal(rustix::process::Signal::TERM);
+        tercet.await_log("replica-2/vol0.img: still waiting for its disk");
+        assert_eq!(status(&dir)["volumes"][0]["reason"], "the process is stopping");
+        device.resume();
+        assert_eq!(tercet.exit_status().code(), Some(0));
         let image = |index: usize| scratch.read(&format!("up/replica-{index}/vol0.img"));
         assert_same_bytes(&image(2), &image(0), "the image");
         assert_same_bytes(&image(2)[MIB..2 * MIB], &noise(2, MIB), "the write that failed there");

@@ -5,8 +5,9 @@ use std::fs;
 use crate::support::cluster::{Cluster, Fabric};
 use crate::support::load::{Load, OnClose};
 use crate::support::nbd::{Client, EIO, FLUSH, READ, Request, WRITE};
-use crate::support::process::{Process, status};
+use crate::support::process::{Process, TERCET, refusal, status};
 use crate::support::scratch::remove_notes;
+use crate::support::tools::run;
 use crate::support::{MIB, assert_contains, until};
 
 #[test]
@@ -25,11 +26,18 @@ fn with_two_replicas_down_io_waits_and_resumes_unaided() {
         );
         client.send(Request::new(WRITE, 3 * MIB, 512), &[1; 512]).unwrap();
         until("the write to reach the survivor", || (cluster.image(2)[3 * MIB] == 1).then_some(()));
+        // Two more turns of the survivor and of the relay, so that a wrong answer would be here.
+        let sleeps = || cluster.status()["cores"][0]["sleeps"].as_u64().unwrap();
+        let before = sleeps();
+        until("the relay to idle", || (sleeps() > before + 4).then_some(()));
         assert!(!client.has_input());
 
         cluster.restart_replica(first);
         assert_eq!(client.reply().unwrap(), (0, 0));
         load.await_answers(500);
+        until("the log to say so", || {
+            (cluster.relay.log().matches("serving, in").count() == 2).then_some(())
+        });
         cluster.restart_replica(second);
         cluster.await_all_current();
         load.finish().check_acknowledged(&cluster.stop_and_compare());
@@ -109,8 +117,8 @@ fn repair_and_fencing_work_over_rdma() {
         let mut cluster = Cluster::start(Fabric::Rdma, "8MiB");
         cluster.replicas[1].kill();
         cluster.client().write(MIB, &crate::support::noise(1, 7 * MIB));
-        cluster.restart_replica(1);
         cluster.await_replica(1, "down");
+        cluster.restart_replica(1);
         assert_eq!(cluster.await_replica(1, "current")["repair_bytes_copied"], 7 * MIB);
         a_frozen_relay_is_fenced(cluster);
     });
@@ -134,21 +142,32 @@ fn lose_power(cluster: &mut Cluster, index: usize) {
 }
 
 #[test]
-fn a_majority_with_one_that_lost_power_waits_and_says_why() {
-    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
-    cluster.replicas[2].stop();
-    cluster.client().write(0, &[1; 512]);
-    cluster.relay.kill();
-    lose_power(&mut cluster, 0);
-    cluster.replicas[1].kill();
-    [0, 2].into_iter().for_each(|index| cluster.restart_replica(index));
-    cluster.relay = cluster.spawn_relay("relay", &[]);
-    cluster.relay.await_log("1 of the 2 members that answer lost power");
-    assert_eq!(cluster.volume()["state"], "recovering");
-    assert_contains(&Client::open(&cluster.socket(), "").err().unwrap().to_string(), "waiting");
-    cluster.restart_replica(1);
-    cluster.relay.ready_line();
-    assert_eq!(cluster.client().read(0, 512), [1; 512]);
+fn a_majority_with_one_that_lost_power_waits_for_the_third_or_for_an_operator() {
+    for returns in [true, false] {
+        let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+        let accept = ["volume", "accept-loss", "--dir", &cluster.scratch.path("relay")];
+        assert_contains(&refusal(&accept), "no loss to accept");
+        cluster.replicas[2].stop();
+        let mut client = cluster.client();
+        client.write(0, &[1; 512]);
+        client.flush();
+        cluster.relay.kill();
+        lose_power(&mut cluster, 0);
+        cluster.replicas[1].kill();
+        [0, 2].into_iter().for_each(|index| cluster.restart_replica(index));
+        cluster.relay = cluster.spawn_relay("relay", &[]);
+        cluster.relay.await_log("1 of the 2 members that answer lost power");
+        assert_eq!(cluster.volume()["state"], "recovering");
+        assert_contains(&Client::open(&cluster.socket(), "").err().unwrap().to_string(), "waiting");
+        if returns {
+            cluster.restart_replica(1)
+        } else {
+            _ = run(TERCET, &accept)
+        }
+        cluster.relay.ready_line();
+        assert_eq!(cluster.client().read(0, 512), [1; 512]);
+        assert_eq!(cluster.relay.log().contains("not flushed may be lost"), !returns);
+    }
 }
 
 #[test]

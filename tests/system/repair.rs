@@ -115,15 +115,19 @@ fn a_half_repaired_replica_that_starts_first_overwrites_nothing() {
 
 #[test]
 fn a_repair_converges_though_its_source_and_target_are_cut() {
-    let mut cluster = Cluster::start(Fabric::Tcp, "32MiB");
-    let load = Load::start(&cluster.socket(), 32 * MIB, OnClose::Resend);
-    cluster.replicas[2].kill();
-    load.await_answers(3000);
-    set_rate(&cluster, "2MiB");
-    cluster.restart_replica(2);
-    let (mut dice, ends) = (fastrand::Rng::new(), [Process::kill, Process::stop]);
-    for (victim, end) in [(2, ends[0]), (0, ends[0]), (2, ends[1]), (1, ends[1]), (2, ends[0])] {
-        load.await_answers(dice.u64(1..2000));
+    // Five, so that a majority remains and the cap keeps the repair going through every cut.
+    let (mut cluster, target) = (Cluster::of(5, Scratch::in_memory(), Fabric::Tcp, "64MiB"), 4);
+    let load = Load::start(&cluster.socket(), 64 * MIB, OnClose::Resend);
+    cluster.replicas[target].kill();
+    load.await_answers(5000);
+    set_rate(&cluster, "1MiB");
+    cluster.restart_replica(target);
+    let (mut dice, [kill, stop]) = (fastrand::Rng::with_seed(1), [Process::kill, Process::stop]);
+    // Among equals the source is the last.
+    for (victim, end) in [(target, kill), (3, stop), (target, stop), (target, kill), (3, kill)] {
+        await_copying(&cluster, target);
+        load.await_answers(dice.u64(1..1000));
+        assert_eq!(cluster.volume()["replicas"][target]["state"], "repairing");
         end(&mut cluster.replicas[victim]);
         cluster.restart_replica(victim);
     }

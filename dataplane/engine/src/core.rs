@@ -164,6 +164,10 @@ impl Core {
                 let Some(index) = relay_index(relay) else { return };
                 relays[index].set_repair_rate(bytes_per_second);
             }
+            Command::AcceptLoss { relay } => {
+                let Some(index) = relay_index(relay) else { return };
+                relays[index].accept_loss();
+            }
             Command::StopRelays => self.life = Life::StoppingRelays,
             Command::StopReplicas => self.life = Life::StoppingReplicas,
         }
@@ -184,7 +188,7 @@ impl Core {
                 }
             }
             Life::StoppingReplicas => {
-                self.replicas.retain_mut(|replica| keeps(replica.stop(&mut self.outbox)));
+                self.replicas.retain_mut(|replica| keeps(replica.stop(self.now, &mut self.outbox)));
                 if self.replicas.is_empty() {
                     self.life = Life::Over;
                     self.outbox.push(Event::Stopped);

@@ -61,6 +61,9 @@ pub enum Command {
         relay: RelayKey,
         bytes_per_second: u64,
     },
+    AcceptLoss {
+        relay: RelayKey,
+    },
     /// Answered by [`Event::RelaysStopped`].
     StopRelays,
     /// Answered by [`Event::Stopped`], after which the thread ends.
@@ -100,6 +103,9 @@ pub enum Event {
         text: String,
         /// As when a relay stops.
         is_routine: bool,
+    },
+    ReplicaSlowToStop {
+        replica: ReplicaKey,
     },
     /// A replica stopped, and could not make its image durable.
     ReplicaFailedToStop {

@@ -59,6 +59,10 @@ impl RelayVolume {
         self.relay.handle_connect(link, replica);
     }
 
+    pub(crate) fn accept_loss(&mut self) {
+        self.relay.accept_loss();
+    }
+
     pub(crate) fn set_repair_rate(&mut self, bytes_per_second: u64) {
         self.relay.set_repair_rate(bytes_per_second);
     }

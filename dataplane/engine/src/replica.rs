@@ -1,5 +1,7 @@
 //! One image on its core, and the relays that are connected to it.
 
+use std::time::Duration;
+
 use tercet_fabric::{Arena, Endpoint, Error, Poller, Pool, SMALL_BUFFER_BYTES, Watch};
 use tercet_protocol::{FaultKind, Instant, Replica, ReplicaId, SESSIONS_MAX, Storage};
 use tercet_store::{FileDisk, OpenVolume, Store};
@@ -13,6 +15,8 @@ use crate::{Event, ReplicaKey};
 /// many of them.
 const BORROWED_MAX: usize = 8;
 
+const COMPLAIN_EVERY: Duration = Duration::from_secs(5);
+
 pub(crate) struct ReplicaVolume {
     pub key: ReplicaKey,
     replica: Replica<Store<FileDisk>>,
@@ -21,6 +25,8 @@ pub(crate) struct ReplicaVolume {
     /// An error if the kernel's results cannot end a sleep. Then the core stays awake for them.
     disk_watch: std::io::Result<Option<Watch>>,
     has_reported_fault: bool,
+    /// While it stops: when to say that it is still waiting.
+    next_complaint: Option<Instant>,
 }
 
 impl ReplicaVolume {
@@ -34,6 +40,7 @@ impl ReplicaVolume {
             sessions: Default::default(),
             pool,
             has_reported_fault: false,
+            next_complaint: None,
         }
     }
 
@@ -42,7 +49,9 @@ impl ReplicaVolume {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.replica.deadline().into_iter().chain(self.replica.storage().deadline()).min()
+        let deadlines =
+            [self.replica.deadline(), self.replica.storage().deadline(), self.next_complaint];
+        deadlines.into_iter().flatten().min()
     }
 
     /// Keeps a reserve, so that a read never waits for a buffer behind the writes that follow it.
@@ -140,7 +149,11 @@ impl ReplicaVolume {
     }
 
     /// Finishes what it has received, and makes that durable.
-    pub(crate) fn stop(&mut self, outbox: &mut Outbox) -> Stop {
+    pub(crate) fn stop(&mut self, now: Instant, outbox: &mut Outbox) -> Stop {
+        if self.next_complaint.take_if(|due| *due <= now).is_some() {
+            outbox.push(Event::ReplicaSlowToStop { replica: self.key });
+        }
+        self.next_complaint.get_or_insert(now + COMPLAIN_EVERY);
         let was_connected = self.sessions.iter().any(Option::is_some);
         (0..SESSIONS_MAX).for_each(|session| self.close(session));
         let store = self.replica.storage_mut();

@@ -45,6 +45,10 @@ impl Cluster {
     }
 
     pub(crate) fn start_in(scratch: Scratch, fabric: Fabric, size: &str) -> Self {
+        Self::of(3, scratch, fabric, size)
+    }
+
+    pub(crate) fn of(count: usize, scratch: Scratch, fabric: Fabric, size: &str) -> Self {
         scratch.write("secret", "a secret for this test alone\n");
         let listen = |index: usize| match fabric {
             Fabric::Shm => format!("shm:{}", scratch.path(&format!("replica-{index}.sock"))),
@@ -53,7 +57,7 @@ impl Cluster {
             Fabric::Rdma => format!("rdma:{}:{}", super::lab::address(), 7400 + index),
         };
         let replicas: Vec<_> =
-            (0..3).map(|index| start_replica(&scratch, index, &listen(index))).collect();
+            (0..count).map(|index| start_replica(&scratch, index, &listen(index))).collect();
         let addresses: Vec<_> = replicas.iter().map(|replica| replica.address("replica")).collect();
         let relay = spawn_relay(&scratch, "relay", &addresses, &["--size", size]);
         relay.ready_line();

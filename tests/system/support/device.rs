@@ -14,14 +14,14 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    /// Mounted at `mount` in `scratch`.
-    pub(crate) fn new(scratch: &Scratch, mount: &str) -> Self {
+    /// Mounted at `mount` in `scratch`. `features` are for mkfs.
+    pub(crate) fn new(scratch: &Scratch, mount: &str, features: &str) -> Self {
         let name = mount.replace('/', "-");
         let (file, mount) = (scratch.path(&format!("{name}.disk")), scratch.path(mount));
         fs::create_dir_all(&mount).unwrap();
         fs::File::create(&file).unwrap().set_len(SECTORS * 512).unwrap();
         run("modprobe", &["-a", "loop", "dm-flakey", "crc32c_generic", "ext4"]);
-        run("mkfs.ext4", &["-q", "-b", "4096", "-E", "lazy_itable_init=0", &file]);
+        run("mkfs.ext4", &["-q", "-b", "4096", "-O", features, "-E", "lazy_itable_init=0", &file]);
         let backing = run("losetup", &["--find", "--show", &file]).trim().to_owned();
         let device = Self { name, backing, mount };
         device.dmsetup("create", &["--table", &device.table("linear", "")]);
@@ -65,10 +65,14 @@ impl Device {
         self.switch_to(&self.table("flakey", "0 1 1 drop_writes"));
     }
 
+    pub(crate) fn mend(&self) {
+        self.switch_to(&self.table("linear", ""));
+    }
+
     /// Loses the page cache, and mends the device.
     pub(crate) fn remount(&self) {
         run("umount", &[&self.mount]);
-        self.switch_to(&self.table("linear", ""));
+        self.mend();
         self.mount();
     }
 }
