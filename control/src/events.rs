@@ -124,9 +124,7 @@ fn update(node: &Node, volume: &Volume, status: RelayStatus) {
             format!("{name}: no quorum, so I/O waits: {reason}")
         }
         // A new volume has nothing to recover.
-        (_, VolumeState::Recovering)
-            if status.last_served > Epoch(0) || status.epoch > Epoch(1) =>
-        {
+        (_, VolumeState::Recovering) if status.epoch > Epoch(1) => {
             format!("{name}: recovering: {reason}")
         }
         _ => return,

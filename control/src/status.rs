@@ -33,6 +33,8 @@ pub struct VolumeStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReplicaStatus {
     pub address: String,
+    /// Of the replica that answered there last.
+    pub id: Option<String>,
     pub state: ReplicaState,
     pub repair_bytes_copied: u64,
     /// Why it is stale or down.
@@ -108,6 +110,7 @@ impl VolumeStatus {
             let oldest_write = reported.and_then(|replica| replica.oldest_write);
             ReplicaStatus {
                 address: ToString::to_string(address),
+                id: reported.and_then(|replica| replica.replica).map(|id| id.to_string()),
                 state,
                 repair_bytes_copied: reported.map_or(0, |replica| replica.repair_bytes_copied),
                 reason: is_out.then(|| trouble.unwrap_or_else(|| untroubled.into())),

@@ -329,6 +329,12 @@ impl Chaos {
         };
         self.context.trace(format_args!("replica {replica}'s disk is {health:?}"));
         self.world.replicas[replica].hardware().health = health;
+        let is_syncing = |world: &World| world.replicas[replica].hardware().is_running(Kind::Sync);
+        if health == Health::FailingSyncs
+            && self.world.run_until(Duration::from_millis(2), is_syncing)
+        {
+            self.world.replicas[replica].kill();
+        }
         self.later(move |world| {
             world.replicas[replica].hardware().health = Health::Sound;
             world.replicas[replica].start();

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::rc::Rc;
 
 use tercet_protocol::{Instant, Record};
@@ -83,6 +84,8 @@ pub(crate) struct Hardware {
     running: Vec<(Instant, Task, Work)>,
     /// It has reported an I/O error since this was last cleared.
     pub has_erred: bool,
+    /// A sync has failed, and only a process that was being killed was told.
+    has_hidden_error: bool,
     /// It refused a buffer, so the store must be polled again.
     pub was_short: bool,
 }
@@ -99,6 +102,7 @@ impl Hardware {
             note: None,
             running: Vec::new(),
             has_erred: false,
+            has_hidden_error: false,
             was_short: false,
         };
         hardware.perform(Work::metadata(&first_metadata(record))).unwrap();
@@ -175,13 +179,16 @@ impl Hardware {
 
     /// The process is gone. Each sector that it was writing reaches the cache with this probability.
     pub(crate) fn abandon_running(&mut self, probability: f64) {
-        for (_, _, work) in self.running.drain(..) {
+        for (_, _, work) in std::mem::take(&mut self.running) {
             let lands = || self.context.chance(probability);
             match work {
                 Work::Write(sectors) => (sectors.into_iter().filter(|_| lands()))
                     .for_each(|(sector, value)| self.image.write(sector, value)),
                 Work::Metadata(sectors) => (sectors.into_iter().filter(|_| lands()))
                     .for_each(|(sector, bytes)| self.metadata.write(sector, bytes)),
+                Work::Sync { .. } if lands() => {
+                    self.has_hidden_error |= self.perform(work).is_err()
+                }
                 Work::Read { .. } | Work::Sync { .. } => {}
             }
         }
@@ -193,7 +200,7 @@ impl Hardware {
         self.metadata.write_back_all(|| self.context.chance(probability));
         self.image.drop_clean_pages();
         self.metadata.drop_clean_pages();
-        self.note = None;
+        (self.note, self.has_hidden_error) = (None, false);
     }
 
     /// Flips a bit in any page but the superblocks' second copies.
@@ -296,6 +303,29 @@ impl Medium for SimulatedDisk {
     fn sync_and_drop_cache(&mut self) -> io::Result<()> {
         let work = self.sync(true);
         self.0.borrow_mut().perform(work).map(drop)
+    }
+
+    fn check_file_system(&mut self) -> io::Result<()> {
+        let hardware = &mut *self.0.borrow_mut();
+        if !std::mem::take(&mut hardware.has_hidden_error) {
+            return Ok(());
+        }
+        hardware.has_erred = true;
+        hardware.context.reach("a sync failed as its process was killed");
+        Err(ErrorKind::Other.into())
+    }
+
+    /// Any zeros may be a hole, and need not be.
+    fn data_after(&mut self, offset: u64) -> io::Result<Range<u64>> {
+        let hardware = self.0.borrow();
+        let mut sectors = offset as usize / SECTOR..hardware.image.cached.len();
+        let first = sectors
+            .find(|&sector| hardware.image.cached[sector] != 0 || hardware.context.chance(0.1));
+        Ok(first.map_or(0..0, |first| (first * SECTOR) as u64..((first + 1) * SECTOR) as u64))
+    }
+
+    fn births(&mut self) -> io::Result<[u64; 2]> {
+        Ok([1, 2])
     }
 
     fn inherited_note(&mut self) -> Option<Note> {

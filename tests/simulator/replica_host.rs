@@ -99,6 +99,7 @@ impl ReplicaHost {
     pub(crate) fn kill(&mut self) {
         (self.process, self.is_frozen) = (None, false);
         self.hardware().abandon_running(self.context.pick(&[0.0, 0.5, 1.0]));
+        self.is_damaged |= std::mem::take(&mut self.disk.0.borrow_mut().has_erred);
     }
 
     /// Each unsynced sector survives with this probability.

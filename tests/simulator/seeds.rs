@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 32] = [
+const REQUIRED_PATHS: [&str; 33] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",
@@ -35,6 +35,7 @@ const REQUIRED_PATHS: [&str; 32] = [
     "a stranger was turned away",
     "a corrupt message was caught",
     "a sync failed",
+    "a sync failed as its process was killed",
     "a start failed",
     "a metadata page was damaged",
     "a replica stopped cleanly",

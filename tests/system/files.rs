@@ -104,3 +104,26 @@ fn a_damaged_replica_does_not_keep_the_majority_from_serving() {
     tercet.await_log("replica-1/vol0.meta: both copies of a superblock are damaged");
     assert_eq!(client.read(0, 512), [1; 512]);
 }
+
+#[test]
+fn a_blank_image_in_place_of_the_real_one_is_not_believed() {
+    let scratch = Scratch::on_disk();
+    let (mut tercet, mut client) = up(&scratch, &["--size", "1MiB", "--replicas", "1"]);
+    client.write(0, &[1; 512]);
+    tercet.stop();
+    let (image, aside) = (scratch.path("up/replica-0/vol0.img"), scratch.path("aside"));
+    fs::rename(&image, &aside).unwrap();
+    // Times of birth move only with the kernel's tick.
+    crate::support::until("a younger file", || {
+        _ = fs::remove_file(&image);
+        fs::File::create(&image).unwrap().set_len(MIB as u64).unwrap();
+        let [new, old] = [&image, &aside].map(|path| fs::metadata(path).unwrap().created().ok());
+        (new.is_none() || new != old).then_some(())
+    });
+    assert_contains(
+        &refusal(&["up", "--dir", &scratch.path("up")]),
+        "not the file that it describes",
+    );
+    fs::rename(&aside, &image).unwrap();
+    assert_eq!(up(&scratch, &[]).1.read(0, 512), [1; 512]);
+}

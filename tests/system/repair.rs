@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
-use crate::support::cluster::{Cluster, Fabric};
+use crate::support::cluster::{Cluster, Fabric, up};
 use crate::support::load::{Load, OnClose};
 use crate::support::process::{Process, TERCET, refusal};
 use crate::support::scratch::Scratch;
@@ -163,4 +163,15 @@ fn damaged_stamps_are_not_believed() {
         assert_eq!(cluster.await_replica(1, "current")["repair_bytes_copied"], 128 << 10);
         assert_same_bytes(&cluster.stop_and_compare(), &noise(1, MIB), "the image");
     }
+}
+
+#[test]
+fn holes_are_not_reread_after_a_kill() {
+    let scratch = Scratch::on_disk();
+    let (mut tercet, mut client) = up(&scratch, &["--size", "64GiB", "--replicas", "2"]);
+    (0..64).for_each(|index| client.write(index << 30, &[1; 4096]));
+    tercet.kill();
+    let (tercet, mut client) = up(&scratch, &[]);
+    tercet.await_log("compared 8.0 MiB, replaced 0 B");
+    assert_eq!(client.read(63 << 30, 8192), [[1; 4096], [0; 4096]].concat());
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tercet_fabric::{Arena, Endpoint, Error, Poller, Pool, SMALL_BUFFER_BYTES, Watch};
-use tercet_protocol::{FaultKind, Instant, Replica, ReplicaId, SESSIONS_MAX, Storage};
+use tercet_protocol::{Instant, Replica, ReplicaId, SESSIONS_MAX, Storage};
 use tercet_store::{FileDisk, OpenVolume, Store};
 
 use crate::core::Stop;
@@ -161,10 +161,10 @@ impl ReplicaVolume {
         if !store.stop() {
             return if was_idle || was_connected { Stop::Advanced } else { Stop::Waiting };
         }
-        store.disk_mut().remove_note();
-        if let Some(fault) = store.fault().filter(|fault| fault.kind == FaultKind::Disk) {
-            outbox
-                .push(Event::ReplicaFailedToStop { replica: self.key, reason: fault.to_string() });
+        match store.fault().map(ToString::to_string) {
+            None => store.disk_mut().remove_note(),
+            // On a full disk, the note is all that says what it has applied.
+            Some(reason) => outbox.push(Event::ReplicaFailedToStop { replica: self.key, reason }),
         }
         Stop::Done
     }

@@ -81,7 +81,9 @@ impl<S: Storage> Replica<S> {
 
     /// Whether `handle_message` may be called. If not, messages wait in the connection.
     pub fn wants_input(&self, session: usize) -> bool {
-        self.owner != Some((session, Stage::Streaming)) || self.storage.has_room()
+        // A relay that has heard another's refusal may ask again before it hears this one's.
+        !matches!(self.sessions[session], Session::Refusing(..))
+            && (self.owner != Some((session, Stage::Streaming)) || self.storage.has_room())
     }
 
     /// Call in each turn, and no later than [`deadline`](Self::deadline).

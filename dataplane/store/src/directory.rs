@@ -109,7 +109,8 @@ impl Directory {
         let image = open_if_present(&image_path)?;
         let Some(metadata) = open_if_present(&metadata_path)? else {
             let problem = "it has no metadata beside it, so tercet did not create it or has lost \
-                           track of it, and will not overwrite it";
+                           track of it, and will not overwrite it; put the metadata back, or use \
+                           another directory";
             return image
                 .map_or(Ok(Holding::Nothing), |_| Err(StoreError::new(&image_path, problem)));
         };
@@ -124,7 +125,7 @@ impl Directory {
             Some(_) => Ok(Holding::Volume(record)),
             None => Err(StoreError::new(
                 &image_path,
-                "the image is missing, though its metadata is here",
+                "the image is missing, though its metadata is here; put it back, and never a blank one",
             )),
         }
     }
@@ -169,7 +170,9 @@ impl Directory {
         let (size_bytes, actual_bytes) =
             (found.record.geometry.size_bytes, image.metadata().at(&image_path, "stat")?.len());
         if actual_bytes != size_bytes {
-            let problem = format!("it has {actual_bytes} bytes, but the volume has {size_bytes}");
+            let problem = format!(
+                "it has {actual_bytes} bytes, but the volume has {size_bytes}; put the whole image back"
+            );
             return Err(StoreError::new(&image_path, problem));
         }
 

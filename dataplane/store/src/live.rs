@@ -26,6 +26,8 @@ pub struct Note {
     /// Of the last superblock known to be written.
     pub generation: u64,
     pub standing: Standing,
+    /// A sync was running. If it failed, the process may have died with the only news of that.
+    pub is_syncing: bool,
 }
 
 #[derive(Debug)]
@@ -72,11 +74,14 @@ impl LivePage {
     pub(crate) fn inherited(&self) -> Option<Note> {
         let mut tag = [0; TAG_BYTES];
         self.map.copy_out(TAG_OFFSET, &mut tag);
-        let [intact, seq, epoch, generation] =
+        let [intact, seq, epoch, generation, is_syncing] =
             std::array::from_fn(|index| self.map.word(index * 8).load(Ordering::Acquire));
         let rank = Rank { epoch: Epoch(epoch), seq: Seq(seq) };
-        (tag == self.tag)
-            .then_some(Note { generation, standing: Standing { rank, intact: intact == 1 } })
+        (tag == self.tag).then_some(Note {
+            generation,
+            standing: Standing { rank, intact: intact == 1 },
+            is_syncing: is_syncing != 0,
+        })
     }
 
     /// Writes the first note, and then vouches for it.
@@ -87,8 +92,11 @@ impl LivePage {
 
     /// A kill can come between any two words. The epoch changes after the count that starts again
     /// with it, so that the old count is never read under the new epoch.
-    pub(crate) fn write(&self, Note { generation, standing: Standing { rank, intact } }: Note) {
-        let words = [intact.into(), rank.seq.0, rank.epoch.0, generation];
+    pub(crate) fn write(
+        &self,
+        Note { generation, standing: Standing { rank, intact }, is_syncing }: Note,
+    ) {
+        let words = [intact.into(), rank.seq.0, rank.epoch.0, generation, is_syncing.into()];
         for (index, word) in words.into_iter().enumerate() {
             self.map.word(index * 8).store(word, Ordering::Release);
         }

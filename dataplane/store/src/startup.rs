@@ -1,6 +1,7 @@
 //! What a replica may believe when it starts, and what a new one is given.
 
 use std::io;
+use std::ops::Range;
 
 use tercet_protocol::{Record, Standing};
 
@@ -17,6 +18,12 @@ pub trait Medium {
     fn write_metadata(&mut self, batch: &Batch) -> io::Result<()>;
     /// As [`Disk::sync_and_drop_cache`](crate::Disk::sync_and_drop_cache).
     fn sync_and_drop_cache(&mut self) -> io::Result<()>;
+    /// Fails if a writeback on the image's file system has, even one that a sync has reported.
+    fn check_file_system(&mut self) -> io::Result<()>;
+    /// The first run of the image at or after `offset` that may not be zeros. Empty if there is none.
+    fn data_after(&mut self, offset: u64) -> io::Result<Range<u64>>;
+    /// Of the metadata and of the image. Each changes when its file is made anew.
+    fn births(&mut self) -> io::Result<[u64; 2]>;
     /// The last process's, if neither the power nor the mount has gone since.
     fn inherited_note(&mut self) -> Option<Note>;
     fn note(&mut self, note: Note);
@@ -43,7 +50,7 @@ pub struct Loaded {
 pub fn first_metadata(record: &Record) -> Batch {
     let mut batch = Batch::default();
     for generation in [0, 1] {
-        Superblock { generation, record: record.clone(), stopped_intact: true }
+        Superblock { generation, record: record.clone(), stopped_intact: true, births: [0; 2] }
             .write_to(&mut batch);
     }
     for group in 0..record.geometry.regions().div_ceil(GROUP_REGIONS) {
@@ -55,24 +62,24 @@ pub fn first_metadata(record: &Record) -> Batch {
 
 impl Loaded {
     pub fn load(medium: &mut impl Medium, limits: DirtyLimits) -> Result<Self, LoadError> {
-        let note = medium.inherited_note();
-        // The dead process may have left either file unsynced, and an error that is reported once.
-        if let Err(cause) = medium.sync_and_drop_cache() {
-            medium.note(Note { generation: 0, standing: Standing::default() });
-            return Err(cause.into());
-        }
+        let note = sync_what_was_left(medium)?;
         let mut superblocks = [0; SUPERBLOCKS_BYTES];
         medium.read_metadata(0, &mut superblocks)?;
-        let found = Superblock::newest(&superblocks)?;
+        let (found, births) = (Superblock::newest(&superblocks)?, medium.births()?);
+        // A directory that is copied has two new files.
+        if found.births != [0; 2] && births[0] == found.births[0] && births[1] != found.births[1] {
+            return Err(Damage::ImageReplaced.into());
+        }
         let standing = found.standing(note);
         let (stamps, entries) = read_stamps(medium, &found.record)?;
 
         // A clean stop must not be believed twice, so from here on the note speaks for it.
-        medium.note(Note { generation: found.generation, standing });
-        let (stored, mut batch) = (found.successor(), Batch::default());
+        let note = Note { generation: found.generation, standing, is_syncing: false };
+        medium.note(note);
+        let (stored, mut batch) = (Superblock { births, ..found.successor() }, Batch::default());
         stored.write_to(&mut batch);
         medium.write_metadata(&batch)?;
-        medium.note(Note { generation: stored.generation, standing });
+        medium.note(Note { generation: stored.generation, ..note });
 
         let Record { replica, geometry, .. } = stored.record;
         let flags =
@@ -85,26 +92,52 @@ impl Loaded {
     }
 }
 
-/// Also returns each region's entry.
+/// The dead process may have left either file unsynced, and an error that is reported only once.
+/// Returns its note, if that still holds.
+fn sync_what_was_left(medium: &mut impl Medium) -> io::Result<Option<Note>> {
+    let void = Note { generation: 0, standing: Standing::default(), is_syncing: false };
+    let note = medium
+        .inherited_note()
+        .filter(|note| !note.is_syncing || medium.check_file_system().is_ok());
+    medium.note(note.map_or(void, |note| Note { is_syncing: true, ..note }));
+    medium.sync_and_drop_cache().inspect_err(|_| medium.note(void)).map(|()| note)
+}
+
+/// Also returns each region's entry. A page that cannot be read is as good as a damaged one.
 fn read_stamps(medium: &mut impl Medium, record: &Record) -> io::Result<(Stamps, Vec<u64>)> {
     let geometry = record.geometry;
     let (mut stamps, mut entries) = (Stamps::of_zeros(geometry), Vec::new());
-    let (mut sector, mut page) = ([0; _], [0; PAGE_BYTES as usize]);
+    let (mut page, mut data) = ([0; PAGE_BYTES as usize], 0..0);
     for group in 0..geometry.regions().div_ceil(GROUP_REGIONS) {
-        medium.read_metadata(layout::entries_offset(group), &mut sector)?;
+        let mut sector = [0; _];
+        medium
+            .read_metadata(layout::entries_offset(group), &mut sector)
+            .unwrap_or_else(|_| sector.fill(0xff));
         let found = layout::decode_entries(record.replica, group, &sector);
         for (region, mut entry) in layout::regions_of(group, geometry.regions()).zip(found) {
             let chunks = geometry.chunks_of(region);
-            if entry != DIRTY && entry != 0 {
-                let page = &mut page[..(chunks.end - chunks.start) as usize * 8];
-                medium.read_metadata(layout::stamps_offset(region), page)?;
+            let page = &mut page[..(chunks.end - chunks.start) as usize * 8];
+            if entry != DIRTY
+                && entry != 0
+                && medium.read_metadata(layout::stamps_offset(region), page).is_ok()
+            {
                 for (chunk, stamp) in chunks.clone().zip(Stamp::list(page)) {
                     stamps.set(chunk, stamp);
                 }
             }
             if entry == DIRTY || entry != stamps.digest(region) {
                 entry = DIRTY;
-                chunks.for_each(|chunk| _ = stamps.set(chunk, Stamp::UNKNOWN));
+                // A hole needs no rereading, and in a new volume that is nearly all of a region.
+                for (chunk, bytes) in chunks.map(|chunk| (chunk, geometry.bytes_of(chunk))) {
+                    if data.end <= bytes.start {
+                        data = medium.data_after(bytes.start)?;
+                        data = if data.is_empty() { u64::MAX..u64::MAX } else { data };
+                    }
+                    stamps.set(
+                        chunk,
+                        if data.start < bytes.end { Stamp::UNKNOWN } else { Stamp::ZEROS },
+                    );
+                }
             }
             entries.push(entry);
         }

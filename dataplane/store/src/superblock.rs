@@ -25,6 +25,7 @@ struct Stored {
     generation: U64,
     record: StoredRecord,
     stopped_intact: u8,
+    births: [U64; 2],
 }
 
 fn checksum(sector: &Sector) -> u32 {
@@ -37,9 +38,15 @@ pub enum Damage {
     Foreign,
     #[error(
         "both copies of a superblock are damaged, so this replica cannot tell what it has promised \
-         and does not count as a member; its image is left as it is"
+         and does not count as a member; its image is left as it is, and a majority of the \
+         others can serve without it"
     )]
     Corrupt,
+    #[error(
+        "the image beside it is not the file that it describes; put that one back, or if this is a \
+         true copy of it, replace the metadata with a copy of itself too"
+    )]
+    ImageReplaced,
     #[error("it has format version {0}, and this tercet knows only {FORMAT_VERSION}")]
     Version(u32),
 }
@@ -51,6 +58,8 @@ pub(crate) struct Superblock {
     pub record: Record,
     /// The last process stopped cleanly, and was intact.
     pub stopped_intact: bool,
+    /// Of the two files, as they were last opened. Zeros until then.
+    pub births: [u64; 2],
 }
 
 impl Superblock {
@@ -63,6 +72,7 @@ impl Superblock {
             generation: self.generation.into(),
             record: StoredRecord::encode(&self.record),
             stopped_intact: self.stopped_intact.into(),
+            births: self.births.map(U64::new),
         };
         stored.write_to_prefix(&mut sector).expect("a superblock fits a sector");
         stored.checksum = checksum(&sector).into();
@@ -102,6 +112,7 @@ impl Superblock {
                 generation: stored.generation.get(),
                 record: stored.record.decode().ok_or(Damage::Corrupt)?,
                 stopped_intact: stored.stopped_intact != 0,
+                births: stored.births.map(U64::get),
             })
         }
     }
@@ -124,7 +135,7 @@ impl Superblock {
     #[must_use]
     pub(crate) fn successor(&self) -> Self {
         let generation = self.generation.wrapping_add(1);
-        Self { generation, record: self.record.clone(), stopped_intact: false }
+        Self { generation, record: self.record.clone(), stopped_intact: false, births: self.births }
     }
 }
 
@@ -147,6 +158,7 @@ mod tests {
             generation,
             record: Record { rank: rank(10), ..record },
             stopped_intact: false,
+            births: [1, 2],
         }
     }
 
@@ -184,7 +196,7 @@ mod tests {
     #[test]
     fn only_a_clean_stop_or_a_matching_note_makes_a_replica_intact() {
         let standing = Standing { rank: rank(12), intact: true };
-        let note = |generation| Some(Note { generation, standing });
+        let note = |generation| Some(Note { generation, standing, is_syncing: false });
         let lost = Standing { rank: rank(10), intact: false };
         assert_eq!(block(7).standing(note(7)), standing);
         assert_eq!(block(7).standing(note(6)), standing);

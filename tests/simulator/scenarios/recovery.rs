@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use tercet_protocol::{Epoch, MemberChange, ReplicaState, RequestError, VolumeState};
+use tercet_protocol::{Epoch, MemberChange, RelayName, ReplicaState, RequestError, VolumeState};
 
 use super::{A, AGES, B, C, MOMENT, play, setup};
 use crate::context::Value;
@@ -348,5 +348,35 @@ fn the_grace_is_called_off_when_everyone_goes_silent() {
         world.run_for(Duration::from_secs(1) + MOMENT);
         [A, B].into_iter().for_each(|replica| world.replicas[replica].is_frozen = true);
         world.assert_never_serves();
+    });
+}
+
+#[test]
+fn a_sync_that_fails_as_its_process_is_killed_is_not_forgotten() {
+    play(&setup(3), |world| {
+        world.set_health(A, Health::HungIn(Kind::Sync));
+        let value = world.write(0);
+        world.flush();
+        world.run_for(MOMENT);
+        world.set_health(A, Health::FailingSyncs);
+        world.replicas[A].hardware().abandon_running(1.0);
+        world.set_health(A, Health::Sound);
+        [A, B, C].into_iter().for_each(|replica| world.kill_and_restart(replica));
+        assert!(!world.standing(A).intact);
+        world.start_relay(0, false);
+        assert_eq!(world.read(0, 0), value);
+    });
+}
+
+#[test]
+fn a_takeover_from_a_live_relay_waits_for_no_timeout() {
+    play(&setup(3), |world| {
+        world.replicas[C].kill();
+        for round in 0..20 {
+            let next = 1 - round % 2;
+            world.ledgers[next] = (RelayName(world.context.id()), Epoch(0));
+            world.start_relay(next, true);
+            assert!(world.run_until(Duration::from_millis(300), |world| world.is_serving(next)));
+        }
     });
 }

@@ -149,3 +149,22 @@ fn requests_stop_failing_as_soon_as_a_slow_recovery_ends() {
         world.write(0);
     });
 }
+
+#[test]
+fn a_replica_that_keeps_stalling_briefly_gets_no_reads() {
+    play(&setup(3), |world| {
+        let read = |world: &mut World| {
+            let start = world.context.now();
+            let reads: Vec<_> = (0..4).map(|_| world.send(Action::Read(0..1))).collect();
+            reads.into_iter().for_each(|read| _ = world.answer_to(read).unwrap());
+            world.context.now().since(start)
+        };
+        (0..20).for_each(|_| _ = read(world));
+        let mut stalls = 0;
+        for round in 0..1000 {
+            world.replicas[A].is_frozen = round % 10 > 0;
+            stalls += usize::from(read(world) > Duration::from_millis(2));
+        }
+        assert!(stalls <= 3, "{stalls}");
+    });
+}

@@ -79,7 +79,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     self.hang_up(link, Cause::Fenced);
                 }
             }
-        } else if can_outbid && (is_gathering || self.links[link].is_connected()) {
+        } else if can_outbid && !claimed && (is_gathering || self.links[link].is_connected()) {
             self.gather();
         } else if can_outbid {
             // Serving in a higher epoch is the one way to win back a minority from a relay that

@@ -6,7 +6,7 @@ use super::health::Health;
 use super::repair::Repair;
 use super::{Cause, READS_MAX};
 use crate::wire::Report;
-use crate::{Epoch, ReplicaId, Seq};
+use crate::{Epoch, Instant, ReplicaId, Seq};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum LinkState {
@@ -53,8 +53,8 @@ pub(super) struct Link<P> {
 
     pub reads_queued: VecDeque<u64>,
     pub reads_unanswered: usize,
-    /// Let a read wait too long, and has not caught up since.
-    pub is_late: bool,
+    /// Another replica has overtaken it with a read. Until then it gets none that others can take.
+    pub shunned_until: Instant,
 }
 
 impl<P> Link<P> {
@@ -79,7 +79,7 @@ impl<P> Link<P> {
             round_heard: 0,
             reads_queued: VecDeque::with_capacity(READS_MAX),
             reads_unanswered: 0,
-            is_late: false,
+            shunned_until: Instant(0),
         }
     }
 
@@ -129,6 +129,5 @@ impl<P> Link<P> {
         self.health.restart();
         self.reads_queued.clear();
         self.reads_unanswered = 0;
-        self.is_late = false;
     }
 }

@@ -49,8 +49,8 @@ pub enum Cause {
          serve, start it with --takeover", .0.0)]
     Promised(Epoch),
     #[error(
-        "it is member {replica}, and so is replica {other}: one directory is listed twice, or is \
-         a copy of the other; list each member once"
+        "it is member {replica}, and so is number {} in the list: one directory is listed twice, \
+         or is a copy of the other; list each member once", other + 1
     )]
     Twin { replica: ReplicaId, other: usize },
     #[error(

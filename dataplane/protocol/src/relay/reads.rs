@@ -10,8 +10,13 @@ use crate::{Body, Completion, Header, Instant, Seq, Ticket, Violation};
 /// The most reads that one volume has in flight.
 pub const READS_MAX: usize = 256;
 
-/// A read that has waited this long goes to one more replica.
-const HEDGE_AFTER: Duration = Duration::from_millis(25);
+/// A read goes to a second replica after this many times the median wait, within these bounds. It
+/// goes to each further one after the upper bound.
+const HEDGE_MEDIANS: u32 = 8;
+const HEDGE_AFTER_MIN: Duration = Duration::from_millis(2);
+const HEDGE_AFTER_MAX: Duration = Duration::from_millis(25);
+/// So a replica that stalls again and again delays a few reads in this time, and no more.
+const SHUN_FOR: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 struct Read<P> {
@@ -23,7 +28,9 @@ struct Read<P> {
     after: Seq,
     /// No message carried this round before it arrived.
     round: u64,
+    arrived_at: Instant,
     hedge_at: Instant,
+    first_asked: Option<usize>,
     asked: [bool; LINKS_MAX],
     /// For each link that it left on, the last write that it can see there and that was not yet
     /// settled.
@@ -44,6 +51,8 @@ pub(super) struct Reads<P> {
     round: u64,
     round_is_spent: bool,
     next_hedge: Option<Instant>,
+    /// An estimate, which each read nudges up or down.
+    median_wait: Duration,
 }
 
 impl<P> Reads<P> {
@@ -56,6 +65,7 @@ impl<P> Reads<P> {
             round: 0,
             round_is_spent: true,
             next_hedge: None,
+            median_wait: HEDGE_AFTER_MAX / HEDGE_MEDIANS,
         }
     }
 
@@ -92,6 +102,13 @@ impl<P> Reads<P> {
         }
     }
 
+    fn note_wait(&mut self, wait: Duration) {
+        let (median, nudge) = (self.median_wait, self.median_wait / 16);
+        let median = if wait > median { median + nudge } else { median - nudge };
+        self.median_wait =
+            median.clamp(HEDGE_AFTER_MIN / HEDGE_MEDIANS, HEDGE_AFTER_MAX / HEDGE_MEDIANS);
+    }
+
     /// The read with this id, unless it has its data or is gone.
     fn waiting(&mut self, id: u64) -> Option<&mut Read<P>> {
         self.slots[slot_of(id)].as_mut().filter(|read| read.id == id && read.awaits.is_none())
@@ -105,8 +122,8 @@ fn slot_of(id: u64) -> usize {
 impl<P: AsRef<[u8]>> Relay<P> {
     pub(super) fn start_read(&mut self, ticket: Ticket, offset: u64, length: u32, reservation: P) {
         let reads = &mut self.reads;
-        let hedge_at = self.now + HEDGE_AFTER;
-        reads.next_hedge = reads.next_hedge().or(Some(hedge_at));
+        let hedge_at = self.now + reads.median_wait * HEDGE_MEDIANS;
+        reads.next_hedge = Some(reads.next_hedge().map_or(hedge_at, |next| next.min(hedge_at)));
         let slot = reads.vacant.pop().expect("the caller checked for room");
         reads.round += u64::from(std::mem::take(&mut reads.round_is_spent));
         reads.started += 1;
@@ -117,7 +134,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             length,
             after: self.window.head(),
             round: reads.round,
+            arrived_at: self.now,
             hedge_at,
+            first_asked: None,
             asked: [false; LINKS_MAX],
             sees: [None; LINKS_MAX],
             buffer: reservation,
@@ -133,10 +152,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
             .filter(|(index, link)| link.is_current() && !read.asked[*index])
             .min_by_key(|(_, link)| {
                 let lag = read.after.0.saturating_sub(link.applied.0) as usize;
-                (link.is_late, lag + link.reads_queued.len() + link.reads_unanswered)
+                (
+                    link.shunned_until > self.now,
+                    lag + link.reads_queued.len() + link.reads_unanswered,
+                )
             });
         let Some((index, link)) = best else { return };
         read.asked[index] = true;
+        read.first_asked.get_or_insert(index);
         let id = read.id;
         if link.reads_queued.len() == READS_MAX {
             link.reads_queued.retain(|&id| self.reads.waiting(id).is_some());
@@ -176,12 +199,16 @@ impl<P: AsRef<[u8]>> Relay<P> {
     pub(super) fn handle_data(&mut self, index: usize, id: u64, data: P) -> Result<(), Violation> {
         let link = &mut self.links[index];
         link.reads_unanswered = link.reads_unanswered.checked_sub(1).ok_or(Violation::NeverSent)?;
-        link.is_late &= link.reads_unanswered > 0;
         // Otherwise another replica answered first.
         if let Some(read) = self.reads.waiting(id) {
             let fits = data.as_ref().len() == read.length as usize;
             read.awaits = Some(read.sees[index].filter(|_| fits).ok_or(Violation::NeverSent)?);
             read.buffer = data;
+            if let Some(overtaken) = read.first_asked.filter(|&first| first != index) {
+                self.links[overtaken].shunned_until = self.now + SHUN_FOR;
+            }
+            let wait = self.now.since(read.arrived_at);
+            self.reads.note_wait(wait);
             self.reads.arrived.push(slot_of(id));
         }
         Ok(())
@@ -206,7 +233,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub(super) fn hedge_late_reads(&mut self) {
-        let mut next_hedge = self.now + HEDGE_AFTER;
+        let mut next_hedge = self.now + HEDGE_AFTER_MAX;
         for slot in 0..READS_MAX {
             let Some(read) = self.reads.slots[slot].as_mut().filter(|read| read.awaits.is_none())
             else {
@@ -216,10 +243,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 next_hedge = next_hedge.min(read.hedge_at);
                 continue;
             }
-            read.hedge_at = self.now + HEDGE_AFTER;
-            for (link, asked) in self.links.iter_mut().zip(read.asked) {
-                link.is_late |= asked;
-            }
+            read.hedge_at = self.now + HEDGE_AFTER_MAX;
             self.ask_one_more(slot);
         }
         self.reads.next_hedge = Some(next_hedge);
@@ -230,6 +254,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         for read in self.reads.slots.iter_mut().flatten() {
             read.asked[link] = false;
             read.sees[link] = None;
+            read.first_asked.take_if(|first| *first == link);
         }
         self.reroute_reads_without_replica();
     }

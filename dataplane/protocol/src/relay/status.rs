@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, Link, LinkState, Phase, Relay};
-use crate::Epoch;
+use crate::{Epoch, ReplicaId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -37,6 +37,8 @@ pub struct RepairStatus {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReplicaStatus {
+    /// Who answered there last.
+    pub replica: Option<ReplicaId>,
     pub state: ReplicaState,
     /// Why the relay hung up on it.
     pub dismissal: Option<Cause>,
@@ -107,9 +109,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 let outlook = match grace_ends {
                     Some(end) => format!(
                         "it goes on without them in {} s",
-                        end.since(self.now).as_secs() + 1
+                        end.since(self.now).as_secs_f64().ceil()
                     ),
-                    None => "bring them back".into(),
+                    None => "bring them back, or run `tercet volume accept-loss`".into(),
                 };
                 let reason = format!(
                     "{} of the {present} members that answer lost power or had a disk error, so \
@@ -134,6 +136,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         };
         let oldest_write = self.oldest_write(index).filter(|_| link.health.is_lagging());
         ReplicaStatus {
+            replica: link.replica,
             state,
             dismissal: link.dismissal.clone(),
             oldest_write: oldest_write.map(|since| self.now.since(since)),

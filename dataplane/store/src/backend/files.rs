@@ -2,9 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::UNIX_EPOCH;
 
-use rustix::fs::{Advice, fadvise};
+use rustix::fs::{Advice, SeekFrom, fadvise, seek};
+use rustix::io::Errno;
 
 use crate::live::LivePage;
 use crate::{Batch, Medium, Note};
@@ -55,6 +58,28 @@ impl Medium for FileMedium {
 
     fn sync_and_drop_cache(&mut self) -> io::Result<()> {
         self.files.sync_and_drop_cache()
+    }
+
+    /// Since Linux 5.8, `syncfs` keeps a record of errors apart from each file's.
+    fn check_file_system(&mut self) -> io::Result<()> {
+        Ok(rustix::fs::syncfs(&self.files.image)?)
+    }
+
+    fn data_after(&mut self, offset: u64) -> io::Result<Range<u64>> {
+        match seek(&self.files.image, SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => Ok(0..0),
+            start => Ok(start?..seek(&self.files.image, SeekFrom::Hole(start?))?),
+        }
+    }
+
+    fn births(&mut self) -> io::Result<[u64; 2]> {
+        let birth = |file: &File| {
+            let status = file.metadata()?;
+            // Inode numbers are reused at once, and some file systems change them at each mount.
+            let born = status.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+            io::Result::Ok(born.map_or(status.ino(), |born| born.as_nanos() as u64))
+        };
+        Ok([birth(&self.files.metadata)?, birth(&self.files.image)?])
     }
 
     fn inherited_note(&mut self) -> Option<Note> {

@@ -74,7 +74,8 @@ impl Driver {
             StoreKind::Mmap => {
                 if !is_in_memory {
                     warn!(
-                        "{}: mmap is for tmpfs; here a page fault stalls the core",
+                        "{}: mmap is for tmpfs; here a page fault stalls the core, and a disk error \
+                         kills the process",
                         path.display()
                     );
                 }

@@ -75,6 +75,10 @@ impl Commits {
         self.commit.is_none() && self.flushes.is_none()
     }
 
+    pub(super) fn is_syncing(&self) -> bool {
+        self.is_syncing
+    }
+
     pub(super) fn is_writing(&self) -> bool {
         self.is_writing
     }
@@ -194,11 +198,12 @@ impl<D: Disk> Store<D> {
             self.commits.saving = Some(Stage::SyncDue);
         }
         if !self.commits.is_syncing && self.commits.advance(Stage::SyncDue, Stage::Syncing) {
+            (self.commits.is_syncing, worked) = (true, true);
+            self.note();
             match self.commits.commit.as_ref().filter(|commit| commit.stage == Stage::Syncing) {
                 Some(Commit { reason: Reason::Retry, .. }) => self.disk.sync_and_drop_cache(),
                 _ => self.disk.sync_image(),
             }
-            (self.commits.is_syncing, worked) = (true, true);
         }
         worked | (!self.commits.is_writing && self.start_metadata_write())
     }

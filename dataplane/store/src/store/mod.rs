@@ -99,7 +99,11 @@ impl<D: Disk> Store<D> {
 
     /// Before any vote, so that `kill -9` cannot make the replica forget one.
     fn note(&mut self) {
-        self.disk.note(Note { generation: self.stored.generation, standing: self.standing });
+        self.disk.note(Note {
+            generation: self.stored.generation,
+            standing: self.standing,
+            is_syncing: self.commits.is_syncing(),
+        });
     }
 
     fn rank_at(&self, seq: Seq) -> Rank {
