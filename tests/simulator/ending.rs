@@ -30,6 +30,7 @@ impl World {
         self.heal(Some(stays_sick));
         let is_sound = |index: usize| index == stays_sick || !self.replicas[index].is_damaged;
         let has_first_members = self.judge.lists.len() == 1
+            && !self.relay(relay).plans_a_change_of_members()
             && self.judge.lists[0].iter().all(|&id| self.host_of(id).is_some());
         if has_first_members && self.setup.members >= 3 && (0..self.replicas.len()).all(is_sound) {
             self.context.reach("a majority served while a member stayed sick");

@@ -89,6 +89,10 @@ impl RelayHost {
         self.planned.push_back((last.max(self.context.now()) + pause, ticket, action));
     }
 
+    pub(crate) fn plans_a_change_of_members(&self) -> bool {
+        self.planned.iter().any(|(.., action)| matches!(action, Action::ChangeMembers(_)))
+    }
+
     pub(crate) fn next_due(&self) -> Option<Instant> {
         let links = self.links.iter().zip(&self.dial_at).filter_map(|(end, &dial_at)| match end {
             Some(end) if end.has_new_room() => Some(self.context.now()),
