@@ -135,9 +135,12 @@ struct ProcessFlags {
     /// How images are read and written [default: auto]
     #[arg(long, value_name = "auto|uring|mmap|threads")]
     store: Option<Store>,
-    /// The secret that relays and replicas prove to each other; needed off loopback
+    /// The secret that relays, replicas and native clients prove to each other; needed off loopback
     #[arg(long, value_name = "FILE")]
     secret_file: Option<PathBuf>,
+    /// The IP traffic class byte of RDMA and TCP connections, from 0 to 255
+    #[arg(long, value_name = "N")]
+    traffic_class: Option<u8>,
 }
 
 #[derive(Args, Default)]
@@ -145,6 +148,10 @@ struct RelayFlags {
     /// unix:PATH or tcp:HOST:PORT; may be repeated [default: nbd.sock in the directory]
     #[arg(long, value_name = "ADDR")]
     nbd: Vec<NbdAddress>,
+    /// For tercet-client: rdma:HOST:PORT, shm:PATH or tcp:HOST:PORT; may be repeated [default:
+    /// native.sock in the directory]
+    #[arg(long, value_name = "ADDR")]
+    native: Vec<ListenAddress>,
     /// The networks that may use NBD over TCP; needed off loopback; may be repeated
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     allow: Vec<Network>,
@@ -206,12 +213,16 @@ impl Arguments {
         config.spin = process.spin.unwrap_or(config.spin);
         config.store = process.store.unwrap_or(config.store);
         config.secret_file = process.secret_file.or(config.secret_file);
+        config.traffic_class = process.traffic_class.or(config.traffic_class);
         config.takeover = relay.takeover;
         for volume in &mut config.volumes {
             volume.repair_rate = relay.repair_rate.unwrap_or(volume.repair_rate);
         }
         if !relay.nbd.is_empty() {
             config.nbd = Some(relay.nbd);
+        }
+        if !relay.native.is_empty() {
+            config.native = Some(relay.native);
         }
         if !relay.allow.is_empty() {
             config.allow = relay.allow;

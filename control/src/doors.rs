@@ -9,7 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tercet_engine::{Command, RelayKey};
 use tercet_fabric::{PrivateUnixListener, bind_tcp};
-use tercet_frontend::nbd::{CLIENTS_MAX, Export, HandshakeError, negotiate};
+use tercet_frontend::CLIENTS_MAX;
+use tercet_frontend::nbd::{Export, HandshakeError, negotiate};
 use tercet_protocol::VolumeState;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
@@ -25,6 +26,11 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// At start, clients wait this long in the backlog before any is told that its volume is not ready.
 const START_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(crate) async fn hold_clients_at_start(node: &Node) {
+    let all_serve = node.until(|| node.volumes.iter().all(|volume| volume.has_served.get()));
+    _ = tokio::time::timeout(START_PATIENCE, all_serve).await;
+}
 
 /// An error of `accept`, such as running out of descriptors, would otherwise repeat at once.
 pub(crate) async fn pause_after(node: &Node, error: String) {
@@ -64,8 +70,7 @@ impl Door {
     }
 
     pub(crate) async fn listen(self, node: Rc<Node>) -> Result<()> {
-        let all_serve = node.until(|| node.volumes.iter().all(|volume| volume.has_served.get()));
-        _ = tokio::time::timeout(START_PATIENCE, all_serve).await;
+        hold_clients_at_start(&node).await;
         let handshakes = Arc::new(Semaphore::new(HANDSHAKES_MAX));
         loop {
             let permit = handshakes.clone().acquire_owned().await?;

@@ -35,8 +35,7 @@ fn handle(node: &Node, event: Event) {
             let volume = &node.volumes[relay.0];
             volume.clients.set(volume.clients.get() - 1);
             if let Some(cause) = cause {
-                node.throttle
-                    .warn(format!("{}: closed an NBD client: {cause}", volume.config.name));
+                node.throttle.warn(format!("{}: closed a client: {cause}", volume.config.name));
             }
         }
         Event::DrainIncomplete { relay, unflushed_writes } => {

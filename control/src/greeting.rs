@@ -1,6 +1,6 @@
 //! What a relay asks of a replica's host once both have proved the secret. It travels as JSON.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use tercet_protocol::{PROTOCOL_VERSION, ReplicaId, RunId, VolumeId};
 
@@ -68,8 +68,8 @@ impl Greeting {
             protocol: u32,
         }
 
-        let Versioned { protocol } =
-            serde_json::from_slice(bytes).context("a malformed request")?;
+        let Versioned { protocol } = serde_json::from_slice(bytes)
+            .map_err(|_| anyhow!("this is a replica, and only relays may connect to it"))?;
         ensure!(
             protocol == PROTOCOL_VERSION,
             "wrong version: the relay speaks protocol {protocol}, the replica {PROTOCOL_VERSION}"

@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{Command, ReplicaKey};
-use tercet_fabric::{ConnectRequest, Incoming, Listener, Owner};
+use tercet_fabric::{ConnectRequest, Listener, Owner};
 use tercet_protocol::{Geometry, Members, Record, ReplicaId, RunId};
 use tercet_store::{Directory, DirtyLimits, Holding, OpenSettings, StoreKind};
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
 use tracing::info;
 
 use crate::config::{Size, VOLUMES_MAX, VolumeName, check_volume_size};
-use crate::doors::{HANDSHAKES_MAX, pause_after};
 use crate::greeting::{Greeting, Identity, Opened, Survey, Wish};
 use crate::node::{Node, off_thread, random_id};
+use crate::peers;
 
 /// Shorter would cost a region that is written now and then a metadata sync each time.
 const QUIET_BEFORE_CLEAN: Duration = Duration::from_secs(10);
@@ -181,31 +181,12 @@ async fn attach(
     Ok(image)
 }
 
-pub(crate) async fn listen(node: Rc<Node>, host: usize, mut listener: Listener) -> Result<()> {
-    let handshakes = Arc::new(Semaphore::new(HANDSHAKES_MAX));
-    loop {
-        let permit = handshakes.clone().acquire_owned().await?;
-        let incoming = match listener.accept().await {
-            Ok(incoming) => incoming,
-            Err(error) => {
-                pause_after(&node, format!("{}: {error}", listener.address())).await;
-                continue;
-            }
-        };
-        let for_task = node.clone();
-        node.spawn(async move {
-            let peer = incoming.peer().to_owned();
-            if let Err(error) = welcome(&for_task, host, incoming).await {
-                for_task.throttle.warn(format!("turned away {peer}: {error:#}"));
-            }
-            drop(permit);
-            Ok(())
-        });
-    }
+pub(crate) async fn listen(node: Rc<Node>, host: usize, listener: Listener) -> Result<()> {
+    peers::listen(node, listener, async move |node, request| welcome(node, host, request).await)
+        .await
 }
 
-async fn welcome(node: &Rc<Node>, host: usize, incoming: Incoming) -> Result<()> {
-    let request = incoming.authenticate().await?;
+async fn welcome(node: &Rc<Node>, host: usize, request: ConnectRequest) -> Result<()> {
     match grant(node, host, &request).await {
         Ok(Grant::Reply(reply)) => Ok(request.answer(&reply).await?),
         Ok(Grant::Session(image)) => {
@@ -214,10 +195,7 @@ async fn welcome(node: &Rc<Node>, host: usize, incoming: Incoming) -> Result<()>
             node.send(image.core, Command::AddSession { replica: image.key, connection }).await;
             Ok(())
         }
-        Err(error) => {
-            request.reject(&format!("{error:#}")).await;
-            Err(error)
-        }
+        Err(error) => peers::refuse(request, error).await,
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tercet_engine::{Command, CoreHandle, CoreSettings};
-use tercet_fabric::{Arena, Backing, Owner, Secret, VerbsSettings};
+use tercet_fabric::{Arena, Backing, Owner, Secret, Settings};
 use tercet_protocol::RunId;
 use tercet_store::Directory;
 use tokio::sync::watch;
@@ -152,9 +152,14 @@ impl Node {
                 "no reserved hugepages are free, so buffers use transparent ones (see vm.nr_hugepages)"
             );
         }
-        let settings = VerbsSettings { relaxed_ordering: self.config.relaxed_ordering };
-        let owner = Owner::new(self.cores[core].poller().clone(), arena.region().clone(), settings);
+        let owner = self.owner_of(core, &arena);
         Ok((arena, owner))
+    }
+
+    pub(crate) fn owner_of(&self, core: usize, arena: &Arena) -> Owner {
+        let Config { relaxed_ordering, traffic_class, .. } = self.config;
+        let settings = Settings { relaxed_ordering, traffic_class, ..Settings::default() };
+        Owner::new(self.cores[core].poller().clone(), arena.region().clone(), settings)
     }
 
     pub(crate) async fn send(&self, core: usize, mut command: Command) {

@@ -5,23 +5,24 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use tercet_engine::{Command, RelayKey};
-use tercet_fabric::{Address, Listener, Readiness};
+use tercet_fabric::{Address, CLIENT_POOL_BYTES, Listener, Readiness};
 use tercet_protocol::VolumeState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local};
 use tracing::{info, warn};
 
-use crate::config::{Config, NbdAddress, Size};
+use crate::config::{Config, ListenAddress, NbdAddress, Size};
 use crate::doors::Door;
 use crate::node::Node;
 use crate::status::Status;
-use crate::{admin, events, host, volume};
+use crate::{admin, events, host, native, volume};
 
 /// What a process serves, once it does. Addresses have their real ports.
 #[derive(Debug)]
 pub struct Ready {
     pub status: Status,
     pub nbd: Vec<NbdAddress>,
+    pub native: Vec<Address>,
     pub listeners: Vec<Address>,
 }
 
@@ -52,14 +53,14 @@ async fn serve(config: Config, on_ready: impl FnOnce(Ready)) -> Result<()> {
         spawn_local(events::follow(node.clone(), number, Readiness::new(core.event_fd())?));
     }
     spawn_local(admin::listen(node.clone(), admin::bind(&node.config.dir)?));
-    let (listeners, nbd) = open_listeners(&node).await?;
+    let (listeners, nbd, native) = open_listeners(&node).await?;
     for key in (0..node.volumes.len()).map(RelayKey) {
         node.spawn(volume::start(node.clone(), key));
     }
 
     let serving = async {
         node.until(|| is_ready(&node)).await;
-        on_ready(Ready { status: Status::of(&node), nbd, listeners });
+        on_ready(Ready { status: Status::of(&node), nbd, native, listeners });
         std::future::pending().await
     };
     tokio::select! {
@@ -96,26 +97,33 @@ fn hangup() -> Result<impl Future<Output = ()>> {
     })
 }
 
-/// Binds them all before any takes a peer, so that a failure here leaves nothing to stop.
-async fn open_listeners(node: &Rc<Node>) -> Result<(Vec<Address>, Vec<NbdAddress>)> {
+async fn bind(node: &Node, address: &Address, pool: Size) -> Result<Listener> {
+    let memlock = getrlimit(Resource::Memlock).current.filter(|&limit| limit < pool.0);
+    if let (Address::Rdma(_), Some(limit), false) = (address, memlock, geteuid().is_root()) {
+        warn!(
+            "{address}: each peer needs up to {pool} of locked memory, and the limit is {}; raise it \
+             with `ulimit -l unlimited` or LimitMEMLOCK=infinity",
+            Size(limit)
+        );
+    }
+    Listener::bind(address, node.secret.clone())
+        .await
+        .with_context(|| format!("listener {address}"))
+}
+
+/// Binds them all before any takes a peer, so that a failure here leaves nothing to stop. Returns
+/// the addresses for relays, for NBD and for native clients.
+async fn open_listeners(node: &Rc<Node>) -> Result<(Vec<Address>, Vec<NbdAddress>, Vec<Address>)> {
     let config = &node.config;
     let mut listeners = Vec::new();
     for replica in &config.replicas {
-        let address = &replica.listen.0;
-        let memlock = getrlimit(Resource::Memlock).current.filter(|&limit| limit < config.pool.0);
-        if let (Address::Rdma(_), Some(limit), false) = (address, memlock, geteuid().is_root()) {
-            warn!(
-                "{address}: each image needs {} of locked memory, and the limit is {}; raise it \
-                 with `ulimit -l unlimited` or LimitMEMLOCK=infinity",
-                config.pool,
-                Size(limit)
-            );
-        }
-        listeners.push(
-            Listener::bind(address, node.secret.clone())
-                .await
-                .with_context(|| format!("listener {address}"))?,
-        );
+        listeners.push(bind(node, &replica.listen.0, config.pool).await?);
+    }
+    let default =
+        node.volumes.first().map(|_| ListenAddress(Address::Shm(config.dir.join("native.sock"))));
+    let mut natives = Vec::new();
+    for address in config.native.as_deref().unwrap_or(default.as_slice()) {
+        natives.push(bind(node, &address.0, Size(CLIENT_POOL_BYTES as u64)).await?);
     }
     let default = node.volumes.first().map(|_| NbdAddress::Unix(config.dir.join("nbd.sock")));
     let mut doors = Vec::new();
@@ -129,7 +137,9 @@ async fn open_listeners(node: &Rc<Node>) -> Result<(Vec<Address>, Vec<NbdAddress
     }
     let (doors, nbd): (Vec<_>, _) = doors.into_iter().unzip();
     doors.into_iter().for_each(|door| node.spawn(door.listen(node.clone())));
-    Ok((addresses, nbd))
+    let native = natives.iter().map(|listener| listener.address().clone()).collect();
+    natives.into_iter().for_each(|listener| node.spawn(native::listen(node.clone(), listener)));
+    Ok((addresses, nbd, native))
 }
 
 /// Relays first, since their last flush may need this process's replicas.

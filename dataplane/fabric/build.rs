@@ -10,7 +10,7 @@ fn main() {
 fn generate_rdma_cm() {
     let functions = "rdma_(create_event_channel|destroy_event_channel|create_id|destroy_id|\
         bind_addr|listen|resolve_addr|resolve_route|create_qp|connect|accept|reject|disconnect|\
-        get_cm_event|ack_cm_event|event_str|migrate_id|set_option|get_devices|free_devices)";
+        notify|get_cm_event|ack_cm_event|event_str|migrate_id|set_option|get_devices|free_devices)";
     let output = std::path::Path::new(&std::env::var_os("OUT_DIR").unwrap()).join("rdma_cm.rs");
     bindgen::Builder::default()
         .header_contents("rdma_cm.h", "#include <rdma/rdma_cma.h>")

@@ -39,8 +39,10 @@ impl Config {
             "there is nothing to serve: add a [[volume]] or a [[replica]]"
         );
         ensure!(
-            !self.volumes.is_empty() || self.nbd.as_ref().is_none_or(Vec::is_empty),
-            "an NBD listener needs a volume to serve"
+            !self.volumes.is_empty()
+                || (self.nbd.as_ref().is_none_or(Vec::is_empty)
+                    && self.native.as_ref().is_none_or(Vec::is_empty)),
+            "an NBD or native listener needs a volume to serve"
         );
         let count = self.volumes.len().max(self.replicas.len());
         ensure!(count <= VOLUMES_MAX, "a process has at most {VOLUMES_MAX} volumes or listeners");

@@ -38,10 +38,13 @@ pub struct Config {
     /// For each volume and each image.
     pub pool: Size,
     pub relaxed_ordering: bool,
+    pub traffic_class: Option<u8>,
     /// For each image.
     pub max_dirty: Size,
     /// By default, `nbd.sock` in `dir`.
     pub nbd: Option<Vec<NbdAddress>>,
+    /// By default, `native.sock` in `dir`.
+    pub native: Option<Vec<ListenAddress>>,
     pub allow: Vec<Network>,
     #[serde(rename = "replica")]
     pub replicas: Vec<ReplicaConfig>,
@@ -63,8 +66,10 @@ impl Default for Config {
             secret_file: None,
             pool: Size(POOL_BYTES_MIN as u64),
             relaxed_ordering: true,
+            traffic_class: None,
             max_dirty: Size(64 << 30),
             nbd: None,
+            native: None,
             allow: Vec::new(),
             replicas: Vec::new(),
             volumes: Vec::new(),
@@ -145,6 +150,11 @@ impl Config {
                 paths.push(path);
             }
         }
+        for address in self.native.iter_mut().flatten() {
+            if let Address::Shm(path) = &mut address.0 {
+                paths.push(path);
+            }
+        }
         for ReplicaConfig { dir, listen } in &mut self.replicas {
             paths.extend(dir);
             if let Address::Shm(path) = &mut listen.0 {
@@ -163,13 +173,10 @@ impl Config {
         }
     }
 
-    /// A byte-order mark and white space at either end do not count, so that the file means the
-    /// same from any editor.
     pub(crate) fn read_secret(&self) -> Result<Secret> {
         let Some(path) = &self.secret_file else { return Ok(Secret::default()) };
         let read = || {
-            let bytes = read_at_most(path, SECRET_BYTES_MAX)?;
-            let secret = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+            let secret = Secret::from_text(&read_at_most(path, SECRET_BYTES_MAX)?);
             ensure!(!secret.is_empty(), "it is empty");
             if secret.len() < SECRET_BYTES_ADVISED {
                 warn!(
@@ -180,7 +187,7 @@ impl Config {
             if std::fs::metadata(path)?.mode() & 0o004 != 0 {
                 warn!("{}: every user can read the secret; `chmod 600` it", path.display());
             }
-            Ok(Secret::new(secret))
+            Ok(secret)
         };
         read().with_context(|| format!("secret file {}", path.display()))
     }

@@ -160,6 +160,10 @@ impl Core {
                     outbox.push(Event::ClientClosed { relay, cause: Some(cause) });
                 }
             }
+            Command::AddNativeClient { relay, caller, connection, arena } => {
+                let Some(index) = relay_index(relay) else { return };
+                relays[index].add_native_client(caller, connection, arena, poller, outbox);
+            }
             Command::SetRepairRate { relay, bytes_per_second } => {
                 let Some(index) = relay_index(relay) else { return };
                 relays[index].set_repair_rate(bytes_per_second);

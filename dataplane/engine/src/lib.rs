@@ -4,6 +4,7 @@
 
 mod core;
 mod counters;
+mod doors;
 mod handle;
 mod mail;
 mod relay;

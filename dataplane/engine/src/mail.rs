@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
 use tercet_fabric::{Arena, Connection, Remains};
+use tercet_native::Caller;
 use tercet_protocol::{Notice, RelayConfig, RelayStatus, ReplicaId};
 use tercet_store::OpenVolume;
 
@@ -56,6 +57,13 @@ pub enum Command {
     AddClient {
         relay: RelayKey,
         client: OwnedFd,
+    },
+    /// The same. `arena` is the connection's own.
+    AddNativeClient {
+        relay: RelayKey,
+        caller: Caller,
+        connection: Connection,
+        arena: Arena,
     },
     SetRepairRate {
         relay: RelayKey,

@@ -4,12 +4,13 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use tercet_fabric::{Arena, Buffer, BufferMut, Endpoint, Error, Poller, Pool};
-use tercet_frontend::nbd::Clients;
+use tercet_fabric::{Arena, Buffer, BufferMut, Connection, Endpoint, Error, Poller, Pool};
 use tercet_frontend::{Gate, Traffic};
+use tercet_native::Caller;
 use tercet_protocol::{Instant, Notice, Relay, RelayConfig, ReplicaId, RequestError};
 
 use crate::core::Stop;
+use crate::doors::Doors;
 use crate::mail::Outbox;
 use crate::wire::{RECEIVE_BATCH, sender};
 use crate::{Event, RelayKey};
@@ -29,7 +30,7 @@ pub(crate) struct RelayVolume {
     pub key: RelayKey,
     relay: Relay<Buffer>,
     links: Vec<Option<Endpoint>>,
-    clients: Clients,
+    clients: Doors,
     pool: Pool,
     pool_for_clients: Pool,
     stopping: Option<Stopping>,
@@ -42,7 +43,7 @@ impl RelayVolume {
             key,
             links: (0..config.link_count).map(|_| None).collect(),
             relay: Relay::new(config, now),
-            clients: Clients::default(),
+            clients: Doors::default(),
             pool_for_clients: pool.keeping_reserve(),
             pool,
             stopping: None,
@@ -68,7 +69,29 @@ impl RelayVolume {
     }
 
     pub(crate) fn add_client(&mut self, client: OwnedFd, poller: &Poller) -> io::Result<()> {
-        self.clients.add(client, poller)
+        self.clients.nbd.add(client, poller)
+    }
+
+    pub(crate) fn add_native_client(
+        &mut self,
+        caller: Caller,
+        connection: Connection,
+        arena: Arena,
+        poller: &mut Poller,
+        outbox: &mut Outbox,
+    ) {
+        let (own, mut closed) = (Pool::new(arena), closed(self.key, outbox));
+        // The reserve keeps later writes from taking the buffer that a read before them needs.
+        let inbound = if connection.holds_no_buffers() {
+            self.pool_for_clients.clone()
+        } else {
+            own.keeping_reserve()
+        };
+        match connection.attach(poller, inbound) {
+            Ok(_) if self.relay.failure() == Some(RequestError::Fenced) => closed(None),
+            Ok(endpoint) => self.clients.native.add(caller, endpoint, own, &mut closed),
+            Err(error) => closed(Some(io::Error::other(error))),
+        }
     }
 
     fn disconnect(&mut self, link: usize, error: &Error, outbox: &mut Outbox) {
@@ -92,14 +115,10 @@ impl RelayVolume {
 
     fn act_on_notices(&mut self, outbox: &mut Outbox) {
         while let Some(notice) = self.relay.poll_notice() {
-            match &notice {
-                Notice::HungUp { link, cause } => {
-                    self.close_link(*link, cause.to_string(), true, outbox);
-                }
-                Notice::WritesLost => self.clients.fail_next_flushes(),
-                Notice::Interposed => self.clients.close_all(&mut closed(self.key, outbox)),
-                Notice::Recovered { .. } | Notice::Repaired { .. } => {}
+            if let Notice::HungUp { link, cause } = &notice {
+                self.close_link(*link, cause.to_string(), true, outbox);
             }
+            self.clients.heed(&notice, &mut closed(self.key, outbox));
             outbox.push(Event::RelayNotice { relay: self.key, notice });
         }
     }
@@ -116,7 +135,7 @@ impl RelayVolume {
         let reserve = |length| self.pool_for_clients.allocate(length).map(BufferMut::freeze);
         let mut worked = self.relay.drive_repairs(reserve);
         let mut gate = Gate { relay: &mut self.relay, pool: &self.pool_for_clients, traffic };
-        worked |= self.clients.take_requests(&mut gate, &mut closed(self.key, outbox));
+        worked |= self.clients.take_requests(now, &mut gate, &mut closed(self.key, outbox));
         for link in 0..self.links.len() {
             let Some(endpoint) = &mut self.links[link] else { continue };
             self.relay.transmit(link, sender(endpoint, &self.pool, &mut worked));
@@ -138,19 +157,16 @@ impl RelayVolume {
             });
         }
         self.act_on_notices(outbox);
+        if let Some(status) = self.relay.poll_status() {
+            self.clients.follow(status.state, &mut closed(self.key, outbox));
+            outbox.push(Event::RelayChanged { relay: self.key, status });
+            worked = true;
+        }
         while let Some(completion) = self.relay.poll_completion() {
             self.clients.complete(completion);
             worked = true;
         }
-        worked |= self.clients.send_replies(&mut closed(self.key, outbox));
-        if let Some(status) = self.relay.poll_status() {
-            if self.relay.failure() == Some(RequestError::Fenced) {
-                self.clients.drain();
-            }
-            outbox.push(Event::RelayChanged { relay: self.key, status });
-            worked = true;
-        }
-        worked
+        self.clients.send_replies(&mut closed(self.key, outbox)) || worked
     }
 
     fn hear(&mut self, link: usize) -> Result<bool, Error> {
@@ -163,12 +179,13 @@ impl RelayVolume {
     }
 
     pub(crate) fn deadline(&self) -> Instant {
-        match self.stopping {
-            Some(Stopping::Clients { until } | Stopping::Replicas { until, .. }) => {
-                until.min(self.relay.deadline())
-            }
-            None => self.relay.deadline(),
-        }
+        let stopping = self
+            .stopping
+            .map(|(Stopping::Clients { until } | Stopping::Replicas { until, .. })| until);
+        stopping
+            .into_iter()
+            .chain(self.clients.native.deadline())
+            .fold(self.relay.deadline(), Instant::min)
     }
 
     /// Lets clients finish, flushes, and lets the streaming replicas catch up.

@@ -16,6 +16,18 @@ pub enum Address {
     Tcp(HostPort),
 }
 
+impl Address {
+    /// The places that it stands for at present, with names resolved. Never empty.
+    pub async fn discover(&self) -> Result<Vec<Self>, Error> {
+        let (place, provider): (_, fn(HostPort) -> Self) = match self {
+            Self::Rdma(place) => (place, Self::Rdma),
+            Self::Tcp(place) => (place, Self::Tcp),
+            Self::Shm(_) => return Ok(vec![self.clone()]),
+        };
+        Ok(place.resolve().await?.into_iter().map(|found| provider(found.into())).collect())
+    }
+}
+
 impl FromStr for Address {
     type Err = String;
 
@@ -63,7 +75,14 @@ impl HostPort {
 
 impl From<SocketAddr> for HostPort {
     fn from(address: SocketAddr) -> Self {
-        Self { host: address.ip().to_string(), port: address.port() }
+        let host = match address {
+            // A link-local address means nothing without its interface.
+            SocketAddr::V6(address) if address.scope_id() != 0 => {
+                format!("{}%{}", address.ip(), address.scope_id())
+            }
+            _ => address.ip().to_string(),
+        };
+        Self { host, port: address.port() }
     }
 }
 

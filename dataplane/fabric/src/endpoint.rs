@@ -1,11 +1,12 @@
 //! The one message interface, and the choice of provider behind it.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use crate::error::During;
 #[cfg(feature = "verbs")]
 use crate::verbs;
-use crate::{Buffer, Error, Poller, Pool, loopback, shm, tcp};
+use crate::{Buffer, Error, Poller, Pool, Region, loopback, shm, tcp};
 
 /// With the fabric's own 8 bytes this makes 48, which every card sends inline.
 pub type Header = [u8; 40];
@@ -30,6 +31,11 @@ pub(crate) enum Established {
 }
 
 impl Connection {
+    /// As [`Endpoint::holds_no_buffers`].
+    pub fn holds_no_buffers(&self) -> bool {
+        matches!(self.0, Established::Shm(_))
+    }
+
     /// Incoming payloads land in `pool`, and outgoing ones must come from the same memory.
     ///
     /// # Panics
@@ -83,6 +89,38 @@ impl Endpoint {
     /// Whether its payloads are the sender's own buffers.
     pub fn is_loopback(&self) -> bool {
         matches!(self.0, Provider::Loopback(_))
+    }
+
+    /// Whether it keeps no buffer between calls, whatever the peer does.
+    pub fn holds_no_buffers(&self) -> bool {
+        matches!(self.0, Provider::Shm(_))
+    }
+
+    /// Whether the last [`receive`](Self::receive) left a message for want of a buffer. Only for an
+    /// endpoint that holds none.
+    pub fn is_starved(&self) -> bool {
+        matches!(&self.0, Provider::Shm(endpoint) if endpoint.is_starved)
+    }
+
+    /// Whether it is known to have ended, though messages from before that may still be waiting. A
+    /// TCP endpoint shows that only by failing to send.
+    pub fn is_severed(&self) -> bool {
+        match &self.0 {
+            Provider::Shm(endpoint) => endpoint.is_severed(),
+            #[cfg(feature = "verbs")]
+            Provider::Verbs(endpoint) => endpoint.is_severed(),
+            _ => false,
+        }
+    }
+
+    /// Lets it send payloads from this memory too. It blocks, and the peer may then read all of it.
+    #[cfg_attr(not(feature = "verbs"), allow(unused_variables, reason = "only verbs registers"))]
+    pub fn register(&mut self, region: &Arc<Region>) -> Result<(), Error> {
+        match &mut self.0 {
+            #[cfg(feature = "verbs")]
+            Provider::Verbs(endpoint) => endpoint.register(region),
+            _ => Ok(()),
+        }
     }
 
     /// Queues a message for the next [`flush`](Self::flush). False if there is no room at present.

@@ -9,6 +9,8 @@ pub enum Error {
     Io { action: &'static str, cause: io::Error },
     #[error("the peer closed the connection")]
     Closed,
+    #[error("no answer within {} s", crate::setup::CONNECT_TIMEOUT.as_secs())]
+    Unreachable,
     #[error("the peer did not finish its handshake in time")]
     Timeout,
     /// The peer turned us away, and gave this reason.
@@ -19,6 +21,8 @@ pub enum Error {
     Refused(String),
     #[error("the peer sent {0}")]
     Malformed(&'static str),
+    #[error("RDMA: the device was removed")]
+    DeviceRemoved,
     #[error("RDMA: {0}")]
     Rdma(String),
 }

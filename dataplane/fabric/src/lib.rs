@@ -7,6 +7,8 @@
 mod address;
 mod endpoint;
 mod error;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod loopback;
 mod memory;
 mod owner;
@@ -24,10 +26,10 @@ pub use address::{Address, HostPort};
 pub use endpoint::{Connection, Endpoint, Header, Message};
 pub use error::Error;
 pub use memory::{
-    Arena, BUFFER_BYTES_MAX, Backing, Buffer, BufferMut, POOL_BYTES_MIN, Pool, Region,
-    SMALL_BUFFER_BYTES, SharedMap,
+    Arena, BUFFER_BYTES_MAX, Backing, Buffer, BufferMut, CLIENT_POOL_BYTES, POOL_BYTES_MIN, Pool,
+    Region, SMALL_BUFFER_BYTES, SharedMap,
 };
-pub use owner::{Owner, VerbsSettings};
+pub use owner::{Owner, Settings};
 pub use poller::{Poller, PollerHandle, Remains, Wait};
 pub use readiness::Readiness;
 pub use setup::{

@@ -5,14 +5,18 @@ use std::sync::Arc;
 use crate::{PollerHandle, Region};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VerbsSettings {
+pub struct Settings {
     /// Ask the card to place data in any order. Safe here, since only completions publish data.
     pub relaxed_ordering: bool,
+    /// The IP header's whole byte, which picks the network's lossless class. For TCP too.
+    pub traffic_class: Option<u8>,
+    /// Let go of each sent buffer as soon as the peer has it, at the price of more completions.
+    pub releases_promptly: bool,
 }
 
-impl Default for VerbsSettings {
+impl Default for Settings {
     fn default() -> Self {
-        Self { relaxed_ordering: true }
+        Self { relaxed_ordering: true, traffic_class: None, releases_promptly: false }
     }
 }
 
@@ -22,13 +26,13 @@ impl Default for VerbsSettings {
 pub struct Owner {
     pub(crate) poller: PollerHandle,
     pub(crate) memory: Arc<Region>,
-    pub(crate) settings: VerbsSettings,
+    pub(crate) settings: Settings,
     #[cfg(feature = "verbs")]
     pub(crate) registrations: crate::verbs::RegistrationCache,
 }
 
 impl Owner {
-    pub fn new(poller: PollerHandle, memory: Arc<Region>, settings: VerbsSettings) -> Self {
+    pub fn new(poller: PollerHandle, memory: Arc<Region>, settings: Settings) -> Self {
         Self {
             poller,
             memory,

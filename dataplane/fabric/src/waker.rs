@@ -2,8 +2,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::{Arc, OnceLock};
 
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -43,15 +43,19 @@ impl Waker {
 #[derive(Debug)]
 pub(crate) struct Severance {
     has_happened: AtomicBool,
+    cause: OnceLock<Option<String>>,
     waker: Arc<Waker>,
 }
 
 impl Severance {
     pub(crate) fn new(waker: &Arc<Waker>) -> Arc<Self> {
-        Self { has_happened: AtomicBool::new(false), waker: waker.clone() }.into()
+        Self { has_happened: AtomicBool::new(false), cause: OnceLock::new(), waker: waker.clone() }
+            .into()
     }
 
-    pub(crate) fn announce(&self) {
+    /// Without a cause, the peer closed the connection. The first cause counts.
+    pub(crate) fn announce(&self, cause: Option<String>) {
+        _ = self.cause.set(cause);
         self.has_happened.store(true, Ordering::Release);
         self.waker.wake();
     }
@@ -61,7 +65,49 @@ impl Severance {
         Arc::ptr_eq(&self.waker, waker)
     }
 
+    #[cfg(feature = "verbs")]
+    pub(crate) fn error(&self) -> crate::Error {
+        self.cause.get().cloned().flatten().map_or(crate::Error::Closed, crate::Error::Rdma)
+    }
+
     pub(crate) fn has_happened(&self) -> bool {
         self.has_happened.load(Ordering::Acquire)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU64;
+    use std::thread;
+    use std::time::{Duration, Instant};
+
+    use super::*;
+    use crate::{Poller, PollerHandle, Wait};
+
+    const PATIENCE: Duration = Duration::from_secs(120);
+
+    /// Two cores pass a count back and forth, as a core and the control thread pass mail.
+    #[test]
+    fn no_wake_up_is_lost_between_threads() {
+        let (handles, count) = ([(); 2].map(|()| PollerHandle::new().unwrap()), AtomicU64::new(0));
+        let play = |side: usize| {
+            let mut poller = Poller::new(&handles[side]).unwrap();
+            for turn in (side as u64..200_000).step_by(2) {
+                let is_due = || count.load(Ordering::Acquire) == turn;
+                while !is_due() {
+                    if let Wait::BlockOn(_) = poller.try_wait(|poller| poller.poll() | is_due()) {
+                        let start = Instant::now();
+                        poller.sleep(Some(PATIENCE));
+                        assert!(start.elapsed() < PATIENCE, "a wake-up was lost");
+                    }
+                }
+                count.store(turn + 1, Ordering::Release);
+                handles[1 - side].waker().wake();
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| play(1));
+            play(0);
+        });
     }
 }

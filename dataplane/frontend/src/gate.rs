@@ -33,6 +33,15 @@ impl Gate<'_> {
         self.admit(|gate| gate.relay.has_room_for_write().then(|| gate.pool.allocate(length))?)
     }
 
+    /// Returns the payload in the volume's pool, which takes a copy if it is not there yet.
+    pub(crate) fn admit_payload(&mut self, payload: &Buffer) -> Result<Buffer, Stall> {
+        self.admit(|gate| match gate.relay.has_room_for_write() {
+            true if payload.is_in(gate.pool.region()) => Some(payload.clone()),
+            true => gate.pool.copy_of(payload),
+            false => None,
+        })
+    }
+
     /// Returns the read's reservation.
     pub(crate) fn admit_read(&mut self, length: usize) -> Result<Buffer, Stall> {
         self.admit(|gate| gate.relay.has_room_for_read().then(|| gate.pool.allocate(length))?)

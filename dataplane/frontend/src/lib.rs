@@ -4,6 +4,9 @@
 #![forbid(unsafe_code)]
 
 mod gate;
+pub mod native;
 pub mod nbd;
+mod roster;
 
 pub use gate::{Gate, Traffic};
+pub use roster::{CLIENTS_MAX, Door};

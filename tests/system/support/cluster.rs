@@ -10,6 +10,8 @@ use super::process::{Process, SHARED_HOST, status};
 use super::scratch::Scratch;
 use super::{assert_same_bytes, until};
 
+pub(crate) const SECRET: &str = "a secret for this test alone\n";
+
 #[derive(Clone, Copy)]
 pub(crate) enum Fabric {
     Shm,
@@ -49,7 +51,7 @@ impl Cluster {
     }
 
     pub(crate) fn of(count: usize, scratch: Scratch, fabric: Fabric, size: &str) -> Self {
-        scratch.write("secret", "a secret for this test alone\n");
+        scratch.write("secret", SECRET);
         let listen = |index: usize| match fabric {
             Fabric::Shm => format!("shm:{}", scratch.path(&format!("replica-{index}.sock"))),
             Fabric::Tcp => "tcp:127.0.0.1:0".into(),
@@ -59,7 +61,12 @@ impl Cluster {
         let replicas: Vec<_> =
             (0..count).map(|index| start_replica(&scratch, index, &listen(index))).collect();
         let addresses: Vec<_> = replicas.iter().map(|replica| replica.address("replica")).collect();
-        let relay = spawn_relay(&scratch, "relay", &addresses, &["--size", size]);
+        let native = match fabric {
+            Fabric::Shm => format!("shm:{}", scratch.path("relay/native.sock")),
+            _ => listen(count),
+        };
+        let relay =
+            spawn_relay(&scratch, "relay", &addresses, &["--size", size, "--native", &native]);
         relay.ready_line();
         let cluster = Self { relay, replicas, addresses, scratch };
         cluster.await_all_current();
@@ -82,6 +89,11 @@ impl Cluster {
 
     pub(crate) fn socket(&self) -> String {
         self.scratch.path("relay/nbd.sock")
+    }
+
+    /// On the cluster's fabric, until the relay restarts and has only its default.
+    pub(crate) fn native(&self) -> String {
+        self.relay.address("native")
     }
 
     pub(crate) fn client(&self) -> Client {

@@ -4,6 +4,7 @@ pub(crate) mod cluster;
 pub(crate) mod device;
 pub(crate) mod lab;
 pub(crate) mod load;
+pub(crate) mod native;
 pub(crate) mod nbd;
 pub(crate) mod process;
 pub(crate) mod scratch;

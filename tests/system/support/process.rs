@@ -118,6 +118,10 @@ impl Process {
         pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4096
     }
 
+    pub(crate) fn descriptors(&self) -> usize {
+        std::fs::read_dir(self.proc_path("fd")).unwrap().count()
+    }
+
     pub(crate) fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

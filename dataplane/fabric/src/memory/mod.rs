@@ -1,11 +1,13 @@
 //! Memory that a card, the kernel or another process also touches.
 
+mod lent;
 mod pool;
 mod region;
 mod shared_map;
 
 pub use pool::{
-    Arena, BUFFER_BYTES_MAX, Buffer, BufferMut, POOL_BYTES_MIN, Pool, SMALL_BUFFER_BYTES,
+    Arena, BUFFER_BYTES_MAX, Buffer, BufferMut, CLIENT_POOL_BYTES, POOL_BYTES_MIN, Pool,
+    SMALL_BUFFER_BYTES,
 };
 pub use region::{Backing, Region};
 pub use shared_map::SharedMap;

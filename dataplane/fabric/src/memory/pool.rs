@@ -5,7 +5,8 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::ops::{Deref, DerefMut};
+use std::num::NonZeroU32;
+use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -15,6 +16,8 @@ use super::Region;
 pub const BUFFER_BYTES_MAX: usize = 128 << 10;
 pub const SMALL_BUFFER_BYTES: usize = 4 << 10;
 pub const POOL_BYTES_MIN: usize = 16 << 20;
+/// What a relay keeps for one client: six large payloads at a time besides the reserve.
+pub const CLIENT_POOL_BYTES: usize = 4 << 20;
 
 /// Each size, and the sixteenths of the pool that it gets.
 const CLASSES: [(usize, usize); 3] =
@@ -33,6 +36,10 @@ impl Arena {
     pub fn new(bytes: usize) -> io::Result<Self> {
         assert!(bytes >= POOL_BYTES_MIN);
         Ok(Self(Arc::new(Region::huge(bytes)?)))
+    }
+
+    pub fn for_client() -> io::Result<Self> {
+        Ok(Self(Arc::new(Region::huge(CLIENT_POOL_BYTES)?)))
     }
 
     /// For registering with a card or with io_uring.
@@ -134,6 +141,21 @@ impl Buffer {
         &self.class.references[self.index as usize]
     }
 
+    /// A handle to part of it, which keeps the whole.
+    #[must_use]
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        let mut part = self.clone();
+        part.length = self[range.clone()].len() as u32;
+        // SAFETY: the indexing above has checked that the range lies inside this buffer.
+        part.start = unsafe { self.start.add(range.start) };
+        part
+    }
+
+    /// Succeeds once no clone or slice is left.
+    pub fn thaw(self) -> Result<BufferMut, Self> {
+        if self.references().get() == 1 { Ok(BufferMut(self)) } else { Err(self) }
+    }
+
     pub fn is_in(&self, region: &Arc<Region>) -> bool {
         Arc::ptr_eq(&self.class.region, region)
     }
@@ -159,8 +181,8 @@ impl Deref for Buffer {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the range is inside the region, which `class` keeps mapped and which began as
-        // zeros. Only a `BufferMut` writes there, and none exists while a `Buffer` does.
+        // SAFETY: the range is inside the region, which `class` keeps mapped and which began
+        // initialised. Only a `BufferMut` writes there, and none exists while a `Buffer` does.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.length as usize) }
     }
 }
@@ -176,6 +198,34 @@ impl AsRef<[u8]> for Buffer {
 pub struct BufferMut(Buffer);
 
 impl BufferMut {
+    /// Divides an application's memory into buffers, and leaves what does not fill one. Each is
+    /// handed out this once. The memory is dropped with the last handle to it or to its region.
+    pub fn divide(
+        memory: impl AsMut<[u8]> + Send + 'static,
+        buffer_bytes: NonZeroU32,
+    ) -> (Arc<Region>, Vec<Self>) {
+        let (region, length) = (Arc::new(Region::lent(memory)), buffer_bytes.get());
+        let count = u32::try_from(region.size_bytes() / length as usize).unwrap_or(u32::MAX);
+        let class = Rc::new(Class {
+            region: region.clone(),
+            first_offset: 0,
+            buffer_bytes: length as usize,
+            references: vec![Cell::new(1); count as usize].into(),
+            free: RefCell::new(Vec::with_capacity(count as usize)),
+        });
+        let buffer = |index: u32| {
+            // SAFETY: `count` whole buffers fit in the region.
+            let start = unsafe { region.start().add(index as usize * length as usize) };
+            Self(Buffer { class: class.clone(), start, index, length })
+        };
+        let buffers = (0..count).map(buffer).collect();
+        (region, buffers)
+    }
+
+    pub fn is_in(&self, region: &Arc<Region>) -> bool {
+        self.0.is_in(region)
+    }
+
     pub fn freeze(self) -> Buffer {
         self.0
     }
@@ -202,8 +252,8 @@ impl Deref for BufferMut {
 
 impl DerefMut for BufferMut {
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: valid as for `Buffer`, and exclusive: an arena becomes one pool, the pool gave
-        // out this index once, and a `BufferMut` cannot be cloned.
+        // SAFETY: valid as for `Buffer`, and exclusive: a region is divided once, a `BufferMut` is
+        // made only as the one handle to its index, and it cannot be cloned.
         unsafe { self.as_raw().as_mut() }
     }
 }

@@ -4,6 +4,8 @@ use std::alloc::Layout;
 use std::io;
 use std::ptr::{NonNull, null_mut};
 
+use super::lent::Lent;
+
 const PAGE_BYTES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,17 +13,20 @@ pub enum Backing {
     ReservedHugePages,
     /// Ordinary memory, which the kernel is asked to back with transparent huge pages.
     Transparent,
+    /// An application's own, with any alignment and content.
+    Lent,
 }
 
-/// Zeroed memory that stays at one address. It hands out only a raw pointer.
+/// Initialised memory that stays at one address. It hands out only a raw pointer.
 #[derive(Debug)]
 pub struct Region {
     start: NonNull<u8>,
     layout: Layout,
     backing: Backing,
+    _lent: Option<Lent>,
 }
 
-// SAFETY: a region never touches its bytes, and any thread may unmap them. Whoever uses the raw
+// SAFETY: a region never touches its bytes, and any thread may unmap or drop them. Whoever uses the raw
 // pointer answers for races.
 unsafe impl Send for Region {}
 // SAFETY: as for Send; the methods on a shared reference only read fields that never change.
@@ -36,7 +41,7 @@ impl Region {
         // SAFETY: the layout's size is not zero.
         let reserved = has_hugetlb.then(|| unsafe { hugepage_rs::alloc(layout) });
         if let Some(start) = reserved.and_then(NonNull::new) {
-            return Ok(Self { start, layout, backing: Backing::ReservedHugePages });
+            return Ok(Self { start, layout, backing: Backing::ReservedHugePages, _lent: None });
         }
         let region = Self::ordinary(bytes)?;
         // SAFETY: the range is our own mapping, and this advice changes no content. It fails only
@@ -52,9 +57,15 @@ impl Region {
         // SAFETY: the kernel chooses the address, so no existing memory is replaced.
         let start = unsafe { libc::mmap(null_mut(), bytes, access, kind, -1, 0) };
         match NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) {
-            Some(start) => Ok(Self { start, layout, backing: Backing::Transparent }),
+            Some(start) => Ok(Self { start, layout, backing: Backing::Transparent, _lent: None }),
             None => Err(io::Error::last_os_error()),
         }
+    }
+
+    pub(super) fn lent(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
+        let (lent, bytes) = Lent::new(owner);
+        let layout = Layout::array::<u8>(bytes.len()).expect("it exists");
+        Self { start: bytes.cast(), layout, backing: Backing::Lent, _lent: Some(lent) }
     }
 
     fn layout(bytes: usize) -> io::Result<Layout> {
@@ -84,6 +95,7 @@ impl Drop for Region {
             match self.backing {
                 Backing::ReservedHugePages => hugepage_rs::dealloc(start, self.layout),
                 Backing::Transparent => _ = libc::munmap(start.cast(), self.layout.size()),
+                Backing::Lent => {}
             }
         }
     }

@@ -4,7 +4,7 @@ use tokio::net::{TcpStream, UnixStream};
 
 use super::channel::{Channel, into_data_socket};
 use super::handshake::{hear_yes, prove_as_dialer};
-use super::{Pass, Secret, in_time};
+use super::{CONNECT_TIMEOUT, Pass, Secret, in_time};
 use crate::endpoint::Established;
 use crate::error::During;
 use crate::{Address, Connection, Error, Owner, shm};
@@ -12,7 +12,7 @@ use crate::{Address, Connection, Error, Owner, shm};
 /// Connects, proves the secret, sends `request` and waits for the listener's answer.
 pub async fn dial(address: &Address, secret: &Secret, request: &[u8]) -> Result<Offer, Error> {
     let mut channel = in_time(async {
-        let mut channel = connect(address).await?;
+        let mut channel = connect_to_any(address).await?;
         prove_as_dialer(&mut channel, secret).await?;
         Ok(channel)
     })
@@ -24,6 +24,18 @@ pub async fn dial(address: &Address, secret: &Secret, request: &[u8]) -> Result<
     .await?;
     let (&pass, reply) = answer.split_first_chunk().ok_or(Error::Malformed("a short answer"))?;
     Ok(Offer { channel, pass, reply: reply.to_vec() })
+}
+
+async fn connect_to_any(address: &Address) -> Result<Channel, Error> {
+    let mut result = Err(Error::Unreachable);
+    for found in address.discover().await? {
+        let attempt = tokio::time::timeout(CONNECT_TIMEOUT, connect(&found));
+        result = attempt.await.unwrap_or(Err(Error::Unreachable));
+        if result.is_ok() {
+            break;
+        }
+    }
+    result
 }
 
 async fn connect(address: &Address) -> Result<Channel, Error> {
@@ -62,7 +74,7 @@ impl Offer {
     pub async fn open(self, owner: &Owner) -> Result<Connection, Error> {
         Ok(Connection(match self.channel {
             Channel::Shm(stream) => Established::Shm(in_time(shm::join(stream, owner)).await?),
-            Channel::Tcp(stream) => Established::Tcp(into_data_socket(stream)?),
+            Channel::Tcp(stream) => Established::Tcp(into_data_socket(stream, owner, None)?),
             #[cfg(feature = "verbs")]
             Channel::Verbs(bootstrap) => {
                 Established::Verbs(in_time(bootstrap.dial_data(&self.pass, owner)).await?)

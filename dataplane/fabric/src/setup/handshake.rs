@@ -36,6 +36,16 @@ impl Secret {
         Self(bytes.into())
     }
 
+    /// A byte-order mark and white space at either end do not count, so that a file means the same
+    /// from any editor.
+    pub fn from_text(text: &[u8]) -> Self {
+        Self::new(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii())
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

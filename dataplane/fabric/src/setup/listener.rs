@@ -1,5 +1,7 @@
 //! The side that takes connections. Each is a one-shot request, which an answer consumes.
 
+use std::time::Duration;
+
 use tokio::net::TcpListener;
 
 use super::channel::{Channel, into_data_socket};
@@ -8,6 +10,10 @@ use super::{Pass, PrivateUnixListener, Secret, bind_tcp, in_time};
 use crate::endpoint::Established;
 use crate::error::During;
 use crate::{Address, Connection, Error, Owner, shm};
+
+/// Whoever accepts sends heartbeats and answers, so a dialer that takes none for this long is gone
+/// or stuck. The reverse does not hold: a slow disk rightly keeps requests waiting.
+const DIALER_PATIENCE: Duration = Duration::from_millis(1500);
 
 #[derive(Debug)]
 pub struct Listener {
@@ -153,7 +159,9 @@ async fn establish(
         (Preparation::Shm(invitation), Channel::Shm(stream)) => {
             Established::Shm(invitation.send(stream, owner).await?)
         }
-        (Preparation::Tcp, Channel::Tcp(stream)) => Established::Tcp(into_data_socket(stream)?),
+        (Preparation::Tcp, Channel::Tcp(stream)) => {
+            Established::Tcp(into_data_socket(stream, owner, Some(DIALER_PATIENCE))?)
+        }
         #[cfg(feature = "verbs")]
         (Preparation::Verbs(expected), _open_until_done) => {
             Established::Verbs(expected.accept(owner).await?)

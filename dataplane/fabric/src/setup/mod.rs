@@ -2,6 +2,8 @@
 
 mod channel;
 mod dial;
+#[cfg(feature = "fuzzing")]
+mod fuzzing;
 mod handshake;
 mod listener;
 mod sockets;
@@ -11,12 +13,17 @@ use std::time::Duration;
 use crate::Error;
 use crate::error::During;
 pub use dial::{Offer, dial};
+#[cfg(feature = "fuzzing")]
+pub use fuzzing::fuzz_handshake;
 pub use handshake::Secret;
 pub use listener::{ConnectRequest, Incoming, Listener};
 pub use sockets::{PrivateUnixListener, bind_tcp};
 
 /// The longest that a peer may take over each stage of set-up.
 const STAGE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// For reaching a host. rdma_cm would try for over a minute, and TCP for two.
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The most that one handshake message holds.
 pub(crate) const FRAME_BYTES_MAX: usize = 4096;

@@ -51,7 +51,7 @@ impl Connection {
         let announcer = severance.clone();
         tokio::spawn(async move {
             _ = stream.read_u8().await;
-            announcer.announce();
+            announcer.announce(None);
         });
         Ok(Self { rings, doorbell, severance, lifeline })
     }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use super::connection::{self, Expected, route_to};
-use super::events::{Device, watch_fd};
+use super::device::Device;
+use super::events::watch_fd;
 use super::listener::{FOR_HANDSHAKE, Passes};
 use super::raw::{
     CmEvent, CompletionQueue, ConnectionId, Depths, Domain, Exposure, Parameters, QueuePair,
@@ -72,7 +73,7 @@ impl Bootstrap {
 
     pub(crate) async fn connect(peer: SocketAddr) -> Result<Self, Error> {
         check_for_devices()?;
-        let bootstrap = Self::new(route_to(peer).await?, None)?;
+        let bootstrap = Self::new(route_to(peer, None).await?, None)?;
         let parameters = Parameters { private_data: FOR_HANDSHAKE.into(), ..Parameters::default() };
         bootstrap.pair.id().connect(&parameters)?;
         let next = || bootstrap.pair.id().next_event();
@@ -82,7 +83,7 @@ impl Bootstrap {
 
     /// The dialer speaks first, so there is no need to wait until the connection is established.
     pub(super) fn accept(id: ConnectionId, passes: Passes) -> Result<Self, Error> {
-        id.shorten_timeout();
+        id.tune(None)?;
         let bootstrap = Self::new(id, Some(passes))?;
         bootstrap.pair.id().accept(&Parameters::default())?;
         Ok(bootstrap)

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::credits::{CONTROL_CREDITS, DATA_CREDITS};
-use super::events::{Device, Task, watch_fd};
+use super::device::{Dependent, Device};
+use super::events::{Task, watch_fd};
 use super::frame::{FRAME_BYTES, INJECT_BYTES_MAX, WorkId};
 use super::listener::{FOR_DATA, Passes, Request};
 use super::raw::{
@@ -16,7 +17,7 @@ use super::resources::{Seat, pool_registration, take_seat};
 use crate::error::During;
 use crate::setup::{Pass, random};
 use crate::waker::Severance;
-use crate::{Error, Owner, Region};
+use crate::{Buffer, Error, Owner, Region, Settings};
 
 pub(super) const DEPTHS: Depths =
     Depths { send: 128, receive: (DATA_CREDITS + CONTROL_CREDITS) as usize + 1 };
@@ -43,6 +44,9 @@ pub(crate) struct Connection {
     pub(super) pair: Arc<QueuePair>,
     pub(super) pool: Arc<Registration>,
     pub(super) staging: Arc<Registration>,
+    /// An application's own memory.
+    lent: Vec<Arc<Registration>>,
+    pub(super) settings: Settings,
     /// Declared after the queue pair, so that it is vacated only once that is destroyed.
     pub(super) seat: Seat,
     pub(super) severance: Arc<Severance>,
@@ -84,17 +88,36 @@ impl Connection {
         chain.push(first, staging.span(receive_slot(0), FRAME_BYTES), None);
         // SAFETY: the slot is read only after its completion, and the queue pair keeps the memory.
         unsafe { pair.post_receives(&mut chain)? };
+        let (pair, severance) = (Arc::new(pair), Severance::new(owner.poller.waker()));
+        let (identity, port) = (pair.identity(), pair.id().port());
+        device.add_dependent(
+            Dependent::Pair { identity, port, pair: Arc::downgrade(&pair) },
+            &severance,
+        );
         let connection = Self {
             watcher: None,
-            pair: Arc::new(pair),
+            pair,
+            lent: Vec::new(),
+            settings: owner.settings,
             pool,
             staging,
             seat,
-            severance: Severance::new(owner.poller.waker()),
+            severance,
             reads_max: offer.reads_outgoing,
             is_dialer: asked.is_none(),
         };
         Ok((connection, offer))
+    }
+
+    pub(super) fn register(&mut self, region: &Arc<Region>) -> Result<(), Error> {
+        let exposure = Exposure::Readable { relaxed_ordering: self.settings.relaxed_ordering };
+        self.lent.push(Registration::new(self.pool.domain(), region.clone(), exposure)?);
+        Ok(())
+    }
+
+    /// The pool's, for a payload that is in none; using that then panics.
+    pub(super) fn registration_of(&self, payload: &Buffer) -> &Registration {
+        self.lent.iter().find(|lent| payload.is_in(lent.region())).unwrap_or(&self.pool)
     }
 
     /// Waits until it is established, and from then on watches for its end. rdma_cm does not flush
@@ -104,22 +127,29 @@ impl Connection {
         let pair = Arc::downgrade(&self.pair);
         let next = move || pair.upgrade().map_or(Ok(None), |pair| pair.id().next_event());
         events.step(&next, |event| matches!(event, CmEvent::Established)).await?;
-        let severance = self.severance.clone();
+        let (severance, device) = (self.severance.clone(), self.seat.queue.device.clone());
         self.watcher = Some(Task::spawn(async move {
-            _ = events.step(next, |_| false).await;
-            severance.announce();
+            match events.step(next, |_| false).await {
+                // Soft-RoCE, for one, raises no async event for this.
+                Err(Error::DeviceRemoved) => device.fail("the device was removed"),
+                Err(Error::Rdma(cause)) => severance.announce(Some(cause)),
+                _ => severance.announce(None),
+            }
         }));
         Ok(self)
     }
 }
 
 /// A new id, ready to connect.
-pub(super) async fn route_to(peer: SocketAddr) -> Result<ConnectionId, Error> {
+pub(super) async fn route_to(
+    peer: SocketAddr,
+    traffic_class: Option<u8>,
+) -> Result<ConnectionId, Error> {
     let mut id = ConnectionId::new()?;
     let events = watch_fd(id.event_fd())?;
     id.resolve_address(peer)?;
     events.step(events_of(&mut id), |event| matches!(event, CmEvent::AddressResolved)).await?;
-    id.shorten_timeout();
+    id.tune(traffic_class)?;
     id.resolve_route()?;
     events.step(events_of(&mut id), |event| matches!(event, CmEvent::RouteResolved)).await?;
     Ok(id)
@@ -135,7 +165,8 @@ pub(super) async fn dial(
     pass: &Pass,
     owner: &Owner,
 ) -> Result<Connection, Error> {
-    let (connection, offer) = Connection::new(route_to(peer).await?, owner, None)?;
+    let (connection, offer) =
+        Connection::new(route_to(peer, owner.settings.traffic_class).await?, owner, None)?;
     connection
         .pair
         .id()
@@ -152,7 +183,7 @@ pub(crate) struct Expected {
 }
 
 impl Expected {
-    pub(super) fn new(passes: Passes, device: &Device, owner: &Owner) -> Result<Self, Error> {
+    pub(super) fn new(passes: Passes, device: &Arc<Device>, owner: &Owner) -> Result<Self, Error> {
         // The likeliest failure, a memlock limit, comes now, while the peer can still be told.
         pool_registration(owner, device)?;
         let (pass, (sender, arrival)) = (random()?, oneshot::channel());
@@ -166,7 +197,7 @@ impl Expected {
 
     pub(crate) async fn accept(mut self, owner: &Owner) -> Result<Connection, Error> {
         let (id, asked) = (&mut self.arrival).await.map_err(|_| Error::Closed)?;
-        id.shorten_timeout();
+        id.tune(owner.settings.traffic_class)?;
         let (connection, offer) = Connection::new(id, owner, Some(&asked))?;
         connection.pair.id().accept(&offer)?;
         connection.establish().await

@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::credits::Grants;
 use super::resources::Seat;
-use crate::Header;
+use crate::{BUFFER_BYTES_MAX, Error, Header};
 
 pub(super) const FRAME_BYTES: usize = size_of::<Frame>();
 /// The most that is ever sent inline, frame included.
@@ -36,6 +36,28 @@ const _: () = assert!(FRAME_BYTES == 48, "the smallest inline limit of any card"
 pub(super) struct Source {
     pub address: U64,
     pub key: U32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Content {
+    Credit,
+    Eager { length: usize },
+    Rendezvous { source: Source, length: usize },
+}
+
+impl Frame {
+    /// `rest` is what came after the frame.
+    pub(super) fn content(&self, rest: &[u8]) -> Result<Content, Error> {
+        let length = self.payload_bytes.get() as usize;
+        match (self.kind, Source::read_from_bytes(rest)) {
+            (CREDIT, _) => Ok(Content::Credit),
+            (EAGER, _) if rest.len() == length => Ok(Content::Eager { length }),
+            (RENDEZVOUS, Ok(source)) if (1..=BUFFER_BYTES_MAX).contains(&length) => {
+                Ok(Content::Rendezvous { source, length })
+            }
+            _ => Err(Error::Malformed("a frame of unknown kind or wrong length")),
+        }
+    }
 }
 
 /// All that a failed completion can be trusted to say, so it names the request fully.

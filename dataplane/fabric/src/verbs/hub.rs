@@ -13,7 +13,7 @@ use super::frame::WorkId;
 use super::link::{Holdings, Link};
 use super::resources::CoreQueue;
 use crate::error::During;
-use crate::{Buffer, Error, Header, Message, Poller, Pool, Remains, Waker, Watch};
+use crate::{Buffer, Error, Header, Message, Poller, Pool, Region, Remains, Waker, Watch};
 
 const POLL_BATCH: usize = 32;
 
@@ -36,11 +36,11 @@ struct Queue {
 impl Queue {
     fn poll(&mut self) -> Result<bool, Error> {
         if self.shared.death.has_happened() {
-            return Err(Error::Rdma("the device or its completion queue failed".into()));
+            return Err(self.shared.death.error());
         }
-        if self.watch.take_readable() {
-            self.shared.raw.drain_events()?;
-        }
+        // An event has disarmed the queue, even if its completion was polled long ago. So it counts
+        // as work, or the core would sleep with nobody left to wake it.
+        let had_event = self.watch.take_readable() && self.shared.raw.drain_events()?;
         let mut batch = ArrayVec::<_, POLL_BATCH>::new();
         self.shared.raw.poll(&mut batch)?;
         for completion in &batch {
@@ -51,14 +51,18 @@ impl Queue {
                 Some(link) if link.connection.seat.generation == id.generation => {
                     link.complete(id, completion.outcome());
                 }
-                _ => seat.early = Some((id, completion.outcome())),
+                // A late completion of the seat's last holder comes before any of the next one's.
+                _ if id.is_receive && id.number == 0 => {
+                    seat.early = Some((id, completion.outcome()))
+                }
+                _ => {}
             }
         }
-        Ok(!batch.is_empty())
+        Ok(had_event || !batch.is_empty())
     }
 
     fn fail(&self, error: &Error) {
-        self.shared.death.announce();
+        self.shared.death.announce(Some(error.to_string()));
         for link in self.seats.iter().filter_map(|seat| seat.link.as_ref()) {
             if let Some(link) = &mut *link.borrow_mut() {
                 link.fail(Error::Refused(error.to_string()));
@@ -175,8 +179,16 @@ impl Endpoint {
         action(self.link.borrow_mut().as_mut().expect("taken only on drop"))
     }
 
+    pub(crate) fn register(&mut self, region: &Arc<Region>) -> Result<(), Error> {
+        self.with(|link| link.connection.register(region))
+    }
+
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         self.with(|link| link.send(header, payload))
+    }
+
+    pub(crate) fn is_severed(&self) -> bool {
+        self.with(|link| link.is_severed())
     }
 
     pub(crate) fn flush(&mut self) -> Result<bool, Error> {

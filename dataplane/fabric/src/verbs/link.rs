@@ -6,16 +6,16 @@
 
 use std::collections::VecDeque;
 
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::connection::{Connection, DEPTHS, receive_slot, send_slot};
 use super::credits::{CONTROL_CREDITS, Credits, DATA_CREDITS};
 use super::frame::{
-    CREDIT, EAGER, EAGER_BYTES_MAX, FRAME_BYTES, Frame, INJECT_BYTES_MAX, RENDEZVOUS, Source,
-    WorkId,
+    CREDIT, Content, EAGER, EAGER_BYTES_MAX, FRAME_BYTES, Frame, INJECT_BYTES_MAX, RENDEZVOUS,
+    Source, WorkId,
 };
 use super::raw::{ReceiveChain, SendChain, Verb};
-use crate::{BUFFER_BYTES_MAX, Buffer, BufferMut, Error, Header, Message, Pool};
+use crate::{Buffer, BufferMut, Error, Header, Message, Pool};
 
 /// Cards free send slots only at a signalled completion. An eighth of the queue keeps it moving.
 const SIGNAL_EVERY: u64 = 16;
@@ -123,7 +123,7 @@ impl Link {
         }
         sends.push_back(match payload {
             Some(payload) if payload.len() > EAGER_BYTES_MAX => {
-                let pool = &self.connection.pool;
+                let pool = self.connection.registration_of(payload);
                 let address = pool.span_of(payload[..].into()).address.into();
                 offered.push_back(payload.clone());
                 let source = Source { address, key: pool.remote_key().into() };
@@ -134,15 +134,19 @@ impl Link {
         true
     }
 
+    pub(super) fn is_severed(&self) -> bool {
+        self.has_failed || self.connection.severance.has_happened()
+    }
+
     pub(super) fn receive(&mut self) -> Result<Option<Message>, Error> {
         match self.arrivals.pop_front() {
             Some(Arrival::Whole(message)) => return Ok(Some(message)),
             Some(incomplete) => self.arrivals.push_front(incomplete),
             None => {}
         }
-        if self.has_failed || self.connection.severance.has_happened() {
+        if self.is_severed() {
             self.has_failed = true;
-            return Err(self.failure.take().unwrap_or(Error::Closed));
+            return Err(self.failure.take().unwrap_or_else(|| self.connection.severance.error()));
         }
         Ok(None)
     }
@@ -211,12 +215,16 @@ impl Link {
         if may_speak && !has_ride && sends.len() < DEPTHS.send && self.credits.take_for_control() {
             sends.push_back(Work::Credit);
         }
+        let mut holds_payload = false;
         for index in first_new..self.holdings.sends.len() {
             let number = self.sends_posted;
             let verb = self.prepare(index, send_slot(number));
             self.sends_posted += 1;
-            let signalled =
-                matches!(verb, Verb::Read { .. }) || self.sends_posted.is_multiple_of(SIGNAL_EVERY);
+            holds_payload |= matches!(verb, Verb::Send(_, Some(_)));
+            let ends_burst = holds_payload && index + 1 == self.holdings.sends.len();
+            let signalled = matches!(verb, Verb::Read { .. })
+                || self.sends_posted.is_multiple_of(SIGNAL_EVERY)
+                || (ends_burst && self.connection.settings.releases_promptly);
             self.send_chain.push(
                 WorkId::new(&self.connection.seat, false, number).encode(),
                 verb,
@@ -246,12 +254,16 @@ impl Link {
             Work::Offer { header, source, length } => {
                 (RENDEZVOUS, *header, *length, source.as_bytes(), None)
             }
-            Work::Eager { header, payload } => match payload.as_deref().unwrap_or_default() {
-                small if small.is_empty() || FRAME_BYTES + small.len() <= inline_bytes => {
-                    (EAGER, *header, small.len(), small, None)
-                }
-                large => (EAGER, *header, large.len(), &[][..], Some(pool.span_of(large.into()))),
-            },
+            Work::Eager { header, payload: None } => (EAGER, *header, 0, &[][..], None),
+            Work::Eager { header, payload: Some(small) }
+                if FRAME_BYTES + small.len() <= inline_bytes =>
+            {
+                (EAGER, *header, small.len(), &small[..], None)
+            }
+            Work::Eager { header, payload: Some(large) } => {
+                let span = self.connection.registration_of(large).span_of(large[..].into());
+                (EAGER, *header, large.len(), &[][..], Some(span))
+            }
         };
         let grants = self.credits.announce();
         let frame = Frame { kind, grants, payload_bytes: (length as u32).into(), header };
@@ -320,35 +332,33 @@ impl Link {
             (self.receives_completed > 0).then(|| self.holdings.receives.pop_front()).flatten();
         self.receives_completed += 1;
         let rest = bytes.checked_sub(FRAME_BYTES).ok_or(Error::Malformed("a short frame"))?;
+        let rest = buffer.as_deref().unwrap_or_default().get(..rest);
+        let content =
+            frame.content(rest.ok_or(Error::Malformed("a frame that overran its buffer"))?)?;
         let pulled = usize::from(self.credits.receive(frame.grants, frame.kind == CREDIT)?);
         if pulled > self.holdings.offered.len() {
             return Err(Error::Malformed("a receipt for a payload that was never offered"));
         }
         self.holdings.offered.drain(..pulled);
 
-        let (header, length) = (frame.header, frame.payload_bytes.get() as usize);
-        match (frame.kind, buffer) {
-            (CREDIT, buffer) => self.spare.extend(buffer),
-            (EAGER, Some(buffer)) if rest == 0 && length == 0 => {
-                self.arrivals.push_back(Arrival::Whole(Message { header, payload: None }));
-                self.spare.push(buffer);
+        let header = frame.header;
+        let (arrival, unused) = match (content, buffer) {
+            (Content::Credit, buffer) => (None, buffer),
+            (Content::Eager { length: 0 }, buffer) => {
+                (Some(Arrival::Whole(Message { header, payload: None })), buffer)
             }
-            (EAGER, Some(mut buffer)) if rest == length => {
+            (Content::Eager { length }, buffer) => {
+                let mut buffer = buffer.expect("its bytes were found there");
                 buffer.truncate(length);
-                self.arrivals
-                    .push_back(Arrival::Whole(Message { header, payload: Some(buffer.freeze()) }));
+                (Some(Arrival::Whole(Message { header, payload: Some(buffer.freeze()) })), None)
             }
-            (RENDEZVOUS, Some(buffer))
-                if rest == size_of::<Source>() && (1..=BUFFER_BYTES_MAX).contains(&length) =>
-            {
-                let source =
-                    Source::read_from_bytes(&buffer[..rest]).expect("the size was checked");
-                self.arrivals.push_back(Arrival::Offered { header, source, length });
+            (Content::Rendezvous { source, length }, buffer) => {
                 self.offers_waiting += 1;
-                self.spare.push(buffer);
+                (Some(Arrival::Offered { header, source, length }), buffer)
             }
-            _ => return Err(Error::Malformed("a frame of unknown kind or wrong length")),
-        }
+        };
+        self.arrivals.extend(arrival);
+        self.spare.extend(unused);
         Ok(())
     }
 }

@@ -7,8 +7,11 @@
 mod bootstrap;
 mod connection;
 mod credits;
+mod device;
 mod events;
 mod frame;
+#[cfg(feature = "fuzzing")]
+mod fuzzing;
 mod hub;
 mod link;
 mod listener;
@@ -17,6 +20,8 @@ mod resources;
 
 pub(crate) use bootstrap::Bootstrap;
 pub(crate) use connection::{Connection, Expected};
+#[cfg(feature = "fuzzing")]
+pub use fuzzing::fuzz_frames;
 pub(crate) use hub::{Endpoint, Hub, attach};
 pub(crate) use listener::Listener;
 pub(crate) use resources::{QueueCache, RegistrationCache};

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::connection::DEPTHS;
-use super::events::Device;
+use super::device::{Dependent, Device};
 use super::raw::{CompletionQueue, Domain, Exposure, Registration};
 use crate::waker::Severance;
 use crate::{Error, Owner};
@@ -21,7 +21,7 @@ pub(super) struct CoreQueue {
     pub seat_count: u8,
     vacant: Mutex<Vec<u8>>,
     generation: AtomicU32,
-    device: Arc<Device>,
+    pub device: Arc<Device>,
 }
 
 /// A queue pair's place on a core's queue.
@@ -43,7 +43,7 @@ impl Drop for Seat {
 pub(crate) struct QueueCache(Mutex<Vec<Arc<CoreQueue>>>);
 
 #[derive(Debug, Default)]
-pub(crate) struct RegistrationCache(Mutex<Vec<Arc<Registration>>>);
+pub(crate) struct RegistrationCache(Mutex<Vec<(Arc<Device>, Arc<Registration>)>>);
 
 /// A seat on the owner's core's queue for this device. A second queue is made only when it is full.
 pub(super) fn take_seat(owner: &Owner, device: &Arc<Device>) -> Result<Seat, Error> {
@@ -72,7 +72,7 @@ pub(super) fn take_seat(owner: &Owner, device: &Arc<Device>) -> Result<Seat, Err
     });
     let seat = seat_on(&queue)
         .ok_or_else(|| Error::Rdma(format!("a completion queue holds only {entries} entries")))?;
-    device.report_death_of(queue.raw.identity(), &queue.death);
+    device.add_dependent(Dependent::Queue { identity: queue.raw.identity() }, &queue.death);
     queues.push(queue);
     Ok(seat)
 }
@@ -80,15 +80,15 @@ pub(super) fn take_seat(owner: &Owner, device: &Arc<Device>) -> Result<Seat, Err
 /// The owner's pool, in a domain of its own: its key opens no other volume's memory.
 pub(super) fn pool_registration(
     owner: &Owner,
-    device: &Device,
+    device: &Arc<Device>,
 ) -> Result<Arc<Registration>, Error> {
     let mut known = owner.registrations.0.lock().expect("no holder panics");
-    let identity = device.context.identity();
-    if let Some(found) = known.iter().find(|pool| pool.domain().context().identity() == identity) {
+    known.retain(|(device, _)| !device.is_dead());
+    if let Some((_, found)) = known.iter().find(|(other, _)| Arc::ptr_eq(other, device)) {
         return Ok(found.clone());
     }
     let exposure = Exposure::Readable { relaxed_ordering: owner.settings.relaxed_ordering };
     let pool = Registration::new(&Domain::new(&device.context)?, owner.memory.clone(), exposure)?;
-    known.push(pool.clone());
+    known.push((device.clone(), pool.clone()));
     Ok(pool)
 }

@@ -11,13 +11,16 @@ use tercet_fabric::{Buffer, Socket};
 use tercet_protocol::{CHUNK_BYTES, REGION_BYTES, Request, RequestError};
 use zerocopy::FromBytes;
 
-use super::clients::{ClientId, Part};
 use super::command::{Command, Extent, RequestHeader, Status};
 use super::replies::{COMMANDS_MAX, Piece, Replies};
 use crate::Gate;
 use crate::gate::Stall;
+use crate::roster::Tickets;
 
 const INPUT_BYTES: usize = 2 * CHUNK_BYTES as usize;
+
+/// Tickets from here on stand for pieces of reads, and those below for open commands.
+const FIRST_READ: u32 = 1 << u16::BITS;
 
 /// A write, zeroing or flush that is not answered yet.
 #[derive(Clone, Copy, Debug, Default)]
@@ -87,7 +90,7 @@ impl State {
 
 #[derive(Debug)]
 pub(super) struct Connection {
-    pub id: ClientId,
+    tickets: Tickets,
     /// Answered writes are gone, and its next flush must say so.
     pub has_lost_writes: bool,
     socket: Socket,
@@ -102,8 +105,8 @@ enum Step {
 }
 
 impl Connection {
-    pub(super) fn new(id: ClientId, socket: Socket) -> Self {
-        Self { id, has_lost_writes: false, socket, state: State::new() }
+    pub(super) fn new(tickets: Tickets, socket: Socket) -> Self {
+        Self { tickets, has_lost_writes: false, socket, state: State::new() }
     }
 
     pub(super) fn is_finished(&self) -> bool {
@@ -288,7 +291,7 @@ impl Connection {
         request: Request<Buffer>,
         rest: Option<Command>,
     ) {
-        gate.submit(self.id.ticket(Part::Command(slot)), request);
+        gate.submit(self.tickets.of(slot.into()), request);
         // The last piece inherits the hold that the intake had.
         self.state.open[usize::from(slot)].holds += u32::from(rest.is_some());
         self.state.intake = rest.map_or(Intake::Header, |rest| Intake::Command(rest, slot));
@@ -320,7 +323,7 @@ impl Connection {
             match admission {
                 Ok(reservation) => {
                     gate.submit(
-                        self.id.ticket(Part::Read(number)),
+                        self.tickets.of(FIRST_READ + u32::from(number)),
                         Request::Read { offset, length, reservation },
                     );
                 }
@@ -334,14 +337,14 @@ impl Connection {
         worked
     }
 
-    pub(super) fn complete(&mut self, part: Part, result: Result<Option<Buffer>, RequestError>) {
+    pub(super) fn complete(&mut self, slot: u32, result: Result<Option<Buffer>, RequestError>) {
         let result = result.map_err(Status::from);
-        match part {
-            Part::Command(slot) => self.state.release(slot, result.err().unwrap_or_default()),
-            Part::Read(number) => {
+        match slot.checked_sub(FIRST_READ) {
+            None => self.state.release(slot as u16, result.err().unwrap_or_default()),
+            Some(number) => {
                 self.state
                     .replies
-                    .fill_piece(number, result.map(|data| data.expect("a read has data")));
+                    .fill_piece(number as u16, result.map(|data| data.expect("a read has data")));
             }
         }
     }

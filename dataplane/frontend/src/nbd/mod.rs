@@ -7,7 +7,7 @@ mod connection;
 mod handshake;
 mod replies;
 
-pub use clients::{CLIENTS_MAX, Clients};
+pub use clients::Clients;
 pub use handshake::{Export, HandshakeError, negotiate};
 
 /// The longest read or write.

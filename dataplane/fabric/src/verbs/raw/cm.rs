@@ -148,12 +148,30 @@ impl ConnectionId {
         check_errno(result, "resolving the route")
     }
 
-    /// Call before resolving the route or accepting. A kernel without the option keeps its 15 s.
-    pub(crate) fn shorten_timeout(&self) {
-        let mut exponent = ACK_TIMEOUT_EXPONENT;
-        let (level, name) = (cm::RDMA_OPTION_ID as i32, cm::RDMA_OPTION_ID_ACK_TIMEOUT as i32);
-        // SAFETY: the id is alive, and this option is one byte.
-        unsafe { cm::rdma_set_option(self.raw(), level, name, (&raw mut exponent).cast(), 1) };
+    /// Call before resolving the route or accepting.
+    pub(crate) fn tune(&self, traffic_class: Option<u8>) -> Result<(), Error> {
+        let set = |name: u32, mut value: u8| {
+            let level = cm::RDMA_OPTION_ID as i32;
+            // SAFETY: the id is alive, and both options are one byte.
+            unsafe {
+                cm::rdma_set_option(self.raw(), level, name as i32, (&raw mut value).cast(), 1)
+            }
+        };
+        // A kernel without this option keeps its 15 s, and then only heartbeats notice in time.
+        set(cm::RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT_EXPONENT);
+        let result = traffic_class.map_or(0, |class| set(cm::RDMA_OPTION_ID_TOS, class));
+        check_errno(result, "setting the traffic class")
+    }
+
+    pub(crate) fn port(&self) -> u8 {
+        // SAFETY: the id is alive, and only calls through `self` change it.
+        unsafe { (*self.raw()).port_num }
+    }
+
+    /// Data has come, so the last message of the connection's set-up need not be waited for.
+    pub(crate) fn notify_established(&self) {
+        // SAFETY: the id is alive. It fails if it is established already, which is as good.
+        unsafe { cm::rdma_notify(self.raw(), ibverbs_sys::IBV_EVENT_COMM_EST) };
     }
 
     pub(crate) fn connect(&self, parameters: &Parameters) -> Result<(), Error> {
@@ -207,10 +225,11 @@ impl ConnectionId {
             cm::RDMA_CM_EVENT_ESTABLISHED => CmEvent::Established,
             cm::RDMA_CM_EVENT_CONNECT_REQUEST => {
                 // SAFETY: a request brings a new id, which nobody else owns.
-
-                CmEvent::Request { id: unsafe { Self::adopt(id)? }, asked }
+                let id = unsafe { Self::adopt(id)? };
+                CmEvent::Request { id, asked }
             }
             cm::RDMA_CM_EVENT_TIMEWAIT_EXIT => CmEvent::Harmless,
+            cm::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::Ended(Error::DeviceRemoved),
             cm::RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(Error::Closed),
             cm::RDMA_CM_EVENT_REJECTED if status == REJECTED_NO_LISTENER => {
                 CmEvent::Ended(Error::Rdma("nobody listens there".into()))

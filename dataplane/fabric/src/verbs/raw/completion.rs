@@ -122,15 +122,18 @@ impl CompletionQueue {
         check_code(result, "arming a completion queue")
     }
 
-    pub(crate) fn drain_events(&self) -> Result<(), Error> {
+    /// Returns whether there were any.
+    pub(crate) fn drain_events(&self) -> Result<bool, Error> {
+        let mut has_taken = false;
         let (mut queue, mut user) = (null_mut(), null_mut());
         // SAFETY: the channel is open, and serves this queue alone.
         let mut next =
             || unsafe { sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &mut queue, &mut user) };
         while check_event(next(), "reading a completion event")? {
             self.events_taken.fetch_add(1, Ordering::Relaxed);
+            has_taken = true;
         }
-        Ok(())
+        Ok(has_taken)
     }
 }
 

@@ -34,9 +34,13 @@ pub(crate) enum AsyncEvent {
     DeviceFailed,
     /// The queue with this [`identity`](super::CompletionQueue::identity) is dead.
     QueueFailed(usize),
-    /// The queue pair is in the error state, so its completions will say the rest.
-    QueuePairFailed(&'static str),
-    PortChanged(&'static str),
+    /// The same for a queue pair.
+    PairFailed(usize),
+    DataBeforeEstablished(usize),
+    PortDown(u8),
+    /// It needs no action. If an address that is in use has changed, its connections will fail.
+    Noteworthy,
+    /// It may come in storms.
     Harmless,
 }
 
@@ -105,8 +109,9 @@ impl Context {
         unsafe { BorrowedFd::borrow_raw((*self.raw()).async_fd) }
     }
 
-    /// Acknowledges each event before returning it, since destroy calls wait for that.
-    pub(crate) fn next_event(&self) -> Result<Option<AsyncEvent>, Error> {
+    /// Acknowledges each event before returning it, since destroy calls wait for that. Also
+    /// returns its name.
+    pub(crate) fn next_event(&self) -> Result<Option<(AsyncEvent, &'static str)>, Error> {
         let mut event = MaybeUninit::<sys::ibv_async_event>::zeroed();
         // SAFETY: the device is open, and the structure is ours to fill.
         let result = unsafe { sys::ibv_get_async_event(self.raw(), event.as_mut_ptr()) };
@@ -114,21 +119,30 @@ impl Context {
             return Ok(None);
         }
         // SAFETY: the call above filled the event, and it is acknowledged this once. The element
-        // is only read as an address, from a union that was zeroed. The name is a literal.
-        let (kind, element, name) = unsafe {
+        // is only read as a number, from a union that was zeroed. The name is a literal.
+        let (kind, element, port, name) = unsafe {
             let sys::ibv_async_event { event_type, element } = event.assume_init_read();
             sys::ibv_ack_async_event(event.as_mut_ptr());
-            (event_type, element.cq.addr(), static_name(sys::ibv_event_type_str(event_type)))
+            (
+                event_type,
+                element.cq.addr(),
+                element.port_num,
+                static_name(sys::ibv_event_type_str(event_type)),
+            )
         };
-        Ok(Some(match kind {
+        let event = match kind {
             sys::IBV_EVENT_DEVICE_FATAL => AsyncEvent::DeviceFailed,
             sys::IBV_EVENT_CQ_ERR => AsyncEvent::QueueFailed(element),
             sys::IBV_EVENT_QP_FATAL | sys::IBV_EVENT_QP_REQ_ERR | sys::IBV_EVENT_QP_ACCESS_ERR => {
-                AsyncEvent::QueuePairFailed(name)
+                AsyncEvent::PairFailed(element)
             }
-            sys::IBV_EVENT_PORT_ERR | sys::IBV_EVENT_PORT_ACTIVE => AsyncEvent::PortChanged(name),
-            _ => AsyncEvent::Harmless,
-        }))
+            sys::IBV_EVENT_COMM_EST => AsyncEvent::DataBeforeEstablished(element),
+            sys::IBV_EVENT_PORT_ERR => AsyncEvent::PortDown(port as u8),
+            sys::IBV_EVENT_SM_CHANGE | sys::IBV_EVENT_CLIENT_REREGISTER => AsyncEvent::Harmless,
+            // Those of shared receive queues and work queues too: there are none here.
+            _ => AsyncEvent::Noteworthy,
+        };
+        Ok(Some((event, name)))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{Error, Region};
 #[derive(Debug)]
 pub(crate) struct Domain {
     raw: NonNull<sys::ibv_pd>,
-    context: Arc<Context>,
+    _context: Arc<Context>,
 }
 
 // SAFETY: libibverbs locks its own state, so any thread may use or free a domain.
@@ -27,15 +27,11 @@ impl Domain {
         // SAFETY: the device is open.
         let raw =
             created(unsafe { sys::ibv_alloc_pd(context.raw()) }, "making a protection domain")?;
-        Ok(Arc::new(Self { raw, context: context.clone() }))
+        Ok(Arc::new(Self { raw, _context: context.clone() }))
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_pd {
         self.raw.as_ptr()
-    }
-
-    pub(crate) fn context(&self) -> &Arc<Context> {
-        &self.context
     }
 }
 

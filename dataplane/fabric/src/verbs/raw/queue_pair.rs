@@ -89,6 +89,10 @@ impl QueuePair {
         self.id.lock().expect("no holder panics")
     }
 
+    pub(crate) fn identity(&self) -> usize {
+        self.raw.addr().get()
+    }
+
     pub(crate) fn inline_bytes(&self) -> usize {
         self.inline_bytes
     }
@@ -142,7 +146,8 @@ impl Drop for QueuePair {
             (*id.raw()).qp = null_mut();
             sys::ibv_destroy_qp(self.raw.as_ptr())
         };
-        self.is_destroyed.store(result == 0, Ordering::Release);
+        // EIO says that the device was removed, and the kernel has destroyed all that was on it.
+        self.is_destroyed.store(matches!(result, 0 | libc::EIO), Ordering::Release);
     }
 }
 
@@ -221,7 +226,8 @@ impl SendChain {
                 (into, None)
             }
         };
-        request.num_sge = 1 + i32::from(second.is_some());
+        // To some cards a span of length 0 means 2 GiB.
+        request.num_sge = i32::from(first.length > 0) + i32::from(second.is_some());
         self.0.push(request, first, second);
     }
 }

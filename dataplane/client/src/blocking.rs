@@ -1,0 +1,86 @@
+//! One call at a time, on ordinary slices.
+
+use crate::{Buffer, Client, Completion, Error, POOL_BUFFER_BYTES_MAX, Request};
+
+/// How many pieces of one long call are in flight.
+const DEPTH: usize = 16;
+
+/// A [`Client`] whose calls block, and copy from and to ordinary slices of any length. Offsets and
+/// lengths are multiples of [`SECTOR_BYTES`](crate::SECTOR_BYTES).
+#[derive(Debug)]
+pub struct BlockingClient(pub(crate) Client);
+
+impl BlockingClient {
+    /// As [`Client::size_bytes`].
+    pub fn size_bytes(&self) -> u64 {
+        self.0.size_bytes()
+    }
+
+    /// As [`Request::read`].
+    pub fn read(&mut self, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
+        let (length, request) =
+            (bytes.len(), |start, buffer| Request::read(offset + start as u64, buffer));
+        self.transfer(offset, length, request, |start, data| {
+            bytes[start..][..data.len()].copy_from_slice(data)
+        })
+    }
+
+    /// As [`Request::write`].
+    pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        let request = |start: usize, mut buffer: Buffer| {
+            let length = buffer.len();
+            buffer.copy_from_slice(&bytes[start..][..length]);
+            Request::write(offset + start as u64, buffer)
+        };
+        self.transfer(offset, bytes.len(), request, |_, _| {})
+    }
+
+    /// As [`Request::zero`].
+    pub fn zero(&mut self, offset: u64, length: u64) -> Result<(), Error> {
+        self.call(Request::zero(offset, length))
+    }
+
+    /// As [`Request::flush`].
+    pub fn flush(&mut self) -> Result<(), Error> {
+        self.call(Request::flush())
+    }
+
+    fn call(&mut self, request: Request) -> Result<(), Error> {
+        self.0.submit(request);
+        self.0.wait().expect("one is in flight").result
+    }
+
+    /// Both closures are told where in the whole their piece starts.
+    fn transfer(
+        &mut self,
+        offset: u64,
+        length: usize,
+        request: impl Fn(usize, Buffer) -> Request,
+        mut done: impl FnMut(usize, &[u8]),
+    ) -> Result<(), Error> {
+        self.0.check_range(offset, length as u64)?;
+        let (mut start, mut first, mut outcome) = (0, None, Ok(()));
+        loop {
+            while start < length
+                && outcome.is_ok()
+                && self.0.in_flight() < DEPTH
+                && let Some(buffer) = self.0.buffer(POOL_BUFFER_BYTES_MAX.min(length - start))
+            {
+                let end = start + buffer.len();
+                first.get_or_insert(self.0.submit(request(start, buffer)));
+                start = end;
+            }
+            let Some((Completion { ticket, result, buffer }, first)) = self.0.wait().zip(first)
+            else {
+                let is_cut_short = outcome.is_ok() && start < length;
+                return if is_cut_short {
+                    Err(Error::resources("the pool has no free buffer"))
+                } else {
+                    outcome
+                };
+            };
+            let start = (ticket.0 - first.0) as usize * POOL_BUFFER_BYTES_MAX;
+            outcome = outcome.and(result.map(|()| done(start, &buffer.expect("it had one"))));
+        }
+    }
+}

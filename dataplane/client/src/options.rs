@@ -1,0 +1,78 @@
+//! Where and how to connect.
+
+use std::time::Duration;
+
+use tercet_fabric::{POOL_BYTES_MIN, Secret, Settings};
+
+use crate::{Client, Error};
+
+/// Where and how to connect. It is a plain value, which can open any number of clients.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Options {
+    pub(crate) addresses: Vec<String>,
+    pub(crate) volume: Option<String>,
+    pub(crate) secret: Secret,
+    pub(crate) settings: Settings,
+    pub(crate) pool_bytes: usize,
+    pub(crate) reconnect_timeout: Option<Duration>,
+    pub(crate) spin: Duration,
+}
+
+impl Options {
+    /// Each address is `rdma:HOST:PORT`, `shm:PATH` or `tcp:HOST:PORT`, as given to a relay's
+    /// `--native`. The client uses whichever relay serves the volume.
+    pub fn new(addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self {
+            addresses: addresses.into_iter().map(Into::into).collect(),
+            volume: None,
+            secret: Secret::default(),
+            settings: Settings { releases_promptly: true, ..Settings::default() },
+            pool_bytes: POOL_BYTES_MIN,
+            reconnect_timeout: None,
+            spin: Duration::from_micros(50),
+        }
+    }
+
+    /// By default, the relay's first.
+    pub fn volume(self, name: impl Into<String>) -> Self {
+        Self { volume: Some(name.into()), ..self }
+    }
+
+    /// The content of the relay's `--secret-file`. White space at either end does not count.
+    pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
+        Self { secret: Secret::from_text(secret.as_ref()), ..self }
+    }
+
+    /// From 16 MiB, the default, to 4 GiB. RDMA locks the pool in memory.
+    pub fn pool_bytes(self, pool_bytes: usize) -> Self {
+        Self { pool_bytes, ..self }
+    }
+
+    /// After this long without a relay that serves, requests fail. By default they wait.
+    pub fn reconnect_timeout(self, timeout: Duration) -> Self {
+        Self { reconnect_timeout: Some(timeout), ..self }
+    }
+
+    /// How long [`Client::wait`] polls before it sleeps. By default, 50 µs.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin, ..self }
+    }
+
+    /// Whether an RDMA card may place data in any order. By default it may, where it can.
+    pub fn relaxed_ordering(mut self, is_allowed: bool) -> Self {
+        self.settings.relaxed_ordering = is_allowed;
+        self
+    }
+
+    /// The IP header's traffic class byte, for RDMA and TCP.
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.settings.traffic_class = Some(class);
+        self
+    }
+
+    /// Tries each address once, and blocks meanwhile.
+    pub fn connect(&self) -> Result<Client, Error> {
+        Client::connect(self)
+    }
+}

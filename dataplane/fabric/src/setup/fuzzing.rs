@@ -1,0 +1,29 @@
+//! A stranger who sends anything.
+
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+
+use super::Secret;
+use super::channel::Channel;
+use super::handshake::{prove_as_acceptor, prove_as_dialer};
+use crate::Error;
+
+/// Plays `stream` to one side of the handshake, and returns why that gave up.
+///
+/// # Panics
+/// If it did not. No fixed bytes can answer a fresh challenge.
+pub async fn fuzz_handshake(stream: &[u8], is_acceptor: bool) -> Error {
+    let (mut stranger, ours) = UnixStream::pair().expect("there are descriptors");
+    stranger
+        .write_all(&stream[..stream.len().min(16 << 10)])
+        .await
+        .expect("a socket holds that much");
+    stranger.shutdown().await.expect("it is connected");
+    let (channel, secret) = (&mut Channel::Shm(ours), Secret::new("secret"));
+    let outcome = if is_acceptor {
+        prove_as_acceptor(channel, &secret).await
+    } else {
+        prove_as_dialer(channel, &secret).await
+    };
+    outcome.expect_err("a stranger was believed")
+}

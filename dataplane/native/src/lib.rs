@@ -1,0 +1,194 @@
+//! What a native client and a relay say to each other. `docs/client.md` has the layout.
+
+#![forbid(unsafe_code)]
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tercet_protocol::{CHUNK_BYTES, Epoch, Header, REGION_BYTES, RunId, SECTOR_BYTES, VolumeId};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
+
+pub const NATIVE_VERSION: u32 = 1;
+
+/// The most requests that a connection has unanswered. Further ones wait in it.
+pub const REQUESTS_MAX: usize = 256;
+
+/// How often a relay tells each client that it lives.
+pub const HEARTBEAT: Duration = Duration::from_millis(250);
+
+/// A client's request in the fabric's handshake, as JSON.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    /// The version. Every version has this field.
+    pub native: u32,
+    /// By default, the relay's first.
+    pub volume: Option<String>,
+    /// Set once the client has been connected.
+    pub volume_id: Option<VolumeId>,
+    pub caller: Caller,
+}
+
+/// A relay keeps only a client's newest connection. Otherwise a request that lingered in an old one
+/// could overwrite what the client has written since it sent that request again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Caller {
+    pub client: RunId,
+    pub attempt: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub volume: String,
+    pub volume_id: VolumeId,
+    pub size_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    Read,
+    Write { fua: bool },
+    Zero { punch: bool, fua: bool },
+    Flush,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub id: u64,
+    pub command: Command,
+    pub offset: u64,
+    pub length: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Ok,
+    Invalid,
+    NoQuorum,
+    Lost,
+}
+
+/// What a relay knows of lost writes. A client's unflushed write may be gone if it was answered in
+/// an epoch before `last_loss`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Epochs {
+    pub current: Epoch,
+    pub last_loss: Epoch,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    /// A read's has its data as the payload.
+    Answer {
+        id: u64,
+        status: Status,
+        epochs: Epochs,
+    },
+    Heartbeat {
+        is_serving: bool,
+    },
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Fields {
+    kind: u8,
+    flags: u8,
+    unused: [u8; 2],
+    length: U32,
+    id: U64,
+    first: U64,
+    second: U64,
+    spare: U64,
+}
+
+impl Fields {
+    fn header(kind: u8, flags: u8, length: u32, [id, first, second]: [u64; 3]) -> Header {
+        let (length, id, first, second) = (length.into(), id.into(), first.into(), second.into());
+        transmute!(Self { kind, flags, length, id, first, second, ..Self::new_zeroed() })
+    }
+}
+
+const READ: u8 = 1;
+const WRITE: u8 = 2;
+const ZERO: u8 = 3;
+const FLUSH: u8 = 4;
+const ANSWER: u8 = 65;
+const HEARTBEAT_KIND: u8 = 66;
+
+const FUA: u8 = 1;
+const PUNCH: u8 = 2;
+
+impl Command {
+    /// The most that one request covers.
+    pub fn length_max(self) -> u32 {
+        match self {
+            Self::Read | Self::Write { .. } => CHUNK_BYTES,
+            Self::Zero { .. } => REGION_BYTES,
+            Self::Flush => 0,
+        }
+    }
+}
+
+impl Request {
+    pub fn encode(self) -> Header {
+        let (kind, flags) = match self.command {
+            Command::Read => (READ, 0),
+            Command::Write { fua } => (WRITE, u8::from(fua) * FUA),
+            Command::Zero { punch, fua } => (ZERO, u8::from(fua) * FUA + u8::from(punch) * PUNCH),
+            Command::Flush => (FLUSH, 0),
+        };
+        Fields::header(kind, flags, self.length, [self.id, self.offset, 0])
+    }
+
+    /// For one that is unknown or does not fit the volume, the id to answer with `Invalid`.
+    pub fn decode(header: &Header, payload_bytes: usize, volume_bytes: u64) -> Result<Self, u64> {
+        let fields: Fields = transmute!(*header);
+        let (id, offset, length) = (fields.id.get(), fields.first.get(), fields.length.get());
+        let (fua, punch) = (fields.flags & FUA != 0, fields.flags & PUNCH != 0);
+        let command = match fields.kind {
+            READ => Command::Read,
+            WRITE => Command::Write { fua },
+            ZERO => Command::Zero { punch, fua },
+            FLUSH => Command::Flush,
+            _ => return Err(id),
+        };
+        let request = Self { id, command, offset, length };
+        // So a flag or a field that a later version adds is refused, and never ignored.
+        let is_understood = request.encode() == *header;
+        let carried = if matches!(command, Command::Write { .. }) { length } else { 0 };
+        let fits = length <= command.length_max()
+            && (length > 0 || command == Command::Flush)
+            && (offset | u64::from(length)).is_multiple_of(SECTOR_BYTES.into())
+            && offset.checked_add(length.into()).is_some_and(|end| end <= volume_bytes);
+        (is_understood && fits && payload_bytes == carried as usize).then_some(request).ok_or(id)
+    }
+}
+
+impl Reply {
+    pub fn encode(self) -> Header {
+        match self {
+            Self::Answer { id, status, epochs } => {
+                Fields::header(ANSWER, status as u8, 0, [id, epochs.current.0, epochs.last_loss.0])
+            }
+            Self::Heartbeat { is_serving } => {
+                Fields::header(HEARTBEAT_KIND, is_serving.into(), 0, [0; 3])
+            }
+        }
+    }
+
+    pub fn decode(header: &Header) -> Option<Self> {
+        let Fields { kind, flags, id, first, second, .. } = transmute!(*header);
+        let statuses = [Status::Ok, Status::Invalid, Status::NoQuorum, Status::Lost];
+        let epochs = Epochs { current: Epoch(first.get()), last_loss: Epoch(second.get()) };
+        match kind {
+            ANSWER => Some(Self::Answer {
+                id: id.get(),
+                status: *statuses.get(usize::from(flags))?,
+                epochs,
+            }),
+            HEARTBEAT_KIND => Some(Self::Heartbeat { is_serving: flags & 1 == 1 }),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! A relay and two replicas in memory, on disks that finish everything at once.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::time::Duration;
+
+use tercet_fabric::{Arena, Buffer, POOL_BYTES_MIN, Poller, PollerHandle, Pool};
+use tercet_protocol::{
+    Body, Geometry, Header, Instant, Members, Record, Relay, RelayConfig, Replica, ReplicaId,
+    VolumeId,
+};
+use tercet_store::{
+    Batch, DirtyLimits, Disk, Finished, Loaded, Medium, Note, Store, Task, first_metadata,
+};
+
+pub(crate) const GEOMETRY: Geometry =
+    Geometry { size_bytes: 256 << 10, chunk_shift: 14, fanout_shift: 2 };
+pub(crate) const LIMITS: DirtyLimits =
+    DirtyLimits { max_bytes: 128 << 10, quiet: Duration::from_secs(10) };
+const METADATA_BYTES: usize = 9 * 4096;
+
+thread_local! {
+    static CORE: RefCell<(Poller, Pool)> = RefCell::new((
+        Poller::new(&PollerHandle::new().unwrap()).unwrap(),
+        Pool::new(Arena::new(POOL_BYTES_MIN).unwrap()),
+    ));
+}
+
+/// Whatever the input, every buffer must be back afterwards.
+pub(crate) fn on_core<T>(work: impl FnOnce(&mut Poller, &Pool) -> T) -> T {
+    CORE.with_borrow_mut(|(poller, pool)| {
+        let result = work(poller, pool);
+        assert_eq!(pool.buffers_in_use(), 0);
+        result
+    })
+}
+
+pub(crate) struct MemoryDisk {
+    image: Vec<u8>,
+    pub metadata: Vec<u8>,
+    finished: VecDeque<Finished<Buffer>>,
+    pool: Pool,
+}
+
+impl MemoryDisk {
+    pub(crate) fn new(metadata: Vec<u8>, pool: &Pool) -> Self {
+        Self {
+            image: vec![0; GEOMETRY.size_bytes as usize],
+            metadata,
+            finished: VecDeque::new(),
+            pool: pool.clone(),
+        }
+    }
+
+    fn finish(&mut self, task: Task, data: Option<Buffer>) {
+        self.finished.push_back(Finished { task, result: Ok(data) });
+    }
+}
+
+impl Disk for MemoryDisk {
+    type Payload = Buffer;
+
+    fn write(&mut self, number: u64, offset: u64, payload: Buffer) {
+        self.image[offset as usize..][..payload.len()].copy_from_slice(&payload);
+        self.finish(Task::Data(number), None);
+    }
+
+    fn zero(&mut self, number: u64, offset: u64, length: u32, _: bool) {
+        self.image[offset as usize..][..length as usize].fill(0);
+        self.finish(Task::Data(number), None);
+    }
+
+    fn read(&mut self, number: u64, offset: u64, length: u32) -> bool {
+        let data = self.pool.copy_of(&self.image[offset as usize..][..length as usize]);
+        data.map(|data| self.finish(Task::Data(number), Some(data))).is_some()
+    }
+
+    fn sync_image(&mut self) {
+        self.finish(Task::Sync, None);
+    }
+
+    fn sync_and_drop_cache(&mut self) {
+        self.sync_image();
+    }
+
+    fn write_metadata(&mut self, batch: &Batch) {
+        Medium::write_metadata(self, batch).unwrap();
+        self.finish(Task::Metadata, None);
+    }
+
+    fn copy_of(&mut self, bytes: &[u8]) -> Option<Buffer> {
+        self.pool.copy_of(bytes)
+    }
+
+    fn note(&mut self, _: Note) {}
+
+    fn submit(&mut self) {}
+
+    fn poll(&mut self) -> Option<Finished<Buffer>> {
+        self.finished.pop_front()
+    }
+}
+
+impl Medium for MemoryDisk {
+    fn read_metadata(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let found = self.metadata.get(offset as usize..).unwrap_or_default();
+        let count = found.len().min(bytes.len());
+        bytes[..count].copy_from_slice(&found[..count]);
+        bytes[count..].fill(0);
+        Ok(())
+    }
+
+    fn write_metadata(&mut self, batch: &Batch) -> io::Result<()> {
+        self.metadata.resize(METADATA_BYTES, 0);
+        for (offset, bytes) in batch.pieces() {
+            self.metadata[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+        }
+        Ok(())
+    }
+
+    fn sync_and_drop_cache(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn check_file_system(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn data_after(&mut self, offset: u64) -> io::Result<Range<u64>> {
+        Ok(offset..u64::MAX)
+    }
+
+    fn births(&mut self) -> io::Result<[u64; 2]> {
+        Ok([1, 2])
+    }
+
+    fn inherited_note(&mut self) -> Option<Note> {
+        None
+    }
+
+    fn note(&mut self, _: Note) {}
+}
+
+pub(crate) struct Rig {
+    pub relay: Relay<Buffer>,
+    pub replicas: [Replica<Store<MemoryDisk>>; 2],
+    pub now: Instant,
+    pool: Pool,
+}
+
+type Messages = Vec<(Header, Vec<u8>)>;
+
+fn collect(messages: &mut Messages) -> impl FnMut(&Header, Body<'_, Buffer>) -> bool {
+    |header, body| {
+        // So that the pool never runs out.
+        let has_room = messages.len() < 8;
+        has_room.then(|| messages.push((*header, body.bytes().into()))).is_some()
+    }
+}
+
+impl Rig {
+    pub(crate) fn new(pool: &Pool) -> Self {
+        let (volume, ids) = (VolumeId([1; 16]), [2, 3].map(|byte| ReplicaId([byte; 16])));
+        let replicas = ids.map(|id| {
+            let mut disk = MemoryDisk::new(Vec::new(), pool);
+            let record = Record::new(volume, id, GEOMETRY, Members::from_iter(ids));
+            Medium::write_metadata(&mut disk, &first_metadata(&record)).unwrap();
+            let loaded = Loaded::load(&mut disk, LIMITS).unwrap();
+            Replica::new(Store::new(disk, loaded))
+        });
+        let config = RelayConfig {
+            volume,
+            geometry: GEOMETRY,
+            link_count: ids.len(),
+            name: Default::default(),
+            run: Default::default(),
+            last_served: Default::default(),
+            takeover: false,
+            durability: Default::default(),
+            no_quorum_timeout: None,
+            recovery_grace: Duration::ZERO,
+            repair_rate: 1 << 40,
+            window_writes: 16,
+        };
+        let mut rig = Self {
+            relay: Relay::new(config, Instant(0)),
+            replicas,
+            now: Instant(0),
+            pool: pool.clone(),
+        };
+        (0..ids.len()).for_each(|link| rig.reconnect(link));
+        rig
+    }
+
+    pub(crate) fn serving(pool: &Pool) -> Self {
+        let mut rig = Self::new(pool);
+        while rig.turn(&mut |_, _| {}) {}
+        assert_eq!(rig.relay.failure(), None);
+        rig
+    }
+
+    pub(crate) fn reconnect(&mut self, link: usize) {
+        use tercet_protocol::Storage;
+
+        self.replicas[link].handle_disconnect(0);
+        self.relay.handle_disconnect(link);
+        self.relay.handle_connect(link, self.replicas[link].storage().record().replica);
+    }
+
+    /// `tamper` sees each message on its way. Returns whether anything happened.
+    pub(crate) fn turn(&mut self, tamper: &mut impl FnMut(&mut Header, &mut Vec<u8>)) -> bool {
+        self.now = self.now + Duration::from_micros(1);
+        self.relay.handle_time(self.now);
+        let mut worked = self.relay.drive_repairs(|_| self.pool.copy_of(&[]));
+        let mut arrive = |(mut header, mut bytes): (Header, Vec<u8>)| {
+            tamper(&mut header, &mut bytes);
+            (header, self.pool.copy_of(&bytes).filter(|_| !bytes.is_empty()))
+        };
+        for (link, replica) in self.replicas.iter_mut().enumerate() {
+            let (mut there, mut back) = (Messages::new(), Messages::new());
+            self.relay.transmit(link, collect(&mut there));
+            worked |= !there.is_empty();
+            for (header, payload) in there.into_iter().map(&mut arrive) {
+                if replica.wants_input(0) {
+                    _ = replica.handle_message(0, &header, payload);
+                }
+            }
+            worked |= replica.storage_mut().poll(self.now) | replica.handle_storage();
+            replica.transmit(0, collect(&mut back));
+            worked |= !back.is_empty();
+            back.into_iter()
+                .map(&mut arrive)
+                .for_each(|(header, payload)| self.relay.handle_message(link, &header, payload));
+        }
+        worked
+    }
+}

@@ -1,0 +1,164 @@
+//! The client library against real relays.
+
+use std::time::Duration;
+
+use tercet_client::{Error, Options, Request};
+
+use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::native::{Oracle, options};
+use crate::support::process::Process;
+use crate::support::scratch::{Scratch, remove_notes};
+use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
+
+fn passes_the_oracle(fabric: Fabric, requests: usize) {
+    let mut cluster = Cluster::start(fabric, "32MiB");
+    let mut oracle = Oracle::new(&options(&[&cluster.native()]));
+    oracle.run(requests);
+    let content = oracle.finish();
+    cluster.await_all_current();
+    assert_same_bytes(&cluster.stop_and_compare(), &content, "the image");
+}
+
+#[test]
+fn the_oracle_passes_over_shm() {
+    passes_the_oracle(Fabric::Shm, 4000);
+}
+
+#[test]
+fn the_oracle_passes_over_tcp() {
+    passes_the_oracle(Fabric::Tcp, 4000);
+}
+
+#[test]
+#[cfg(feature = "verbs")]
+fn the_oracle_passes_over_rdma() {
+    crate::support::lab::run(|| {
+        passes_the_oracle(Fabric::Rdma, 400);
+        deep_large_writes_and_a_repair_share_the_smallest_pool(Fabric::Rdma, 300);
+    });
+}
+
+fn deep_large_writes_and_a_repair_share_the_smallest_pool(fabric: Fabric, requests: usize) {
+    let mut cluster = Cluster::start(fabric, "64MiB");
+    let mut oracle = Oracle::new(&options(&[&cluster.native()]).pool_bytes(128 * MIB));
+    (oracle.depth, oracle.size_shifts) = (256, 16..18);
+    cluster.replicas[0].kill();
+    oracle.run(requests);
+    cluster.restart_replica(0);
+    until("the repair to end", || {
+        oracle.run(50);
+        (cluster.volume()["replicas"][0]["state"] == "current").then_some(())
+    });
+    let content = oracle.finish();
+    cluster.await_all_current();
+    assert_same_bytes(&cluster.stop_and_compare(), &content, "the image");
+}
+
+#[test]
+fn depth_256_and_a_repair_do_not_deadlock() {
+    deep_large_writes_and_a_repair_share_the_smallest_pool(Fabric::Shm, 2000);
+    deep_large_writes_and_a_repair_share_the_smallest_pool(Fabric::Tcp, 2000);
+}
+
+#[test]
+fn a_client_carries_on_through_restarts_and_a_takeover() {
+    let mut cluster = Cluster::start(Fabric::Shm, "32MiB");
+    let second = format!("shm:{}", cluster.scratch.path("second/native.sock"));
+    let mut oracle = Oracle::new(&options(&[&second, &cluster.native()]));
+    for end in [Process::kill, Process::stop] {
+        oracle.run(300);
+        end(&mut cluster.relay);
+        cluster.restart_relay();
+    }
+    oracle.run(300);
+    // Only the missing heartbeats can tell the client of this.
+    cluster.relay.freeze();
+    let _successor = cluster.spawn_relay("second", &["--takeover"]);
+    oracle.run(300);
+    cluster.relay.thaw();
+    cluster.await_state("fenced");
+    oracle.run(300);
+    oracle.finish();
+}
+
+#[test]
+fn a_flush_reports_a_power_loss_even_to_a_client_of_an_earlier_relay() {
+    for relay_survives in [true, false] {
+        let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+        let [mut exposed, mut flushed] =
+            [(); 2].map(|()| options(&[&cluster.native()]).connect().unwrap().into_blocking());
+        flushed.write(0, &[1; 512]).unwrap();
+        flushed.flush().unwrap();
+        exposed.write(512, &[2; 512]).unwrap();
+        cluster.replicas.iter_mut().for_each(Process::kill);
+        remove_notes(cluster.scratch.path("").as_ref());
+        if !relay_survives {
+            cluster.relay.kill();
+            cluster.relay = cluster.spawn_relay("relay", &[]);
+        }
+        (0..3).for_each(|index| cluster.restart_replica(index));
+        assert_eq!(exposed.flush(), Err(Error::WritesLost));
+        assert_eq!((exposed.flush(), flushed.flush()), (Ok(()), Ok(())));
+    }
+}
+
+#[test]
+fn requests_fail_after_the_reconnect_timeout_and_later_ones_work() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let impatient = options(&[&cluster.native()]).reconnect_timeout(Duration::from_millis(50));
+    let mut volume = impatient.connect().unwrap().into_blocking();
+    cluster.relay.kill();
+    assert!(matches!(volume.write(0, &noise(1, MIB)), Err(Error::Unreachable(_))));
+    cluster.restart_relay();
+    until("the client to be back", || volume.write(0, &[1; 512]).ok());
+}
+
+#[test]
+fn a_client_never_moves_to_another_volume_of_the_same_name() {
+    let scratch = Scratch::in_memory();
+    let mut first = up(&scratch, &["--size", "1MiB"]).0;
+    let options = Options::new([first.address("native")]).reconnect_timeout(Duration::ZERO);
+    let mut volume = options.connect().unwrap().into_blocking();
+    first.stop();
+    std::fs::remove_dir_all(scratch.path("up")).unwrap();
+    let _second = up(&scratch, &["--size", "1MiB"]);
+    until("the refusal", || {
+        volume.flush().unwrap_err().to_string().contains("wrong volume").then_some(())
+    });
+}
+
+#[test]
+fn mistakes_are_named() {
+    let cluster = Cluster::start(Fabric::Tcp, "1MiB");
+    let good = options(&[&cluster.native()]);
+    for (options, cause) in [
+        (options(&[]), "no relay address"),
+        (options(&["localhost:1"]), "none of rdma:HOST:PORT"),
+        (options(&[&format!("shm:{}", cluster.scratch.path("nothing"))]), "No such file"),
+        (options(&[&cluster.addresses[0]]), "this is a replica"),
+        (good.clone().secret("guess"), "wrong secret"),
+        (good.clone().volume("other"), "no volume named \"other\""),
+        (good.clone().pool_bytes(4096), "from 16 MiB"),
+    ] {
+        assert_contains(&options.connect().unwrap_err().to_string(), cause);
+    }
+
+    let (mut client, other) = (good.connect().unwrap(), good.connect().unwrap());
+    assert_contains(&client.register(vec![0; 4096], 8192).unwrap_err().to_string(), "at most 4096");
+    for (request, cause) in [
+        (Request::write(1, client.buffer(512).unwrap()), "not whole sectors"),
+        (Request::read(0, client.buffer(100).unwrap()), "not whole sectors"),
+        (Request::zero(MIB as u64, 512), "past the end"),
+        (Request::zero(u64::MAX - 511, 512), "past the end"),
+        (Request::write(0, other.buffer(512).unwrap()), "another client"),
+    ] {
+        let ticket = client.submit(request);
+        let completion = client.wait().unwrap();
+        assert_eq!(completion.ticket, ticket);
+        assert_contains(&completion.result.unwrap_err().to_string(), cause);
+    }
+    let mut volume = client.into_blocking();
+    volume.write(512, &noise(1, MIB)).unwrap_err();
+    volume.write(0, &[]).unwrap();
+    assert_eq!(cluster.client().read(0, MIB), vec![0; MIB]);
+}
