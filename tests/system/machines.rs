@@ -1,6 +1,5 @@
 //! Idle, unprivileged, and on RDMA links that flap or vanish.
 
-use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -87,7 +86,7 @@ mod rdma {
 
     fn footprint(cluster: &Cluster) -> Vec<usize> {
         let pairs = run("rdma", &["resource", "show", "qp"]).lines().count();
-        let own = fs::read_dir("/proc/self/fd").unwrap().count();
+        let own = std::fs::read_dir("/proc/self/fd").unwrap().count();
         let processes = cluster.replicas.iter().chain([&cluster.relay]);
         processes.map(Process::descriptors).chain([own, pairs]).collect()
     }

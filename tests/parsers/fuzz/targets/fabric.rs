@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = tercet_parsers::fabric::check(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    tercet_parsers::fabric::check(bytes);
+});
