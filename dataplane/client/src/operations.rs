@@ -26,8 +26,53 @@ struct Operation {
     /// Its unanswered pieces, plus one while more may follow.
     holds: u32,
     result: Result<(), Error>,
-    /// How many unflushed writes had been answered when it was submitted.
-    writes_before: u64,
+    /// The epoch of its first answer, if it is a write that needs a flush.
+    unflushed_since: Option<Epoch>,
+    /// The counts when it was submitted.
+    before: Counts,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    /// Completed, and in need of a flush.
+    writes: u64,
+    /// Reported by a flush.
+    losses: u64,
+}
+
+/// A relay cannot tell whose writes a power loss took, nor a new one that there were any. This
+/// follows completions, not answers: a failed flush says nothing of a write that completes later.
+#[derive(Default)]
+struct Durability {
+    /// The epoch of the oldest write that no flush has covered.
+    unflushed_since: Option<Epoch>,
+    /// The latest that any relay has told of.
+    last_loss: Epoch,
+    counts: Counts,
+}
+
+impl Durability {
+    /// Takes in a request as it completes, and fails a flush that cannot keep its promise.
+    fn track(&mut self, operation: &mut Operation) {
+        if let Some(since) = operation.unflushed_since {
+            self.counts.writes += 1;
+            self.unflushed_since = Some(self.unflushed_since.map_or(since, |old| old.min(since)));
+        }
+        if operation.command != Command::Flush
+            || !matches!(operation.result, Ok(()) | Err(Error::WritesLost))
+        {
+            return;
+        }
+        let since = self.unflushed_since.take();
+        self.counts.losses += u64::from(since.is_some_and(|since| since < self.last_loss));
+        if self.counts.writes > operation.before.writes {
+            self.unflushed_since = since.map(|since| since.max(self.last_loss));
+        }
+        // Every flush that is in flight with the one that reports a loss covers the same writes.
+        if self.counts.losses > operation.before.losses {
+            operation.result = Err(Error::WritesLost);
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -49,9 +94,7 @@ pub(crate) struct Operations {
     unsent: VecDeque<usize>,
     /// Answered in full, but a card may still be reading their data.
     ended: VecDeque<usize>,
-    /// The epoch of the oldest write that no flush has covered.
-    unflushed_since: Option<Epoch>,
-    writes_answered: u64,
+    durability: Durability,
 }
 
 impl Operations {
@@ -84,7 +127,6 @@ impl Operations {
             self.slots.push(None);
             self.slots.len() - 1
         });
-        let writes_before = self.writes_answered;
         self.slots[slot] = Some(Operation {
             ticket,
             command,
@@ -94,7 +136,8 @@ impl Operations {
             cut: 0,
             holds: 1,
             result,
-            writes_before,
+            unflushed_since: None,
+            before: self.durability.counts,
         });
         if has_work { self.uncut.push_back(slot) } else { self.release(slot, Ok(())) }
     }
@@ -196,17 +239,19 @@ impl Operations {
         if let (Data::Into(buffer), Some(data)) = (&mut operation.data, message.payload) {
             place_data(buffer, (request.offset - operation.offset) as usize, data, pool);
         }
-        let writes_before = operation.writes_before;
+        if let (Status::Ok, Command::Write { fua: false } | Command::Zero { fua: false, .. }) =
+            (status, request.command)
+        {
+            operation.unflushed_since.get_or_insert(epochs.current);
+        }
+        self.durability.last_loss = self.durability.last_loss.max(epochs.last_loss);
         let result = match status {
-            Status::Ok => self.track_durability(request.command, epochs, writes_before),
+            Status::Ok => Ok(()),
             Status::Invalid => {
                 Err(Error::Invalid("the relay refused the request as invalid".into()))
             }
             Status::NoQuorum => Err(Error::NoQuorum),
-            Status::Lost => {
-                self.unflushed_since = self.unflushed_since.map(|_| epochs.current);
-                Err(Error::WritesLost)
-            }
+            Status::Lost => Err(Error::WritesLost),
         };
         self.pieces[place] = None;
         self.vacant_pieces.push(place);
@@ -214,39 +259,12 @@ impl Operations {
         Some(())
     }
 
-    /// A relay cannot tell whose writes a power loss took, nor a new one that there were any.
-    fn track_durability(
-        &mut self,
-        command: Command,
-        epochs: Epochs,
-        writes_before: u64,
-    ) -> Result<(), Error> {
-        match command {
-            Command::Write { fua: false } | Command::Zero { fua: false, .. } => {
-                self.writes_answered += 1;
-                self.unflushed_since.get_or_insert(epochs.current);
-            }
-            Command::Flush => {
-                let has_later_writes = self.writes_answered > writes_before;
-                let since = std::mem::replace(
-                    &mut self.unflushed_since,
-                    has_later_writes.then_some(epochs.current),
-                );
-                if since.is_some_and(|since| since < epochs.last_loss) {
-                    return Err(Error::WritesLost);
-                }
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
     /// Moves out the requests that have ended and whose buffers are free. Returns whether any were.
     pub(crate) fn complete_into(&mut self, completions: &mut VecDeque<Completion>) -> bool {
         let before = completions.len();
         self.ended.retain(|&slot| {
             let mut operation = self.slots[slot].take().expect("it has ended");
-            let buffer = match operation.data {
+            let buffer = match std::mem::replace(&mut operation.data, Data::None) {
                 Data::None => None,
                 Data::Into(buffer) => Some(buffer),
                 Data::From(data) => match data.thaw() {
@@ -258,6 +276,7 @@ impl Operations {
                     }
                 },
             };
+            self.durability.track(&mut operation);
             completions.push_back(Completion {
                 ticket: operation.ticket,
                 result: operation.result,
@@ -276,5 +295,107 @@ fn place_data(buffer: &mut Buffer, start: usize, data: fabric::Buffer, pool: &Po
     match if can_swap { data.thaw() } else { Err(data) } {
         Ok(data) => buffer.whole = data,
         Err(data) => buffer[start..][..data.len()].copy_from_slice(&data),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tercet_fabric::{Arena, POOL_BYTES_MIN};
+
+    use super::*;
+
+    const LOST: Result<(), Error> = Err(Error::WritesLost);
+    const BEFORE: Epochs = Epochs { current: Epoch(1), last_loss: Epoch(0) };
+    const AFTER: Epochs = Epochs { current: Epoch(2), last_loss: Epoch(2) };
+
+    struct Rig(Operations, Pool);
+
+    impl Rig {
+        fn new() -> Self {
+            Self(Operations::new(), Pool::new(Arena::new(POOL_BYTES_MIN).unwrap()))
+        }
+
+        fn with_an_unflushed_write() -> Self {
+            let mut rig = Self::new();
+            assert_eq!(rig.call(Request::zero(0, 512), Status::Ok, BEFORE), Ok(()));
+            rig
+        }
+
+        /// Returns the ids of its pieces.
+        fn send<const N: usize>(&mut self, request: Request) -> [u64; N] {
+            let mut ids = Vec::new();
+            self.0.add(Ticket(0), request, Ok(()));
+            self.0.transmit(|header, _| {
+                ids.push(native::Request::decode(header, 0, u64::MAX).unwrap().id);
+                true
+            });
+            ids.try_into().unwrap()
+        }
+
+        fn answer(&mut self, id: u64, status: Status, epochs: Epochs) -> Option<Result<(), Error>> {
+            let (message, mut done) = (Message { header: [0; 40], payload: None }, VecDeque::new());
+            self.0.answer(id, status, epochs, message, &self.1).unwrap();
+            self.0.complete_into(&mut done);
+            done.pop_front().map(|completion| completion.result)
+        }
+
+        fn call(&mut self, request: Request, status: Status, epochs: Epochs) -> Result<(), Error> {
+            let [id] = self.send(request);
+            self.answer(id, status, epochs).unwrap()
+        }
+
+        fn flush_twice(&mut self, epochs: Epochs) -> [Result<(), Error>; 2] {
+            [(); 2].map(|()| self.call(Request::flush(), Status::Ok, epochs))
+        }
+    }
+
+    #[test]
+    fn a_loss_fails_every_flush_in_flight_and_no_later_one() {
+        for status in [Status::Ok, Status::Lost] {
+            let mut rig = Rig::with_an_unflushed_write();
+            let ([first], [second]) = (rig.send(Request::flush()), rig.send(Request::flush()));
+            assert_eq!(rig.answer(first, status, AFTER), Some(LOST));
+            let [third] = rig.send(Request::flush());
+            assert_eq!(rig.answer(second, Status::Ok, AFTER), Some(LOST));
+            assert_eq!(rig.answer(third, Status::Ok, AFTER), Some(Ok(())));
+        }
+    }
+
+    #[test]
+    fn only_a_flush_uses_up_the_report_of_a_loss() {
+        let mut rig = Rig::with_an_unflushed_write();
+        assert_eq!(rig.call(Request::zero(512, 512).fua(), Status::Lost, AFTER), LOST);
+        assert_eq!(rig.call(Request::flush(), Status::NoQuorum, AFTER), Err(Error::NoQuorum));
+        assert_eq!(rig.flush_twice(AFTER), [LOST, Ok(())]);
+    }
+
+    #[test]
+    fn a_write_that_spans_a_loss_fails_the_first_flush_after_its_completion() {
+        let mut rig = Rig::new();
+        let [first, second] = rig.send(Request::zero(0, 128 << 20));
+        assert_eq!(rig.answer(first, Status::Ok, BEFORE), None);
+        _ = rig.call(Request::flush(), Status::Ok, AFTER);
+        assert_eq!(rig.answer(second, Status::Ok, AFTER), Some(Ok(())));
+        assert_eq!(rig.flush_twice(AFTER), [LOST, Ok(())]);
+    }
+
+    #[test]
+    fn a_loss_is_remembered_beyond_the_relay_that_told_of_it() {
+        let mut rig = Rig::with_an_unflushed_write();
+        assert_eq!(rig.call(Request::zero(512, 512), Status::Ok, AFTER), Ok(()));
+        assert_eq!(rig.flush_twice(Epochs { current: Epoch(3), ..BEFORE }), [LOST, Ok(())]);
+    }
+
+    #[test]
+    fn a_flush_covers_only_the_writes_that_completed_before_it() {
+        let mut rig = Rig::with_an_unflushed_write();
+        assert_eq!(rig.call(Request::flush(), Status::Ok, BEFORE), Ok(()));
+        assert_eq!(rig.flush_twice(AFTER), [Ok(()), Ok(())]);
+
+        let mut rig = Rig::new();
+        let [flush] = rig.send(Request::flush());
+        assert_eq!(rig.call(Request::zero(0, 512), Status::Ok, BEFORE), Ok(()));
+        assert_eq!(rig.answer(flush, Status::Ok, BEFORE), Some(Ok(())));
+        assert_eq!(rig.flush_twice(AFTER), [LOST, Ok(())]);
     }
 }
