@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use tracing::{debug, error, info};
 
-use super::events::{Task, watch_fd};
+use super::events::{Task, lasting_runtime, watch_fd};
 use super::raw::{AsyncEvent, ConnectionId, Context, QueuePair};
 use crate::waker::Severance;
 use crate::{Error, Readiness};
@@ -38,8 +38,11 @@ impl Device {
             return Ok(device);
         }
         let context = Arc::new(id.pin_device()?);
+        // Each client has a control thread of its own, and others may go on using the device.
+        let runtime = lasting_runtime()?;
+        let _entered = runtime.enter();
         let readiness = watch_fd(context.event_fd())?;
-        // The watcher may run on another thread before the device exists, so it is sent there.
+        // The watcher may run on its thread before the device exists, so it is sent there.
         let (announce, announced) = tokio::sync::oneshot::channel();
         let watcher = Task::spawn(async move {
             if let Ok(device) = announced.await {
@@ -130,7 +133,7 @@ async fn watch(device: Weak<Device>, readiness: Readiness) {
             Err(error) => return device.fail(&error.to_string()),
         }
         drop(device);
-        // A storm must not keep the control thread from its other work.
+        // A storm must not keep the thread from the other devices.
         tokio::task::yield_now().await;
     }
 }

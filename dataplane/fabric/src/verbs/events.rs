@@ -1,7 +1,10 @@
 //! Waiting for events on the control thread.
 
 use std::os::fd::BorrowedFd;
+use std::sync::{Mutex, mpsc};
+use std::thread;
 
+use tokio::runtime::{Builder, Handle};
 use tokio::task::AbortHandle;
 
 use super::raw::CmEvent;
@@ -26,6 +29,27 @@ impl Drop for Task {
     fn drop(&mut self) {
         self.0.abort();
     }
+}
+
+/// For what all of a process's control threads share. Its thread starts at the first call, and stays.
+pub(super) fn lasting_runtime() -> Result<Handle, Error> {
+    static STARTED: Mutex<Option<Handle>> = Mutex::new(None);
+    let mut started = STARTED.lock().expect("no holder panics");
+    if let Some(handle) = &*started {
+        return Ok(handle.clone());
+    }
+    // Built over there, since a runtime may not be dropped in a task, as a failed spawn would do.
+    let (report, built) = mpsc::channel();
+    let run = move || match Builder::new_current_thread().enable_io().build() {
+        Ok(runtime) => {
+            _ = report.send(Ok(runtime.handle().clone()));
+            runtime.block_on(std::future::pending())
+        }
+        Err(error) => _ = report.send(Err(error)),
+    };
+    let spawned = thread::Builder::new().name("tercet-devices".into()).spawn(run);
+    let handle = spawned.and_then(|_| built.recv().expect("it reports either way"));
+    Ok(started.insert(handle.during("starting to watch devices")?).clone())
 }
 
 pub(super) fn watch_fd(fd: BorrowedFd<'_>) -> Result<Readiness, Error> {

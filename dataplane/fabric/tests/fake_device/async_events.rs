@@ -65,6 +65,18 @@ fn a_wake_up_with_nothing_to_read_is_no_error() {
 }
 
 #[test]
+fn events_outlive_the_control_thread_that_first_used_the_device() {
+    let card = Card::plug();
+    let mut first = Site::new(&card.address());
+    let first_ends = connect(&mut first);
+    let mut site = Site::new(&card.address());
+    let mut ends = connect(&mut site);
+    drop((first_ends, first));
+    card.raise(sys::IBV_EVENT_PORT_ERR, PORT);
+    assert!(load_until_failure(&mut ends).1.to_string().contains("port 1 is down"));
+}
+
+#[test]
 fn a_fatal_event_ends_what_it_names_and_nothing_else() {
     for (event, name) in [
         (sys::IBV_EVENT_QP_FATAL, "local work queue catastrophic error"),

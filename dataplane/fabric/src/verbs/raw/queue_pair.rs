@@ -27,7 +27,7 @@ pub(crate) struct QueuePair {
     raw: NonNull<sys::ibv_qp>,
     inline_bytes: usize,
     is_destroyed: Arc<AtomicBool>,
-    /// Only the control thread takes this lock.
+    /// No core takes this lock.
     id: Mutex<ConnectionId>,
     _queue: Arc<CompletionQueue>,
     _memory: Vec<Arc<Registration>>,
