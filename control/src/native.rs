@@ -7,8 +7,8 @@ use serde_json::Value;
 use tercet_engine::{Command, RelayKey};
 use tercet_fabric::{Arena, ConnectRequest, Listener};
 use tercet_frontend::CLIENTS_MAX;
-use tercet_native::{Caller, Hello, NATIVE_VERSION, Welcome};
-use tercet_protocol::VolumeState;
+use tercet_native::{Admission, Caller, Hello, NATIVE_VERSION, Welcome};
+use tercet_protocol::{RelayStatus, VolumeState};
 
 use crate::doors::hold_clients_at_start;
 use crate::node::Node;
@@ -20,23 +20,27 @@ pub(crate) async fn listen(node: Rc<Node>, listener: Listener) -> Result<()> {
 }
 
 async fn welcome(node: &Rc<Node>, request: ConnectRequest) -> Result<()> {
-    let granted = admit(node, request.body())
-        .and_then(|granted| Ok((granted, Arena::for_client().context("allocating its buffers")?)));
-    let ((relay, caller, welcome), arena) = match granted {
-        Ok(granted) => granted,
+    let (relay, caller, admission) = match admit(node, request.body()) {
+        Ok(admitted) => admitted,
         Err(error) => return peers::refuse(request, error).await,
     };
+    let reply = serde_json::to_vec(&admission)?;
+    if let Admission::Later(reason) = admission {
+        request.answer(&reply).await?;
+        bail!(reason);
+    }
+    let arena = Arena::for_client().context("allocating its buffers")?;
     let volume = &node.volumes[relay.0];
     // Counted from here, since each handshake holds memory too.
     volume.clients.set(volume.clients.get() + 1);
     let owner = node.owner_of(volume.core, &arena);
-    let connection = request.accept(&serde_json::to_vec(&welcome)?, &owner).await;
+    let connection = request.accept(&reply, &owner).await;
     let connection = connection.inspect_err(|_| volume.clients.set(volume.clients.get() - 1))?;
     node.send(volume.core, Command::AddNativeClient { relay, caller, connection, arena }).await;
     Ok(())
 }
 
-fn admit(node: &Node, body: &[u8]) -> Result<(RelayKey, Caller, Welcome)> {
+fn admit(node: &Node, body: &[u8]) -> Result<(RelayKey, Caller, Admission)> {
     let request: Value = serde_json::from_slice(body).context("a malformed request")?;
     let version =
         request.get("native").context("this is a relay's door for clients, not a replica")?;
@@ -52,22 +56,30 @@ fn admit(node: &Node, body: &[u8]) -> Result<(RelayKey, Caller, Welcome)> {
     })?;
     let (volume, status) = (&node.volumes[index], node.volumes[index].status.borrow());
     let name = &volume.config.name;
-    let Some(identity) = volume.identity.get().filter(|_| volume.is_in(VolumeState::Serving))
-    else {
-        let reason = status.as_ref().and_then(|status| status.reason.as_deref());
-        bail!(
-            "this relay does not serve {name} at present: {}",
-            reason.unwrap_or("it is starting")
+    if let Some((held, wanted)) = volume.identity.get().zip(volume_id) {
+        let held = held.id;
+        ensure!(
+            held == wanted,
+            "wrong volume: this relay's {name} is {held}, but the client's is {wanted}"
         );
-    };
-    if let Some(wanted) = volume_id.filter(|&wanted| wanted != identity.id) {
-        bail!("wrong volume: this relay's {name} is {}, but the client's is {wanted}", identity.id);
     }
-    ensure!(volume.clients.get() < CLIENTS_MAX, "{name} has {CLIENTS_MAX} clients already");
-    let welcome = Welcome {
-        volume: name.to_string(),
-        volume_id: identity.id,
-        size_bytes: identity.size_bytes,
+    let admission = match (volume.identity.get(), status.as_ref()) {
+        _ if volume.clients.get() >= CLIENTS_MAX => {
+            Admission::Later(format!("{name} has {CLIENTS_MAX} clients already"))
+        }
+        (Some(identity), Some(&RelayStatus { state: VolumeState::Serving, epoch, .. })) => {
+            Admission::Welcome(Welcome {
+                volume: name.to_string(),
+                volume_id: identity.id,
+                size_bytes: identity.size_bytes,
+                epoch,
+            })
+        }
+        (_, status) => {
+            let reason =
+                status.and_then(|status| status.reason.as_deref()).unwrap_or("it is starting");
+            Admission::Later(format!("this relay does not serve {name} at present: {reason}"))
+        }
     };
-    Ok((RelayKey(index), caller, welcome))
+    Ok((RelayKey(index), caller, admission))
 }

@@ -14,7 +14,7 @@ use crate::support::until;
 fn an_idle_process_takes_under_two_percent_of_a_cpu() {
     let scratch = Scratch::in_memory();
     let tercet = Process::start(&["up", "--dir", &scratch.path("up"), "--size", "1MiB"]);
-    let mut native = Options::new([tercet.address("native")]).connect().unwrap().into_blocking();
+    let mut native = Options::new([tercet.address("native")]).connect_blocking().unwrap();
     let mut nbd = Client::connect(&scratch.path("up/nbd.sock"));
     native.write(0, &[1; 512]).unwrap();
     nbd.flush();
@@ -48,10 +48,13 @@ fn up_works_with_64_kib_of_memlock() {
     let scratch = Scratch::on_disk();
     let mut tercet =
         with_64_kib_of_memlock(&["up", "--dir", &scratch.path("up"), "--size", "1MiB"]);
-    let mut volume = Options::new([tercet.address("native")]).connect().unwrap().into_blocking();
+    let mut volume = Options::new([tercet.address("native")]).connect_blocking().unwrap();
     volume.write(0, &[1; 8192]).unwrap();
     volume.flush().unwrap();
     tercet.stop();
+    if std::fs::read_to_string("/proc/sys/vm/nr_hugepages").is_ok_and(|count| count.trim() == "0") {
+        crate::support::assert_contains(&tercet.log(), "no reserved hugepages");
+    }
     let has_write =
         |index: &usize| scratch.read(&format!("up/replica-{index}/vol0.img"))[..8192] == [1; 8192];
     assert!((0..3).filter(has_write).count() >= 2);
@@ -157,7 +160,7 @@ mod rdma {
 
             let mut cluster = Cluster::start(Fabric::Rdma, "8MiB");
             let impatient = options(&[&cluster.native()]).reconnect_timeout(Duration::from_secs(1));
-            let mut volume = impatient.connect().unwrap().into_blocking();
+            let mut volume = impatient.connect_blocking().unwrap();
             volume.write(0, &[1; 8192]).unwrap();
             // It does not return until every process that has used the device has ended.
             run("sh", &["-c", "rdma link delete rxe0 >/dev/null 2>&1 &"]);

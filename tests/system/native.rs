@@ -85,11 +85,11 @@ fn a_client_carries_on_through_restarts_and_a_takeover() {
 fn a_flush_reports_a_power_loss_even_to_a_client_of_an_earlier_relay() {
     for relay_survives in [true, false] {
         let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
-        let [mut exposed, mut flushed] =
-            [(); 2].map(|()| options(&[&cluster.native()]).connect().unwrap().into_blocking());
-        flushed.write(0, &[1; 512]).unwrap();
-        flushed.flush().unwrap();
-        exposed.write(512, &[2; 512]).unwrap();
+        let options = options(&[&cluster.native()]);
+        let (mut writer, mut flusher) =
+            (options.connect_blocking().unwrap(), options.connect().unwrap());
+        writer.write_fua(0, &[1; 512]).unwrap();
+        writer.write(512, &[2; 512]).unwrap();
         cluster.replicas.iter_mut().for_each(Process::kill);
         remove_notes(cluster.scratch.path("").as_ref());
         if !relay_survives {
@@ -97,20 +97,55 @@ fn a_flush_reports_a_power_loss_even_to_a_client_of_an_earlier_relay() {
             cluster.relay = cluster.spawn_relay("relay", &[]);
         }
         (0..3).for_each(|index| cluster.restart_replica(index));
-        assert_eq!(exposed.flush(), Err(Error::WritesLost));
-        assert_eq!((exposed.flush(), flushed.flush()), (Ok(()), Ok(())));
+        assert_eq!([writer.flush(), writer.flush()], [Err(Error::WritesLost), Ok(())]);
+        // Both were submitted before either told of it.
+        (0..2).for_each(|_| _ = flusher.submit(Request::flush()));
+        (0..2).for_each(|_| assert_eq!(flusher.wait().unwrap().result, Err(Error::WritesLost)));
+        assert_eq!(options.connect_blocking().unwrap().flush(), Ok(()));
     }
 }
 
 #[test]
-fn requests_fail_after_the_reconnect_timeout_and_later_ones_work() {
+fn requests_fail_after_the_reconnect_timeout_and_the_next_one_works() {
     let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
-    let impatient = options(&[&cluster.native()]).reconnect_timeout(Duration::from_millis(50));
-    let mut volume = impatient.connect().unwrap().into_blocking();
+    let impatient = options(&[&cluster.native()]).reconnect_timeout(Duration::from_secs(2));
+    let mut volume = impatient.connect_blocking().unwrap();
     cluster.relay.kill();
-    assert!(matches!(volume.write(0, &noise(1, MIB)), Err(Error::Unreachable(_))));
+    assert!(matches!(volume.write(0, &noise(1, MIB)), Err(Error::Unreachable { .. })));
     cluster.restart_relay();
-    until("the client to be back", || volume.write(0, &[1; 512]).ok());
+    volume.write(0, &[1; 512]).unwrap();
+
+    cluster.replicas[..2].iter_mut().for_each(Process::kill);
+    assert_contains(
+        &volume.write(0, &[1; 512]).unwrap_err().to_string(),
+        "needs 2 of its 3 members",
+    );
+}
+
+#[test]
+fn a_relay_that_gives_up_on_its_majority_fails_the_requests() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    cluster.restart_relay_with("no_quorum_timeout = '50ms'");
+    let mut volume = options(&[&cluster.native()]).connect_blocking().unwrap();
+    cluster.replicas[..2].iter_mut().for_each(Process::kill);
+    assert_eq!(volume.write(0, &[1; 512]), Err(Error::NoQuorum));
+}
+
+#[test]
+fn a_write_need_not_be_sent_again() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let mut client = options(&[&cluster.native()]).resend_writes(false).connect().unwrap();
+    cluster.relay.freeze();
+    let write = client.submit(Request::write(0, client.buffer(512).unwrap()));
+    let read = client.submit(Request::read(0, client.buffer(512).unwrap()));
+    assert!(client.poll().is_none() && client.outage().is_none());
+    cluster.relay.kill();
+    let failed = client.wait().unwrap();
+    assert_eq!((failed.ticket, failed.result), (write, Err(Error::Interrupted)));
+    assert!(client.wait_timeout(Duration::from_millis(10)).is_none() && client.outage().is_some());
+    cluster.restart_relay();
+    let resent = client.wait().unwrap();
+    assert_eq!((resent.ticket, resent.result), (read, Ok(())));
 }
 
 #[test]
@@ -118,7 +153,7 @@ fn a_client_never_moves_to_another_volume_of_the_same_name() {
     let scratch = Scratch::in_memory();
     let mut first = up(&scratch, &["--size", "1MiB"]).0;
     let options = Options::new([first.address("native")]).reconnect_timeout(Duration::ZERO);
-    let mut volume = options.connect().unwrap().into_blocking();
+    let mut volume = options.connect_blocking().unwrap();
     first.stop();
     std::fs::remove_dir_all(scratch.path("up")).unwrap();
     let _second = up(&scratch, &["--size", "1MiB"]);
@@ -140,7 +175,9 @@ fn mistakes_are_named() {
         (good.clone().volume("other"), "no volume named \"other\""),
         (good.clone().pool_bytes(4096), "from 16 MiB"),
     ] {
-        assert_contains(&options.connect().unwrap_err().to_string(), cause);
+        let error = options.connect().unwrap_err();
+        assert_contains(&error.to_string(), cause);
+        assert_eq!(matches!(error, Error::Unreachable { .. }), cause == "No such file");
     }
 
     let (mut client, other) = (good.connect().unwrap(), good.connect().unwrap());
@@ -157,7 +194,7 @@ fn mistakes_are_named() {
         assert_eq!(completion.ticket, ticket);
         assert_contains(&completion.result.unwrap_err().to_string(), cause);
     }
-    let mut volume = client.into_blocking();
+    let mut volume = good.connect_blocking().unwrap();
     volume.write(512, &noise(1, MIB)).unwrap_err();
     volume.write(0, &[]).unwrap();
     assert_eq!(cluster.client().read(0, MIB), vec![0; MIB]);

@@ -128,7 +128,7 @@ fn clients_that_stall_or_vanish_hold_up_nobody_and_leave_nothing() {
             for buffer in client.register(vec![0; 32 * MIB], 4 * MIB).unwrap() {
                 client.submit(Request::read(0, buffer));
             }
-            client.poll();
+            _ = client.poll();
             client
         };
         let mut stalled: Vec<_> = (0..12).map(stall).collect();
@@ -171,7 +171,7 @@ fn a_client_that_scribbles_on_its_rings_harms_nobody_else() {
         }
         memory.write_all_at(&junk, start).unwrap();
         assert_eq!(bystander.read(0, MIB), noise(1, MIB));
-        client.poll();
+        _ = client.poll();
         drop(client);
         until("the relay to let go", || theirs().is_empty().then_some(()));
     }

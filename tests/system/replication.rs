@@ -1,14 +1,11 @@
 //! What a majority does and does not allow, with replicas that are frozen or killed.
 
-use std::fs;
-
 use tercet_fabric::POOL_BYTES_MIN;
 
 use crate::support::cluster::{Cluster, Fabric};
 use crate::support::load::{Load, OnClose};
 use crate::support::nbd::{Client, EIO, FLUSH, FUA, READ, Request, WRITE};
 use crate::support::process::Process;
-use crate::support::scratch::Scratch;
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
 
 #[test]
@@ -122,16 +119,8 @@ fn a_takeover_fences_the_old_relay() {
 
 #[test]
 fn no_quorum_timeout_turns_the_wait_into_an_error() {
-    let mut cluster = Cluster::start_in(Scratch::in_memory(), Fabric::Shm, "1MiB");
-    cluster.relay.stop();
-    let config = format!(
-        "dir = 'relay'\nsecret_file = 'secret'\n\
-         [[volume]]\nname = 'vol0'\nreplicas = {:?}\nno_quorum_timeout = '50ms'\n",
-        cluster.addresses
-    );
-    fs::write(cluster.scratch.path("relay.toml"), config).unwrap();
-    cluster.relay = Process::start(&["serve", "--config", &cluster.scratch.path("relay.toml")]);
-    cluster.await_all_current();
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    cluster.restart_relay_with("no_quorum_timeout = '50ms'");
     let mut client = cluster.client();
     cluster.replicas[0].kill();
     cluster.replicas[1].kill();

@@ -27,10 +27,24 @@ impl BlockingClient {
 
     /// As [`Request::write`].
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        self.write_as(offset, bytes, |request| request)
+    }
+
+    /// As [`Request::write`] with [`Request::fua`].
+    pub fn write_fua(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        self.write_as(offset, bytes, Request::fua)
+    }
+
+    fn write_as(
+        &mut self,
+        offset: u64,
+        bytes: &[u8],
+        mark: fn(Request) -> Request,
+    ) -> Result<(), Error> {
         let request = |start: usize, mut buffer: Buffer| {
             let length = buffer.len();
             buffer.copy_from_slice(&bytes[start..][..length]);
-            Request::write(offset + start as u64, buffer)
+            mark(Request::write(offset + start as u64, buffer))
         };
         self.transfer(offset, bytes.len(), request, |_, _| {})
     }

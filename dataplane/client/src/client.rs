@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use tercet_fabric::{
     self as fabric, Arena, BufferMut, Owner, POOL_BYTES_MIN, Poller, PollerHandle, Pool,
 };
+use tercet_native::HEARTBEAT;
 
 use crate::dialer::Dialer;
 use crate::session::Session;
-use crate::{BlockingClient, Buffer, Completion, Error, Options, Request, SECTOR_BYTES, Ticket};
+use crate::{Buffer, Completion, Error, Options, Request, SECTOR_BYTES, Ticket};
 
 const POOL_BYTES_MAX: usize = 4 << 30;
 const IN_FLIGHT_MAX: usize = 65_536;
@@ -20,6 +21,7 @@ const REGISTERED_BUFFER_BYTES_MAX: usize = 1 << 30;
 
 /// What [`Client::try_wait`] found.
 #[derive(Debug)]
+#[must_use]
 pub enum Wait<'a> {
     /// Call [`Client::poll`] until it gives `None`, and then ask again.
     WorkIsPending,
@@ -66,7 +68,7 @@ pub struct Client {
 impl Client {
     pub(crate) fn connect(options: &Options) -> Result<Self, Error> {
         if !(POOL_BYTES_MIN..=POOL_BYTES_MAX).contains(&options.pool_bytes) {
-            return Err(Error::Invalid("a pool has from 16 MiB to 4 GiB".into()));
+            return Err(Error::invalid("a pool has from 16 MiB to 4 GiB"));
         }
         let arena = Arena::new(options.pool_bytes).map_err(Error::resources)?;
         let handle = PollerHandle::new().map_err(Error::resources)?;
@@ -100,7 +102,8 @@ impl Client {
     /// with the RDMA card, if there is one. Writes leave from it without a copy; reads are copied in.
     ///
     /// It blocks, so do it once, at the start. The client keeps the memory for as long as it lives,
-    /// takes 64 such pieces at most, and lets its relay read all of them.
+    /// takes 64 such pieces at most, and lets its relay read all of them. A buffer that is dropped does
+    /// not come back, and on an error the memory is dropped.
     ///
     /// ```
     /// # include!("../doc_relay.rs");
@@ -121,13 +124,17 @@ impl Client {
         buffer_bytes: usize,
     ) -> Result<Vec<Buffer>, Error> {
         let limit = memory.as_mut().len().min(REGISTERED_BUFFER_BYTES_MAX);
-        let size = NonZeroU32::new(buffer_bytes as u32)
-            .filter(|_| (SECTOR_BYTES..=limit).contains(&buffer_bytes));
+        let size = NonZeroU32::new(buffer_bytes as u32).filter(|_| {
+            (SECTOR_BYTES..=limit).contains(&buffer_bytes)
+                && buffer_bytes.is_multiple_of(SECTOR_BYTES)
+        });
         let size = size.ok_or_else(|| {
-            Error::Invalid(format!("a buffer has at least {SECTOR_BYTES} bytes, and here at most {limit}; not {buffer_bytes}"))
+            Error::invalid(format!(
+                "a buffer is whole sectors, and here has at most {limit} bytes; not {buffer_bytes}"
+            ))
         })?;
         if self.session.regions.len() == REGIONS_MAX {
-            return Err(Error::Invalid(format!("a client registers at most {REGIONS_MAX} times")));
+            return Err(Error::invalid(format!("a client registers at most {REGIONS_MAX} times")));
         }
         let (region, buffers) = BufferMut::divide(memory, size);
         self.session.register(region)?;
@@ -150,10 +157,10 @@ impl Client {
                 .any(|region| buffer.whole.is_in(region))
         };
         if self.in_flight() >= IN_FLIGHT_MAX {
-            return Err(Error::Invalid(format!("{IN_FLIGHT_MAX} requests are in flight already")));
+            return Err(Error::invalid(format!("{IN_FLIGHT_MAX} requests are in flight already")));
         }
         if !buffer.as_ref().is_none_or(is_ours) {
-            return Err(Error::Invalid("the buffer belongs to another client".into()));
+            return Err(Error::invalid("the buffer belongs to another client"));
         }
         self.check_range(*offset, *length)
     }
@@ -167,11 +174,12 @@ impl Client {
         } else {
             return Ok(());
         };
-        Err(Error::Invalid(format!("{length} bytes at offset {offset} {problem}")))
+        Err(Error::invalid(format!("{length} bytes at offset {offset} {problem}")))
     }
 
     /// The next completion, if one is ready. It never blocks, and over RDMA or shared memory makes no
     /// system call while both ends are busy. Requests leave when it has run out of completions.
+    #[must_use]
     pub fn poll(&mut self) -> Option<Completion> {
         if self.session.completions.is_empty() {
             self.session.turn(&mut self.poller);
@@ -213,25 +221,31 @@ impl Client {
     }
 
     /// Blocks until the next completion. `None` if nothing is in flight.
+    #[must_use]
     pub fn wait(&mut self) -> Option<Completion> {
-        let mut spinning_since = None;
+        self.wait_timeout(Duration::MAX)
+    }
+
+    /// The same, and `None` also after this long. What is in flight stays so.
+    #[must_use]
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Completion> {
+        let mut start = None;
         while self.in_flight() > 0 {
             if let Some(completion) = self.poll() {
                 return Some(completion);
             }
-            if spinning_since.get_or_insert_with(Instant::now).elapsed() >= self.spin
-                && matches!(self.try_wait(), Wait::BlockOn(_))
-            {
-                self.poller.sleep(None);
+            let waited = start.get_or_insert_with(Instant::now).elapsed();
+            let left = timeout.checked_sub(waited)?;
+            if waited >= self.spin && matches!(self.try_wait(), Wait::BlockOn(_)) {
+                self.poller.sleep(Some(left.min(HEARTBEAT * 2)));
             }
         }
         None
     }
 
-    /// Waits for what is in flight, and drops those completions.
-    pub fn into_blocking(mut self) -> BlockingClient {
-        while self.wait().is_some() {}
-        BlockingClient(self)
+    /// Why the client had no relay at its last poll, if it had none.
+    pub fn outage(&self) -> Option<&Error> {
+        self.session.outage()
     }
 }
 

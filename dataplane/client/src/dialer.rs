@@ -1,12 +1,12 @@
 //! The client's own control thread: it finds a relay, watches connections and keeps time.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tercet_fabric::{Address, Connection, Owner, Remains, Secret, Waker, dial};
-use tercet_native::{Caller, HEARTBEAT, Hello, NATIVE_VERSION, Welcome};
+use tercet_fabric::{self as fabric, Address, Connection, Owner, Remains, Secret, Waker, dial};
+use tercet_native::{Admission, Caller, HEARTBEAT, Hello, NATIVE_VERSION, Welcome};
 use tercet_protocol::RunId;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -16,17 +16,21 @@ use crate::{Error, Options};
 /// started may keep a client waiting for 2 s.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(2500);
 
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
 /// The outcome of one pass over the addresses.
-pub(crate) type Found = Result<(Connection, Welcome), String>;
+pub(crate) type Found = Result<(Connection, Welcome), Error>;
 
 enum Order {
-    Find { after: Duration },
+    Find,
     Dispose(Remains),
 }
 
 pub(crate) struct Dialer {
     orders: Option<UnboundedSender<Order>>,
-    pub found: mpsc::Receiver<Found>,
+    /// The latest only, so an application that was away finds no stale error.
+    found: Arc<(Mutex<Option<Found>>, Condvar)>,
     ticks: Arc<AtomicU64>,
     thread: Option<JoinHandle<()>>,
 }
@@ -41,9 +45,9 @@ struct Search {
 impl Dialer {
     pub(crate) fn spawn(options: &Options, owner: Owner, waker: Arc<Waker>) -> Result<Self, Error> {
         let addresses = options.addresses.iter().map(|address| address.trim().parse());
-        let addresses: Vec<_> = addresses.collect::<Result<_, _>>().map_err(Error::Invalid)?;
+        let addresses: Vec<_> = addresses.collect::<Result<_, _>>().map_err(Error::invalid)?;
         if addresses.is_empty() {
-            return Err(Error::Invalid("no relay address was given".into()));
+            return Err(Error::invalid("no relay address was given"));
         }
         let mut client = RunId::default();
         getrandom::fill(&mut client.0).map_err(Error::resources)?;
@@ -53,10 +57,16 @@ impl Dialer {
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let (runtime, ticks) = (runtime.map_err(Error::resources)?, Arc::<AtomicU64>::default());
-        let ((orders, inbox), (report, found)) = (unbounded_channel(), mpsc::channel());
+        let ((orders, inbox), found) = (unbounded_channel(), Arc::<(Mutex<_>, Condvar)>::default());
+        let shared = found.clone();
         runtime.spawn(keep_time(ticks.clone(), waker.clone()));
         let thread = thread::Builder::new().name("tercet-client".into()).spawn(move || {
-            runtime.block_on(obey(inbox, search, &report, &waker));
+            let report = |outcome| {
+                *shared.0.lock().expect("no holder panics") = Some(outcome);
+                shared.1.notify_one();
+                waker.wake();
+            };
+            runtime.block_on(obey(inbox, search, report));
             // A name lookup that hangs is not waited for.
             runtime.shutdown_background();
         });
@@ -72,9 +82,20 @@ impl Dialer {
         self.orders.iter().zip([order]).for_each(|(orders, order)| _ = orders.send(order));
     }
 
-    /// One [`Found`] follows.
-    pub(crate) fn find(&self, after: Duration) {
-        self.order(Order::Find { after });
+    /// It goes on until it has found a relay, whether or not the application polls.
+    pub(crate) fn find(&self) {
+        self.order(Order::Find);
+    }
+
+    pub(crate) fn take_found(&self) -> Option<Found> {
+        // Whoever holds the lock wakes the poller afterwards.
+        self.found.0.try_lock().ok()?.take()
+    }
+
+    pub(crate) fn await_found(&self) -> Found {
+        let slot = self.found.0.lock().expect("no holder panics");
+        let slot = self.found.1.wait_while(slot, |found| found.is_none());
+        slot.expect("no holder panics").take().expect("it was waited for")
     }
 
     pub(crate) fn dispose(&self, remains: Remains) {
@@ -103,30 +124,35 @@ async fn keep_time(ticks: Arc<AtomicU64>, waker: Arc<Waker>) {
     }
 }
 
-async fn obey(
-    mut inbox: UnboundedReceiver<Order>,
-    mut search: Search,
-    report: &mpsc::Sender<Found>,
-    waker: &Waker,
-) {
-    while let Some(after) = next_search(&mut inbox).await {
-        let pass = async {
-            tokio::time::sleep(after).await;
-            search.pass().await
+async fn obey(mut inbox: UnboundedReceiver<Order>, mut search: Search, report: impl Fn(Found)) {
+    let mut last_found = None::<Instant>;
+    while next_search(&mut inbox).await.is_some() {
+        let until_found = async {
+            // A connection that ends at once must not be made again at once.
+            let is_flapping = last_found.is_some_and(|found| found.elapsed() < LONGEST_PAUSE);
+            let mut pause = if is_flapping { LONGEST_PAUSE / 4 } else { Duration::ZERO };
+            loop {
+                tokio::time::sleep(pause).await;
+                match search.pass().await {
+                    Ok(found) => return found,
+                    Err(error) => report(Err(error)),
+                }
+                pause = (pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+            }
         };
         tokio::select! {
-            found = pass => drop(report.send(found)),
+            found = until_found => report(Ok(found)),
             // No second search is ordered meanwhile, so this ends only with the client.
             _ = next_search(&mut inbox) => return,
         }
-        waker.wake();
+        last_found = Some(Instant::now());
     }
 }
 
-async fn next_search(inbox: &mut UnboundedReceiver<Order>) -> Option<Duration> {
+async fn next_search(inbox: &mut UnboundedReceiver<Order>) -> Option<()> {
     loop {
         match inbox.recv().await? {
-            Order::Find { after } => return Some(after),
+            Order::Find => return Some(()),
             Order::Dispose(remains) => drop(remains),
         }
     }
@@ -135,28 +161,43 @@ async fn next_search(inbox: &mut UnboundedReceiver<Order>) -> Option<Duration> {
 impl Search {
     /// The relay that was used last is tried last.
     async fn pass(&mut self) -> Found {
-        let mut reasons = Vec::new();
+        let (mut reasons, mut is_final) = (Vec::new(), true);
         for _ in 0..self.addresses.len() {
             let address = self.addresses[0].clone();
             self.addresses.rotate_left(1);
-            match self.try_relay(&address).await {
-                Ok(found) => return Ok(found),
-                Err(reason) => reasons.push(format!("{address}: {reason}")),
-            }
+            let reason = match self.try_relay(&address).await {
+                Ok(Ok(found)) => return Ok(found),
+                Err(error @ (fabric::Error::Rejected(_) | fabric::Error::Refused(_))) => {
+                    reasons.push(format!("{address}: {error}"));
+                    continue;
+                }
+                Ok(Err(reason)) => reason,
+                Err(error) => error.to_string(),
+            };
+            reasons.push(format!("{address}: {reason}"));
+            is_final = false;
         }
-        Err(reasons.join("; "))
+        let reason = reasons.join("; ");
+        Err(if is_final { Error::Refused { reason } } else { Error::Unreachable { reason } })
     }
 
-    async fn try_relay(&mut self, address: &Address) -> Found {
+    /// The inner error is why a relay that would take the client cannot at present.
+    async fn try_relay(
+        &mut self,
+        address: &Address,
+    ) -> Result<Result<(Connection, Welcome), String>, fabric::Error> {
         self.hello.caller.attempt += 1;
         let hello = serde_json::to_vec(&self.hello).expect("plain data");
         let offer = tokio::time::timeout(ANSWER_TIMEOUT, dial(address, &self.secret, &hello)).await;
-        let offer = offer.map_err(|_| "it does not answer")?.map_err(|error| error.to_string())?;
-        let welcome: Welcome =
-            serde_json::from_slice(offer.reply()).map_err(|_| "a malformed reply")?;
-        let connection = offer.open(&self.owner).await.map_err(|error| error.to_string())?;
+        let offer = offer.map_err(|_| fabric::Error::Timeout)??;
+        let admission = serde_json::from_slice(offer.reply());
+        let welcome = match admission.map_err(|_| fabric::Error::Malformed("a malformed reply"))? {
+            Admission::Welcome(welcome) => welcome,
+            Admission::Later(reason) => return Ok(Err(reason)),
+        };
+        let connection = offer.open(&self.owner).await?;
         (self.hello.volume, self.hello.volume_id) =
             (Some(welcome.volume.clone()), Some(welcome.volume_id));
-        Ok((connection, welcome))
+        Ok(Ok((connection, welcome)))
     }
 }

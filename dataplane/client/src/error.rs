@@ -6,25 +6,57 @@
 #[non_exhaustive]
 pub enum Error {
     /// An address, a range or a size is not allowed. Nothing was done.
-    #[error("{0}")]
-    Invalid(String),
-    /// No relay took the client. The text gives each address's reason.
-    #[error("no relay serves the volume: {0}")]
-    Unreachable(String),
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Invalid {
+        /// What is wrong.
+        reason: String,
+    },
+    /// No relay can be reached that serves the volume at present. Trying again may help.
+    #[error("no relay serves the volume: {reason}")]
+    #[non_exhaustive]
+    Unreachable {
+        /// For each address.
+        reason: String,
+    },
+    /// Every relay turned the client away, as for a wrong secret, version or volume. Trying again
+    /// does not help until something is changed.
+    #[error("every relay refuses the client: {reason}")]
+    #[non_exhaustive]
+    Refused {
+        /// For each address.
+        reason: String,
+    },
+    /// The connection ended with this write unanswered, and
+    /// [`resend_writes`](crate::Options::resend_writes) is off.
+    #[error("the connection ended before the write was answered")]
+    Interrupted,
     /// The relay had no majority for longer than its `no_quorum_timeout`.
     #[error("the volume has no majority of replicas")]
     NoQuorum,
-    /// From a flush or a FUA write. A majority of the replicas lost power, so writes that completed
-    /// since the last flush that succeeded may be gone.
+    /// A majority of the replicas has lost power, so writes that no flush had covered may be gone,
+    /// whichever client made them. The next flush says so, as do flushes and FUA writes in flight.
     #[error("a majority of the replicas lost power, and writes that were not flushed may be lost")]
     WritesLost,
     /// This process or its RDMA card could not supply something, such as locked memory.
-    #[error("{0}")]
-    Resources(String),
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Resources {
+        /// What is lacking.
+        reason: String,
+    },
 }
 
 impl Error {
-    pub(crate) fn resources(cause: impl ToString) -> Self {
-        Self::Resources(cause.to_string())
+    pub(crate) fn invalid(reason: impl ToString) -> Self {
+        Self::Invalid { reason: reason.to_string() }
+    }
+
+    pub(crate) fn unreachable(reason: impl ToString) -> Self {
+        Self::Unreachable { reason: reason.to_string() }
+    }
+
+    pub(crate) fn resources(reason: impl ToString) -> Self {
+        Self::Resources { reason: reason.to_string() }
     }
 }

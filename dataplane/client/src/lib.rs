@@ -9,7 +9,7 @@
 //! # fn main() -> Result<(), tercet_client::Error> {
 //! # let (_relay, address) = doc_relay();
 //! // `address` is, for instance, "shm:tercet-data/native.sock" or "rdma:relay-a:7500".
-//! let mut volume = tercet_client::Options::new([address]).connect()?.into_blocking();
+//! let mut volume = tercet_client::Options::new([address]).connect_blocking()?;
 //! volume.write(4096, &[7; 512])?;
 //! volume.flush()?;
 //!

@@ -28,48 +28,38 @@ struct Operation {
     result: Result<(), Error>,
     /// The epoch of its first answer, if it is a write that needs a flush.
     unflushed_since: Option<Epoch>,
-    /// The counts when it was submitted.
-    before: Counts,
+    /// [`Durability::reports`] when it was submitted.
+    reports_before: u64,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Counts {
-    /// Completed, and in need of a flush.
-    writes: u64,
-    /// Reported by a flush.
-    losses: u64,
-}
-
-/// A relay cannot tell whose writes a power loss took, nor a new one that there were any. This
-/// follows completions, not answers: a failed flush says nothing of a write that completes later.
+/// A relay cannot tell whose writes a power loss took, and a flush covers those of all clients, so
+/// each client hears of every loss.
 #[derive(Default)]
 struct Durability {
-    /// The epoch of the oldest write that no flush has covered.
-    unflushed_since: Option<Epoch>,
+    /// Losses up to this epoch came before the client did, or have been reported.
+    known_until: Epoch,
     /// The latest that any relay has told of.
     last_loss: Epoch,
-    counts: Counts,
+    reports: u64,
 }
 
 impl Durability {
     /// Takes in a request as it completes, and fails a flush that cannot keep its promise.
     fn track(&mut self, operation: &mut Operation) {
+        // A failed flush says nothing of a write that completes later, though it began before the loss.
         if let Some(since) = operation.unflushed_since {
-            self.counts.writes += 1;
-            self.unflushed_since = Some(self.unflushed_since.map_or(since, |old| old.min(since)));
+            self.known_until = self.known_until.min(since);
         }
         if operation.command != Command::Flush
             || !matches!(operation.result, Ok(()) | Err(Error::WritesLost))
         {
             return;
         }
-        let since = self.unflushed_since.take();
-        self.counts.losses += u64::from(since.is_some_and(|since| since < self.last_loss));
-        if self.counts.writes > operation.before.writes {
-            self.unflushed_since = since.map(|since| since.max(self.last_loss));
+        if self.known_until < self.last_loss {
+            (self.known_until, self.reports) = (self.last_loss, self.reports + 1);
         }
         // Every flush that is in flight with the one that reports a loss covers the same writes.
-        if self.counts.losses > operation.before.losses {
+        if self.reports > operation.reports_before {
             operation.result = Err(Error::WritesLost);
         }
     }
@@ -98,9 +88,10 @@ pub(crate) struct Operations {
 }
 
 impl Operations {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(connected_in: Epoch) -> Self {
         let (pieces, vacant_pieces) = (vec![None; REQUESTS_MAX], (0..REQUESTS_MAX).collect());
-        Self { pieces, vacant_pieces, ..Self::default() }
+        let durability = Durability { known_until: connected_in, ..Durability::default() };
+        Self { pieces, vacant_pieces, durability, ..Self::default() }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -137,7 +128,7 @@ impl Operations {
             holds: 1,
             result,
             unflushed_since: None,
-            before: self.durability.counts,
+            reports_before: self.durability.reports,
         });
         if has_work { self.uncut.push_back(slot) } else { self.release(slot, Ok(())) }
     }
@@ -151,6 +142,12 @@ impl Operations {
         if operation.holds == 0 {
             self.ended.push_back(slot);
         }
+    }
+
+    fn end_piece(&mut self, place: usize, result: Result<(), Error>) {
+        let piece = self.pieces[place].take().expect("it is unanswered");
+        self.vacant_pieces.push(place);
+        self.release(piece.operation, result);
     }
 
     fn cut_piece(&mut self) -> Option<usize> {
@@ -198,8 +195,15 @@ impl Operations {
     }
 
     /// After a connection has ended: all that is unanswered goes again, in its first order.
-    pub(crate) fn unsend(&mut self) {
-        self.pieces.iter_mut().flatten().for_each(|piece| piece.is_sent = false);
+    pub(crate) fn unsend(&mut self, resends_writes: bool) {
+        for place in 0..REQUESTS_MAX {
+            let Some(piece) = &mut self.pieces[place] else { continue };
+            let is_write =
+                matches!(piece.request.command, Command::Write { .. } | Command::Zero { .. });
+            if std::mem::take(&mut piece.is_sent) && is_write && !resends_writes {
+                self.end_piece(place, Err(Error::Interrupted));
+            }
+        }
         self.unsent.clear();
         self.unsent.extend((0..REQUESTS_MAX).filter(|&place| self.pieces[place].is_some()));
         let id = |&place: &usize| self.pieces[place].map(|piece| piece.request.id);
@@ -209,9 +213,7 @@ impl Operations {
     /// Only while nothing is sent.
     pub(crate) fn fail_all(&mut self, error: impl Fn() -> Error) {
         while let Some(place) = self.unsent.pop_front() {
-            let piece = self.pieces[place].take().expect("it is unanswered");
-            self.vacant_pieces.push(place);
-            self.release(piece.operation, Err(error()));
+            self.end_piece(place, Err(error()));
         }
         while let Some(slot) = self.uncut.pop_front() {
             self.release(slot, Err(error()));
@@ -247,15 +249,11 @@ impl Operations {
         self.durability.last_loss = self.durability.last_loss.max(epochs.last_loss);
         let result = match status {
             Status::Ok => Ok(()),
-            Status::Invalid => {
-                Err(Error::Invalid("the relay refused the request as invalid".into()))
-            }
+            Status::Invalid => Err(Error::invalid("the relay refused the request as invalid")),
             Status::NoQuorum => Err(Error::NoQuorum),
             Status::Lost => Err(Error::WritesLost),
         };
-        self.pieces[place] = None;
-        self.vacant_pieces.push(place);
-        self.release(slot, result);
+        self.end_piece(place, result);
         Some(())
     }
 
@@ -312,7 +310,7 @@ mod tests {
 
     impl Rig {
         fn new() -> Self {
-            Self(Operations::new(), Pool::new(Arena::new(POOL_BYTES_MIN).unwrap()))
+            Self(Operations::new(BEFORE.current), Pool::new(Arena::new(POOL_BYTES_MIN).unwrap()))
         }
 
         fn with_an_unflushed_write() -> Self {
@@ -387,15 +385,16 @@ mod tests {
     }
 
     #[test]
-    fn a_flush_covers_only_the_writes_that_completed_before_it() {
-        let mut rig = Rig::with_an_unflushed_write();
-        assert_eq!(rig.call(Request::flush(), Status::Ok, BEFORE), Ok(()));
-        assert_eq!(rig.flush_twice(AFTER), [Ok(()), Ok(())]);
-
+    fn a_client_hears_of_each_loss_since_it_connected_though_it_wrote_nothing() {
         let mut rig = Rig::new();
-        let [flush] = rig.send(Request::flush());
-        assert_eq!(rig.call(Request::zero(0, 512), Status::Ok, BEFORE), Ok(()));
-        assert_eq!(rig.answer(flush, Status::Ok, BEFORE), Some(Ok(())));
+        assert_eq!(
+            rig.flush_twice(Epochs { current: Epoch(1), last_loss: Epoch(1) }),
+            [Ok(()), Ok(())]
+        );
         assert_eq!(rig.flush_twice(AFTER), [LOST, Ok(())]);
+        assert_eq!(
+            rig.flush_twice(Epochs { current: Epoch(4), last_loss: Epoch(3) }),
+            [LOST, Ok(())]
+        );
     }
 }

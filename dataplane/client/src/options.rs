@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tercet_fabric::{POOL_BYTES_MIN, Secret, Settings};
 
-use crate::{Client, Error};
+use crate::{BlockingClient, Client, Error};
 
 /// Where and how to connect. It is a plain value, which can open any number of clients.
 #[derive(Clone, Debug)]
@@ -16,6 +16,7 @@ pub struct Options {
     pub(crate) settings: Settings,
     pub(crate) pool_bytes: usize,
     pub(crate) reconnect_timeout: Option<Duration>,
+    pub(crate) resends_writes: bool,
     pub(crate) spin: Duration,
 }
 
@@ -30,6 +31,7 @@ impl Options {
             settings: Settings { releases_promptly: true, ..Settings::default() },
             pool_bytes: POOL_BYTES_MIN,
             reconnect_timeout: None,
+            resends_writes: true,
             spin: Duration::from_micros(50),
         }
     }
@@ -49,9 +51,17 @@ impl Options {
         Self { pool_bytes, ..self }
     }
 
-    /// After this long without a relay that serves, requests fail. By default they wait.
+    /// Requests fail once they have waited this long for a relay that serves. Noticing that one does
+    /// not takes up to 2 s more. By default they wait for ever.
     pub fn reconnect_timeout(self, timeout: Duration) -> Self {
         Self { reconnect_timeout: Some(timeout), ..self }
+    }
+
+    /// By default an unanswered write is sent again after a reconnection, and so may take effect twice:
+    /// the second time, over what another client has written there meanwhile. If clients share sectors,
+    /// turn this off, and such a write fails with [`Error::Interrupted`].
+    pub fn resend_writes(self, resends_writes: bool) -> Self {
+        Self { resends_writes, ..self }
     }
 
     /// How long [`Client::wait`] polls before it sleeps. By default, 50 µs.
@@ -74,5 +84,10 @@ impl Options {
     /// Tries each address once, and blocks meanwhile.
     pub fn connect(&self) -> Result<Client, Error> {
         Client::connect(self)
+    }
+
+    /// The same, for one call at a time.
+    pub fn connect_blocking(&self) -> Result<BlockingClient, Error> {
+        self.connect().map(BlockingClient)
     }
 }

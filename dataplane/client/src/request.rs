@@ -84,6 +84,7 @@ impl Request {
     }
 
     /// Completes once a majority of the replicas has the data. It is atomic only for each sector.
+    /// See also [`Options::resend_writes`](crate::Options::resend_writes).
     pub fn write(offset: u64, buffer: Buffer) -> Self {
         Self::transfer(Kind::Write, offset, buffer)
     }
@@ -94,6 +95,9 @@ impl Request {
     }
 
     /// Makes every write that has completed, on any client, survive a power loss.
+    ///
+    /// It fails with [`Error::WritesLost`] if one has come since this client connected or last
+    /// flushed. It cannot tell if the relay that recovered from that has itself been replaced.
     pub fn flush() -> Self {
         Self { kind: Kind::Flush, ..Self::zero(0, 0) }
     }
@@ -110,6 +114,7 @@ pub struct Ticket(pub u64);
 
 /// The end of a request. Each has exactly one.
 #[derive(Debug)]
+#[must_use]
 #[non_exhaustive]
 pub struct Completion {
     /// What [`Client::submit`](crate::Client::submit) returned.

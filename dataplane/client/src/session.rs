@@ -4,34 +4,32 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tercet_fabric::{Endpoint, Poller, Pool, Region};
-use tercet_native::{REQUESTS_MAX, Reply};
+use tercet_fabric::{Connection, Endpoint, Poller, Pool, Region};
+use tercet_native::{REQUESTS_MAX, Reply, Welcome};
 
-use crate::dialer::{Dialer, Found};
+use crate::dialer::Dialer;
 use crate::operations::Operations;
 use crate::{Completion, Error, Options};
 
-/// Counted in the ticks that a poll has seen, so that an application that was away blames nobody.
-const SILENT_TICKS_MAX: u32 = 6;
-const FIRST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// An application that was away blames nobody: it finds the heartbeats waiting.
+const SILENT_TICKS_MAX: u64 = 6;
 
 pub(crate) struct Session {
     /// Or why there is none.
-    endpoint: Result<Endpoint, String>,
+    endpoint: Result<Endpoint, Error>,
     dialer: Dialer,
     pub operations: Operations,
     pub completions: VecDeque<Completion>,
     pub regions: Vec<Arc<Region>>,
     pub size_bytes: u64,
     pool: Pool,
-    has_other_relays: bool,
+    /// Whether to leave a relay that has no majority.
+    is_impatient: bool,
+    resends_writes: bool,
     reconnect_timeout: Option<Duration>,
     /// Since when requests have waited without a connection.
     waiting_since: Option<Instant>,
-    pause: Duration,
-    last_tick: u64,
-    silent_ticks: u32,
+    heard_at_tick: u64,
 }
 
 impl Session {
@@ -41,35 +39,43 @@ impl Session {
         pool: Pool,
         poller: &mut Poller,
     ) -> Result<Self, Error> {
-        dialer.find(Duration::ZERO);
-        let found = dialer.found.recv().map_err(Error::resources)?;
+        dialer.find();
+        let (connection, welcome) = dialer.await_found()?;
         let mut session = Self {
-            endpoint: Err(String::new()),
+            endpoint: Err(Error::Interrupted),
             dialer,
-            operations: Operations::new(),
+            operations: Operations::new(welcome.epoch),
             completions: VecDeque::with_capacity(REQUESTS_MAX),
             regions: Vec::new(),
             size_bytes: 0,
             pool,
-            has_other_relays: options.addresses.len() > 1,
+            is_impatient: options.addresses.len() > 1 || options.reconnect_timeout.is_some(),
+            resends_writes: options.resends_writes,
             reconnect_timeout: options.reconnect_timeout,
             waiting_since: None,
-            pause: Duration::ZERO,
-            last_tick: 0,
-            silent_ticks: 0,
+            heard_at_tick: 0,
         };
-        session.attach(found, poller).map_err(Error::Unreachable)?;
+        session.attach(connection, &welcome, poller)?;
         Ok(session)
     }
 
-    fn attach(&mut self, found: Found, poller: &mut Poller) -> Result<(), String> {
-        let (connection, welcome) = found?;
+    pub(crate) fn outage(&self) -> Option<&Error> {
+        self.endpoint.as_ref().err()
+    }
+
+    fn attach(
+        &mut self,
+        connection: Connection,
+        welcome: &Welcome,
+        poller: &mut Poller,
+    ) -> Result<(), Error> {
         let attach = || {
             let mut endpoint = connection.attach(poller, self.pool.clone())?;
             self.regions.iter().try_for_each(|region| endpoint.register(region)).map(|()| endpoint)
         };
-        self.endpoint = Ok(attach().map_err(|error| error.to_string())?);
-        (self.size_bytes, self.silent_ticks, self.waiting_since) = (welcome.size_bytes, 0, None);
+        self.endpoint = Ok(attach().map_err(Error::resources)?);
+        (self.size_bytes, self.waiting_since) = (welcome.size_bytes, None);
+        self.heard_at_tick = self.dialer.ticks();
         Ok(())
     }
 
@@ -84,26 +90,29 @@ impl Session {
     /// Returns whether anything happened. If not, nothing will until the poller is woken.
     pub(crate) fn turn(&mut self, poller: &mut Poller) -> bool {
         let mut worked = poller.poll();
-        let outcome = if self.endpoint.is_ok() {
-            self.exchange()
-        } else {
-            self.dialer
-                .found
-                .try_recv()
-                .map_or(Ok(false), |found| self.attach(found, poller).map(|()| true))
+        let outcome = match self.endpoint.is_err().then(|| self.dialer.take_found()) {
+            None => self.exchange().map_err(Error::unreachable),
+            Some(Some(Ok((connection, welcome)))) => {
+                self.attach(connection, &welcome, poller).map(|()| true)
+            }
+            Some(Some(Err(error))) => {
+                self.endpoint = Err(error);
+                Ok(true)
+            }
+            Some(None) => Ok(false),
         };
-        worked |= outcome.unwrap_or_else(|reason| {
-            self.endpoint = Err(reason);
-            self.operations.unsend();
-            self.dialer.find(self.pause);
-            self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        worked |= outcome.unwrap_or_else(|error| {
+            self.endpoint = Err(error);
+            self.operations.unsend(self.resends_writes);
+            self.dialer.find();
             true
         });
-        if let (Err(reason), Some(timeout)) = (&self.endpoint, self.reconnect_timeout)
+        if let (Err(error), Some(timeout)) = (&self.endpoint, self.reconnect_timeout)
             && self.operations.len() > 0
             && self.waiting_since.get_or_insert_with(Instant::now).elapsed() >= timeout
         {
-            self.operations.fail_all(|| Error::Unreachable(reason.clone()));
+            self.operations.fail_all(|| error.clone());
+            self.waiting_since = None;
         }
         while let Some(remains) = poller.take_remains() {
             self.dialer.dispose(remains);
@@ -113,7 +122,7 @@ impl Session {
 
     fn exchange(&mut self) -> Result<bool, String> {
         let Ok(endpoint) = &mut self.endpoint else { return Ok(false) };
-        let mut worked = false;
+        let (mut worked, tick) = (false, self.dialer.ticks());
         // Bounded, so that a relay that floods cannot keep the caller here.
         for _ in 0..2 * REQUESTS_MAX {
             let Some(message) = endpoint.receive().map_err(|error| error.to_string())? else {
@@ -126,14 +135,12 @@ impl Session {
                     answered.ok_or("the relay sent an answer that fits no request")?;
                 }
                 // It may have been replaced, and be too cut off to know.
-                Reply::Heartbeat { is_serving: false } if self.has_other_relays => continue,
+                Reply::Heartbeat { is_serving: false } if self.is_impatient => continue,
                 Reply::Heartbeat { .. } => {}
             }
-            (self.silent_ticks, self.pause) = (0, Duration::ZERO);
+            self.heard_at_tick = tick;
         }
-        let tick = self.dialer.ticks();
-        self.silent_ticks += u32::from(std::mem::replace(&mut self.last_tick, tick) != tick);
-        if self.silent_ticks > SILENT_TICKS_MAX {
+        if tick - self.heard_at_tick > SILENT_TICKS_MAX {
             return Err("the relay has gone silent, or has no majority".into());
         }
         worked |= self.operations.transmit(|header, payload| endpoint.send(header, payload));

@@ -37,11 +37,22 @@ pub struct Caller {
     pub attempt: u64,
 }
 
+/// The relay's reply, as JSON. What would be refused again is refused by the handshake instead.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Admission {
+    /// A connection follows.
+    Welcome(Welcome),
+    /// Why not at present.
+    Later(String),
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Welcome {
     pub volume: String,
     pub volume_id: VolumeId,
     pub size_bytes: u64,
+    pub epoch: Epoch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,8 +79,8 @@ pub enum Status {
     Lost,
 }
 
-/// What a relay knows of lost writes. A client's unflushed write may be gone if it was answered in
-/// an epoch before `last_loss`.
+/// What a relay knows of lost writes. A write that no flush covered may be gone if it was answered
+/// in an epoch before `last_loss`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Epochs {
     pub current: Epoch,

@@ -83,6 +83,17 @@ impl Cluster {
         self.relay.ready_line();
     }
 
+    /// Stops it first. `key` is a line of its volume's config.
+    pub(crate) fn restart_relay_with(&mut self, key: &str) {
+        self.relay.stop();
+        let volume = format!("[[volume]]\nname = 'vol0'\nreplicas = {:?}\n{key}", self.addresses);
+        let config = self
+            .scratch
+            .write("relay.toml", format!("dir = 'relay'\nsecret_file = 'secret'\n{volume}"));
+        self.relay = Process::start(&["serve", "--config", &config]);
+        self.await_all_current();
+    }
+
     pub(crate) fn restart_replica(&mut self, index: usize) {
         self.replicas[index] = start_replica(&self.scratch, index, &self.addresses[index]);
     }

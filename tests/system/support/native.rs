@@ -22,6 +22,7 @@ pub(crate) struct Oracle {
     /// Sizes are powers of two within this, or a sector less.
     pub size_shifts: Range<u32>,
     pub depth: usize,
+    options: Options,
     own_buffers: Vec<Buffer>,
     /// Each one's range, and whether it is a read. No two overlap.
     in_flight: HashMap<Ticket, (Range<usize>, bool)>,
@@ -45,6 +46,7 @@ impl Oracle {
             client,
             size_shifts: SECTOR.ilog2()..LARGEST.ilog2() + 1,
             depth: 32,
+            options: options.clone(),
             in_flight: HashMap::new(),
             dice: fastrand::Rng::with_seed(1),
         }
@@ -115,7 +117,7 @@ impl Oracle {
         while self.complete().is_some() {}
         assert!(self.in_flight.is_empty() && self.own_buffers.len() == 2);
         let mut found = vec![1; self.expected.len()];
-        self.client.into_blocking().read(0, &mut found).unwrap();
+        self.options.connect_blocking().unwrap().read(0, &mut found).unwrap();
         assert_same_bytes(&found, &self.expected, "the volume");
         found
     }
