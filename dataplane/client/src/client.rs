@@ -103,7 +103,8 @@ impl Client {
     ///
     /// It blocks, so do it once, at the start. The client keeps the memory for as long as it lives,
     /// takes 64 such pieces at most, and lets its relay read all of them. A buffer that is dropped does
-    /// not come back, and on an error the memory is dropped.
+    /// not come back, and on an error the memory is dropped. During an [`outage`](Self::outage), it is
+    /// registered on reconnecting, and a failure to do so becomes the outage's cause.
     ///
     /// ```
     /// # include!("../doc_relay.rs");
