@@ -9,6 +9,7 @@ use tercet_control::config::{
     ReplicaConfig, Size, Span, Store, VolumeConfig, VolumeName,
 };
 use tercet_control::{VolumeChange, known_replica_count};
+use tracing::Level;
 
 const DEFAULT_DIR: &str = "tercet-data";
 const DEFAULT_VOLUME: &str = "vol0";
@@ -95,6 +96,17 @@ enum Command {
     /// Change a volume that a running process relays
     #[command(subcommand)]
     Volume(VolumeCommand),
+    /// Measure latency and throughput
+    #[command(subcommand)]
+    Bench(Box<Benchmark>),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Benchmark {
+    /// Load a volume through the native client; a load with writes overwrites it
+    Volume(tercet_bench::volume::Flags),
+    /// Time bare messages between clients and servers
+    Fabric(tercet_bench::fabric::Flags),
 }
 
 #[derive(Subcommand)]
@@ -167,13 +179,20 @@ pub(crate) enum Action {
     Serve { config: Box<Config>, with_examples: bool },
     Status { dir: PathBuf, json: bool },
     Change(VolumeTarget, VolumeChange),
+    Bench(Box<Benchmark>),
 }
 
 impl Arguments {
+    /// A benchmark's own relay has nothing to say but warnings.
+    pub(crate) fn log_level(&self) -> Level {
+        if matches!(self.command, Command::Bench(_)) { Level::WARN } else { Level::INFO }
+    }
+
     pub(crate) fn into_action(self) -> Result<Action> {
         let with_examples = matches!(self.command, Command::Up { .. });
         let (mut config, relay, process) = match self.command {
             Command::Status { dir, json } => return Ok(Action::Status { dir, json }),
+            Command::Bench(benchmark) => return Ok(Action::Bench(benchmark)),
             Command::Volume(VolumeCommand::Set { target, repair_rate }) => {
                 return Ok(Action::Change(target, VolumeChange::RepairRate(repair_rate)));
             }

@@ -12,13 +12,14 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use arguments::{Action, Arguments};
+use arguments::{Action, Arguments, Benchmark};
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
     // A log that cannot be written must not take the volumes down with it.
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
+        .with_max_level(arguments.log_level())
         .with_target(false)
         .log_internal_errors(false)
         .init();
@@ -39,6 +40,10 @@ fn perform(action: Action) -> Result<()> {
         Action::Change(target, change) => {
             tercet_control::change_volume(&target.dir, target.volume, change)
         }
+        Action::Bench(benchmark) => match &*benchmark {
+            Benchmark::Volume(flags) => tercet_bench::volume::run(flags, print),
+            Benchmark::Fabric(flags) => tercet_bench::fabric::run(flags, print),
+        },
         Action::Status { dir, json } => {
             let status = tercet_control::query_status(&dir)?;
             print(&if json {

@@ -27,6 +27,7 @@ fn handle(node: &Node, event: Event) {
         Event::LinkClosed { relay, link, reason, was_dismissed } => {
             let volume = &node.volumes[relay.0];
             volume.links[link].is_attached.set(false);
+            volume.links[link].disconnections.update(|count| count + 1);
             volume.links[link].was_dismissed.set(was_dismissed);
             volume.note_trouble(node, link, if was_dismissed { "out" } else { "down" }, reason);
         }

@@ -47,9 +47,10 @@ pub(crate) struct Survey {
     pub holds: Option<Identity>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Opened {
     pub replica: ReplicaId,
+    pub store: String,
 }
 
 impl Greeting {

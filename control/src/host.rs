@@ -190,7 +190,10 @@ async fn welcome(node: &Rc<Node>, host: usize, request: ConnectRequest) -> Resul
     match grant(node, host, &request).await {
         Ok(Grant::Reply(reply)) => Ok(request.answer(&reply).await?),
         Ok(Grant::Session(image)) => {
-            let reply = serde_json::to_vec(&Opened { replica: image.replica })?;
+            let reply = serde_json::to_vec(&Opened {
+                replica: image.replica,
+                store: image.store.name().into(),
+            })?;
             let connection = request.accept(&reply, &image.owner).await?;
             node.send(image.core, Command::AddSession { replica: image.key, connection }).await;
             Ok(())

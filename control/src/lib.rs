@@ -22,4 +22,4 @@ mod volume;
 
 pub use admin::{VolumeChange, change_volume, query_status};
 pub use ledger::known_replica_count;
-pub use run::{Ready, run};
+pub use run::{Ready, run, run_until};

@@ -103,13 +103,15 @@ async fn connect(
     match &volume.links[link].peer {
         Peer::Local(host) => {
             let image = open_image(node, *host, name, identity).await?;
+            volume.links[link].store.replace(Some(image.store.name().into()));
             Ok(Command::ConnectLoopback { relay, link, replica: image.key })
         }
         Peer::Remote(address) => {
             let greeting = Greeting::new(name, Wish::Open { identity });
             let offer = dial(address, &node.secret, &greeting.encode()).await?;
-            let Opened { replica } =
+            let Opened { replica, store } =
                 serde_json::from_slice(offer.reply()).context("a malformed reply")?;
+            volume.links[link].store.replace(Some(store));
             let connection = offer.open(&volume.owner).await?;
             Ok(Command::ConnectLink { relay, link, replica, connection })
         }

@@ -7,12 +7,14 @@ use serde_json::Value;
 use tercet_engine::{Command, RelayKey};
 use tercet_fabric::{Arena, ConnectRequest, Listener};
 use tercet_frontend::CLIENTS_MAX;
-use tercet_native::{Admission, Caller, Hello, NATIVE_VERSION, Welcome};
+use tercet_native::{Admission, Description, Hello, NATIVE_VERSION, ReplicaDescription, Welcome};
 use tercet_protocol::{RelayStatus, VolumeState};
 
 use crate::doors::hold_clients_at_start;
 use crate::node::Node;
 use crate::peers;
+use crate::status::CoreStatus;
+use crate::volume::{Link, Peer, Volume};
 
 pub(crate) async fn listen(node: Rc<Node>, listener: Listener) -> Result<()> {
     hold_clients_at_start(&node).await;
@@ -20,27 +22,50 @@ pub(crate) async fn listen(node: Rc<Node>, listener: Listener) -> Result<()> {
 }
 
 async fn welcome(node: &Rc<Node>, request: ConnectRequest) -> Result<()> {
-    let (relay, caller, admission) = match admit(node, request.body()) {
+    let (relay, hello, admission) = match admit(node, request.body()) {
         Ok(admitted) => admitted,
         Err(error) => return peers::refuse(request, error).await,
     };
-    let reply = serde_json::to_vec(&admission)?;
+    let volume = &node.volumes[relay.0];
+    if hello.describe {
+        return Ok(request.answer(&serde_json::to_vec(&describe(node, volume))?).await?);
+    }
+    let (caller, reply) = (hello.caller, serde_json::to_vec(&admission)?);
     if let Admission::Later(reason) = admission {
         request.answer(&reply).await?;
         bail!(reason);
     }
     let arena = Arena::for_client().context("allocating its buffers")?;
-    let volume = &node.volumes[relay.0];
     // Counted from here, since each handshake holds memory too.
     volume.clients.set(volume.clients.get() + 1);
-    let owner = node.owner_of(volume.core, &arena);
+    let owner = node.owner_of(volume.core, &arena).with_landing(volume.take_landing());
     let connection = request.accept(&reply, &owner).await;
     let connection = connection.inspect_err(|_| volume.clients.set(volume.clients.get() - 1))?;
     node.send(volume.core, Command::AddNativeClient { relay, caller, connection, arena }).await;
     Ok(())
 }
 
-fn admit(node: &Node, body: &[u8]) -> Result<(RelayKey, Caller, Admission)> {
+fn describe(node: &Node, volume: &Volume) -> Description {
+    let CoreStatus { poll, cpu, .. } = CoreStatus::of(&node.cores[volume.core]);
+    let replica = |(index, link): (usize, &Link)| ReplicaDescription {
+        provider: match &link.peer {
+            Peer::Local(_) => "local".into(),
+            Peer::Remote(address) => address.provider().into(),
+        },
+        store: link.store.borrow().clone(),
+        state: volume.replica_state(index),
+        disconnections: link.disconnections.get(),
+    };
+    Description {
+        volume: volume.config.name.to_string(),
+        durability: volume.config.durability,
+        poll,
+        cpu,
+        replicas: volume.links.iter().enumerate().map(replica).collect(),
+    }
+}
+
+fn admit(node: &Node, body: &[u8]) -> Result<(RelayKey, Hello, Admission)> {
     let request: Value = serde_json::from_slice(body).context("a malformed request")?;
     let version =
         request.get("native").context("this is a relay's door for clients, not a replica")?;
@@ -48,15 +73,14 @@ fn admit(node: &Node, body: &[u8]) -> Result<(RelayKey, Caller, Admission)> {
         *version == NATIVE_VERSION,
         "wrong version: the client speaks native version {version}, the relay {NATIVE_VERSION}"
     );
-    let Hello { volume: name, volume_id, caller, .. } =
-        serde_json::from_value(request).context("a malformed request")?;
-    let index = name.map_or(Ok(0), |name| {
+    let hello: Hello = serde_json::from_value(request).context("a malformed request")?;
+    let index = hello.volume.as_ref().map_or(Ok(0), |name| {
         let index = node.volumes.iter().position(|volume| volume.config.name.as_str() == name);
         index.with_context(|| format!("this relay has no volume named {name:?}"))
     })?;
     let (volume, status) = (&node.volumes[index], node.volumes[index].status.borrow());
     let name = &volume.config.name;
-    if let Some((held, wanted)) = volume.identity.get().zip(volume_id) {
+    if let Some((held, wanted)) = volume.identity.get().zip(hello.volume_id) {
         let held = held.id;
         ensure!(
             held == wanted,
@@ -81,5 +105,5 @@ fn admit(node: &Node, body: &[u8]) -> Result<(RelayKey, Caller, Admission)> {
             Admission::Later(format!("this relay does not serve {name} at present: {reason}"))
         }
     };
-    Ok((RelayKey(index), caller, admission))
+    Ok((RelayKey(index), hello, admission))
 }

@@ -28,6 +28,15 @@ pub struct Ready {
 
 /// Makes this thread the control thread, and serves until SIGTERM, SIGINT or SIGHUP.
 pub fn run(config: Config, on_ready: impl FnOnce(Ready)) -> Result<()> {
+    run_until(config, on_ready, std::future::pending())
+}
+
+/// The same, and no longer than until `end` has come.
+pub fn run_until(
+    config: Config,
+    on_ready: impl FnOnce(Ready),
+    end: impl Future<Output = ()>,
+) -> Result<()> {
     // Each client costs a descriptor, and the soft limit is low only for the sake of `select`.
     let limit = getrlimit(Resource::Nofile);
     _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
@@ -36,14 +45,18 @@ pub fn run(config: Config, on_ready: impl FnOnce(Ready)) -> Result<()> {
         .thread_name("control-io")
         .build()?;
     let tasks = LocalSet::new();
-    let result = tasks.block_on(&runtime, serve(config, on_ready));
+    let result = tasks.block_on(&runtime, serve(config, on_ready, end));
     // Dropping the tasks removes the sockets. A name lookup that hangs is not waited for.
     runtime.block_on(async { drop(tasks) });
     runtime.shutdown_background();
     result
 }
 
-async fn serve(config: Config, on_ready: impl FnOnce(Ready)) -> Result<()> {
+async fn serve(
+    config: Config,
+    on_ready: impl FnOnce(Ready),
+    end: impl Future<Output = ()>,
+) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangup = hangup()?;
@@ -69,6 +82,7 @@ async fn serve(config: Config, on_ready: impl FnOnce(Ready)) -> Result<()> {
         () = hangup => info!("stopping, on SIGHUP"),
         () = node.until(|| node.failure.borrow().is_some()) => {}
         () = serving => {}
+        () = end => {}
     }
     stop(&node).await;
     node.failure.take().map_or(Ok(()), Err)

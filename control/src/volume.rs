@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tercet_engine::{Command, RelayKey};
-use tercet_fabric::{Address, Arena, Owner, Region};
+use tercet_engine::{Command, Histogram, RelayKey};
+use tercet_fabric::{Address, Arena, LANDING_SMALL_BUFFERS, Landing, Owner, Region};
 use tercet_protocol::{Geometry, READS_MAX, RelayConfig, RelayStatus, ReplicaState, VolumeState};
 use tracing::warn;
 
@@ -19,6 +19,10 @@ use crate::{links, provision};
 
 /// Small buffers that a relay's RDMA links may keep posted or in their send queues.
 const LINK_BUFFERS: usize = 512;
+
+/// The RDMA clients of a volume whose writes land in its pool, and so are never copied. Each keeps
+/// some of that pool for as long as it is connected.
+const LANDING_CLIENTS: usize = 4;
 
 /// How long `ready` waits for the rest once a majority serves.
 const STRAGGLER_PATIENCE: Duration = Duration::from_millis(300);
@@ -39,6 +43,9 @@ pub(crate) struct Link {
     pub was_dismissed: Cell<bool>,
     /// Why it was last taken out, until it is current again.
     pub trouble: RefCell<Option<String>>,
+    pub disconnections: Cell<u64>,
+    /// As its last connection said.
+    pub store: RefCell<Option<String>>,
 }
 
 pub(crate) struct Volume {
@@ -47,6 +54,8 @@ pub(crate) struct Volume {
     pub links: Vec<Link>,
     pub memory: Arc<Region>,
     pub owner: Owner,
+    landing: Arc<Landing>,
+    pub latencies: Arc<[Histogram]>,
     /// Set once the volume is on its core.
     pub identity: Cell<Option<Identity>>,
     /// The core's last word.
@@ -74,11 +83,15 @@ impl Volume {
             is_unreachable: Cell::new(false),
             was_dismissed: Cell::new(false),
             trouble: RefCell::default(),
+            disconnections: Cell::new(0),
+            store: RefCell::default(),
         };
         Self {
             repair_rate: Cell::new(config.repair_rate),
             config,
             core,
+            landing: Landing(arena.region().clone()).into(),
+            latencies: peers.iter().map(|_| Histogram::default()).collect(),
             links: peers.into_iter().map(link).collect(),
             memory: arena.region().clone(),
             owner,
@@ -90,6 +103,10 @@ impl Volume {
             clients: Cell::new(0),
             arena: Cell::new(Some(arena)),
         }
+    }
+
+    pub(crate) fn take_landing(&self) -> Option<Arc<Landing>> {
+        (Arc::strong_count(&self.landing) <= LANDING_CLIENTS).then(|| self.landing.clone())
     }
 
     pub(crate) fn is_in(&self, state: VolumeState) -> bool {
@@ -131,7 +148,10 @@ async fn bring_up(node: Rc<Node>, key: RelayKey) -> Result<()> {
     };
 
     let arena = volume.arena.take().expect("a volume starts once");
-    let relay_config = RelayConfig {
+    let has_rdma_door =
+        node.config.native.iter().flatten().any(|door| matches!(door.0, Address::Rdma(_)));
+    let landed = if has_rdma_door { LANDING_CLIENTS * LANDING_SMALL_BUFFERS } else { 0 };
+    let config = RelayConfig {
         volume: known.identity.id,
         geometry: Geometry::standard(known.identity.size_bytes),
         link_count: volume.links.len(),
@@ -143,9 +163,10 @@ async fn bring_up(node: Rc<Node>, key: RelayKey) -> Result<()> {
         no_quorum_timeout: config.no_quorum_timeout.map(|timeout| timeout.0),
         recovery_grace: config.recovery_grace.0,
         repair_rate: volume.repair_rate.get().bytes_per_second(),
-        window_writes: arena.small_buffers() - READS_MAX - LINK_BUFFERS,
+        window_writes: arena.small_buffers() - READS_MAX - LINK_BUFFERS - landed,
     };
-    node.send(volume.core, Command::AddRelay { key, config: relay_config, arena }).await;
+    let latencies = volume.latencies.clone();
+    node.send(volume.core, Command::AddRelay { key, config, arena, latencies }).await;
     volume.identity.set(Some(known.identity));
     for link in 0..volume.links.len() {
         node.spawn(links::keep_connected(node.clone(), key, link, known.identity));

@@ -134,7 +134,7 @@ impl RelayHost {
             while let Some(arrival) = self.links[link].as_ref().and_then(End::receive) {
                 match arrival {
                     Arrival::Message(header, payload) => {
-                        self.relay.handle_message(link, &header, payload)
+                        self.relay.handle_message(link, &header, payload, drop)
                     }
                     Arrival::Closed => {
                         context.trace(format_args!("relay {} lost link {link}", self.index));

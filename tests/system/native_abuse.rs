@@ -29,7 +29,13 @@ impl RawClient {
         let (handle, arena) = (PollerHandle::new().unwrap(), Arena::new(POOL_BYTES_MIN).unwrap());
         let owner = Owner::new(handle.clone(), arena.region().clone(), Settings::default());
         let caller = Caller { client: Default::default(), attempt };
-        let hello = Hello { native: NATIVE_VERSION, volume: None, volume_id: None, caller };
+        let hello = Hello {
+            native: NATIVE_VERSION,
+            volume: None,
+            volume_id: None,
+            caller,
+            describe: false,
+        };
         let (control, secret) = (Runtime::new().unwrap(), Secret::from_text(SECRET.as_bytes()));
         let connection = control.block_on(async {
             let offer =

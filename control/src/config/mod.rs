@@ -173,7 +173,7 @@ impl Config {
         }
     }
 
-    pub(crate) fn read_secret(&self) -> Result<Secret> {
+    pub fn read_secret(&self) -> Result<Secret> {
         let Some(path) = &self.secret_file else { return Ok(Secret::default()) };
         let read = || {
             let secret = Secret::from_text(&read_at_most(path, SECRET_BYTES_MAX)?);

@@ -52,7 +52,8 @@ impl Dialer {
         let mut client = RunId::default();
         getrandom::fill(&mut client.0).map_err(Error::resources)?;
         let (volume, caller) = (options.volume.clone(), Caller { client, attempt: 0 });
-        let hello = Hello { native: NATIVE_VERSION, volume, volume_id: None, caller };
+        let hello =
+            Hello { native: NATIVE_VERSION, volume, volume_id: None, caller, describe: false };
         let search = Search { addresses, secret: options.secret.clone(), hello, owner };
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();

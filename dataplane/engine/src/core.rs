@@ -3,17 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use quanta::Clock;
-use tercet_fabric::{Endpoint, Poller, Wait};
+use tercet_fabric::{Bell, Endpoint, Poller, Rota, Wait};
 use tercet_protocol::Instant;
 
+use crate::clock::Clock;
 use crate::mail::{Outbox, Shared};
 use crate::relay::RelayVolume;
 use crate::replica::ReplicaVolume;
-use crate::{Command, CoreCounts, Event, PollMode, RelayKey, ReplicaKey};
+use crate::{Command, Event, PollMode, RelayKey, ReplicaKey};
 
 /// How soon a core looks again at a full event queue.
 const OUTBOX_RETRY: Duration = Duration::from_millis(1);
+/// So that the count of sleeping time is never far behind.
+const SLEEP_MAX: Duration = Duration::from_secs(1);
+/// A volume or a connection rests once it has been idle for a whole period of this length.
+const REST_PERIOD: Duration = Duration::from_micros(100);
+/// One shared-memory ring is looked at in this time, so resting ones take a fixed small share of it.
+const SWEEP_PERIOD_NS: u64 = 512;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -26,28 +32,37 @@ enum Life {
 pub(crate) struct Core {
     shared: Arc<Shared>,
     outbox: Outbox,
-    relays: Vec<RelayVolume>,
-    replicas: Vec<ReplicaVolume>,
-    counts: CoreCounts,
+    relays: Rota<RelayVolume>,
+    replicas: Rota<ReplicaVolume>,
     life: Life,
     clock: Clock,
-    clock_start: u64,
     now: Instant,
+    next_rest: Instant,
+    /// What the time since `now` is spent on.
+    activity: Activity,
+    completions: u64,
+}
+
+#[derive(Clone, Copy)]
+enum Activity {
+    Busy,
+    Idle,
+    Sleeping,
 }
 
 impl Core {
     pub(crate) fn new(shared: Arc<Shared>) -> Self {
-        let clock = Clock::new();
         Self {
             shared,
             outbox: Outbox::new(),
-            relays: Vec::new(),
-            replicas: Vec::new(),
-            counts: CoreCounts::default(),
+            relays: Rota::new(&Bell::default()),
+            replicas: Rota::new(&Bell::default()),
             life: Life::Running,
-            clock_start: clock.raw(),
-            clock,
+            clock: Clock::new(),
             now: Instant(0),
+            next_rest: Instant(0),
+            activity: Activity::Idle,
+            completions: 0,
         }
     }
 
@@ -60,9 +75,9 @@ impl Core {
                 && self.now.since(last_work) >= spin
             {
                 if let Wait::BlockOn(_) = poller.try_wait(|poller| self.turn(poller)) {
-                    self.counts.sleeps += 1;
-                    self.shared.counters.publish(&self.counts);
-                    poller.sleep(self.longest_sleep());
+                    self.shared.counters.sleeps.add(1);
+                    self.activity = Activity::Sleeping;
+                    poller.sleep(Some(self.longest_sleep()));
                 } else {
                     last_work = self.now;
                 }
@@ -75,16 +90,15 @@ impl Core {
     /// Returns whether anything happened. If nothing did, nothing will until a source signals or a
     /// deadline passes. A write to replicas on this core is answered within one turn.
     fn turn(&mut self, poller: &mut Poller) -> bool {
-        self.now = Instant(self.clock.delta_as_nanos(self.clock_start, self.clock.raw()));
+        self.pass_time(poller);
+        let Self { shared, outbox, relays, replicas, clock, .. } = self;
+        let (now, traffic) = (self.now, &shared.counters.traffic);
         let mut worked = poller.poll();
-        for relay in &mut self.relays {
-            worked |= relay.forward_requests(self.now, &mut self.counts.traffic, &mut self.outbox);
-        }
-        for replica in &mut self.replicas {
-            worked |= replica.turn(self.now, &mut self.outbox);
-        }
-        for relay in &mut self.relays {
-            worked |= relay.answer_requests(&mut self.outbox);
+        worked |= relays.take_turns(|relay| relay.forward_requests(now, traffic, outbox));
+        worked |= replicas.take_turns(|replica| replica.turn(now, outbox));
+        worked |= relays.take_turns(|relay| relay.answer_requests(now, clock, outbox));
+        if self.next_rest <= now {
+            self.rest_idle();
         }
         if let Some(command) = self.shared.commands.pop() {
             self.obey(command, poller);
@@ -93,40 +107,73 @@ impl Core {
         if self.life != Life::Running {
             worked |= self.wind_down();
         }
-        if worked {
-            self.shared.counters.publish(&self.counts);
-        }
         while let Some(remains) = poller.take_remains() {
             self.outbox.push(Event::Dispose(remains));
         }
         self.outbox.deliver(&self.shared);
+        self.activity = if worked { Activity::Busy } else { Activity::Idle };
         worked
     }
 
-    fn longest_sleep(&self) -> Option<Duration> {
-        let relays = self.relays.iter().map(RelayVolume::deadline);
-        let deadlines = relays.chain(self.replicas.iter().filter_map(ReplicaVolume::deadline));
-        let retry = (!self.outbox.is_empty()).then_some(OUTBOX_RETRY);
-        deadlines.map(|deadline| deadline.since(self.now)).chain(retry).min()
+    /// Counts the last turn, and wakes whatever is due.
+    fn pass_time(&mut self, poller: &Poller) {
+        let (before, counters) = (self.now, &self.shared.counters);
+        self.now = self.clock.read().max(before);
+        let elapsed = self.now.0 - before.0;
+        match self.activity {
+            Activity::Busy => {
+                counters.busy_ns.add(elapsed);
+                counters.longest_turn_ns.raise_to(elapsed);
+                let completions =
+                    poller.counters().completions.get() + counters.traffic.nbd_requests.get();
+                counters.polls.add((completions != self.completions).into());
+                self.completions = completions;
+            }
+            Activity::Idle => counters.idle_ns.add(elapsed),
+            Activity::Sleeping => counters.sleeping_ns.add(elapsed),
+        }
+        // In a sleep every ring is armed, and has a doorbell.
+        if !matches!(self.activity, Activity::Sleeping) {
+            poller.sweep((self.now.0 / SWEEP_PERIOD_NS - before.0 / SWEEP_PERIOD_NS) as usize);
+        }
+        self.relays.wake_due(self.now.0);
+        self.replicas.wake_due(self.now.0);
+    }
+
+    fn rest_idle(&mut self) {
+        self.next_rest = self.now + REST_PERIOD;
+        let mut clients = 0;
+        self.relays.rest_idle(|relay| {
+            let until = relay.settle();
+            clients += relay.awake_clients();
+            until.map(|until| until.0)
+        });
+        self.replicas.rest_idle(|replica| replica.settle().map(|until| until.0));
+        let awake = clients + self.relays.awake_count() + self.replicas.awake_count();
+        self.shared.counters.awake.set(awake as u64);
+    }
+
+    fn longest_sleep(&self) -> Duration {
+        let relays = self.relays.deadline(|relay| relay.deadline().0);
+        let replicas = self.replicas.deadline(|replica| replica.deadline().0);
+        let longest = if self.outbox.is_empty() { SLEEP_MAX } else { OUTBOX_RETRY };
+        Instant(relays.min(replicas)).since(self.now).min(longest)
     }
 
     /// A command for a volume that has stopped is dropped, which closes its connection.
     fn obey(&mut self, command: Command, poller: &mut Poller) {
         let Self { relays, replicas, outbox, .. } = self;
-        let relay_index = |key: RelayKey| relays.iter().position(|relay| relay.key == key);
-        let replica_index =
-            |key: ReplicaKey| replicas.iter().position(|replica| replica.key == key);
         match command {
-            Command::AddRelay { key, config, arena } => {
-                relays.push(RelayVolume::new(key, config, arena, self.now))
+            Command::AddRelay { key, config, arena, latencies } => {
+                relays.add(|bell| RelayVolume::new(key, config, arena, latencies, bell, self.now));
             }
             Command::AddReplica { key, volume, arena } => {
-                replicas.push(ReplicaVolume::new(key, *volume, arena, poller));
+                replicas.add(|bell| ReplicaVolume::new(key, *volume, arena, poller, bell));
             }
             Command::ConnectLink { relay, link, replica, connection } => {
-                let Some(index) = relay_index(relay) else { return };
-                match connection.attach(poller, relays[index].pool_for_links()) {
-                    Ok(endpoint) => relays[index].connect(link, replica, endpoint),
+                let Some(volume) = relay_of(relays, relay) else { return };
+                match connection.attach(poller, volume.pool_for_links()) {
+                    Ok(endpoint) => volume.connect(link, replica, endpoint),
                     Err(error) => outbox.push(Event::LinkClosed {
                         relay,
                         link,
@@ -136,17 +183,19 @@ impl Core {
                 }
             }
             Command::ConnectLoopback { relay, link, replica } => {
-                let Some((relay, replica)) = relay_index(relay).zip(replica_index(replica)) else {
+                let Some((relay, replica)) =
+                    relay_of(relays, relay).zip(replica_of(replicas, replica))
+                else {
                     return;
                 };
                 let (near, far) = Endpoint::loopback();
-                relays[relay].connect(link, replicas[replica].id(), near);
-                replicas[replica].add_session(far);
+                relay.connect(link, replica.id(), near);
+                replica.add_session(far);
             }
             Command::AddSession { replica, connection } => {
-                let Some(index) = replica_index(replica) else { return };
-                match connection.attach(poller, replicas[index].pool_for_sessions()) {
-                    Ok(endpoint) => replicas[index].add_session(endpoint),
+                let Some(volume) = replica_of(replicas, replica) else { return };
+                match connection.attach(poller, volume.pool_for_sessions()) {
+                    Ok(endpoint) => volume.add_session(endpoint),
                     Err(error) => outbox.push(Event::ReplicaNotice {
                         replica,
                         text: error.to_string(),
@@ -155,22 +204,22 @@ impl Core {
                 }
             }
             Command::AddClient { relay, client } => {
-                let Some(index) = relay_index(relay) else { return };
-                if let Err(cause) = relays[index].add_client(client, poller) {
+                let Some(volume) = relay_of(relays, relay) else { return };
+                if let Err(cause) = volume.add_client(client, poller) {
                     outbox.push(Event::ClientClosed { relay, cause: Some(cause) });
                 }
             }
             Command::AddNativeClient { relay, caller, connection, arena } => {
-                let Some(index) = relay_index(relay) else { return };
-                relays[index].add_native_client(caller, connection, arena, poller, outbox);
+                let Some(volume) = relay_of(relays, relay) else { return };
+                volume.add_native_client(caller, connection, arena, poller, outbox);
             }
             Command::SetRepairRate { relay, bytes_per_second } => {
-                let Some(index) = relay_index(relay) else { return };
-                relays[index].set_repair_rate(bytes_per_second);
+                let Some(volume) = relay_of(relays, relay) else { return };
+                volume.set_repair_rate(bytes_per_second);
             }
             Command::AcceptLoss { relay } => {
-                let Some(index) = relay_index(relay) else { return };
-                relays[index].accept_loss();
+                let Some(volume) = relay_of(relays, relay) else { return };
+                volume.accept_loss();
             }
             Command::StopRelays => self.life = Life::StoppingRelays,
             Command::StopReplicas => self.life = Life::StoppingReplicas,
@@ -185,14 +234,14 @@ impl Core {
         };
         match self.life {
             Life::StoppingRelays => {
-                self.relays.retain_mut(|relay| keeps(relay.stop(self.now, &mut self.outbox)));
+                self.relays.retain(|relay| keeps(relay.stop(self.now, &mut self.outbox)));
                 if self.relays.is_empty() {
                     self.life = Life::Running;
                     self.outbox.push(Event::RelaysStopped);
                 }
             }
             Life::StoppingReplicas => {
-                self.replicas.retain_mut(|replica| keeps(replica.stop(self.now, &mut self.outbox)));
+                self.replicas.retain(|replica| keeps(replica.stop(self.now, &mut self.outbox)));
                 if self.replicas.is_empty() {
                     self.life = Life::Over;
                     self.outbox.push(Event::Stopped);
@@ -203,6 +252,14 @@ impl Core {
         }
         worked
     }
+}
+
+fn relay_of(relays: &mut Rota<RelayVolume>, key: RelayKey) -> Option<&mut RelayVolume> {
+    relays.find(|relay| relay.key == key)
+}
+
+fn replica_of(replicas: &mut Rota<ReplicaVolume>, key: ReplicaKey) -> Option<&mut ReplicaVolume> {
+    replicas.find(|replica| replica.key == key)
 }
 
 /// How a volume's stopping went in this turn.

@@ -1,39 +1,85 @@
 //! Totals that one core writes and anyone reads, without stopping it.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-
+use tercet_fabric::Counter;
 use tercet_frontend::Traffic;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct CoreCounts {
-    pub traffic: Traffic,
-    pub sleeps: u64,
-}
 
 /// On cache lines of their own.
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub(crate) struct Counters {
-    operations: AtomicU64,
-    bytes_read: AtomicU64,
-    bytes_written: AtomicU64,
-    sleeps: AtomicU64,
+pub struct Counters {
+    pub traffic: Traffic,
+    /// In turns that did something.
+    pub busy_ns: Counter,
+    /// In turns that did not.
+    pub idle_ns: Counter,
+    pub sleeping_ns: Counter,
+    pub sleeps: Counter,
+    pub longest_turn_ns: Counter,
+    /// Turns that found a completion.
+    pub polls: Counter,
+    /// Relays, images and connections that do not rest.
+    pub awake: Counter,
 }
 
-impl Counters {
-    pub(crate) fn publish(&self, counts: &CoreCounts) {
-        self.operations.store(counts.traffic.operations, Relaxed);
-        self.bytes_read.store(counts.traffic.bytes_read, Relaxed);
-        self.bytes_written.store(counts.traffic.bytes_written, Relaxed);
-        self.sleeps.store(counts.sleeps, Relaxed);
+/// Each doubling has 2^this buckets, so none is wider than an eighth of its values.
+const STEP_BITS: u32 = 3;
+/// Up to 2^40 ns, which is 18 minutes.
+const BUCKETS: usize = (41 - STEP_BITS as usize) << STEP_BITS;
+
+/// Latencies in nanoseconds.
+#[derive(Debug)]
+#[repr(align(128))]
+pub struct Histogram {
+    pub sum: Counter,
+    pub max: Counter,
+    buckets: [Counter; BUCKETS],
+}
+
+impl Default for Histogram {
+    fn default() -> Self {
+        let buckets = std::array::from_fn(|_| Counter::default());
+        Self { sum: Counter::default(), max: Counter::default(), buckets }
+    }
+}
+
+impl Histogram {
+    pub(crate) fn record(&self, value: u64) {
+        let shift = (value >> STEP_BITS | 1).ilog2();
+        let index = (u64::from(shift) << STEP_BITS) + (value >> shift);
+        self.max.raise_to(value);
+        self.sum.add(value);
+        self.buckets[(index as usize).min(BUCKETS - 1)].add(1);
     }
 
-    pub(crate) fn read(&self) -> CoreCounts {
-        let traffic = Traffic {
-            operations: self.operations.load(Relaxed),
-            bytes_read: self.bytes_read.load(Relaxed),
-            bytes_written: self.bytes_written.load(Relaxed),
+    /// The highest value and the count of each that is not empty, in rising order.
+    pub fn buckets(&self) -> impl Iterator<Item = (u64, u64)> {
+        let highest = |index: u64| {
+            let shift = (index >> STEP_BITS).saturating_sub(1);
+            ((index - (shift << STEP_BITS) + 1) << shift) - 1
         };
-        CoreCounts { traffic, sleeps: self.sleeps.load(Relaxed) }
+        let all = (0..).map(highest).zip(self.buckets.iter().map(Counter::get));
+        all.filter(|&(_, count)| count > 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bucket_ends_at_most_an_eighth_above_its_values() {
+        let around_powers =
+            (5..40).flat_map(|power| [(1 << power) - 1, 1 << power, 3 << (power - 1)]);
+        for value in (0..300).chain(around_powers) {
+            let histogram = Histogram::default();
+            histogram.record(value);
+            let [(highest, 1)] = histogram.buckets().collect::<Vec<_>>()[..] else {
+                panic!("{value}")
+            };
+            assert!((value..=value + value / 8).contains(&highest), "{value} is under {highest}");
+        }
+        let histogram = Histogram::default();
+        histogram.record(u64::MAX);
+        assert_eq!(histogram.buckets().collect::<Vec<_>>(), [((1 << 40) - 1, 1)]);
     }
 }

@@ -2,11 +2,10 @@
 
 use std::io;
 
-use tercet_fabric::Buffer;
+use tercet_fabric::{Bell, Buffer};
 use tercet_frontend::{Door, Gate, native, nbd};
 use tercet_protocol::{Basis, Completion, Instant, Notice, VolumeState};
 
-#[derive(Default)]
 pub(crate) struct Doors {
     pub nbd: nbd::Clients,
     pub native: native::Clients,
@@ -15,6 +14,23 @@ pub(crate) struct Doors {
 
 /// `closed` hears of each connection that ends, and of the cause if that was not routine.
 impl Doors {
+    pub(crate) fn new(bell: &Bell) -> Self {
+        Self {
+            nbd: nbd::Clients::new(bell),
+            native: native::Clients::new(bell),
+            native_goes_first: false,
+        }
+    }
+
+    /// Returns whether all connections rest.
+    pub(crate) fn rest_idle(&mut self) -> bool {
+        self.nbd.rest_idle() & self.native.rest_idle()
+    }
+
+    pub(crate) fn awake_count(&self) -> usize {
+        self.nbd.awake_count() + self.native.awake_count()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.nbd.is_empty() && self.native.is_empty()
     }
@@ -38,13 +54,13 @@ impl Doors {
         let mut worked = false;
         // When room is scarce, the last door to get some goes second.
         for is_native in [self.native_goes_first, !self.native_goes_first] {
-            let submitted = gate.traffic.operations;
+            let submitted = gate.traffic.operations.get();
             worked |= if is_native {
                 self.native.take_requests(now, gate, closed)
             } else {
                 self.nbd.take_requests(gate, closed)
             };
-            if gate.traffic.operations != submitted {
+            if gate.traffic.operations.get() != submitted {
                 self.native_goes_first = !is_native;
             }
         }

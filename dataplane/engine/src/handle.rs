@@ -1,5 +1,6 @@
 //! The control thread's end of a core.
 
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, mpsc};
@@ -9,8 +10,9 @@ use core_affinity::CoreId;
 use tercet_fabric::{Poller, PollerHandle};
 
 use crate::core::Core;
+use crate::hardware::HardwareCounters;
 use crate::mail::Shared;
-use crate::{Command, CoreCounts, Event};
+use crate::{Command, Counters, Event, HardwareCounts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PollMode {
@@ -33,26 +35,28 @@ pub struct CoreHandle {
     settings: CoreSettings,
     shared: Arc<Shared>,
     poller: PollerHandle,
+    hardware: RefCell<HardwareCounters>,
 }
 
 impl CoreHandle {
     /// Returns once the core is pinned and polling.
     pub fn spawn(settings: CoreSettings) -> io::Result<Self> {
-        let handle = Self { settings, shared: Shared::new()?, poller: PollerHandle::new()? };
-        let (shared, poller) = (handle.shared.clone(), handle.poller.clone());
+        let (shared, poller) = (Shared::new()?, PollerHandle::new()?);
+        let for_core = (shared.clone(), poller.clone());
         let (report, outcome) = mpsc::channel();
         std::thread::Builder::new().name(format!("core-{}", settings.number)).spawn(move || {
+            let (shared, poller) = for_core;
             match pin(settings.cpu).and_then(|()| Poller::new(&poller)) {
                 Ok(poller) => {
                     let core = Core::new(shared);
-                    _ = report.send(Ok(()));
+                    _ = report.send(Ok(HardwareCounters::of_this_thread()));
                     core.run(poller, settings.poll);
                 }
                 Err(cause) => _ = report.send(Err(cause)),
             }
         })?;
-        outcome.recv().map_err(io::Error::other)??;
-        Ok(handle)
+        let hardware = outcome.recv().map_err(io::Error::other)??.into();
+        Ok(Self { settings, shared, poller, hardware })
     }
 
     pub fn settings(&self) -> CoreSettings {
@@ -63,8 +67,12 @@ impl CoreHandle {
         &self.poller
     }
 
-    pub fn counts(&self) -> CoreCounts {
-        self.shared.counters.read()
+    pub fn counters(&self) -> &Counters {
+        &self.shared.counters
+    }
+
+    pub fn hardware_counts(&self) -> HardwareCounts {
+        self.hardware.borrow_mut().read()
     }
 
     /// Gives the command back if the queue is full.

@@ -2,15 +2,18 @@
 
 #![forbid(unsafe_code)]
 
+mod clock;
 mod core;
 mod counters;
 mod doors;
 mod handle;
+mod hardware;
 mod mail;
 mod relay;
 mod replica;
 mod wire;
 
-pub use counters::CoreCounts;
+pub use counters::{Counters, Histogram};
 pub use handle::{CoreHandle, CoreSettings, PollMode};
+pub use hardware::HardwareCounts;
 pub use mail::{Command, Event, RelayKey, ReplicaKey};

@@ -12,7 +12,7 @@ use tercet_native::Caller;
 use tercet_protocol::{Notice, RelayConfig, RelayStatus, ReplicaId};
 use tercet_store::OpenVolume;
 
-use crate::counters::Counters;
+use crate::{Counters, Histogram};
 
 const QUEUE_DEPTH: usize = 64;
 
@@ -30,6 +30,8 @@ pub enum Command {
         key: RelayKey,
         config: RelayConfig,
         arena: Arena,
+        /// For each link: from a write's arrival until the replica has confirmed it.
+        latencies: Arc<[Histogram]>,
     },
     AddReplica {
         key: ReplicaKey,

@@ -1,19 +1,24 @@
 //! One relayed volume on its core: clients on one side, links to replicas on the other.
 
+use std::cell::LazyCell;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Arena, Buffer, BufferMut, Connection, Endpoint, Error, Poller, Pool};
+use tercet_fabric::{
+    Arena, Bell, Buffer, BufferMut, Connection, Endpoint, Error, Poller, Pool, Stall,
+};
 use tercet_frontend::{Gate, Traffic};
 use tercet_native::Caller;
 use tercet_protocol::{Instant, Notice, Relay, RelayConfig, ReplicaId, RequestError};
 
+use crate::clock::Clock;
 use crate::core::Stop;
 use crate::doors::Doors;
 use crate::mail::Outbox;
 use crate::wire::{RECEIVE_BATCH, sender};
-use crate::{Event, RelayKey};
+use crate::{Event, Histogram, RelayKey};
 
 /// At a stop, how long clients get to finish the requests that they have begun.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
@@ -34,19 +39,34 @@ pub(crate) struct RelayVolume {
     pool: Pool,
     pool_for_clients: Pool,
     stopping: Option<Stopping>,
+    bell: Bell,
+    stall: Stall,
+    turn_began: Instant,
+    latencies: Arc<[Histogram]>,
 }
 
 impl RelayVolume {
-    pub(crate) fn new(key: RelayKey, config: RelayConfig, arena: Arena, now: Instant) -> Self {
+    pub(crate) fn new(
+        key: RelayKey,
+        config: RelayConfig,
+        arena: Arena,
+        latencies: Arc<[Histogram]>,
+        bell: &Bell,
+        now: Instant,
+    ) -> Self {
         let pool = Pool::new(arena);
         Self {
             key,
             links: (0..config.link_count).map(|_| None).collect(),
             relay: Relay::new(config, now),
-            clients: Doors::default(),
+            clients: Doors::new(bell),
             pool_for_clients: pool.keeping_reserve(),
             pool,
             stopping: None,
+            bell: bell.clone(),
+            stall: Stall::default(),
+            turn_began: now,
+            latencies,
         }
     }
 
@@ -55,7 +75,8 @@ impl RelayVolume {
         self.pool.clone()
     }
 
-    pub(crate) fn connect(&mut self, link: usize, replica: ReplicaId, endpoint: Endpoint) {
+    pub(crate) fn connect(&mut self, link: usize, replica: ReplicaId, mut endpoint: Endpoint) {
+        endpoint.ring_on_input(&self.bell);
         self.links[link] = Some(endpoint);
         self.relay.handle_connect(link, replica);
     }
@@ -89,7 +110,10 @@ impl RelayVolume {
         };
         match connection.attach(poller, inbound) {
             Ok(_) if self.relay.failure() == Some(RequestError::Fenced) => closed(None),
-            Ok(endpoint) => self.clients.native.add(caller, endpoint, own, &mut closed),
+            Ok(mut endpoint) => {
+                endpoint.land_in(&self.pool_for_clients);
+                self.clients.native.add(caller, endpoint, own, &mut closed);
+            }
             Err(error) => closed(Some(io::Error::other(error))),
         }
     }
@@ -127,14 +151,20 @@ impl RelayVolume {
     pub(crate) fn forward_requests(
         &mut self,
         now: Instant,
-        traffic: &mut Traffic,
+        traffic: &Traffic,
         outbox: &mut Outbox,
     ) -> bool {
+        self.turn_began = now;
         self.relay.handle_time(now);
         self.act_on_notices(outbox);
         let reserve = |length| self.pool_for_clients.allocate(length).map(BufferMut::freeze);
         let mut worked = self.relay.drive_repairs(reserve);
-        let mut gate = Gate { relay: &mut self.relay, pool: &self.pool_for_clients, traffic };
+        let mut gate = Gate {
+            relay: &mut self.relay,
+            pool: &self.pool_for_clients,
+            traffic,
+            stall: &mut self.stall,
+        };
         worked |= self.clients.take_requests(now, &mut gate, &mut closed(self.key, outbox));
         for link in 0..self.links.len() {
             let Some(endpoint) = &mut self.links[link] else { continue };
@@ -148,10 +178,20 @@ impl RelayVolume {
     }
 
     /// From the replicas to the clients.
-    pub(crate) fn answer_requests(&mut self, outbox: &mut Outbox) -> bool {
-        let mut worked = false;
+    pub(crate) fn answer_requests(
+        &mut self,
+        now: Instant,
+        clock: &Clock,
+        outbox: &mut Outbox,
+    ) -> bool {
+        // It was woken in the middle of this turn, and the next begins by telling it the time.
+        if self.turn_began != now {
+            return true;
+        }
+        // Replicas on this core answer within the turn, so the turn's own time will not do.
+        let (mut worked, heard_at) = (false, LazyCell::new(|| clock.read()));
         for link in 0..self.links.len() {
-            worked |= self.hear(link).unwrap_or_else(|error| {
+            worked |= self.hear(link, || *heard_at).unwrap_or_else(|error| {
                 self.disconnect(link, &error, outbox);
                 true
             });
@@ -169,13 +209,28 @@ impl RelayVolume {
         self.clients.send_replies(&mut closed(self.key, outbox)) || worked
     }
 
-    fn hear(&mut self, link: usize) -> Result<bool, Error> {
+    fn hear(&mut self, link: usize, now: impl Fn() -> Instant) -> Result<bool, Error> {
         let Some(endpoint) = &mut self.links[link] else { return Ok(false) };
         for count in 0..RECEIVE_BATCH {
             let Some(message) = endpoint.receive()? else { return Ok(count > 0) };
-            self.relay.handle_message(link, &message.header, message.payload);
+            self.relay.handle_message(link, &message.header, message.payload, |submitted| {
+                self.latencies[link].record(now().0.saturating_sub(submitted.0));
+            });
         }
         Ok(true)
+    }
+
+    /// Rests its idle clients. If nothing else needs it either, returns until when it may rest.
+    pub(crate) fn settle(&mut self) -> Option<Instant> {
+        let is_quiet = self.clients.rest_idle()
+            && self.stopping.is_none()
+            && self.relay.is_quiet()
+            && self.links.iter().flatten().all(Endpoint::is_quiet);
+        is_quiet.then(|| self.deadline())
+    }
+
+    pub(crate) fn awake_clients(&self) -> usize {
+        self.clients.awake_count()
     }
 
     pub(crate) fn deadline(&self) -> Instant {

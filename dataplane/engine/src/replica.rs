@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tercet_fabric::{Arena, Endpoint, Error, Poller, Pool, SMALL_BUFFER_BYTES, Watch};
+use tercet_fabric::{Arena, Bell, Endpoint, Error, Poller, Pool, SMALL_BUFFER_BYTES, Watch};
 use tercet_protocol::{Instant, Replica, ReplicaId, SESSIONS_MAX, Storage};
 use tercet_store::{FileDisk, OpenVolume, Store};
 
@@ -27,10 +27,17 @@ pub(crate) struct ReplicaVolume {
     has_reported_fault: bool,
     /// While it stops: when to say that it is still waiting.
     next_complaint: Option<Instant>,
+    bell: Bell,
 }
 
 impl ReplicaVolume {
-    pub(crate) fn new(key: ReplicaKey, volume: OpenVolume, arena: Arena, poller: &Poller) -> Self {
+    pub(crate) fn new(
+        key: ReplicaKey,
+        volume: OpenVolume,
+        arena: Arena,
+        poller: &Poller,
+        bell: &Bell,
+    ) -> Self {
         let pool = Pool::new(arena);
         let mut store = volume.attach(pool.clone());
         Self {
@@ -41,6 +48,7 @@ impl ReplicaVolume {
             pool,
             has_reported_fault: false,
             next_complaint: None,
+            bell: bell.clone(),
         }
     }
 
@@ -48,10 +56,19 @@ impl ReplicaVolume {
         self.replica.storage().record().replica
     }
 
-    pub(crate) fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Instant {
         let deadlines =
             [self.replica.deadline(), self.replica.storage().deadline(), self.next_complaint];
-        deadlines.into_iter().flatten().min()
+        deadlines.into_iter().flatten().min().unwrap_or(Instant(u64::MAX))
+    }
+
+    /// If it has nothing to do, returns until when it may rest.
+    pub(crate) fn settle(&self) -> Option<Instant> {
+        let is_quiet = self.next_complaint.is_none()
+            && self.replica.storage().is_quiet()
+            && self.replica.is_quiet()
+            && self.sessions.iter().flatten().all(Endpoint::is_quiet);
+        is_quiet.then(|| self.deadline())
     }
 
     /// Keeps a reserve, so that a read never waits for a buffer behind the writes that follow it.
@@ -60,7 +77,8 @@ impl ReplicaVolume {
     }
 
     /// When all sessions are taken, one that does not own the replica makes way.
-    pub(crate) fn add_session(&mut self, endpoint: Endpoint) {
+    pub(crate) fn add_session(&mut self, mut endpoint: Endpoint) {
+        endpoint.ring_on_input(&self.bell);
         let vacant = self.sessions.iter().position(Option::is_none);
         let session = vacant.unwrap_or(usize::from(self.replica.owner() == Some(0)));
         self.close(session);

@@ -17,6 +17,14 @@ pub enum Address {
 }
 
 impl Address {
+    pub fn provider(&self) -> &'static str {
+        match self {
+            Self::Rdma(_) => "rdma",
+            Self::Shm(_) => "shm",
+            Self::Tcp(_) => "tcp",
+        }
+    }
+
     /// The places that it stands for at present, with names resolved. Never empty.
     pub async fn discover(&self) -> Result<Vec<Self>, Error> {
         let (place, provider): (_, fn(HostPort) -> Self) = match self {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::error::During;
 #[cfg(feature = "verbs")]
 use crate::verbs;
-use crate::{Buffer, Error, Poller, Pool, Region, loopback, shm, tcp};
+use crate::{Bell, Buffer, Error, Poller, Pool, Region, loopback, shm, tcp};
 
 /// With the fabric's own 8 bytes this makes 48, which every card sends inline.
 pub type Header = [u8; 40];
@@ -45,7 +45,7 @@ impl Connection {
             Established::Shm(shm) => Provider::Shm(shm::Endpoint::new(shm, poller, pool)?),
             Established::Tcp(fd) => {
                 let socket = poller.socket(fd).during("watching a socket")?;
-                Provider::Tcp(tcp::Endpoint::new(socket, pool))
+                Provider::Tcp(tcp::Endpoint::new(socket, pool, poller.counters.clone()))
             }
             #[cfg(feature = "verbs")]
             Established::Verbs(verbs) => Provider::Verbs(verbs::attach(verbs, poller, pool)?),
@@ -68,8 +68,8 @@ enum Provider {
 }
 
 macro_rules! on_provider {
-    ($self:ident . $($call:tt)*) => {
-        match &mut $self.0 {
+    ($provider:expr, $($call:tt)*) => {
+        match $provider {
             Provider::Loopback(endpoint) => endpoint.$($call)*,
             Provider::Shm(endpoint) => endpoint.$($call)*,
             Provider::Tcp(endpoint) => endpoint.$($call)*,
@@ -99,7 +99,7 @@ impl Endpoint {
     /// Whether the last [`receive`](Self::receive) left a message for want of a buffer. Only for an
     /// endpoint that holds none.
     pub fn is_starved(&self) -> bool {
-        matches!(&self.0, Provider::Shm(endpoint) if endpoint.is_starved)
+        matches!(&self.0, Provider::Shm(endpoint) if endpoint.lacks_buffer.is_on())
     }
 
     /// Whether it is known to have ended, though messages from before that may still be waiting. A
@@ -110,6 +110,25 @@ impl Endpoint {
             #[cfg(feature = "verbs")]
             Provider::Verbs(endpoint) => endpoint.is_severed(),
             _ => false,
+        }
+    }
+
+    /// Rings the bell whenever something comes for it, or it ends.
+    pub fn ring_on_input(&mut self, bell: &Bell) {
+        on_provider!(&mut self.0, ring_on_input(bell));
+    }
+
+    /// After a turn without work: whether it can do without another until its bell rings.
+    pub fn is_quiet(&self) -> bool {
+        on_provider!(&self.0, is_quiet()) && !self.is_severed()
+    }
+
+    /// Makes payloads land in this pool where they can, if it is its owner's [`Landing`](crate::Landing).
+    #[cfg_attr(not(feature = "verbs"), allow(unused_variables, reason = "only a card needs that"))]
+    pub fn land_in(&mut self, pool: &Pool) {
+        #[cfg(feature = "verbs")]
+        if let Provider::Verbs(endpoint) = &mut self.0 {
+            endpoint.land_in(pool);
         }
     }
 
@@ -127,17 +146,17 @@ impl Endpoint {
     #[must_use]
     pub fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         let payload = payload.filter(|payload| !payload.is_empty());
-        on_provider!(self.send(header, payload))
+        on_provider!(&mut self.0, send(header, payload))
     }
 
     /// Starts all that is queued, with one doorbell. Call it every turn, after receiving, even with
     /// nothing to send: it also returns credits. Says whether it did anything.
     pub fn flush(&mut self) -> Result<bool, Error> {
-        on_provider!(self.flush())
+        on_provider!(&mut self.0, flush())
     }
 
     /// The next message. `None` also while the pool has no buffer for its payload.
     pub fn receive(&mut self) -> Result<Option<Message>, Error> {
-        on_provider!(self.receive())
+        on_provider!(&mut self.0, receive())
     }
 }

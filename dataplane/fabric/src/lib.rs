@@ -5,6 +5,7 @@
 //! [`Endpoint`] with its [`Poller`], and from then on nothing blocks, locks or allocates.
 
 mod address;
+mod counters;
 mod endpoint;
 mod error;
 #[cfg(feature = "fuzzing")]
@@ -14,6 +15,7 @@ mod memory;
 mod owner;
 mod poller;
 mod readiness;
+mod rota;
 mod setup;
 mod shm;
 mod socket;
@@ -23,15 +25,17 @@ mod verbs;
 mod waker;
 
 pub use address::{Address, HostPort};
+pub use counters::{Counter, Counters, Stall};
 pub use endpoint::{Connection, Endpoint, Header, Message};
 pub use error::Error;
 pub use memory::{
     Arena, BUFFER_BYTES_MAX, Backing, Buffer, BufferMut, CLIENT_POOL_BYTES, POOL_BYTES_MIN, Pool,
     Region, SMALL_BUFFER_BYTES, SharedMap,
 };
-pub use owner::{Owner, Settings};
+pub use owner::{LANDING_SMALL_BUFFERS, Landing, Owner, Settings};
 pub use poller::{Poller, PollerHandle, Remains, Wait};
 pub use readiness::Readiness;
+pub use rota::{Bell, Rota};
 pub use setup::{
     ConnectRequest, Incoming, Listener, Offer, PrivateUnixListener, Secret, bind_tcp, dial,
 };

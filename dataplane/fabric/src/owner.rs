@@ -20,6 +20,14 @@ impl Default for Settings {
     }
 }
 
+/// The most small buffers that one connection holds of a [`Landing`].
+pub const LANDING_SMALL_BUFFERS: usize = 80;
+
+/// Another pool's memory, which a card may fill but the peer cannot read. What lands there needs
+/// no copy to go on from that pool. Each connection that uses it holds a reference.
+#[derive(Debug)]
+pub struct Landing(pub Arc<Region>);
+
 /// A core and one of its pools, as the control thread sees them.
 #[derive(Debug)]
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only verbs registers memory"))]
@@ -27,6 +35,7 @@ pub struct Owner {
     pub(crate) poller: PollerHandle,
     pub(crate) memory: Arc<Region>,
     pub(crate) settings: Settings,
+    pub(crate) landing: Option<Arc<Landing>>,
     #[cfg(feature = "verbs")]
     pub(crate) registrations: crate::verbs::RegistrationCache,
 }
@@ -37,8 +46,14 @@ impl Owner {
             poller,
             memory,
             settings,
+            landing: None,
             #[cfg(feature = "verbs")]
             registrations: Default::default(),
         }
+    }
+
+    #[must_use]
+    pub fn with_landing(self, landing: Option<Arc<Landing>>) -> Self {
+        Self { landing, ..self }
     }
 }

@@ -2,22 +2,23 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::time::Duration;
 
-use crate::shm::Rings;
+use crate::shm::Watchlist;
 use crate::socket::Sources;
 #[cfg(feature = "verbs")]
 use crate::verbs;
-use crate::{Socket, Waker, Watch};
+use crate::{Counters, Socket, Waker, Watch};
 
 /// The control thread's end of one core's [`Poller`].
 #[derive(Clone, Debug)]
 pub struct PollerHandle {
     waker: Arc<Waker>,
     has_poller: Arc<AtomicBool>,
+    counters: Arc<Counters>,
     #[cfg(feature = "verbs")]
     pub(crate) queues: Arc<verbs::QueueCache>,
 }
@@ -27,6 +28,7 @@ impl PollerHandle {
         Ok(Self {
             waker: Arc::new(Waker::new()?),
             has_poller: Arc::default(),
+            counters: Arc::default(),
             #[cfg(feature = "verbs")]
             queues: Arc::default(),
         })
@@ -34,6 +36,10 @@ impl PollerHandle {
 
     pub fn waker(&self) -> &Arc<Waker> {
         &self.waker
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.counters
     }
 }
 
@@ -51,7 +57,8 @@ pub enum Wait<'a> {
 pub struct Poller {
     pub(crate) sources: Rc<Sources>,
     pub(crate) waker: Arc<Waker>,
-    pub(crate) rings: Vec<Weak<Rings>>,
+    pub(crate) rings: Rc<Watchlist>,
+    pub(crate) counters: Arc<Counters>,
     #[cfg(feature = "verbs")]
     pub(crate) verbs: verbs::Hub,
     may_have_slept: bool,
@@ -68,11 +75,16 @@ impl Poller {
             _waker_watch: Watch::new(&sources, handle.waker.event().try_clone_to_owned()?)?,
             sources,
             waker: handle.waker.clone(),
-            rings: Vec::new(),
+            rings: Rc::default(),
+            counters: handle.counters.clone(),
             #[cfg(feature = "verbs")]
             verbs: verbs::Hub::default(),
             may_have_slept: false,
         })
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.counters
     }
 
     pub fn socket(&self, fd: OwnedFd) -> io::Result<Socket> {
@@ -94,8 +106,19 @@ impl Poller {
         let found = (has_slept || self.sources.has_data_sockets())
             && self.sources.gather(Some(Duration::ZERO));
         #[cfg(feature = "verbs")]
-        let found = found | self.verbs.poll();
+        let found = found | self.verbs.poll(&self.counters);
+        if self.waker.take_alarm() {
+            self.sources.ring_all();
+            #[cfg(feature = "verbs")]
+            self.verbs.ring_all();
+        }
         found
+    }
+
+    /// Looks at the next few shared-memory rings, and rings the bells of those that rest and have a
+    /// message. Whoever lets endpoints rest must call it now and then while it does not sleep.
+    pub fn sweep(&self, count: usize) {
+        self.rings.sweep(count);
     }
 
     /// Arms every source and then calls `look_again`, which must run one whole turn, starting with
@@ -109,9 +132,8 @@ impl Poller {
         #[cfg(feature = "verbs")]
         self.verbs.arm();
         fence(Ordering::SeqCst);
-        let ring_count = self.rings.len();
-        // A ring that was attached meanwhile is not armed.
-        if look_again(self) || self.rings.len() != ring_count {
+        self.rings.let_resting_doze();
+        if look_again(self) || self.rings.has_unarmed() {
             self.set_armed(false);
             return Wait::WorkIsPending;
         }
@@ -129,8 +151,7 @@ impl Poller {
 
     fn set_armed(&mut self, armed: bool) {
         self.waker.set_armed(armed);
-        self.rings
-            .retain(|rings| rings.upgrade().inspect(|rings| rings.set_asleep(armed)).is_some());
+        self.rings.set_armed(armed);
     }
 
     pub fn take_remains(&mut self) -> Option<Remains> {

@@ -14,6 +14,8 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendFlags, recvmsg, sendmsg,
 };
 
+use crate::Bell;
+
 const INPUT: EventFlags =
     EventFlags::IN.union(EventFlags::PRI).union(EventFlags::RDHUP).union(EventFlags::ET);
 const HANGUP: EventFlags = EventFlags::RDHUP.union(EventFlags::HUP).union(EventFlags::ERR);
@@ -22,8 +24,8 @@ const HANGUP: EventFlags = EventFlags::RDHUP.union(EventFlags::HUP).union(EventF
 #[derive(Debug)]
 pub(crate) struct Sources {
     epoll: OwnedFd,
-    /// What has been seen on each descriptor and not yet used up.
-    seen: RefCell<Vec<Option<EventFlags>>>,
+    /// What has been seen on each descriptor and not yet used up, and whom to tell of more.
+    seen: RefCell<Vec<Option<(EventFlags, Bell)>>>,
     /// Sockets that carry data. The others matter only to a core that sleeps.
     data_sockets: Cell<usize>,
 }
@@ -53,11 +55,16 @@ impl Sources {
         };
         let mut seen = self.seen.borrow_mut();
         for &Event { flags, data, .. } in &*events {
-            if let Some(seen) = &mut seen[data.u64() as usize] {
+            if let Some((seen, bell)) = &mut seen[data.u64() as usize] {
                 *seen |= flags;
+                bell.ring();
             }
         }
         !events.is_empty()
+    }
+
+    pub(crate) fn ring_all(&self) {
+        self.seen.borrow().iter().flatten().for_each(|(_, bell)| bell.ring());
     }
 }
 
@@ -77,16 +84,23 @@ impl Watch {
         if slot == seen.len() {
             seen.push(None);
         }
-        seen[slot] = Some(EventFlags::IN | EventFlags::OUT);
+        seen[slot] = Some((EventFlags::IN | EventFlags::OUT, Bell::default()));
         Ok(Self { sources: sources.clone(), fd, slot })
     }
 
+    pub(crate) fn ring_on_input(&self, bell: &Bell) {
+        if let Some((_, own)) = &mut self.sources.seen.borrow_mut()[self.slot] {
+            *own = bell.clone();
+        }
+    }
+
     fn has_seen(&self, flags: EventFlags) -> bool {
-        self.sources.seen.borrow()[self.slot].is_some_and(|seen| seen.intersects(flags))
+        let seen = self.sources.seen.borrow();
+        seen[self.slot].as_ref().is_some_and(|(seen, _)| seen.intersects(flags))
     }
 
     fn forget(&self, flags: EventFlags) {
-        if let Some(seen) = &mut self.sources.seen.borrow_mut()[self.slot] {
+        if let Some((seen, _)) = &mut self.sources.seen.borrow_mut()[self.slot] {
             seen.remove(flags);
         }
     }
@@ -124,6 +138,11 @@ impl Socket {
         let watch = Watch::new(sources, fd)?;
         sources.data_sockets.set(sources.data_sockets.get() + 1);
         Ok(Self { watch, watches_output: false })
+    }
+
+    /// Also when there is room again, or the stream has ended.
+    pub fn ring_on_input(&self, bell: &Bell) {
+        self.watch.ring_on_input(bell);
     }
 
     pub fn may_have_input(&self) -> bool {

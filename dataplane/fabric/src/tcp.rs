@@ -3,11 +3,15 @@
 use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrayvec::ArrayVec;
 
 use crate::error::During;
-use crate::{BUFFER_BYTES_MAX, Buffer, BufferMut, Error, Header, Message, Pool, Socket};
+use crate::{
+    BUFFER_BYTES_MAX, Bell, Buffer, BufferMut, Counters, Error, Header, Message, Pool, Socket,
+    Stall,
+};
 
 const LENGTH_BYTES: usize = size_of::<u32>();
 const PREFIX_BYTES: usize = LENGTH_BYTES + size_of::<Header>();
@@ -44,10 +48,13 @@ pub(crate) struct Endpoint {
     staging: Box<[u8]>,
     staged: Range<usize>,
     partial: Option<Partial>,
+    counters: Arc<Counters>,
+    lacks_room: Stall,
+    lacks_buffer: Stall,
 }
 
 impl Endpoint {
-    pub(crate) fn new(socket: Socket, pool: Pool) -> Self {
+    pub(crate) fn new(socket: Socket, pool: Pool, counters: Arc<Counters>) -> Self {
         Self {
             socket,
             pool,
@@ -56,13 +63,29 @@ impl Endpoint {
             staging: vec![0; STAGING_BYTES].into(),
             staged: 0..0,
             partial: None,
+            counters,
+            lacks_room: Stall::default(),
+            lacks_buffer: Stall::default(),
         }
+    }
+
+    pub(crate) fn ring_on_input(&mut self, bell: &Bell) {
+        self.socket.ring_on_input(bell);
+    }
+
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.outgoing.is_empty()
+            && self.staged.len() < PREFIX_BYTES
+            && !self.socket.may_have_input()
     }
 
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         if self.outgoing.len() == SEND_DEPTH {
+            self.lacks_room.begin(&self.counters.send_slot_stalls);
             return false;
         }
+        self.lacks_room.end();
+        self.counters.sends.add(1);
         let length = payload.map_or(0, |payload| payload.len() as u32);
         let mut prefix = [0; PREFIX_BYTES];
         prefix[..LENGTH_BYTES].copy_from_slice(&length.to_le_bytes());
@@ -84,6 +107,7 @@ impl Endpoint {
             IoSlice::advance_slices(&mut unwritten, self.written);
             self.socket.send(unwritten).during("sending")?
         };
+        self.counters.doorbells.add(1);
         self.written += count;
         while let Some(rest) = (self.outgoing.front())
             .and_then(|first| self.written.checked_sub(PREFIX_BYTES + first.payload().len()))
@@ -98,10 +122,15 @@ impl Endpoint {
         if self.partial.is_none() {
             let Some((length, header)) = self.peek_prefix()? else { return Ok(None) };
             if length == 0 {
+                self.counters.completions.add(1);
                 self.staged.start += PREFIX_BYTES;
                 return Ok(Some(Message { header, payload: None }));
             }
-            let Some(mut payload) = self.pool.allocate(length) else { return Ok(None) };
+            let Some(mut payload) = self.pool.allocate(length) else {
+                self.lacks_buffer.begin(&self.counters.buffer_stalls);
+                return Ok(None);
+            };
+            self.lacks_buffer.end();
             self.staged.start += PREFIX_BYTES;
             let filled = length.min(self.staged.len());
             payload[..filled].copy_from_slice(&self.staging[self.staged.start..][..filled]);
@@ -112,6 +141,7 @@ impl Endpoint {
             *filled += self.socket.receive(&mut payload[*filled..]).during("receiving")?;
         }
         let whole = self.partial.take_if(|partial| partial.filled == partial.payload.len());
+        self.counters.completions.add(whole.is_some().into());
         Ok(whole
             .map(|whole| Message { header: whole.header, payload: Some(whole.payload.freeze()) }))
     }

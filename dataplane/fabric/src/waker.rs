@@ -12,6 +12,8 @@ use rustix::event::{EventfdFlags, eventfd};
 #[derive(Debug)]
 pub struct Waker {
     is_armed: AtomicBool,
+    /// Something rare has happened that rings no bell of its own, so all are to be rung.
+    is_alarmed: AtomicBool,
     /// Watched edge-triggered, so it never needs to be read.
     event: OwnedFd,
 }
@@ -19,7 +21,7 @@ pub struct Waker {
 impl Waker {
     pub(crate) fn new() -> io::Result<Self> {
         let event = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self { is_armed: AtomicBool::new(false), event })
+        Ok(Self { is_armed: AtomicBool::new(false), is_alarmed: AtomicBool::new(false), event })
     }
 
     /// Call after publishing work.
@@ -28,6 +30,10 @@ impl Waker {
         if self.is_armed.load(Ordering::Relaxed) && self.is_armed.swap(false, Ordering::Relaxed) {
             rustix::io::write(&self.event, &1u64.to_ne_bytes()).expect("under 2^64 wake-ups");
         }
+    }
+
+    pub(crate) fn take_alarm(&self) -> bool {
+        self.is_alarmed.load(Ordering::Relaxed) && self.is_alarmed.swap(false, Ordering::Acquire)
     }
 
     pub(crate) fn set_armed(&self, armed: bool) {
@@ -57,6 +63,7 @@ impl Severance {
     pub(crate) fn announce(&self, cause: Option<String>) {
         _ = self.cause.set(cause);
         self.has_happened.store(true, Ordering::Release);
+        self.waker.is_alarmed.swap(true, Ordering::Release);
         self.waker.wake();
     }
 

@@ -1,14 +1,21 @@
 //! The way into a volume: a request first gets room and memory, and only then is submitted.
 
-use tercet_fabric::{Buffer, BufferMut, Pool};
+use tercet_fabric::{self as fabric, Buffer, BufferMut, Counter, Pool};
 use tercet_protocol::{Relay, Request, RequestError, Ticket};
 
 /// Running totals of what clients submitted, after splitting into chunks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default)]
 pub struct Traffic {
-    pub operations: u64,
-    pub bytes_read: u64,
-    pub bytes_written: u64,
+    pub operations: Counter,
+    pub bytes_read: Counter,
+    pub bytes_written: Counter,
+    /// Payloads that came in a client's own pool, and were copied to the volume's.
+    pub bytes_copied: Counter,
+    /// Before splitting.
+    pub nbd_requests: Counter,
+    /// The volume had all the requests that it can keep.
+    pub window_stalls: Counter,
+    pub buffer_stalls: Counter,
 }
 
 /// Why a request cannot be submitted.
@@ -25,53 +32,66 @@ pub struct Gate<'a> {
     pub relay: &'a mut Relay<Buffer>,
     /// Must keep a reserve.
     pub pool: &'a Pool,
-    pub traffic: &'a mut Traffic,
+    pub traffic: &'a Traffic,
+    pub stall: &'a mut fabric::Stall,
 }
 
 impl Gate<'_> {
     pub(crate) fn admit_write(&mut self, length: usize) -> Result<BufferMut, Stall> {
-        self.admit(|gate| gate.relay.has_room_for_write().then(|| gate.pool.allocate(length))?)
+        self.admit(Relay::has_room_for_write, |gate| gate.pool.allocate(length))
     }
 
     /// Returns the payload in the volume's pool, which takes a copy if it is not there yet.
     pub(crate) fn admit_payload(&mut self, payload: &Buffer) -> Result<Buffer, Stall> {
-        self.admit(|gate| match gate.relay.has_room_for_write() {
-            true if payload.is_in(gate.pool.region()) => Some(payload.clone()),
-            true => gate.pool.copy_of(payload),
-            false => None,
+        self.admit(Relay::has_room_for_write, |gate| {
+            if payload.is_in(gate.pool.region()) {
+                return Some(payload.clone());
+            }
+            gate.pool
+                .copy_of(payload)
+                .inspect(|copy| gate.traffic.bytes_copied.add(copy.len() as u64))
         })
     }
 
     /// Returns the read's reservation.
     pub(crate) fn admit_read(&mut self, length: usize) -> Result<Buffer, Stall> {
-        self.admit(|gate| gate.relay.has_room_for_read().then(|| gate.pool.allocate(length))?)
+        self.admit(Relay::has_room_for_read, |gate| gate.pool.allocate(length))
             .map(BufferMut::freeze)
     }
 
     pub(crate) fn admit_zero(&mut self) -> Result<(), Stall> {
-        self.admit(|gate| gate.relay.has_room_for_write().then_some(()))
+        self.admit(Relay::has_room_for_write, |_| Some(()))
     }
 
     pub(crate) fn admit_flush(&mut self) -> Result<(), Stall> {
-        self.admit(|gate| gate.relay.has_room_for_flush().then_some(()))
+        self.admit(Relay::has_room_for_flush, |_| Some(()))
     }
 
-    fn admit<T>(&mut self, attempt: impl FnOnce(&Self) -> Option<T>) -> Result<T, Stall> {
+    fn admit<T>(
+        &mut self,
+        has_room: impl FnOnce(&Relay<Buffer>) -> bool,
+        take_buffer: impl FnOnce(&Self) -> Option<T>,
+    ) -> Result<T, Stall> {
         if let Some(error) = self.relay.failure() {
             return Err(Stall::Failed(error));
         }
-        attempt(self).ok_or_else(|| {
-            self.relay.note_full();
-            Stall::Full
-        })
+        let cause = match has_room(self.relay).then(|| take_buffer(self)) {
+            Some(Some(admitted)) => return Ok(admitted),
+            Some(None) => &self.traffic.buffer_stalls,
+            None => &self.traffic.window_stalls,
+        };
+        self.stall.begin(cause);
+        self.relay.note_full();
+        Err(Stall::Full)
     }
 
     /// Only right after the matching `admit_*`.
     pub(crate) fn submit(&mut self, ticket: Ticket, request: Request<Buffer>) {
-        self.traffic.operations += 1;
+        self.stall.end();
+        self.traffic.operations.add(1);
         match &request {
-            Request::Write { payload, .. } => self.traffic.bytes_written += payload.len() as u64,
-            Request::Read { length, .. } => self.traffic.bytes_read += u64::from(*length),
+            Request::Write { payload, .. } => self.traffic.bytes_written.add(payload.len() as u64),
+            Request::Read { length, .. } => self.traffic.bytes_read.add(u64::from(*length)),
             Request::Zero { .. } | Request::Flush => {}
         }
         self.relay.submit(ticket, request);

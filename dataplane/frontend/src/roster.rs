@@ -2,6 +2,7 @@
 
 use std::io;
 
+use tercet_fabric::{Bell, Rota};
 use tercet_protocol::Ticket;
 
 use crate::Gate;
@@ -36,75 +37,117 @@ impl Tickets {
     }
 }
 
+/// Whether a connection did anything; or that it has ended, with a cause unless that was routine.
+pub(crate) type Turn = Result<bool, Option<io::Error>>;
+
+#[derive(Debug)]
+struct Entry<C> {
+    tickets: Tickets,
+    connection: C,
+    has_ended: bool,
+}
+
 #[derive(Debug)]
 pub(crate) struct Roster<C> {
     /// In the order of their tickets.
-    connections: Vec<(Tickets, C)>,
+    entries: Rota<Entry<C>>,
     next_tickets: Tickets,
-    first_served: usize,
 }
 
 impl<C> Roster<C> {
-    pub(crate) fn new(door: Door) -> Self {
-        let next_tickets = Tickets((door as u64) << DOOR_SHIFT);
-        Self { connections: Vec::with_capacity(CLIENTS_MAX), next_tickets, first_served: 0 }
+    pub(crate) fn new(door: Door, volume: &Bell) -> Self {
+        Self { entries: Rota::new(volume), next_tickets: Tickets((door as u64) << DOOR_SHIFT) }
     }
 
-    pub(crate) fn add(&mut self, connect: impl FnOnce(Tickets) -> C) {
-        self.connections.push((self.next_tickets, connect(self.next_tickets)));
+    pub(crate) fn add(&mut self, connect: impl FnOnce(Tickets, &Bell) -> C) {
+        let tickets = self.next_tickets;
+        self.entries.add(|bell| Entry {
+            tickets,
+            connection: connect(tickets, bell),
+            has_ended: false,
+        });
         self.next_tickets.0 += 1 << SLOT_BITS;
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.connections.is_empty()
+        self.entries.is_empty()
     }
 
+    pub(crate) fn wake_all(&mut self) {
+        self.entries.wake_all();
+    }
+
+    /// Wakes them all.
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut C> {
-        self.connections.iter_mut().map(|(_, connection)| connection)
+        self.entries.iter_mut().map(|entry| &mut entry.connection)
     }
 
     /// With the slot, unless the connection has gone.
     pub(crate) fn holder_of(&mut self, Ticket(ticket): Ticket) -> Option<(&mut C, u32)> {
         let slot = ticket % (1 << SLOT_BITS);
-        let found = self.connections.binary_search_by_key(&Tickets(ticket - slot), |entry| entry.0);
-        Some((&mut self.connections[found.ok()?].1, slot as u32))
+        let entry = self.entries.search(|entry| entry.tickets.cmp(&Tickets(ticket - slot)))?;
+        Some((&mut entry.connection, slot as u32))
     }
 
-    /// Lets each submit its requests. An error closes it, with that cause.
+    /// For those that are awake.
     pub(crate) fn take_turns(
         &mut self,
-        gate: &mut Gate<'_>,
-        mut take: impl FnMut(&mut C, &mut Gate<'_>) -> Result<bool, Option<io::Error>>,
+        mut turn: impl FnMut(&mut C) -> Turn,
         closed: &mut impl FnMut(Option<io::Error>),
     ) -> bool {
-        let mut worked = false;
-        let (count, first) = (self.connections.len(), self.first_served);
-        for index in (0..count).map(|step| (first + step) % count) {
-            let submitted = gate.traffic.operations;
-            match take(&mut self.connections[index].1, gate) {
-                Ok(did_work) => worked |= did_work,
-                Err(cause) => {
-                    self.connections.remove(index);
-                    closed(cause);
-                    return true;
-                }
-            }
-            // When room is scarce, the last to get some goes to the back of the line.
-            if gate.traffic.operations != submitted {
-                self.first_served = index + 1;
-            }
+        let mut has_endings = false;
+        let worked = self.entries.take_turns(|entry| {
+            turn(&mut entry.connection).unwrap_or_else(|cause| {
+                closed(cause);
+                (entry.has_ended, has_endings) = (true, true);
+                true
+            })
+        });
+        if has_endings {
+            self.entries.retain(|entry| !entry.has_ended);
         }
         worked
     }
 
-    /// Closes those for which `ends` gives an ending, with its cause. Returns whether there were any.
-    pub(crate) fn close_where(
+    /// When room is scarce, the last to get some goes to the back of the line.
+    pub(crate) fn take_requests(
         &mut self,
-        mut ends: impl FnMut(&mut C) -> Option<Option<io::Error>>,
+        gate: &mut Gate<'_>,
+        mut take: impl FnMut(&mut C, &mut Gate<'_>) -> Turn,
         closed: &mut impl FnMut(Option<io::Error>),
     ) -> bool {
-        let before = self.connections.len();
-        self.connections.retain_mut(|(_, connection)| ends(connection).map(&mut *closed).is_none());
-        self.connections.len() < before
+        let (mut place, mut last_served) = (0, 0);
+        let turn = |connection: &mut C| {
+            let submitted = gate.traffic.operations.get();
+            let outcome = take(connection, gate);
+            place += 1;
+            if gate.traffic.operations.get() != submitted {
+                last_served = place;
+            }
+            outcome
+        };
+        let worked = self.take_turns(turn, closed);
+        if last_served > 0 {
+            self.entries.rotate(last_served);
+        }
+        worked
+    }
+
+    pub(crate) fn close_where(
+        &mut self,
+        ends: impl Fn(&C) -> bool,
+        closed: &mut impl FnMut(Option<io::Error>),
+    ) {
+        self.entries.retain(|entry| ends(&entry.connection).then(|| closed(None)).is_none());
+    }
+
+    /// Rests those that are idle and quiet. Returns whether all rest.
+    pub(crate) fn rest_idle(&mut self, is_quiet: impl Fn(&C) -> bool) -> bool {
+        self.entries.rest_idle(|entry| is_quiet(&entry.connection).then_some(u64::MAX));
+        self.entries.all_rest()
+    }
+
+    pub(crate) fn awake_count(&self) -> usize {
+        self.entries.awake_count()
     }
 }

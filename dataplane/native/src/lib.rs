@@ -5,7 +5,10 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tercet_protocol::{CHUNK_BYTES, Epoch, Header, REGION_BYTES, RunId, SECTOR_BYTES, VolumeId};
+use tercet_protocol::{
+    CHUNK_BYTES, Durability, Epoch, Header, REGION_BYTES, ReplicaState, RunId, SECTOR_BYTES,
+    VolumeId,
+};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
 
@@ -27,6 +30,29 @@ pub struct Hello {
     /// Set once the client has been connected.
     pub volume_id: Option<VolumeId>,
     pub caller: Caller,
+    /// Asks for a [`Description`] as the reply, and no connection.
+    #[serde(default)]
+    pub describe: bool,
+}
+
+/// How a volume is served, so that a benchmark can say what it measured.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Description {
+    pub volume: String,
+    pub durability: Durability,
+    pub poll: String,
+    /// `None` if its core is not pinned.
+    pub cpu: Option<usize>,
+    pub replicas: Vec<ReplicaDescription>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplicaDescription {
+    pub provider: String,
+    /// `None` until it has answered.
+    pub store: Option<String>,
+    pub state: ReplicaState,
+    pub disconnections: u64,
 }
 
 /// A relay keeps only a client's newest connection. Otherwise a request that lingered in an old one

@@ -1,7 +1,7 @@
 //! What a replica remembers about its volume, and the bytes that say so on disk and on the wire.
 
 use arrayvec::ArrayVec;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -10,7 +10,7 @@ use crate::{Epoch, Geometry, MEMBERS_MAX, Rank, RelayName, ReplicaId, RunId, Seq
 pub type Members = ArrayVec<ReplicaId, MEMBERS_MAX>;
 
 /// When a write must survive power loss.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Durability {
     /// Once a flush covers it, or if it was sent with FUA.

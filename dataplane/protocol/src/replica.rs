@@ -98,6 +98,17 @@ impl<S: Storage> Replica<S> {
         self.owner.map(|_| self.next_heartbeat)
     }
 
+    /// Whether it has said all that it has to say, apart from the storage's answers.
+    pub fn is_quiet(&self) -> bool {
+        let has_told_all = |(_, stage)| {
+            stage == Stage::Streaming
+                && !self.is_heartbeat_due
+                && self.last_told == Some((self.storage.progress(), self.round))
+        };
+        self.owner.is_none_or(has_told_all)
+            && !self.sessions.iter().any(|session| matches!(session, Session::Refusing(..)))
+    }
+
     /// Frees the session for a new connection. What it delivered is still carried out.
     pub fn handle_disconnect(&mut self, session: usize) {
         self.sessions[session] = Session::Open;

@@ -72,13 +72,17 @@ fn check_requests(stream: &[u8]) -> usize {
         let (mut client, server) = UnixStream::pair().unwrap();
         client.write_all(stream).and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
         client.set_nonblocking(true).unwrap();
-        let (mut rig, mut clients, mut said) = (Rig::serving(pool), Clients::default(), Vec::new());
+        let (mut rig, mut clients, mut said) =
+            (Rig::serving(pool), Clients::new(&Default::default()), Vec::new());
         clients.add(server.into(), poller).unwrap();
-        let (pool, traffic) = (&pool.keeping_reserve(), &mut Traffic::default());
+        let (pool, traffic) = (&pool.keeping_reserve(), &Traffic::default());
+        let stall = &mut Default::default();
         while !clients.is_empty() {
             let mut worked = poller.poll();
-            worked |= clients
-                .take_requests(&mut Gate { relay: &mut rig.relay, pool, traffic }, &mut |_| {});
+            worked |= clients.take_requests(
+                &mut Gate { relay: &mut rig.relay, pool, traffic, stall },
+                &mut |_| {},
+            );
             worked |= rig.turn(&mut |_, _| {});
             std::iter::from_fn(|| rig.relay.poll_completion())
                 .for_each(|done| clients.complete(done));

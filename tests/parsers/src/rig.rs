@@ -230,9 +230,9 @@ impl Rig {
             worked |= replica.storage_mut().poll(self.now) | replica.handle_storage();
             replica.transmit(0, collect(&mut back));
             worked |= !back.is_empty();
-            back.into_iter()
-                .map(&mut arrive)
-                .for_each(|(header, payload)| self.relay.handle_message(link, &header, payload));
+            back.into_iter().map(&mut arrive).for_each(|(header, payload)| {
+                self.relay.handle_message(link, &header, payload, drop)
+            });
         }
         worked
     }

@@ -7,6 +7,7 @@ mod fuzzing;
 mod model;
 mod rings;
 mod setup;
+mod watchlist;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -15,57 +16,69 @@ use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use crate::error::During;
 use crate::waker::Severance;
-use crate::{Buffer, Error, Header, Message, Poller, Pool, Watch};
+use crate::{Bell, Buffer, Counters, Error, Header, Message, Poller, Pool, Stall, Watch};
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_rings;
-pub(crate) use rings::Rings;
-use rings::{Consumer, Producer};
+use rings::Producer;
 use setup::Lifeline;
 pub(crate) use setup::{Connection, Invitation, join};
+use watchlist::Watched;
+pub(crate) use watchlist::Watchlist;
 
 #[derive(Debug)]
 pub(crate) struct Endpoint {
-    rings: Rc<Rings>,
+    watched: Rc<Watched>,
+    watchlist: Rc<Watchlist>,
     producer: Producer,
-    consumer: Consumer,
     pool: Pool,
     doorbell: Watch,
     severance: Arc<Severance>,
     has_produced: bool,
     has_consumed: bool,
-    pub is_starved: bool,
+    counters: Arc<Counters>,
+    lacks_room: Stall,
+    pub lacks_buffer: Stall,
     _lifeline: Lifeline,
 }
 
 impl Endpoint {
-    pub(crate) fn new(
-        connection: Connection,
-        poller: &mut Poller,
-        pool: Pool,
-    ) -> Result<Self, Error> {
+    pub(crate) fn new(connection: Connection, poller: &Poller, pool: Pool) -> Result<Self, Error> {
         let Connection { rings, doorbell, severance, lifeline } = connection;
-        let rings = Rc::new(rings);
-        poller.rings.retain(|rings| rings.strong_count() > 0);
-        poller.rings.push(Rc::downgrade(&rings));
         Ok(Self {
-            rings,
+            watched: poller.rings.add(rings),
+            watchlist: poller.rings.clone(),
             producer: Producer::new(),
-            consumer: Consumer::default(),
             pool,
             doorbell: Watch::new(&poller.sources, doorbell).during("watching a doorbell")?,
             severance,
             has_produced: false,
             has_consumed: false,
-            is_starved: false,
+            counters: poller.counters.clone(),
+            lacks_room: Stall::default(),
+            lacks_buffer: Stall::default(),
             _lifeline: lifeline,
         })
     }
 
+    pub(crate) fn ring_on_input(&mut self, bell: &Bell) {
+        self.watched.bell.replace(bell.clone());
+        self.doorbell.ring_on_input(bell);
+    }
+
+    pub(crate) fn is_quiet(&self) -> bool {
+        !self.lacks_room.is_on() && !self.lacks_buffer.is_on()
+    }
+
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         let payload = payload.map_or(&[][..], |payload| payload);
-        let was_taken = self.producer.push(&self.rings, header, payload);
-        self.has_produced |= was_taken;
-        was_taken
+        if !self.producer.push(&self.watched.rings, header, payload) {
+            self.lacks_room.begin(&self.counters.credit_stalls);
+            return false;
+        }
+        self.lacks_room.end();
+        self.counters.sends.add(1);
+        self.has_produced = true;
+        true
     }
 
     pub(crate) fn is_severed(&self) -> bool {
@@ -73,19 +86,22 @@ impl Endpoint {
     }
 
     pub(crate) fn flush(&mut self) -> Result<bool, Error> {
+        self.watchlist.rouse(&self.watched);
         // A ring has disarmed this end, even if it was for a message that is long handled. So it
         // counts as work, or the core would sleep with nobody left to wake it.
         let was_rung = self.doorbell.take_readable()
             && recv(self.doorbell.fd(), &mut [0; 64], RecvFlags::DONTWAIT)
                 .is_ok_and(|(count, _)| count > 0);
+        let Watched { rings, consumer, .. } = &*self.watched;
         let has_produced = std::mem::take(&mut self.has_produced);
         let has_consumed = std::mem::take(&mut self.has_consumed);
         if has_consumed {
-            self.consumer.publish(&self.rings);
+            consumer.get().publish(rings);
         }
-        if (has_produced || has_consumed) && self.rings.take_need_to_wake_peer(has_produced) {
+        if (has_produced || has_consumed) && rings.take_need_to_wake_peer(has_produced) {
             // A full socket means that the peer has wake-ups to spare.
             _ = send(self.doorbell.fd(), &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            self.counters.doorbells.add(1);
         }
         Ok(has_produced || has_consumed || was_rung)
     }
@@ -93,19 +109,23 @@ impl Endpoint {
     pub(crate) fn receive(&mut self) -> Result<Option<Message>, Error> {
         // Read first, so that everything which the peer sent before it left is delivered.
         let is_severed = self.severance.has_happened();
-        self.is_starved = false;
-        let Some(length) = self.consumer.peek(&self.rings)? else {
+        let (rings, mut consumer) = (&self.watched.rings, self.watched.consumer.get());
+        let Some(length) = consumer.peek(rings)? else {
+            self.lacks_buffer.end();
             return if is_severed { Err(Error::Closed) } else { Ok(None) };
         };
         let mut payload = None;
         if length > 0 {
             let Some(buffer) = self.pool.allocate(length) else {
-                self.is_starved = true;
+                self.lacks_buffer.begin(&self.counters.buffer_stalls);
                 return Ok(None);
             };
             payload = Some(buffer);
         }
-        let header = self.consumer.pop(&self.rings, payload.as_deref_mut().unwrap_or_default());
+        self.lacks_buffer.end();
+        let header = consumer.pop(rings, payload.as_deref_mut().unwrap_or_default());
+        self.watched.consumer.set(consumer);
+        self.counters.completions.add(1);
         self.has_consumed = true;
         Ok(Some(Message { header, payload: payload.map(|payload| payload.freeze()) }))
     }

@@ -175,7 +175,7 @@ impl Producer {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Consumer {
     consumed: u64,
     cursor: u64,

@@ -12,12 +12,13 @@ use super::frame::{FRAME_BYTES, INJECT_BYTES_MAX, WorkId};
 use super::listener::{FOR_DATA, Passes, Request};
 use super::raw::{
     CmEvent, ConnectionId, Depths, Exposure, Parameters, QueuePair, ReceiveChain, Registration,
+    Span,
 };
 use super::resources::{Seat, pool_registration, take_seat};
 use crate::error::During;
 use crate::setup::{Pass, random};
 use crate::waker::Severance;
-use crate::{Buffer, Error, Owner, Region, Settings};
+use crate::{Buffer, BufferMut, Error, Landing, Owner, Region, Settings};
 
 pub(super) const DEPTHS: Depths =
     Depths { send: 128, receive: (DATA_CREDITS + CONTROL_CREDITS) as usize + 1 };
@@ -46,6 +47,7 @@ pub(crate) struct Connection {
     pub(super) staging: Arc<Registration>,
     /// An application's own memory.
     lent: Vec<Arc<Registration>>,
+    pub(super) landing: Option<(Arc<Registration>, Arc<Landing>)>,
     pub(super) settings: Settings,
     /// Declared after the queue pair, so that it is vacated only once that is destroyed.
     pub(super) seat: Seat,
@@ -79,10 +81,16 @@ impl Connection {
         }
         let pool = pool_registration(owner, &device)?;
         let staging = Region::ordinary(STAGING_BYTES).during("mapping memory")?;
-        let staging = Registration::new(pool.domain(), staging.into(), Exposure::Private)?;
+        let staging = Registration::new(pool.domain(), staging.into(), Exposure::STAGING)?;
         let seat = take_seat(owner, &device)?;
-        let pair =
-            QueuePair::new(id, &seat.queue.raw, vec![pool.clone(), staging.clone()], DEPTHS)?;
+        // Without the locked memory for it, payloads are copied.
+        let landing = owner.landing.clone().and_then(|landing| {
+            let exposure = Exposure::Private { relaxed_ordering: owner.settings.relaxed_ordering };
+            Some((Registration::new(pool.domain(), landing.0.clone(), exposure).ok()?, landing))
+        });
+        let mut memory = vec![pool.clone(), staging.clone()];
+        memory.extend(landing.iter().map(|(registration, _)| registration.clone()));
+        let pair = QueuePair::new(id, &seat.queue.raw, memory, DEPTHS)?;
         let mut chain = ReceiveChain::new(1);
         let first = WorkId::new(&seat, true, 0).encode();
         chain.push(first, staging.span(receive_slot(0), FRAME_BYTES), None);
@@ -98,6 +106,7 @@ impl Connection {
             watcher: None,
             pair,
             lent: Vec::new(),
+            landing,
             settings: owner.settings,
             pool,
             staging,
@@ -118,6 +127,13 @@ impl Connection {
     /// The pool's, for a payload that is in none; using that then panics.
     pub(super) fn registration_of(&self, payload: &Buffer) -> &Registration {
         self.lent.iter().find(|lent| payload.is_in(lent.region())).unwrap_or(&self.pool)
+    }
+
+    /// Where the card is to put what comes for this buffer.
+    pub(super) fn target(&self, buffer: &BufferMut) -> Span {
+        let landing = self.landing.as_ref().map(|(registration, _)| registration);
+        let registration = landing.filter(|landing| buffer.is_in(landing.region()));
+        registration.unwrap_or(&self.pool).span_of(buffer.as_raw())
     }
 
     /// Waits until it is established, and from then on watches for its end. rdma_cm does not flush

@@ -13,7 +13,9 @@ use super::frame::WorkId;
 use super::link::{Holdings, Link};
 use super::resources::CoreQueue;
 use crate::error::During;
-use crate::{Buffer, Error, Header, Message, Poller, Pool, Region, Remains, Waker, Watch};
+use crate::{
+    Bell, Buffer, Counters, Error, Header, Message, Poller, Pool, Region, Remains, Waker, Watch,
+};
 
 const POLL_BATCH: usize = 32;
 
@@ -34,7 +36,7 @@ struct Queue {
 }
 
 impl Queue {
-    fn poll(&mut self) -> Result<bool, Error> {
+    fn poll(&mut self, counters: &Counters) -> Result<bool, Error> {
         if self.shared.death.has_happened() {
             return Err(self.shared.death.error());
         }
@@ -43,6 +45,7 @@ impl Queue {
         let had_event = self.watch.take_readable() && self.shared.raw.drain_events()?;
         let mut batch = ArrayVec::<_, POLL_BATCH>::new();
         self.shared.raw.poll(&mut batch)?;
+        counters.completions.add(batch.len() as u64);
         for completion in &batch {
             let id = WorkId::decode(completion.id());
             let Some(seat) = self.seats.get_mut(usize::from(id.seat)) else { continue };
@@ -107,13 +110,13 @@ pub(crate) struct Hub {
 }
 
 impl Hub {
-    pub(crate) fn poll(&mut self) -> bool {
+    pub(crate) fn poll(&mut self, counters: &Counters) -> bool {
         let Graveyard { remains, quarantines } = &mut *self.graveyard.borrow_mut();
         let before = quarantines.len();
         quarantines.retain(|quarantine| !quarantine.is_over.load(Ordering::Acquire));
         let mut worked = quarantines.len() < before;
         self.queues.retain_mut(|queue| {
-            let result = queue.poll().inspect_err(|error| {
+            let result = queue.poll(counters).inspect_err(|error| {
                 queue.fail(error);
                 remains.push(Box::new(queue.shared.clone()));
             });
@@ -121,6 +124,13 @@ impl Hub {
             result.is_ok()
         });
         worked
+    }
+
+    pub(crate) fn ring_all(&self) {
+        let seats = self.queues.iter().flat_map(|queue| &queue.seats);
+        for link in seats.filter_map(|seat| seat.link.as_ref()) {
+            link.borrow().as_ref().inspect(|link| link.bell.ring());
+        }
     }
 
     pub(crate) fn arm(&mut self) {
@@ -145,7 +155,7 @@ pub(crate) fn attach(
     assert!(connection.severance.wakes(&poller.waker));
     let (shared, generation) = (connection.seat.queue.clone(), connection.seat.generation);
     let seat_index = usize::from(connection.seat.index);
-    let link = Rc::new(RefCell::new(Some(Link::new(connection, pool))));
+    let link = Rc::new(RefCell::new(Some(Link::new(connection, pool, poller.counters.clone()))));
     let hub = &mut poller.verbs;
     let endpoint = Endpoint {
         link: link.clone(),
@@ -181,6 +191,18 @@ impl Endpoint {
 
     pub(crate) fn register(&mut self, region: &Arc<Region>) -> Result<(), Error> {
         self.with(|link| link.connection.register(region))
+    }
+
+    pub(crate) fn land_in(&mut self, pool: &Pool) {
+        self.with(|link| link.land_in(pool));
+    }
+
+    pub(crate) fn ring_on_input(&mut self, bell: &Bell) {
+        self.with(|link| link.bell = bell.clone());
+    }
+
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.with(|link| link.is_quiet())
     }
 
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {

@@ -5,6 +5,7 @@
 //! [`Holdings`] until the queue pair is destroyed.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -15,10 +16,18 @@ use super::frame::{
     Source, WorkId,
 };
 use super::raw::{ReceiveChain, SendChain, Verb};
-use crate::{Buffer, BufferMut, Error, Header, Message, Pool};
+use crate::{
+    Bell, Buffer, BufferMut, Counters, Error, Header, LANDING_SMALL_BUFFERS, Message, Pool, Stall,
+};
 
 /// Cards free send slots only at a signalled completion. An eighth of the queue keeps it moving.
 const SIGNAL_EVERY: u64 = 16;
+
+/// The most pulled payloads that wait in a landing, whose large buffers others need too.
+const LANDED_PULLS_MAX: usize = 6;
+
+// One more waits with whoever received it.
+const _: () = assert!(DEPTHS.receive + LANDED_PULLS_MAX < LANDING_SMALL_BUFFERS);
 
 /// What occupies a slot of the send queue.
 #[derive(Debug)]
@@ -49,6 +58,7 @@ enum Arrival {
     Whole(Message),
     Offered { header: Header, source: Source, length: usize },
     Pulling,
+    Pulled(Message),
 }
 
 #[derive(Debug, Default)]
@@ -62,7 +72,9 @@ pub(super) struct Holdings {
 
 pub(super) struct Link {
     pub(super) connection: Connection,
+    pub(super) bell: Bell,
     pool: Pool,
+    landing: Option<Pool>,
     credits: Credits,
     holdings: Holdings,
     sends_completed: u64,
@@ -73,17 +85,24 @@ pub(super) struct Link {
     arrivals: VecDeque<Arrival>,
     offers_waiting: usize,
     pulls_in_flight: u8,
+    pulls_undelivered: usize,
     send_chain: SendChain,
     receive_chain: ReceiveChain,
     has_failed: bool,
     failure: Option<Error>,
+    counters: Arc<Counters>,
+    lacks_room: Stall,
+    lacks_receive_buffer: Stall,
+    lacks_pull_buffer: Stall,
 }
 
 impl Link {
-    pub(super) fn new(connection: Connection, pool: Pool) -> Self {
+    pub(super) fn new(connection: Connection, pool: Pool, counters: Arc<Counters>) -> Self {
         Self {
             connection,
+            bell: Bell::default(),
             pool,
+            landing: None,
             credits: Credits::new(),
             holdings: Holdings {
                 sends: VecDeque::with_capacity(DEPTHS.send),
@@ -97,11 +116,31 @@ impl Link {
             arrivals: VecDeque::with_capacity(DEPTHS.receive),
             offers_waiting: 0,
             pulls_in_flight: 0,
+            pulls_undelivered: 0,
             send_chain: SendChain::new(DEPTHS.send),
             receive_chain: ReceiveChain::new(DEPTHS.receive),
             has_failed: false,
             failure: None,
+            counters,
+            lacks_room: Stall::default(),
+            lacks_receive_buffer: Stall::default(),
+            lacks_pull_buffer: Stall::default(),
         }
+    }
+
+    pub(super) fn land_in(&mut self, pool: &Pool) {
+        let landing = self.connection.landing.as_ref();
+        let is_registered =
+            landing.is_some_and(|(_, landing)| Arc::ptr_eq(&landing.0, pool.region()));
+        self.landing = is_registered.then(|| pool.clone());
+    }
+
+    fn allocate(&self, length: usize) -> Option<BufferMut> {
+        self.landing.iter().chain([&self.pool]).find_map(|pool| pool.allocate(length))
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.arrivals.is_empty() && !self.lacks_receive_buffer.is_on()
     }
 
     pub(super) fn into_parts(self) -> (Connection, Holdings) {
@@ -110,6 +149,7 @@ impl Link {
 
     /// The first error is the cause; the flushes that follow say nothing new.
     pub(super) fn fail(&mut self, error: Error) {
+        self.bell.ring();
         if !std::mem::replace(&mut self.has_failed, true) {
             self.failure = Some(error);
         }
@@ -119,8 +159,11 @@ impl Link {
         let Holdings { sends, offered, .. } = &mut self.holdings;
         let has_room = sends.len() < DEPTHS.send && offered.len() < DATA_CREDITS.into();
         if self.has_failed || !has_room || !self.credits.take_for_data() {
+            let Counters { credit_stalls, send_slot_stalls, .. } = &*self.counters;
+            self.lacks_room.begin(if has_room { credit_stalls } else { send_slot_stalls });
             return false;
         }
+        self.lacks_room.end();
         sends.push_back(match payload {
             Some(payload) if payload.len() > EAGER_BYTES_MAX => {
                 let pool = self.connection.registration_of(payload);
@@ -141,6 +184,10 @@ impl Link {
     pub(super) fn receive(&mut self) -> Result<Option<Message>, Error> {
         match self.arrivals.pop_front() {
             Some(Arrival::Whole(message)) => return Ok(Some(message)),
+            Some(Arrival::Pulled(message)) => {
+                self.pulls_undelivered -= 1;
+                return Ok(Some(message));
+            }
             Some(incomplete) => self.arrivals.push_front(incomplete),
             None => {}
         }
@@ -168,41 +215,52 @@ impl Link {
     }
 
     fn post_receives(&mut self) -> Result<bool, Error> {
-        let Connection { pair, pool, staging, seat, .. } = &self.connection;
-        let receives = &mut self.holdings.receives;
-        let before = receives.len();
-        while receives.len() + self.arrivals.len() < usize::from(DATA_CREDITS + CONTROL_CREDITS)
-            && let Some(buffer) = self.spare.pop().or_else(|| self.pool.allocate(EAGER_BYTES_MAX))
+        let Connection { pair, staging, seat, .. } = &self.connection;
+        let before = self.holdings.receives.len();
+        for posted in
+            before..usize::from(DATA_CREDITS + CONTROL_CREDITS).saturating_sub(self.arrivals.len())
         {
-            let number = self.receives_completed.max(1) + receives.len() as u64;
+            let Some(buffer) = self.spare.pop().or_else(|| self.allocate(EAGER_BYTES_MAX)) else {
+                self.lacks_receive_buffer.begin(&self.counters.buffer_stalls);
+                break;
+            };
+            self.lacks_receive_buffer.end();
+            let number = self.receives_completed.max(1) + posted as u64;
             let frame = staging.span(receive_slot(number), FRAME_BYTES);
             let id = WorkId::new(seat, true, number).encode();
-            self.receive_chain.push(id, frame, Some(pool.span_of(buffer.as_raw())));
-            receives.push_back(buffer);
+            self.receive_chain.push(id, frame, Some(self.connection.target(&buffer)));
+            self.holdings.receives.push_back(buffer);
         }
         // SAFETY: each buffer stays untouched in `receives` until its completion, and there are as
         // many frame slots as receives can be posted.
         unsafe { pair.post_receives(&mut self.receive_chain)? };
-        self.credits.note_posted(receives.len());
-        Ok(receives.len() > before)
+        self.credits.note_posted(self.holdings.receives.len());
+        Ok(self.holdings.receives.len() > before)
     }
 
     fn start_pulls(&mut self) {
         if self.offers_waiting == 0 {
             return;
         }
-        for arrival in &mut self.arrivals {
-            let Arrival::Offered { header, source, length } = *arrival else { continue };
-            let sends = &mut self.holdings.sends;
-            let has_room =
-                self.pulls_in_flight < self.connection.reads_max && sends.len() < DEPTHS.send;
-            let Some(buffer) = has_room.then(|| self.pool.allocate(length)).flatten() else {
-                return;
+        for index in 0..self.arrivals.len() {
+            let Arrival::Offered { header, source, length } = self.arrivals[index] else {
+                continue;
             };
-            sends.push_back(Work::Pull { header, source, buffer });
-            *arrival = Arrival::Pulling;
+            if self.pulls_in_flight >= self.connection.reads_max
+                || self.holdings.sends.len() >= DEPTHS.send
+                || (self.landing.is_some() && self.pulls_undelivered >= LANDED_PULLS_MAX)
+            {
+                return;
+            }
+            let Some(buffer) = self.allocate(length) else {
+                return self.lacks_pull_buffer.begin(&self.counters.buffer_stalls);
+            };
+            self.lacks_pull_buffer.end();
+            self.holdings.sends.push_back(Work::Pull { header, source, buffer });
+            self.arrivals[index] = Arrival::Pulling;
             self.offers_waiting -= 1;
             self.pulls_in_flight += 1;
+            self.pulls_undelivered += 1;
         }
     }
 
@@ -225,6 +283,9 @@ impl Link {
             let signalled = matches!(verb, Verb::Read { .. })
                 || self.sends_posted.is_multiple_of(SIGNAL_EVERY)
                 || (ends_burst && self.connection.settings.releases_promptly);
+            self.counters.sends.add(1);
+            self.counters.signalled_sends.add(signalled.into());
+            self.counters.inline_sends.add(matches!(verb, Verb::SendInline(_)).into());
             self.send_chain.push(
                 WorkId::new(&self.connection.seat, false, number).encode(),
                 verb,
@@ -234,18 +295,20 @@ impl Link {
         // SAFETY: each request's buffer stays in `sends`, and its frame slot unused, until a
         // completion of it or of a later request.
         unsafe { self.connection.pair.post_sends(&mut self.send_chain)? };
-        Ok(self.holdings.sends.len() > first_new)
+        let has_posted = self.holdings.sends.len() > first_new;
+        self.counters.doorbells.add(has_posted.into());
+        Ok(has_posted)
     }
 
     /// Writes the work's frame into its slot, and says how to send it.
     fn prepare(&mut self, index: usize, slot: usize) -> Verb {
-        let Connection { pair, pool, staging, .. } = &self.connection;
+        let Connection { pair, staging, .. } = &self.connection;
         let inline_bytes = pair.inline_bytes().min(INJECT_BYTES_MAX);
         let (kind, header, length, copied, gathered) = match &self.holdings.sends[index] {
             Work::Pull { source, buffer, .. } => {
                 let (remote_address, remote_key) = (source.address.get(), source.key.get());
                 return Verb::Read {
-                    into: pool.span_of(buffer.as_raw()),
+                    into: self.connection.target(buffer),
                     remote_address,
                     remote_key,
                 };
@@ -282,6 +345,7 @@ impl Link {
     }
 
     pub(super) fn complete(&mut self, id: WorkId, outcome: Result<usize, Error>) {
+        self.bell.ring();
         if self.has_failed {
             return;
         }
@@ -309,7 +373,7 @@ impl Link {
                 let arrival =
                     self.arrivals.iter_mut().find(|arrival| matches!(arrival, Arrival::Pulling));
                 *arrival.expect("pulls complete in the order of their arrivals") =
-                    Arrival::Whole(Message { header, payload: Some(buffer.freeze()) });
+                    Arrival::Pulled(Message { header, payload: Some(buffer.freeze()) });
                 self.pulls_in_flight -= 1;
                 self.credits.note_pulled();
             }

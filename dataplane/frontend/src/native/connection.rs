@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tercet_fabric::{Buffer, BufferMut, Endpoint, Error, Pool};
+use tercet_fabric::{Bell, Buffer, BufferMut, Endpoint, Error, Pool};
 use tercet_native::{Caller, Command, Epochs, REQUESTS_MAX, Reply, Request, Status};
 use tercet_protocol::{self as protocol, RequestError};
 
@@ -32,7 +32,14 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(tickets: Tickets, caller: Caller, endpoint: Endpoint, own: Pool) -> Self {
+    pub(super) fn new(
+        tickets: Tickets,
+        caller: Caller,
+        mut endpoint: Endpoint,
+        own: Pool,
+        bell: &Bell,
+    ) -> Self {
+        endpoint.ring_on_input(bell);
         Self {
             caller,
             owes_heartbeat: false,
@@ -48,6 +55,13 @@ impl Connection {
 
     pub(super) fn is_finished(&self) -> bool {
         self.vacant.len() == REQUESTS_MAX && self.replies.is_empty()
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.is_finished()
+            && self.next.is_none()
+            && !self.owes_heartbeat
+            && self.endpoint.is_quiet()
     }
 
     /// At most a window of requests, so that no client can keep the core to itself.

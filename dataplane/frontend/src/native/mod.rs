@@ -4,7 +4,7 @@ mod connection;
 
 use std::io;
 
-use tercet_fabric::{Buffer, Endpoint, Error, Pool};
+use tercet_fabric::{Bell, Buffer, Endpoint, Error, Pool};
 use tercet_native::{Caller, Epochs, HEARTBEAT};
 use tercet_protocol::{Completion, Instant};
 
@@ -23,19 +23,17 @@ pub struct Clients {
     is_draining: bool,
 }
 
-impl Default for Clients {
-    fn default() -> Self {
+impl Clients {
+    pub fn new(volume: &Bell) -> Self {
         Self {
-            roster: Roster::new(Door::Native),
+            roster: Roster::new(Door::Native, volume),
             epochs: Epochs::default(),
             is_serving: false,
             next_heartbeat: Instant(0),
             is_draining: false,
         }
     }
-}
 
-impl Clients {
     /// `own` is the connection's pool: what its peer can hold up, and all that it can read.
     pub fn add(
         &mut self,
@@ -52,22 +50,32 @@ impl Clients {
         {
             return closed(None);
         }
-        self.roster.close_where(|other| is_twin(other).then_some(None), closed);
-        self.roster.add(|tickets| Connection::new(tickets, caller, endpoint, own));
+        self.roster.close_where(is_twin, closed);
+        self.roster.add(|tickets, bell| Connection::new(tickets, caller, endpoint, own, bell));
     }
 
     pub fn is_empty(&self) -> bool {
         self.roster.is_empty()
     }
 
+    /// Returns whether all connections rest.
+    pub fn rest_idle(&mut self) -> bool {
+        self.roster.rest_idle(Connection::is_quiet)
+    }
+
+    pub fn awake_count(&self) -> usize {
+        self.roster.awake_count()
+    }
+
     /// From now on, each connection answers what it has submitted and closes.
     pub fn drain(&mut self) {
         self.is_draining = true;
+        self.roster.wake_all();
     }
 
     /// Their clients send again what was unanswered, here or elsewhere.
     pub fn close_all(&mut self, closed: &mut impl FnMut(Option<io::Error>)) {
-        self.roster.close_where(|_| Some(None), closed);
+        self.roster.close_where(|_| true, closed);
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -88,7 +96,7 @@ impl Clients {
         let take = |connection: &mut Connection, gate: &mut Gate<'_>| {
             connection.take_requests(gate).map_err(unless_routine)
         };
-        !self.is_draining && self.roster.take_turns(gate, take, closed)
+        !self.is_draining && self.roster.take_requests(gate, take, closed)
     }
 
     pub fn complete(&mut self, Completion { ticket, result }: Completion<Buffer>) {
@@ -98,15 +106,11 @@ impl Clients {
     }
 
     pub fn send_replies(&mut self, closed: &mut impl FnMut(Option<io::Error>)) -> bool {
-        let mut worked = false;
-        let send = |connection: &mut Connection| match connection.send_replies(self.is_serving) {
-            Ok(has_sent) => {
-                worked |= has_sent;
-                (self.is_draining && connection.is_finished()).then_some(None)
-            }
-            Err(error) => Some(unless_routine(error)),
+        let send = |connection: &mut Connection| {
+            let has_sent = connection.send_replies(self.is_serving).map_err(unless_routine)?;
+            if self.is_draining && connection.is_finished() { Err(None) } else { Ok(has_sent) }
         };
-        self.roster.close_where(send, closed) || worked
+        self.roster.take_turns(send, closed)
     }
 }
 

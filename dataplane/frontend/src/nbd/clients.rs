@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use tercet_fabric::{Buffer, Poller};
+use tercet_fabric::{Bell, Buffer, Poller};
 use tercet_protocol::Completion;
 
 use super::connection::Connection;
@@ -16,17 +16,15 @@ pub struct Clients {
     is_draining: bool,
 }
 
-impl Default for Clients {
-    fn default() -> Self {
-        Self { roster: Roster::new(Door::Nbd), is_draining: false }
-    }
-}
-
 impl Clients {
+    pub fn new(volume: &Bell) -> Self {
+        Self { roster: Roster::new(Door::Nbd, volume), is_draining: false }
+    }
+
     /// Takes a socket whose handshake is over.
     pub fn add(&mut self, socket: OwnedFd, poller: &Poller) -> io::Result<()> {
         let socket = poller.socket(socket)?;
-        self.roster.add(|tickets| Connection::new(tickets, socket));
+        self.roster.add(|tickets, bell| Connection::new(tickets, socket, bell));
         Ok(())
     }
 
@@ -34,14 +32,24 @@ impl Clients {
         self.roster.is_empty()
     }
 
+    /// Returns whether all connections rest.
+    pub fn rest_idle(&mut self) -> bool {
+        self.roster.rest_idle(Connection::is_quiet)
+    }
+
+    pub fn awake_count(&self) -> usize {
+        self.roster.awake_count()
+    }
+
     /// From now on, each connection finishes what it has begun and closes.
     pub fn drain(&mut self) {
         self.is_draining = true;
+        self.roster.wake_all();
     }
 
     /// Requests that are in flight are carried out, and their answers dropped.
     pub fn close_all(&mut self, closed: &mut impl FnMut(Option<io::Error>)) {
-        self.roster.close_where(|_| Some(None), closed);
+        self.roster.close_where(|_| true, closed);
     }
 
     pub fn fail_next_flushes(&mut self) {
@@ -57,7 +65,7 @@ impl Clients {
         let take = |connection: &mut Connection, gate: &mut Gate<'_>| {
             connection.take_requests(gate, self.is_draining).map_err(unless_routine)
         };
-        self.roster.take_turns(gate, take, closed)
+        self.roster.take_requests(gate, take, closed)
     }
 
     pub fn complete(&mut self, Completion { ticket, result }: Completion<Buffer>) {
@@ -67,15 +75,11 @@ impl Clients {
     }
 
     pub fn send_replies(&mut self, closed: &mut impl FnMut(Option<io::Error>)) -> bool {
-        let mut worked = false;
-        let send = |connection: &mut Connection| match connection.send_replies() {
-            Ok(has_sent) => {
-                worked |= has_sent;
-                connection.is_finished().then_some(None)
-            }
-            Err(cause) => Some(unless_routine(cause)),
+        let send = |connection: &mut Connection| {
+            let has_sent = connection.send_replies().map_err(unless_routine)?;
+            if connection.is_finished() { Err(None) } else { Ok(has_sent) }
         };
-        self.roster.close_where(send, closed) || worked
+        self.roster.take_turns(send, closed)
     }
 }
 

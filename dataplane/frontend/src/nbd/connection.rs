@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 
-use tercet_fabric::{Buffer, Socket};
+use tercet_fabric::{Bell, Buffer, Socket};
 use tercet_protocol::{CHUNK_BYTES, REGION_BYTES, Request, RequestError};
 use zerocopy::FromBytes;
 
@@ -105,13 +105,22 @@ enum Step {
 }
 
 impl Connection {
-    pub(super) fn new(tickets: Tickets, socket: Socket) -> Self {
+    pub(super) fn new(tickets: Tickets, socket: Socket, bell: &Bell) -> Self {
+        socket.ring_on_input(bell);
         Self { tickets, has_lost_writes: false, socket, state: State::new() }
     }
 
     pub(super) fn is_finished(&self) -> bool {
         let state = &self.state;
         state.intake == Intake::Ended && state.commands_out == 0 && state.replies.is_flushed()
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        let State { intake, commands_out, replies, unparsed, .. } = &self.state;
+        (*intake, *commands_out) == (Intake::Header, 0)
+            && unparsed.len() < size_of::<RequestHeader>()
+            && replies.is_flushed()
+            && !self.socket.may_have_input()
     }
 
     /// Reads from the socket once at most, so that no client can keep the core to itself.
@@ -125,7 +134,7 @@ impl Connection {
             worked |= self.submit_reads(gate);
             let step = match self.state.intake {
                 Intake::Header if is_draining => self.end(),
-                Intake::Header => self.parse(gate.relay.size_bytes())?,
+                Intake::Header => self.parse(gate)?,
                 Intake::Command(command, slot) => self.carry_out(gate, command, slot),
                 Intake::Ended => Step::Blocked,
             };
@@ -185,7 +194,7 @@ impl Connection {
         Ok(count > 0)
     }
 
-    fn parse(&mut self, size_bytes: u64) -> io::Result<Step> {
+    fn parse(&mut self, gate: &Gate<'_>) -> io::Result<Step> {
         let state = &mut self.state;
         if state.commands_out == COMMANDS_MAX {
             return Ok(Step::Blocked);
@@ -198,7 +207,8 @@ impl Connection {
         let garbage =
             || io::Error::new(io::ErrorKind::InvalidData, "a request without its magic number");
         let cookie = header.cookie.get();
-        match header.command(size_bytes).ok_or_else(garbage)? {
+        gate.traffic.nbd_requests.add(1);
+        match header.command(gate.relay.size_bytes()).ok_or_else(garbage)? {
             Command::Disconnect => return Ok(self.end()),
             Command::Read(rest) => {
                 state.reads.push_back(WaitingRead { cookie, rest, has_begun: false })

@@ -265,6 +265,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.links.iter().filter(|link| link.is_whole()).map(behind).sum()
     }
 
+    /// Whether it will have nothing to do until a message, a request or its deadline comes.
+    pub fn is_quiet(&self) -> bool {
+        self.tickets_out == 0
+            && self.window.len() == 0
+            && !self.status_changed
+            && self.links.iter().all(|link| link.is_current() || !link.is_connected())
+    }
+
     /// How many acknowledged writes are not known to be durable on a majority.
     pub fn unflushed_writes(&self) -> u64 {
         self.acknowledged.0.saturating_sub(self.durable.unwrap_or_default().0)

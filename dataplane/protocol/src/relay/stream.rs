@@ -2,7 +2,7 @@
 
 use super::{Cause, Change, LinkState, Notice, Relay};
 use crate::wire::{Envelope, Message};
-use crate::{Body, Header, Progress, Promise, Seq, Terms, Violation};
+use crate::{Body, Header, Instant, Progress, Promise, Seq, Terms, Violation};
 
 impl<P: AsRef<[u8]>> Relay<P> {
     /// Offers the link's outgoing messages to `send`, until it returns false.
@@ -128,12 +128,19 @@ impl<P: AsRef<[u8]>> Relay<P> {
         was_taken
     }
 
-    pub fn handle_message(&mut self, link: usize, header: &Header, payload: Option<P>) {
+    /// `confirmed` hears when each write was submitted that the replica now says it has applied.
+    pub fn handle_message(
+        &mut self,
+        link: usize,
+        header: &Header,
+        payload: Option<P>,
+        confirmed: impl FnMut(Instant),
+    ) {
         if !self.links[link].is_connected() {
             return;
         }
         self.links[link].health.silent_checks = 0;
-        if let Err(violation) = self.dispatch(link, header, payload) {
+        if let Err(violation) = self.dispatch(link, header, payload, confirmed) {
             self.hang_up(link, Cause::Violation(violation));
             self.review();
         }
@@ -144,6 +151,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         link: usize,
         header: &Header,
         payload: Option<P>,
+        confirmed: impl FnMut(Instant),
     ) -> Result<(), Violation> {
         let (envelope, message) = Message::decode(header, payload.as_ref().map_or(&[], P::as_ref))?;
         let state = &mut self.links[link];
@@ -152,7 +160,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         match (message, payload) {
             (Message::Ack(progress), _) if is_of_stream => {
                 self.hear_round(link, envelope)?;
-                self.handle_progress(link, progress)?;
+                self.handle_progress(link, progress, confirmed)?;
             }
             (Message::Data { id }, Some(data)) if is_of_stream => {
                 state.health.has_answered = true;
@@ -202,6 +210,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         &mut self,
         index: usize,
         Progress { applied, durable }: Progress,
+        confirmed: impl FnMut(Instant),
     ) -> Result<(), Violation> {
         let link = &mut self.links[index];
         let has_joined = link.state == LinkState::JoinSent && durable.is_some();
@@ -211,6 +220,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         {
             return Err(Violation::NeverSent);
         }
+        let entries = (link.applied.0..applied.0).filter_map(|seq| self.window.get(Seq(seq + 1)));
+        entries.map(|entry| entry.submitted).for_each(confirmed);
         link.applied = applied;
         link.durable = durable.unwrap_or(Seq(0));
         if has_joined {

@@ -110,6 +110,12 @@ impl<D: Disk> Store<D> {
         self.flags.next_look().filter(|_| self.commits.saving.is_none() && self.fault.is_none())
     }
 
+    /// Whether it has nothing to do, to wait for or to say before its deadline.
+    pub fn is_quiet(&self) -> bool {
+        let Commits { saving, is_syncing, is_writing, .. } = self.commits;
+        self.is_idle() && saving.is_none() && !is_syncing && !is_writing && self.answer().is_none()
+    }
+
     /// Call after each poll until it returns true. Unless there is a fault then, all is durable
     /// and the next start needs no note. A full disk is a fault too.
     pub fn stop(&mut self) -> bool {

@@ -45,8 +45,13 @@ impl Drop for Domain {
 /// No peer is ever given the right to write, so one that was cut off can change nothing.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Exposure {
-    Private,
+    Private { relaxed_ordering: bool },
     Readable { relaxed_ordering: bool },
+}
+
+impl Exposure {
+    /// For frames and handshakes, which are too small to gain from relaxed ordering.
+    pub(crate) const STAGING: Self = Self::Private { relaxed_ordering: false };
 }
 
 /// A piece of registered memory, as a work request names it.
@@ -91,17 +96,23 @@ impl Registration {
             };
             NonNull::new(raw).ok_or_else(io::Error::last_os_error)
         };
-        let readable = Access::IBV_ACCESS_LOCAL_WRITE | Access::IBV_ACCESS_REMOTE_READ;
-        let result = match exposure {
-            Exposure::Private => register(Access::IBV_ACCESS_LOCAL_WRITE),
-            Exposure::Readable { relaxed_ordering: false } => register(readable),
-            Exposure::Readable { relaxed_ordering: true } => register(
-                readable | Access::IBV_ACCESS_RELAXED_ORDERING,
-            )
-            .or_else(|cause| match cause.raw_os_error() {
-                Some(libc::EINVAL | libc::EOPNOTSUPP) => register(readable),
-                _ => Err(cause),
-            }),
+        let (access, relaxed_ordering) = match exposure {
+            Exposure::Private { relaxed_ordering } => {
+                (Access::IBV_ACCESS_LOCAL_WRITE, relaxed_ordering)
+            }
+            Exposure::Readable { relaxed_ordering } => {
+                (Access::IBV_ACCESS_LOCAL_WRITE | Access::IBV_ACCESS_REMOTE_READ, relaxed_ordering)
+            }
+        };
+        let result = if relaxed_ordering {
+            register(access | Access::IBV_ACCESS_RELAXED_ORDERING).or_else(|cause| {
+                match cause.raw_os_error() {
+                    Some(libc::EINVAL | libc::EOPNOTSUPP) => register(access),
+                    _ => Err(cause),
+                }
+            })
+        } else {
+            register(access)
         };
         let raw = result.map_err(|cause| explain(cause, bytes))?;
         // SAFETY: the library has just filled this structure, and nobody else has it.

@@ -1,11 +1,14 @@
 //! The answer to `tercet status`. Its field names are the JSON's, and so a promise to users.
 
+mod counters;
+
 use serde::{Deserialize, Serialize};
-use tercet_engine::{CoreHandle, PollMode};
+use tercet_protocol::Durability;
 pub use tercet_protocol::{ReplicaState, VolumeState};
 
 use crate::node::Node;
 use crate::volume::Volume;
+pub use counters::{CoreStatus, HardwareCount, Latency, Stalls};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -26,6 +29,7 @@ pub struct VolumeStatus {
     /// `None` until the volume is created or found.
     pub size_bytes: Option<u64>,
     pub core: usize,
+    pub durability: Durability,
     pub repair_rate_bytes: u64,
     pub replicas: Vec<ReplicaStatus>,
 }
@@ -42,6 +46,10 @@ pub struct ReplicaStatus {
     /// The age of the oldest write that it has not applied, if it has stood still.
     pub oldest_write_ms: Option<u64>,
     pub repair: Option<RepairStatus>,
+    /// How often its connection has ended.
+    pub disconnections: u64,
+    /// From a write's arrival at the relay until this replica has confirmed it.
+    pub latency_ns: Latency,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -58,18 +66,6 @@ pub struct ImageStatus {
     pub path: String,
     pub store: String,
     pub core: usize,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct CoreStatus {
-    pub core: usize,
-    /// `None` if it is not pinned.
-    pub cpu: Option<usize>,
-    pub poll: String,
-    pub operations: u64,
-    pub bytes_read: u64,
-    pub bytes_written: u64,
-    pub sleeps: u64,
 }
 
 impl Status {
@@ -120,6 +116,8 @@ impl VolumeStatus {
                     bytes_total: repair.bytes_total,
                     seconds_left: repair.time_left.map(|left| left.as_secs_f64().ceil() as u64),
                 }),
+                disconnections: volume.links[link].disconnections.get(),
+                latency_ns: Latency::of(&volume.latencies[link]),
             }
         };
         let not_on_a_core = if is_stopping {
@@ -136,23 +134,9 @@ impl VolumeStatus {
             epoch: status.as_ref().map_or(0, |status| status.epoch.0),
             size_bytes: volume.identity.get().map(|identity| identity.size_bytes),
             core: volume.core,
+            durability: volume.config.durability,
             repair_rate_bytes: volume.repair_rate.get().bytes_per_second(),
             replicas: volume.config.replicas.iter().enumerate().map(replica).collect(),
-        }
-    }
-}
-
-impl CoreStatus {
-    fn of(core: &CoreHandle) -> Self {
-        let (settings, counts) = (core.settings(), core.counts());
-        Self {
-            core: settings.number,
-            cpu: settings.cpu,
-            poll: if settings.poll == PollMode::Busy { "busy" } else { "adaptive" }.into(),
-            operations: counts.traffic.operations,
-            bytes_read: counts.traffic.bytes_read,
-            bytes_written: counts.traffic.bytes_written,
-            sleeps: counts.sleeps,
         }
     }
 }

@@ -1,0 +1,120 @@
+//! `bench volume`: the native client against a relay.
+
+mod content;
+mod flags;
+mod generator;
+mod ledger;
+mod passes;
+mod results;
+mod target;
+mod throwaway;
+
+use anyhow::{Result, ensure};
+use tercet_control::config::Size;
+use tercet_control::status::ReplicaState;
+use tercet_fabric::Address;
+use tercet_native::Description;
+
+use crate::flags::pin;
+use crate::{progress, report};
+pub use flags::Flags;
+use flags::Load;
+use generator::Generator;
+use ledger::Ledger;
+use results::{Replica, Results, Run, Setup};
+use target::Target;
+
+/// The coarsest that `--verify` keeps track in. It divides each step of a pass.
+const UNIT_BYTES_MAX: usize = 1 << 20;
+
+pub fn run(flags: &Flags, print: impl FnOnce(&str)) -> Result<()> {
+    flags.common.check()?;
+    let loads = flags.loads()?;
+    let target = Target::open(flags)?;
+    let results = measure(flags, &loads, &target);
+    // An interruption explains whatever failed with it.
+    target.check_alive()?;
+    report::present(&results?, &flags.common, print)
+}
+
+fn measure(flags: &Flags, loads: &[Load], target: &Target) -> Result<Results> {
+    let unit =
+        1 << loads.iter().fold(UNIT_BYTES_MAX, |sizes, load| sizes | load.bs).trailing_zeros();
+    let span = span_of(flags, loads, target.size_bytes)? / unit * unit;
+    let mut ledger = flags.verify.then(|| Ledger::new(span, unit)).transpose()?;
+    let description = target.describe()?;
+    let cpu = client_cpu(flags, target, &description)?;
+
+    let has_reads = loads.iter().any(|load| load.read_percent > 0);
+    let fills = flags.fill || target.is_throwaway() || (flags.verify && has_reads);
+    let writes = fills || loads.iter().any(|load| load.read_percent < 100);
+    if writes && !flags.overwrite && !target.is_throwaway() {
+        passes::refuse_foreign_data(target)?;
+    }
+    if fills {
+        passes::fill(target, span, ledger.as_mut())?;
+    }
+    let mut runs = Vec::new();
+    for (number, &load) in (1..).zip(loads) {
+        let (warmup, time, before) =
+            (flags.common.warmup(), flags.common.time.0, target.describe()?);
+        let job = || {
+            let mut generator = Generator::new(target, flags, load, span, ledger.as_mut())?;
+            pin(cpu)?;
+            if !warmup.is_zero() {
+                generator.run(warmup)?;
+            }
+            generator.run(time)
+        };
+        let label = format!("run {number} of {}: {}", loads.len(), load.label());
+        let tally = progress::watch(label, warmup + time, [job]).remove(0)?;
+        // A replica that left and came back has one more disconnection.
+        let all_current =
+            before.replicas.iter().all(|replica| replica.state == ReplicaState::Current)
+                && target.describe()?.replicas == before.replicas;
+        runs.push(Run::new(load, &tally, all_current));
+    }
+    ledger.iter().try_for_each(|ledger| passes::read_back(target, span, ledger))?;
+
+    let setup = Setup {
+        replicas: Replica::all_of(&description),
+        volume: description.volume,
+        size_bytes: target.size_bytes,
+        span_bytes: span,
+        provider: target.address.provider(),
+        client_cpu: cpu,
+        client_poll: flags.common.poll_name(),
+        relay_cpu: description.cpu,
+        poll: description.poll,
+        durability: description.durability,
+        fua: flags.fua,
+        flush_every: flags.flush_every,
+        verified: flags.verify,
+    };
+    Ok(Results::new(setup, runs))
+}
+
+fn span_of(flags: &Flags, loads: &[Load], size_bytes: u64) -> Result<u64> {
+    let span = flags.span.unwrap_or(Size(size_bytes));
+    ensure!(span.0 <= size_bytes, "--span is {span}, but the volume has {}", Size(size_bytes));
+    for load in loads {
+        let needed = Size((load.bs * if flags.verify { load.depth } else { 1 }) as u64);
+        ensure!(
+            needed.0 <= span.0,
+            "{} needs {needed} of the volume, and has {span}",
+            load.label()
+        );
+    }
+    Ok(span.0)
+}
+
+/// The first of `--cores`; by default, the first that a relay on this host does not poll on.
+fn client_cpu(flags: &Flags, target: &Target, relay: &Description) -> Result<Option<usize>> {
+    let taken = relay.cpu.filter(|_| matches!(target.address, Address::Shm(_)));
+    let cpus = flags.common.cpus()?;
+    let cpu = cpus.iter().find(|&&cpu| flags.common.cores.is_some() || Some(cpu) != taken).copied();
+    if taken.is_some() && (cpu == taken || cpus == taken.as_slice()) {
+        tracing::warn!("the load shares a CPU with the relay's core, so each waits for the other");
+    }
+    Ok(cpu)
+}
