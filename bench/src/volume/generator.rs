@@ -147,7 +147,10 @@ impl<'a> Generator<'a> {
                     self.complete(completion, now, &mut tally)?;
                     last_work = now;
                 }
-                None => self.target.check_alive()?,
+                None => {
+                    self.target.check_alive()?;
+                    std::hint::spin_loop();
+                }
             }
         }
         tally.seconds = (now - schedule.start).max(schedule.length) as f64 / 1e9;

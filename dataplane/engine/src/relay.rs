@@ -159,6 +159,11 @@ impl RelayVolume {
         self.act_on_notices(outbox);
         let reserve = |length| self.pool_for_clients.allocate(length).map(BufferMut::freeze);
         let mut worked = self.relay.drive_repairs(reserve);
+        // Replicas on this core work one after the other. Those that a majority does not need get
+        // each write a turn later, when its answer is already on the way.
+        let majority = self.relay.majority();
+        let is_late = |link, endpoint: &Endpoint| link >= majority && endpoint.is_loopback();
+        worked |= self.transmit(is_late, outbox);
         let mut gate = Gate {
             relay: &mut self.relay,
             pool: &self.pool_for_clients,
@@ -166,8 +171,17 @@ impl RelayVolume {
             stall: &mut self.stall,
         };
         worked |= self.clients.take_requests(now, &mut gate, &mut closed(self.key, outbox));
+        self.transmit(|link, endpoint| !is_late(link, endpoint), outbox) || worked
+    }
+
+    fn transmit(&mut self, is_due: impl Fn(usize, &Endpoint) -> bool, outbox: &mut Outbox) -> bool {
+        let mut worked = false;
         for link in 0..self.links.len() {
-            let Some(endpoint) = &mut self.links[link] else { continue };
+            let Some(endpoint) =
+                self.links[link].as_mut().filter(|endpoint| is_due(link, endpoint))
+            else {
+                continue;
+            };
             self.relay.transmit(link, sender(endpoint, &self.pool, &mut worked));
             worked |= endpoint.flush().unwrap_or_else(|error| {
                 self.disconnect(link, &error, outbox);

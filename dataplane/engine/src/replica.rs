@@ -28,6 +28,8 @@ pub(crate) struct ReplicaVolume {
     /// While it stops: when to say that it is still waiting.
     next_complaint: Option<Instant>,
     bell: Bell,
+    /// Until then, only a message can give it anything to do.
+    quiet_until: Instant,
 }
 
 impl ReplicaVolume {
@@ -49,6 +51,7 @@ impl ReplicaVolume {
             has_reported_fault: false,
             next_complaint: None,
             bell: bell.clone(),
+            quiet_until: Instant(0),
         }
     }
 
@@ -64,11 +67,14 @@ impl ReplicaVolume {
 
     /// If it has nothing to do, returns until when it may rest.
     pub(crate) fn settle(&self) -> Option<Instant> {
-        let is_quiet = self.next_complaint.is_none()
+        (self.is_quiet() && self.sessions.iter().flatten().all(Endpoint::is_quiet))
+            .then(|| self.deadline())
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.next_complaint.is_none()
             && self.replica.storage().is_quiet()
             && self.replica.is_quiet()
-            && self.sessions.iter().flatten().all(Endpoint::is_quiet);
-        is_quiet.then(|| self.deadline())
     }
 
     /// Keeps a reserve, so that a read never waits for a buffer behind the writes that follow it.
@@ -86,6 +92,7 @@ impl ReplicaVolume {
     }
 
     fn close(&mut self, session: usize) {
+        self.quiet_until = Instant(0);
         self.sessions[session] = None;
         self.replica.handle_disconnect(session);
     }
@@ -94,7 +101,19 @@ impl ReplicaVolume {
         outbox.push(Event::ReplicaNotice { replica: self.key, text, is_routine });
     }
 
+    #[inline]
     pub(crate) fn turn(&mut self, now: Instant, outbox: &mut Outbox) -> bool {
+        if now < self.quiet_until && self.sessions.iter().flatten().all(Endpoint::is_idle_loopback)
+        {
+            return false;
+        }
+        let worked = self.work(now, outbox);
+        self.quiet_until = if self.is_quiet() { self.deadline() } else { Instant(0) };
+        worked
+    }
+
+    #[inline(never)]
+    fn work(&mut self, now: Instant, outbox: &mut Outbox) -> bool {
         self.replica.handle_time(now);
         let mut worked = self.for_each_session(outbox, Self::hear);
         worked |= self.replica.storage_mut().poll(now);

@@ -91,6 +91,12 @@ impl Endpoint {
         matches!(self.0, Provider::Loopback(_))
     }
 
+    /// Whether it is a loopback with nothing on its way, which is cheap to know.
+    #[inline]
+    pub fn is_idle_loopback(&self) -> bool {
+        matches!(&self.0, Provider::Loopback(endpoint) if endpoint.is_quiet())
+    }
+
     /// Whether it keeps no buffer between calls, whatever the peer does.
     pub fn holds_no_buffers(&self) -> bool {
         matches!(self.0, Provider::Shm(_))
@@ -144,6 +150,7 @@ impl Endpoint {
 
     /// Queues a message for the next [`flush`](Self::flush). False if there is no room at present.
     #[must_use]
+    #[inline(always)]
     pub fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         let payload = payload.filter(|payload| !payload.is_empty());
         on_provider!(&mut self.0, send(header, payload))
@@ -151,11 +158,13 @@ impl Endpoint {
 
     /// Starts all that is queued, with one doorbell. Call it every turn, after receiving, even with
     /// nothing to send: it also returns credits. Says whether it did anything.
+    #[inline(always)]
     pub fn flush(&mut self) -> Result<bool, Error> {
         on_provider!(&mut self.0, flush())
     }
 
     /// The next message. `None` also while the pool has no buffer for its payload.
+    #[inline(always)]
     pub fn receive(&mut self) -> Result<Option<Message>, Error> {
         on_provider!(&mut self.0, receive())
     }

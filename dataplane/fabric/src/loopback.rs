@@ -33,12 +33,14 @@ impl Endpoint {
         self.incoming.borrow_mut().bell = bell.clone();
     }
 
+    #[inline(always)]
     pub(crate) fn is_quiet(&self) -> bool {
         self.incoming.borrow().messages.is_empty()
             && self.outgoing.borrow().messages.is_empty()
             && Rc::strong_count(&self.incoming) > 1
     }
 
+    #[inline(always)]
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         let Queue { messages, bell } = &mut *self.outgoing.borrow_mut();
         let has_room = messages.len() < DEPTH;
@@ -49,10 +51,12 @@ impl Endpoint {
         has_room
     }
 
+    #[inline(always)]
     pub(crate) fn flush(&mut self) -> Result<bool, Error> {
         Ok(false)
     }
 
+    #[inline(always)]
     pub(crate) fn receive(&mut self) -> Result<Option<Message>, Error> {
         match self.incoming.borrow_mut().messages.pop_front() {
             None if Rc::strong_count(&self.incoming) == 1 => Err(Error::Closed),

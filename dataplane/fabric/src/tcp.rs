@@ -79,6 +79,7 @@ impl Endpoint {
             && !self.socket.may_have_input()
     }
 
+    #[inline(never)]
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         if self.outgoing.len() == SEND_DEPTH {
             self.lacks_room.begin(&self.counters.send_slot_stalls);
@@ -94,6 +95,7 @@ impl Endpoint {
         true
     }
 
+    #[inline(never)]
     pub(crate) fn flush(&mut self) -> Result<bool, Error> {
         if self.outgoing.is_empty() || !self.socket.may_have_room() {
             return Ok(false);
@@ -118,6 +120,7 @@ impl Endpoint {
         Ok(count > 0)
     }
 
+    #[inline(never)]
     pub(crate) fn receive(&mut self) -> Result<Option<Message>, Error> {
         if self.partial.is_none() {
             let Some((length, header)) = self.peek_prefix()? else { return Ok(None) };

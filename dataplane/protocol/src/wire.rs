@@ -1,7 +1,8 @@
 //! Messages as bytes: a 40-byte header that is inline on every card, and an optional payload.
 
+pub(crate) use tercet_checksum::checksum;
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
 
 use crate::{
     Durability, Epoch, Fault, FaultKind, Level, Members, Progress, Promise, Rank, Record,
@@ -123,8 +124,6 @@ struct Fields {
     header_checksum: U32,
 }
 
-const CHECKED_BYTES: usize = size_of::<Header>() - size_of::<u32>();
-
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct Candidate {
@@ -155,12 +154,9 @@ const FAULT_KINDS: [FaultKind; 3] = [FaultKind::Full, FaultKind::Disk, FaultKind
 const LEVELS: [Level; 4] = [Level::Digests, Level::Stamps, Level::Hash, Level::Bytes];
 const FAULT_TEXT_BYTES_MAX: usize = 1024;
 
-pub(crate) fn checksum(bytes: &[u8]) -> u32 {
-    crc32c::crc32c(bytes)
-}
-
 impl Message {
     /// Hands a message without block data to `send`, which says whether it had room.
+    #[inline(always)]
     pub(crate) fn send<P>(
         &self,
         envelope: Envelope,
@@ -184,29 +180,22 @@ impl Message {
         }
     }
 
+    /// As whole words, in the layout of [`Fields`]: reading back narrow stores would stall the core.
+    #[inline(always)]
     pub(crate) fn header(&self, envelope: Envelope, payload_checksum: u32) -> Header {
         let (kind, flags, first, second, length) = self.parts();
-        let fields = Fields {
-            kind,
-            flags: u8::from(flags[0]) | u8::from(flags[1]) << 1,
-            epoch: envelope.epoch.into(),
-            first: first.into(),
-            second: second.into(),
-            length: length.into(),
-            round: envelope.round.into(),
-            payload_checksum: payload_checksum.into(),
-            ..Fields::new_zeroed()
-        };
-        let mut header: Header = transmute!(fields);
-        let (checked, sum) = header.split_at_mut(CHECKED_BYTES);
-        sum.copy_from_slice(&checksum(checked).to_le_bytes());
-        header
+        let halves = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let start = u32::from(kind) | u32::from(flags[0]) << 8 | u32::from(flags[1]) << 9;
+        let (start, end) = (halves(start, envelope.epoch), halves(length, envelope.round));
+        let sum = tercet_checksum::of_header([start, first, second, end], payload_checksum);
+        transmute!([start, first, second, end, halves(payload_checksum, sum)].map(u64::to_le_bytes))
     }
 
     pub(crate) fn unexpected(&self) -> Violation {
         Violation::Unexpected(self.parts().0)
     }
 
+    #[inline(always)]
     fn parts(&self) -> (u8, [bool; 2], u64, u64, u32) {
         const NONE: [bool; 2] = [false; 2];
         let level = |step: Step| [step.level as u8 & 1 != 0, step.level as u8 & 2 != 0];
@@ -246,9 +235,13 @@ impl Message {
     }
 
     /// Checks both checksums. A `Write` or `Data` that comes out has a payload that is not empty.
+    #[inline(always)]
     pub(crate) fn decode(header: &Header, payload: &[u8]) -> Result<(Envelope, Self), Violation> {
         let fields: Fields = transmute!(*header);
-        if fields.header_checksum != checksum(&header[..CHECKED_BYTES]) {
+        let [words @ .., _]: [U64; 5] = transmute!(*header);
+        if fields.header_checksum
+            != tercet_checksum::of_header(words.map(U64::get), fields.payload_checksum.get())
+        {
             return Err(Violation::HeaderChecksum);
         }
         if fields.payload_checksum != checksum(payload) {
@@ -258,6 +251,7 @@ impl Message {
         Ok((Envelope { epoch: fields.epoch.get(), round: fields.round.get() }, message))
     }
 
+    #[inline(always)]
     fn parse(fields: &Fields, payload: &[u8]) -> Option<Self> {
         let (first, second, length) =
             (fields.first.get(), fields.second.get(), fields.length.get());
@@ -390,10 +384,5 @@ mod tests {
                 assert_eq!(Message::decode(&header, &payload), Err(Violation::PayloadChecksum));
             }
         }
-    }
-
-    #[test]
-    fn the_checksum_is_castagnoli() {
-        assert_eq!(checksum(b"123456789"), 0xe306_9283);
     }
 }

@@ -145,6 +145,11 @@ impl<P> Queue<P> {
 
     /// Returns the last change that is now applied with all before it, if that may have moved.
     pub(crate) fn complete(&mut self, number: u64) -> Option<Seq> {
+        // A store in memory runs one at a time.
+        if self.started.len() == 1 {
+            self.first_number += 1;
+            return self.started.pop_front()?.seq;
+        }
         self.started[(number - self.first_number) as usize].is_done = true;
         // A slow read holds up no vote.
         let changes = self.started.iter().filter(|entry| entry.seq.is_some());

@@ -1,13 +1,16 @@
 //! Memory that a card, the kernel or another process also touches.
 
+mod image_map;
 mod lent;
 mod pool;
 mod region;
 mod shared_map;
+mod streaming;
 
+pub use image_map::ImageMap;
 pub use pool::{
     Arena, BUFFER_BYTES_MAX, Buffer, BufferMut, CLIENT_POOL_BYTES, POOL_BYTES_MIN, Pool,
     SMALL_BUFFER_BYTES,
 };
 pub use region::{Backing, Region};
-pub use shared_map::SharedMap;
+pub use shared_map::{HUGE_PAGE_BYTES, SharedMap, collapse};

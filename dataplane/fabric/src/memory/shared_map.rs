@@ -5,7 +5,18 @@ use std::os::fd::AsFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::AtomicU64;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// From Linux 6.1. The libc crate has it only for glibc.
+const MADV_COLLAPSE: i32 = 25;
+
+/// Asks for huge pages behind a part of a map of a file in memory, which allocates all of that part.
+/// It blocks. A kernel that cannot do it leaves the part as it was.
+pub fn collapse(part: NonNull<[u8]>) {
+    // SAFETY: this advice changes no content and no address, whatever lies there.
+    unsafe { libc::madvise(part.as_ptr().cast(), part.len(), MADV_COLLAPSE) };
+}
 
 /// No reference to the plain bytes is ever made: they are copied in or out, once, so that a writer
 /// elsewhere can spoil the copy's content but nothing else. Every method checks its range.
@@ -15,6 +26,8 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 pub struct SharedMap {
     start: NonNull<u8>,
     length: usize,
+    /// Addresses around it too, so that it can start where a huge page does.
+    reserved: NonNull<[u8]>,
 }
 
 // SAFETY: the mapping belongs to no thread. It is not Sync, so one thread copies at a time.
@@ -22,26 +35,42 @@ unsafe impl Send for SharedMap {}
 
 impl SharedMap {
     pub fn new(file: impl AsFd, length: usize) -> io::Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let room = length.next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES;
         // SAFETY: the kernel chooses the address, so no existing memory is replaced.
-        let start = unsafe { mmap(null_mut(), length, access, MapFlags::SHARED, file, 0)? };
-        Ok(Self { start: NonNull::new(start.cast()).expect("mmap never chooses 0"), length })
+        let base =
+            unsafe { mmap_anonymous(null_mut(), room, ProtFlags::empty(), MapFlags::PRIVATE)? };
+        let base = NonNull::new(base.cast::<u8>()).expect("mmap never chooses 0");
+        // SAFETY: there is a huge page of addresses to spare.
+        let start = unsafe { base.add(base.addr().get().wrapping_neg() % HUGE_PAGE_BYTES) };
+        let map = Self { start, length, reserved: NonNull::slice_from_raw_parts(base, room) };
+        let (access, kind) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: this replaces only addresses that were just reserved, and that nothing uses.
+        unsafe { mmap(start.as_ptr().cast(), length, access, kind, file, 0)? };
+        Ok(map)
     }
 
     /// # Panics
     /// If the range is not inside the mapping.
+    #[inline]
     pub fn address_of(&self, offset: usize, length: usize) -> NonNull<u8> {
         assert!(offset <= self.length && length <= self.length - offset);
         // SAFETY: the offset was just checked to be inside the mapping.
         unsafe { self.start.add(offset) }
     }
 
+    pub fn part(&self, offset: usize, length: usize) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.address_of(offset, length), length)
+    }
+
+    #[inline]
     pub fn copy_in(&self, offset: usize, bytes: &[u8]) {
         let target = self.address_of(offset, bytes.len()).as_ptr();
         // SAFETY: the range is mapped, and `bytes` cannot lie in it, as nothing borrows from it.
         unsafe { target.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
     }
 
+    #[inline]
     pub fn copy_out(&self, offset: usize, bytes: &mut [u8]) {
         let source = self.address_of(offset, bytes.len()).as_ptr();
         // SAFETY: as in `copy_in`; any bit pattern is a valid byte.
@@ -54,6 +83,7 @@ impl SharedMap {
     }
 
     /// The word at this offset. Do not also copy in or out of it.
+    #[inline]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(size_of::<u64>()));
         // SAFETY: the word is mapped for as long as `self` lives, and aligned, as the mapping is.
@@ -64,7 +94,7 @@ impl SharedMap {
 
 impl Drop for SharedMap {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and every borrow of it has ended.
-        _ = unsafe { munmap(self.start.as_ptr().cast(), self.length) };
+        // SAFETY: this is the range that `new` reserved, and every borrow of it has ended.
+        _ = unsafe { munmap(self.reserved.as_ptr().cast(), self.reserved.len()) };
     }
 }

@@ -69,6 +69,7 @@ impl Endpoint {
         !self.lacks_room.is_on() && !self.lacks_buffer.is_on()
     }
 
+    #[inline(never)]
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         let payload = payload.map_or(&[][..], |payload| payload);
         if !self.producer.push(&self.watched.rings, header, payload) {
@@ -85,6 +86,7 @@ impl Endpoint {
         self.severance.has_happened()
     }
 
+    #[inline(never)]
     pub(crate) fn flush(&mut self) -> Result<bool, Error> {
         self.watchlist.rouse(&self.watched);
         // A ring has disarmed this end, even if it was for a message that is long handled. So it
@@ -106,6 +108,7 @@ impl Endpoint {
         Ok(has_produced || has_consumed || was_rung)
     }
 
+    #[inline(never)]
     pub(crate) fn receive(&mut self) -> Result<Option<Message>, Error> {
         // Read first, so that everything which the peer sent before it left is delivered.
         let is_severed = self.severance.has_happened();

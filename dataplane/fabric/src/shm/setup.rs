@@ -16,7 +16,7 @@ use tokio::net::UnixStream;
 use super::rings::{MAP_BYTES, Rings};
 use crate::error::During;
 use crate::waker::Severance;
-use crate::{Error, Owner, SharedMap};
+use crate::{Error, Owner, SharedMap, collapse};
 
 /// Room for the two descriptors: the memory and the doorbell.
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
@@ -72,6 +72,7 @@ impl Invitation {
             .or_else(|_| sealed_memory(MemfdFlags::empty()))
             .during("creating shared memory")?;
         let map = SharedMap::new(&memory, MAP_BYTES).during("mapping shared memory")?;
+        collapse(map.part(0, MAP_BYTES));
         let (near, far) = std::os::unix::net::UnixStream::pair().during("creating a doorbell")?;
         Ok(Self { memory, map, doorbells: [near.into(), far.into()] })
     }

@@ -111,6 +111,9 @@ pub(crate) struct Hub {
 
 impl Hub {
     pub(crate) fn poll(&mut self, counters: &Counters) -> bool {
+        if self.queues.is_empty() && self.graveyard.borrow().quarantines.is_empty() {
+            return false;
+        }
         let Graveyard { remains, quarantines } = &mut *self.graveyard.borrow_mut();
         let before = quarantines.len();
         quarantines.retain(|quarantine| !quarantine.is_over.load(Ordering::Acquire));
@@ -205,6 +208,7 @@ impl Endpoint {
         self.with(|link| link.is_quiet())
     }
 
+    #[inline(never)]
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         self.with(|link| link.send(header, payload))
     }
@@ -213,10 +217,12 @@ impl Endpoint {
         self.with(|link| link.is_severed())
     }
 
+    #[inline(never)]
     pub(crate) fn flush(&mut self) -> Result<bool, Error> {
         Ok(self.with(Link::flush))
     }
 
+    #[inline(never)]
     pub(crate) fn receive(&mut self) -> Result<Option<Message>, Error> {
         self.with(Link::receive)
     }

@@ -152,6 +152,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.is_paused().then(|| self.now + PAUSE_STEP)
     }
 
+    /// Otherwise there is no pause to weigh.
+    pub(super) fn has_pauses(&self) -> bool {
+        self.is_full || self.links.iter().any(|link| !link.health.pause.is_zero())
+    }
+
     /// A replica at half the majority's pace keeps clients waiting half of the time. So its pause
     /// grows only if it is slower than that, and saturation alone never costs a copy.
     pub(super) fn weigh_pause(&mut self, elapsed: Duration) {

@@ -280,8 +280,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// Call before anything else in a turn, and no later than [`deadline`](Self::deadline).
     pub fn handle_time(&mut self, now: Instant) {
-        let elapsed = now.since(std::mem::replace(&mut self.now, now));
-        self.weigh_pause(elapsed);
+        let before = std::mem::replace(&mut self.now, now);
+        if self.has_pauses() {
+            self.weigh_pause(now.since(before));
+        }
         if self.reads.next_hedge().is_some_and(|due| due <= now) {
             self.hedge_late_reads();
         }

@@ -6,7 +6,31 @@ use crate::{Body, Header, Instant, Progress, Promise, Seq, Terms, Violation};
 
 impl<P: AsRef<[u8]>> Relay<P> {
     /// Offers the link's outgoing messages to `send`, until it returns false.
-    pub fn transmit(&mut self, link: usize, mut send: impl FnMut(&Header, Body<'_, P>) -> bool) {
+    #[inline]
+    pub fn transmit(&mut self, link: usize, send: impl FnMut(&Header, Body<'_, P>) -> bool) {
+        if !self.has_been_sent_all(link) {
+            self.send_what_is_due(link, send);
+        }
+    }
+
+    /// The usual case, which a polling core asks about in every turn.
+    #[inline]
+    fn has_been_sent_all(&self, link: usize) -> bool {
+        let link = &self.links[link];
+        link.sent == self.window.head()
+            && link.is_current()
+            && !self.is_repairing
+            && link.reads_queued.is_empty()
+            && link.flush_sent >= self.flush_to
+            && link.round_sent >= self.reads.round()
+    }
+
+    #[inline(never)]
+    fn send_what_is_due(
+        &mut self,
+        link: usize,
+        mut send: impl FnMut(&Header, Body<'_, P>) -> bool,
+    ) {
         let envelope = Envelope::new(self.epoch, self.reads.round());
         if self.links[link].is_following() {
             let mut has_sent = false;

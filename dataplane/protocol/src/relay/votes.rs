@@ -4,7 +4,7 @@ use super::{Link, PerLink, Relay};
 use crate::{Completion, Durability, Rank, RequestError, Seq};
 
 impl<P: AsRef<[u8]>> Relay<P> {
-    pub(super) fn majority(&self) -> usize {
+    pub fn majority(&self) -> usize {
         self.members.len() / 2 + 1
     }
 
@@ -25,9 +25,16 @@ impl<P: AsRef<[u8]>> Relay<P> {
         &self,
         value: impl Fn(&Link<P>) -> T,
     ) -> Option<T> {
-        let mut values: PerLink<T> =
-            self.links.iter().filter(|link| link.votes()).map(value).collect();
-        values.sort_unstable();
+        let mut values: PerLink<T> = PerLink::new();
+        for link in self.links.iter().filter(|link| link.votes()) {
+            // An insertion sort, since there are so few.
+            let mut place = values.len();
+            values.push(value(link));
+            while place > 0 && values[place - 1] > values[place] {
+                values.swap(place - 1, place);
+                place -= 1;
+            }
+        }
         values.len().checked_sub(self.majority()).map(|index| values[index])
     }
 
@@ -59,7 +66,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     fn tally_durable(&mut self) {
-        self.durable = self.durable.max(self.reached_by_majority(|link| link.durable));
+        if self.links.iter().any(|link| Some(link.durable) > self.durable) {
+            self.durable = self.durable.max(self.reached_by_majority(|link| link.durable));
+        }
         while let Some(&(seq, ticket)) = self.flush_waiters.front()
             && Some(seq) <= self.durable
         {

@@ -33,6 +33,7 @@ unsafe impl<T: ?Sized + Send + Sync> Send for Lent<T> {}
 pub(super) struct Reservation {
     pub offset: u64,
     pub mapped: Bytes,
+    pub is_huge: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +61,14 @@ impl Job {
         let source = |bytes: Bytes| unsafe { bytes.0.as_ref() };
         match self {
             Self::Write(offset, bytes) => image.write_all_at(source(bytes), offset),
-            Self::ReserveAndWrite(Reservation { offset: start, mapped }, offset, bytes) => {
+            Self::ReserveAndWrite(
+                Reservation { offset: start, mapped, is_huge },
+                offset,
+                bytes,
+            ) => {
+                if is_huge {
+                    tercet_fabric::collapse(mapped.0);
+                }
                 fallocate(image, FallocateFlags::empty(), start, mapped.0.len() as u64)?;
                 // SAFETY: the range is mapped, and this advice changes no content. It spares the
                 // core its page faults; kernels before 5.14 refuse it, which costs only those.

@@ -76,7 +76,14 @@ impl FileDisk {
         self.page.take().into_iter().for_each(LivePage::remove);
     }
 
+    fn settle(&self) {
+        if let Driver::Mapped(mapped) = &self.driver {
+            mapped.settle();
+        }
+    }
+
     fn start(&mut self, number: u64, held: Held, job: Job) {
+        self.settle();
         // SAFETY: the memory that a job names is in `held`, which is kept, and not looked at,
         // until `poll` has its result or the driver and the workers are dropped.
         unsafe {
@@ -94,6 +101,7 @@ impl FileDisk {
     }
 
     fn start_sync(&mut self, job: Job) {
+        self.settle();
         // SAFETY: a sync names no memory.
         unsafe { self.workers.start(Task::Sync, job) }
     }
@@ -196,6 +204,7 @@ impl Disk for FileDisk {
     }
 
     fn submit(&mut self) {
+        self.settle();
         if let Driver::Uring(uring) = &mut self.driver {
             uring.submit();
         }

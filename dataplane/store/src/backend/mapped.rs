@@ -2,16 +2,16 @@
 //!
 //! Touching a page that the file system cannot supply raises SIGBUS. So the core touches only
 //! grains that are known to be allocated, and the first write to any other goes to a helper thread,
-//! which allocates it by a call that can fail. A sparse image stays sparse.
+//! which allocates it by a call that can fail. A sparse image stays sparse, but where it is
+//! dense it gets huge pages, since a TLB miss costs about as much as copying a block.
 
 use std::io;
 use std::ops::Range;
-use std::ptr::NonNull;
 
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
-use tercet_fabric::SharedMap;
+use tercet_fabric::{HUGE_PAGE_BYTES, ImageMap, SharedMap};
 
 use super::Files;
 use super::blocking::{Lent, Reservation};
@@ -19,13 +19,18 @@ use crate::disk::{RUNNING_MAX, ZEROING_GRAIN_BYTES};
 
 const GRAIN: usize = ZEROING_GRAIN_BYTES as usize;
 
+const HUGE_PAGE_GRAINS: usize = HUGE_PAGE_BYTES / GRAIN;
+/// When this many grains of a huge page are in use, all of it is allocated.
+const DENSE_GRAINS: usize = HUGE_PAGE_GRAINS / 4;
+
 // Bytes and not an enum, so that the table starts as untouched zero pages.
 const ONLY_ZEROS: u8 = 0;
 const ALLOCATED: u8 = 1;
 const MAY_HAVE_HOLES: u8 = 2;
 
 pub(super) struct Mapped {
-    map: SharedMap,
+    map: ImageMap,
+    is_in_memory: bool,
     size: usize,
     grains: Vec<u8>,
     /// Grains whose state a helper thread's success will change, and to what.
@@ -33,12 +38,13 @@ pub(super) struct Mapped {
 }
 
 impl Mapped {
-    pub(super) fn new(files: &Files) -> io::Result<Self> {
+    pub(super) fn new(files: &Files, is_in_memory: bool) -> io::Result<Self> {
         // Refuses a file system that cannot reserve space.
         fallocate(&files.metadata, FallocateFlags::empty(), 0, 1)?;
         let size = files.image.metadata()?.len() as usize;
         let mut mapped = Self {
-            map: SharedMap::new(&files.image, size)?,
+            map: ImageMap::new(SharedMap::new(&files.image, size)?),
+            is_in_memory,
             size,
             grains: vec![ONLY_ZEROS; size.div_ceil(GRAIN)],
             changing: Vec::with_capacity(RUNNING_MAX),
@@ -56,9 +62,14 @@ impl Mapped {
         }
     }
 
+    /// Call before a helper thread starts on the image, and before any vote.
+    pub(super) fn settle(&self) {
+        self.map.settled();
+    }
+
     /// The kernel cannot drop a page from its cache while it is mapped.
     pub(super) fn release_pages(&self) {
-        let start = self.map.address_of(0, self.size).as_ptr().cast();
+        let start = self.map.settled().address_of(0, self.size).as_ptr().cast();
         // SAFETY: the range is a shared mapping of a file, whose content this advice leaves alone.
         _ = unsafe { madvise(start, self.size, Advice::LinuxDontNeed) };
     }
@@ -84,21 +95,42 @@ impl Mapped {
     ) -> Result<(), Reservation> {
         let (grains, _) = self.grains_of(offset, bytes.len());
         if self.all_are(grains.clone(), ALLOCATED) {
-            self.map.copy_in(offset as usize, bytes);
+            self.map.write(offset as usize, bytes);
             return Ok(());
         }
         for grain in self.grains[grains.clone()].iter_mut().filter(|grain| **grain == ONLY_ZEROS) {
             *grain = MAY_HAVE_HOLES;
         }
-        let (start, length) =
-            (grains.start * GRAIN, (grains.end * GRAIN).min(self.size) - grains.start * GRAIN);
+        let huge_page = self.dense_huge_page(&grains);
+        // While its pages are being replaced, touching one would block the core.
+        for grain in self.grains[huge_page.clone().unwrap_or(0..0)]
+            .iter_mut()
+            .filter(|grain| **grain == ALLOCATED)
+        {
+            *grain = MAY_HAVE_HOLES;
+        }
+        let (is_huge, grains) = (huge_page.is_some(), huge_page.unwrap_or(grains));
+        let (start, end) = (grains.start * GRAIN, (grains.end * GRAIN).min(self.size));
         self.changing.push((number, grains, ALLOCATED));
-        let mapped =
-            Lent(NonNull::slice_from_raw_parts(self.map.address_of(start, length), length));
-        Err(Reservation { offset: start as u64, mapped })
+        let mapped = Lent(self.map.settled().part(start, end - start));
+        Err(Reservation { offset: start as u64, mapped, is_huge })
     }
 
-    /// Hears of every result from a helper thread. A zeroing shares its grains with nothing.
+    /// The grains of the huge page that holds these, if it is time to allocate it.
+    fn dense_huge_page(&self, grains: &Range<usize>) -> Option<Range<usize>> {
+        let first = grains.start - grains.start % HUGE_PAGE_GRAINS;
+        let page = first..first + HUGE_PAGE_GRAINS;
+        let fits = self.is_in_memory && grains.end <= page.end && page.end * GRAIN <= self.size;
+        let in_use = self
+            .grains
+            .get(page.clone())
+            .filter(|_| fits)?
+            .iter()
+            .filter(|&&grain| grain != ONLY_ZEROS);
+        (in_use.count() >= DENSE_GRAINS).then_some(page)
+    }
+
+    /// Hears of every result from the one helper thread, in the order of their starts.
     pub(super) fn finish(&mut self, number: u64, succeeded: bool) {
         let Some(index) = self.changing.iter().position(|(task, ..)| *task == number) else {
             return;
@@ -113,7 +145,7 @@ impl Mapped {
     pub(super) fn read(&self, offset: u64, bytes: &mut [u8]) -> bool {
         let (grains, _) = self.grains_of(offset, bytes.len());
         if self.all_are(grains.clone(), ALLOCATED) {
-            self.map.copy_out(offset as usize, bytes);
+            self.map.settled().copy_out(offset as usize, bytes);
         } else if self.all_are(grains, ONLY_ZEROS) {
             bytes.fill(0);
         } else {
@@ -129,9 +161,12 @@ impl Mapped {
             return true;
         }
         if (length as usize) < GRAIN && self.all_are(touched.clone(), ALLOCATED) {
-            self.map.zero(offset as usize, length as usize);
+            self.map.settled().zero(offset as usize, length as usize);
             return true;
         }
+        // A huge page that is being allocated reaches beyond its write, and may get a hole now.
+        self.changing
+            .retain(|(_, other, _)| other.end <= touched.start || touched.end <= other.start);
         // Zeros that must not be a hole take space, which a later punch has to free.
         let (spoiled, result) =
             if punch { (ALLOCATED, ONLY_ZEROS) } else { (ONLY_ZEROS, ALLOCATED) };

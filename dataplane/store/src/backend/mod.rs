@@ -63,7 +63,7 @@ impl Driver {
         let file_system = rustix::fs::fstatfs(&files.image).at(path, "stat")?;
         let is_in_memory = file_system.f_type == libc::TMPFS_MAGIC;
         let uring = |memory| Uring::new(files, memory).map(|uring| Self::Uring(Box::new(uring)));
-        let mapped = || Mapped::new(files).map(Self::Mapped).at(path, "map");
+        let mapped = || Mapped::new(files, is_in_memory).map(Self::Mapped).at(path, "map");
         match kind {
             StoreKind::Auto if is_in_memory => mapped(),
             StoreKind::Auto => Ok(uring(memory).unwrap_or_else(|cause| {
