@@ -7,15 +7,14 @@ use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use tercet_engine::{Command, RelayKey};
 use tercet_fabric::{Address, CLIENT_POOL_BYTES, Listener, Readiness};
 use tercet_protocol::VolumeState;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local};
-use tracing::{info, warn};
+use tracing::warn;
 
 use crate::config::{Config, ListenAddress, NbdAddress, Size};
 use crate::doors::Door;
 use crate::node::Node;
 use crate::status::Status;
-use crate::{admin, events, host, native, volume};
+use crate::{admin, events, host, native, stop_signal, volume};
 
 /// What a process serves, once it does. Addresses have their real ports.
 #[derive(Debug)]
@@ -28,14 +27,14 @@ pub struct Ready {
 
 /// Makes this thread the control thread, and serves until SIGTERM, SIGINT or SIGHUP.
 pub fn run(config: Config, on_ready: impl FnOnce(Ready)) -> Result<()> {
-    run_until(config, on_ready, std::future::pending())
+    run_until(config, on_ready, stop_signal)
 }
 
-/// The same, and no longer than until `end` has come.
-pub fn run_until(
+/// The same, until what `end` returns has come. That is called first, on the control thread.
+pub fn run_until<End: Future<Output = ()>>(
     config: Config,
     on_ready: impl FnOnce(Ready),
-    end: impl Future<Output = ()>,
+    end: impl FnOnce() -> Result<End>,
 ) -> Result<()> {
     // Each client costs a descriptor, and the soft limit is low only for the sake of `select`.
     let limit = getrlimit(Resource::Nofile);
@@ -45,7 +44,7 @@ pub fn run_until(
         .thread_name("control-io")
         .build()?;
     let tasks = LocalSet::new();
-    let result = tasks.block_on(&runtime, serve(config, on_ready, end));
+    let result = tasks.block_on(&runtime, async { serve(config, on_ready, end()?).await });
     // Dropping the tasks removes the sockets. A name lookup that hangs is not waited for.
     runtime.block_on(async { drop(tasks) });
     runtime.shutdown_background();
@@ -57,9 +56,6 @@ async fn serve(
     on_ready: impl FnOnce(Ready),
     end: impl Future<Output = ()>,
 ) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let hangup = hangup()?;
     let cores = config.check()?;
     let node = Rc::new(Node::new(config, cores)?);
     for (number, core) in node.cores.iter().enumerate() {
@@ -77,9 +73,6 @@ async fn serve(
         std::future::pending().await
     };
     tokio::select! {
-        _ = terminate.recv() => info!("stopping, on SIGTERM"),
-        _ = interrupt.recv() => info!("stopping, on SIGINT"),
-        () = hangup => info!("stopping, on SIGHUP"),
         () = node.until(|| node.failure.borrow().is_some()) => {}
         () = serving => {}
         () = end => {}
@@ -94,21 +87,6 @@ fn is_ready(node: &Node) -> bool {
     let is_decided =
         |volume: &volume::Volume| volume.has_started.get() || volume.is_in(VolumeState::Fenced);
     node.volumes.iter().all(is_decided) && (started > 0 || node.volumes.is_empty())
-}
-
-/// Ends when the terminal closes, unless the process was started to ignore that, as by `nohup`.
-fn hangup() -> Result<impl Future<Output = ()>> {
-    let status = std::fs::read_to_string("/proc/self/status").context("/proc/self/status")?;
-    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let is_ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    let is_ignored = is_ignored.is_some_and(|mask| mask & 1 == 1);
-    let hangups = (!is_ignored).then(|| signal(SignalKind::hangup())).transpose()?;
-    Ok(async move {
-        match hangups {
-            Some(mut hangups) => _ = hangups.recv().await,
-            None => std::future::pending().await,
-        }
-    })
 }
 
 async fn bind(node: &Node, address: &Address, pool: Size) -> Result<Listener> {

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tercet_fabric::{Address, Arena, ConnectRequest, Listener, Owner, Poller, PollerHandle, Pool};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::warn;
 
@@ -28,15 +27,14 @@ struct Server {
     arrivals: mpsc::Sender<Arrival>,
 }
 
-/// Returns on SIGTERM or SIGINT.
+/// Returns on a signal to stop.
 pub(super) async fn listen(
     site: Site,
     address: &Address,
     [echo_cpu, client_cpu]: [Option<usize>; 2],
     print: impl FnOnce(&str),
 ) -> Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signal = std::pin::pin!(tercet_control::stop_signal()?);
     let listener = Listener::bind(address, site.secret.clone()).await;
     let mut listener = listener.with_context(|| format!("listener {address}"))?;
     let (echo, (arrivals, inbox), (report, started)) =
@@ -64,8 +62,7 @@ pub(super) async fn listen(
     loop {
         let next = async { (places.clone().acquire_owned().await, listener.accept().await) };
         let (place, incoming) = tokio::select! {
-            _ = terminate.recv() => return Ok(()),
-            _ = interrupt.recv() => return Ok(()),
+            () = &mut signal => return Ok(()),
             next = next => next,
         };
         let (server, place) = (server.clone(), place?);

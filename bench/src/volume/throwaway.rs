@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tempfile::TempDir;
-use tercet_control::config::{Config, Cores, NbdAddress, ReplicaAddress, Size, VolumeConfig};
+use tercet_control::config::{Config, Cores, ReplicaAddress, Size, VolumeConfig};
 use tercet_fabric::Address;
 use tokio::sync::oneshot;
 
@@ -41,7 +41,7 @@ impl Throwaway {
             poll: flags.common.poll,
             spin: flags.common.spin,
             store: own.store,
-            nbd: Some(Vec::<NbdAddress>::new()),
+            nbd: Some(Vec::new()),
             volumes: vec![VolumeConfig::new(name, Some(own.size), replicas.collect())],
             ..Config::default()
         };
@@ -49,7 +49,15 @@ impl Throwaway {
         let thread = thread::spawn(move || {
             let on_ready =
                 move |mut ready: tercet_control::Ready| _ = report.send(ready.native.remove(0));
-            tercet_control::run_until(config, on_ready, async { _ = end.await })
+            tercet_control::run_until(config, on_ready, || {
+                let signal = tercet_control::stop_signal()?;
+                Ok(async {
+                    tokio::select! {
+                        () = signal => {}
+                        _ = end => {}
+                    }
+                })
+            })
         });
         match ready.recv() {
             Ok(address) => {

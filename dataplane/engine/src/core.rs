@@ -10,6 +10,7 @@ use crate::clock::Clock;
 use crate::mail::{Outbox, Shared};
 use crate::relay::RelayVolume;
 use crate::replica::ReplicaVolume;
+use crate::socket_pace::SocketPace;
 use crate::{Command, Event, PollMode, RelayKey, ReplicaKey};
 
 /// How soon a core looks again at a full event queue.
@@ -37,7 +38,9 @@ pub(crate) struct Core {
     life: Life,
     clock: Clock,
     now: Instant,
+    last_work: Instant,
     next_rest: Instant,
+    socket_pace: SocketPace,
     /// What the time since `now` is spent on.
     activity: Activity,
     completions: u64,
@@ -60,26 +63,27 @@ impl Core {
             life: Life::Running,
             clock: Clock::new(),
             now: Instant(0),
+            last_work: Instant(0),
             next_rest: Instant(0),
+            socket_pace: SocketPace::default(),
             activity: Activity::Idle,
             completions: 0,
         }
     }
 
     pub(crate) fn run(mut self, mut poller: Poller, mode: PollMode) {
-        let mut last_work = self.now;
         while self.life != Life::Over || !self.outbox.is_empty() {
             if self.turn(&mut poller) {
-                last_work = self.now;
+                self.last_work = self.now;
             } else if let PollMode::Adaptive { spin } = mode
-                && self.now.since(last_work) >= spin
+                && self.now.since(self.last_work) >= spin
             {
                 if let Wait::BlockOn(_) = poller.try_wait(|poller| self.turn(poller)) {
                     self.shared.counters.sleeps.add(1);
                     self.activity = Activity::Sleeping;
                     poller.sleep(Some(self.longest_sleep()));
                 } else {
-                    last_work = self.now;
+                    self.last_work = self.now;
                 }
             } else {
                 std::hint::spin_loop();
@@ -88,12 +92,14 @@ impl Core {
     }
 
     /// Returns whether anything happened. If nothing did, nothing will until a source signals or a
-    /// deadline passes. A write to replicas on this core is answered within one turn.
+    /// deadline passes. A write to replicas in memory on this core is answered within one turn.
     fn turn(&mut self, poller: &mut Poller) -> bool {
         self.pass_time(poller);
+        let with_sockets =
+            self.socket_pace.is_due(self.now, self.last_work, poller.descriptor_events());
         let Self { shared, outbox, relays, replicas, clock, .. } = self;
         let (now, traffic) = (self.now, &shared.counters.traffic);
-        let mut worked = poller.poll();
+        let mut worked = poller.poll_sources(with_sockets);
         worked |= relays.take_turns(|relay| relay.forward_requests(now, traffic, outbox));
         worked |= replicas.take_turns(|replica| replica.turn(now, outbox));
         worked |= relays.take_turns(|relay| relay.answer_requests(now, clock, outbox));

@@ -11,6 +11,7 @@ mod hardware;
 mod mail;
 mod relay;
 mod replica;
+mod socket_pace;
 mod wire;
 
 pub use counters::{Counters, Histogram};

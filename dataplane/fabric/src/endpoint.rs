@@ -124,7 +124,8 @@ impl Endpoint {
         on_provider!(&mut self.0, ring_on_input(bell));
     }
 
-    /// After a turn without work: whether it can do without another until its bell rings.
+    /// After a turn without work: whether it can do without another until its bell rings. Room for
+    /// a message that was refused need not ring it.
     pub fn is_quiet(&self) -> bool {
         on_provider!(&self.0, is_quiet()) && !self.is_severed()
     }

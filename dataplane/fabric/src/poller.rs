@@ -99,11 +99,22 @@ impl Poller {
     /// Starts a turn: collects completions and readiness. Returns whether there were any. It makes
     /// no system call unless the core has sockets or has just slept.
     pub fn poll(&mut self) -> bool {
+        self.poll_sources(true)
+    }
+
+    /// How many events its descriptors have had.
+    pub fn descriptor_events(&self) -> u64 {
+        self.sources.events.get()
+    }
+
+    /// The same as [`poll`](Self::poll). What is left in sockets stays there, and still ends a sleep.
+    #[inline]
+    pub fn poll_sources(&mut self, with_sockets: bool) -> bool {
         let has_slept = std::mem::take(&mut self.may_have_slept);
         if has_slept {
             self.set_armed(false);
         }
-        let found = (has_slept || self.sources.has_data_sockets())
+        let found = (has_slept || (with_sockets && self.sources.has_data_sockets()))
             && self.sources.gather(Some(Duration::ZERO));
         #[cfg(feature = "verbs")]
         let found = found | self.verbs.poll(&self.counters);

@@ -28,12 +28,18 @@ pub(crate) struct Sources {
     seen: RefCell<Vec<Option<(EventFlags, Bell)>>>,
     /// Sockets that carry data. The others matter only to a core that sleeps.
     data_sockets: Cell<usize>,
+    pub events: Cell<u64>,
 }
 
 impl Sources {
     pub(crate) fn new() -> io::Result<Rc<Self>> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        Ok(Rc::new(Self { epoll, seen: RefCell::default(), data_sockets: Cell::new(0) }))
+        Ok(Rc::new(Self {
+            epoll,
+            seen: RefCell::default(),
+            data_sockets: Cell::new(0),
+            events: Cell::new(0),
+        }))
     }
 
     pub(crate) fn has_data_sockets(&self) -> bool {
@@ -53,6 +59,7 @@ impl Sources {
             Err(Errno::INTR) => return true,
             Err(error) => unreachable!("epoll_wait on our own set failed: {error}"),
         };
+        self.events.set(self.events.get() + events.len() as u64);
         let mut seen = self.seen.borrow_mut();
         for &Event { flags, data, .. } in &*events {
             if let Some((seen, bell)) = &mut seen[data.u64() as usize] {

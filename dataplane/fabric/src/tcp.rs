@@ -74,7 +74,7 @@ impl Endpoint {
     }
 
     pub(crate) fn is_quiet(&self) -> bool {
-        self.outgoing.is_empty()
+        (self.outgoing.is_empty() || !self.socket.may_have_room())
             && self.staged.len() < PREFIX_BYTES
             && !self.socket.may_have_input()
     }

@@ -88,6 +88,10 @@ pub trait Disk {
     /// Takes effect at once. Outlives the process, but not the power.
     fn note(&mut self, note: Note);
 
+    /// Whether the disk would rather start what it has than be given more in this turn.
+    fn has_full_batch(&self) -> bool {
+        false
+    }
     /// Starts what was asked for since the last call, if that has not happened yet.
     fn submit(&mut self);
     fn poll(&mut self) -> Option<Finished<Self::Payload>>;

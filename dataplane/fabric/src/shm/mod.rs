@@ -66,7 +66,7 @@ impl Endpoint {
     }
 
     pub(crate) fn is_quiet(&self) -> bool {
-        !self.lacks_room.is_on() && !self.lacks_buffer.is_on()
+        !self.lacks_buffer.is_on()
     }
 
     #[inline(never)]

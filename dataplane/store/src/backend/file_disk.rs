@@ -203,6 +203,10 @@ impl Disk for FileDisk {
         }
     }
 
+    fn has_full_batch(&self) -> bool {
+        matches!(&self.driver, Driver::Uring(uring) if uring.has_full_batch())
+    }
+
     fn submit(&mut self) {
         self.settle();
         if let Driver::Uring(uring) = &mut self.driver {

@@ -20,6 +20,7 @@ pub(super) struct Uring {
     registered: Vec<Arc<Region>>,
     is_direct: bool,
     in_flight: usize,
+    unsubmitted: usize,
 }
 
 impl Uring {
@@ -44,7 +45,14 @@ impl Uring {
         if is_direct {
             fcntl_setfl(&files.image, fcntl_getfl(&files.image)? | OFlags::DIRECT)?;
         }
-        Ok(Self { ring, files: files.clone(), registered: memory, is_direct, in_flight: 0 })
+        Ok(Self {
+            ring,
+            files: files.clone(),
+            registered: memory,
+            is_direct,
+            in_flight: 0,
+            unsubmitted: 0,
+        })
     }
 
     pub(super) fn describe(&self) -> &'static str {
@@ -98,10 +106,18 @@ impl Uring {
         // SAFETY: the caller's promise; `files` keeps the descriptor open.
         unsafe { self.ring.submission().push(&entry) }.expect("the store bounds what runs");
         self.in_flight += 1;
+        self.unsubmitted += 1;
+    }
+
+    /// A batch grows with what the disk has to do meanwhile. If all went in one, the disk and the core
+    /// would each stand idle while the other worked.
+    pub(super) fn has_full_batch(&self) -> bool {
+        self.unsubmitted > self.in_flight / 16
     }
 
     /// One system call for the whole batch.
     pub(super) fn submit(&mut self) {
+        self.unsubmitted = 0;
         // The kernel refuses only while it is short of memory, and then the entries stay queued.
         while self.in_flight > 0 && !self.ring.submission().is_empty() {
             if let Err(cause) = self.ring.submit() {

@@ -87,7 +87,7 @@ impl<D: Disk> Store<D> {
                 self.note();
                 worked = true;
             }
-            if !self.start_next() {
+            if self.disk.has_full_batch() || !self.start_next() {
                 break;
             }
             worked = true;
