@@ -67,8 +67,9 @@ fn describe(node: &Node, volume: &Volume) -> Description {
 
 fn admit(node: &Node, body: &[u8]) -> Result<(RelayKey, Hello, Admission)> {
     let request: Value = serde_json::from_slice(body).context("a malformed request")?;
-    let version =
-        request.get("native").context("this is a relay's door for clients, not a replica")?;
+    let version = request
+        .get("native")
+        .context("this is a relay's door for clients, not a replica or a benchmark's server")?;
     ensure!(
         *version == NATIVE_VERSION,
         "wrong version: the client speaks native version {version}, the relay {NATIVE_VERSION}"

@@ -2,8 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+mod bench_fabric;
+mod bench_volume;
 mod clients;
 mod command_line;
+mod counters;
 mod fabric;
 mod files;
 mod hardware;

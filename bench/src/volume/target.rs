@@ -46,7 +46,7 @@ impl Target {
     }
 
     pub(super) fn check_alive(&self) -> Result<()> {
-        ensure!(!self.throwaway.as_ref().is_some_and(Throwaway::has_stopped), "interrupted");
+        ensure!(!self.throwaway.as_ref().is_some_and(Throwaway::is_interrupted), "interrupted");
         Ok(())
     }
 

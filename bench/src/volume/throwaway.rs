@@ -1,6 +1,7 @@
 //! A relay on threads of this process, so that it cannot outlive the benchmark.
 
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -15,6 +16,7 @@ pub(super) struct Throwaway {
     pub address: Address,
     stop: Option<oneshot::Sender<()>>,
     thread: Option<JoinHandle<Result<()>>>,
+    is_interrupted: Arc<AtomicBool>,
     _directory: TempDir,
 }
 
@@ -46,23 +48,29 @@ impl Throwaway {
             ..Config::default()
         };
         let ((report, ready), (stop, end)) = (mpsc::channel(), oneshot::channel());
+        let is_interrupted = Arc::<AtomicBool>::default();
+        let flag = is_interrupted.clone();
         let thread = thread::spawn(move || {
             let on_ready =
                 move |mut ready: tercet_control::Ready| _ = report.send(ready.native.remove(0));
             tercet_control::run_until(config, on_ready, || {
                 let signal = tercet_control::stop_signal()?;
-                Ok(async {
+                Ok(async move {
                     tokio::select! {
-                        () = signal => {}
+                        () = signal => flag.store(true, Ordering::Release),
                         _ = end => {}
                     }
                 })
             })
         });
         match ready.recv() {
-            Ok(address) => {
-                Ok(Self { address, stop: Some(stop), thread: Some(thread), _directory: directory })
-            }
+            Ok(address) => Ok(Self {
+                address,
+                stop: Some(stop),
+                thread: Some(thread),
+                is_interrupted,
+                _directory: directory,
+            }),
             Err(_) => Err(thread
                 .join()
                 .expect("a panic aborts")
@@ -72,8 +80,8 @@ impl Throwaway {
     }
 
     /// It takes the process's signals, and stops on them.
-    pub(super) fn has_stopped(&self) -> bool {
-        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.is_interrupted.load(Ordering::Acquire)
     }
 }
 

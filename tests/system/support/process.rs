@@ -173,6 +173,15 @@ pub(crate) fn refusal(arguments: &[&str]) -> String {
     process.log()
 }
 
+/// The JSON of a benchmark that must succeed. `flags` has no quotes.
+#[track_caller]
+pub(crate) fn bench(kind: &str, flags: &str) -> Value {
+    let arguments =
+        [&["bench", kind, "--json"][..], &SHARED_HOST, &flags.split(' ').collect::<Vec<_>>()]
+            .concat();
+    serde_json::from_str(&run(TERCET, &arguments)).unwrap()
+}
+
 #[track_caller]
 pub(crate) fn status(dir: &str) -> Value {
     serde_json::from_str(&run(TERCET, &["status", "--dir", dir, "--json"])).unwrap()

@@ -7,7 +7,9 @@ use std::thread;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tercet_fabric::{BUFFER_BYTES_MAX, BufferMut, Endpoint, Poller, Secret, Wait, dial};
+use tercet_fabric::{
+    BUFFER_BYTES_MAX, Bell, BufferMut, Endpoint, Poller, Rota, Secret, Wait, dial,
+};
 
 use rig::{
     Core, End, PATIENCE, Site, Unattached, header, mixed, noise, run_until, secret, spin_until,
@@ -27,6 +29,8 @@ pub(crate) fn conform(address: &str, effort: &Effort) {
         ("back pressure", a_receiver_that_waits_slows_the_sender_and_loses_nothing),
         ("empty pool", an_empty_pool_delays_a_message),
         ("closing", closing_is_noticed_and_returns_every_buffer),
+        ("resting", a_resting_endpoint_is_woken_by_a_message_and_by_its_end),
+        ("counters", the_counters_add_up_and_count_a_stall_once),
         ("own memory", an_application_sends_from_its_own_memory_and_gets_it_back),
         ("discovery", one_discovered_value_opens_many_endpoints),
         ("secret", a_wrong_secret_is_refused_on_both_sides),
@@ -37,6 +41,70 @@ pub(crate) fn conform(address: &str, effort: &Effort) {
     }
     a_connection_to_oneself_leaves_nothing(&mut site, effort.self_connections);
     no_wake_up_is_lost(&mut site, effort.races);
+}
+
+/// A rota whose one member stands for the endpoint.
+fn rota_of(endpoint: &mut Endpoint) -> Rota<()> {
+    let mut rota = Rota::new(&Bell::default());
+    rota.add(|bell| endpoint.ring_on_input(bell));
+    rota
+}
+
+/// On a core that never sleeps, and so has no doorbell to go by.
+fn a_resting_endpoint_is_woken_by_a_message_and_by_its_end(site: &mut Site) {
+    let mut ends = site.connect().map(End::new);
+    let mut rota = rota_of(ends[1].endpoint());
+    for round in 0..20 {
+        run_until(&mut ends, |_, far| {
+            assert!(!far.receive(mixed).unwrap());
+            rota.take_turns(|()| false);
+            rota.rest_idle(|()| far.endpoint().is_quiet().then_some(u64::MAX));
+            rota.all_rest()
+        });
+        let [near, far] = &mut ends;
+        near.endpoint.take_if(|_| round == 19);
+        let outcome = spin_until("a bell", || {
+            _ = near.endpoint.is_some() && near.sent == round && near.send(mixed);
+            near.turn();
+            far.poller.poll();
+            far.poller.sweep(1);
+            let mut outcome = None;
+            rota.take_turns(|()| {
+                outcome = Some(far.receive(mixed)).filter(|found| !matches!(found, Ok(false)));
+                far.endpoint().flush().unwrap()
+            });
+            outcome
+        });
+        assert_eq!(outcome.is_err(), round == 19);
+    }
+}
+
+fn the_counters_add_up_and_count_a_stall_once(site: &mut Site) {
+    let mut ends = site.connect().map(End::new);
+    let stalls = |end: &End| {
+        let counters = end.poller.counters();
+        counters.credit_stalls.get() + counters.send_slot_stalls.get()
+    };
+    run_until(&mut ends, |near, _| near.send(|_| 512));
+    let before = stalls(&ends[0]);
+    while ends[0].send(|_| 512) {}
+    (0..10).for_each(|_| assert!(!ends[0].send(|_| 512)));
+    assert_eq!(stalls(&ends[0]), before + 1);
+
+    let taken: Vec<_> = std::iter::from_fn(|| ends[1].pool.allocate(512)).collect();
+    let mut kept = Vec::new();
+    run_until(&mut ends, |_, far| {
+        kept.extend(far.endpoint().receive().unwrap());
+        far.poller.counters().buffer_stalls.get() > 0
+    });
+    ends[1].received = kept.len();
+    drop((taken, kept));
+    run_until(&mut ends, |near, far| !far.receive(|_| 512).unwrap() && far.received == near.sent);
+    let (sent, near, far) =
+        (ends[0].sent as u64, ends[0].poller.counters(), ends[1].poller.counters());
+    // Over verbs, credits are messages too.
+    assert!((sent..sent + 16).contains(&near.sends.get()), "{near:?}");
+    assert!((sent..sent + 16).contains(&far.completions.get()), "{far:?}");
 }
 
 fn an_application_sends_from_its_own_memory_and_gets_it_back(site: &mut Site) {
@@ -187,9 +255,10 @@ fn no_wake_up_is_lost(site: &mut Site, races: usize) {
         let (mut end, mut sleeps) = (End::new(end), 0);
         let End { endpoint, poller, pool, sent, received } = &mut end;
         let endpoint = endpoint.as_mut().unwrap();
+        let mut rota = rota_of(endpoint);
         // The follower plays until the leader hangs up, so that its last message gets out.
-        let mut turn = |poller: &mut Poller| {
-            let mut worked = poller.poll();
+        let mut exchange = |endpoint: &mut Endpoint| {
+            let mut worked = false;
             let Ok(message) = endpoint.receive() else { return (true, *received == rounds) };
             worked |= message
                 .inspect(|message| assert_eq!(message.header, header(*received)))
@@ -204,6 +273,21 @@ fn no_wake_up_is_lost(site: &mut Site, races: usize) {
                 worked = true;
             }
             (endpoint.flush().unwrap() || worked, lead == 1 && *received == rounds)
+        };
+        let mut turn = |poller: &mut Poller| {
+            let (found, mut is_over) = (poller.poll(), false);
+            let worked = rota.take_turns(|()| {
+                let worked;
+                (worked, is_over) = exchange(endpoint);
+                worked
+            });
+            // Half of the sleeps are with the endpoint at rest.
+            if fastrand::bool() {
+                (0..2 - u8::from(worked)).for_each(|_| {
+                    rota.rest_idle(|()| (!worked && endpoint.is_quiet()).then_some(u64::MAX))
+                });
+            }
+            (found || worked, is_over)
         };
         let mut is_over = false;
         while !is_over {

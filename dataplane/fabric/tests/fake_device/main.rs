@@ -8,7 +8,10 @@ mod card;
 mod completion_errors;
 #[path = "../conformance/mod.rs"]
 mod conformance;
+#[path = "../../../../tests/in_process.rs"]
+mod in_process;
 mod registration;
+mod whole_path;
 
 use card::Card;
 use conformance::rig::{End, Site, mixed, run_until, spin_until};

@@ -177,3 +177,46 @@ impl Mapped {
         false
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn empty_image() -> Mapped {
+        let [image, metadata] = [(); 2].map(|()| tempfile::tempfile_in("/dev/shm").unwrap());
+        image.set_len(2 * HUGE_PAGE_BYTES as u64).unwrap();
+        Mapped::new(&Files { image, metadata }, true).unwrap()
+    }
+
+    /// Starts a first write to each of the first grains, and returns how much each reserves.
+    fn touch(mapped: &mut Mapped, count: usize) -> Vec<usize> {
+        let reserved = |grain| {
+            mapped
+                .write(grain as u64, (grain * GRAIN) as u64, &[1; 512])
+                .unwrap_err()
+                .mapped
+                .0
+                .len()
+        };
+        (0..count).map(reserved).collect()
+    }
+
+    #[test]
+    fn only_a_dense_part_gets_a_whole_huge_page() {
+        let mut mapped = empty_image();
+        assert_eq!(touch(&mut mapped, 4), [GRAIN, GRAIN, GRAIN, HUGE_PAGE_BYTES]);
+        (0..4).for_each(|number| mapped.finish(number, true));
+        assert!(mapped.all_are(0..16, ALLOCATED) && mapped.all_are(16..32, ONLY_ZEROS));
+    }
+
+    #[test]
+    fn a_hole_that_follows_a_huge_page_is_never_taken_for_allocated() {
+        let mut mapped = empty_image();
+        touch(&mut mapped, 3);
+        (0..3).for_each(|number| mapped.finish(number, true));
+        assert!(mapped.write(3, 9 * GRAIN as u64, &[1; 512]).unwrap_err().is_huge);
+        assert!(!mapped.zero(4, 4096, GRAIN as u32, true));
+        (3..5).for_each(|number| mapped.finish(number, true));
+        assert!(mapped.all_are(0..2, MAY_HAVE_HOLES));
+    }
+}

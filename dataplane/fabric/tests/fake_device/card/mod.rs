@@ -67,6 +67,19 @@ pub(crate) struct Behaviour {
     pub registrations: Vec<(usize, u32)>,
     pub traffic_classes: Vec<u8>,
     pub violations: Vec<String>,
+    /// Kept only if a test asks for it.
+    pub log: Option<Log>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Log {
+    /// The queue pair of each call that posted sends, and of each request that was signalled.
+    pub doorbells: Vec<Handle>,
+    pub signalled: Vec<Handle>,
+    /// By a payload's first eight bytes: each queue pair and address that it was taken from.
+    pub sources: BTreeMap<u64, Vec<(Handle, u64)>>,
+    /// The same, for the addresses that it was put at.
+    pub targets: BTreeMap<u64, Vec<u64>>,
 }
 
 struct Device {
@@ -98,6 +111,11 @@ fn world() -> MutexGuard<'static, World> {
 impl World {
     fn behaviour(&mut self, device: Handle) -> &mut Behaviour {
         self.behaviours.get_mut(&self.devices[&device].address).unwrap()
+    }
+
+    fn log(&mut self, pair: Handle, entry: impl FnOnce(&mut Log)) {
+        let device = self.pairs[&pair].device;
+        self.behaviour(device).log.as_mut().map(entry);
     }
 
     fn require(&mut self, device: Handle, holds: bool, violation: &str) -> bool {

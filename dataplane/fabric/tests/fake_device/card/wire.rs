@@ -51,6 +51,11 @@ impl Span {
         unsafe { std::slice::from_raw_parts_mut(pointer(self.address as Handle), self.length) }
     }
 
+    /// For the log. Frames are shorter than any block.
+    fn tag(self) -> Option<u64> {
+        (self.length >= 512).then(|| u64::from_le_bytes(self.bytes().as_chunks().0[0]))
+    }
+
     fn list(first: *const sys::ibv_sge, count: c_int) -> Vec<Self> {
         let raw = unsafe { std::slice::from_raw_parts(first, count as usize) };
         raw.iter()
@@ -342,6 +347,10 @@ impl World {
             _ if is_inline => Kind::Inject,
             _ => Kind::Eager,
         };
+        if has(Flags::IBV_SEND_SIGNALED) {
+            self.log(pair, |log| log.signalled.push(pair));
+        }
+        spans.iter().filter(|_| kind != Kind::Pull).for_each(|&span| self.log_source(pair, span));
         let (fault, kept) =
             (self.due_fault(pair, kind), if is_inline { Vec::new() } else { spans });
         let Some(index) = self.enqueue(pair, kind, request.wr_id, kept, fault)? else {
@@ -370,6 +379,11 @@ impl World {
         Ok(())
     }
 
+    fn log_source(&mut self, pair: Handle, span: Span) {
+        let Some(tag) = span.tag() else { return };
+        self.log(pair, |log| log.sources.entry(tag).or_default().push((pair, span.address)));
+    }
+
     fn fetch(&mut self, peer: Handle, source: (u64, u32), length: usize) -> (u32, Arrival) {
         let device = self.pairs[&peer].device;
         let card = self.behaviour(device);
@@ -377,6 +391,7 @@ impl World {
         card.last_source = Some((address, key));
         let span = Span { address, length, key };
         if self.opens(peer, span, true) {
+            self.log_source(peer, span);
             return (Status::IBV_WC_SUCCESS, Arrival::Remote(peer, span));
         }
         // The event is the only sign on that side.
@@ -422,6 +437,9 @@ impl World {
                 let (part, later) = rest.split_at(rest.len().min(span.length));
                 span.bytes()[..part.len()].copy_from_slice(part);
                 rest = later;
+                if let Some(tag) = span.tag().filter(|_| !part.is_empty()) {
+                    self.log(pair, |log| log.targets.entry(tag).or_default().push(span.address));
+                }
             }
         }
         (status, bytes.len())
@@ -434,6 +452,7 @@ pub(super) unsafe extern "C" fn post_send(
     bad: *mut *mut sys::ibv_send_wr,
 ) -> c_int {
     let world = &mut *world();
+    world.log(pair.addr(), |log| log.doorbells.push(pair.addr()));
     while let Some(next) = unsafe { request.as_ref() } {
         if let Err(errno) = world.send(pair.addr(), next) {
             unsafe { *bad = request };

@@ -1,0 +1,62 @@
+"""Reruns the measurements in PERF.md, and writes its tables and plots.
+
+It takes about ten minutes, two idle CPUs, 12 GiB in /dev/shm and 4 GiB in /var/tmp.
+`deploy/install-packages bench` installs the peers and the profiler.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+from . import faults, latency, page, profile, scaling, targets
+from .rig import ROOT, Rig
+
+SECTIONS = {
+    "targets": targets.measure,
+    "latency": latency.measure,
+    "profile": profile.measure,
+    "scaling": scaling.measure,
+    "frozen": faults.frozen_replica,
+    "takeover": faults.takeover,
+}
+PROGRAMS = [
+    "cargo",
+    "cc",
+    "fio",
+    "nbdkit",
+    "perf",
+    "qemu-io",
+    "qemu-storage-daemon",
+    "ucx_perftest",
+]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("bench/compare", description=__doc__)
+    parser.add_argument("--only", choices=SECTIONS, action="append", help="may be repeated")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=9, metavar="N")
+    flags = parser.parse_args()
+    if missing := [program for program in PROGRAMS if not shutil.which(program)]:
+        sys.exit(f"{', '.join(missing)} not found; run `deploy/install-packages bench`")
+    if len(os.sched_getaffinity(0)) < 2:
+        sys.exit("this needs two CPUs")
+    subprocess.run(
+        ["cargo", "build", "--release", "--locked", "--target-dir", "target"], cwd=ROOT, check=True
+    )
+
+    # So that every process and file is cleaned up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name in flags.only or SECTIONS:
+        print(f"measuring: {name}", flush=True)
+        with Rig(flags.rounds) as rig:
+            text = page.table(SECTIONS[name](rig))
+        print(text, flush=True)
+        page.replace(name, text)
+    page.replace("machine", page.machine())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""tercet beside its floor and its peers."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from . import peers
+from .page import Rows
+from .rig import TERCET, Node, Rig, fio, median_ratio, over_nbd, run
+
+
+@dataclass
+class Race:
+    measure: str
+    beside: str
+    target: float
+    ours: list[float]
+    theirs: list[float]
+    is_latency: bool = False
+
+    def row(self) -> list[str]:
+        ratio = median_ratio(self.ours, self.theirs)
+        rounds = [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]
+        figures = [statistics.median(side) for side in (self.ours, self.theirs)]
+        ours, theirs = (
+            f"{figure / 1000:.2f} µs" if self.is_latency else f"{figure:,.0f}/s"
+            for figure in figures
+        )
+        is_met = ratio <= self.target if self.is_latency else ratio >= self.target
+        bound = f"{'≤' if self.is_latency else '≥'} {self.target:g}"
+        target = f"{bound}, {'met' if is_met else '**missed**'}"
+        return [
+            self.measure,
+            ours,
+            f"{self.beside}: {theirs}",
+            f"{ratio:.2f}",
+            f"{min(rounds):.2f} to {max(rounds):.2f}",
+            target,
+        ]
+
+
+def race(rig: Rig, ours: Callable[[], float], theirs: Callable[[], float]) -> list[list[float]]:
+    return list(rig.in_turns({"ours": ours, "theirs": theirs}).values())
+
+
+def native(rig: Rig) -> Iterator[Race]:
+    floor = peers.build_floor(rig)
+
+    def ours(depth: int) -> float:
+        # A busy core would take the floor's CPU, so it lives for one run.
+        with Rig(1) as own:
+            node = own.up("--poll", "busy")
+            results = node.with_all_current(
+                partial(node.bench, "--poll", "busy", "--depth", depth, "--time", "1s")
+            )
+        return float(results["latency_ns"]["p50"] if depth == 1 else results["iops"])
+
+    def floor_ns(depth: int) -> float:
+        return float(run(floor, rig.client_cpu, rig.server_cpu, depth))
+
+    first, second = race(rig, partial(ours, 1), partial(floor_ns, 1))
+    yield Race("Native 4 KiB write, depth 1", "floor", 1.25, first, second, is_latency=True)
+    first, second = race(rig, partial(ours, 32), lambda: 1e9 / floor_ns(32))
+    yield Race("Native 4 KiB write, depth 32", "floor", 0.9, first, second)
+
+
+def fabric(rig: Rig) -> Iterator[Race]:
+    address = f"shm:{rig.folder()}/bench.sock"
+    rig.announced("bench", "fabric", "--listen", address)
+
+    def ours() -> float:
+        results = json.loads(
+            run(TERCET, "bench", "fabric", "--connect", address, "--time", "300ms", "--json")
+        )
+        return float(results["latency_ns"]["p50"])
+
+    first, second = race(rig, ours, partial(peers.ucx_round_trip_ns, rig))
+    yield Race("64 B round trip over shm", "UCX", 0.9, first, second, is_latency=True)
+
+
+def write_rate(*flags: str) -> float:
+    return float(fio("--size=256m", "--time_based", "--runtime=1", *flags)["write"]["iops"])
+
+
+def nbd(rig: Rig) -> Iterator[Race]:
+    up, (relay, _) = rig.up(), rig.cluster("tcp", "256MiB")
+    relay.bench("--fill", "--time", "1ms")
+    others = {
+        "nbdkit": peers.nbdkit(rig)[1],
+        "QEMU local": peers.qemu_local(rig),
+        "QEMU remote": peers.qemu_remote(rig)[0],
+    }
+    small, deep = (["--rw=randwrite", "--bs=4k", f"--iodepth={depth}"] for depth in (1, 32))
+    large = ["--rw=write", "--bs=1m", "--iodepth=8"]
+    for door in [up.nbd, relay.nbd, *others.values()]:
+        write_rate(*over_nbd(door), *large)
+
+    def rate(door: Path, load: list[str]) -> float:
+        return write_rate(*over_nbd(door), *load)
+
+    for measure, node, load, beside, target in [
+        ("NBD 4 KiB write, depth 1", up, small, "nbdkit", 1.1),
+        ("NBD 4 KiB write, depth 32", up, deep, "nbdkit", 0.9),
+        ("NBD 4 KiB write, depth 32", up, deep, "QEMU local", 3),
+        ("NBD 1 MiB write, depth 8", up, large, "QEMU local", 1.5),
+        ("NBD 4 KiB write, depth 32, replicas over tcp", relay, deep, "QEMU remote", 3),
+    ]:
+        ours = partial(node.with_all_current, partial(rate, node.nbd, load))
+        first, second = race(rig, ours, partial(rate, others[beside], load))
+        yield Race(measure, beside, target, first, second)
+
+
+def disk(rig: Rig) -> Iterator[Race]:
+    node: Node = rig.up("--replicas", 1, "--store", "uring", parent="/var/tmp")
+    direct = [f"--filename={rig.folder('/var/tmp')}/image", "--direct=1", "--ioengine=io_uring"]
+    fio(*direct, "--size=256m", "--rw=write", "--bs=1m", "--end_fsync=1")
+    ours = partial(
+        node.with_all_current, lambda: float(node.bench("--depth", 32, "--time", "1s")["iops"])
+    )
+    first, second = race(
+        rig, ours, partial(write_rate, *direct, "--rw=randwrite", "--bs=4k", "--iodepth=32")
+    )
+    yield Race("`uring` store on a disk, one replica, depth 32", "fio", 0.9, first, second)
+
+
+def measure(rig: Rig) -> Rows:
+    rows = [["Measure", "tercet", "Beside", "Ratio", "Single rounds", "Target"]]
+    for group in (native, fabric, nbd, disk):
+        with Rig(rig.rounds) as own:
+            rows += [race.row() for race in group(own)]
+    return rows

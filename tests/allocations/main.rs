@@ -1,0 +1,130 @@
+//! In steady state, neither a core nor a native client allocates.
+//!
+//! A rare event may, such as the report of a replica that lags on a busy machine. So each case looks
+//! for one round of thousands of operations without any allocation.
+
+#[path = "../in_process.rs"]
+mod in_process;
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use in_process::{Node, VOLUME_BYTES, at_depth_32};
+use tercet_client::{Client, Request};
+use tercet_control::config::Config;
+
+static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+static CORES_SEEN: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static IS_WATCHED: Cell<bool> = const { Cell::new(false) };
+}
+
+struct Counting;
+
+// SAFETY: every call goes on to the system's allocator unchanged, and the counting allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        let mut name = [0_u8; 16];
+        // SAFETY: a thread's name has at most 16 bytes.
+        unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+        if name.starts_with(b"core-") && !IS_WATCHED.replace(true) {
+            CORES_SEEN.fetch_add(1, Relaxed);
+        }
+        ALLOCATIONS.fetch_add(IS_WATCHED.get().into(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn native_round(client: &mut Client) {
+    at_depth_32(client, 3000, |client, number| {
+        let length = [512, 4096, 4096, 16 << 10, 4096, 4096, 128 << 10][number as usize % 7];
+        let (offset, buffer) =
+            (number * 12_800 % (VOLUME_BYTES / 2), client.buffer(length).unwrap());
+        match number % 500 {
+            0 => Request::flush(),
+            1 => Request::write(offset, buffer).fua(),
+            2..10 => Request::zero(offset, length as u64),
+            10..250 => Request::read(offset, buffer),
+            _ => Request::write(offset, buffer),
+        }
+    });
+}
+
+fn open_nbd(relay: &Node) -> UnixStream {
+    let address = relay.ready.nbd[0].to_string();
+    let mut stream = UnixStream::connect(address.strip_prefix("unix:").unwrap()).unwrap();
+    // The client's flags, and then NBD_OPT_EXPORT_NAME for the default export.
+    stream.write_all(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0").unwrap();
+    stream.read_exact(&mut [0; 18 + 10]).unwrap();
+    stream
+}
+
+fn nbd_round(stream: &mut UnixStream) {
+    let mut block = [7; 4096];
+    for number in 0..500_u64 {
+        let is_write = number % 2 == 1;
+        let words = [0x2560_9513_0000_0000 + u64::from(is_write), number, number * 4096];
+        stream.write_all(words.map(u64::to_be_bytes).as_flattened()).unwrap();
+        stream.write_all(&4096_u32.to_be_bytes()).unwrap();
+        stream.write_all(&block[..usize::from(is_write) * 4096]).unwrap();
+        let mut reply = [0; 16];
+        stream.read_exact(&mut reply).unwrap();
+        assert_eq!(reply[4..8], [0; 4]);
+        stream.read_exact(&mut block[..usize::from(!is_write) * 4096]).unwrap();
+    }
+}
+
+fn check(parent: &str, store: &str, fabric: &str) {
+    let dir = tempfile::tempdir_in(parent).unwrap();
+    let base = Config { store: store.parse().unwrap(), ..Config::default() };
+    let place = |name: &str| match fabric {
+        "tcp" => "tcp:127.0.0.1:0".into(),
+        _ => format!("shm:{}/{name}.sock", dir.path().display()),
+    };
+    let (cores_before, mut replicas) = (CORES_SEEN.load(Relaxed), Vec::new());
+    let addresses = ["a", "b", "c"].map(|name| {
+        if fabric == "local" {
+            return format!("local:{}/{name}", dir.path().display());
+        }
+        replicas.push(Node::replica(&dir.path().join(name), &base, &place(name)));
+        replicas.last().unwrap().ready.listeners[0].to_string()
+    });
+    let relay = Node::relay(&dir.path().join("relay"), &base, &addresses, &place("native"));
+    assert_eq!(CORES_SEEN.load(Relaxed) - cores_before, replicas.len() as u64 + 1);
+    let (mut client, mut nbd) = (relay.client(), open_nbd(&relay));
+
+    let mut counts = Vec::new();
+    while counts.last() != Some(&(0, true)) {
+        assert!(counts.len() < 40, "{store} over {fabric} allocates in every round: {counts:?}");
+        let (were_current, before) = (relay.are_all_current(), ALLOCATIONS.load(Relaxed));
+        IS_WATCHED.set(true);
+        native_round(&mut client);
+        nbd_round(&mut nbd);
+        IS_WATCHED.set(false);
+        counts.push((ALLOCATIONS.load(Relaxed) - before, were_current));
+    }
+    println!("{store} over {fabric}: {counts:?}");
+}
+
+/// One test, since the count is the process's.
+#[test]
+fn no_operation_allocates() {
+    for fabric in ["local", "shm", "tcp"] {
+        check("/dev/shm", "mmap", fabric);
+    }
+    check("/var/tmp", "auto", "local");
+    check("/var/tmp", "threads", "local");
+}

@@ -1,0 +1,171 @@
+//! What a core counts, what it leaves at rest, and the system calls that it does not make.
+
+use std::fs;
+use std::process::Command;
+
+use serde_json::Value;
+use tercet_client::{Client, Options, Request};
+
+use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::native::options;
+use crate::support::process::{Process, SHARED_HOST, TERCET, status};
+use crate::support::scratch::Scratch;
+use crate::support::tools::{have, run};
+use crate::support::{assert_contains, nbd, until};
+
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is no count"))
+}
+
+/// It never sleeps, so the relay has no wake-up to send.
+fn write_blocks(client: &mut Client, count: u64, depth: usize) {
+    let (mut sent, blocks) = (0, client.size_bytes() / 4096);
+    while sent < count || client.in_flight() > 0 {
+        while sent < count && client.in_flight() < depth {
+            client.submit(Request::write(sent % blocks * 4096, client.buffer(4096).unwrap()));
+            sent += 1;
+        }
+        client.poll().map_or_else(std::thread::yield_now, |completion| completion.result.unwrap());
+    }
+}
+
+#[test]
+fn the_counters_account_for_each_request_and_for_the_time() {
+    let (scratch, start) = (Scratch::in_memory(), std::time::Instant::now());
+    let ((_up, mut nbd), dir) = (up(&scratch, &["--size=1MiB"]), scratch.path("up"));
+    let mut client = Options::new([format!("shm:{dir}/native.sock")]).connect().unwrap();
+    write_blocks(&mut client, 100, 1);
+    (0..10).for_each(|_| _ = nbd.read(0, 512));
+    let replicas = |status: &Value| status["volumes"][0]["replicas"].as_array().unwrap().clone();
+    let status = until("every replica's latencies", || {
+        Some(status(&dir)).filter(|status| {
+            replicas(status).iter().all(|replica| replica["latency_ns"]["count"] == 100)
+        })
+    });
+    for replica in replicas(&status) {
+        let latency = &replica["latency_ns"];
+        let marks = ["p50", "p99", "p999", "max", "sum"].map(|key| number(&latency[key]));
+        assert!(marks.is_sorted() && marks[0] > 0, "{latency}");
+        assert_eq!(
+            latency["buckets"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|bucket| number(&bucket[1]))
+                .sum::<u64>(),
+            100
+        );
+    }
+    let core = &status["cores"][0];
+    let counts = ["operations", "completions", "bytes_written", "bytes_read", "bytes_copied"]
+        .map(|key| number(&core[key]));
+    assert_eq!(counts, [110, 110, 409_600, 5120, 0]);
+    assert!((109..=110).contains(&number(&core["polls"])), "{core}");
+    let times = ["busy_ns", "idle_ns", "sleeping_ns"].map(|key| number(&core[key]));
+    assert!(
+        !times.contains(&0) && u128::from(times.iter().sum::<u64>()) < start.elapsed().as_nanos(),
+        "{core}"
+    );
+    assert!((1..times[0]).contains(&number(&core["longest_turn_ns"])));
+    for key in ["cycles", "instructions", "cache_misses"] {
+        assert!(core[key] == "unavailable" || core[key].is_u64(), "{core}");
+    }
+    assert_contains(
+        &run(TERCET, &["status", "--dir", &dir]),
+        "stalls: 0 for credits, 0 for buffers",
+    );
+}
+
+#[test]
+fn a_frozen_replica_shows_as_stalls_and_in_its_own_histogram() {
+    let cluster = Cluster::start(Fabric::Shm, "4MiB");
+    let mut client = options(&[&cluster.native()]).connect().unwrap();
+    cluster.replicas[1].freeze();
+    write_blocks(&mut client, 2000, 32);
+    let status = cluster.status();
+    let (stalls, replicas) = (&status["cores"][0]["stalls"], &status["volumes"][0]["replicas"]);
+    assert!(number(&stalls["credits"]) > 0, "{stalls}");
+    assert_eq!(
+        [0, 1, 2].map(|index| number(&replicas[index]["latency_ns"]["count"])),
+        [2000, 0, 2000]
+    );
+    cluster.await_replica(0, "current");
+    until("its dismissal", || {
+        (cluster.volume()["replicas"][1]["disconnections"] != 0).then_some(())
+    });
+}
+
+#[test]
+fn idle_volumes_and_connections_rest_and_then_serve() {
+    let scratch = Scratch::in_memory();
+    let volume = |index| {
+        format!(
+            "[[volume]]\nname = 'v{index}'\nsize = '1MiB'\nreplicas = ['local:a', 'local:b', 'local:c']\n"
+        )
+    };
+    let config = scratch.write(
+        "tercet.toml",
+        "dir = 'relay'\n".to_owned() + &(0..4).map(volume).collect::<String>(),
+    );
+    for poll in ["adaptive", "busy"] {
+        let mut relay = Process::start(
+            &[&["serve", "--config", &config, "--poll", poll][..], &SHARED_HOST].concat(),
+        );
+        let names = || (0..8).map(|index| format!("v{}", index % 4));
+        let connect =
+            |name| Options::new([relay.address("native")]).volume(name).connect_blocking().unwrap();
+        let mut natives: Vec<_> = names().map(connect).collect();
+        let mut nbds: Vec<_> = names()
+            .map(|name| nbd::Client::open(&scratch.path("relay/nbd.sock"), &name).unwrap())
+            .collect();
+        let mut busy = Options::new([relay.address("native")]).connect().unwrap();
+        for (mark, (native, nbd)) in (1..).zip(natives.iter_mut().zip(&mut nbds)) {
+            // At most that volume, its three images and its one client that works.
+            until("the others to rest", || {
+                write_blocks(&mut busy, 50, 1);
+                (number(&status(&scratch.path("relay"))["cores"][0]["awake"]) <= 5).then_some(())
+            });
+            native.write(512 << 10, &[mark; 512]).unwrap();
+            assert_eq!(nbd.read(512 << 10, 512), [mark; 512]);
+        }
+        relay.stop();
+    }
+}
+
+#[test]
+fn a_busy_core_makes_no_system_calls_for_native_writes() {
+    const WRITES: u64 = 300_000;
+    if !have(&["strace"]) {
+        return;
+    }
+    let scratch = Scratch::in_memory();
+    let (dir, log) = (scratch.path("up"), scratch.path("strace.log"));
+    // With -D, the child is tercet itself.
+    let tracing = ["-D", "-f", "-o", &log, TERCET];
+    let relay = Process::of(Command::new("strace").args(tracing).args([
+        "up",
+        "--dir",
+        &dir,
+        "--size=2MiB",
+        "--poll=busy",
+        "--cores=any",
+    ]));
+    let mut client = Options::new([relay.address("native")]).connect().unwrap();
+    let core = relay.threads("stat").into_iter().find(|stat| stat.contains("(core-0)")).unwrap();
+    let core = core.split(' ').next().unwrap();
+    let calls = || {
+        let log = fs::read_to_string(&log).unwrap();
+        log.lines()
+            .filter(|line| line.split(' ').next() == Some(core) && !line.contains("resumed>"))
+            .map(String::from)
+            .collect::<Vec<_>>()
+    };
+    // The first write to each part of the images needs a helper thread.
+    write_blocks(&mut client, 2048, 200);
+    let before = calls().len();
+    assert!(before > 0, "strace does not see the core");
+    write_blocks(&mut client, WRITES, 200);
+    let made = calls().split_off(before);
+    assert!(made.len() as u64 <= WRITES / 100_000, "{made:#?}");
+    assert_eq!(status(&dir)["cores"][0]["sleeps"], 0);
+}
