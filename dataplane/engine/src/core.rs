@@ -106,7 +106,10 @@ impl Core {
         if self.next_rest <= now {
             self.rest_idle();
         }
-        if let Some(command) = self.shared.commands.pop() {
+        // An empty queue's `pop` has a fence.
+        if !self.shared.commands.is_empty()
+            && let Some(command) = self.shared.commands.pop()
+        {
             self.obey(command, poller);
             worked = true;
         }
@@ -116,7 +119,9 @@ impl Core {
         while let Some(remains) = poller.take_remains() {
             self.outbox.push(Event::Dispose(remains));
         }
-        self.outbox.deliver(&self.shared);
+        if !self.outbox.is_empty() {
+            self.outbox.deliver(&self.shared);
+        }
         self.activity = if worked { Activity::Busy } else { Activity::Idle };
         worked
     }
@@ -146,6 +151,7 @@ impl Core {
         self.replicas.wake_due(self.now.0);
     }
 
+    #[inline(never)]
     fn rest_idle(&mut self) {
         self.next_rest = self.now + REST_PERIOD;
         let mut clients = 0;
@@ -167,6 +173,8 @@ impl Core {
     }
 
     /// A command for a volume that has stopped is dropped, which closes its connection.
+    #[cold]
+    #[inline(never)]
     fn obey(&mut self, command: Command, poller: &mut Poller) {
         let Self { relays, replicas, outbox, .. } = self;
         match command {
@@ -232,6 +240,8 @@ impl Core {
         }
     }
 
+    #[cold]
+    #[inline(never)]
     fn wind_down(&mut self) -> bool {
         let mut worked = false;
         let mut keeps = |progress: Stop| {

@@ -156,6 +156,8 @@ impl Outbox {
         Self(VecDeque::with_capacity(QUEUE_DEPTH))
     }
 
+    #[cold]
+    #[inline(never)]
     pub(crate) fn push(&mut self, event: Event) {
         self.0.push_back(event);
     }
@@ -164,6 +166,8 @@ impl Outbox {
         self.0.is_empty()
     }
 
+    #[cold]
+    #[inline(never)]
     pub(crate) fn deliver(&mut self, shared: &Shared) {
         let before = self.0.len();
         while let Some(event) = self.0.pop_front() {

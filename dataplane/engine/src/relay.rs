@@ -118,6 +118,8 @@ impl RelayVolume {
         }
     }
 
+    #[cold]
+    #[inline(never)]
     fn disconnect(&mut self, link: usize, error: &Error, outbox: &mut Outbox) {
         // If the relay had hung up already, that is the reason.
         self.act_on_notices(outbox);
@@ -137,14 +139,21 @@ impl RelayVolume {
         }
     }
 
+    #[inline]
     fn act_on_notices(&mut self, outbox: &mut Outbox) {
         while let Some(notice) = self.relay.poll_notice() {
-            if let Notice::HungUp { link, cause } = &notice {
-                self.close_link(*link, cause.to_string(), true, outbox);
-            }
-            self.clients.heed(&notice, &mut closed(self.key, outbox));
-            outbox.push(Event::RelayNotice { relay: self.key, notice });
+            self.act_on(notice, outbox);
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn act_on(&mut self, notice: Notice, outbox: &mut Outbox) {
+        if let Notice::HungUp { link, cause } = &notice {
+            self.close_link(*link, cause.to_string(), true, outbox);
+        }
+        self.clients.heed(&notice, &mut closed(self.key, outbox));
+        outbox.push(Event::RelayNotice { relay: self.key, notice });
     }
 
     /// From the clients to the replicas.
@@ -224,7 +233,8 @@ impl RelayVolume {
     }
 
     fn hear(&mut self, link: usize, now: impl Fn() -> Instant) -> Result<bool, Error> {
-        let Some(endpoint) = &mut self.links[link] else { return Ok(false) };
+        let endpoint = self.links[link].as_mut().filter(|endpoint| !endpoint.is_idle_loopback());
+        let Some(endpoint) = endpoint else { return Ok(false) };
         for count in 0..RECEIVE_BATCH {
             let Some(message) = endpoint.receive()? else { return Ok(count > 0) };
             self.relay.handle_message(link, &message.header, message.payload, |submitted| {

@@ -60,9 +60,9 @@ impl ReplicaVolume {
     }
 
     pub(crate) fn deadline(&self) -> Instant {
-        let deadlines =
-            [self.replica.deadline(), self.replica.storage().deadline(), self.next_complaint];
-        deadlines.into_iter().flatten().min().unwrap_or(Instant(u64::MAX))
+        let or_never = |deadline: Option<Instant>| deadline.unwrap_or(Instant(u64::MAX));
+        let own = or_never(self.replica.deadline()).min(or_never(self.next_complaint));
+        own.min(or_never(self.replica.storage().deadline()))
     }
 
     /// If it has nothing to do, returns until when it may rest.
@@ -91,12 +91,16 @@ impl ReplicaVolume {
         self.sessions[session] = Some(endpoint);
     }
 
+    #[cold]
+    #[inline(never)]
     fn close(&mut self, session: usize) {
         self.quiet_until = Instant(0);
         self.sessions[session] = None;
         self.replica.handle_disconnect(session);
     }
 
+    #[cold]
+    #[inline(never)]
     fn notice(&self, text: String, is_routine: bool, outbox: &mut Outbox) {
         outbox.push(Event::ReplicaNotice { replica: self.key, text, is_routine });
     }

@@ -116,6 +116,8 @@ impl<T> Rota<T> {
     }
 
     /// Wakes all that it keeps.
+    #[cold]
+    #[inline(never)]
     pub fn retain(&mut self, mut keeps: impl FnMut(&mut T) -> bool) {
         self.seats.retain_mut(|seat| keeps(&mut seat.member));
         for seat in &mut self.seats {
@@ -142,6 +144,8 @@ impl<T> Rota<T> {
         worked
     }
 
+    #[cold]
+    #[inline(never)]
     fn answer_bells(&mut self) {
         self.bell.0.is_silent.set(true);
         for (index, seat) in self.seats.iter_mut().enumerate() {

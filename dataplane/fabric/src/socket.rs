@@ -51,6 +51,7 @@ impl Sources {
     }
 
     /// Notes what is ready, waiting up to `timeout` for it. Returns whether anything was.
+    #[inline(never)]
     pub(crate) fn gather(&self, timeout: Option<Duration>) -> bool {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let mut events = [const { MaybeUninit::<Event>::uninit() }; 64];

@@ -131,6 +131,8 @@ impl<S: Storage> Replica<S> {
         Ok(())
     }
 
+    #[cold]
+    #[inline(never)]
     fn give_up(&mut self, session: usize, fault: Fault) {
         self.handle_disconnect(session);
         self.sessions[session] = Session::Refusing(self.envelope(), Message::Fault(fault));
@@ -169,6 +171,8 @@ impl<S: Storage> Replica<S> {
         Ok(())
     }
 
+    #[cold]
+    #[inline(never)]
     fn consider(&mut self, session: usize, asked: Promise, last_served: Epoch, takeover: bool) {
         let held = self.promise;
         // Without this, a relay that was cut off could outbid its successor by retrying.
@@ -319,7 +323,7 @@ impl<S: Storage> Replica<S> {
         let data_will_do = self.last_told.is_some_and(|(told, _)| told == progress)
             && matches!(self.storage.answer(), Some(Answer::Read { .. }));
         if self.last_told != news && !data_will_do {
-            if !Message::Ack(progress).send(envelope, send) {
+            if !send(&Message::Ack(progress).header(envelope, checksum(&[])), Body::Empty) {
                 return;
             }
             self.last_told = news;

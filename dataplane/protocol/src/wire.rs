@@ -156,7 +156,7 @@ const FAULT_TEXT_BYTES_MAX: usize = 1024;
 
 impl Message {
     /// Hands a message without block data to `send`, which says whether it had room.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn send<P>(
         &self,
         envelope: Envelope,
@@ -191,6 +191,8 @@ impl Message {
         transmute!([start, first, second, end, halves(payload_checksum, sum)].map(u64::to_le_bytes))
     }
 
+    #[cold]
+    #[inline(never)]
     pub(crate) fn unexpected(&self) -> Violation {
         Violation::Unexpected(self.parts().0)
     }
@@ -251,8 +253,26 @@ impl Message {
         Ok((Envelope { epoch: fields.epoch.get(), round: fields.round.get() }, message))
     }
 
+    /// The kinds that every operation needs are apart, so that their code stays small.
     #[inline(always)]
     fn parse(fields: &Fields, payload: &[u8]) -> Option<Self> {
+        let (first, second, flag) =
+            (fields.first.get(), fields.second.get(), fields.flags & 1 != 0);
+        Some(match (fields.kind, payload.is_empty()) {
+            (WRITE, false) => Self::Write { seq: Seq(first), offset: second, flush: flag },
+            (ACK, true) => {
+                Self::Ack(Progress { applied: Seq(first), durable: flag.then_some(Seq(second)) })
+            }
+            (READ, true) => Self::Read { id: first, offset: second, length: fields.length.get() },
+            (DATA, false) => Self::Data { id: first },
+            (PROBE, true) => Self::Probe,
+            _ => return Self::parse_rare(fields, payload),
+        })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn parse_rare(fields: &Fields, payload: &[u8]) -> Option<Self> {
         let (first, second, length) =
             (fields.first.get(), fields.second.get(), fields.length.get());
         let flags = [fields.flags & 1 != 0, fields.flags & 2 != 0];
@@ -261,13 +281,6 @@ impl Message {
             || Step { id: length, level: LEVELS[usize::from(fields.flags & 3)], index: first };
         let members = || Members::try_from(<[ReplicaId]>::ref_from_bytes(payload).ok()?).ok();
         Some(match (fields.kind, payload.is_empty()) {
-            (WRITE, false) => Self::Write { seq, offset: second, flush: flags[0] },
-            (ACK, true) => {
-                Self::Ack(Progress { applied: seq, durable: flags[0].then_some(Seq(second)) })
-            }
-            (READ, true) => Self::Read { id: first, offset: second, length },
-            (DATA, false) => Self::Data { id: first },
-            (PROBE, true) => Self::Probe,
             (FLUSH, true) => Self::Flush { seq },
             (ZERO, true) => {
                 Self::Zero { seq, offset: second, length, punch: flags[1], flush: flags[0] }

@@ -114,6 +114,11 @@ impl Hub {
         if self.queues.is_empty() && self.graveyard.borrow().quarantines.is_empty() {
             return false;
         }
+        self.poll_queues(counters)
+    }
+
+    #[inline(never)]
+    fn poll_queues(&mut self, counters: &Counters) -> bool {
         let Graveyard { remains, quarantines } = &mut *self.graveyard.borrow_mut();
         let before = quarantines.len();
         quarantines.retain(|quarantine| !quarantine.is_over.load(Ordering::Acquire));

@@ -124,6 +124,7 @@ impl Connection {
     }
 
     /// Reads from the socket once at most, so that no client can keep the core to itself.
+    #[inline(never)]
     pub(super) fn take_requests(
         &mut self,
         gate: &mut Gate<'_>,
@@ -347,6 +348,7 @@ impl Connection {
         worked
     }
 
+    #[inline(never)]
     pub(super) fn complete(&mut self, slot: u32, result: Result<Option<Buffer>, RequestError>) {
         let result = result.map_err(Status::from);
         match slot.checked_sub(FIRST_READ) {
@@ -359,6 +361,7 @@ impl Connection {
         }
     }
 
+    #[inline(never)]
     pub(super) fn send_replies(&mut self) -> io::Result<bool> {
         let answered = self.state.replies.assemble()?;
         self.state.commands_out -= answered;

@@ -44,6 +44,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     /// Follow with `review`.
+    #[cold]
+    #[inline(never)]
     pub(super) fn hang_up(&mut self, link: usize, cause: Cause) {
         self.withdraw(link, LinkState::Down);
         self.links[link].dismissal = Some(cause.clone());
@@ -61,6 +63,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.reroute_reads(link);
     }
 
+    #[cold]
+    #[inline(never)]
     pub(super) fn handle_refusal(&mut self, link: usize, Refusal { promised, claimed }: Refusal) {
         let is_plausible = promised < EPOCH_MAX;
         if is_plausible {
@@ -98,6 +102,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         total - refusals <= total / 2
     }
 
+    #[cold]
+    #[inline(never)]
     pub(super) fn handle_report(&mut self, link: usize, report: Box<Report>) {
         let record = &report.record;
         if (record.volume, record.geometry) != (self.config.volume, self.config.geometry) {

@@ -85,6 +85,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.is_full = true;
     }
 
+    #[cold]
+    #[inline(never)]
     pub(super) fn check_links(&mut self) {
         self.next_check = self.now.next_multiple_of(HEARTBEAT);
         let is_eventful = |relay: &Self| {
@@ -159,6 +161,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// A replica at half the majority's pace keeps clients waiting half of the time. So its pause
     /// grows only if it is slower than that, and saturation alone never costs a copy.
+    #[cold]
+    #[inline(never)]
     pub(super) fn weigh_pause(&mut self, elapsed: Duration) {
         let is_paused = self.is_paused();
         self.is_full = false;

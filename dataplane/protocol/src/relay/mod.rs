@@ -320,6 +320,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     /// Draws the consequences of a change in any link's state.
+    #[cold]
+    #[inline(never)]
     fn review(&mut self) {
         if self.phase == Phase::Leading && self.count(Link::is_whole) == 0 {
             self.gather();

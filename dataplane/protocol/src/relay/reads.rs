@@ -120,6 +120,7 @@ fn slot_of(id: u64) -> usize {
 }
 
 impl<P: AsRef<[u8]>> Relay<P> {
+    #[inline(never)]
     pub(super) fn start_read(&mut self, ticket: Ticket, offset: u64, length: u32, reservation: P) {
         let reads = &mut self.reads;
         let hedge_at = self.now + reads.median_wait * HEDGE_MEDIANS;
@@ -196,6 +197,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         true
     }
 
+    #[inline(never)]
     pub(super) fn handle_data(&mut self, index: usize, id: u64, data: P) -> Result<(), Violation> {
         let link = &mut self.links[index];
         link.reads_unanswered = link.reads_unanswered.checked_sub(1).ok_or(Violation::NeverSent)?;
@@ -232,6 +234,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         });
     }
 
+    #[cold]
+    #[inline(never)]
     pub(super) fn hedge_late_reads(&mut self) {
         let mut next_hedge = self.now + HEDGE_AFTER_MAX;
         for slot in 0..READS_MAX {

@@ -181,6 +181,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         worked
     }
 
+    #[cold]
+    #[inline(never)]
     fn start_step(&mut self, target: usize, reserve: &mut impl FnMut(usize) -> Option<P>) -> bool {
         let (geometry, head, cost) = (self.config.geometry, self.stream_end(), self.chunk_cost());
         let is_serving = self.has_majority();
@@ -241,6 +243,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     /// Sends the steps whose place in the link's stream has come. False if the stream must wait.
+    #[cold]
+    #[inline(never)]
     pub(super) fn send_due_steps(
         &mut self,
         index: usize,
@@ -280,6 +284,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     /// An answer that fits no step belongs to a repair that has ended.
+    #[cold]
+    #[inline(never)]
     pub(super) fn handle_step(
         &mut self,
         from: usize,

@@ -65,6 +65,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         std::mem::take(&mut self.status_changed).then(|| self.status())
     }
 
+    #[cold]
+    #[inline(never)]
     pub fn status(&self) -> RelayStatus {
         let (state, reason) = self.explain();
         RelayStatus {

@@ -82,6 +82,7 @@ impl FileDisk {
         }
     }
 
+    #[inline(never)]
     fn start(&mut self, number: u64, held: Held, job: Job) {
         self.settle();
         // SAFETY: the memory that a job names is in `held`, which is kept, and not looked at,
@@ -133,6 +134,24 @@ impl FileDisk {
                 _ => unsafe { self.workers.start(Task::Data(number), job) },
             }
         }
+    }
+
+    /// For what did not finish on the spot.
+    #[inline(never)]
+    fn poll_others(&mut self) -> Option<Finished<Buffer>> {
+        let (task, result) = self.poll_uring().or_else(|| self.workers.poll())?;
+        let Task::Data(number) = task else {
+            self.is_writing_metadata &= task != Task::Metadata;
+            return Some(Finished { task, result: result.map(|()| None) });
+        };
+        if let Driver::Mapped(mapped) = &mut self.driver {
+            mapped.finish(number, result.is_ok());
+        }
+        let data = match self.held.swap_remove(self.position_of(number)).1 {
+            Held::Read { buffer, .. } => Some(buffer.freeze()),
+            _ => None,
+        };
+        Some(Finished { task, result: result.map(|()| data) })
     }
 }
 
@@ -219,19 +238,7 @@ impl Disk for FileDisk {
         if let Some(finished) = self.done.pop_front() {
             return Some(finished);
         }
-        let (task, result) = self.poll_uring().or_else(|| self.workers.poll())?;
-        let Task::Data(number) = task else {
-            self.is_writing_metadata &= task != Task::Metadata;
-            return Some(Finished { task, result: result.map(|()| None) });
-        };
-        if let Driver::Mapped(mapped) = &mut self.driver {
-            mapped.finish(number, result.is_ok());
-        }
-        let data = match self.held.swap_remove(self.position_of(number)).1 {
-            Held::Read { buffer, .. } => Some(buffer.freeze()),
-            _ => None,
-        };
-        Some(Finished { task, result: result.map(|()| data) })
+        if self.held.is_empty() && self.workers.is_idle() { None } else { self.poll_others() }
     }
 }
 

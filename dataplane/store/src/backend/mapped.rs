@@ -98,6 +98,12 @@ impl Mapped {
             self.map.write(offset as usize, bytes);
             return Ok(());
         }
+        Err(self.reserve(number, grains))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn reserve(&mut self, number: u64, grains: Range<usize>) -> Reservation {
         for grain in self.grains[grains.clone()].iter_mut().filter(|grain| **grain == ONLY_ZEROS) {
             *grain = MAY_HAVE_HOLES;
         }
@@ -113,7 +119,7 @@ impl Mapped {
         let (start, end) = (grains.start * GRAIN, (grains.end * GRAIN).min(self.size));
         self.changing.push((number, grains, ALLOCATED));
         let mapped = Lent(self.map.settled().part(start, end - start));
-        Err(Reservation { offset: start as u64, mapped, is_huge })
+        Reservation { offset: start as u64, mapped, is_huge }
     }
 
     /// The grains of the huge page that holds these, if it is time to allocate it.

@@ -78,6 +78,10 @@ impl Workers {
         self.jobs_out += 1;
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        self.jobs_out == 0
+    }
+
     pub(super) fn wake(&mut self) {
         if self.jobs_out > 0 {
             for worker in self.workers.iter_mut().filter(|worker| worker.needs_waking) {

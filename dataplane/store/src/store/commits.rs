@@ -137,6 +137,8 @@ impl<D: Disk> Store<D> {
         false
     }
 
+    #[cold]
+    #[inline(never)]
     fn commit(&mut self, reason: Reason, stage: Stage, change: impl FnOnce(&mut Superblock)) {
         assert!(self.commits.commit.is_none());
         let mut next = self.stored.successor();
@@ -144,6 +146,8 @@ impl<D: Disk> Store<D> {
         self.commits.commit = Some(Commit { next, reason, stage });
     }
 
+    #[cold]
+    #[inline(never)]
     pub(super) fn commit_promise(&mut self, promise: Promise) {
         let (reason, stage) = if self.has_failed() {
             (Reason::Retry, Stage::SyncDue)
@@ -161,6 +165,8 @@ impl<D: Disk> Store<D> {
     }
 
     /// For the operations that store a rank of their own, once all before them are applied.
+    #[cold]
+    #[inline(never)]
     pub(super) fn start_barrier(&mut self) -> bool {
         if self.queue.is_running() || self.commits.commit.is_some() {
             return false;
@@ -195,10 +201,17 @@ impl<D: Disk> Store<D> {
         });
     }
 
+    #[inline]
     pub(super) fn drive_commits(&mut self) -> bool {
-        if self.fault.is_some() {
-            return false;
-        }
+        let is_needed = !self.commits.is_idle()
+            || self.commits.saving.is_some()
+            || !self.queue.waiting.is_empty()
+            || self.flags.next_look().is_some_and(|due| due <= self.now);
+        is_needed && self.fault.is_none() && self.advance_commits()
+    }
+
+    #[inline(never)]
+    fn advance_commits(&mut self) -> bool {
         let mut worked = self.start_flush();
         if self.commits.saving.is_none() && self.choose_regions_to_save() {
             self.commits.saving = Some(Stage::SyncDue);
@@ -246,6 +259,8 @@ impl<D: Disk> Store<D> {
     }
 
     /// Also those of the operations that wait behind the first, so that they share one write.
+    #[cold]
+    #[inline(never)]
     fn raise_flags(&mut self) {
         for index in 0..self.queue.waiting.len() {
             if self.flags.is_at_limit() {
@@ -280,6 +295,8 @@ impl<D: Disk> Store<D> {
         *is_writing || is_saving
     }
 
+    #[cold]
+    #[inline(never)]
     pub(super) fn finish_sync(&mut self, result: io::Result<()>) {
         self.commits.is_syncing = false;
         match result {
@@ -288,6 +305,8 @@ impl<D: Disk> Store<D> {
         }
     }
 
+    #[cold]
+    #[inline(never)]
     pub(super) fn finish_metadata(&mut self, result: io::Result<()>) {
         self.commits.is_writing = false;
         self.flags.finish_rising(result.is_ok());

@@ -131,6 +131,8 @@ impl<D: Disk> Store<D> {
         self.fault.as_ref().is_some_and(|fault| fault.kind == FaultKind::Disk)
     }
 
+    #[cold]
+    #[inline(never)]
     fn fail_io(&mut self, kind: FaultKind, action: &str, cause: &io::Error) {
         self.fail(kind, format!("the replica's disk failed in {action}: {cause}"));
     }

@@ -67,6 +67,8 @@ impl<D: Disk> Store<D> {
         xxh3_128_with_seed(data, seed).to_le_bytes()
     }
 
+    #[cold]
+    #[inline(never)]
     pub(super) fn describe(&mut self, step: Step) -> bool {
         let mut list = arrayvec::ArrayVec::<u8, { FANOUT_MAX * 8 }>::new();
         match step.level {
@@ -92,6 +94,8 @@ impl<D: Disk> Store<D> {
         true
     }
 
+    #[cold]
+    #[inline(never)]
     pub(super) fn start_match(&mut self, step: Step, stamp: Stamp) -> bool {
         let Some(Operation::Match { description, .. }) = self.queue.waiting.front() else {
             unreachable!("the caller found one");
@@ -170,6 +174,8 @@ impl<D: Disk> Store<D> {
         true
     }
 
+    #[cold]
+    #[inline(never)]
     pub(super) fn finish_step(&mut self, purpose: Purpose, data: Option<D::Payload>) {
         match (purpose, data) {
             (Purpose::Describe(step, stamp), Some(data)) => {
