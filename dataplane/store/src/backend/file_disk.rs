@@ -144,10 +144,15 @@ impl FileDisk {
             self.is_writing_metadata &= task != Task::Metadata;
             return Some(Finished { task, result: result.map(|()| None) });
         };
-        if let Driver::Mapped(mapped) = &mut self.driver {
-            mapped.finish(number, result.is_ok());
-        }
+        let is_to_repeat = match &mut self.driver {
+            Driver::Mapped(mapped) => mapped.finish(number, &result),
+            _ => false,
+        };
         let data = match self.held.swap_remove(self.position_of(number)).1 {
+            Held::Write { offset, payload } if is_to_repeat => {
+                self.write(number, offset, payload);
+                return self.poll();
+            }
             Held::Read { buffer, .. } => Some(buffer.freeze()),
             _ => None,
         };

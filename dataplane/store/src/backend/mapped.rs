@@ -30,7 +30,10 @@ const MAY_HAVE_HOLES: u8 = 2;
 
 pub(super) struct Mapped {
     map: ImageMap,
-    is_in_memory: bool,
+    /// Until the file system has had no room for one.
+    takes_huge_pages: bool,
+    /// The writes that reserve one.
+    huge_writes: Vec<u64>,
     size: usize,
     grains: Vec<u8>,
     /// Grains whose state a helper thread's success will change, and to what.
@@ -44,7 +47,8 @@ impl Mapped {
         let size = files.image.metadata()?.len() as usize;
         let mut mapped = Self {
             map: ImageMap::new(SharedMap::new(&files.image, size)?),
-            is_in_memory,
+            takes_huge_pages: is_in_memory,
+            huge_writes: Vec::with_capacity(RUNNING_MAX),
             size,
             grains: vec![ONLY_ZEROS; size.div_ceil(GRAIN)],
             changing: Vec::with_capacity(RUNNING_MAX),
@@ -118,6 +122,7 @@ impl Mapped {
         let (is_huge, grains) = (huge_page.is_some(), huge_page.unwrap_or(grains));
         let (start, end) = (grains.start * GRAIN, (grains.end * GRAIN).min(self.size));
         self.changing.push((number, grains, ALLOCATED));
+        self.huge_writes.extend(is_huge.then_some(number));
         let mapped = Lent(self.map.settled().part(start, end - start));
         Reservation { offset: start as u64, mapped, is_huge }
     }
@@ -126,7 +131,7 @@ impl Mapped {
     fn dense_huge_page(&self, grains: &Range<usize>) -> Option<Range<usize>> {
         let first = grains.start - grains.start % HUGE_PAGE_GRAINS;
         let page = first..first + HUGE_PAGE_GRAINS;
-        let fits = self.is_in_memory && grains.end <= page.end && page.end * GRAIN <= self.size;
+        let fits = self.takes_huge_pages && grains.end <= page.end && page.end * GRAIN <= self.size;
         let in_use = self
             .grains
             .get(page.clone())
@@ -136,15 +141,19 @@ impl Mapped {
         (in_use.count() >= DENSE_GRAINS).then_some(page)
     }
 
-    /// Hears of every result from the one helper thread, in the order of their starts.
-    pub(super) fn finish(&mut self, number: u64, succeeded: bool) {
-        let Some(index) = self.changing.iter().position(|(task, ..)| *task == number) else {
-            return;
-        };
-        let (_, grains, state) = self.changing.swap_remove(index);
-        if succeeded {
-            self.grains[grains].fill(state);
+    /// Hears of every result from the one helper thread, in the order of their starts. True for a
+    /// write that must be started again, since it asked for more room than it needs.
+    pub(super) fn finish(&mut self, number: u64, result: &io::Result<()>) -> bool {
+        if let Some(index) = self.changing.iter().position(|(task, ..)| *task == number) {
+            let (_, grains, state) = self.changing.swap_remove(index);
+            if result.is_ok() {
+                self.grains[grains].fill(state);
+            }
         }
+        let was_huge = self.huge_writes.extract_if(.., |task| *task == number).count() > 0;
+        let asked_too_much = was_huge && result.is_err();
+        self.takes_huge_pages &= !asked_too_much;
+        asked_too_much
     }
 
     /// False if a helper thread must do it.
@@ -211,7 +220,7 @@ mod tests {
     fn only_a_dense_part_gets_a_whole_huge_page() {
         let mut mapped = empty_image();
         assert_eq!(touch(&mut mapped, 4), [GRAIN, GRAIN, GRAIN, HUGE_PAGE_BYTES]);
-        (0..4).for_each(|number| mapped.finish(number, true));
+        (0..4).for_each(|number| assert!(!mapped.finish(number, &Ok(()))));
         assert!(mapped.all_are(0..16, ALLOCATED) && mapped.all_are(16..32, ONLY_ZEROS));
     }
 
@@ -219,10 +228,23 @@ mod tests {
     fn a_hole_that_follows_a_huge_page_is_never_taken_for_allocated() {
         let mut mapped = empty_image();
         touch(&mut mapped, 3);
-        (0..3).for_each(|number| mapped.finish(number, true));
+        (0..3).for_each(|number| assert!(!mapped.finish(number, &Ok(()))));
         assert!(mapped.write(3, 9 * GRAIN as u64, &[1; 512]).unwrap_err().is_huge);
         assert!(!mapped.zero(4, 4096, GRAIN as u32, true));
-        (3..5).for_each(|number| mapped.finish(number, true));
+        (3..5).for_each(|number| assert!(!mapped.finish(number, &Ok(()))));
         assert!(mapped.all_are(0..2, MAY_HAVE_HOLES));
+    }
+
+    #[test]
+    fn a_write_without_room_for_a_huge_page_reserves_only_its_grain() {
+        let (mut mapped, full) = (empty_image(), Err(Errno::NOSPC.into()));
+        touch(&mut mapped, 3);
+        (0..3).for_each(|number| assert!(!mapped.finish(number, &Ok(()))));
+        assert!(mapped.write(3, 3 * GRAIN as u64, &[1; 512]).unwrap_err().is_huge);
+        assert!(mapped.finish(3, &full));
+        assert_eq!(touch(&mut mapped, 4), [GRAIN; 4]);
+        (0..3).for_each(|number| assert!(!mapped.finish(number, &Ok(()))));
+        assert!(!mapped.finish(3, &full));
+        assert!(mapped.all_are(0..3, ALLOCATED) && mapped.all_are(3..4, MAY_HAVE_HOLES));
     }
 }
