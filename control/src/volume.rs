@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -54,7 +54,7 @@ pub(crate) struct Volume {
     pub links: Vec<Link>,
     pub memory: Arc<Region>,
     pub owner: Owner,
-    landing: Arc<Landing>,
+    landings: RefCell<Vec<Weak<Landing>>>,
     pub latencies: Arc<[Histogram]>,
     /// Set once the volume is on its core.
     pub identity: Cell<Option<Identity>>,
@@ -90,7 +90,7 @@ impl Volume {
             repair_rate: Cell::new(config.repair_rate),
             config,
             core,
-            landing: Landing(arena.region().clone()).into(),
+            landings: RefCell::default(),
             latencies: peers.iter().map(|_| Histogram::default()).collect(),
             links: peers.into_iter().map(link).collect(),
             memory: arena.region().clone(),
@@ -106,7 +106,12 @@ impl Volume {
     }
 
     pub(crate) fn take_landing(&self) -> Option<Arc<Landing>> {
-        (Arc::strong_count(&self.landing) <= LANDING_CLIENTS).then(|| self.landing.clone())
+        let mut taken = self.landings.borrow_mut();
+        taken.retain(|landing| landing.strong_count() > 0);
+        let landing =
+            (taken.len() < LANDING_CLIENTS).then(|| Arc::new(Landing(self.memory.clone())))?;
+        taken.push(Arc::downgrade(&landing));
+        Some(landing)
     }
 
     pub(crate) fn is_in(&self, state: VolumeState) -> bool {

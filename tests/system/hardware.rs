@@ -130,9 +130,23 @@ fn a_hung_or_failed_disk_goes_out_and_comes_back() {
     });
 }
 
+fn writes_that_fit_need_no_room_for_a_huge_page() {
+    let (scratch, content) = (Scratch::in_memory(), noise(2, 3 * MIB / 4));
+    let small = scratch.path("up/replica-0");
+    fs::create_dir_all(&small).unwrap();
+    run("mount", &["-t", "tmpfs", "-o", "size=1m", "small", &small]);
+    let (mut tercet, mut client) = up(&scratch, &["--size", "16MiB", "--replicas", "1"]);
+    client.write(0, &content);
+    assert_same_bytes(&client.read(0, content.len()), &content, "the volume");
+    tercet.stop();
+    assert!(!tercet.log().contains("No space"));
+    run("umount", &[&small]);
+}
+
 #[test]
 fn a_full_disk_goes_out_and_comes_back() {
     lab::run(|| {
+        writes_that_fit_need_no_room_for_a_huge_page();
         for store in ["mmap", "threads", "uring"] {
             let scratch = Scratch::in_memory();
             let (dir, content) = (scratch.path("up"), noise(1, 4 * MIB));
