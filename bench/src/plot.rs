@@ -10,6 +10,8 @@ use crate::latency::Latencies;
 
 const WIDTH: u32 = 1200;
 const CHART_HEIGHT: u32 = 480;
+/// What its title and labels leave of that.
+const AXES_HEIGHT: f64 = 380.0;
 const LINE_HEIGHT: u32 = 20;
 const FONT: &str = "sans-serif";
 
@@ -70,11 +72,12 @@ fn thinned<T>(items: &[T]) -> Vec<&T> {
     (0..count).map(|index| &items[index * (items.len() - 1) / (count - 1).max(1)]).collect()
 }
 
-/// With room above for the legend.
-fn latency_range(values: impl Iterator<Item = f64>) -> Range<f64> {
+/// With room above for a legend of so many lines.
+fn latency_range(values: impl Iterator<Item = f64>, lines: usize) -> Range<f64> {
     let (low, high) =
         values.fold((f64::MAX, 0.001), |(low, high), value| (value.min(low), value.max(high)));
-    low / 1.5..high * (high / low).powf(0.3).max(3.0)
+    let (low, legend) = (low / 1.5, f64::from(LINE_HEIGHT) * (lines + 1) as f64);
+    low..high * (high / low).max(3.0).powf(legend / (AXES_HEIGHT - legend))
 }
 
 fn short(number: &f64) -> String {
@@ -104,7 +107,7 @@ fn by_percentile(area: &Area<'_>, curves: &[&Curve<'_>]) -> Result<()> {
     };
     let lines: Vec<_> = curves.iter().map(|curve| points(curve)).collect();
     let nines = curves.iter().map(|curve| curve.nines().ceil()).fold(1.0, f64::max);
-    let range = latency_range(lines.iter().flatten().map(|point| point.1));
+    let range = latency_range(lines.iter().flatten().map(|point| point.1), curves.len());
     let mut chart =
         frame(area, "Latency by percentile").build_cartesian_2d(0.0..nines, range.log_scale())?;
     chart
@@ -132,8 +135,8 @@ fn by_percentile(area: &Area<'_>, curves: &[&Curve<'_>]) -> Result<()> {
 fn against_load(area: &Area<'_>, families: &[&&[Curve<'_>]]) -> Result<()> {
     let curves = || families.iter().flat_map(|family| family.iter());
     let load = curves().map(|curve| curve.iops).fold(1.0, f64::max) * 1.1;
-    let range =
-        latency_range(curves().flat_map(|curve| [0.5, 0.99].map(|at| curve.microseconds(at))));
+    let latencies = curves().flat_map(|curve| [0.5, 0.99].map(|at| curve.microseconds(at)));
+    let range = latency_range(latencies, families.len());
     let mut chart = frame(area, "Latency against load: p50 solid, p99 dashed")
         .build_cartesian_2d(0.0..load, range.log_scale())?;
     chart
