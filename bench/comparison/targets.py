@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from . import peers
 from .page import Rows
-from .rig import TERCET, Node, Rig, fio, median_ratio, over_nbd, run
+from .rig import TERCET, Rig, fio, median_ratio, over_nbd, run
 
 
 @dataclass
@@ -42,28 +43,30 @@ class Race:
         ]
 
 
-def race(rig: Rig, ours: Callable[[], float], theirs: Callable[[], float]) -> list[list[float]]:
+def race(rig: Rig, ours: Callable[[], Any], theirs: Callable[[], float]) -> list[list[Any]]:
     return list(rig.in_turns({"ours": ours, "theirs": theirs}).values())
 
 
 def native(rig: Rig) -> Iterator[Race]:
     floor = peers.build_floor(rig)
 
-    def ours(depth: int) -> float:
+    def ours(depth: int) -> Any:
         # A busy core would take the floor's CPU, so it lives for one run.
         with Rig(1) as own:
             node = own.up("--poll", "busy")
-            results = node.with_all_current(
+            return node.with_all_current(
                 partial(node.bench, "--poll", "busy", "--depth", depth, "--time", "1s")
             )
-        return float(results["latency_ns"]["p50"] if depth == 1 else results["iops"])
 
     def floor_ns(depth: int) -> float:
         return float(run(floor, rig.client_cpu, rig.server_cpu, depth))
 
-    first, second = race(rig, partial(ours, 1), partial(floor_ns, 1))
-    yield Race("Native 4 KiB write, depth 1", "floor", 1.25, first, second, is_latency=True)
-    first, second = race(rig, partial(ours, 32), lambda: 1e9 / floor_ns(32))
+    runs, second = race(rig, partial(ours, 1), partial(floor_ns, 1))
+    for figure in ("p50", "mean"):
+        first = [results["latency_ns"][figure] for results in runs]
+        measure = f"Native 4 KiB write, depth 1, {figure}"
+        yield Race(measure, "floor", 1.25, first, second, is_latency=True)
+    first, second = race(rig, lambda: ours(32)["iops"], lambda: 1e9 / floor_ns(32))
     yield Race("Native 4 KiB write, depth 32", "floor", 0.9, first, second)
 
 
@@ -114,16 +117,23 @@ def nbd(rig: Rig) -> Iterator[Race]:
 
 
 def disk(rig: Rig) -> Iterator[Race]:
-    node: Node = rig.up("--replicas", 1, "--store", "uring", parent="/var/tmp")
-    direct = [f"--filename={rig.folder('/var/tmp')}/image", "--direct=1", "--ioengine=io_uring"]
+    folder, direct = rig.folder("/var/tmp"), ["--direct=1", "--ioengine=io_uring"]
+    direct.append(f"--filename={rig.folder('/var/tmp')}/image")
     fio(*direct, "--size=256m", "--rw=write", "--bs=1m", "--end_fsync=1")
-    ours = partial(
-        node.with_all_current, lambda: float(node.bench("--depth", 32, "--time", "1s")["iops"])
-    )
-    first, second = race(
-        rig, ours, partial(write_rate, *direct, "--rw=randwrite", "--bs=4k", "--iodepth=32")
-    )
-    yield Race("`uring` store on a disk, one replica, depth 32", "fio", 0.9, first, second)
+
+    def ours(poll: str, *flags: str) -> float:
+        # A busy core would take fio's CPU, so it lives for one run.
+        with Rig(1) as own:
+            shape = ["--size", "256MiB", "--replicas", "1", "--store", "uring"]
+            node = own.tercet("up", folder, *shape, "--poll", poll)
+            load = partial(node.bench, "--poll", poll, "--depth", 32, "--time", "1s", *flags)
+            return float(node.with_all_current(load)["iops"])
+
+    ours("busy", "--fill")
+    theirs = partial(write_rate, *direct, "--rw=randwrite", "--bs=4k", "--iodepth=32")
+    for poll in ("busy", "adaptive"):
+        first, second = race(rig, partial(ours, poll), theirs)
+        yield Race(f"`uring` store on a disk, depth 32, `--poll {poll}`", "fio", 0.9, first, second)
 
 
 def measure(rig: Rig) -> Rows:
