@@ -11,13 +11,9 @@ pub fn checksum(bytes: &[u8]) -> u32 {
 
 fn of_payload(bytes: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("vpclmulqdq")
-        && is_x86_feature_detected!("pclmulqdq")
-        && is_x86_feature_detected!("avx2")
-    {
+    if let Some(append) = pages::kernels().next() {
         let (pages, rest) = bytes.as_chunks();
-        // SAFETY: the processor has these features, and AVX2 implies SSE4.2.
-        let crc = !pages.iter().fold(!0, |state, page| unsafe { pages::append(state, page) });
+        let crc = !pages.iter().fold(!0, append);
         return if rest.is_empty() { crc } else { crc32c::crc32c_append(crc, rest) };
     }
     crc32c::crc32c(bytes)
@@ -66,6 +62,16 @@ mod tests {
                 of_header(words, u32::from_le_bytes(last.try_into().unwrap())),
                 crc32c::crc32c(header)
             );
+        }
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    fn each_page_kernel_of_this_processor_agrees() {
+        let mut bytes = vec![0; 64 << 12];
+        fastrand::Rng::with_seed(2).fill(&mut bytes);
+        for append in pages::kernels() {
+            assert_eq!(!bytes.as_chunks().0.iter().fold(!0, append), crc32c::crc32c(&bytes));
         }
     }
 
