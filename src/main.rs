@@ -7,7 +7,8 @@ mod banner;
 mod status_text;
 
 use std::io::{self, Write};
-use std::process::ExitCode;
+use std::panic;
+use std::process::{self, ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -15,6 +16,7 @@ use clap::Parser;
 use arguments::{Action, Arguments, Benchmark};
 
 fn main() -> ExitCode {
+    abort_on_panic();
     let arguments = Arguments::parse();
     // A log that cannot be written must not take the volumes down with it.
     tracing_subscriber::fmt()
@@ -30,6 +32,16 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// A broken invariant must stop the whole process: one dead thread would leave clients hanging.
+/// Asking the dev profile for that would make `cargo test` build every crate twice.
+fn abort_on_panic() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |cause| {
+        report(cause);
+        process::abort();
+    }));
 }
 
 fn perform(action: Action) -> Result<()> {
