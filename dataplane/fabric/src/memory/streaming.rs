@@ -1,10 +1,10 @@
-//! Copies that go around the cache. An ordinary store first fetches the line that it overwrites,
-//! which for a block of an image doubles the time.
+//! Copies into memory that is not in the cache. An ordinary store first fetches the line that it
+//! overwrites, which on most processors doubles the time, so these go around the cache.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{
-    __m128i, __m256i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128, _mm256_loadu_si256,
-    _mm256_stream_si256,
+    __m128i, __m256i, _MM_HINT_T1, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+    _mm256_loadu_si256, _mm256_stream_si256,
 };
 
 #[cfg(target_arch = "x86_64")]
@@ -28,7 +28,9 @@ pub(super) unsafe fn copy(bytes: &[u8], target: *mut u8) {
     if (target.addr() | bytes.len()).is_multiple_of(LINE_BYTES) {
         // SAFETY: the caller's promise, and whole aligned lines. AVX is used only where found.
         return unsafe {
-            if is_x86_feature_detected!("avx") {
+            if streams_slowly() {
+                prefetch_and_store(bytes, target);
+            } else if is_x86_feature_detected!("avx") {
                 stream_avx(bytes, target);
             } else {
                 stream_sse2(bytes, target);
@@ -37,6 +39,31 @@ pub(super) unsafe fn copy(bytes: &[u8], target: *mut u8) {
     }
     // SAFETY: the caller's promise.
     unsafe { target.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+}
+
+/// Xeons from Skylake to Cooper Lake, which these features tell apart, fetch and store a line
+/// sooner than they stream it.
+#[cfg(target_arch = "x86_64")]
+fn streams_slowly() -> bool {
+    is_x86_feature_detected!("avx512bw") && !is_x86_feature_detected!("vpclmulqdq")
+}
+
+/// # Safety
+/// As for [`stream_avx`].
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn prefetch_and_store(bytes: &[u8], target: *mut u8) {
+    const AHEAD_BYTES: usize = 4096;
+    let prefetch = |offset| _mm_prefetch::<_MM_HINT_T1>(target.wrapping_add(offset).cast());
+    (0..bytes.len().min(AHEAD_BYTES)).step_by(LINE_BYTES).for_each(prefetch);
+    for (index, line) in bytes.as_chunks::<LINE_BYTES>().0.iter().enumerate() {
+        let ahead = index * LINE_BYTES + AHEAD_BYTES;
+        if ahead < bytes.len() {
+            prefetch(ahead);
+        }
+        // SAFETY: this is the line's place in the target.
+        unsafe { target.cast::<[u8; LINE_BYTES]>().add(index).write(*line) }
+    }
 }
 
 /// # Safety
@@ -74,15 +101,17 @@ unsafe fn stream_sse2(bytes: &[u8], target: *mut u8) {
 mod tests {
     use super::*;
 
+    const ROOM_BYTES: usize = 4352;
+
     #[repr(align(64))]
-    struct Lines([u8; 1024]);
+    struct Lines([u8; ROOM_BYTES]);
 
     fn check(start: usize, length: usize, copy: impl Fn(&[u8], *mut u8)) {
-        let (mut target, mut source) = (Lines([0; _]), [0; 1024]);
-        fastrand::fill(&mut source);
+        let (mut target, mut source) = (Lines([0; _]), [0; ROOM_BYTES]);
+        fastrand::fill(&mut source[3..][..length]);
         copy(&source[3..][..length], target.0[start..start + length].as_mut_ptr());
         fence();
-        let mut expected = [0; 1024];
+        let mut expected = [0; ROOM_BYTES];
         expected[start..][..length].copy_from_slice(&source[3..][..length]);
         assert_eq!(target.0, expected, "{length} bytes at {start}");
     }
@@ -99,8 +128,16 @@ mod tests {
 
     #[test]
     #[cfg(target_arch = "x86_64")]
-    fn a_processor_without_avx_copies_the_same() {
-        // SAFETY: as above, and these are whole lines.
-        check(64, 512, |bytes, target| unsafe { stream_sse2(bytes, target) });
+    fn the_ways_of_other_processors_copy_the_same() {
+        let mut ways: Vec<unsafe fn(&[u8], *mut u8)> = vec![stream_sse2];
+        if is_x86_feature_detected!("avx") {
+            ways.extend([stream_avx, prefetch_and_store]);
+        }
+        for way in ways {
+            for length in [0, 64, 4096, 4160] {
+                // SAFETY: as above; these are whole lines, and the processor has the features.
+                check(64, length, |bytes, target| unsafe { way(bytes, target) });
+            }
+        }
     }
 }
