@@ -31,11 +31,11 @@ def run(*command: object, timeout: float = PATIENCE_SECONDS) -> str:
     return done.stdout
 
 
-def until(what: str, holds: Callable[[], object]) -> None:
+def until(what: str, holds: Callable[[], object], detail: Callable[[], str] = str) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not holds():
         if time.monotonic() > deadline:
-            raise SystemExit(f"gave up waiting for {what}")
+            raise SystemExit(f"gave up waiting for {what}{detail()}")
         time.sleep(0.02)
 
 
@@ -90,7 +90,10 @@ class Node:
                 replica for volume in self.status()["volumes"] for replica in volume["replicas"]
             ]
 
-        until("every replica", lambda: all(replica["state"] == "current" for replica in replicas()))
+        def absent() -> list[Any]:
+            return [replica for replica in replicas() if replica["state"] != "current"]
+
+        until("every replica", lambda: not absent(), lambda: f"; not current: {absent()}")
         return sum(replica["disconnections"] for replica in replicas())
 
     def with_all_current(self, measure: Callable[[], Value]) -> Value:
