@@ -16,10 +16,10 @@ def image(rig: Rig) -> Path:
     return path
 
 
-def nbdkit(rig: Rig) -> tuple[Process, Path]:
+def nbdkit(rig: Rig, *flags: str) -> tuple[Process, Path]:
     door = rig.folder() / "nbd.sock"
     process = rig.spawn(
-        "nbdkit", "--foreground", "--unix", door, "file", image(rig), stop=signal.SIGKILL
+        "nbdkit", "--foreground", "--unix", door, *flags, "file", image(rig), stop=signal.SIGKILL
     )
     until("nbdkit", door.exists)
     return process, door
@@ -44,7 +44,8 @@ def qemu_local(rig: Rig) -> Path:
 
 
 def qemu_remote(rig: Rig) -> tuple[Path, list[Process]]:
-    processes, doors = zip(*(nbdkit(rig) for _ in range(3)), strict=True)
+    # Otherwise each read first looks for holes, which on tmpfs takes milliseconds.
+    processes, doors = zip(*(nbdkit(rig, "--filter=noextents") for _ in range(3)), strict=True)
     children = [f"driver=nbd,server.type=unix,server.path={door}" for door in doors]
     return qemu_quorum(rig, children), list(processes)
 

@@ -34,7 +34,7 @@ pub(crate) struct Common {
     pub spin: Span,
     /// The secret of the other side
     #[arg(long, value_name = "FILE")]
-    secret_file: Option<PathBuf>,
+    pub secret_file: Option<PathBuf>,
     /// The IP traffic class byte of RDMA and TCP connections, from 0 to 255
     #[arg(long, value_name = "N")]
     pub traffic_class: Option<u8>,
@@ -60,6 +60,7 @@ impl Common {
         let Some(plot) = &self.plot else { return Ok(()) };
         let is_svg = plot.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg"));
         ensure!(is_svg, "a plot is SVG, so its name must end in .svg, which {plot:?} does not");
+        ensure!(!plot.is_dir(), "cannot write {}: it is a directory", plot.display());
         let folder = Path::new(".").join(plot.parent().unwrap_or(plot));
         rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK)
             .with_context(|| format!("cannot write {}", plot.display()))

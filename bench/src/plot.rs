@@ -137,7 +137,7 @@ fn against_load(area: &Area<'_>, families: &[&&[Curve<'_>]]) -> Result<()> {
     let load = curves().map(|curve| curve.iops).fold(1.0, f64::max) * 1.1;
     let latencies = curves().flat_map(|curve| [0.5, 0.99].map(|at| curve.microseconds(at)));
     let range = latency_range(latencies, families.len());
-    let mut chart = frame(area, "Latency against load: p50 solid, p99 dashed")
+    let mut chart = frame(area, "Latency against load: p50 filled, p99 hollow")
         .build_cartesian_2d(0.0..load, range.log_scale())?;
     chart
         .configure_mesh()

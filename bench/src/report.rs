@@ -7,6 +7,8 @@ use crate::flags::Common;
 use crate::latency::{Latencies, Summary};
 use crate::plot::{self, Curve};
 
+const TERMINAL_COLUMNS: usize = 80;
+
 /// Its field names are the JSON's, and so a promise to users.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub(crate) struct Figures {
@@ -54,15 +56,19 @@ fn aligned(rows: &[Vec<String>]) -> Vec<String> {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let widths: Vec<_> = (0..rows[0].len()).map(width).collect();
+    let full_width = |gap: usize| widths.iter().sum::<usize>() + gap * (widths.len() - 1);
+    let fits_only_narrow = full_width(1) <= TERMINAL_COLUMNS && full_width(2) > TERMINAL_COLUMNS;
     let line = |row: &Vec<String>| {
         let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}"));
-        cells.collect::<Vec<_>>().join("  ")
+        cells.collect::<Vec<_>>().join(if fits_only_narrow { " " } else { "  " })
     };
     rows.iter().map(line).collect()
 }
 
+/// A histogram keeps three digits, so no more decimals are shown.
 pub(crate) fn microseconds(nanoseconds: u64) -> String {
-    format!("{:.2}", nanoseconds as f64 / 1e3)
+    let decimals = usize::from(nanoseconds < 10_000) + usize::from(nanoseconds < 100_000);
+    format!("{:.decimals$}", nanoseconds as f64 / 1e3)
 }
 
 pub(crate) fn mebibytes(bytes: f64) -> String {

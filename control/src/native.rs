@@ -8,7 +8,7 @@ use tercet_engine::{Command, RelayKey};
 use tercet_fabric::{Arena, ConnectRequest, Listener};
 use tercet_frontend::CLIENTS_MAX;
 use tercet_native::{Admission, Description, Hello, NATIVE_VERSION, ReplicaDescription, Welcome};
-use tercet_protocol::{RelayStatus, VolumeState};
+use tercet_protocol::{HEARTBEAT, RelayStatus, VolumeState};
 
 use crate::doors::hold_clients_at_start;
 use crate::node::Node;
@@ -54,6 +54,8 @@ fn describe(node: &Node, volume: &Volume) -> Description {
         },
         store: link.store.borrow().clone(),
         state: volume.replica_state(index),
+        is_stalled: (volume.status.borrow().as_ref())
+            .is_some_and(|status| status.replicas[index].oldest_write >= Some(HEARTBEAT)),
         disconnections: link.disconnections.get(),
     };
     Description {

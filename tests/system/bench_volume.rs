@@ -190,12 +190,25 @@ fn a_throwaway_relay_leaves_nothing_even_when_interrupted() {
     );
     assert!(is_empty());
 
-    let mut long = spawn(&["--dir", &dir, "--size=4MiB", "--time=1h"]);
-    long.await_log("run 1 of 1");
-    long.signal(Signal::INT);
-    assert_eq!(long.exit_status().code(), Some(1));
-    assert_contains(&long.log(), "interrupted");
-    assert!(is_empty());
+    for (size, step) in [("--size=128MiB", "filling"), ("--size=4MiB", "run 1 of 1")] {
+        let mut long = spawn(&["--dir", &dir, size, "--replicas=1", "--time=1h"]);
+        long.await_log(step);
+        long.signal(Signal::INT);
+        assert_eq!(long.exit_status().code(), Some(1));
+        assert_contains(&long.log(), "interrupted");
+        assert!(is_empty());
+    }
+}
+
+#[test]
+fn a_frozen_replica_spoils_a_run_before_it_is_let_go() {
+    let cluster = Cluster::start(Fabric::Tcp, "4MiB");
+    let (address, secret) = (cluster.native(), cluster.scratch.path("secret"));
+    cluster.replicas[2].freeze();
+    let load = "--overwrite --rate 200 --time 1s --warmup 0s";
+    let results = bench("volume", &format!("--connect {address} --secret-file {secret} {load}"));
+    assert_eq!(results["all_current"], false);
+    cluster.replicas[2].thaw();
 }
 
 #[test]
@@ -210,6 +223,7 @@ fn bad_flags_are_refused_with_their_cause() {
         ("--cores 1000", "CPU 1000 is not among"),
         ("--plot plot.png", "must end in .svg"),
         ("--plot /no/such/plot.svg", "cannot write /no/such/plot.svg"),
+        ("--secret-file secret", "needs --connect"),
         ("--size 64TiB", "give a smaller --size"),
         ("--size 1MiB --span 2MiB", "but the volume has 1.0 MiB"),
         ("--size 1MiB --bs 512k --depth 3 --verify", "needs 1.5 MiB of the volume"),

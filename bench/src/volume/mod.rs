@@ -15,7 +15,7 @@ use tercet_control::status::ReplicaState;
 use tercet_fabric::Address;
 use tercet_native::Description;
 
-use crate::flags::pin;
+use crate::flags::{allowed_cpus, pin};
 use crate::{progress, report};
 pub use flags::Flags;
 use flags::Load;
@@ -69,9 +69,9 @@ fn measure(flags: &Flags, loads: &[Load], target: &Target) -> Result<Results> {
         let label = format!("run {number} of {}: {}", loads.len(), load.label());
         let tally = progress::watch(label, warmup + time, [job]).remove(0)?;
         // A replica that left and came back has one more disconnection.
-        let all_current =
-            before.replicas.iter().all(|replica| replica.state == ReplicaState::Current)
-                && target.describe()?.replicas == before.replicas;
+        let all_current = (before.replicas.iter())
+            .all(|replica| replica.state == ReplicaState::Current && !replica.is_stalled)
+            && target.describe()?.replicas == before.replicas;
         runs.push(Run::new(load, &tally, all_current));
     }
     ledger.iter().try_for_each(|ledger| passes::read_back(target, span, ledger))?;
@@ -113,7 +113,8 @@ fn client_cpu(flags: &Flags, target: &Target, relay: &Description) -> Result<Opt
     let taken = relay.cpu.filter(|_| matches!(target.address, Address::Shm(_)));
     let cpus = flags.common.cpus()?;
     let cpu = cpus.iter().find(|&&cpu| flags.common.cores.is_some() || Some(cpu) != taken).copied();
-    if taken.is_some() && (cpu == taken || cpus == taken.as_slice()) {
+    let has_one_cpu = target.is_throwaway() && allowed_cpus()?.len() == 1;
+    if has_one_cpu || (taken.is_some() && (cpu == taken || cpus == taken.as_slice())) {
         tracing::warn!("the load shares a CPU with the relay's core, so each waits for the other");
     }
     Ok(cpu)

@@ -28,6 +28,10 @@ impl Target {
         let (address, secret, throwaway) = match &flags.connect {
             Some(address) => (address.clone(), flags.common.secret()?, None),
             None => {
+                ensure!(
+                    flags.common.secret_file.is_none(),
+                    "--secret-file needs --connect; a throwaway relay has no secret"
+                );
                 let throwaway = Throwaway::start(flags, throwaway_cpu(flags)?)?;
                 (throwaway.address.clone(), Secret::default(), Some(throwaway))
             }

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tempfile::TempDir;
@@ -11,6 +12,9 @@ use tercet_fabric::Address;
 use tokio::sync::oneshot;
 
 use super::Flags;
+
+/// After a signal, the client gets this long to leave first. Otherwise it would try to reconnect.
+const CLIENT_GRACE: Duration = Duration::from_secs(2);
 
 pub(super) struct Throwaway {
     pub address: Address,
@@ -56,8 +60,13 @@ impl Throwaway {
             tercet_control::run_until(config, on_ready, || {
                 let signal = tercet_control::stop_signal()?;
                 Ok(async move {
+                    let interruption = async {
+                        signal.await;
+                        flag.store(true, Ordering::Release);
+                        tokio::time::sleep(CLIENT_GRACE).await;
+                    };
                     tokio::select! {
-                        () = signal => flag.store(true, Ordering::Release),
+                        () = interruption => {}
                         _ = end => {}
                     }
                 })

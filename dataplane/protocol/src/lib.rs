@@ -49,7 +49,7 @@ pub const REGION_BYTES: u32 = 64 << 20;
 pub const MEMBERS_MAX: usize = 7;
 
 /// How often a replica tells its relay that it lives.
-const HEARTBEAT: Duration = Duration::from_millis(250);
+pub const HEARTBEAT: Duration = Duration::from_millis(250);
 
 /// Whether a range is whole sectors, no longer than `length_max`, and inside the volume.
 fn is_valid_range(offset: u64, length: u32, length_max: u32, volume_bytes: u64) -> bool {
