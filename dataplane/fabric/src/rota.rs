@@ -47,6 +47,16 @@ struct Seat<T> {
     has_worked: bool,
 }
 
+impl<T> Seat<T> {
+    /// This counts as work. The member may have been changed after its turn, and must not rest
+    /// before it has had another.
+    fn wake(&mut self) -> &mut T {
+        self.bell.ring();
+        self.has_worked = true;
+        &mut self.member
+    }
+}
+
 /// Members in the order of their arrival. Whatever reaches one mutably wakes it.
 #[derive(Debug)]
 pub struct Rota<T> {
@@ -91,7 +101,7 @@ impl<T> Rota<T> {
     }
 
     pub fn wake_all(&mut self) {
-        self.seats.iter().for_each(|seat| seat.bell.ring());
+        self.seats.iter_mut().for_each(|seat| _ = seat.wake());
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
@@ -102,17 +112,12 @@ impl<T> Rota<T> {
     /// For members that arrived in the order that `compare` sees.
     pub fn search(&mut self, mut compare: impl FnMut(&T) -> Ordering) -> Option<&mut T> {
         let index = self.seats.binary_search_by(|seat| compare(&seat.member)).ok()?;
-        Some(self.wake(index))
+        Some(self.seats[index].wake())
     }
 
     pub fn find(&mut self, mut matches: impl FnMut(&T) -> bool) -> Option<&mut T> {
         let index = self.seats.iter().position(|seat| matches(&seat.member))?;
-        Some(self.wake(index))
-    }
-
-    fn wake(&mut self, index: usize) -> &mut T {
-        self.seats[index].bell.ring();
-        &mut self.seats[index].member
+        Some(self.seats[index].wake())
     }
 
     /// Wakes all that it keeps.
@@ -121,7 +126,7 @@ impl<T> Rota<T> {
     pub fn retain(&mut self, mut keeps: impl FnMut(&mut T) -> bool) {
         self.seats.retain_mut(|seat| keeps(&mut seat.member));
         for seat in &mut self.seats {
-            seat.bell.ring();
+            seat.wake();
             seat.rests_until = None;
         }
         self.awake.clear();
@@ -236,10 +241,29 @@ mod tests {
     #[test]
     fn a_member_stays_awake_while_it_works_or_has_not_settled() {
         let mut rota = resting(&Bell::default());
-        rota.wake_all();
+        rota.wake_due(200);
         rota.take_turns(|(name, _)| *name == 1);
         rota.rest_idle(|(name, _)| (*name != 3).then_some(u64::MAX));
         assert_eq!(visited(&mut rota), [1, 3]);
+    }
+
+    #[test]
+    fn a_member_that_is_reached_late_in_a_turn_gets_another() {
+        type Reach = fn(&mut Rota<(u64, Bell)>);
+        let ways: [Reach; 5] = [
+            Rota::wake_all,
+            |rota| _ = rota.iter_mut(),
+            |rota| _ = rota.find(|(name, _)| *name == 2),
+            |rota| _ = rota.search(|(name, _)| name.cmp(&2)),
+            |rota| rota.retain(|_| true),
+        ];
+        for (way, reach) in ways.into_iter().enumerate() {
+            let mut rota = resting(&Bell::default());
+            reach(&mut rota);
+            visited(&mut rota);
+            rota.rest_idle(|_| Some(u64::MAX));
+            assert!(visited(&mut rota).contains(&2), "way {way}");
+        }
     }
 
     #[test]
