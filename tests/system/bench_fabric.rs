@@ -56,6 +56,7 @@ fn every_pair_has_a_result_over_tcp() {
 
 #[test]
 #[cfg(feature = "verbs")]
+#[ignore = "all_lab_tests_pass runs it"]
 fn both_benchmarks_run_over_rdma() {
     use crate::support::cluster::{Cluster, Fabric};
     use crate::support::lab;

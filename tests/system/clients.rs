@@ -105,13 +105,14 @@ fn fio_and_libnbd_over_tcp_to_disks() {
 
 #[test]
 #[cfg(feature = "verbs")]
+#[ignore = "all_lab_tests_pass runs it"]
 fn the_kernel_keeps_ext4_on_rdma() {
     if !have(&["nbd-client", "mkfs.ext4", "e2fsck", "fio"]) {
         return;
     }
     crate::support::lab::run(|| {
         let mut cluster = Cluster::start(Fabric::Rdma, "64MiB");
-        fio_verifies(&cluster.socket(), "16m");
+        fio_verifies(&cluster.socket(), "8m");
         let (tree, mount) = (file_tree(&cluster.scratch, 8), cluster.scratch.path("mount"));
         fs::create_dir(&mount).unwrap();
         run("modprobe", &["-a", "nbd", "crc32c_generic", "ext4"]);

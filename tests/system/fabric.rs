@@ -22,6 +22,7 @@ fn tcp_conforms() {
 
 #[test]
 #[cfg(feature = "verbs")]
+#[ignore = "all_lab_tests_pass runs it"]
 fn verbs_conforms() {
     use crate::support::lab;
     let effort = Effort { races: 10_000, self_connections: 20 };

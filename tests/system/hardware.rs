@@ -23,6 +23,7 @@ fn await_replica(
 }
 
 #[test]
+#[ignore = "all_lab_tests_pass runs it"]
 fn flushed_writes_survive_a_power_loss_everywhere() {
     if !have(&["dmsetup", "mkfs.ext4"]) {
         return;
@@ -84,6 +85,7 @@ fn flushed_writes_survive_a_power_loss_everywhere() {
 }
 
 #[test]
+#[ignore = "all_lab_tests_pass runs it"]
 fn a_hung_or_failed_disk_goes_out_and_comes_back() {
     if !have(&["dmsetup", "mkfs.ext4"]) {
         return;
@@ -144,6 +146,7 @@ fn writes_that_fit_need_no_room_for_a_huge_page() {
 }
 
 #[test]
+#[ignore = "all_lab_tests_pass runs it"]
 fn a_full_disk_goes_out_and_comes_back() {
     lab::run(|| {
         writes_that_fit_need_no_room_for_a_huge_page();
@@ -183,6 +186,7 @@ fn a_full_disk_goes_out_and_comes_back() {
 }
 
 #[test]
+#[ignore = "all_lab_tests_pass runs it"]
 fn a_replica_behind_a_dead_link_is_noticed_and_comes_back() {
     lab::run(|| {
         let ip = |command: &str| run("ip", &command.split(' ').collect::<Vec<_>>());

@@ -95,6 +95,7 @@ mod rdma {
     }
 
     #[test]
+    #[ignore = "all_lab_tests_pass runs it"]
     fn twenty_flaps_lose_nothing_and_leak_nothing() {
         lab::run(|| {
             let mut cluster = Cluster::start(Fabric::Rdma, "8MiB");
@@ -134,6 +135,7 @@ mod rdma {
     }
 
     #[test]
+    #[ignore = "all_lab_tests_pass runs it"]
     fn a_low_memlock_is_named_and_a_removed_device_kills_no_process() {
         lab::run(|| {
             let scratch = Scratch::in_memory();

@@ -20,3 +20,10 @@ mod recovery;
 mod repair;
 mod replication;
 mod support;
+
+/// One machine serves them all, because a boot costs as much as a test. The name sorts first, so
+/// the other tests run beside this long one.
+#[test]
+fn all_lab_tests_pass() {
+    support::lab::run(support::lab::run_ignored_tests);
+}

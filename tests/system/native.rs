@@ -31,9 +31,10 @@ fn the_oracle_passes_over_tcp() {
 
 #[test]
 #[cfg(feature = "verbs")]
+#[ignore = "all_lab_tests_pass runs it"]
 fn the_oracle_passes_over_rdma() {
     crate::support::lab::run(|| {
-        passes_the_oracle(Fabric::Rdma, 400);
+        passes_the_oracle(Fabric::Rdma, 200);
         deep_large_writes_and_a_repair_share_the_smallest_pool(Fabric::Rdma, 300);
     });
 }

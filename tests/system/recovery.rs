@@ -112,6 +112,7 @@ fn a_relay_that_thaws_after_a_takeover_writes_nothing() {
 
 #[test]
 #[cfg(feature = "verbs")]
+#[ignore = "all_lab_tests_pass runs it"]
 fn repair_and_fencing_work_over_rdma() {
     crate::support::lab::run(|| {
         let mut cluster = Cluster::start(Fabric::Rdma, "8MiB");

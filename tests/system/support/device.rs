@@ -23,6 +23,8 @@ impl Device {
         run("modprobe", &["-a", "loop", "dm-flakey", "crc32c_generic", "ext4"]);
         run("mkfs.ext4", &["-q", "-b", "4096", "-O", features, "-E", "lazy_itable_init=0", &file]);
         let backing = run("losetup", &["--find", "--show", &file]).trim().to_owned();
+        // Other tests have used this kernel before.
+        let name = format!("{name}-{}", std::process::id());
         let device = Self { name, backing, mount };
         device.dmsetup("create", &["--table", &device.table("linear", "")]);
         run("dmsetup", &["mknodes"]);

@@ -14,6 +14,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub(crate) const MIB: usize = 1 << 20;
+const SKIPPED: &str = "!!! SKIPPED";
 
 /// Turns a hang into a failure. It is far above any real wait, even on an emulated CPU.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
@@ -40,7 +41,7 @@ pub(crate) fn skip(why: &str) {
 /// For a test that makes no sense on this machine, even in CI.
 pub(crate) fn pass_over(why: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    _ = writeln!(std::io::stderr(), "\n!!! SKIPPED {test}: {why} !!!");
+    _ = writeln!(std::io::stderr(), "\n{SKIPPED} {test}: {why} !!!");
 }
 
 pub(crate) fn noise(seed: u64, length: usize) -> Vec<u8> {
