@@ -23,7 +23,7 @@ fn every_pair_has_a_result(address: impl Fn(&str) -> String) {
         ["a", "b"].map(|name| listen(&address(&scratch.path(name)), &[&secret]));
     for clients in ["--clients 2".into(), format!("--stream --from {one} {other}")] {
         let flags = format!(
-            "{secret} --connect {one} {other} {clients} --size 0,4k,128k --time 50ms --warmup 0s"
+            "{secret} --connect {one} {other} {clients} --size 0,4k,128k --time 1ms --warmup 1ms"
         );
         let results = bench("fabric", &flags);
         let runs = results["runs"].as_array().unwrap();
@@ -37,7 +37,9 @@ fn every_pair_has_a_result(address: impl Fn(&str) -> String) {
                 json!([["c0", "s0"], ["c0", "s1"], ["c1", "s0"], ["c1", "s1"]])
             );
             let ops = |figures: &Value| figures["ops"].as_u64().unwrap();
-            assert!(ops(run) > 0 && ops(run) == pairs.iter().map(ops).sum::<u64>(), "{run}");
+            // However little of that millisecond a client had a CPU for.
+            assert!(pairs.iter().all(|pair| ops(pair) > 0), "{run}");
+            assert!(ops(run) == pairs.iter().map(ops).sum::<u64>(), "{run}");
         }
         assert!(results["latency_ns"]["p50"].as_u64() > Some(0));
     }

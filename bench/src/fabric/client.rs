@@ -32,6 +32,8 @@ struct Pair {
     /// When each unanswered message was sent.
     sent_at: VecDeque<u64>,
     answered: u64,
+    /// Since the warm-up. A run lasts until there is one, even if the thread slept through its time.
+    has_sent: bool,
     measured: Measured,
     interval_began: u64,
     interval_count: u64,
@@ -67,6 +69,7 @@ pub(super) fn drive(site: &Site, plan: &Plan, cpu: Option<usize>) -> Result<Vec<
             endpoint,
             sent_at,
             answered: 0,
+            has_sent: false,
             measured,
             interval_began: start,
             interval_count: 0,
@@ -81,7 +84,8 @@ pub(super) fn drive(site: &Site, plan: &Plan, cpu: Option<usize>) -> Result<Vec<
         Client { pairs, payload, depth, wants_echo, watch: Stopwatch::start(), now: 0, start, end };
 
     let (spin, mut last_work) = (site.spin.map_or(u64::MAX, nanoseconds), 0);
-    while client.now < end || client.pairs.iter().any(|pair| !pair.sent_at.is_empty()) {
+    let is_open = |pair: &Pair| !pair.has_sent || !pair.sent_at.is_empty();
+    while client.now < end || client.pairs.iter().any(is_open) {
         let mut outcome = client.turn(&mut station.poller);
         if matches!(outcome, Ok(false)) && client.now - last_work >= spin {
             sleep_unless(&mut station.poller, |poller| {
@@ -122,7 +126,7 @@ impl Client {
             ensure!(fits, "the server sent an answer that fits no message");
         }
         // The next ones leave before these are booked, so each round trip starts as the last ends.
-        while now < self.end
+        while (now < self.end || !pair.has_sent)
             && pair.sent_at.len() - count < self.depth
             && pair.endpoint.send(
                 &header(pair.answered + pair.sent_at.len() as u64 + 1, self.wants_echo),
@@ -130,6 +134,7 @@ impl Client {
             )
         {
             pair.sent_at.push_back(now);
+            pair.has_sent = now >= self.start;
             worked = true;
         }
         worked |= pair.endpoint.flush()?;
