@@ -255,6 +255,13 @@ impl Disk for SimulatedDisk {
         self.has_buffer().then(|| self.start(Task::Data(number), work)).is_some()
     }
 
+    fn grow(&mut self, size_bytes: u64) -> io::Result<()> {
+        let hardware = self.0.borrow();
+        let has_room = size_bytes as usize <= hardware.image.cached.len() * SECTOR
+            && !hardware.context.chance(0.1);
+        has_room.then_some(()).ok_or_else(|| ErrorKind::StorageFull.into())
+    }
+
     fn sync_image(&mut self) {
         self.start(Task::Sync, self.sync(false));
     }

@@ -289,6 +289,7 @@ impl RelayHost {
                     Cause::Stranger { .. } => "a stranger was turned away",
                     Cause::Twin { .. } => "a twin was turned away",
                     Cause::WrongVolume { .. } => "another volume was turned away",
+                    Cause::Size { .. } => "a replica had no room to grow",
                     Cause::Fenced => "a relay was fenced",
                 }
             }
@@ -319,6 +320,12 @@ impl RelayHost {
             Notice::Repaired { hashed: 0, copied: 0, .. } => "a repair found equal stamps",
             Notice::Repaired { copied: 0, .. } => "a repair found equal hashes",
             Notice::Repaired { .. } => "a repair copied",
+            Notice::Mismatch(mismatch) => {
+                assert!(is_excused || judge.has_rot, "a false {mismatch:?}");
+                judge.mismatches.push(mismatch);
+                "a mismatch was found"
+            }
+            Notice::Verified { .. } => "a verification ended",
         };
         self.context.reach(path);
     }

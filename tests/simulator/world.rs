@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tercet_protocol::{
-    Durability, Epoch, Geometry, Members, Record, RelayConfig, RelayName, ReplicaId, ReplicaState,
-    RunId, Ticket, Violation, VolumeId, VolumeState,
+    Durability, Epoch, Geometry, Members, Mismatch, Record, RelayConfig, RelayName, ReplicaId,
+    ReplicaState, RunId, Ticket, Violation, VolumeId, VolumeState,
 };
 use tercet_store::DirtyLimits;
 
@@ -58,6 +58,9 @@ pub(crate) struct Judge {
     /// A majority has been damaged since the last epoch that is known to have kept everything.
     pub may_lose: bool,
     pub is_always_durable: bool,
+    /// An image was changed behind its replica's back.
+    pub has_rot: bool,
+    pub mismatches: Vec<Mismatch>,
     last_damaged: u64,
     last_served: Epoch,
 }
@@ -102,6 +105,8 @@ impl World {
                 members_min: 1,
                 may_lose: false,
                 is_always_durable: true,
+                has_rot: false,
+                mismatches: Vec::new(),
                 last_damaged: 0,
                 last_served: Epoch(0),
             },

@@ -36,6 +36,8 @@ pub(crate) struct Core {
     relays: Rota<RelayVolume>,
     replicas: Rota<ReplicaVolume>,
     life: Life,
+    /// Relays and replicas that are being removed.
+    leavers: usize,
     clock: Clock,
     now: Instant,
     last_work: Instant,
@@ -61,6 +63,7 @@ impl Core {
             relays: Rota::new(&Bell::default()),
             replicas: Rota::new(&Bell::default()),
             life: Life::Running,
+            leavers: 0,
             clock: Clock::new(),
             now: Instant(0),
             last_work: Instant(0),
@@ -113,7 +116,7 @@ impl Core {
             self.obey(command, poller);
             worked = true;
         }
-        if self.life != Life::Running {
+        if self.life != Life::Running || self.leavers > 0 {
             worked |= self.wind_down();
         }
         while let Some(remains) = poller.take_remains() {
@@ -178,8 +181,8 @@ impl Core {
     fn obey(&mut self, command: Command, poller: &mut Poller) {
         let Self { relays, replicas, outbox, .. } = self;
         match command {
-            Command::AddRelay { key, config, arena, latencies } => {
-                relays.add(|bell| RelayVolume::new(key, config, arena, latencies, bell, self.now));
+            Command::AddRelay { key, config, arena, counters } => {
+                relays.add(|bell| RelayVolume::new(key, config, arena, counters, bell, self.now));
             }
             Command::AddReplica { key, volume, arena } => {
                 replicas.add(|bell| ReplicaVolume::new(key, *volume, arena, poller, bell));
@@ -227,13 +230,17 @@ impl Core {
                 let Some(volume) = relay_of(relays, relay) else { return };
                 volume.add_native_client(caller, connection, arena, poller, outbox);
             }
-            Command::SetRepairRate { relay, bytes_per_second } => {
+            Command::Order { relay, number, order } => {
                 let Some(volume) = relay_of(relays, relay) else { return };
-                volume.set_repair_rate(bytes_per_second);
+                volume.obey(number, order, outbox);
             }
-            Command::AcceptLoss { relay } => {
+            Command::RemoveRelay(relay) => {
                 let Some(volume) = relay_of(relays, relay) else { return };
-                volume.accept_loss();
+                self.leavers += usize::from(!std::mem::replace(&mut volume.is_leaving, true));
+            }
+            Command::RemoveReplica(replica) => {
+                let Some(volume) = replica_of(replicas, replica) else { return };
+                self.leavers += usize::from(!std::mem::replace(&mut volume.is_leaving, true));
             }
             Command::StopRelays => self.life = Life::StoppingRelays,
             Command::StopReplicas => self.life = Life::StoppingReplicas,
@@ -243,28 +250,33 @@ impl Core {
     #[cold]
     #[inline(never)]
     fn wind_down(&mut self) -> bool {
-        let mut worked = false;
-        let mut keeps = |progress: Stop| {
+        let Self { relays, replicas, outbox, leavers, .. } = self;
+        let (life, now, mut worked) = (self.life, self.now, false);
+        let mut keeps = |progress: Stop, removed: Option<Event>, outbox: &mut Outbox| {
             worked |= progress != Stop::Waiting;
+            if let Some(event) = removed.filter(|_| progress == Stop::Done) {
+                *leavers -= 1;
+                outbox.push(event);
+            }
             progress != Stop::Done
         };
-        match self.life {
-            Life::StoppingRelays => {
-                self.relays.retain(|relay| keeps(relay.stop(self.now, &mut self.outbox)));
-                if self.relays.is_empty() {
-                    self.life = Life::Running;
-                    self.outbox.push(Event::RelaysStopped);
-                }
-            }
-            Life::StoppingReplicas => {
-                self.replicas.retain(|replica| keeps(replica.stop(self.now, &mut self.outbox)));
-                if self.replicas.is_empty() {
-                    self.life = Life::Over;
-                    self.outbox.push(Event::Stopped);
-                    return true;
-                }
-            }
-            Life::Running | Life::Over => {}
+        relays.retain(|relay| {
+            let removed = relay.is_leaving.then_some(Event::RelayRemoved(relay.key));
+            (removed.is_none() && life != Life::StoppingRelays)
+                || keeps(relay.stop(now, outbox), removed, outbox)
+        });
+        replicas.retain(|replica| {
+            let removed = replica.is_leaving.then_some(Event::ReplicaRemoved(replica.key));
+            (removed.is_none() && life != Life::StoppingReplicas)
+                || keeps(replica.stop(now, outbox), removed, outbox)
+        });
+        if life == Life::StoppingRelays && relays.is_empty() {
+            self.life = Life::Running;
+            outbox.push(Event::RelaysStopped);
+        } else if life == Life::StoppingReplicas && replicas.is_empty() {
+            self.life = Life::Over;
+            outbox.push(Event::Stopped);
+            return true;
         }
         worked
     }

@@ -21,6 +21,14 @@ pub struct Counters {
     pub awake: Counter,
 }
 
+#[derive(Debug, Default)]
+pub struct LinkCounters {
+    /// From a write's arrival until the replica has confirmed it.
+    pub latency: Histogram,
+    /// The writes that it was not known to have, at the last heartbeat.
+    pub lag_writes: Counter,
+}
+
 /// Each doubling has 2^this buckets, so none is wider than an eighth of its values.
 const STEP_BITS: u32 = 3;
 /// Up to 2^40 ns, which is 18 minutes.
@@ -49,6 +57,10 @@ impl Histogram {
         self.max.raise_to(value);
         self.sum.add(value);
         self.buckets[(index as usize).min(BUCKETS - 1)].add(1);
+    }
+
+    pub(crate) fn clear(&self) {
+        [&self.sum, &self.max].into_iter().chain(&self.buckets).for_each(|counter| counter.set(0));
     }
 
     /// The highest value and the count of each that is not empty, in rising order.

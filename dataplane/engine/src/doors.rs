@@ -93,7 +93,10 @@ impl Doors {
                 self.nbd.fail_next_flushes();
             }
             Notice::Interposed => self.close_all(closed),
-            Notice::HungUp { .. } | Notice::Repaired { .. } => {}
+            Notice::HungUp { .. }
+            | Notice::Repaired { .. }
+            | Notice::Mismatch(_)
+            | Notice::Verified { .. } => {}
         }
     }
 

@@ -14,7 +14,7 @@ mod replica;
 mod socket_pace;
 mod wire;
 
-pub use counters::{Counters, Histogram};
+pub use counters::{Counters, Histogram, LinkCounters};
 pub use handle::{CoreHandle, CoreSettings, PollMode};
 pub use hardware::HardwareCounts;
-pub use mail::{Command, Event, RelayKey, ReplicaKey};
+pub use mail::{Command, Event, Order, RelayKey, ReplicaKey};

@@ -9,10 +9,12 @@ use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
 use tercet_fabric::{Arena, Connection, Remains};
 use tercet_native::Caller;
-use tercet_protocol::{Notice, RelayConfig, RelayStatus, ReplicaId};
+use tercet_protocol::{
+    LINKS_MAX, MemberChange, MemberError, Notice, RelayConfig, RelayStatus, ReplicaId,
+};
 use tercet_store::OpenVolume;
 
-use crate::{Counters, Histogram};
+use crate::{Counters, LinkCounters};
 
 const QUEUE_DEPTH: usize = 64;
 
@@ -30,8 +32,7 @@ pub enum Command {
         key: RelayKey,
         config: RelayConfig,
         arena: Arena,
-        /// For each link: from a write's arrival until the replica has confirmed it.
-        latencies: Arc<[Histogram]>,
+        counters: Arc<[LinkCounters; LINKS_MAX]>,
     },
     AddReplica {
         key: ReplicaKey,
@@ -67,20 +68,48 @@ pub enum Command {
         connection: Connection,
         arena: Arena,
     },
-    SetRepairRate {
+    /// Answered by [`Event::Obeyed`] with this number, which is below 2^62, unless the relay goes first.
+    Order {
         relay: RelayKey,
-        bytes_per_second: u64,
+        number: u64,
+        order: Order,
     },
-    AcceptLoss {
-        relay: RelayKey,
-    },
+    /// Stops one as [`StopRelays`](Self::StopRelays) does. Answered by [`Event::RelayRemoved`].
+    RemoveRelay(RelayKey),
+    /// Answered by [`Event::ReplicaRemoved`].
+    RemoveReplica(ReplicaKey),
     /// Answered by [`Event::RelaysStopped`].
     StopRelays,
     /// Answered by [`Event::Stopped`], after which the thread ends.
     StopReplicas,
 }
 
+/// Each is the method of [`Relay`](tercet_protocol::Relay) with that name.
+#[derive(Clone, Copy, Debug)]
+pub enum Order {
+    SetRepairRate(u64),
+    AcceptLoss,
+    /// No event of the link's old connection follows the answer.
+    ResetLink(usize),
+    Nominate(usize),
+    /// It is answered once the change is durable.
+    ChangeMembers(MemberChange),
+    Grow(u64),
+    Verify {
+        mends: bool,
+        bytes_per_second: u64,
+    },
+    EndVerification,
+}
+
 pub enum Event {
+    Obeyed {
+        relay: RelayKey,
+        number: u64,
+        result: Result<(), MemberError>,
+    },
+    RelayRemoved(RelayKey),
+    ReplicaRemoved(ReplicaKey),
     RelayChanged {
         relay: RelayKey,
         status: RelayStatus,

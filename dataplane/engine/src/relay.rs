@@ -11,19 +11,25 @@ use tercet_fabric::{
 };
 use tercet_frontend::{Gate, Traffic};
 use tercet_native::Caller;
-use tercet_protocol::{Instant, Notice, Relay, RelayConfig, ReplicaId, RequestError};
+use tercet_protocol::{
+    HEARTBEAT, Instant, LINKS_MAX, MemberError, Notice, Relay, RelayConfig, ReplicaId,
+    RequestError, Ticket,
+};
 
 use crate::clock::Clock;
 use crate::core::Stop;
 use crate::doors::Doors;
 use crate::mail::Outbox;
 use crate::wire::{RECEIVE_BATCH, sender};
-use crate::{Event, Histogram, RelayKey};
+use crate::{Event, LinkCounters, Order, RelayKey};
 
 /// At a stop, how long clients get to finish the requests that they have begun.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
 /// At a stop, how long replicas may go without progress.
 const REPLICA_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The tickets of control's orders, which lie above those of every door.
+const ORDER_TICKETS: u64 = 3 << 62;
 
 #[derive(Clone, Copy)]
 enum Stopping {
@@ -42,7 +48,10 @@ pub(crate) struct RelayVolume {
     bell: Bell,
     stall: Stall,
     turn_began: Instant,
-    latencies: Arc<[Histogram]>,
+    counters: Arc<[LinkCounters; LINKS_MAX]>,
+    next_sample: Instant,
+    /// It is to stop, whatever the others do.
+    pub is_leaving: bool,
 }
 
 impl RelayVolume {
@@ -50,7 +59,7 @@ impl RelayVolume {
         key: RelayKey,
         config: RelayConfig,
         arena: Arena,
-        latencies: Arc<[Histogram]>,
+        counters: Arc<[LinkCounters; LINKS_MAX]>,
         bell: &Bell,
         now: Instant,
     ) -> Self {
@@ -66,7 +75,9 @@ impl RelayVolume {
             bell: bell.clone(),
             stall: Stall::default(),
             turn_began: now,
-            latencies,
+            counters,
+            next_sample: now,
+            is_leaving: false,
         }
     }
 
@@ -81,12 +92,52 @@ impl RelayVolume {
         self.relay.handle_connect(link, replica);
     }
 
-    pub(crate) fn accept_loss(&mut self) {
-        self.relay.accept_loss();
+    pub(crate) fn obey(&mut self, number: u64, order: Order, outbox: &mut Outbox) {
+        let mut result = Ok(());
+        match order {
+            Order::SetRepairRate(bytes_per_second) => self.relay.set_repair_rate(bytes_per_second),
+            Order::AcceptLoss => self.relay.accept_loss(),
+            Order::ResetLink(link) => {
+                self.links.resize_with(self.links.len().max(link + 1), || None);
+                self.links[link] = None;
+                self.relay.reset_link(link);
+                self.counters[link].latency.clear();
+            }
+            Order::Nominate(link) => self.relay.nominate(link),
+            Order::ChangeMembers(change) => {
+                match self.relay.change_members(Ticket(ORDER_TICKETS + number), change) {
+                    Ok(()) => return,
+                    refused => result = refused,
+                }
+            }
+            Order::Grow(size_bytes) => {
+                result = self.relay.grow(size_bytes).then_some(()).ok_or(MemberError::NotNow);
+            }
+            Order::Verify { mends, bytes_per_second } => self.relay.verify(mends, bytes_per_second),
+            Order::EndVerification => self.relay.end_verification(),
+        }
+        // Control finds the order's effects when it hears the answer.
+        self.tell_news(outbox);
+        outbox.push(Event::Obeyed { relay: self.key, number, result });
     }
 
-    pub(crate) fn set_repair_rate(&mut self, bytes_per_second: u64) {
-        self.relay.set_repair_rate(bytes_per_second);
+    /// Returns whether the status has changed.
+    #[inline]
+    fn tell_news(&mut self, outbox: &mut Outbox) -> bool {
+        self.act_on_notices(outbox);
+        let Some(status) = self.relay.poll_status() else { return false };
+        self.clients.follow(status.state, &mut closed(self.key, outbox));
+        outbox.push(Event::RelayChanged { relay: self.key, status });
+        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn sample_lags(&mut self, now: Instant) {
+        self.next_sample = now.next_multiple_of(HEARTBEAT);
+        for (counters, lag) in self.counters.iter().zip(self.relay.lags()) {
+            counters.lag_writes.set(lag);
+        }
     }
 
     pub(crate) fn add_client(&mut self, client: OwnedFd, poller: &Poller) -> io::Result<()> {
@@ -165,6 +216,9 @@ impl RelayVolume {
     ) -> bool {
         self.turn_began = now;
         self.relay.handle_time(now);
+        if self.next_sample <= now {
+            self.sample_lags(now);
+        }
         self.act_on_notices(outbox);
         let reserve = |length| self.pool_for_clients.allocate(length).map(BufferMut::freeze);
         let mut worked = self.relay.drive_repairs(reserve);
@@ -219,14 +273,15 @@ impl RelayVolume {
                 true
             });
         }
-        self.act_on_notices(outbox);
-        if let Some(status) = self.relay.poll_status() {
-            self.clients.follow(status.state, &mut closed(self.key, outbox));
-            outbox.push(Event::RelayChanged { relay: self.key, status });
-            worked = true;
-        }
+        worked |= self.tell_news(outbox);
         while let Some(completion) = self.relay.poll_completion() {
-            self.clients.complete(completion);
+            match completion.ticket.0.checked_sub(ORDER_TICKETS) {
+                None => self.clients.complete(completion),
+                Some(number) => {
+                    let result = completion.result.map(drop).map_err(|_| MemberError::NotNow);
+                    outbox.push(Event::Obeyed { relay: self.key, number, result });
+                }
+            }
             worked = true;
         }
         self.clients.send_replies(&mut closed(self.key, outbox)) || worked
@@ -238,7 +293,7 @@ impl RelayVolume {
         for count in 0..RECEIVE_BATCH {
             let Some(message) = endpoint.receive()? else { return Ok(count > 0) };
             self.relay.handle_message(link, &message.header, message.payload, |submitted| {
-                self.latencies[link].record(now().0.saturating_sub(submitted.0));
+                self.counters[link].latency.record(now().0.saturating_sub(submitted.0));
             });
         }
         Ok(true)

@@ -19,6 +19,8 @@ const COMPLAIN_EVERY: Duration = Duration::from_secs(5);
 
 pub(crate) struct ReplicaVolume {
     pub key: ReplicaKey,
+    /// It is to stop, whatever the others do.
+    pub is_leaving: bool,
     replica: Replica<Store<FileDisk>>,
     sessions: [Option<Endpoint>; SESSIONS_MAX],
     pool: Pool,
@@ -44,6 +46,7 @@ impl ReplicaVolume {
         let mut store = volume.attach(pool.clone());
         Self {
             key,
+            is_leaving: false,
             disk_watch: store.disk_mut().event_fd().map(|fd| poller.watch(fd)).transpose(),
             replica: Replica::new(store),
             sessions: Default::default(),

@@ -92,7 +92,7 @@ impl Gate<'_> {
         match &request {
             Request::Write { payload, .. } => self.traffic.bytes_written.add(payload.len() as u64),
             Request::Read { length, .. } => self.traffic.bytes_read.add(u64::from(*length)),
-            Request::Zero { .. } | Request::Flush => {}
+            Request::Zero { .. } | Request::Map { .. } | Request::Flush => {}
         }
         self.relay.submit(ticket, request);
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{CHUNK_BYTES, REGION_BYTES, SECTOR_BYTES};
+use crate::{CHUNK_BYTES, REGION_BYTES, SECTOR_BYTES, VOLUME_BYTES_MAX};
 
 /// The most chunks in a region, and regions in an overview.
 pub const FANOUT_MAX: usize = (REGION_BYTES / CHUNK_BYTES) as usize;
@@ -27,6 +27,13 @@ impl Geometry {
     pub(crate) fn is_valid(self) -> bool {
         (SECTOR_BYTES.ilog2()..=CHUNK_BYTES.ilog2()).contains(&self.chunk_shift.into())
             && u32::from(self.fanout_shift) <= FANOUT_MAX.ilog2()
+    }
+
+    /// `None` unless that size is larger, and one that a volume can have.
+    pub fn grown_to(self, size_bytes: u64) -> Option<Self> {
+        let is_valid =
+            size_bytes <= VOLUME_BYTES_MAX && size_bytes.is_multiple_of(SECTOR_BYTES.into());
+        (is_valid && size_bytes > self.size_bytes).then_some(Self { size_bytes, ..self })
     }
 
     pub fn chunk_bytes(self) -> u64 {

@@ -22,8 +22,9 @@ pub use geometry::{FANOUT_MAX, Geometry};
 pub use ids::{Epoch, Instant, Rank, RelayName, ReplicaId, RunId, Seq, VolumeId};
 pub use record::{Durability, Members, Promise, Record, StoredRecord};
 pub use relay::{
-    Basis, Cause, MemberChange, MemberError, Notice, READS_MAX, Relay, RelayConfig, RelayStatus,
-    RepairStatus, ReplicaState, ReplicaStatus, VolumeState,
+    Basis, Cause, LINKS_MAX, Links, MemberChange, MemberError, Mismatch, Notice, Outcome,
+    READS_MAX, Relay, RelayConfig, RelayStatus, RepairStatus, ReplicaState, ReplicaStatus,
+    VolumeState,
 };
 pub use replica::{Replica, SESSIONS_MAX};
 pub use request::{Completion, Request, RequestError, Ticket};
@@ -44,6 +45,9 @@ pub const CHUNK_BYTES: u32 = 128 << 10;
 
 /// The most that one zeroing covers. Front doors split larger ones at multiples of it.
 pub const REGION_BYTES: u32 = 64 << 20;
+
+/// The largest volume.
+pub const VOLUME_BYTES_MAX: u64 = 64 << 40;
 
 /// The most replicas that a volume can have.
 pub const MEMBERS_MAX: usize = 7;

@@ -37,6 +37,8 @@ pub struct Replica<S> {
     storage: S,
     /// The highest promise accepted. It reaches the disk before its relay hears of it.
     promise: Promise,
+    /// The volume's size, as that relay gave it.
+    promised_bytes: u64,
     sessions: [Session; SESSIONS_MAX],
     owner: Option<(usize, Stage)>,
     received: Seq,
@@ -51,6 +53,7 @@ impl<S: Storage> Replica<S> {
     pub fn new(storage: S) -> Self {
         Self {
             promise: storage.record().promise,
+            promised_bytes: 0,
             storage,
             sessions: Default::default(),
             owner: None,
@@ -153,8 +156,8 @@ impl<S: Storage> Replica<S> {
         let stage = self.owner.filter(|&(owner, _)| owner == session).map(|(_, stage)| stage);
         let is_current = envelope.is_of(self.promise.epoch);
         match (stage, message) {
-            (_, Message::Promise { promise, last_served, takeover }) => {
-                self.consider(session, promise, last_served, takeover);
+            (_, Message::Promise { promise, last_served, takeover, size_bytes }) => {
+                self.consider(session, promise, last_served, takeover, size_bytes);
             }
             (Some(Stage::Reported), Message::Begin { position }) if is_current => {
                 self.storage.begin(position);
@@ -173,7 +176,14 @@ impl<S: Storage> Replica<S> {
 
     #[cold]
     #[inline(never)]
-    fn consider(&mut self, session: usize, asked: Promise, last_served: Epoch, takeover: bool) {
+    fn consider(
+        &mut self,
+        session: usize,
+        asked: Promise,
+        last_served: Epoch,
+        takeover: bool,
+        size_bytes: u64,
+    ) {
         let held = self.promise;
         // Without this, a relay that was cut off could outbid its successor by retrying.
         let claimed = !takeover && held.name != asked.name && held.epoch > last_served;
@@ -186,7 +196,7 @@ impl<S: Storage> Replica<S> {
         if let Some(old) = self.owner().filter(|&old| old != session) {
             self.sessions[old] = Session::Deposed;
         }
-        self.promise = asked;
+        (self.promise, self.promised_bytes) = (asked, size_bytes);
         self.owner = Some((session, Stage::FinishingOldStream));
     }
 
@@ -211,6 +221,11 @@ impl<S: Storage> Replica<S> {
             (Message::Read { id, offset, length }, _) if is_current => {
                 self.check_range(offset, length, CHUNK_BYTES)?;
                 self.storage.push(Operation::Read { id, offset, length });
+                None
+            }
+            (Message::Map { id, offset, length }, _) if is_current => {
+                self.check_range(offset, length, REGION_BYTES)?;
+                self.storage.push(Operation::Map { id, offset, length });
                 None
             }
             (Message::Flush { seq }, _) if seq <= self.received => Some(seq),
@@ -274,7 +289,7 @@ impl<S: Storage> Replica<S> {
                 if !self.storage.is_idle() {
                     return changed;
                 }
-                self.storage.store_promise(self.promise);
+                self.storage.store_promise(self.promise, self.promised_bytes);
                 self.owner = Some((session, Stage::StoringPromise));
             }
             (Some((session, _)), Some(fault)) => self.give_up(session, fault.clone()),

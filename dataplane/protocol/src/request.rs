@@ -4,7 +4,8 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(pub u64);
 
-/// Ranges are whole sectors inside the volume, of at most a chunk, or a region for `Zero`.
+/// Ranges are whole sectors inside the volume, of at most a chunk, or a region for `Zero`
+/// and `Map`.
 #[derive(Debug)]
 pub enum Request<P> {
     Write {
@@ -22,6 +23,13 @@ pub enum Request<P> {
     /// `reservation` is held until the data arrives and then dropped, so that writes cannot take
     /// all the memory and leave the answer, and the votes behind it, stuck in a connection.
     Read {
+        offset: u64,
+        length: u32,
+        reservation: P,
+    },
+    /// A read whose data is a byte for each chunk that the range touches: 0 if the chunk is known to
+    /// hold only zeros, and 1 if not. It needs the same room as a read.
+    Map {
         offset: u64,
         length: u32,
         reservation: P,

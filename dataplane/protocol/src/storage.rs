@@ -21,6 +21,12 @@ pub enum Operation<P> {
         offset: u64,
         length: u32,
     },
+    /// Answered as a read is; see [`Request::Map`](crate::Request::Map).
+    Map {
+        id: u64,
+        offset: u64,
+        length: u32,
+    },
     /// A current replica stores the list before it applies anything later.
     Members {
         seq: Seq,
@@ -118,8 +124,9 @@ pub trait Storage {
     fn is_idle(&self) -> bool;
     fn has_room(&self) -> bool;
 
-    /// Also gives a disk that failed another chance. Only when idle.
-    fn store_promise(&mut self, promise: Promise);
+    /// Also gives a disk that failed another chance, and grows to a larger size if there is room.
+    /// Only when idle.
+    fn store_promise(&mut self, promise: Promise, size_bytes: u64);
     /// Starts a stream of the promised epoch after `position`. The rank is frozen until it joins.
     /// Only when idle.
     fn begin(&mut self, position: Seq);

@@ -53,12 +53,13 @@ pub enum Violation {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Message {
     // From the relay.
-    Promise { promise: Promise, last_served: Epoch, takeover: bool },
+    Promise { promise: Promise, last_served: Epoch, takeover: bool, size_bytes: u64 },
     Begin { position: Seq },
     Write { seq: Seq, offset: u64, flush: bool },
     Zero { seq: Seq, offset: u64, length: u32, punch: bool, flush: bool },
     Flush { seq: Seq },
     Read { id: u64, offset: u64, length: u32 },
+    Map { id: u64, offset: u64, length: u32 },
     Probe,
     Members { seq: Seq, members: Box<Members> },
     Describe(Step),
@@ -129,6 +130,7 @@ struct Fields {
 struct Candidate {
     name: RelayName,
     run: RunId,
+    size_bytes: U64,
 }
 
 const PROMISE: u8 = 1;
@@ -142,6 +144,7 @@ const MEMBERS: u8 = 8;
 const DESCRIBE: u8 = 9;
 const MATCH: u8 = 10;
 const JOIN: u8 = 11;
+const MAP: u8 = 12;
 const REPORT: u8 = 65;
 const REFUSAL: u8 = 66;
 const ACK: u8 = 67;
@@ -167,8 +170,8 @@ impl Message {
             send(&self.header(envelope, checksum(bytes)), body)
         };
         match self {
-            Self::Promise { promise, .. } => {
-                send_with(Candidate { name: promise.name, run: promise.run }.as_bytes())
+            &Self::Promise { promise: Promise { name, run, .. }, size_bytes, .. } => {
+                send_with(Candidate { name, run, size_bytes: size_bytes.into() }.as_bytes())
             }
             Self::Members { members, .. } => send_with(members.as_bytes()),
             Self::Join(terms) => send_with(terms.members.as_bytes()),
@@ -202,7 +205,7 @@ impl Message {
         const NONE: [bool; 2] = [false; 2];
         let level = |step: Step| [step.level as u8 & 1 != 0, step.level as u8 & 2 != 0];
         match *self {
-            Self::Promise { promise, last_served, takeover } => {
+            Self::Promise { promise, last_served, takeover, .. } => {
                 (PROMISE, [takeover, false], promise.epoch.0, last_served.0, 0)
             }
             Self::Begin { position } => (BEGIN, NONE, position.0, 0, 0),
@@ -212,6 +215,7 @@ impl Message {
             }
             Self::Flush { seq } => (FLUSH, NONE, seq.0, 0, 0),
             Self::Read { id, offset, length } => (READ, NONE, id, offset, length),
+            Self::Map { id, offset, length } => (MAP, NONE, id, offset, length),
             Self::Probe => (PROBE, NONE, 0, 0, 0),
             Self::Members { seq, .. } => (MEMBERS, NONE, seq.0, 0, 0),
             Self::Describe(step) => (DESCRIBE, level(step), step.index, 0, step.id),
@@ -286,10 +290,17 @@ impl Message {
                 Self::Zero { seq, offset: second, length, punch: flags[1], flush: flags[0] }
             }
             (PROMISE, false) => {
-                let Candidate { name, run } = Candidate::read_from_bytes(payload).ok()?;
+                let Candidate { name, run, size_bytes } =
+                    Candidate::read_from_bytes(payload).ok()?;
                 let promise = Promise { epoch: Epoch(first), name, run };
-                Self::Promise { promise, last_served: Epoch(second), takeover: flags[0] }
+                Self::Promise {
+                    promise,
+                    last_served: Epoch(second),
+                    takeover: flags[0],
+                    size_bytes: size_bytes.get(),
+                }
             }
+            (MAP, true) => Self::Map { id: first, offset: second, length },
             (BEGIN, true) => Self::Begin { position: seq },
             (MEMBERS, false) => Self::Members { seq, members: Box::new(members()?) },
             (DESCRIBE, true) => Self::Describe(step()),
@@ -348,7 +359,12 @@ mod tests {
         let step = |level| Step { id: 5, level, index: 1 << 33 };
         let promise = Promise { epoch: Epoch(7), name: RelayName([8; 16]), run: RunId([9; 16]) };
         vec![
-            Message::Promise { promise, last_served: Epoch(5), takeover: true },
+            Message::Promise {
+                promise,
+                last_served: Epoch(5),
+                takeover: true,
+                size_bytes: 1 << 41,
+            },
             Message::Begin { position: Seq(3) },
             Message::Members { seq: Seq(9), members: Box::new(members.clone()) },
             Message::Describe(step(Level::Stamps)),
@@ -364,6 +380,7 @@ mod tests {
             Message::Zero { seq: Seq(2), offset: 512, length: 4096, punch: true, flush: false },
             Message::Flush { seq: Seq(2) },
             Message::Read { id: 77, offset: 1024, length: 512 },
+            Message::Map { id: 78, offset: 512, length: 1 << 20 },
             Message::Probe,
             Message::Report(Box::new(Report { record, standing, unknown_chunks: 6 })),
             Message::Refusal(Refusal { promised: Epoch(8), claimed: true }),

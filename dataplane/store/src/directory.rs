@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::fs::SeekFrom;
 use tercet_fabric::{Region, Waker};
-use tercet_protocol::{Epoch, Geometry, Record};
+use tercet_protocol::{Epoch, Geometry, Record, VolumeId};
 use tracing::warn;
 
 use crate::backend::{FileMedium, Files, read_padded, write_durably};
@@ -159,6 +159,24 @@ impl Directory {
         create().at(&image_path, &format!("create an image of {size_bytes} bytes"))
     }
 
+    /// Removes the replica of this very volume, which is not open. It may be repeated.
+    pub fn delete(&self, volume: &str, id: VolumeId) -> Result<(), StoreError> {
+        let (image_path, metadata_path) = self.paths(volume);
+        let Some(metadata) = open_if_present(&metadata_path)? else { return Ok(()) };
+        if read_superblock(&metadata, &metadata_path)?.record.volume != id {
+            return Ok(());
+        }
+        // The image first: a crash must not leave one that looks like somebody else's.
+        for path in [&image_path, &metadata_path] {
+            match fs::remove_file(path) {
+                Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+                removed => removed.and_then(|()| self.handle.sync_all()),
+            }
+            .at(path, "remove")?;
+        }
+        Ok(())
+    }
+
     pub fn open(&self, volume: &str, settings: OpenSettings) -> Result<OpenVolume, StoreError> {
         let OpenSettings { kind, limits, memory, waker } = settings;
         let (image_path, metadata_path) = self.paths(volume);
@@ -169,7 +187,10 @@ impl Directory {
         let found = read_superblock(&metadata, &metadata_path)?;
         let (size_bytes, actual_bytes) =
             (found.record.geometry.size_bytes, image.metadata().at(&image_path, "stat")?.len());
-        if actual_bytes != size_bytes {
+        // A growth that was cut short leaves a hole at the end.
+        let has_more =
+            rustix::fs::seek(&image, SeekFrom::Data(size_bytes)) != Err(rustix::io::Errno::NXIO);
+        if actual_bytes < size_bytes || has_more {
             let problem = format!(
                 "it has {actual_bytes} bytes, but the volume has {size_bytes}; put the whole image back"
             );

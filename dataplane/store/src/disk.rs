@@ -77,6 +77,13 @@ pub trait Disk {
     fn zero(&mut self, number: u64, offset: u64, length: u32, punch: bool);
     /// False if there is no buffer for the data at present.
     fn read(&mut self, number: u64, offset: u64, length: u32) -> bool;
+    /// The same, from the image itself, whatever the disk believes that it holds.
+    fn reread(&mut self, number: u64, offset: u64, length: u32) -> bool {
+        self.read(number, offset, length)
+    }
+    /// Lets operations reach this far. What the image gains is durable zeros. Only while no read,
+    /// write or zeroing runs.
+    fn grow(&mut self, size_bytes: u64) -> io::Result<()>;
     /// Makes every finished write and zeroing durable.
     fn sync_image(&mut self);
     /// A sync, after which reads show what is really on the disk.

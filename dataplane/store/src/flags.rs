@@ -49,6 +49,18 @@ struct Region {
     changed_before: u64,
 }
 
+impl Region {
+    fn new(entry: u64) -> Self {
+        Self {
+            entry,
+            flag: Flag::Down,
+            saving: Saving::Done,
+            changed_at: Instant(0),
+            changed_before: 0,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Flags {
     replica: ReplicaId,
@@ -71,23 +83,24 @@ impl Flags {
         region_bytes: u64,
         limits: DirtyLimits,
     ) -> Self {
-        let region = |entry| Region {
-            entry,
-            flag: Flag::Down,
-            saving: Saving::Done,
-            changed_at: Instant(0),
-            changed_before: 0,
-        };
         Self {
             replica,
             unsaved: Vec::with_capacity(entries.len()),
             rising: Vec::with_capacity(entries.len()),
             groups: Vec::with_capacity(entries.len()),
-            regions: entries.into_iter().map(region).collect(),
+            regions: entries.into_iter().map(Region::new).collect(),
             raised: 0,
             raised_max: (limits.max_bytes / region_bytes).max(1),
             quiet: limits.quiet,
             next_look: Instant(0),
+        }
+    }
+
+    /// The new regions hold only zeros.
+    pub(crate) fn grow(&mut self, regions: usize) {
+        self.regions.resize(regions, Region::new(0));
+        for list in [&mut self.unsaved, &mut self.rising, &mut self.groups] {
+            list.reserve(regions - list.len());
         }
     }
 

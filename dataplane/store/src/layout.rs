@@ -5,7 +5,9 @@
 
 use std::ops::Range;
 
-use tercet_protocol::ReplicaId;
+use tercet_protocol::{Record, ReplicaId};
+
+use crate::Batch;
 
 pub(crate) const PAGE_BYTES: u64 = 4096;
 pub(crate) const SUPERBLOCK_PAGES: u64 = 4;
@@ -48,6 +50,15 @@ pub(crate) fn encode_entries(
     }
     sum.copy_from_slice(&checksum(replica, group, words));
     sector
+}
+
+/// Says that the groups which start after the first `regions` hold only zeros.
+pub(crate) fn write_new_groups(regions: u64, record: &Record, batch: &mut Batch) {
+    for group in regions.div_ceil(GROUP_REGIONS)..record.geometry.regions().div_ceil(GROUP_REGIONS)
+    {
+        batch
+            .push(entries_offset(group), encode_entries(record.replica, group, std::iter::empty()));
+    }
 }
 
 /// All are dirty if the sector is damaged.

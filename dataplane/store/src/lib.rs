@@ -17,7 +17,7 @@ mod startup;
 mod store;
 mod superblock;
 
-pub use backend::{FileDisk, OpenVolume, StoreKind};
+pub use backend::{FileDisk, OpenVolume, Room, StoreKind};
 pub use directory::{Directory, Holding, OpenSettings};
 pub use disk::{Batch, Disk, Finished, Task};
 pub use error::StoreError;

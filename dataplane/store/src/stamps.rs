@@ -60,6 +60,11 @@ impl Stamps {
         Self { geometry, regions: vec![Region::default(); geometry.regions() as usize], unknown: 0 }
     }
 
+    pub(crate) fn grow(&mut self, geometry: Geometry) {
+        self.geometry = geometry;
+        self.regions.resize(geometry.regions() as usize, Region::default());
+    }
+
     fn place(&self, chunk: u64) -> (usize, usize) {
         (self.geometry.region_of(chunk) as usize, (chunk & (self.geometry.fanout() - 1)) as usize)
     }

@@ -53,10 +53,7 @@ pub fn first_metadata(record: &Record) -> Batch {
         Superblock { generation, record: record.clone(), stopped_intact: true, births: [0; 2] }
             .write_to(&mut batch);
     }
-    for group in 0..record.geometry.regions().div_ceil(GROUP_REGIONS) {
-        let sector = layout::encode_entries(record.replica, group, std::iter::empty());
-        batch.push(layout::entries_offset(group), sector);
-    }
+    layout::write_new_groups(0, record, &mut batch);
     batch
 }
 

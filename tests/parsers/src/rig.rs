@@ -77,6 +77,10 @@ impl Disk for MemoryDisk {
         data.map(|data| self.finish(Task::Data(number), Some(data))).is_some()
     }
 
+    fn grow(&mut self, _: u64) -> io::Result<()> {
+        Err(io::ErrorKind::StorageFull.into())
+    }
+
     fn sync_image(&mut self) {
         self.finish(Task::Sync, None);
     }

@@ -34,6 +34,16 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.review();
     }
 
+    /// Forgets all about a link, so that it can lead elsewhere. The number after the last adds one.
+    pub fn reset_link(&mut self, link: usize) {
+        if link == self.links.len() {
+            self.links.push(super::Link::new());
+        }
+        self.handle_disconnect(link);
+        self.links[link] = super::Link::new();
+        self.review();
+    }
+
     pub fn handle_disconnect(&mut self, link: usize) {
         if self.links[link].is_connected() {
             self.links[link].dismissal = None;
@@ -54,7 +64,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// Takes a link out of the stream. Repairs from it start again, and keep what they have done.
     pub(super) fn withdraw(&mut self, link: usize, state: LinkState) {
+        self.links[link].writes_held = self.writes_held_by(&self.links[link]);
         self.links[link].leave(state);
+        self.restart_checks_of(link);
         for target in &mut self.links {
             if target.repair.as_ref().is_some_and(|repair| repair.source == link) {
                 target.leave(LinkState::PromiseDue);
@@ -106,9 +118,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
     #[inline(never)]
     pub(super) fn handle_report(&mut self, link: usize, report: Box<Report>) {
         let record = &report.record;
-        if (record.volume, record.geometry) != (self.config.volume, self.config.geometry) {
+        if record.volume != self.config.volume {
             let (held, wanted) = (record.volume, self.config.volume);
             self.hang_up(link, Cause::WrongVolume { held, wanted });
+        } else if record.geometry != self.config.geometry {
+            self.handle_other_size(link, record.geometry);
         } else {
             let link = &mut self.links[link];
             link.claimed_in = None;

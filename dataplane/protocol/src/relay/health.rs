@@ -91,11 +91,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.next_check = self.now.next_multiple_of(HEARTBEAT);
         let is_eventful = |relay: &Self| {
             relay.without_majority_since.is_some()
+                || relay.verification.is_some()
                 || relay.count(|link| link.repair.is_some() || link.health.is_lagging()) > 0
         };
         let was_eventful = is_eventful(self);
         for index in 0..self.links.len() {
-            let owes_a_step = self.owes_a_step(index);
+            let owes_a_step = self.owes_a_step(index) || self.owes_a_finding(index);
             if self.links[index].is_connected() {
                 self.links[index].check(owes_a_step);
             }

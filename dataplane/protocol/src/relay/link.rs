@@ -41,6 +41,8 @@ pub(super) struct Link<P> {
     pub health: Health,
     pub repair: Option<Box<Repair<P>>>,
     pub repair_bytes: u64,
+    /// How many of this run's writes it had when it was last current.
+    pub writes_held: u64,
 
     pub is_begin_due: bool,
     pub began_at: Seq,
@@ -69,6 +71,7 @@ impl<P> Link<P> {
             health: Health::default(),
             repair: None,
             repair_bytes: 0,
+            writes_held: 0,
             is_begin_due: false,
             began_at: Seq(0),
             sent: Seq(0),

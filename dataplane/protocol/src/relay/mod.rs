@@ -1,6 +1,7 @@
 //! The relay's side: number the writes, stream them to every replica, answer at the majority.
 
 mod admission;
+mod growth;
 mod health;
 mod link;
 mod membership;
@@ -10,6 +11,7 @@ mod recovery;
 mod repair;
 mod status;
 mod stream;
+mod verification;
 mod votes;
 mod window;
 
@@ -30,16 +32,19 @@ pub use reads::READS_MAX;
 use reads::Reads;
 use recovery::History;
 pub use status::{RelayStatus, RepairStatus, ReplicaState, ReplicaStatus, VolumeState};
+use verification::Verification;
+pub use verification::{Links, Mismatch, Outcome};
 use window::{Change, Entry, Window};
 
 /// One more than the members, for a replica that is to replace one.
-const LINKS_MAX: usize = MEMBERS_MAX + 1;
+pub const LINKS_MAX: usize = MEMBERS_MAX + 1;
 
 type PerLink<T> = ArrayVec<T, LINKS_MAX>;
 
 #[derive(Clone, Debug)]
 pub struct RelayConfig {
     pub volume: VolumeId,
+    /// Its size may be out of date. The relay takes a larger one from any replica.
     pub geometry: Geometry,
     /// Links are numbered from 0. Which of them lead to members, the replicas say.
     pub link_count: usize,
@@ -79,6 +84,8 @@ pub struct Relay<P> {
     highest_seen: Epoch,
     last_served: Epoch,
     has_served: bool,
+    /// The size in the last epoch that it served, which a majority has therefore stored.
+    served_bytes: u64,
     renew_at: Option<Instant>,
     /// When a source first failed since the relay last served. The grace runs from then, or one
     /// that keeps coming back with the highest rank would be chosen for ever.
@@ -93,6 +100,8 @@ pub struct Relay<P> {
     window: Window<P>,
     /// The epoch that the window's numbers count in.
     window_epoch: Epoch,
+    /// The writes of this run that came before those.
+    earlier_writes: u64,
     /// The last of the writes that the epoch began with.
     carried_over: Seq,
     /// A majority has applied the stream up to here.
@@ -108,7 +117,11 @@ pub struct Relay<P> {
     tickets_out: usize,
     last_submitted: Instant,
 
-    is_repairing: bool,
+    /// A repair or a verification is under way.
+    has_steps: bool,
+    verification: Option<Box<Verification<P>>>,
+    /// For a moment, so that a chunk that is written without pause can be mended.
+    is_holding_writes: bool,
     last_repaired: usize,
     next_step_id: u32,
     next_chunk_at: Instant,
@@ -133,6 +146,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             highest_seen: Epoch(0),
             last_served: config.last_served,
             has_served: false,
+            served_bytes: config.geometry.size_bytes,
             renew_at: None,
             source_failed_at: None,
             accepts_loss: false,
@@ -142,6 +156,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             member_ticket: None,
             window: Window::new(config.window_writes),
             window_epoch: Epoch(0),
+            earlier_writes: 0,
             carried_over: Seq(0),
             acknowledged: Seq(0),
             durable: None,
@@ -151,7 +166,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             completions: VecDeque::with_capacity(tickets_max),
             tickets_out: 0,
             last_submitted: Instant(0),
-            is_repairing: false,
+            has_steps: false,
+            verification: None,
+            is_holding_writes: false,
             last_repaired: 0,
             next_step_id: 0,
             next_chunk_at: now,
@@ -182,7 +199,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// For a write or a zeroing.
     pub fn has_room_for_write(&self) -> bool {
-        self.has_room_for_flush() && self.window.has_room()
+        self.has_room_for_flush() && self.window.has_room() && !self.is_holding_writes
     }
 
     pub fn has_room_for_read(&self) -> bool {
@@ -209,7 +226,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             Request::Read { offset, length, reservation } => {
                 assert!(is_valid_range(offset, length, CHUNK_BYTES, size_bytes));
-                self.start_read(ticket, offset, length, reservation);
+                self.start_read(ticket, offset, length, None, reservation);
+            }
+            Request::Map { offset, length, reservation } => {
+                assert!(is_valid_range(offset, length, REGION_BYTES, size_bytes));
+                let chunks =
+                    self.config.geometry.chunks_touching(&(offset..offset + u64::from(length)));
+                self.start_read(ticket, offset, length, Some(chunks.count() as u32), reservation);
             }
             Request::Flush => self.answer_when_durable(ticket),
         }
@@ -217,6 +240,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     fn append(&mut self, ticket: Ticket, offset: u64, length: u32, change: Change<P>, fua: bool) {
         let fua = fua || self.config.durability == Durability::Always;
+        if self.has_steps {
+            self.note_overwrite(offset, length);
+        }
         let waiter = (!fua).then_some(ticket);
         self.window.push(Entry {
             offset,
@@ -265,10 +291,22 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.links.iter().filter(|link| link.is_whole()).map(behind).sum()
     }
 
+    /// For each link, how many of this run's writes it is not known to have.
+    pub fn lags(&self) -> impl Iterator<Item = u64> {
+        self.links
+            .iter()
+            .map(|link| self.earlier_writes + self.window.head().0 - self.writes_held_by(link))
+    }
+
+    fn writes_held_by(&self, link: &Link<P>) -> u64 {
+        if link.is_current() { self.earlier_writes + link.applied.0 } else { link.writes_held }
+    }
+
     /// Whether it will have nothing to do until a message, a request or its deadline comes.
     pub fn is_quiet(&self) -> bool {
         self.tickets_out == 0
             && self.window.len() == 0
+            && !self.has_steps
             && !self.status_changed
             && self.links.iter().all(|link| link.is_current() || !link.is_connected())
     }
@@ -304,6 +342,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             self.review_deadline(),
             self.pause_deadline(),
             self.repair_deadline(),
+            self.verification_deadline(),
         ];
         others.into_iter().flatten().fold(self.next_check, Instant::min)
     }
@@ -331,6 +370,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
         if self.has_majority() && self.last_served < self.epoch {
             (self.last_served, self.has_served) = (self.epoch, true);
+            self.served_bytes = self.size_bytes();
             self.history.note_served(self.epoch);
             self.source_failed_at = None;
         }
@@ -338,7 +378,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.phase == Phase::Leading {
             self.place_links();
         }
-        self.is_repairing = self.count(|link| link.repair.is_some()) > 0;
+        self.has_steps =
+            self.verification.is_some() || self.count(|link| link.repair.is_some()) > 0;
 
         // A majority that fails the same write in every epoch is not back.
         if !self.has_working_majority() {

@@ -1,6 +1,6 @@
 //! What the relay decides by itself, and its caller must act on or may log.
 
-use crate::{Epoch, Fault, Rank, ReplicaId, Violation, VolumeId};
+use crate::{Epoch, Fault, Mismatch, Rank, ReplicaId, Violation, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
@@ -14,6 +14,10 @@ pub enum Notice {
     Interposed,
     /// A link is current. `hashed` and `copied` count chunks.
     Repaired { link: usize, hashed: u64, copied: u64 },
+    /// A verification found a chunk that differs.
+    Mismatch(Mismatch),
+    /// A verification has ended. `partly` counts the chunks that it compared without some member.
+    Verified { partly: u64 },
 }
 
 /// Why the replicas that answered were enough to recover from.
@@ -58,8 +62,10 @@ pub enum Cause {
          add it as a new one"
     )]
     Stranger { replica: ReplicaId, members: String },
-    #[error("it holds volume {held}, not {wanted}, or has another size; correct its address")]
+    #[error("it holds volume {held}, not {wanted}; correct its address")]
     WrongVolume { held: VolumeId, wanted: VolumeId },
+    #[error("it has {held} bytes, and could not grow to the volume's {wanted}")]
+    Size { held: u64, wanted: u64 },
     #[error("this relay is fenced")]
     Fenced,
 }

@@ -24,6 +24,8 @@ struct Read<P> {
     ticket: Ticket,
     offset: u64,
     length: u32,
+    /// For a map, how many chunks it covers.
+    mapped_chunks: Option<u32>,
     /// The head of the stream when it arrived. It travels behind that write.
     after: Seq,
     /// No message carried this round before it arrived.
@@ -121,7 +123,14 @@ fn slot_of(id: u64) -> usize {
 
 impl<P: AsRef<[u8]>> Relay<P> {
     #[inline(never)]
-    pub(super) fn start_read(&mut self, ticket: Ticket, offset: u64, length: u32, reservation: P) {
+    pub(super) fn start_read(
+        &mut self,
+        ticket: Ticket,
+        offset: u64,
+        length: u32,
+        mapped_chunks: Option<u32>,
+        reservation: P,
+    ) {
         let reads = &mut self.reads;
         let hedge_at = self.now + reads.median_wait * HEDGE_MEDIANS;
         reads.next_hedge = Some(reads.next_hedge().map_or(hedge_at, |next| next.min(hedge_at)));
@@ -133,6 +142,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             ticket,
             offset,
             length,
+            mapped_chunks,
             after: self.window.head(),
             round: reads.round,
             arrived_at: self.now,
@@ -186,7 +196,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 break;
             }
             let (offset, length) = (read.offset, read.length);
-            if !(Message::Read { id, offset, length }).send(envelope, send) {
+            let message = match read.mapped_chunks {
+                None => Message::Read { id, offset, length },
+                Some(_) => Message::Map { id, offset, length },
+            };
+            if !message.send(envelope, send) {
                 return false;
             }
             let overlap = self.window.last_overlap(settled, link.sent, offset, length);
@@ -203,7 +217,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         link.reads_unanswered = link.reads_unanswered.checked_sub(1).ok_or(Violation::NeverSent)?;
         // Otherwise another replica answered first.
         if let Some(read) = self.reads.waiting(id) {
-            let fits = data.as_ref().len() == read.length as usize;
+            let fits = data.as_ref().len() == read.mapped_chunks.unwrap_or(read.length) as usize;
             read.awaits = Some(read.sees[index].filter(|_| fits).ok_or(Violation::NeverSent)?);
             read.buffer = data;
             if let Some(overtaken) = read.first_asked.filter(|&first| first != index) {

@@ -160,6 +160,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
 
         let dropped = self.window.renumber();
+        self.earlier_writes += dropped.0;
         for entry in self.window.entries_mut() {
             if let Change::Members(members) = &mut entry.change {
                 self.members.clone_into(members);

@@ -15,13 +15,13 @@ use crate::{Body, Differences, Geometry, HEARTBEAT, Header, Level, Seq, Step, Vi
 
 /// Steps in flight for each target: with no client to yield to, with one, and when the target has
 /// half a window to catch up. There is always one, so a repair ends under any load.
-const STEPS_IDLE: usize = 8;
-const STEPS_BUSY: usize = 2;
+pub(super) const STEPS_IDLE: usize = 8;
+pub(super) const STEPS_BUSY: usize = 2;
 const STEPS_BEHIND: usize = 1;
-const BUSY_FOR: Duration = Duration::from_millis(100);
+pub(super) const BUSY_FOR: Duration = Duration::from_millis(100);
 
 /// How much unused time the rate cap gives back.
-const BURST: Duration = Duration::from_millis(10);
+pub(super) const BURST: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 enum Stage<P> {
@@ -164,8 +164,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// Starts the steps that are due. Call it each turn, before clients take the buffers.
     pub fn drive_repairs(&mut self, mut reserve: impl FnMut(usize) -> Option<P>) -> bool {
-        let mut worked = false;
-        while self.is_repairing {
+        let mut worked = self.has_steps && self.drive_verification(&mut reserve);
+        while self.has_steps {
             let count = self.links.len();
             // The last target to get a step goes to the back of the line.
             let targets = (1..=count).map(|turn| (self.last_repaired + turn) % count);
@@ -238,7 +238,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let waits = |link: &super::Link<P>| {
             link.repair.as_ref().is_some_and(|repair| repair.has_chunks_waiting())
         };
-        (self.is_repairing && self.now < self.next_chunk_at && self.links.iter().any(waits))
+        (self.has_steps && self.now < self.next_chunk_at && self.links.iter().any(waits))
             .then_some(self.next_chunk_at)
     }
 

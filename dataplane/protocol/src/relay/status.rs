@@ -14,6 +14,8 @@ pub enum VolumeState {
     Recovering,
     NoQuorum,
     Fenced,
+    /// Another relay was elected to serve it. A [`Relay`] never says this of itself.
+    Standby,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +41,7 @@ pub struct RepairStatus {
 pub struct ReplicaStatus {
     /// Who answered there last.
     pub replica: Option<ReplicaId>,
+    pub is_member: bool,
     pub state: ReplicaState,
     /// Why the relay hung up on it.
     pub dismissal: Option<Cause>,
@@ -56,6 +59,14 @@ pub struct RelayStatus {
     /// Why it is not serving.
     pub reason: Option<String>,
     pub repair_rate: u64,
+    /// What clients may use.
+    pub size_bytes: u64,
+    /// What replicas need room for. It is more while the volume grows.
+    pub wanted_bytes: u64,
+    /// Empty until a replica has reported.
+    pub members: Vec<ReplicaId>,
+    /// How far a verification has got.
+    pub verified_bytes: Option<u64>,
     pub replicas: Vec<ReplicaStatus>,
 }
 
@@ -75,6 +86,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
             last_served: self.last_served,
             reason,
             repair_rate: self.config.repair_rate,
+            size_bytes: self.served_bytes,
+            wanted_bytes: self.size_bytes(),
+            members: self.members.to_vec(),
+            verified_bytes: self.verified_bytes(),
             replicas: (0..self.links.len()).map(|link| self.link_status(link)).collect(),
         }
     }
@@ -139,6 +154,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let oldest_write = self.oldest_write(index).filter(|_| link.health.is_lagging());
         ReplicaStatus {
             replica: link.replica,
+            is_member: link.is_member,
             state,
             dismissal: link.dismissal.clone(),
             oldest_write: oldest_write.map(|since| self.now.since(since)),

@@ -19,7 +19,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let link = &self.links[link];
         link.sent == self.window.head()
             && link.is_current()
-            && !self.is_repairing
+            && !self.has_steps
             && link.reads_queued.is_empty()
             && link.flush_sent >= self.flush_to
             && link.round_sent >= self.reads.round()
@@ -56,6 +56,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 last_served: self.last_served,
                 // A takeover is one act, not a standing right.
                 takeover: self.config.takeover && !self.has_served,
+                size_bytes: self.size_bytes(),
             };
             if message.send(envelope, &mut send) {
                 self.links[link].state = LinkState::PromiseSent;
@@ -81,7 +82,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             return;
         }
         state.is_begin_due = false;
-        while (!self.is_repairing || self.send_due_steps(link, envelope, send))
+        while (!self.has_steps
+            || (self.send_due_checks(link, envelope, send)
+                && self.send_due_steps(link, envelope, send)))
             && self.send_due_reads(link, envelope, send)
             && self.send_due_sync(link, envelope, send)
             && self.send_entry(link, envelope, send)
@@ -194,7 +197,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             (Message::Stepped { id, stamp }, payload) if is_of_stream => {
                 state.health.has_answered = true;
-                self.handle_step(link, id, stamp, payload)?;
+                match self.flight_with(id) {
+                    Some(flight) => self.handle_finding(link, flight, payload)?,
+                    None => self.handle_step(link, id, stamp, payload)?,
+                }
             }
             (Message::Heartbeat, _) => {}
             (Message::Fault(fault), _) => {

@@ -8,9 +8,9 @@ use std::{fmt, io};
 
 use tercet_fabric::{Buffer, BufferMut, Pool};
 
-use super::Driver;
 use super::blocking::{Job, Lent};
 use super::workers::Workers;
+use super::{Driver, Room};
 use crate::disk::RUNNING_MAX;
 use crate::live::LivePage;
 use crate::{Batch, Disk, Finished, Note, Task};
@@ -38,6 +38,7 @@ pub struct FileDisk {
     workers: Workers,
     driver: Driver,
     page: Option<LivePage>,
+    room: Room,
     pool: Pool,
     held: Vec<(u64, Held)>,
     /// Operations that finished on the spot.
@@ -52,12 +53,14 @@ impl FileDisk {
         workers: Workers,
         driver: Driver,
         page: Option<LivePage>,
+        room: Room,
         pool: Pool,
     ) -> Self {
         Self {
             workers,
             driver,
             page,
+            room,
             pool,
             held: Vec::with_capacity(RUNNING_MAX),
             done: VecDeque::with_capacity(RUNNING_MAX),
@@ -195,6 +198,26 @@ impl Disk for FileDisk {
             self.start(number, Held::Read { offset, buffer }, job);
         }
         true
+    }
+
+    fn reread(&mut self, number: u64, offset: u64, length: u32) -> bool {
+        let Some(buffer) = self.pool.allocate(length as usize) else { return false };
+        let job = Job::Read(offset, Lent(buffer.as_raw()));
+        self.start(number, Held::Read { offset, buffer }, job);
+        true
+    }
+
+    fn grow(&mut self, size_bytes: u64) -> io::Result<()> {
+        if size_bytes > self.room.bytes() {
+            return Err(io::Error::other("no room has been made for that yet"));
+        }
+        match &mut self.driver {
+            Driver::Mapped(mapped) => {
+                assert!(self.held.is_empty(), "a helper thread may be using the old mapping");
+                mapped.grow(self.room.files(), size_bytes as usize)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn sync_image(&mut self) {

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::UNIX_EPOCH;
 
@@ -19,6 +20,15 @@ pub(crate) struct Files {
 }
 
 impl Files {
+    /// Makes the image at least this long, durably. What it gains reads as zeros.
+    pub(super) fn extend_image(&self, size_bytes: u64) -> io::Result<()> {
+        if self.image.metadata()?.len() < size_bytes {
+            self.image.set_len(size_bytes)?;
+        }
+        // Not through the image's own descriptor, which must be the one to hear of a failed write.
+        File::open(format!("/proc/self/fd/{}", self.image.as_raw_fd()))?.sync_all()
+    }
+
     /// Linux marks a page clean when its writeback fails, and goes on serving it from the cache.
     pub(super) fn sync_and_drop_cache(&self) -> io::Result<()> {
         let results = [&self.image, &self.metadata].map(|file| {

@@ -66,6 +66,23 @@ impl Mapped {
         }
     }
 
+    /// Only while no helper thread uses the mapping.
+    pub(super) fn grow(&mut self, files: &Files, size: usize) -> io::Result<()> {
+        if size > self.size {
+            self.settle();
+            self.map = ImageMap::new(SharedMap::new(&files.image, size)?);
+            let was_short = !self.size.is_multiple_of(GRAIN);
+            if let Some(last) =
+                self.grains.last_mut().filter(|last| **last == ALLOCATED && was_short)
+            {
+                *last = MAY_HAVE_HOLES;
+            }
+            self.grains.resize(size.div_ceil(GRAIN), ONLY_ZEROS);
+            self.size = size;
+        }
+        Ok(())
+    }
+
     /// Call before a helper thread starts on the image, and before any vote.
     pub(super) fn settle(&self) {
         self.map.settled();

@@ -4,6 +4,7 @@ mod blocking;
 mod file_disk;
 mod files;
 mod mapped;
+mod room;
 mod uring;
 mod workers;
 
@@ -21,6 +22,7 @@ use crate::{Loaded, Store, StoreError};
 pub use file_disk::FileDisk;
 pub(crate) use files::{FileMedium, Files, read_padded, write_durably};
 use mapped::Mapped;
+pub use room::Room;
 use uring::Uring;
 use workers::Workers;
 
@@ -100,6 +102,7 @@ pub struct OpenVolume {
     driver: Driver,
     loaded: Loaded,
     page: Option<LivePage>,
+    room: Room,
 }
 
 impl OpenVolume {
@@ -118,7 +121,8 @@ impl OpenVolume {
         let data_threads = if driver.kind() == StoreKind::Threads { 8 } else { 1 };
         let workers =
             Workers::spawn(&files, data_threads, waker).at(path, "start helper threads")?;
-        Ok(Self { workers, driver, loaded, page })
+        let room = Room::new(files, loaded.record().geometry.size_bytes);
+        Ok(Self { workers, driver, loaded, page, room })
     }
 
     pub fn kind(&self) -> StoreKind {
@@ -129,9 +133,13 @@ impl OpenVolume {
         self.loaded.record()
     }
 
+    pub fn room(&self) -> Room {
+        self.room.clone()
+    }
+
     /// `pool` supplies the buffers for reads.
     pub fn attach(self, pool: Pool) -> Store<FileDisk> {
-        let disk = FileDisk::new(self.workers, self.driver, self.page, pool);
+        let disk = FileDisk::new(self.workers, self.driver, self.page, self.room, pool);
         Store::new(disk, self.loaded)
     }
 }

@@ -3,7 +3,8 @@
 use std::io;
 use std::ops::Range;
 
-use tercet_protocol::{Answer, Level, Operation, Seq};
+use arrayvec::ArrayVec;
+use tercet_protocol::{Answer, FANOUT_MAX, Level, Operation, Seq, Step};
 
 use super::{Store, fault_kind};
 use crate::queue::{Claim, Purpose, Running};
@@ -33,6 +34,7 @@ impl<D: Disk> Store<D> {
                 let bytes = extent(offset, length);
                 self.start_read(Claim::shared(bytes.clone()), bytes, Purpose::Read { id })
             }
+            Operation::Map { id, offset, length } => self.map(id, &extent(offset, length)),
             Operation::Describe(step) => self.describe(step),
             Operation::Match { step, stamp, .. } => self.start_match(step, Stamp(stamp)),
             Operation::Members { .. } | Operation::Join(_) => self.start_barrier(),
@@ -41,13 +43,31 @@ impl<D: Disk> Store<D> {
 
     pub(super) fn start_read(&mut self, claim: Claim, bytes: Range<u64>, purpose: Purpose) -> bool {
         let length = (bytes.end - bytes.start) as u32;
+        // A hash must show what has become of the image, also where it should hold only zeros.
+        let read = match purpose {
+            Purpose::Describe(Step { level: Level::Hash, .. }, _) => D::reread,
+            _ => D::read,
+        };
         let has_started = self.queue.can_grant(&claim)
-            && self.disk.read(self.queue.next_number(), bytes.start, length);
+            && read(&mut self.disk, self.queue.next_number(), bytes.start, length);
         if has_started {
             self.queue.waiting.pop_front();
             self.queue.start(claim, bytes, purpose);
         }
         has_started
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn map(&mut self, id: u64, bytes: &Range<u64>) -> bool {
+        let may_hold_data = |chunk| u8::from(self.stamps.get(chunk) != Stamp::ZEROS);
+        // A region's length touches one chunk more if it does not start with one.
+        let map: ArrayVec<u8, { FANOUT_MAX + 1 }> =
+            self.geometry.chunks_touching(bytes).map(may_hold_data).collect();
+        let Some(data) = self.disk.copy_of(&map) else { return false };
+        self.queue.waiting.pop_front();
+        self.queue.answers.push_back(Answer::Read { id, data });
+        true
     }
 
     /// The regions whose flags must be up before the operation starts.

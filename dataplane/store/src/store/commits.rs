@@ -6,12 +6,12 @@
 use std::io;
 
 use tercet_protocol::{
-    Epoch, FaultKind, Instant, Operation, Promise, Seq, Standing, Storage, Terms,
+    Epoch, FaultKind, Geometry, Instant, Operation, Promise, Seq, Standing, Storage, Terms,
 };
 
-use super::{Store, fault_kind};
+use super::{Store, Survey, fault_kind};
 use crate::flags::SAVES_MAX;
-use crate::layout::PAGE_BYTES;
+use crate::layout::{self, PAGE_BYTES};
 use crate::{Batch, Disk, Superblock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -148,13 +148,15 @@ impl<D: Disk> Store<D> {
 
     #[cold]
     #[inline(never)]
-    pub(super) fn commit_promise(&mut self, promise: Promise) {
+    pub(super) fn commit_promise(&mut self, promise: Promise, geometry: Geometry) {
         let (reason, stage) = if self.has_failed() {
             (Reason::Retry, Stage::SyncDue)
         } else {
             (Reason::Plain, Stage::WriteDue)
         };
-        self.commit(reason, stage, |next| next.record.promise = promise);
+        self.commit(reason, stage, |Superblock { record, .. }| {
+            (record.promise, record.geometry) = (promise, geometry)
+        });
     }
 
     /// Not during a join, after which the image is no longer mixed.
@@ -281,6 +283,7 @@ impl<D: Disk> Store<D> {
         let Commits { commit, saving, batch, is_writing, .. } = &mut self.commits;
         if let Some(commit) = commit.as_mut().filter(|commit| commit.stage == Stage::WriteDue) {
             commit.next.write_to(batch);
+            layout::write_new_groups(self.geometry.regions(), &commit.next.record, batch);
             commit.stage = Stage::Writing;
         }
         let is_saving = batch.is_empty() && *saving == Some(Stage::WriteDue);
@@ -325,6 +328,12 @@ impl<D: Disk> Store<D> {
 
     fn finish_commit(&mut self, Commit { next, reason, .. }: Commit) {
         self.stored = next;
+        if self.geometry != self.stored.record.geometry {
+            self.geometry = self.stored.record.geometry;
+            self.stamps.grow(self.geometry);
+            self.flags.grow(self.geometry.regions() as usize);
+            self.survey = Survey::new(self.geometry);
+        }
         let rank = self.stored.record.rank;
         self.standing.rank = self.standing.rank.max(rank);
         match reason {

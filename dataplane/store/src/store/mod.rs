@@ -199,8 +199,11 @@ impl<D: Disk> Storage for Store<D> {
         self.queue.has_room()
     }
 
-    fn store_promise(&mut self, promise: Promise) {
-        self.commit_promise(promise);
+    fn store_promise(&mut self, promise: Promise, size_bytes: u64) {
+        // The report shows the relay if there was no room.
+        let grown =
+            self.geometry.grown_to(size_bytes).filter(|_| self.disk.grow(size_bytes).is_ok());
+        self.commit_promise(promise, grown.unwrap_or(self.geometry));
         self.queue.reset();
         (self.fault, self.is_current) = (None, false);
     }
