@@ -24,9 +24,16 @@ pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
     let nbd = ready.nbd.iter().map(|address| format!("NBD at {address}"));
     let native = ready.native.iter().map(|address| format!("native at {address}"));
     let listeners = ready.listeners.iter().map(|address| format!("replica at {address}"));
+    let metrics = ready.metrics.iter().map(|address| format!("metrics at {address}"));
     let mut text = format!(
         "ready: {}\n",
-        volumes.chain(nbd).chain(native).chain(listeners).collect::<Vec<_>>().join(", ")
+        volumes
+            .chain(nbd)
+            .chain(native)
+            .chain(listeners)
+            .chain(metrics)
+            .collect::<Vec<_>>()
+            .join(", ")
     );
     if let (true, Some(address), Some(volume)) =
         (with_examples, ready.nbd.first(), ready.status.volumes.first())

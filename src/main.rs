@@ -4,16 +4,23 @@
 
 mod arguments;
 mod banner;
-mod status_text;
+mod doctor;
+mod events;
+mod inspect;
+mod manual;
+mod recover;
+mod roles;
+mod status;
+mod top;
+mod volume;
 
 use std::io::{self, Write};
 use std::panic;
 use std::process::{self, ExitCode};
 
-use anyhow::Result;
 use clap::Parser;
 
-use arguments::{Action, Arguments, Benchmark};
+use arguments::Arguments;
 
 fn main() -> ExitCode {
     abort_on_panic();
@@ -25,8 +32,8 @@ fn main() -> ExitCode {
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    match arguments.into_action().and_then(perform) {
-        Ok(()) => ExitCode::SUCCESS,
+    match arguments.run() {
+        Ok(code) => code,
         Err(error) => {
             _ = writeln!(io::stderr(), "tercet: {error:#}");
             ExitCode::FAILURE
@@ -42,30 +49,6 @@ fn abort_on_panic() {
         report(cause);
         process::abort();
     }));
-}
-
-fn perform(action: Action) -> Result<()> {
-    match action {
-        Action::Serve { config, with_examples } => {
-            tercet_control::run(*config, |ready| print(&banner::text(&ready, with_examples)))
-        }
-        Action::Change(target, change) => {
-            tercet_control::change_volume(&target.dir, target.volume, change)
-        }
-        Action::Bench(benchmark) => match &*benchmark {
-            Benchmark::Volume(flags) => tercet_bench::volume::run(flags, print),
-            Benchmark::Fabric(flags) => tercet_bench::fabric::run(flags, print),
-        },
-        Action::Status { dir, json } => {
-            let status = tercet_control::query_status(&dir)?;
-            print(&if json {
-                serde_json::to_string(&status)? + "\n"
-            } else {
-                status_text::text(&status)
-            });
-            Ok(())
-        }
-    }
 }
 
 /// A reader that has gone, such as `head`, is no error.

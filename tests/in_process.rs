@@ -38,7 +38,11 @@ impl Node {
 
     pub(crate) fn replica(dir: &Path, base: &Config, listen: &str) -> Self {
         Self::start(dir, base, |config| {
-            config.replicas.push(ReplicaConfig { dir: None, listen: listen.parse().unwrap() })
+            config.replicas.push(ReplicaConfig {
+                devices: Default::default(),
+                dir: None,
+                listen: listen.parse().unwrap(),
+            })
         })
     }
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tercet_engine::{Command, RelayKey};
+use tercet_engine::{Command, Order, RelayKey};
 use tercet_fabric::PrivateUnixListener;
 use tercet_protocol::{RelayStatus, ReplicaState, ReplicaStatus, VolumeState};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -90,11 +90,11 @@ async fn apply(node: &Node, name: Option<VolumeName>, change: VolumeChange) -> R
     };
     let (relay, volume) = (RelayKey(index), &node.volumes[index]);
     let name = &volume.config.name;
-    let command = match change {
+    let order = match change {
         VolumeChange::RepairRate(rate) => {
             volume.repair_rate.set(rate);
             info!("{name}: repairs are capped at {}/s", Size(rate.bytes_per_second()));
-            Command::SetRepairRate { relay, bytes_per_second: rate.bytes_per_second() }
+            Order::SetRepairRate(rate.bytes_per_second())
         }
         VolumeChange::AcceptLoss => {
             let status = volume.status.borrow();
@@ -108,10 +108,10 @@ async fn apply(node: &Node, name: Option<VolumeName>, change: VolumeChange) -> R
                 status.as_ref().is_some_and(waits),
                 "{name} has no majority that waits for absent members, so there is no loss to accept; see `tercet status`"
             );
-            Command::AcceptLoss { relay }
+            Order::AcceptLoss
         }
     };
-    node.send(volume.core, command).await;
+    node.send(volume.core, Command::Order { relay, number: 0, order }).await;
     Ok(())
 }
 

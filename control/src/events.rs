@@ -70,6 +70,7 @@ fn handle(node: &Node, event: Event) {
                 node.images.borrow()[replica.0].path
             ));
         }
+        Event::Obeyed { .. } | Event::RelayRemoved(_) | Event::ReplicaRemoved(_) => {}
         Event::Dispose(remains) => drop(remains),
         Event::RelaysStopped | Event::Stopped => node.stop_answers.set(node.stop_answers.get() + 1),
     }
@@ -104,7 +105,10 @@ fn log(node: &Node, volume: &Volume, notice: Notice) {
                 ));
             }
         }
-        Notice::Recovered { .. } | Notice::HungUp { .. } => {}
+        Notice::Recovered { .. }
+        | Notice::HungUp { .. }
+        | Notice::Mismatch(_)
+        | Notice::Verified { .. } => {}
     }
 }
 

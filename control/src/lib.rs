@@ -5,19 +5,25 @@
 
 mod admin;
 pub mod config;
+mod devices;
+pub mod doctor;
 mod doors;
 mod events;
 mod greeting;
 mod host;
+pub mod journal;
 mod ledger;
 mod links;
+mod metrics;
 mod native;
 mod node;
+pub mod offline;
 mod peers;
 mod provision;
 mod run;
 mod signals;
 pub mod status;
+mod systemd;
 mod throttle;
 mod volume;
 

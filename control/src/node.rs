@@ -17,6 +17,7 @@ use tracing::info;
 
 use crate::config::{Config, ReplicaAddress, VolumeName};
 use crate::host::{Host, Image};
+use crate::journal::Journal;
 use crate::ledger::Ledger;
 use crate::throttle::Throttle;
 use crate::volume::{Peer, Volume};
@@ -39,6 +40,9 @@ pub(crate) struct Node {
     /// Indexed by `ReplicaKey`.
     pub images: RefCell<Vec<Rc<Image>>>,
     pub throttle: Throttle,
+    pub journal: Journal,
+    /// Its listeners are open.
+    pub is_listening: Cell<bool>,
     /// The first error that must end the process.
     pub failure: RefCell<Option<anyhow::Error>>,
     pub is_stopping: Cell<bool>,
@@ -70,6 +74,8 @@ impl Node {
             listening_hosts: Vec::new(),
             images: RefCell::default(),
             throttle: Throttle::new(),
+            journal: Journal::open(&config.dir)?,
+            is_listening: Cell::new(false),
             failure: RefCell::default(),
             is_stopping: Cell::new(false),
             stop_answers: Cell::new(0),

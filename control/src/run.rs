@@ -1,5 +1,6 @@
 //! A process from its start to its stop.
 
+use std::net::SocketAddr;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
@@ -12,9 +13,10 @@ use tracing::warn;
 
 use crate::config::{Config, ListenAddress, NbdAddress, Size};
 use crate::doors::Door;
+use crate::journal::Entry;
 use crate::node::Node;
 use crate::status::Status;
-use crate::{admin, events, host, native, stop_signal, volume};
+use crate::{admin, devices, events, host, metrics, native, stop_signal, systemd, volume};
 
 /// What a process serves, once it does. Addresses have their real ports.
 #[derive(Debug)]
@@ -23,6 +25,7 @@ pub struct Ready {
     pub nbd: Vec<NbdAddress>,
     pub native: Vec<Address>,
     pub listeners: Vec<Address>,
+    pub metrics: Option<SocketAddr>,
 }
 
 /// Makes this thread the control thread, and serves until SIGTERM, SIGINT or SIGHUP.
@@ -62,14 +65,24 @@ async fn serve(
         spawn_local(events::follow(node.clone(), number, Readiness::new(core.event_fd())?));
     }
     spawn_local(admin::listen(node.clone(), admin::bind(&node.config.dir)?));
+    spawn_local(systemd::report(node.clone()));
+    let mut end = std::pin::pin!(end);
+    tokio::select! {
+        prepared = devices::prepare(&node) => prepared?,
+        () = &mut end => return Ok(()),
+    }
+    let metrics = metrics::start(&node).await?;
     let (listeners, nbd, native) = open_listeners(&node).await?;
+    node.is_listening.set(true);
+    node.announce_change();
+    node.journal.record(Entry { event: "started".into(), ..Entry::default() });
     for key in (0..node.volumes.len()).map(RelayKey) {
         node.spawn(volume::start(node.clone(), key));
     }
 
     let serving = async {
         node.until(|| is_ready(&node)).await;
-        on_ready(Ready { status: Status::of(&node), nbd, native, listeners });
+        on_ready(Ready { status: Status::of(&node), nbd, native, listeners, metrics });
         std::future::pending().await
     };
     tokio::select! {
@@ -78,6 +91,7 @@ async fn serve(
         () = end => {}
     }
     stop(&node).await;
+    node.journal.finish().await;
     node.failure.take().map_or(Ok(()), Err)
 }
 

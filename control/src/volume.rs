@@ -6,9 +6,11 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tercet_engine::{Command, Histogram, RelayKey};
+use tercet_engine::{Command, LinkCounters, RelayKey};
 use tercet_fabric::{Address, Arena, LANDING_SMALL_BUFFERS, Landing, Owner, Region};
-use tercet_protocol::{Geometry, READS_MAX, RelayConfig, RelayStatus, ReplicaState, VolumeState};
+use tercet_protocol::{
+    Geometry, LINKS_MAX, READS_MAX, RelayConfig, RelayStatus, ReplicaState, VolumeState,
+};
 use tracing::warn;
 
 use crate::config::{Rate, Size, VolumeConfig, check_volume_size};
@@ -55,7 +57,7 @@ pub(crate) struct Volume {
     pub memory: Arc<Region>,
     pub owner: Owner,
     landings: RefCell<Vec<Weak<Landing>>>,
-    pub latencies: Arc<[Histogram]>,
+    pub counters: Arc<[LinkCounters; LINKS_MAX]>,
     /// Set once the volume is on its core.
     pub identity: Cell<Option<Identity>>,
     /// The core's last word.
@@ -91,7 +93,7 @@ impl Volume {
             config,
             core,
             landings: RefCell::default(),
-            latencies: peers.iter().map(|_| Histogram::default()).collect(),
+            counters: Arc::default(),
             links: peers.into_iter().map(link).collect(),
             memory: arena.region().clone(),
             owner,
@@ -170,8 +172,8 @@ async fn bring_up(node: Rc<Node>, key: RelayKey) -> Result<()> {
         repair_rate: volume.repair_rate.get().bytes_per_second(),
         window_writes: arena.small_buffers() - READS_MAX - LINK_BUFFERS - landed,
     };
-    let latencies = volume.latencies.clone();
-    node.send(volume.core, Command::AddRelay { key, config, arena, latencies }).await;
+    let counters = volume.counters.clone();
+    node.send(volume.core, Command::AddRelay { key, config, arena, counters }).await;
     volume.identity.set(Some(known.identity));
     for link in 0..volume.links.len() {
         node.spawn(links::keep_connected(node.clone(), key, link, known.identity));

@@ -7,19 +7,27 @@ mod bench_volume;
 mod clients;
 mod command_line;
 mod counters;
+mod deployment;
+mod devices;
+mod doctor;
 mod fabric;
 mod files;
 mod hardware;
 mod machines;
+mod metrics;
+mod namespaces;
 mod native;
 mod native_abuse;
 mod nbd_handshake;
 mod nbd_requests;
+mod nbd_sparse;
+mod offline;
 mod peers;
 mod recovery;
 mod repair;
 mod replication;
 mod support;
+mod watching;
 
 /// One machine serves them all, because a boot costs as much as a test. The name sorts first, so
 /// the other tests run beside this long one.

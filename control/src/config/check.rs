@@ -3,13 +3,12 @@
 use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{CoreSettings, PollMode};
 use tercet_fabric::POOL_BYTES_MIN;
-use tercet_protocol::{MEMBERS_MAX, REGION_BYTES, SECTOR_BYTES};
+use tercet_protocol::{MEMBERS_MAX, REGION_BYTES, SECTOR_BYTES, VOLUME_BYTES_MAX};
 
-use super::{Config, Cores, Poll, Size, VolumeConfig};
+use super::{Config, Cores, Poll, ReplicaAddress, Size, VolumeConfig, VolumeName};
 
 /// The most volumes that a process relays, and the most images that it keeps open.
 pub(crate) const VOLUMES_MAX: usize = 1024;
-const VOLUME_BYTES_MAX: u64 = 64 << 40;
 const POOL_BYTES_MAX: u64 = 4 << 30;
 
 pub(crate) fn check_volume_size(bytes: u64) -> Result<()> {
@@ -31,15 +30,39 @@ fn first_repeat<T: PartialEq>(items: &[T]) -> Option<&T> {
 }
 
 impl Config {
+    /// With etcd, its volumes may all come from the catalogue.
+    pub(crate) fn is_relay(&self) -> bool {
+        !self.volumes.is_empty() || !self.etcd.is_empty()
+    }
+
+    /// For `serve --check`. It creates nothing, and works beside a running process.
+    pub fn validate(&self) -> Result<()> {
+        self.check()?;
+        self.read_secret().map(drop)
+    }
+
+    fn check_failover(&self) -> Result<()> {
+        ensure!(cfg!(feature = "etcd"), "this tercet was built without the feature `etcd`");
+        ensure!(
+            !self.takeover,
+            "etcd chooses the serving relay; use `tercet handover` in place of --takeover"
+        );
+        ensure!(
+            self.name.as_ref().is_none_or(|name| name.parse::<VolumeName>().is_ok()),
+            "`name` has 1 to 128 bytes, and no slash, control character or leading dot"
+        );
+        Ok(())
+    }
+
     /// Returns the cores to start.
     pub(crate) fn check(&self) -> Result<Vec<CoreSettings>> {
         let cores = self.core_settings()?;
         ensure!(
-            !self.volumes.is_empty() || !self.replicas.is_empty(),
+            self.is_relay() || !self.replicas.is_empty(),
             "there is nothing to serve: add a [[volume]] or a [[replica]]"
         );
         ensure!(
-            !self.volumes.is_empty()
+            self.is_relay()
                 || (self.nbd.as_ref().is_none_or(Vec::is_empty)
                     && self.native.as_ref().is_none_or(Vec::is_empty)),
             "an NBD or native listener needs a volume to serve"
@@ -59,7 +82,10 @@ impl Config {
             bail!("there are two volumes named {name}");
         }
         for volume in &self.volumes {
-            volume.check(cores.len()).with_context(|| format!("volume {}", volume.name))?;
+            volume.check(self, cores.len()).with_context(|| format!("volume {}", volume.name))?;
+        }
+        if !self.etcd.is_empty() {
+            self.check_failover()?;
         }
         Ok(cores)
     }
@@ -90,8 +116,19 @@ impl Config {
     }
 }
 
+impl ReplicaAddress {
+    pub(crate) fn check(&self, process: &Config) -> Result<()> {
+        ensure!(
+            process.etcd.is_empty() || !matches!(self, Self::Local(_)),
+            "no other relay can reach {self}; with etcd, give each replica a listener"
+        );
+        Ok(())
+    }
+}
+
 impl VolumeConfig {
-    fn check(&self, core_count: usize) -> Result<()> {
+    pub(crate) fn check(&self, process: &Config, core_count: usize) -> Result<()> {
+        self.replicas.iter().try_for_each(|address| address.check(process))?;
         let count = self.replicas.len();
         ensure!(
             (1..=MEMBERS_MAX).contains(&count),

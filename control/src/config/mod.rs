@@ -3,6 +3,7 @@
 mod check;
 mod values;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -10,15 +11,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tercet_fabric::{Address, POOL_BYTES_MIN, Secret};
 pub use tercet_protocol::{Durability, MEMBERS_MAX};
 use tracing::warn;
 
 pub(crate) use check::{VOLUMES_MAX, check_volume_size};
 pub use values::{
-    Cores, ListenAddress, NbdAddress, Network, Poll, Rate, ReplicaAddress, Size, Span, Store,
-    VolumeName,
+    Cores, EtcdAddress, ListenAddress, MetricsAddress, NbdAddress, Network, Poll, Rate,
+    ReplicaAddress, Size, Span, Store, VolumeName,
 };
 
 const CONFIG_BYTES_MAX: u64 = 1 << 20;
@@ -46,6 +47,13 @@ pub struct Config {
     /// By default, `native.sock` in `dir`.
     pub native: Option<Vec<ListenAddress>>,
     pub allow: Vec<Network>,
+    pub metrics: Option<MetricsAddress>,
+    /// Its endpoints. With none, this relay alone serves its volumes.
+    pub etcd: Vec<EtcdAddress>,
+    /// What the keys of one cluster start with.
+    pub etcd_prefix: String,
+    /// What the other relays call this one. By default, its host's name.
+    pub name: Option<String>,
     #[serde(rename = "replica")]
     pub replicas: Vec<ReplicaConfig>,
     #[serde(rename = "volume")]
@@ -53,6 +61,9 @@ pub struct Config {
     /// Never in a file, where it would take over again at each restart.
     #[serde(skip)]
     pub takeover: bool,
+    /// Never in a file either, where it would stand ready to wipe whatever took a device's name.
+    #[serde(skip)]
+    pub overwrite_devices: bool,
 }
 
 impl Default for Config {
@@ -71,9 +82,14 @@ impl Default for Config {
             nbd: None,
             native: None,
             allow: Vec::new(),
+            metrics: None,
+            etcd: Vec::new(),
+            etcd_prefix: "/tercet".into(),
+            name: None,
             replicas: Vec::new(),
             volumes: Vec::new(),
             takeover: false,
+            overwrite_devices: false,
         }
     }
 }
@@ -85,9 +101,12 @@ pub struct ReplicaConfig {
     /// By default, the process's.
     pub dir: Option<PathBuf>,
     pub listen: ListenAddress,
+    /// The volumes whose images are block devices, and not files in `dir`.
+    #[serde(default)]
+    pub devices: BTreeMap<VolumeName, PathBuf>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct VolumeConfig {
     pub name: VolumeName,
@@ -155,8 +174,8 @@ impl Config {
                 paths.push(path);
             }
         }
-        for ReplicaConfig { dir, listen } in &mut self.replicas {
-            paths.extend(dir);
+        for ReplicaConfig { dir, listen, devices } in &mut self.replicas {
+            paths.extend(dir.iter_mut().chain(devices.values_mut()));
             if let Address::Shm(path) = &mut listen.0 {
                 paths.push(path);
             }

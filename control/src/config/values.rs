@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use ipnet::IpNet;
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
+use serde::{Serialize, Serializer};
 use tercet_fabric::{Address, HostPort};
 use tercet_store::StoreKind;
 
@@ -65,11 +66,12 @@ fn string_or_numbers<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::E
 
 deserialize_from_text! {
     string: VolumeName, Span, Poll, Store, ListenAddress, ReplicaAddress, NbdAddress, Network;
+    string: MetricsAddress, EtcdAddress;
     string_or_numbers: Size, Rate, Cores;
 }
 
 /// Any text that can be part of a file's name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct VolumeName(String);
 
 impl VolumeName {
@@ -101,7 +103,7 @@ impl fmt::Display for VolumeName {
 }
 
 /// Bytes. A lone K, M, G or T is binary, as it is to qemu-img and fio; KB, MB and so on are decimal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Size(pub u64);
 
 impl FromStr for Size {
@@ -124,7 +126,7 @@ impl fmt::Display for Size {
 }
 
 /// Bytes a second.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Rate(u64);
 
 impl Rate {
@@ -168,6 +170,12 @@ impl FromStr for Span {
         let span = humantime::parse_duration(text);
         span.map(Self)
             .map_err(|cause| format!("{text:?} is not a time such as 200us or 30s: {cause}"))
+    }
+}
+
+impl Serialize for Span {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(&humantime::format_duration(self.0))
     }
 }
 
@@ -280,6 +288,53 @@ impl fmt::Display for ReplicaAddress {
             Self::Local(path) => write!(formatter, "local:{}", path.display()),
             Self::Fabric(address) => address.fmt(formatter),
         }
+    }
+}
+
+impl Serialize for ReplicaAddress {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(self)
+    }
+}
+
+impl ReplicaAddress {
+    /// The same for every process, wherever it was started.
+    #[must_use]
+    pub fn absolute(&self) -> Self {
+        let absolute = |path: &PathBuf| std::path::absolute(path).unwrap_or_else(|_| path.clone());
+        match self {
+            Self::Local(path) => Self::Local(absolute(path)),
+            Self::Fabric(Address::Shm(path)) => Self::Fabric(Address::Shm(absolute(path))),
+            Self::Fabric(_) => self.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MetricsAddress(pub HostPort);
+
+impl FromStr for MetricsAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse().map(Self)
+    }
+}
+
+/// `HOST:PORT`, or the URL that etcd's own tools take.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EtcdAddress(pub HostPort);
+
+impl FromStr for EtcdAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.starts_with("https://") {
+            return Err(
+                "tercet speaks no TLS to etcd; give a local `etcd grpc-proxy` instead".into()
+            );
+        }
+        text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/').parse().map(Self)
     }
 }
 

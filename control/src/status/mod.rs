@@ -17,6 +17,18 @@ pub struct Status {
     /// Those that it keeps as a replica, once a relay has opened them.
     pub images: Vec<ImageStatus>,
     pub cores: Vec<CoreStatus>,
+    /// `None` if it is not configured.
+    pub etcd: Option<EtcdStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EtcdStatus {
+    /// Without it, volumes go on but cannot fail over.
+    pub connected: bool,
+    /// Why it is not.
+    pub reason: Option<String>,
+    /// The names of the relays that it last knew, this one included.
+    pub relays: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,6 +37,14 @@ pub struct VolumeStatus {
     pub state: VolumeState,
     /// Why it is not serving.
     pub reason: Option<String>,
+    /// When it entered that state.
+    pub since_unix_ms: u64,
+    /// The relay that etcd has elected for it, if there is one.
+    pub served_by: Option<String>,
+    /// 0 until a replica has said, and on a standby.
+    pub members: usize,
+    /// How many more members can fail while it goes on serving. 0 if it does not serve.
+    pub failures_tolerated: usize,
     pub epoch: u64,
     /// `None` until the volume is created or found.
     pub size_bytes: Option<u64>,
@@ -40,6 +60,12 @@ pub struct ReplicaStatus {
     /// Of the replica that answered there last.
     pub id: Option<String>,
     pub state: ReplicaState,
+    /// When it entered that state.
+    pub since_unix_ms: u64,
+    /// False while it is being added, and for a stranger.
+    pub member: bool,
+    /// The writes of this run that it is not known to have. Up to 250 ms old.
+    pub lag_writes: u64,
     pub repair_bytes_copied: u64,
     /// Why it is stale or down.
     pub reason: Option<String>,
@@ -86,6 +112,7 @@ impl Status {
                 .collect(),
             images: images.collect(),
             cores: node.cores.iter().map(CoreStatus::of).collect(),
+            etcd: None,
         }
     }
 }
@@ -108,6 +135,9 @@ impl VolumeStatus {
                 address: ToString::to_string(address),
                 id: reported.and_then(|replica| replica.replica).map(|id| id.to_string()),
                 state,
+                since_unix_ms: 0,
+                member: true,
+                lag_writes: volume.counters[link].lag_writes.get(),
                 repair_bytes_copied: reported.map_or(0, |replica| replica.repair_bytes_copied),
                 reason: is_out.then(|| trouble.unwrap_or_else(|| untroubled.into())),
                 oldest_write_ms: oldest_write.map(|age| age.as_millis() as u64),
@@ -117,7 +147,7 @@ impl VolumeStatus {
                     seconds_left: repair.time_left.map(|left| left.as_secs_f64().ceil() as u64),
                 }),
                 disconnections: volume.links[link].disconnections.get(),
-                latency_ns: Latency::of(&volume.latencies[link]),
+                latency_ns: Latency::of(&volume.counters[link].latency),
             }
         };
         let not_on_a_core = if is_stopping {
@@ -131,6 +161,13 @@ impl VolumeStatus {
             reason: status
                 .as_ref()
                 .map_or(Some(not_on_a_core.into()), |status| status.reason.clone()),
+            since_unix_ms: 0,
+            served_by: None,
+            members: volume.links.len(),
+            failures_tolerated: (0..volume.links.len())
+                .filter(|&link| volume.replica_state(link) == ReplicaState::Current)
+                .count()
+                .saturating_sub(volume.links.len() / 2 + 1),
             epoch: status.as_ref().map_or(0, |status| status.epoch.0),
             size_bytes: volume.identity.get().map(|identity| identity.size_bytes),
             core: volume.core,

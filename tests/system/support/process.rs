@@ -182,7 +182,10 @@ pub(crate) fn bench(kind: &str, flags: &str) -> Value {
     serde_json::from_str(&run(TERCET, &arguments)).unwrap()
 }
 
+/// Whatever its exit code says of the process's health.
 #[track_caller]
 pub(crate) fn status(dir: &str) -> Value {
-    serde_json::from_str(&run(TERCET, &["status", "--dir", dir, "--json"])).unwrap()
+    let output = Command::new(TERCET).args(["status", "--dir", dir, "--json"]).output().unwrap();
+    serde_json::from_slice(&output.stdout)
+        .unwrap_or_else(|_| panic!("status failed: {}", String::from_utf8_lossy(&output.stderr)))
 }

@@ -1,0 +1,1 @@
+//! What `tercet doctor` examines.

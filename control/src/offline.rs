@@ -1,0 +1,1 @@
+//! A stopped replica's files: what they say, and recovery from them alone.

@@ -1,0 +1,231 @@
+//! The commands that serve, and the config that their flags are shorthand for.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, Subcommand};
+use tercet_control::config::{
+    Config, Cores, EtcdAddress, ListenAddress, MEMBERS_MAX, MetricsAddress, NbdAddress, Network,
+    Poll, Rate, ReplicaAddress, ReplicaConfig, Size, Span, Store, VolumeConfig, VolumeName,
+};
+use tercet_control::known_replica_count;
+
+use crate::arguments::DEFAULT_DIR;
+use crate::{banner, print};
+
+const DEFAULT_VOLUME: &str = "vol0";
+const DEFAULT_SIZE: Size = Size(1 << 30);
+const DEFAULT_REPLICAS: usize = 3;
+
+#[derive(Subcommand)]
+pub(crate) enum Role {
+    /// Run a relay and its replicas in one process
+    Up {
+        /// Where the images and sockets go
+        #[arg(long, default_value = DEFAULT_DIR)]
+        dir: PathBuf,
+        /// The size of a new volume [default: 1GiB]
+        #[arg(long)]
+        size: Option<Size>,
+        /// How many replicas a new volume gets, from 1 to 7 [default: 3]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MEMBERS_MAX as i64))]
+        replicas: Option<u8>,
+        #[command(flatten)]
+        relay: RelayFlags,
+        #[command(flatten)]
+        process: ProcessFlags,
+    },
+    /// Keep images for relays elsewhere
+    Replica {
+        /// Where the images go
+        #[arg(long)]
+        dir: PathBuf,
+        /// rdma:HOST:PORT, shm:PATH or tcp:HOST:PORT; may be repeated
+        #[arg(long, value_name = "ADDR", required = true)]
+        listen: Vec<ListenAddress>,
+        /// Keep a volume on this block device, with its metadata in --dir; may be repeated
+        /// [default volume: vol0]
+        #[arg(long, value_name = "[VOLUME=]PATH", value_parser = device)]
+        device: Vec<(VolumeName, PathBuf)>,
+        /// Erase a new device even if it holds data
+        #[arg(long, requires = "device")]
+        overwrite_devices: bool,
+        #[command(flatten)]
+        process: ProcessFlags,
+    },
+    /// Serve a volume from replicas elsewhere
+    Relay {
+        /// Where the relay keeps its identity and sockets
+        #[arg(long)]
+        dir: PathBuf,
+        /// rdma:HOST:PORT, shm:PATH, tcp:HOST:PORT or local:DIR; once for each replica
+        #[arg(long, value_name = "ADDR", required = true, num_args = 1..)]
+        replica: Vec<ReplicaAddress>,
+        /// The volume's name
+        #[arg(long, value_name = "NAME", default_value = DEFAULT_VOLUME)]
+        volume: VolumeName,
+        /// Create the volume with this size, if it does not exist
+        #[arg(long)]
+        size: Option<Size>,
+        #[command(flatten)]
+        relay: RelayFlags,
+        #[command(flatten)]
+        process: ProcessFlags,
+    },
+    /// Run any mix of roles, volumes and cores; flags override the file
+    Serve {
+        /// A TOML file
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+        /// Where the process keeps its identity and sockets
+        #[arg(long)]
+        dir: Option<PathBuf>,
+        /// Only say whether the config is valid
+        #[arg(long)]
+        check: bool,
+        /// Erase a new block device even if it holds data
+        #[arg(long)]
+        overwrite_devices: bool,
+        #[command(flatten)]
+        relay: RelayFlags,
+        #[command(flatten)]
+        process: ProcessFlags,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct ProcessFlags {
+    /// The CPUs to poll on, such as 2,4-7; or `any`, for one unpinned core [default: the last]
+    #[arg(long, value_name = "LIST|any")]
+    cores: Option<Cores>,
+    /// `busy` never sleeps; `adaptive` sleeps after --spin without work [default: adaptive]
+    #[arg(long, value_name = "busy|adaptive")]
+    poll: Option<Poll>,
+    /// How long an adaptive core polls after its last work [default: 200us]
+    #[arg(long, value_name = "TIME")]
+    spin: Option<Span>,
+    /// How images are read and written [default: auto]
+    #[arg(long, value_name = "auto|uring|mmap|threads")]
+    store: Option<Store>,
+    /// The secret that relays, replicas and native clients prove to each other; needed off loopback
+    #[arg(long, value_name = "FILE")]
+    secret_file: Option<PathBuf>,
+    /// The IP traffic class byte of RDMA and TCP connections, from 0 to 255
+    #[arg(long, value_name = "N")]
+    traffic_class: Option<u8>,
+    /// Serve Prometheus metrics here, at /metrics
+    #[arg(long, value_name = "HOST:PORT")]
+    metrics: Option<MetricsAddress>,
+}
+
+#[derive(Args, Default)]
+pub(crate) struct RelayFlags {
+    /// unix:PATH or tcp:HOST:PORT; may be repeated [default: nbd.sock in the directory]
+    #[arg(long, value_name = "ADDR")]
+    nbd: Vec<NbdAddress>,
+    /// For tercet-client: rdma:HOST:PORT, shm:PATH or tcp:HOST:PORT; may be repeated [default:
+    /// native.sock in the directory]
+    #[arg(long, value_name = "ADDR")]
+    native: Vec<ListenAddress>,
+    /// The networks that may use NBD over TCP; needed off loopback; may be repeated
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    allow: Vec<Network>,
+    /// Serve a volume that another relay served, and fence that relay
+    #[arg(long)]
+    takeover: bool,
+    /// The most that a volume's repairs compare or copy in a second [default: 512MiB]
+    #[arg(long, value_name = "SIZE")]
+    repair_rate: Option<Rate>,
+    /// Share volumes with the other relays of this etcd, and fail over; may be repeated
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    etcd: Vec<EtcdAddress>,
+    /// What the other relays call this one [default: the host's name]
+    #[arg(long)]
+    name: Option<String>,
+}
+
+fn device(text: &str) -> Result<(VolumeName, PathBuf), String> {
+    // A name has no slash, and a path may have anything.
+    let named = text.split_once("=/").filter(|(name, _)| !name.contains('/'));
+    let (name, path) =
+        named.map_or((DEFAULT_VOLUME, text), |(name, _)| (name, &text[name.len() + 1..]));
+    Ok((name.parse()?, path.into()))
+}
+
+pub(crate) fn run(role: Role) -> Result<ExitCode> {
+    let with_examples = matches!(role, Role::Up { .. });
+    if let Role::Serve { config: file, check: true, .. } = &role {
+        let file = file.display().to_string();
+        role.into_config()?.validate().context(file.clone())?;
+        print(&format!("{file} is valid\n"));
+    } else {
+        let announce = |ready| print(&banner::text(&ready, with_examples));
+        tercet_control::run(role.into_config()?, announce)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Role {
+    fn into_config(self) -> Result<Config> {
+        let (mut config, relay, process) = match self {
+            Self::Up { dir, size, replicas, relay, process } => {
+                let name = DEFAULT_VOLUME.parse().expect("a valid name");
+                // The defaults are for a new volume. One that exists is served as it is.
+                let known = known_replica_count(&dir, &name);
+                let count = replicas
+                    .map(usize::from)
+                    .or(known)
+                    .unwrap_or(DEFAULT_REPLICAS)
+                    .min(MEMBERS_MAX);
+                let size = size.or_else(|| known.is_none().then_some(DEFAULT_SIZE));
+                let replicas = (0..count)
+                    .map(|index| ReplicaAddress::Local(dir.join(format!("replica-{index}"))));
+                let volumes = vec![VolumeConfig::new(name, size, replicas.collect())];
+                (Config { dir, volumes, ..Config::default() }, relay, process)
+            }
+            Self::Replica { dir, listen, device, overwrite_devices, process } => {
+                let devices: BTreeMap<_, _> = device.iter().cloned().collect();
+                ensure!(devices.len() == device.len(), "--device is given twice for one volume");
+                let replica =
+                    |listen| ReplicaConfig { dir: None, listen, devices: devices.clone() };
+                let replicas = listen.into_iter().map(replica).collect();
+                let config = Config { dir, replicas, overwrite_devices, ..Config::default() };
+                (config, RelayFlags::default(), process)
+            }
+            Self::Relay { dir, replica, volume, size, relay, process } => {
+                let volumes = vec![VolumeConfig::new(volume, size, replica)];
+                (Config { dir, volumes, ..Config::default() }, relay, process)
+            }
+            Self::Serve { config, dir, overwrite_devices, relay, process, check: _ } => {
+                (Config { overwrite_devices, ..Config::load(&config, dir)? }, relay, process)
+            }
+        };
+        config.cores = process.cores.or(config.cores);
+        config.poll = process.poll.unwrap_or(config.poll);
+        config.spin = process.spin.unwrap_or(config.spin);
+        config.store = process.store.unwrap_or(config.store);
+        config.secret_file = process.secret_file.or(config.secret_file);
+        config.traffic_class = process.traffic_class.or(config.traffic_class);
+        config.metrics = process.metrics.or(config.metrics);
+        config.name = relay.name.or(config.name);
+        config.takeover = relay.takeover;
+        for volume in &mut config.volumes {
+            volume.repair_rate = relay.repair_rate.unwrap_or(volume.repair_rate);
+        }
+        if !relay.nbd.is_empty() {
+            config.nbd = Some(relay.nbd);
+        }
+        if !relay.native.is_empty() {
+            config.native = Some(relay.native);
+        }
+        if !relay.allow.is_empty() {
+            config.allow = relay.allow;
+        }
+        if !relay.etcd.is_empty() {
+            config.etcd = relay.etcd;
+        }
+        Ok(config)
+    }
+}

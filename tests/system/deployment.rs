@@ -1,0 +1,1 @@
+//! deploy/: the example configs, the units, the tuning and the package.

@@ -1,0 +1,1 @@
+//! Replicas on block devices.

@@ -1,0 +1,1 @@
+//! `tercet doctor` and `serve --check`.

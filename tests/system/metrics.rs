@@ -1,0 +1,1 @@
+//! `--metrics`, the alert rules and the dashboard.

@@ -1,0 +1,1 @@
+//! Structured replies and `base:allocation`.

@@ -1,0 +1,1 @@
+//! `tercet inspect` and `tercet recover`.

@@ -1,0 +1,1 @@
+//! `tercet status`, `top` and `events`.
