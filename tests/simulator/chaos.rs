@@ -31,9 +31,11 @@ enum Fault {
     SplitBrain,
     ChangeMembers,
     Wipe,
+    Grow,
+    Verify,
 }
 
-const FAULTS: [Fault; 18] = {
+const FAULTS: [Fault; 20] = {
     use Fault::*;
     [
         Block,
@@ -54,6 +56,8 @@ const FAULTS: [Fault; 18] = {
         SplitBrain,
         ChangeMembers,
         Wipe,
+        Grow,
+        Verify,
     ]
 };
 
@@ -71,7 +75,7 @@ pub(crate) struct Chaos {
     longest_pause_micros: u64,
 }
 
-fn random_setup(context: &Context, spares: usize) -> Setup {
+fn random_setup(context: &Context, spares: usize, grows: bool) -> Setup {
     let (chunk_shift, sectors) = (context.pick(&[9, 10, 10, 11]), 3 + context.below(38));
     let geometry = Geometry {
         size_bytes: (sectors * SECTOR) as u64,
@@ -83,6 +87,7 @@ fn random_setup(context: &Context, spares: usize) -> Setup {
         members: context.pick(&[1, 2, 3, 3, 3, 3, 4, 5, 5]),
         spares,
         geometry,
+        growth_sectors: if grows { context.below(sectors - 1) } else { 0 },
         limits: DirtyLimits {
             max_bytes: region_bytes * context.pick(&[1, 3, 100, 100]),
             quiet: context.span(200..3_276_800),
@@ -102,7 +107,7 @@ impl Chaos {
         let mut faults: Vec<_> = FAULTS.into_iter().filter(|_| context.chance(share)).collect();
         faults.push(context.pick(&FAULTS));
         let spares = if faults.contains(&Fault::ChangeMembers) { 1 + context.below(2) } else { 0 };
-        let setup = random_setup(&context, spares);
+        let setup = random_setup(&context, spares, faults.contains(&Fault::Grow));
         context.trace(format_args!("{setup:#?} {faults:?}"));
         let mut world = World::new(context.clone(), setup);
         if faults.contains(&Fault::Wipe) {
@@ -164,7 +169,7 @@ impl Chaos {
     }
 
     fn add_load_on(&mut self, relay: usize) {
-        let (context, total) = (self.context.clone(), self.world.sectors());
+        let (context, total) = (self.context.clone(), self.world.sectors_of(relay));
         if self.world.relays[relay].as_ref().is_some_and(|host| host.requests_open() <= 60) {
             for _ in 0..context.below(16) {
                 let first =
@@ -175,7 +180,8 @@ impl Chaos {
                     _ if context.chance(self.sync_probability) => Action::Flush,
                     0 => Action::Zero { sectors, fua },
                     1 => Action::Read(0..total),
-                    2..10 => Action::Read(sectors),
+                    2 => Action::Map(sectors),
+                    3..10 => Action::Read(sectors),
                     _ => Action::Write { sectors, fua },
                 };
                 self.world.plan(relay, context.span(2..2048), action);
@@ -286,6 +292,15 @@ impl Chaos {
                 self.later(move |world| {
                     world.relays[relay].iter_mut().for_each(|host| host.is_frozen = false)
                 });
+            }
+            Fault::Grow => {
+                let room = self.world.setup.geometry.size_bytes as usize / SECTOR;
+                let sectors = room.min(self.world.sectors_of(relay) + 1 + context.below(12));
+                self.world.relay_mut(relay).relay.grow((sectors * SECTOR) as u64);
+            }
+            Fault::Verify => {
+                let rate = self.world.setup.repair_rate;
+                self.world.relay_mut(relay).relay.verify(context.chance(0.5), rate);
             }
             Fault::ChangeMembers => self.change_members(relay, replica),
         }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::rc::Rc;
 
-use tercet_protocol::{Instant, Record};
+use tercet_protocol::{Geometry, Instant, Record};
 use tercet_store::{Batch, Disk, Finished, Medium, Note, Task, first_metadata};
 
 use crate::context::{Context, Payload, SECTOR, Value, decode, encode};
@@ -91,13 +91,13 @@ pub(crate) struct Hardware {
 }
 
 impl Hardware {
-    pub(crate) fn formatted(context: Rc<Context>, record: &Record) -> Self {
-        let pages = FIXED_PAGES + record.geometry.regions() as usize;
+    pub(crate) fn formatted(context: Rc<Context>, record: &Record, room: Geometry) -> Self {
+        let pages = FIXED_PAGES + room.regions() as usize;
         let mut hardware = Self {
             context,
             health: Health::Sound,
             next_error: None,
-            image: File::new(record.geometry.size_bytes as usize / SECTOR),
+            image: File::new(room.size_bytes as usize / SECTOR),
             metadata: File::new(pages * PAGE_SECTORS),
             note: None,
             running: Vec::new(),

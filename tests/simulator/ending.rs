@@ -163,7 +163,12 @@ impl World {
         let members = self.relay(relay).relay.members();
         for host in members.iter().filter_map(|&id| self.host_of(id)) {
             assert_eq!(*self.replicas[host].record.members, *members, "the list of replica {host}");
-            assert_eq!(*self.replicas[host].image(), values, "the image of replica {host}");
+            let image = self.replicas[host].image();
+            assert_eq!(image[..values.len()], values, "the image of replica {host}");
+            assert!(
+                image[values.len()..].iter().all(|&value| value == 0),
+                "replica {host} has more"
+            );
         }
         self.check_stamps();
     }

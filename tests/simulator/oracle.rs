@@ -56,6 +56,12 @@ pub(crate) struct Oracle {
     last_loss: (Tick, Epoch),
 }
 
+impl Invocation {
+    pub(crate) fn of_sector(&self, sector: usize) -> Self {
+        Self { at: self.at, sectors: sector..sector + 1 }
+    }
+}
+
 impl Version {
     fn new(value: Value, writer: Client, invoked: Tick) -> Self {
         Self {

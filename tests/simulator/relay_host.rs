@@ -27,6 +27,8 @@ pub(crate) enum Action {
         fua: bool,
     },
     Read(Range<usize>),
+    /// What it calls zeros is judged as a read of zeros.
+    Map(Range<usize>),
     Flush,
     ChangeMembers(MemberChange),
 }
@@ -43,6 +45,7 @@ pub(crate) struct RelayHost {
     pub dial_at: Vec<Instant>,
     pub is_frozen: bool,
     durability: Durability,
+    chunk_sectors: usize,
     client: Client,
     /// When it last chose a source.
     recovered: u64,
@@ -56,6 +59,7 @@ impl RelayHost {
     pub(crate) fn new(context: Rc<Context>, index: usize, config: RelayConfig) -> Self {
         let (now, link_count) = (context.now(), config.link_count);
         let client = Client { run: config.run, connection: 0, epoch: config.last_served };
+        let chunk_sectors = config.geometry.chunk_bytes() as usize / SECTOR;
         let (durability, relay) = (config.durability, Relay::new(config, now));
         Self {
             status: relay.status(),
@@ -66,6 +70,7 @@ impl RelayHost {
             index,
             is_frozen: false,
             durability,
+            chunk_sectors,
             client,
             recovered: 0,
             planned: VecDeque::new(),
@@ -158,7 +163,7 @@ impl RelayHost {
             self.planned.front().filter(|(at, ..)| *at <= self.context.now())
         {
             let has_room = match action {
-                Action::Read(_) => self.relay.has_room_for_read(),
+                Action::Read(_) | Action::Map(_) => self.relay.has_room_for_read(),
                 Action::Flush => self.relay.has_room_for_flush(),
                 _ => self.relay.has_room_for_write(),
             };
@@ -202,6 +207,10 @@ impl RelayHost {
                     oracle.invoke(sectors),
                 )
             }
+            Action::Map(sectors) => {
+                let ((offset, length), reservation) = (bytes(&sectors), Payload::default());
+                (Some(Request::Map { offset, length, reservation }), oracle.invoke(sectors))
+            }
             Action::Flush => (Some(Request::Flush), oracle.invoke(0..0)),
             Action::ChangeMembers(change) => {
                 let is_too_few = matches!(change, MemberChange::Remove(_))
@@ -244,7 +253,7 @@ impl RelayHost {
             }
             if status.last_served > self.client.epoch {
                 self.client.epoch = status.last_served;
-                judge.serve(self.client, self.recovered);
+                judge.serve(self.client, self.recovered, status.size_bytes);
                 if self
                     .unanswered
                     .values()
@@ -252,6 +261,9 @@ impl RelayHost {
                 {
                     self.context.reach("writes were sent again in a new epoch");
                 }
+            }
+            if status.size_bytes > self.status.size_bytes {
+                self.context.reach("a relay served a larger size");
             }
             self.status = status;
         }
@@ -332,7 +344,11 @@ impl RelayHost {
 
     fn complete(&mut self, judge: &mut Judge, Completion { ticket, result }: Completion<Payload>) {
         let (action, invocation) = self.unanswered.remove(&ticket.0).expect("one answer each");
-        let outcome = result.map(|data| data.map(|data| decode(&data)).unwrap_or_default());
+        let values = |data: Payload| match action {
+            Action::Map(_) => data.iter().map(|&flag| flag.into()).collect(),
+            _ => decode(&data),
+        };
+        let outcome = result.map(|data| data.map(values).unwrap_or_default());
         self.context.trace(format_args!("relay {} answers #{}: {outcome:?}", self.index, ticket.0));
         let (oracle, epoch) = (&mut judge.oracle, self.client.epoch);
         match (action, &outcome) {
@@ -348,6 +364,14 @@ impl RelayHost {
             (Action::Read(_), Ok(values)) => {
                 self.context.reach("a read was judged");
                 oracle.read(&invocation, epoch, values);
+            }
+            (Action::Map(sectors), Ok(flags)) => {
+                let chunk_of = |sector| sector / self.chunk_sectors;
+                let first = chunk_of(sectors.start);
+                for sector in sectors.filter(|&sector| flags[chunk_of(sector) - first] == 0) {
+                    self.context.reach("a map was judged");
+                    oracle.read(&invocation.of_sector(sector), epoch, &[0]);
+                }
             }
             (Action::Flush, Ok(_)) => oracle.flush(&invocation, self.client),
             (Action::ChangeMembers(MemberChange::Add(_)), Ok(_)) => {

@@ -5,12 +5,13 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tercet_protocol::{Instant, Record, Replica, SESSIONS_MAX, Storage};
+use tercet_protocol::{Geometry, Instant, Record, Replica, SESSIONS_MAX, Storage};
 use tercet_store::{DirtyLimits, LoadError, Loaded, Stamp, Store};
 
 use crate::context::{Context, SECTOR, Value};
 use crate::disk::{Hardware, SimulatedDisk};
 use crate::network::{Arrival, End};
+use crate::world::Setup;
 
 /// The bytes that each stamp of each chunk has stood for, on any replica.
 pub(crate) type Meanings = HashMap<(u64, Stamp), Vec<Value>>;
@@ -36,8 +37,9 @@ pub(crate) struct ReplicaHost {
 }
 
 impl ReplicaHost {
-    pub(crate) fn new(context: Rc<Context>, record: Record, limits: DirtyLimits) -> Self {
-        let hardware = Hardware::formatted(context.clone(), &record);
+    pub(crate) fn new(context: Rc<Context>, record: Record, setup: &Setup) -> Self {
+        let (hardware, limits) =
+            (Hardware::formatted(context.clone(), &record, setup.geometry), setup.limits);
         let disk = SimulatedDisk(Rc::new(RefCell::new(hardware)));
         let mut host = Self {
             context,
@@ -181,7 +183,9 @@ impl ReplicaHost {
             else {
                 continue;
             };
-            let bytes = geometry.bytes_of(chunk);
+            // With the zeros that a short last chunk gains when the volume grows.
+            let bytes =
+                Geometry { size_bytes: (image.len() * SECTOR) as u64, ..geometry }.bytes_of(chunk);
             let held = &image[bytes.start as usize / SECTOR..bytes.end as usize / SECTOR];
             let first_seen =
                 || if stamp == Stamp::ZEROS { vec![0; held.len()] } else { held.into() };

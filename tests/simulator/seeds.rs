@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 33] = [
+const REQUIRED_PATHS: [&str; 37] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",
@@ -45,6 +45,10 @@ const REQUIRED_PATHS: [&str; 33] = [
     "a majority served while a member stayed sick",
     "a majority came back from a power loss without a sick member",
     "a read was judged",
+    "a map was judged",
+    "a relay served a larger size",
+    "a replica had no room to grow",
+    "a verification ended",
 ];
 
 fn run(seed: u64, is_tracing: bool) -> (Paths, u64) {

@@ -37,7 +37,10 @@ pub(crate) struct Setup {
     pub members: usize,
     /// Blank replicas, which may become members.
     pub spares: usize,
+    /// What the disks have room for.
     pub geometry: Geometry,
+    /// How much less the volume has at first.
+    pub growth_sectors: usize,
     pub limits: DirtyLimits,
     pub durability: Durability,
     pub no_quorum_timeout: Option<Duration>,
@@ -46,6 +49,14 @@ pub(crate) struct Setup {
     pub window_writes: usize,
     /// Messages in flight on a connection, each way.
     pub capacity: usize,
+}
+
+impl Setup {
+    /// A ledger may never hear of a growth, so every relay starts with this too.
+    pub(crate) fn first_geometry(&self) -> Geometry {
+        let size_bytes = self.geometry.size_bytes - (self.growth_sectors * SECTOR) as u64;
+        Geometry { size_bytes, ..self.geometry }
+    }
 }
 
 /// Knows what really happened, and so which losses the promises allow.
@@ -60,14 +71,22 @@ pub(crate) struct Judge {
     pub is_always_durable: bool,
     /// An image was changed behind its replica's back.
     pub has_rot: bool,
+    /// The largest that any relay has served.
+    pub size_bytes: u64,
     pub mismatches: Vec<Mismatch>,
+    are_peers_honest: bool,
     last_damaged: u64,
     last_served: Epoch,
 }
 
 impl Judge {
-    pub(crate) fn serve(&mut self, server: Client, recovered: u64) {
+    pub(crate) fn serve(&mut self, server: Client, recovered: u64, size_bytes: u64) {
         if server.epoch > self.last_served {
+            assert!(
+                size_bytes >= self.size_bytes || !self.are_peers_honest,
+                "the volume has shrunk"
+            );
+            self.size_bytes = size_bytes;
             self.last_served = server.epoch;
             self.oracle.serve(server, recovered, self.may_lose && !self.is_always_durable);
             self.may_lose &= recovered < self.last_damaged;
@@ -106,7 +125,9 @@ impl World {
                 may_lose: false,
                 is_always_durable: true,
                 has_rot: false,
+                size_bytes: setup.first_geometry().size_bytes,
                 mismatches: Vec::new(),
+                are_peers_honest: context.are_peers_honest(),
                 last_damaged: 0,
                 last_served: Epoch(0),
             },
@@ -137,8 +158,8 @@ impl World {
         id: ReplicaId,
         members: Members,
     ) -> ReplicaHost {
-        let record = Record::new(volume, id, self.setup.geometry, members);
-        ReplicaHost::new(self.context.clone(), record, self.setup.limits)
+        let record = Record::new(volume, id, self.setup.first_geometry(), members);
+        ReplicaHost::new(self.context.clone(), record, &self.setup)
     }
 
     pub(crate) fn new_stranger(&self) -> ReplicaHost {
@@ -146,7 +167,15 @@ impl World {
     }
 
     pub(crate) fn sectors(&self) -> usize {
-        self.setup.geometry.size_bytes as usize / SECTOR
+        self.judge.size_bytes as usize / SECTOR
+    }
+
+    /// As far as that relay knows.
+    pub(crate) fn sectors_of(&self, relay: usize) -> usize {
+        let size_bytes = self.relays[relay].as_ref().map_or(0, |host| host.status.size_bytes);
+        size_bytes.clamp(self.setup.first_geometry().size_bytes, self.setup.geometry.size_bytes)
+            as usize
+            / SECTOR
     }
 
     pub(crate) fn start_relay(&mut self, index: usize, takeover: bool) {
@@ -155,7 +184,7 @@ impl World {
             .trace(format_args!("relay {index} starts after {last_served:?}, takeover {takeover}"));
         let config = RelayConfig {
             volume: VOLUME,
-            geometry: setup.geometry,
+            geometry: setup.first_geometry(),
             link_count: self.addresses.len(),
             name,
             run: RunId(self.context.id()),
@@ -215,7 +244,7 @@ impl World {
     }
 
     pub(crate) fn check_stamps(&mut self) {
-        for (index, host) in self.replicas.iter().enumerate() {
+        for (index, host) in self.replicas.iter().enumerate().filter(|_| !self.judge.has_rot) {
             host.check_stamps(index, &mut self.meanings);
         }
     }
@@ -246,7 +275,7 @@ impl World {
                 None => self.relay_turn(actor),
                 Some(index) => {
                     self.replicas[index].turn(index);
-                    if self.turns.is_multiple_of(8) {
+                    if self.turns.is_multiple_of(8) && !self.judge.has_rot {
                         self.replicas[index].check_stamps(index, &mut self.meanings);
                     }
                 }

@@ -58,7 +58,7 @@ fn a_replica_that_claims_the_last_epoch_is_not_outbid() {
         play(&setup(3), |world| {
             let mut record = world.replicas[C].record.clone();
             record.promise.epoch = Epoch(epoch);
-            let liar = ReplicaHost::new(world.context.clone(), record, world.setup.limits);
+            let liar = ReplicaHost::new(world.context.clone(), record, &world.setup);
             let honest = std::mem::replace(&mut world.replicas[C], liar);
             world.relay(0).links[C].iter().for_each(|end| end.cut());
             for _ in 0..3 {

@@ -1,9 +1,11 @@
 //! Scripted cases, each with the faults that one rule exists for. The oracle judges them too.
 
+mod growth;
 mod identity;
 mod recovery;
 mod repair;
 mod stragglers;
+mod verification;
 
 use std::io::ErrorKind;
 use std::time::Duration;
@@ -30,6 +32,7 @@ fn setup(members: usize) -> Setup {
         members,
         spares: 0,
         geometry: Geometry { size_bytes: 64 * SECTOR as u64, chunk_shift: 10, fanout_shift: 2 },
+        growth_sectors: 0,
         limits: DirtyLimits { max_bytes: u64::MAX, quiet: Duration::from_secs(10) },
         durability: Durability::Flush,
         no_quorum_timeout: None,
