@@ -4,9 +4,14 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use tercet_control::admin::Request;
+use tercet_control::config::VolumeName;
 use tracing::Level;
 
-use crate::{doctor, events, inspect, manual, print, recover, roles, status, top, volume};
+use crate::admin::Relay;
+use crate::{
+    doctor, events, inspect, manual, member, print, recover, roles, status, top, verify, volume,
+};
 
 pub(crate) const DEFAULT_DIR: &str = "tercet-data";
 
@@ -32,6 +37,22 @@ enum Command {
     /// Create, list, grow and delete the volumes of a running relay
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Add, remove and replace the replicas of a volume that is being served
+    #[command(subcommand)]
+    Member(member::Command),
+    /// Compare the replicas under load; exit 0 when they agree, or were mended
+    Verify(verify::Flags),
+    /// Move volumes to another relay of the same etcd
+    Handover {
+        #[command(flatten)]
+        relay: Relay,
+        /// [default: each that this relay serves]
+        #[arg(long, value_name = "NAME")]
+        volume: Option<VolumeName>,
+        /// That relay's name [default: the one with the fewest volumes]
+        #[arg(long, value_name = "RELAY")]
+        to: Option<String>,
+    },
     /// Read the metadata of stopped replicas, and say which is newest
     Inspect(inspect::Flags),
     /// Make a new volume of a stopped replica, when a majority is lost for good
@@ -66,6 +87,11 @@ impl Arguments {
             Command::Top(flags) => top::run(flags),
             Command::Events(flags) => events::run(flags),
             Command::Volume(command) => volume::run(command),
+            Command::Member(command) => member::run(command),
+            Command::Verify(flags) => verify::run(flags),
+            Command::Handover { relay, volume, to } => {
+                relay.order(&Request::Handover { volume, to })
+            }
             Command::Inspect(flags) => inspect::run(flags),
             Command::Recover(flags) => recover::run(flags),
             Command::Manual(flags) => manual::run(flags),

@@ -2,16 +2,19 @@
 
 #![forbid(unsafe_code)]
 
+mod admin;
 mod arguments;
 mod banner;
 mod doctor;
 mod events;
 mod inspect;
 mod manual;
+mod member;
 mod recover;
 mod roles;
 mod status;
 mod top;
+mod verify;
 mod volume;
 
 use std::io::{self, Write};

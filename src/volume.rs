@@ -1,43 +1,131 @@
 //! `tercet volume`.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
-use clap::{Args, Subcommand};
-use tercet_control::config::{Rate, VolumeName};
-use tercet_control::{VolumeChange, change_volume};
+use anyhow::{Result, ensure};
+use clap::Subcommand;
+use serde_json::json;
+use tercet_control::admin::{Request, VolumeChange};
+use tercet_control::config::{Durability, Rate, ReplicaAddress, Size, VolumeName};
+use tercet_control::query_status;
+use tercet_control::status::VolumeStatus;
 
-use crate::arguments::DEFAULT_DIR;
+use crate::admin::{Relay, Target};
+use crate::print;
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
+    /// Make a new volume of zeros, and serve it
+    Create {
+        name: VolumeName,
+        #[arg(long)]
+        size: Size,
+        /// Once for each replica [default: those of the relay's first volume]
+        #[arg(long, value_name = "ADDR", num_args = 1..)]
+        replica: Vec<ReplicaAddress>,
+        /// `always` treats every write as FUA [default: flush]
+        #[arg(long, value_name = "flush|always", value_parser = durability)]
+        durability: Option<Durability>,
+        #[command(flatten)]
+        relay: Relay,
+    },
+    /// Show each volume on a line
+    List {
+        #[command(flatten)]
+        relay: Relay,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Make a volume larger
+    Grow {
+        /// The same as --volume
+        #[arg(conflicts_with = "volume")]
+        name: Option<VolumeName>,
+        /// The new size
+        #[arg(long)]
+        size: Size,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Destroy a volume and every copy of its data
+    Delete {
+        name: VolumeName,
+        /// Really do so
+        #[arg(long)]
+        yes: bool,
+        #[command(flatten)]
+        relay: Relay,
+    },
     /// Change a setting, until the process stops
     Set {
         #[command(flatten)]
-        target: VolumeTarget,
+        target: Target,
         /// The most that repairs compare or copy in a second
         #[arg(long, value_name = "SIZE")]
         repair_rate: Rate,
     },
     /// Stop waiting for absent members; writes that were not flushed may be lost
-    AcceptLoss(VolumeTarget),
+    AcceptLoss {
+        #[command(flatten)]
+        target: Target,
+        /// Only say what may be lost
+        #[arg(long)]
+        dry_run: bool,
+    },
 }
 
-#[derive(Args)]
-pub(crate) struct VolumeTarget {
-    /// The process's directory
-    #[arg(long, default_value = DEFAULT_DIR)]
-    pub dir: PathBuf,
-    /// Needed if the process relays several
-    #[arg(long, value_name = "NAME")]
-    pub volume: Option<VolumeName>,
+fn durability(text: &str) -> serde_json::Result<Durability> {
+    serde_json::from_value(text.into())
 }
 
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
-    let (target, change) = match command {
-        Command::Set { target, repair_rate } => (target, VolumeChange::RepairRate(repair_rate)),
-        Command::AcceptLoss(target) => (target, VolumeChange::AcceptLoss),
+    match command {
+        Command::Create { name, size, replica, durability, relay } => {
+            let replicas = replica.iter().map(ReplicaAddress::absolute).collect();
+            relay.order(&Request::Create { volume: name, size, replicas, durability })
+        }
+        Command::List { relay, json } => {
+            let volumes = query_status(&relay.dir)?.volumes;
+            print(&if json {
+                json!({ "volumes": volumes }).to_string() + "\n"
+            } else {
+                table(&volumes)
+            });
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::Grow { name, size, target } => {
+            Target { volume: name.or(target.volume), ..target }.change(VolumeChange::Grow(size))
+        }
+        Command::Delete { name, yes, relay } => {
+            ensure!(yes, "this destroys every copy of {name}, for good; add --yes to do so");
+            relay.order(&Request::Delete(name))
+        }
+        Command::Set { target, repair_rate } => {
+            target.change(VolumeChange::RepairRate(repair_rate))
+        }
+        Command::AcceptLoss { target, dry_run } => {
+            target.change(VolumeChange::AcceptLoss { dry_run })
+        }
+    }
+}
+
+/// The name comes last, since it may hold spaces.
+fn table(volumes: &[VolumeStatus]) -> String {
+    let line = |[state, size, members, relay, name]: [&str; 5]| {
+        format!("{state:<10} {size:>10} {members:>7}  {relay:<12} {name}\n")
     };
-    change_volume(&target.dir, target.volume, change).map(|()| ExitCode::SUCCESS)
+    let rows = volumes.iter().map(|volume| {
+        let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+        let size = or_dash(volume.size_bytes.map(|bytes| Size(bytes).to_string()));
+        let members = or_dash((volume.members > 0).then(|| volume.members.to_string()));
+        line([
+            json!(volume.state).as_str().unwrap_or_default(),
+            &size,
+            &members,
+            &or_dash(volume.served_by.clone()),
+            &volume.name,
+        ])
+    });
+    line(["STATE", "SIZE", "MEMBERS", "RELAY", "NAME"]) + &rows.collect::<String>()
 }

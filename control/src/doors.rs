@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tercet_engine::{Command, RelayKey};
+use tercet_engine::Command;
 use tercet_fabric::{PrivateUnixListener, bind_tcp};
 use tercet_frontend::CLIENTS_MAX;
 use tercet_frontend::nbd::{Export, HandshakeError, negotiate};
@@ -16,9 +16,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::config::{NbdAddress, Network};
+use crate::config::{NbdAddress, Network, VolumeName};
+use crate::failover;
 use crate::node::Node;
-use crate::volume::Volume;
 
 /// For each listener. Further peers wait in its backlog.
 pub(crate) const HANDSHAKES_MAX: usize = 512;
@@ -28,7 +28,11 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const START_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) async fn hold_clients_at_start(node: &Node) {
-    let all_serve = node.until(|| node.volumes.iter().all(|volume| volume.has_served.get()));
+    let is_decided = |name: &VolumeName| match node.volume(name) {
+        Some(volume) => volume.has_served.get(),
+        None => failover::server_of(node, name).is_some(),
+    };
+    let all_serve = node.until(|| node.names().iter().all(is_decided));
     _ = tokio::time::timeout(START_PATIENCE, all_serve).await;
 }
 
@@ -108,18 +112,21 @@ impl Door {
     }
 }
 
-fn export(volume: &Volume) -> Export {
-    let size_bytes = match volume.identity.get().filter(|_| volume.has_served.get()) {
-        _ if volume.is_in(VolumeState::Fenced) => {
+fn export(node: &Node, name: &VolumeName) -> Export {
+    let size_bytes = match node.open_volume(name) {
+        Err(reason) => Err(reason),
+        Ok(volume) if volume.is_in(VolumeState::Fenced) => {
             Err("another relay has taken the volume over".into())
         }
-        None => Err("the volume is waiting for its replicas".into()),
-        Some(_) if volume.clients.get() >= CLIENTS_MAX => {
+        Ok(volume) if volume.clients.get() >= CLIENTS_MAX => {
             Err(format!("the volume has {CLIENTS_MAX} clients already"))
         }
-        Some(identity) => Ok(identity.size_bytes),
+        Ok(volume) => {
+            (volume.reported(|status| status.size_bytes).filter(|_| volume.has_served.get()))
+                .ok_or_else(|| "the volume is waiting for its replicas".into())
+        }
     };
-    Export { name: volume.config.name.to_string(), size_bytes }
+    Export { name: name.to_string(), size_bytes }
 }
 
 async fn welcome<S: AsyncRead + AsyncWrite + Unpin>(
@@ -129,15 +136,18 @@ async fn welcome<S: AsyncRead + AsyncWrite + Unpin>(
     into_fd: fn(S) -> io::Result<OwnedFd>,
 ) -> Result<()> {
     let handshake = async {
-        let chosen = negotiate(&mut stream, || node.volumes.iter().map(export).collect()).await?;
+        let chosen = negotiate(&mut stream, || {
+            node.names().iter().map(|name| export(&node, name)).collect()
+        })
+        .await?;
         Ok(chosen.zip(Some(into_fd(stream)?)))
     };
     let timed_out = |_| Err(HandshakeError::Refused("it took too long".into()));
     match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(timed_out) {
         Ok(Some((index, socket))) => {
-            let volume = &node.volumes[index];
+            let Ok(volume) = node.open_volume(&node.names()[index]) else { return Ok(()) };
             volume.clients.set(volume.clients.get() + 1);
-            let command = Command::AddClient { relay: RelayKey(index), client: socket };
+            let command = Command::AddClient { relay: volume.key, client: socket };
             node.send(volume.core, command).await;
         }
         Ok(None) => {}

@@ -1,16 +1,20 @@
 //! What the cores report, turned into state and log lines.
 
 use std::rc::Rc;
+use std::time::SystemTime;
 
 use anyhow::anyhow;
-use tercet_engine::Event;
+use tercet_engine::{Event, ReplicaKey};
 use tercet_fabric::Readiness;
 use tercet_protocol::{Basis, CHUNK_BYTES, Epoch, Notice, RelayStatus, VolumeState};
 use tracing::{error, info, warn};
 
 use crate::config::Size;
+use crate::journal::Entry;
 use crate::node::Node;
-use crate::volume::Volume;
+use crate::service;
+use crate::status::word;
+use crate::volume::{Life, Volume};
 
 pub(crate) async fn follow(node: Rc<Node>, core: usize, bell: Readiness) {
     while bell.changed().await.is_ok() {
@@ -22,101 +26,166 @@ pub(crate) async fn follow(node: Rc<Node>, core: usize, bell: Readiness) {
 }
 
 fn handle(node: &Node, event: Event) {
+    let image = |replica: ReplicaKey| node.images.borrow()[&replica.0].clone();
     match event {
-        Event::RelayChanged { relay, status } => update(node, &node.volumes[relay.0], status),
-        Event::LinkClosed { relay, link, reason, was_dismissed } => {
-            let volume = &node.volumes[relay.0];
-            volume.links[link].is_attached.set(false);
-            volume.links[link].disconnections.update(|count| count + 1);
-            volume.links[link].was_dismissed.set(was_dismissed);
-            volume.note_trouble(node, link, if was_dismissed { "out" } else { "down" }, reason);
-        }
-        Event::RelayNotice { relay, notice } => log(node, &node.volumes[relay.0], notice),
-        Event::ClientClosed { relay, cause } => {
-            let volume = &node.volumes[relay.0];
-            volume.clients.set(volume.clients.get() - 1);
-            if let Some(cause) = cause {
-                node.throttle.warn(format!("{}: closed a client: {cause}", volume.config.name));
-            }
-        }
-        Event::DrainIncomplete { relay, unflushed_writes } => {
-            let name = &node.volumes[relay.0].config.name;
-            match unflushed_writes {
-                0 => warn!("{name}: stopped before every replica had confirmed the last flush"),
-                count => {
-                    warn!(
-                        "{name}: stopped without a majority to flush; writes left unflushed: {count}"
-                    )
-                }
+        Event::RelayChanged { relay, .. }
+        | Event::LinkClosed { relay, .. }
+        | Event::RelayNotice { relay, .. }
+        | Event::ClientClosed { relay, .. }
+        | Event::DrainIncomplete { relay, .. }
+        | Event::Obeyed { relay, .. }
+        | Event::RelayRemoved(relay) => {
+            if let Some(volume) = node.volume_with(relay) {
+                handle_for(node, &volume, event);
             }
         }
         // When the process stops, its own relay's leaving is no news.
         Event::ReplicaNotice { .. } if node.is_stopping.get() => {}
         Event::ReplicaNotice { replica, text, is_routine: true } => {
-            node.throttle.info(format!("{}: {text}", node.images.borrow()[replica.0].path));
+            node.throttle.info(format!("{}: {text}", image(replica).path));
         }
         Event::ReplicaNotice { replica, text, .. } => {
-            node.throttle.warn(format!("{}: {text}", node.images.borrow()[replica.0].path));
+            let image = image(replica);
+            let line = format!("{}: {text}", image.path);
+            if node.throttle.admits(&line) {
+                warn!("{line}");
+                let (volume, replica) = (Some(image.volume.to_string()), Some(image.path.clone()));
+                node.journal.record(Entry {
+                    volume,
+                    replica,
+                    event: "trouble".into(),
+                    cause: Some(text),
+                    epoch: None,
+                });
+            }
         }
         Event::ReplicaSlowToStop { replica } => {
-            warn!(
-                "{}: still waiting for its disk, which may be hung",
-                node.images.borrow()[replica.0].path
-            );
+            warn!("{}: still waiting for its disk, which may be hung", image(replica).path);
         }
         Event::ReplicaFailedToStop { replica, reason } => {
-            node.fail(anyhow!(
-                "{} did not stop cleanly: {reason}",
-                node.images.borrow()[replica.0].path
-            ));
+            let error = anyhow!("{} did not stop cleanly: {reason}", image(replica).path);
+            if image(replica).is_closing.get() { warn!("{error}") } else { node.fail(error) }
         }
-        Event::Obeyed { .. } | Event::RelayRemoved(_) | Event::ReplicaRemoved(_) => {}
+        Event::ReplicaRemoved(replica) => _ = node.images.borrow_mut().remove(&replica.0),
         Event::Dispose(remains) => drop(remains),
         Event::RelaysStopped | Event::Stopped => node.stop_answers.set(node.stop_answers.get() + 1),
     }
 }
 
-fn log(node: &Node, volume: &Volume, notice: Notice) {
-    let (name, addresses) = (&volume.config.name, &volume.config.replicas);
-    match notice {
-        Notice::Recovered { source, rank, basis: Basis::PowerLoss | Basis::Accepted, .. } => warn!(
-            "{name}: replicas have lost power; going on from {rank} on {}, so writes that were not \
-             flushed may be lost",
-            addresses[source]
-        ),
-        Notice::Recovered { source, rank, .. } if rank.epoch > Epoch(0) => {
-            node.throttle.info(format!("{name}: going on from {rank} on {}", addresses[source]));
+fn handle_for(node: &Node, volume: &Volume, event: Event) {
+    let (name, is_retiring) = (volume.name(), volume.life.get() == Life::Retiring);
+    match event {
+        Event::RelayChanged { status, .. } => update(node, volume, status),
+        Event::LinkClosed { link, reason, was_dismissed, .. } => {
+            let Some(link) = volume.link_in(link) else { return };
+            link.is_attached.set(false);
+            link.disconnections.update(|count| count + 1);
+            link.was_dismissed.set(was_dismissed);
+            if !is_retiring {
+                link.note_trouble(node, volume, if was_dismissed { "out" } else { "down" }, reason);
+            }
         }
-        Notice::WritesLost => error!(
-            "{name}: writes that were answered but not flushed are lost; the next flush of each \
-             connected client fails"
-        ),
+        Event::RelayNotice { notice, .. } => log(node, volume, notice),
+        Event::ClientClosed { cause, .. } => {
+            volume.clients.set(volume.clients.get() - 1);
+            if let Some(cause) = cause {
+                node.throttle.warn(format!("{name}: closed a client: {cause}"));
+            }
+        }
+        // Its successor's recovery makes them durable.
+        Event::DrainIncomplete { .. } if is_retiring => {}
+        Event::DrainIncomplete { unflushed_writes: 0, .. } => {
+            warn!("{name}: stopped before every replica had confirmed the last flush");
+        }
+        Event::DrainIncomplete { unflushed_writes, .. } => {
+            warn!(
+                "{name}: stopped without a majority to flush; writes left unflushed: {unflushed_writes}"
+            );
+        }
+        Event::Obeyed { number, result, .. } => volume.take_answer(number, result),
+        Event::RelayRemoved(_) => service::close(node, volume),
+        _ => unreachable!("it is no relay's"),
+    }
+}
+
+fn log(node: &Node, volume: &Volume, notice: Notice) {
+    let name = volume.name();
+    let address = |slot| {
+        volume
+            .link_in(slot)
+            .map_or_else(|| "a former replica".into(), |link| link.address.to_string())
+    };
+    match notice {
+        Notice::Recovered { source, rank, basis: Basis::PowerLoss | Basis::Accepted, .. } => {
+            let cause = format!(
+                "replicas have lost power; going on from {rank} on {}, so writes that were not \
+                 flushed may be lost",
+                address(source)
+            );
+            warn!("{name}: {cause}");
+            volume.record(node, None, "power-loss", Some(cause));
+        }
+        Notice::Recovered { source, rank, .. } if rank.epoch > Epoch(0) => {
+            node.throttle.info(format!("{name}: going on from {rank} on {}", address(source)));
+        }
+        Notice::WritesLost => {
+            let cause = "writes that were answered but not flushed are lost; the next flush of each \
+                         connected client fails";
+            error!("{name}: {cause}");
+            volume.record(node, None, "writes-lost", Some(cause.into()));
+        }
         Notice::Interposed => {
             warn!("{name}: another relay has had the volume in the meantime; closed all clients");
         }
         Notice::Repaired { link, hashed, copied } => {
-            let had_trouble = volume.links[link].trouble.take().is_some();
+            let had_trouble =
+                volume.link_in(link).is_some_and(|link| link.trouble.take().is_some());
             if had_trouble || hashed + copied > 0 {
                 let [hashed, copied] =
                     [hashed, copied].map(|chunks| Size(chunks * u64::from(CHUNK_BYTES)));
-                let address = &addresses[link];
+                let address = address(link);
                 node.throttle.info(format!(
                     "{name}: replica {address} is current; compared {hashed}, replaced {copied}"
                 ));
             }
         }
-        Notice::Recovered { .. }
-        | Notice::HungUp { .. }
-        | Notice::Mismatch(_)
-        | Notice::Verified { .. } => {}
+        Notice::Mismatch(mismatch) => {
+            if let Some(findings) = &mut *volume.findings.borrow_mut() {
+                findings.add(mismatch, mismatch.links.iter().map(address).collect());
+            }
+        }
+        Notice::Verified { partly } => {
+            if let Some(findings) = &mut *volume.findings.borrow_mut() {
+                findings.partly_compared_chunks = Some(partly);
+            }
+        }
+        Notice::Recovered { .. } | Notice::HungUp { .. } => {}
     }
 }
 
 fn update(node: &Node, volume: &Volume, status: RelayStatus) {
-    let name = &volume.config.name;
-    let before = volume.status.replace(Some(status.clone())).map(|before| before.state);
-    let reason = status.reason.unwrap_or_default();
+    let name = volume.name();
+    let before = volume.status.replace(Some(status.clone()));
+    volume.reports.update(|count| count + 1);
     volume.has_served.set(volume.has_served.get() || status.state == VolumeState::Serving);
+    if volume.life.get() == Life::Retiring {
+        return;
+    }
+    volume.links().iter().for_each(|link| link.note_state(node, volume));
+    if before.as_ref().is_some_and(|before| before.size_bytes < status.size_bytes) {
+        info!("{name}: grown to {}", Size(status.size_bytes));
+        volume.record(node, None, "grown", Some(format!("to {}", Size(status.size_bytes))));
+    }
+    let before = before.map(|before| before.state);
+    // Every start passes through the other states, which is no news.
+    let is_news = volume.has_served.get() || status.state == VolumeState::Fenced;
+    if before != Some(status.state) {
+        volume.since.set(SystemTime::now());
+        if is_news {
+            volume.record(node, None, &word(status.state), status.reason.clone());
+        }
+    }
+    let reason = status.reason.unwrap_or_default();
     let outage = match (before, status.state) {
         (Some(before), now) if before == now => return,
         // Never throttled by itself, or the log could end in an outage that is over.

@@ -1,10 +1,15 @@
 //! What a relay asks of a replica's host once both have proved the secret. It travels as JSON.
 
+use std::rc::Rc;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
+use tercet_fabric::{Address, dial};
 use tercet_protocol::{PROTOCOL_VERSION, ReplicaId, RunId, VolumeId};
 
 use crate::config::VolumeName;
+use crate::host::{self, Host};
+use crate::node::Node;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Greeting {
@@ -21,14 +26,22 @@ pub(crate) enum Wish {
         takeover: bool,
         may_create: bool,
     },
+    /// With no members, it makes a stranger that can be added.
     Create {
         identity: Identity,
         replica: ReplicaId,
         members: Vec<ReplicaId>,
     },
-    /// Answered by [`Opened`], and a connection.
+    /// Answered by [`Opened`], and a connection. It makes room too.
     Open {
         identity: Identity,
+    },
+    /// For the identity's size, so that the replica can grow to it.
+    MakeRoom {
+        identity: Identity,
+    },
+    Delete {
+        id: VolumeId,
     },
 }
 
@@ -45,6 +58,8 @@ pub(crate) struct Survey {
     /// The same for two addresses that lead to one directory.
     pub host: RunId,
     pub holds: Option<Identity>,
+    /// Which copy that is.
+    pub replica: Option<ReplicaId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -76,6 +91,39 @@ impl Greeting {
             "wrong version: the relay speaks protocol {protocol}, the replica {PROTOCOL_VERSION}"
         );
         serde_json::from_slice(bytes).context("a malformed request")
+    }
+}
+
+pub(crate) enum Peer {
+    Local(Rc<Host>),
+    Remote(Address),
+    /// A directory that a command added, and why it cannot be locked.
+    Unusable(String),
+}
+
+impl Peer {
+    /// For any wish but `Open`. Returns the reply.
+    pub(crate) async fn ask(
+        &self,
+        node: &Rc<Node>,
+        volume: &VolumeName,
+        wish: Wish,
+    ) -> Result<Vec<u8>> {
+        match self {
+            Self::Local(host) => host::fulfil(node, host, volume, wish).await,
+            Self::Unusable(reason) => Err(anyhow!("{reason}")),
+            Self::Remote(address) => {
+                let greeting = Greeting::new(volume, wish).encode();
+                Ok(dial(address, &node.secret, &greeting).await?.reply().into())
+            }
+        }
+    }
+
+    /// What it holds under this name, whoever made that.
+    pub(crate) async fn survey(&self, node: &Rc<Node>, volume: &VolumeName) -> Result<Survey> {
+        let reply =
+            self.ask(node, volume, Wish::Inquire { takeover: true, may_create: true }).await?;
+        serde_json::from_slice(&reply).context("a malformed reply")
     }
 }
 

@@ -1,9 +1,11 @@
 //! What a relay remembers between runs, in `relay.json`. The data is safe without it; it keeps a
 //! relay from creating a volume twice and from outbidding its successor.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -13,24 +15,23 @@ use tercet_store::Directory;
 use tokio::sync::Mutex;
 
 use crate::config::VolumeName;
-use crate::greeting::Identity;
+use crate::known::Known;
 use crate::node::{off_thread, random_id};
 
 const FILE_NAME: &str = "relay.json";
 const FORMAT_VERSION: u32 = 1;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Known {
-    #[serde(flatten)]
-    pub identity: Identity,
-    pub last_served: Epoch,
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct Line {
+    known: Known,
+    last_served: Epoch,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Content {
     tercet_relay: u32,
     name: RelayName,
-    volumes: BTreeMap<VolumeName, Known>,
+    volumes: BTreeMap<VolumeName, Line>,
 }
 
 impl Content {
@@ -63,15 +64,17 @@ impl Content {
     }
 }
 
-/// How many replicas the volume has, if the relay's directory knows it.
+/// How many replicas the volume was first given, if the relay's directory knows it.
 pub fn known_replica_count(dir: &Path, volume: &VolumeName) -> Option<usize> {
-    Some(Content::read(dir).ok()??.volumes.get(volume)?.identity.replica_count)
+    Some(Content::read(dir).ok()??.volumes.get(volume)?.known.identity?.replica_count)
 }
 
 pub(crate) struct Ledger {
     pub name: RelayName,
     directory: Arc<Directory>,
-    content: Mutex<Content>,
+    content: RefCell<Content>,
+    /// What the file is known to hold.
+    written: Mutex<String>,
 }
 
 impl Ledger {
@@ -84,22 +87,57 @@ impl Ledger {
                 volumes: BTreeMap::new(),
             },
         };
-        Ok(Self { name: content.name, directory, content: Mutex::new(content) })
-    }
-
-    pub(crate) async fn get(&self, volume: &VolumeName) -> Option<Known> {
-        self.content.lock().await.volumes.get(volume).copied()
-    }
-
-    /// Durable when it returns.
-    pub(crate) async fn set(&self, volume: &VolumeName, known: Known) -> Result<()> {
-        let mut content = self.content.lock().await;
-        content.volumes.insert(volume.clone(), known);
-        let text = serde_json::to_string_pretty(&*content)? + "\n";
-        let directory = self.directory.clone();
-        Ok(off_thread(move || {
-            directory.install(&directory.path().join(FILE_NAME), text.as_bytes(), true)
+        Ok(Self {
+            name: content.name,
+            directory,
+            content: content.into(),
+            written: Mutex::default(),
         })
-        .await?)
+    }
+
+    pub(crate) fn look<T>(&self, volume: &VolumeName, look: impl FnOnce(Option<&Known>) -> T) -> T {
+        look(self.content.borrow().volumes.get(volume).map(|line| &line.known))
+    }
+
+    pub(crate) fn names(&self) -> Vec<VolumeName> {
+        self.content.borrow().volumes.keys().cloned().collect()
+    }
+
+    pub(crate) fn last_served(&self, volume: &VolumeName) -> Epoch {
+        self.content.borrow().volumes.get(volume).map_or(Epoch(0), |line| line.last_served)
+    }
+
+    /// Durable once `save` has succeeded.
+    pub(crate) fn set(&self, volume: &VolumeName, known: Known) {
+        let mut content = self.content.borrow_mut();
+        let line = content.volumes.entry(volume.clone()).or_default();
+        let id = |known: &Known| known.identity.map(|identity| identity.id);
+        if id(&line.known) != id(&known) {
+            line.last_served = Epoch(0);
+        }
+        line.known = known;
+    }
+
+    /// The same.
+    pub(crate) fn set_last_served(&self, volume: &VolumeName, epoch: Epoch) {
+        self.content.borrow_mut().volumes.entry(volume.clone()).or_default().last_served = epoch;
+    }
+
+    /// Volumes that change together share a write.
+    pub(crate) async fn save(self: &Rc<Self>) -> Result<()> {
+        let ledger = self.clone();
+        // A caller that is cancelled must not let a later write overtake this one.
+        let saving = tokio::task::spawn_local(async move {
+            let mut written = ledger.written.lock().await;
+            let text = serde_json::to_string_pretty(&*ledger.content.borrow())? + "\n";
+            if std::mem::take(&mut *written) != text {
+                let (directory, text) = (ledger.directory.clone(), text.clone());
+                let path = directory.path().join(FILE_NAME);
+                off_thread(move || directory.install(&path, text.as_bytes(), true)).await?;
+            }
+            *written = text;
+            Ok(())
+        });
+        saving.await?
     }
 }

@@ -3,17 +3,23 @@
 
 #![forbid(unsafe_code)]
 
-mod admin;
+pub mod admin;
+mod catalogue;
+mod changes;
 pub mod config;
 mod devices;
 pub mod doctor;
 mod doors;
 mod events;
+mod failover;
 mod greeting;
 mod host;
+mod images;
 pub mod journal;
+mod known;
 mod ledger;
 mod links;
+mod members;
 mod metrics;
 mod native;
 mod node;
@@ -21,13 +27,15 @@ pub mod offline;
 mod peers;
 mod provision;
 mod run;
+mod service;
 mod signals;
 pub mod status;
 mod systemd;
 mod throttle;
+pub mod verify;
 mod volume;
 
-pub use admin::{VolumeChange, change_volume, query_status};
+pub use admin::query_status;
 pub use ledger::known_replica_count;
 pub use run::{Ready, run, run_until};
 pub use signals::stop_signal;

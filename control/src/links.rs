@@ -1,21 +1,25 @@
-//! Keeps one link of one volume connected.
+//! One address of a volume's replicas, and the task that keeps it connected.
 
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
-use tercet_engine::{Command, RelayKey};
+use anyhow::{Context, Result, bail};
+use tercet_engine::{Command, Order};
 use tercet_fabric::dial;
-use tercet_protocol::{ReplicaState, VolumeState};
+use tercet_protocol::{LINKS_MAX, ReplicaState, VolumeState};
 
-use crate::greeting::{Greeting, Identity, Opened, Wish};
-use crate::host::open_image;
+use crate::config::ReplicaAddress;
+use crate::greeting::{Greeting, Opened, Peer, Wish};
+use crate::images::{close_image, open_image};
 use crate::node::Node;
-use crate::volume::{Peer, Volume};
+use crate::service::is_vital;
+use crate::volume::Volume;
 
 const LONGEST_PAUSE_WITHOUT_MAJORITY: Duration = Duration::from_millis(250);
 /// A replica that has been current for this long starts the back-off afresh.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(5);
+const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Backoff {
     first: Duration,
@@ -39,32 +43,142 @@ impl Backoff {
     }
 }
 
-pub(crate) async fn keep_connected(
-    node: Rc<Node>,
-    relay: RelayKey,
-    link: usize,
-    identity: Identity,
+pub(crate) struct Link {
+    /// Its number on the core.
+    pub slot: usize,
+    pub address: ReplicaAddress,
+    pub peer: Peer,
+    /// Whether the core has a connection for it.
+    pub is_attached: Cell<bool>,
+    /// The last attempt to connect failed.
+    pub is_unreachable: Cell<bool>,
+    /// The relay ended the last connection.
+    pub was_dismissed: Cell<bool>,
+    /// Why it was last taken out, until it is current again.
+    pub trouble: RefCell<Option<String>>,
+    pub disconnections: Cell<u64>,
+    /// As its last connection said.
+    pub store: RefCell<Option<String>>,
+    /// The state that the journal last heard of.
+    pub recorded: Cell<Option<ReplicaState>>,
+    pub since: Cell<SystemTime>,
+    /// The core has been told to repair it though it is no member.
+    pub is_nominated: Cell<bool>,
+    is_dropped: Cell<bool>,
+}
+
+impl Link {
+    pub(crate) fn new(slot: usize, address: ReplicaAddress, peer: Peer) -> Self {
+        Self {
+            slot,
+            address,
+            peer,
+            is_attached: Cell::new(false),
+            is_unreachable: Cell::new(false),
+            was_dismissed: Cell::new(false),
+            trouble: RefCell::default(),
+            disconnections: Cell::new(0),
+            store: RefCell::default(),
+            recorded: Cell::new(None),
+            since: Cell::new(SystemTime::now()),
+            is_nominated: Cell::new(false),
+            is_dropped: Cell::new(false),
+        }
+    }
+
+    /// A reason is logged once, however often it recurs.
+    pub(crate) fn note_trouble(&self, node: &Node, volume: &Volume, state: &str, reason: String) {
+        if self.trouble.replace(Some(reason.clone())).as_ref() != Some(&reason) {
+            node.throttle.warn(format!(
+                "{}: replica {} is {state}: {reason}",
+                volume.name(),
+                self.address
+            ));
+        }
+    }
+
+    /// Call when its state may have changed.
+    pub(crate) fn note_state(&self, node: &Node, volume: &Volume) {
+        let (state, trouble) = (volume.replica_state(self), self.trouble.borrow().clone());
+        let is_out = matches!(state, ReplicaState::Stale | ReplicaState::Down);
+        // A link passes through those states whenever an epoch begins, which is no news.
+        if (trouble.is_some() || !is_out) && self.recorded.replace(Some(state)) != Some(state) {
+            self.since.set(SystemTime::now());
+            volume.record(
+                node,
+                Some(&self.address),
+                &crate::status::word(state),
+                trouble.filter(|_| is_out),
+            );
+        }
+    }
+}
+
+/// Gives a volume that is on its core one more link. The caller holds `changing`.
+pub(crate) async fn add(
+    node: &Rc<Node>,
+    volume: &Rc<Volume>,
+    address: ReplicaAddress,
+    peer: Peer,
 ) -> Result<()> {
-    let volume = &node.volumes[relay.0];
-    let state = &volume.links[link];
+    let slot = (0..LINKS_MAX)
+        .find(|&slot| volume.link_in(slot).is_none())
+        .context("too many addresses")?;
+    volume.order(node, Order::ResetLink(slot)).await??;
+    let link = Rc::new(Link::new(slot, address, peer));
+    volume.links.borrow_mut().push(link.clone());
+    start(node, volume, link);
+    Ok(())
+}
+
+/// The caller holds `changing`. The replica's files stay as they are.
+pub(crate) async fn remove(node: &Node, volume: &Volume, link: &Link) -> Result<()> {
+    link.is_dropped.set(true);
+    volume.links.borrow_mut().retain(|other| other.slot != link.slot);
+    node.announce_change();
+    volume.order(node, Order::ResetLink(link.slot)).await??;
+    if let (Peer::Local(host), ReplicaAddress::Local(_)) = (&link.peer, &link.address) {
+        // Its disk may well be hung, and the volume has no more need of it.
+        _ = tokio::time::timeout(CLOSE_PATIENCE, close_image(node, host, volume.name())).await;
+    }
+    Ok(())
+}
+
+pub(crate) fn start(node: &Rc<Node>, volume: &Rc<Volume>, link: Rc<Link>) {
+    let (for_node, for_volume) = (node.clone(), volume.clone());
+    volume.spawn(node, async move {
+        tokio::select! {
+            biased;
+            () = for_node.until(|| link.is_dropped.get()) => Ok(()),
+            result = keep_connected(&for_node, &for_volume, &link) => result,
+        }
+    });
+}
+
+async fn keep_connected(node: &Rc<Node>, volume: &Volume, link: &Link) -> Result<()> {
     let (mut absences, mut dismissals) = (0, 0);
     while !volume.is_in(VolumeState::Fenced) {
-        let attempt = connect(&node, relay, link, identity).await;
-        state.is_unreachable.set(attempt.is_err());
+        let attempt = connect(node, volume, link).await;
+        if link.is_unreachable.replace(attempt.is_err()) != attempt.is_err() {
+            node.announce_change();
+        }
         match attempt {
             Ok(command) => {
-                state.is_attached.set(true);
+                link.is_attached.set(true);
                 node.send(volume.core, command).await;
                 tokio::select! {
-                    () = node.until(|| !state.is_attached.get()) => {}
-                    () = proves_itself(&node, volume, link) => (absences, dismissals) = (0, 0),
+                    () = node.until(|| !link.is_attached.get()) => {}
+                    () = proves_itself(node, volume, link) => (absences, dismissals) = (0, 0),
                 }
-                node.until(|| !state.is_attached.get()).await;
+                node.until(|| !link.is_attached.get()).await;
             }
-            Err(error) if cannot_start(volume) => return Err(error),
-            Err(error) => volume.note_trouble(&node, link, "down", format!("{error:#}")),
+            Err(error) if cannot_start(volume) && is_vital(node, volume) => return Err(error),
+            Err(error) => {
+                link.note_trouble(node, volume, "down", format!("{error:#}"));
+                link.note_state(node, volume);
+            }
         }
-        let pause = if state.was_dismissed.take() {
+        let pause = if link.was_dismissed.take() {
             AFTER_DISMISSAL.after(&mut dismissals)
         } else {
             AFTER_ABSENCE.after(&mut absences)
@@ -80,40 +194,38 @@ pub(crate) async fn keep_connected(
     Ok(())
 }
 
-async fn proves_itself(node: &Node, volume: &Volume, link: usize) {
+async fn proves_itself(node: &Node, volume: &Volume, link: &Link) {
     node.until(|| volume.replica_state(link) == ReplicaState::Current).await;
     tokio::time::sleep(FORGIVEN_AFTER).await;
 }
 
 /// Whether this process's own replicas leave no majority to wait for.
 fn cannot_start(volume: &Volume) -> bool {
-    let failed = (volume.links.iter())
+    let links = volume.links.borrow();
+    let failed = links
+        .iter()
         .filter(|link| matches!(link.peer, Peer::Local(_)) && link.is_unreachable.get());
-    !volume.has_served.get() && volume.links.len() - failed.count() <= volume.links.len() / 2
+    links.len() - failed.count() <= links.len() / 2
 }
 
-async fn connect(
-    node: &Rc<Node>,
-    relay: RelayKey,
-    link: usize,
-    identity: Identity,
-) -> Result<Command> {
-    let volume = &node.volumes[relay.0];
-    let name = &volume.config.name;
-    match &volume.links[link].peer {
+async fn connect(node: &Rc<Node>, volume: &Volume, link: &Link) -> Result<Command> {
+    let (relay, name) = (volume.key, volume.name());
+    let identity = volume.identity(node).context("the volume is not created yet")?;
+    match &link.peer {
         Peer::Local(host) => {
-            let image = open_image(node, *host, name, identity).await?;
-            volume.links[link].store.replace(Some(image.store.name().into()));
-            Ok(Command::ConnectLoopback { relay, link, replica: image.key })
+            let image = open_image(node, host, name, identity).await?;
+            link.store.replace(Some(image.store.name().into()));
+            Ok(Command::ConnectLoopback { relay, link: link.slot, replica: image.key })
         }
+        Peer::Unusable(reason) => bail!("{reason}; restart the relay when it works again"),
         Peer::Remote(address) => {
             let greeting = Greeting::new(name, Wish::Open { identity });
             let offer = dial(address, &node.secret, &greeting.encode()).await?;
             let Opened { replica, store } =
                 serde_json::from_slice(offer.reply()).context("a malformed reply")?;
-            volume.links[link].store.replace(Some(store));
+            link.store.replace(Some(store));
             let connection = offer.open(&volume.owner).await?;
-            Ok(Command::ConnectLink { relay, link, replica, connection })
+            Ok(Command::ConnectLink { relay, link: link.slot, replica, connection })
         }
     }
 }

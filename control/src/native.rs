@@ -1,20 +1,27 @@
 //! Native clients: which volume each may have, and the hand-over to its core.
 
 use std::rc::Rc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
-use tercet_engine::{Command, RelayKey};
+use tercet_engine::Command;
 use tercet_fabric::{Arena, ConnectRequest, Listener};
 use tercet_frontend::CLIENTS_MAX;
 use tercet_native::{Admission, Description, Hello, NATIVE_VERSION, ReplicaDescription, Welcome};
-use tercet_protocol::{HEARTBEAT, RelayStatus, VolumeState};
+use tercet_protocol::{HEARTBEAT, VolumeId, VolumeState};
 
+use crate::config::VolumeName;
 use crate::doors::hold_clients_at_start;
+use crate::greeting::Peer;
+use crate::links::Link;
 use crate::node::Node;
-use crate::peers;
 use crate::status::CoreStatus;
-use crate::volume::{Link, Peer, Volume};
+use crate::volume::Volume;
+use crate::{failover, peers};
+
+/// How long a client waits here for a takeover to finish, which is sooner than it would try again.
+const TAKEOVER_PATIENCE: Duration = Duration::from_millis(300);
 
 pub(crate) async fn listen(node: Rc<Node>, listener: Listener) -> Result<()> {
     hold_clients_at_start(&node).await;
@@ -22,19 +29,37 @@ pub(crate) async fn listen(node: Rc<Node>, listener: Listener) -> Result<()> {
 }
 
 async fn welcome(node: &Rc<Node>, request: ConnectRequest) -> Result<()> {
-    let (relay, hello, admission) = match admit(node, request.body()) {
-        Ok(admitted) => admitted,
+    let (name, hello) = match hear(node, request.body()) {
+        Ok(heard) => heard,
         Err(error) => return peers::refuse(request, error).await,
     };
-    let volume = &node.volumes[relay.0];
+    let is_coming = || {
+        failover::is_elected(node, &name)
+            && node.volume(&name).is_none_or(|volume| !volume.has_served.get())
+    };
+    _ = tokio::time::timeout(TAKEOVER_PATIENCE, node.until(|| !is_coming())).await;
     if hello.describe {
-        return Ok(request.answer(&serde_json::to_vec(&describe(node, volume))?).await?);
+        return match node.open_volume(&name) {
+            Ok(volume) => {
+                Ok(request.answer(&serde_json::to_vec(&describe(node, &volume))?).await?)
+            }
+            Err(reason) => peers::refuse(request, anyhow::Error::msg(reason)).await,
+        };
     }
-    let (caller, reply) = (hello.caller, serde_json::to_vec(&admission)?);
-    if let Admission::Later(reason) = admission {
-        request.answer(&reply).await?;
-        bail!(reason);
+    let (volume, welcome) = match admit(node, &name) {
+        Ok(admitted) => admitted,
+        Err(reason) => {
+            request.answer(&serde_json::to_vec(&Admission::Later(reason.clone()))?).await?;
+            // Clients ask a standby as a matter of course.
+            ensure!(node.open_volume(&name).is_err(), reason);
+            return Ok(());
+        }
+    };
+    if let Some(wanted) = hello.volume_id.filter(|&wanted| wanted != welcome.volume_id) {
+        return peers::refuse(request, wrong_volume(&name, welcome.volume_id, wanted)).await;
     }
+    let (relay, caller, reply) =
+        (volume.key, hello.caller, serde_json::to_vec(&Admission::Welcome(welcome))?);
     let arena = Arena::for_client().context("allocating its buffers")?;
     // Counted from here, since each handshake holds memory too.
     volume.clients.set(volume.clients.get() + 1);
@@ -47,15 +72,16 @@ async fn welcome(node: &Rc<Node>, request: ConnectRequest) -> Result<()> {
 
 fn describe(node: &Node, volume: &Volume) -> Description {
     let CoreStatus { poll, cpu, .. } = CoreStatus::of(&node.cores[volume.core]);
-    let replica = |(index, link): (usize, &Link)| ReplicaDescription {
+    let replica = |link: &Rc<Link>| ReplicaDescription {
         provider: match &link.peer {
-            Peer::Local(_) => "local".into(),
+            Peer::Local(_) | Peer::Unusable(_) => "local".into(),
             Peer::Remote(address) => address.provider().into(),
         },
         store: link.store.borrow().clone(),
-        state: volume.replica_state(index),
-        is_stalled: (volume.status.borrow().as_ref())
-            .is_some_and(|status| status.replicas[index].oldest_write >= Some(HEARTBEAT)),
+        state: volume.replica_state(link),
+        is_stalled: volume
+            .report_of(link)
+            .is_some_and(|replica| replica.oldest_write >= Some(HEARTBEAT)),
         disconnections: link.disconnections.get(),
     };
     Description {
@@ -63,11 +89,11 @@ fn describe(node: &Node, volume: &Volume) -> Description {
         durability: volume.config.durability,
         poll,
         cpu,
-        replicas: volume.links.iter().enumerate().map(replica).collect(),
+        replicas: volume.links().iter().map(replica).collect(),
     }
 }
 
-fn admit(node: &Node, body: &[u8]) -> Result<(RelayKey, Hello, Admission)> {
+fn hear(node: &Node, body: &[u8]) -> Result<(VolumeName, Hello)> {
     let request: Value = serde_json::from_slice(body).context("a malformed request")?;
     let version = request
         .get("native")
@@ -77,36 +103,40 @@ fn admit(node: &Node, body: &[u8]) -> Result<(RelayKey, Hello, Admission)> {
         "wrong version: the client speaks native version {version}, the relay {NATIVE_VERSION}"
     );
     let hello: Hello = serde_json::from_value(request).context("a malformed request")?;
-    let index = hello.volume.as_ref().map_or(Ok(0), |name| {
-        let index = node.volumes.iter().position(|volume| volume.config.name.as_str() == name);
-        index.with_context(|| format!("this relay has no volume named {name:?}"))
-    })?;
-    let (volume, status) = (&node.volumes[index], node.volumes[index].status.borrow());
-    let name = &volume.config.name;
-    if let Some((held, wanted)) = volume.identity.get().zip(hello.volume_id) {
-        let held = held.id;
-        ensure!(
-            held == wanted,
-            "wrong volume: this relay's {name} is {held}, but the client's is {wanted}"
-        );
-    }
-    let admission = match (volume.identity.get(), status.as_ref()) {
-        _ if volume.clients.get() >= CLIENTS_MAX => {
-            Admission::Later(format!("{name} has {CLIENTS_MAX} clients already"))
+    let name = match &hello.volume {
+        None => {
+            node.default_volume().context("this relay has no default volume, so name one")?.as_str()
         }
-        (Some(identity), Some(&RelayStatus { state: VolumeState::Serving, epoch, .. })) => {
-            Admission::Welcome(Welcome {
-                volume: name.to_string(),
-                volume_id: identity.id,
-                size_bytes: identity.size_bytes,
-                epoch,
-            })
-        }
-        (_, status) => {
-            let reason =
-                status.and_then(|status| status.reason.as_deref()).unwrap_or("it is starting");
-            Admission::Later(format!("this relay does not serve {name} at present: {reason}"))
-        }
+        Some(name) => name,
     };
-    Ok((RelayKey(index), hello, admission))
+    let found = node.names().into_iter().find(|other| other.as_str() == name);
+    let name = found.with_context(|| format!("this relay has no volume named {name:?}"))?;
+    match node.known(&name).identity.zip(hello.volume_id) {
+        Some((held, wanted)) if held.id != wanted => Err(wrong_volume(&name, held.id, wanted)),
+        _ => Ok((name, hello)),
+    }
+}
+
+fn wrong_volume(name: &VolumeName, held: VolumeId, wanted: VolumeId) -> anyhow::Error {
+    anyhow!("wrong volume: this relay's {name} is {held}, but the client's is {wanted}")
+}
+
+/// The error is why the client must try later, or elsewhere.
+fn admit(node: &Node, name: &VolumeName) -> Result<(Rc<Volume>, Welcome), String> {
+    let not_now = |reason: String| format!("this relay does not serve {name} at present: {reason}");
+    let volume = node.open_volume(name).map_err(not_now)?;
+    if volume.clients.get() >= CLIENTS_MAX {
+        return Err(format!("{name} has {CLIENTS_MAX} clients already"));
+    }
+    let welcome = volume.identity(node).and_then(|identity| {
+        volume.reported(|status| Welcome {
+            volume: name.to_string(),
+            volume_id: identity.id,
+            size_bytes: status.size_bytes,
+            epoch: status.epoch,
+        })
+    });
+    let reason = volume.reported(|status| status.reason.clone()).flatten();
+    let welcome = welcome.filter(|_| volume.is_in(VolumeState::Serving));
+    Ok((volume, welcome.ok_or_else(|| not_now(reason.unwrap_or_else(|| "it is starting".into())))?))
 }

@@ -1,26 +1,28 @@
 //! The state of one process, which the control thread's tasks share.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tercet_engine::{Command, CoreHandle, CoreSettings};
+use tercet_engine::{Command, CoreHandle, CoreSettings, RelayKey};
 use tercet_fabric::{Arena, Backing, Owner, Secret, Settings};
-use tercet_protocol::RunId;
 use tercet_store::Directory;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tracing::info;
 
 use crate::config::{Config, ReplicaAddress, VolumeName};
-use crate::host::{Host, Image};
+use crate::failover::Failover;
+use crate::greeting::Peer;
+use crate::host::Host;
+use crate::images::Image;
 use crate::journal::Journal;
 use crate::ledger::Ledger;
 use crate::throttle::Throttle;
-use crate::volume::{Peer, Volume};
+use crate::volume::Volume;
 
 /// How soon control looks again at a core's full queue.
 const COMMAND_RETRY: Duration = Duration::from_millis(1);
@@ -28,17 +30,18 @@ const COMMAND_RETRY: Duration = Duration::from_millis(1);
 pub(crate) struct Node {
     pub config: Config,
     pub secret: Secret,
-    pub run: RunId,
     pub cores: Vec<CoreHandle>,
-    /// Only a process that relays has one.
-    pub ledger: Option<Ledger>,
-    /// Indexed by `RelayKey`.
-    pub volumes: Vec<Volume>,
-    pub hosts: Vec<Host>,
+    /// Only a process that relays writes it.
+    pub ledger: Rc<Ledger>,
+    pub failover: Failover,
+    /// Those that it has a term for.
+    pub volumes: RefCell<HashMap<VolumeName, Rc<Volume>>>,
     /// The host of each `[[replica]]`.
-    pub listening_hosts: Vec<usize>,
-    /// Indexed by `ReplicaKey`.
-    pub images: RefCell<Vec<Rc<Image>>>,
+    pub listening_hosts: Vec<Rc<Host>>,
+    /// By their keys.
+    pub images: RefCell<BTreeMap<usize, Rc<Image>>>,
+    /// Held while a volume is created or deleted.
+    pub creating: Mutex<()>,
     pub throttle: Throttle,
     pub journal: Journal,
     /// Its listeners are open.
@@ -50,6 +53,9 @@ pub(crate) struct Node {
     pub stop_answers: Cell<usize>,
     /// One name has one core, so a relay and its local replicas can share buffers.
     placement: RefCell<HashMap<VolumeName, usize>>,
+    /// A directory is unlocked when nothing uses it any more.
+    hosts: RefCell<Vec<Weak<Host>>>,
+    numbers: Cell<usize>,
     changes: watch::Sender<()>,
     has_mentioned_hugepages: Cell<bool>,
     directory: Arc<Directory>,
@@ -57,22 +63,23 @@ pub(crate) struct Node {
 
 impl Node {
     /// Locks the directories and starts the cores.
-    pub(crate) fn new(config: Config, cores: Vec<CoreSettings>) -> Result<Self> {
+    pub(crate) async fn new(config: Config, cores: Vec<CoreSettings>) -> Result<Self> {
         let secret = config.read_secret()?;
         let directory = Arc::new(Directory::lock(&config.dir)?);
-        let ledger =
-            (!config.volumes.is_empty()).then(|| Ledger::open(directory.clone())).transpose()?;
+        let ledger = Rc::new(Ledger::open(directory.clone())?);
         let cores = cores.into_iter().map(CoreHandle::spawn).collect::<Result<_, _>>();
         let mut node = Self {
             config: config.clone(),
             secret,
-            run: RunId(random_id()?),
             cores: cores.context("starting a core")?,
             ledger,
-            volumes: Vec::new(),
-            hosts: Vec::new(),
+            failover: Failover::new(&config)?,
+            volumes: RefCell::default(),
+            hosts: RefCell::default(),
+            numbers: Cell::new(0),
             listening_hosts: Vec::new(),
             images: RefCell::default(),
+            creating: Mutex::default(),
             throttle: Throttle::new(),
             journal: Journal::open(&config.dir)?,
             is_listening: Cell::new(false),
@@ -84,60 +91,69 @@ impl Node {
             has_mentioned_hugepages: Cell::new(false),
             directory,
         };
-        node.add_roles(&config)?;
-        Ok(node)
-    }
-
-    fn add_roles(&mut self, config: &Config) -> Result<()> {
         for replica in &config.replicas {
-            let host = self.host_of(replica.dir.as_ref().unwrap_or(&config.dir))?;
-            self.listening_hosts.push(host);
+            let host = node.host_of(replica.dir.as_ref().unwrap_or(&config.dir)).await?;
+            node.listening_hosts.push(host);
         }
         let chosen =
             config.volumes.iter().filter_map(|volume| Some((volume.name.clone(), volume.core?)));
-        self.placement.get_mut().extend(chosen);
-        for volume in &config.volumes {
-            let peers = volume
-                .replicas
-                .iter()
-                .map(|address| self.peer_at(address))
-                .collect::<Result<_>>()?;
-            let core = self.core_of(&volume.name);
-            let (arena, owner) = self.new_pool(core)?;
-            self.volumes.push(Volume::new(volume.clone(), core, peers, arena, owner));
-        }
-        Ok(())
+        node.placement.get_mut().extend(chosen);
+        Ok(node)
     }
 
-    fn peer_at(&mut self, address: &ReplicaAddress) -> Result<Peer> {
+    pub(crate) fn has_etcd(&self) -> bool {
+        !self.config.etcd.is_empty()
+    }
+
+    /// Never the same twice.
+    pub(crate) fn next_number(&self) -> usize {
+        self.numbers.replace(self.numbers.get() + 1)
+    }
+
+    pub(crate) fn volume(&self, name: &VolumeName) -> Option<Rc<Volume>> {
+        self.volumes.borrow().get(name).cloned()
+    }
+
+    pub(crate) fn volume_with(&self, key: RelayKey) -> Option<Rc<Volume>> {
+        self.volumes.borrow().values().find(|volume| volume.key == key).cloned()
+    }
+
+    pub(crate) fn hosts(&self) -> Vec<Rc<Host>> {
+        self.hosts.borrow_mut().retain(|host| host.strong_count() > 0);
+        self.hosts.borrow().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(crate) async fn peer_at(&self, address: &ReplicaAddress) -> Result<Peer> {
         Ok(match address {
-            ReplicaAddress::Local(dir) => Peer::Local(self.host_of(dir)?),
+            ReplicaAddress::Local(dir) => Peer::Local(self.host_of(dir).await?),
             ReplicaAddress::Fabric(address) => {
                 let own =
                     self.config.replicas.iter().position(|replica| replica.listen.0 == *address);
                 own.map_or_else(
                     || Peer::Remote(address.clone()),
-                    |index| Peer::Local(self.listening_hosts[index]),
+                    |index| Peer::Local(self.listening_hosts[index].clone()),
                 )
             }
         })
     }
 
     /// The host of this directory, which is locked if it is new.
-    fn host_of(&mut self, dir: &Path) -> Result<usize> {
+    async fn host_of(&self, dir: &Path) -> Result<Rc<Host>> {
         let real = |path: &Path| -> Option<PathBuf> { path.canonicalize().ok() };
         let is_same =
             |other: &Directory| real(dir).is_some_and(|dir| Some(dir) == real(other.path()));
-        if let Some(index) = self.hosts.iter().position(|host| is_same(&host.directory)) {
-            return Ok(index);
+        if let Some(host) = self.hosts().into_iter().find(|host| is_same(&host.directory)) {
+            return Ok(host);
         }
         let directory = if is_same(&self.directory) {
             self.directory.clone()
         } else {
-            Directory::lock(dir)?.into()
+            let dir = dir.to_owned();
+            off_thread(move || Directory::lock(&dir)).await?.into()
         };
-        self.hosts.push(Host::new(directory)?);
-        Ok(self.hosts.len() - 1)
+        let host = Rc::new(Host::new(directory)?);
+        self.hosts.borrow_mut().push(Rc::downgrade(&host));
+        Ok(host)
     }
 
     pub(crate) fn core_of(&self, volume: &VolumeName) -> usize {
@@ -182,6 +198,13 @@ impl Node {
 
     pub(crate) async fn until(&self, mut holds: impl FnMut() -> bool) {
         self.changes.subscribe().wait_for(|()| holds()).await.expect("the sender is ours");
+    }
+
+    /// Ends with the first change after this call.
+    #[cfg(feature = "etcd")]
+    pub(crate) fn next_change(&self) -> impl Future<Output = ()> + use<> {
+        let mut changes = self.changes.subscribe();
+        async move { _ = changes.changed().await }
     }
 
     pub(crate) fn fail(&self, error: anyhow::Error) {

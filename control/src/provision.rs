@@ -4,23 +4,27 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use tercet_engine::RelayKey;
-use tercet_fabric::dial;
 use tercet_protocol::{ReplicaId, VolumeId};
 use tokio::task::JoinSet;
 
-use crate::greeting::{Greeting, Identity, Survey, Wish};
+use crate::greeting::{Identity, Peer, Survey, Wish};
+use crate::links::Link;
 use crate::node::{Node, random_id};
-use crate::volume::{Peer, Volume};
+use crate::volume::Volume;
 
 const RETRY_EVERY: Duration = Duration::from_millis(100);
 
-pub(crate) async fn find_or_create(node: &Rc<Node>, key: RelayKey) -> Result<Identity> {
+pub(crate) async fn find_or_create(
+    node: &Rc<Node>,
+    volume: &Rc<Volume>,
+    takeover: bool,
+) -> Result<Identity> {
     loop {
-        if let Some(identity) = find(node, key).await? {
+        if let Some(identity) = find(node, volume, takeover).await? {
             return Ok(identity);
         }
-        if let Some(identity) = create(node, &node.volumes[key.0]).await? {
+        if let Some(identity) = create(node, volume).await? {
+            volume.record(node, None, "created", None);
             return Ok(identity);
         }
         tokio::time::sleep(RETRY_EVERY).await;
@@ -28,17 +32,18 @@ pub(crate) async fn find_or_create(node: &Rc<Node>, key: RelayKey) -> Result<Ide
 }
 
 /// The volume that a majority holds, as soon as one does. `None` if all answer and none holds any.
-async fn find(node: &Rc<Node>, key: RelayKey) -> Result<Option<Identity>> {
-    let addresses = &node.volumes[key.0].config.replicas;
+async fn find(node: &Rc<Node>, volume: &Rc<Volume>, takeover: bool) -> Result<Option<Identity>> {
+    let addresses = &volume.config.replicas;
     let mut asking = JoinSet::new();
-    for link in 0..addresses.len() {
-        let node = node.clone();
-        asking.spawn_local(async move { (link, survey(&node, &node.volumes[key.0], link).await) });
+    for link in volume.links() {
+        let (node, volume) = (node.clone(), volume.clone());
+        asking
+            .spawn_local(async move { (link.slot, survey(&node, &volume, &link, takeover).await) });
     }
     let (mut surveys, mut failure) = (Vec::<(usize, Survey)>::new(), None);
     while let Some((link, survey)) = asking.join_next().await.transpose()? {
         let survey = match survey {
-            Err(error) if node.config.takeover => {
+            Err(error) if takeover => {
                 failure = Some(error);
                 continue;
             }
@@ -69,30 +74,27 @@ async fn find(node: &Rc<Node>, key: RelayKey) -> Result<Option<Identity>> {
 }
 
 /// A remote replica's trouble may pass, and gives `None`. This process's own would not.
-fn tolerate<T>(node: &Node, volume: &Volume, link: usize, result: Result<T>) -> Result<Option<T>> {
-    match (result, &volume.links[link].peer) {
+fn tolerate<T>(node: &Node, volume: &Volume, link: &Link, result: Result<T>) -> Result<Option<T>> {
+    link.is_unreachable.set(result.is_err());
+    match (result, &link.peer) {
         (Ok(value), _) => {
-            volume.links[link].trouble.take();
+            link.trouble.take();
             Ok(Some(value))
         }
         (Err(error), Peer::Local(_)) => Err(error),
-        (Err(error), Peer::Remote(_)) => {
-            volume.note_trouble(node, link, "down", format!("{error:#}"));
+        (Err(error), _) => {
+            link.note_trouble(node, volume, "down", format!("{error:#}"));
             Ok(None)
         }
     }
 }
 
 /// Asks until the replica answers.
-async fn survey(node: &Node, volume: &Volume, link: usize) -> Result<Survey> {
-    let (name, takeover) = (&volume.config.name, node.config.takeover);
-    let ask = async || match &volume.links[link].peer {
-        Peer::Local(host) => node.hosts[*host].survey(name, takeover).await,
-        Peer::Remote(address) => {
-            let wish = Wish::Inquire { takeover, may_create: volume.config.size.is_some() };
-            let offer = dial(address, &node.secret, &Greeting::new(name, wish).encode()).await?;
-            serde_json::from_slice(offer.reply()).context("a malformed reply")
-        }
+async fn survey(node: &Rc<Node>, volume: &Volume, link: &Link, takeover: bool) -> Result<Survey> {
+    let ask = async || {
+        let wish = Wish::Inquire { takeover, may_create: volume.config.size.is_some() };
+        let reply = link.peer.ask(node, volume.name(), wish).await?;
+        serde_json::from_slice(&reply).context("a malformed reply")
     };
     loop {
         if let Some(survey) = tolerate(node, volume, link, ask().await)? {
@@ -103,28 +105,16 @@ async fn survey(node: &Node, volume: &Volume, link: usize) -> Result<Survey> {
 }
 
 /// `None` if a replica failed. It may be repeated, since none has promised yet.
-async fn create(node: &Node, volume: &Volume) -> Result<Option<Identity>> {
-    let name = &volume.config.name;
+async fn create(node: &Rc<Node>, volume: &Volume) -> Result<Option<Identity>> {
     let size = volume.config.size.context("no replica holds it; give --size to create it")?;
-    let identity = Identity {
-        id: VolumeId(random_id()?),
-        size_bytes: size.0,
-        replica_count: volume.links.len(),
-    };
+    let links = volume.links();
+    let identity =
+        Identity { id: VolumeId(random_id()?), size_bytes: size.0, replica_count: links.len() };
     let members: Vec<_> =
-        volume.links.iter().map(|_| random_id().map(ReplicaId)).collect::<Result<_>>()?;
-    for (link, &replica) in members.iter().enumerate() {
-        let result = match &volume.links[link].peer {
-            Peer::Local(host) => node.hosts[*host].create(name, identity, replica, &members).await,
-            Peer::Remote(address) => {
-                let greeting = Greeting::new(
-                    name,
-                    Wish::Create { identity, replica, members: members.clone() },
-                );
-                dial(address, &node.secret, &greeting.encode()).await.map(drop).map_err(Into::into)
-            }
-        };
-        if tolerate(node, volume, link, result)?.is_none() {
+        links.iter().map(|_| random_id().map(ReplicaId)).collect::<Result<_>>()?;
+    for (link, &replica) in links.iter().zip(&members) {
+        let wish = Wish::Create { identity, replica, members: members.clone() };
+        if tolerate(node, volume, link, link.peer.ask(node, volume.name(), wish).await)?.is_none() {
             return Ok(None);
         }
     }

@@ -5,18 +5,20 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
-use tercet_engine::{Command, RelayKey};
+use tercet_engine::Command;
 use tercet_fabric::{Address, CLIENT_POOL_BYTES, Listener, Readiness};
 use tercet_protocol::VolumeState;
 use tokio::task::{LocalSet, spawn_local};
 use tracing::warn;
 
-use crate::config::{Config, ListenAddress, NbdAddress, Size};
+use crate::config::{Config, ListenAddress, NbdAddress, Size, VolumeName};
 use crate::doors::Door;
 use crate::journal::Entry;
 use crate::node::Node;
 use crate::status::Status;
-use crate::{admin, devices, events, host, metrics, native, stop_signal, systemd, volume};
+use crate::{
+    admin, devices, events, failover, host, metrics, native, service, stop_signal, systemd,
+};
 
 /// What a process serves, once it does. Addresses have their real ports.
 #[derive(Debug)]
@@ -60,7 +62,7 @@ async fn serve(
     end: impl Future<Output = ()>,
 ) -> Result<()> {
     let cores = config.check()?;
-    let node = Rc::new(Node::new(config, cores)?);
+    let node = Rc::new(Node::new(config, cores).await?);
     for (number, core) in node.cores.iter().enumerate() {
         spawn_local(events::follow(node.clone(), number, Readiness::new(core.event_fd())?));
     }
@@ -76,9 +78,7 @@ async fn serve(
     node.is_listening.set(true);
     node.announce_change();
     node.journal.record(Entry { event: "started".into(), ..Entry::default() });
-    for key in (0..node.volumes.len()).map(RelayKey) {
-        node.spawn(volume::start(node.clone(), key));
-    }
+    node.spawn(start_volumes(node.clone()));
 
     let serving = async {
         node.until(|| is_ready(&node)).await;
@@ -95,12 +95,50 @@ async fn serve(
     node.failure.take().map_or(Ok(()), Err)
 }
 
+async fn start_volumes(node: Rc<Node>) -> Result<()> {
+    for name in node.all_names() {
+        match node.known(&name).deleted.as_deref() {
+            Some([_, ..]) => {
+                warn!("{name}: some replicas still hold it; run `tercet volume delete` again")
+            }
+            Some([]) if node.configured(&name).is_some() => {
+                warn!(
+                    "{name}: it has been deleted, and only `tercet volume create` makes it again"
+                );
+            }
+            _ => {}
+        }
+    }
+    if node.has_etcd() {
+        spawn_local(failover::run(node));
+        return Ok(());
+    }
+    for name in node.names() {
+        let begun = service::begin(&node, &name, node.config.takeover).await;
+        begun.with_context(|| format!("volume {name}"))?;
+    }
+    Ok(())
+}
+
 /// A fenced volume does not keep the others from being announced.
 fn is_ready(node: &Node) -> bool {
-    let started = node.volumes.iter().filter(|volume| volume.has_started.get()).count();
-    let is_decided =
-        |volume: &volume::Volume| volume.has_started.get() || volume.is_in(VolumeState::Fenced);
-    node.volumes.iter().all(is_decided) && (started > 0 || node.volumes.is_empty())
+    let (mut has_any, mut has_fenced) = (false, false);
+    let is_decided = |name: &VolumeName| match node.volume(name) {
+        Some(volume) if volume.is_in(VolumeState::Fenced) => {
+            has_fenced = true;
+            true
+        }
+        volume => {
+            has_any = true;
+            volume.map_or_else(
+                || failover::server_of(node, name).is_some(),
+                |volume| volume.has_started.get(),
+            )
+        }
+    };
+    (!node.has_etcd() || node.failover.has_looked.get())
+        && node.names().iter().all(is_decided)
+        && (has_any || !has_fenced)
 }
 
 async fn bind(node: &Node, address: &Address, pool: Size) -> Result<Listener> {
@@ -126,19 +164,19 @@ async fn open_listeners(node: &Rc<Node>) -> Result<(Vec<Address>, Vec<NbdAddress
         listeners.push(bind(node, &replica.listen.0, config.pool).await?);
     }
     let default =
-        node.volumes.first().map(|_| ListenAddress(Address::Shm(config.dir.join("native.sock"))));
+        config.is_relay().then(|| ListenAddress(Address::Shm(config.dir.join("native.sock"))));
     let mut natives = Vec::new();
     for address in config.native.as_deref().unwrap_or(default.as_slice()) {
         natives.push(bind(node, &address.0, Size(CLIENT_POOL_BYTES as u64)).await?);
     }
-    let default = node.volumes.first().map(|_| NbdAddress::Unix(config.dir.join("nbd.sock")));
+    let default = config.is_relay().then(|| NbdAddress::Unix(config.dir.join("nbd.sock")));
     let mut doors = Vec::new();
     for address in config.nbd.as_deref().unwrap_or(default.as_slice()) {
         doors.push(Door::bind(address, &config.allow).await?);
     }
 
     let addresses = listeners.iter().map(|listener| listener.address().clone()).collect();
-    for (listener, &host) in listeners.into_iter().zip(&node.listening_hosts) {
+    for (host, listener) in listeners.into_iter().enumerate() {
         node.spawn(host::listen(node.clone(), host, listener));
     }
     let (doors, nbd): (Vec<_>, _) = doors.into_iter().unzip();
@@ -153,10 +191,11 @@ async fn stop(node: &Node) {
     node.is_stopping.set(true);
     node.announce_change();
     tell_all_cores(node, || Command::StopRelays).await;
-    node.volumes.iter().for_each(|volume| _ = volume.status.take());
+    node.volumes.borrow().values().for_each(|volume| _ = volume.status.take());
+    failover::resign(node).await;
     // An image that is being opened must reach its core, and none may follow.
-    let mut locks = Vec::new();
-    for host in &node.hosts {
+    let (hosts, mut locks) = (node.hosts(), Vec::new());
+    for host in &hosts {
         locks.push(host.open.lock().await);
     }
     tell_all_cores(node, || Command::StopReplicas).await;

@@ -1,110 +1,128 @@
-//! The relay role: one volume from its creation on, and the epochs that it serves.
+//! One term of this process as the relay of one volume.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::SystemTime;
 
-use anyhow::{Context, Result, ensure};
-use tercet_engine::{Command, LinkCounters, RelayKey};
-use tercet_fabric::{Address, Arena, LANDING_SMALL_BUFFERS, Landing, Owner, Region};
+use anyhow::{Context, Result, bail};
+use tercet_engine::{Command, LinkCounters, Order, RelayKey};
+use tercet_fabric::{Landing, Owner, Region};
 use tercet_protocol::{
-    Geometry, LINKS_MAX, READS_MAX, RelayConfig, RelayStatus, ReplicaState, VolumeState,
+    LINKS_MAX, MemberError, RelayStatus, ReplicaState, ReplicaStatus, VolumeState,
 };
-use tracing::warn;
+use tokio::sync::{Mutex, oneshot};
 
-use crate::config::{Rate, Size, VolumeConfig, check_volume_size};
+use crate::catalogue::Publish;
+use crate::config::{Rate, ReplicaAddress, VolumeConfig, VolumeName};
 use crate::greeting::Identity;
-use crate::ledger::Known;
+use crate::journal::Entry;
+use crate::known::Known;
+use crate::links::Link;
 use crate::node::Node;
-use crate::{links, provision};
-
-/// Small buffers that a relay's RDMA links may keep posted or in their send queues.
-const LINK_BUFFERS: usize = 512;
+use crate::verify::Findings;
 
 /// The RDMA clients of a volume whose writes land in its pool, and so are never copied. Each keeps
 /// some of that pool for as long as it is connected.
-const LANDING_CLIENTS: usize = 4;
+pub(crate) const LANDING_CLIENTS: usize = 4;
 
-/// How long `ready` waits for the rest once a majority serves.
-const STRAGGLER_PATIENCE: Duration = Duration::from_millis(300);
-
-pub(crate) enum Peer {
-    /// By its index among the node's hosts.
-    Local(usize),
-    Remote(Address),
-}
-
-pub(crate) struct Link {
-    pub peer: Peer,
-    /// Whether the core has a connection for it.
-    pub is_attached: Cell<bool>,
-    /// The last attempt to connect failed.
-    pub is_unreachable: Cell<bool>,
-    /// The relay ended the last connection.
-    pub was_dismissed: Cell<bool>,
-    /// Why it was last taken out, until it is current again.
-    pub trouble: RefCell<Option<String>>,
-    pub disconnections: Cell<u64>,
-    /// As its last connection said.
-    pub store: RefCell<Option<String>>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Life {
+    /// Being created or looked for.
+    Starting,
+    OnCore,
+    /// Its clients finish, and no more are let in.
+    Retiring,
+    Over,
 }
 
 pub(crate) struct Volume {
+    pub key: RelayKey,
+    /// With the replicas that it started with.
     pub config: VolumeConfig,
     pub core: usize,
-    pub links: Vec<Link>,
     pub memory: Arc<Region>,
     pub owner: Owner,
-    landings: RefCell<Vec<Weak<Landing>>>,
     pub counters: Arc<[LinkCounters; LINKS_MAX]>,
-    /// Set once the volume is on its core.
-    pub identity: Cell<Option<Identity>>,
+    /// In the order given.
+    pub links: RefCell<Vec<Rc<Link>>>,
+    pub life: Cell<Life>,
+    /// Why it is not on its core yet.
+    pub obstacle: RefCell<Option<String>>,
     /// The core's last word.
     pub status: RefCell<Option<RelayStatus>>,
+    /// How many it has given.
+    pub reports: Cell<u64>,
+    pub since: Cell<SystemTime>,
     pub has_served: Cell<bool>,
     pub is_logged_as_out: Cell<bool>,
     /// It serves, and the replicas that were right behind the majority have joined too.
     pub has_started: Cell<bool>,
     pub repair_rate: Cell<Rate>,
     pub clients: Cell<usize>,
-    arena: Cell<Option<Arena>>,
+    /// Of the verification that is under way.
+    pub findings: RefCell<Option<Findings>>,
+    /// Held for each step of a change of members, of size or of existence.
+    pub changing: Mutex<()>,
+    /// Held while what is known of it is being changed.
+    pub amending: Mutex<()>,
+    landings: RefCell<Vec<Weak<Landing>>>,
+    orders: RefCell<HashMap<u64, oneshot::Sender<Result<(), MemberError>>>>,
 }
 
 impl Volume {
     pub(crate) fn new(
+        key: RelayKey,
         config: VolumeConfig,
         core: usize,
-        peers: Vec<Peer>,
-        arena: Arena,
+        memory: Arc<Region>,
         owner: Owner,
     ) -> Self {
-        let link = |peer| Link {
-            peer,
-            is_attached: Cell::new(false),
-            is_unreachable: Cell::new(false),
-            was_dismissed: Cell::new(false),
-            trouble: RefCell::default(),
-            disconnections: Cell::new(0),
-            store: RefCell::default(),
-        };
         Self {
+            key,
             repair_rate: Cell::new(config.repair_rate),
             config,
             core,
-            landings: RefCell::default(),
-            counters: Arc::default(),
-            links: peers.into_iter().map(link).collect(),
-            memory: arena.region().clone(),
+            memory,
             owner,
-            identity: Cell::new(None),
+            counters: Arc::default(),
+            links: RefCell::default(),
+            life: Cell::new(Life::Starting),
+            obstacle: RefCell::default(),
             status: RefCell::default(),
+            reports: Cell::new(0),
+            since: Cell::new(SystemTime::now()),
             has_served: Cell::new(false),
             is_logged_as_out: Cell::new(true),
             has_started: Cell::new(false),
             clients: Cell::new(0),
-            arena: Cell::new(Some(arena)),
+            findings: RefCell::default(),
+            changing: Mutex::default(),
+            amending: Mutex::default(),
+            landings: RefCell::default(),
+            orders: RefCell::default(),
         }
+    }
+
+    pub(crate) fn name(&self) -> &VolumeName {
+        &self.config.name
+    }
+
+    pub(crate) fn links(&self) -> Vec<Rc<Link>> {
+        self.links.borrow().clone()
+    }
+
+    pub(crate) fn link_in(&self, slot: usize) -> Option<Rc<Link>> {
+        self.links.borrow().iter().find(|link| link.slot == slot).cloned()
+    }
+
+    pub(crate) fn link_at(&self, address: &ReplicaAddress) -> Option<Rc<Link>> {
+        self.links
+            .borrow()
+            .iter()
+            .find(|link| link.address.absolute() == address.absolute())
+            .cloned()
     }
 
     pub(crate) fn take_landing(&self) -> Option<Arc<Landing>> {
@@ -120,99 +138,108 @@ impl Volume {
         self.status.borrow().as_ref().is_some_and(|status| status.state == state)
     }
 
-    pub(crate) fn replica_state(&self, link: usize) -> ReplicaState {
-        let status = self.status.borrow();
-        let status = status.as_ref().filter(|_| !self.links[link].is_unreachable.get());
-        status.map_or(ReplicaState::Down, |status| status.replicas[link].state)
+    pub(crate) fn reported<T>(&self, look: impl FnOnce(&RelayStatus) -> T) -> Option<T> {
+        self.status.borrow().as_ref().map(look)
     }
 
-    /// A reason is logged once, however often it recurs.
-    pub(crate) fn note_trouble(&self, node: &Node, link: usize, state: &str, reason: String) {
-        let (name, address) = (&self.config.name, &self.config.replicas[link]);
-        if self.links[link].trouble.replace(Some(reason.clone())).as_ref() != Some(&reason) {
-            node.throttle.warn(format!("{name}: replica {address} is {state}: {reason}"));
+    pub(crate) fn report_of(&self, link: &Link) -> Option<ReplicaStatus> {
+        self.reported(|status| status.replicas.get(link.slot).cloned()).flatten()
+    }
+
+    pub(crate) fn replica_state(&self, link: &Link) -> ReplicaState {
+        let state = self.reported(|status| Some(status.replicas.get(link.slot)?.state)).flatten();
+        state.filter(|_| !link.is_unreachable.get()).unwrap_or(ReplicaState::Down)
+    }
+
+    pub(crate) fn is_current_member(&self, link: &Link) -> bool {
+        self.replica_state(link) == ReplicaState::Current
+            && self.report_of(link).is_some_and(|replica| replica.is_member)
+    }
+
+    /// With the size that replicas need room for.
+    pub(crate) fn identity(&self, node: &Node) -> Option<Identity> {
+        let identity = node.ledger.look(self.name(), |known| known?.identity)?;
+        let size_bytes = self.reported(|status| status.wanted_bytes).unwrap_or(identity.size_bytes);
+        Some(Identity { size_bytes, ..identity })
+    }
+
+    /// What this term has last stored, whatever etcd has since been told by others.
+    pub(crate) fn known(&self, node: &Node) -> Known {
+        node.ledger.look(self.name(), |known| known.cloned().unwrap_or_default())
+    }
+
+    pub(crate) async fn amend(
+        &self,
+        node: &Node,
+        publish: Publish,
+        change: impl FnOnce(&mut Known),
+    ) -> Result<()> {
+        let _amending = self.amending.lock().await;
+        let mut known = self.known(node);
+        change(&mut known);
+        node.remember(self.name(), known, publish).await
+    }
+
+    /// For commands, which a relay that may have been replaced must not carry out.
+    pub(crate) fn check_serving(&self) -> Result<()> {
+        if self.life.get() == Life::OnCore && self.is_in(VolumeState::Serving) {
+            return Ok(());
+        }
+        let reason = self.reported(|status| status.reason.clone()).flatten();
+        bail!(
+            "{} is not serving: {}",
+            self.name(),
+            reason.as_deref().unwrap_or("it is starting or stopping")
+        )
+    }
+
+    /// The outer error says that the volume has left its core.
+    pub(crate) async fn order(&self, node: &Node, order: Order) -> Result<Result<(), MemberError>> {
+        let (number, (answer, answered)) = (node.next_number() as u64, oneshot::channel());
+        self.orders.borrow_mut().insert(number, answer);
+        node.send(self.core, Command::Order { relay: self.key, number, order }).await;
+        tokio::select! {
+            result = answered => result.ok(),
+            () = node.until(|| self.life.get() != Life::OnCore || node.is_stopping.get()) => None,
+        }
+        .with_context(|| format!("this relay does not serve {} any more, or yet", self.name()))
+    }
+
+    pub(crate) fn take_answer(&self, number: u64, result: Result<(), MemberError>) {
+        if let Some(answer) = self.orders.borrow_mut().remove(&number) {
+            _ = answer.send(result);
         }
     }
-}
 
-pub(crate) async fn start(node: Rc<Node>, key: RelayKey) -> Result<()> {
-    let name = node.volumes[key.0].config.name.clone();
-    bring_up(node, key).await.with_context(|| format!("volume {name}"))
-}
-
-async fn bring_up(node: Rc<Node>, key: RelayKey) -> Result<()> {
-    let volume = &node.volumes[key.0];
-    let (config, ledger) = (&volume.config, node.ledger.as_ref().expect("a relay has one"));
-    let known = match ledger.get(&config.name).await {
-        Some(known) => check_against_config(config, known)?,
-        None => {
-            let identity = provision::find_or_create(&node, key).await?;
-            let known =
-                check_against_config(config, Known { identity, last_served: Default::default() })?;
-            ledger.set(&config.name, known).await?;
-            known
-        }
-    };
-
-    let arena = volume.arena.take().expect("a volume starts once");
-    let has_rdma_door =
-        node.config.native.iter().flatten().any(|door| matches!(door.0, Address::Rdma(_)));
-    let landed = if has_rdma_door { LANDING_CLIENTS * LANDING_SMALL_BUFFERS } else { 0 };
-    let config = RelayConfig {
-        volume: known.identity.id,
-        geometry: Geometry::standard(known.identity.size_bytes),
-        link_count: volume.links.len(),
-        name: ledger.name,
-        run: node.run,
-        last_served: known.last_served,
-        takeover: node.config.takeover,
-        durability: config.durability,
-        no_quorum_timeout: config.no_quorum_timeout.map(|timeout| timeout.0),
-        recovery_grace: config.recovery_grace.0,
-        repair_rate: volume.repair_rate.get().bytes_per_second(),
-        window_writes: arena.small_buffers() - READS_MAX - LINK_BUFFERS - landed,
-    };
-    let counters = volume.counters.clone();
-    node.send(volume.core, Command::AddRelay { key, config, arena, counters }).await;
-    volume.identity.set(Some(known.identity));
-    for link in 0..volume.links.len() {
-        node.spawn(links::keep_connected(node.clone(), key, link, known.identity));
+    pub(crate) fn record(
+        &self,
+        node: &Node,
+        replica: Option<&ReplicaAddress>,
+        event: &str,
+        cause: Option<String>,
+    ) {
+        node.journal.record(Entry {
+            volume: Some(self.name().to_string()),
+            replica: replica.map(ToString::to_string),
+            event: event.into(),
+            cause,
+            epoch: self.reported(|status| status.epoch.0),
+        });
     }
 
-    node.spawn(record_epochs(node.clone(), key, known));
-
-    node.until(|| volume.has_served.get()).await;
-    let is_settled = |link: usize| {
-        volume.replica_state(link) == ReplicaState::Current
-            || volume.links[link].is_unreachable.get()
-    };
-    let all_settled = node.until(|| (0..volume.links.len()).all(is_settled));
-    _ = tokio::time::timeout(STRAGGLER_PATIENCE, all_settled).await;
-    volume.has_started.set(true);
-    node.announce_change();
-    Ok(())
-}
-
-async fn record_epochs(node: Rc<Node>, key: RelayKey, mut known: Known) -> Result<()> {
-    let (volume, ledger) = (&node.volumes[key.0], node.ledger.as_ref().expect("a relay has one"));
-    let served = || volume.status.borrow().as_ref().map(|status| status.last_served);
-    loop {
-        node.until(|| served() > Some(known.last_served)).await;
-        known.last_served = served().expect("it has served");
-        // An old number can only make a later start too modest, so this is no reason to stop.
-        if let Err(error) = ledger.set(&volume.config.name, known).await {
-            node.throttle.warn(format!("{error:#}"));
-        }
+    /// Runs a task for as long as this term lasts. Its error stops the process.
+    pub(crate) fn spawn(
+        self: &Rc<Self>,
+        node: &Rc<Node>,
+        task: impl Future<Output = Result<()>> + 'static,
+    ) {
+        let (volume, watcher) = (self.clone(), node.clone());
+        node.spawn(async move {
+            tokio::select! {
+                biased;
+                () = watcher.until(|| volume.life.get() == Life::Over) => Ok(()),
+                result = task => result.with_context(|| format!("volume {}", volume.name())),
+            }
+        });
     }
-}
-
-fn check_against_config(config: &VolumeConfig, known: Known) -> Result<Known> {
-    let Identity { size_bytes, replica_count, .. } = known.identity;
-    check_volume_size(size_bytes)?;
-    let given = config.replicas.len();
-    ensure!(given == replica_count, "it has {replica_count} replicas, but {given} were given");
-    if let Some(asked) = config.size.filter(|asked| asked.0 != size_bytes) {
-        warn!("{}: it exists and keeps its size of {}, not {asked}", config.name, Size(size_bytes));
-    }
-    Ok(known)
 }

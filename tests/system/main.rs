@@ -11,9 +11,12 @@ mod deployment;
 mod devices;
 mod doctor;
 mod fabric;
+#[cfg(feature = "etcd")]
+mod failover;
 mod files;
 mod hardware;
 mod machines;
+mod members;
 mod metrics;
 mod namespaces;
 mod native;
@@ -27,6 +30,8 @@ mod recovery;
 mod repair;
 mod replication;
 mod support;
+mod verify;
+mod volumes;
 mod watching;
 
 /// One machine serves them all, because a boot costs as much as a test. The name sorts first, so

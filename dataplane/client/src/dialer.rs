@@ -16,6 +16,10 @@ use crate::{Error, Options};
 /// started may keep a client waiting for 2 s.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(2500);
 
+/// When looking for one of several relays again, so that a frozen one does not hide its successor
+/// for long. It grows each time that it runs out.
+const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_millis(400);
+
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
@@ -40,6 +44,7 @@ struct Search {
     secret: Secret,
     hello: Hello,
     owner: Owner,
+    answer_timeout: Duration,
 }
 
 impl Dialer {
@@ -54,7 +59,13 @@ impl Dialer {
         let (volume, caller) = (options.volume.clone(), Caller { client, attempt: 0 });
         let hello =
             Hello { native: NATIVE_VERSION, volume, volume_id: None, caller, describe: false };
-        let search = Search { addresses, secret: options.secret.clone(), hello, owner };
+        let search = Search {
+            addresses,
+            secret: options.secret.clone(),
+            hello,
+            owner,
+            answer_timeout: ANSWER_TIMEOUT,
+        };
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let (runtime, ticks) = (runtime.map_err(Error::resources)?, Arc::<AtomicU64>::default());
@@ -132,6 +143,9 @@ async fn obey(mut inbox: UnboundedReceiver<Order>, mut search: Search, report: i
             // A connection that ends at once must not be made again at once.
             let is_flapping = last_found.is_some_and(|found| found.elapsed() < LONGEST_PAUSE);
             let mut pause = if is_flapping { LONGEST_PAUSE / 4 } else { Duration::ZERO };
+            let is_failing_over = last_found.is_some() && search.addresses.len() > 1;
+            search.answer_timeout =
+                if is_failing_over { FIRST_ANSWER_TIMEOUT } else { ANSWER_TIMEOUT };
             loop {
                 tokio::time::sleep(pause).await;
                 match search.pass().await {
@@ -189,7 +203,11 @@ impl Search {
     ) -> Result<Result<(Connection, Welcome), String>, fabric::Error> {
         self.hello.caller.attempt += 1;
         let hello = serde_json::to_vec(&self.hello).expect("plain data");
-        let offer = tokio::time::timeout(ANSWER_TIMEOUT, dial(address, &self.secret, &hello)).await;
+        let offer =
+            tokio::time::timeout(self.answer_timeout, dial(address, &self.secret, &hello)).await;
+        if offer.is_err() {
+            self.answer_timeout = (self.answer_timeout * 3 / 2).min(ANSWER_TIMEOUT);
+        }
         let offer = offer.map_err(|_| fabric::Error::Timeout)??;
         let admission = serde_json::from_slice(offer.reply());
         let welcome = match admission.map_err(|_| fabric::Error::Malformed("a malformed reply"))? {

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use serde_json::Value;
 
 use super::nbd::Client;
-use super::process::{Process, SHARED_HOST, status};
+use super::process::{Process, SHARED_HOST, command_in, status};
 use super::scratch::Scratch;
 use super::{assert_same_bytes, until};
 
@@ -96,6 +96,19 @@ impl Cluster {
 
     pub(crate) fn restart_replica(&mut self, index: usize) {
         self.replicas[index] = start_replica(&self.scratch, index, &self.addresses[index]);
+    }
+
+    /// One more replica's process, which is no member yet. Returns its address.
+    pub(crate) fn add_replica(&mut self) -> String {
+        let replica = start_replica(&self.scratch, self.replicas.len(), "tcp:127.0.0.1:0");
+        let address = replica.address("replica");
+        self.replicas.push(replica);
+        address
+    }
+
+    /// A command for the relay, which may not have ended yet. `words` has no quotes.
+    pub(crate) fn command(&self, words: &str) -> Process {
+        command_in(&self.scratch.path("relay"), words)
     }
 
     pub(crate) fn socket(&self) -> String {

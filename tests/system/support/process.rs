@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 use super::tools::run;
-use super::until;
+use super::{assert_contains, until};
 
 pub(crate) const TERCET: &str = env!("CARGO_BIN_EXE_tercet");
 
@@ -150,6 +150,27 @@ impl Process {
         assert_eq!(self.exit_status().code(), Some(0));
     }
 
+    /// Its exit code, and all that it printed on stdout.
+    #[track_caller]
+    pub(crate) fn outcome(&mut self) -> (Option<i32>, String) {
+        let code = self.exit_status().code();
+        until("the end of its output", || self.stdout.1.is_finished().then_some(()));
+        (code, self.output())
+    }
+
+    #[track_caller]
+    pub(crate) fn succeeds(mut self) -> String {
+        let (code, output) = self.outcome();
+        assert_eq!(code, Some(0), "{output}{}", self.log());
+        output
+    }
+
+    #[track_caller]
+    pub(crate) fn fails_with(mut self, cause: &str) {
+        assert_eq!(self.exit_status().code(), Some(1));
+        assert_contains(&self.log(), cause);
+    }
+
     pub(crate) fn kill(&mut self) {
         self.child.kill().unwrap();
         self.child.wait().unwrap();
@@ -162,6 +183,11 @@ impl Drop for Process {
         // The harness shows this only for a test that failed.
         println!("--- {}\n{}", self.description, self.log());
     }
+}
+
+/// A command for the process in `dir`. `words` has no quotes.
+pub(crate) fn command_in(dir: &str, words: &str) -> Process {
+    Process::spawn(&words.split(' ').chain(["--dir", dir]).collect::<Vec<_>>())
 }
 
 /// Runs a command that must give up, and returns what it said.

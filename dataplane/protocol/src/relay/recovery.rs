@@ -54,7 +54,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     /// The highest rank. Among equals, the one that leaves the least to hash.
-    fn best_report(&self) -> Option<(usize, &Report)> {
+    pub(super) fn best_report(&self) -> Option<(usize, &Report)> {
         let reports =
             (0..).zip(&self.links).filter_map(|(index, link)| Some((index, link.report()?)));
         reports.filter(|(_, report)| !report.record.members.is_empty()).max_by_key(

@@ -58,6 +58,8 @@ pub struct RelayStatus {
     pub last_served: Epoch,
     /// Why it is not serving.
     pub reason: Option<String>,
+    /// What [`Relay::accept_loss`] would do, if it would do anything.
+    pub at_stake: Option<String>,
     pub repair_rate: u64,
     /// What clients may use.
     pub size_bytes: u64,
@@ -85,6 +87,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             epoch: self.epoch,
             last_served: self.last_served,
             reason,
+            at_stake: self.at_stake().filter(|_| state == VolumeState::Recovering),
             repair_rate: self.config.repair_rate,
             size_bytes: self.served_bytes,
             wanted_bytes: self.size_bytes(),
@@ -116,13 +119,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             Phase::Leading => (Recovering, "a repair is bringing a majority up to date".into()),
             Phase::Gathering { grace_ends } => {
                 let (present, intact) = self.count_reports();
-                let absent = self.members.iter().filter(|&&id| {
-                    !self
-                        .links
-                        .iter()
-                        .any(|link| link.replica == Some(id) && link.report().is_some())
-                });
-                let absent = absent.map(ToString::to_string).collect::<Vec<_>>().join(", ");
+                let absent = self.list_absent();
                 let outlook = match grace_ends {
                     Some(end) => format!(
                         "it goes on without them in {} s",
@@ -139,6 +136,25 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
         };
         (state, Some(reason))
+    }
+
+    fn list_absent(&self) -> String {
+        let has_reported =
+            |id| self.links.iter().any(|link| link.replica == Some(id) && link.report().is_some());
+        let absent = self.members.iter().filter(|&&id| !has_reported(id));
+        absent.map(ToString::to_string).collect::<Vec<_>>().join(", ")
+    }
+
+    fn at_stake(&self) -> Option<String> {
+        let (_, best) =
+            self.best_report().filter(|_| matches!(self.phase, Phase::Gathering { .. }))?;
+        Some(format!(
+            "from {} on member {}. Any later write that was answered but not flushed is lost, even if \
+             it is on the absent members ({}). No flushed write is lost.",
+            best.standing.rank,
+            best.record.replica,
+            self.list_absent()
+        ))
     }
 
     fn link_status(&self, index: usize) -> ReplicaStatus {

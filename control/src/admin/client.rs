@@ -1,0 +1,53 @@
+//! The command's side of the admin socket.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::de::DeserializeOwned;
+
+use super::{Line, Request, SOCKET_NAME};
+use crate::status::Status;
+
+const SILENCE_MAX: Duration = Duration::from_secs(5);
+
+pub fn query_status(dir: &Path) -> Result<Status> {
+    ask(dir, &Request::Status, |_| {})
+}
+
+pub fn ask<T: DeserializeOwned>(
+    dir: &Path,
+    request: &Request,
+    mut progress: impl FnMut(&str),
+) -> Result<T> {
+    let (request, path) = (serde_json::to_string(request)? + "\n", dir.join(SOCKET_NAME));
+    let explain = |cause: io::Error| match cause.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+            anyhow!("no tercet process is running in {}", dir.display())
+        }
+        ErrorKind::WouldBlock => {
+            anyhow!("the process in {} does not answer; is it stopped?", dir.display())
+        }
+        ErrorKind::PermissionDenied => {
+            anyhow!("{}: {cause}; run this as the process's user, or as root", path.display())
+        }
+        _ => anyhow!("{}: {cause}", path.display()),
+    };
+    let mut stream = UnixStream::connect(&path).map_err(explain)?;
+    stream.set_read_timeout(Some(SILENCE_MAX))?;
+    stream.write_all(request.as_bytes()).map_err(explain)?;
+    for line in BufReader::new(stream).lines() {
+        match serde_json::from_str(&line.map_err(explain)?)
+            .context("the process's answer is malformed")?
+        {
+            Line::Progress(text) => progress(&text),
+            Line::Ok(answer) => return Ok(answer),
+            Line::Err(error) => bail!(error),
+        }
+    }
+    bail!(
+        "the process ended before it answered; a change that it had begun goes on when it is back"
+    )
+}

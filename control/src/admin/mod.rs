@@ -1,0 +1,75 @@
+//! The admin socket. A request is one line of JSON. Lines of progress may follow, and then the answer.
+
+mod client;
+mod server;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Durability, Rate, ReplicaAddress, Size, VolumeName};
+pub use client::{ask, query_status};
+pub(crate) use server::{Caller, bind, listen};
+
+const SOCKET_NAME: &str = "admin.sock";
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Create {
+        volume: VolumeName,
+        size: Size,
+        /// With none, those of the first volume.
+        replicas: Vec<ReplicaAddress>,
+        durability: Option<Durability>,
+    },
+    Delete(VolumeName),
+    /// Without a name, of every volume that this relay serves; without a successor, to the idlest.
+    Handover {
+        volume: Option<VolumeName>,
+        to: Option<String>,
+    },
+    /// Without a name, for the one volume that the process relays.
+    Change {
+        volume: Option<VolumeName>,
+        change: VolumeChange,
+    },
+}
+
+/// Each is answered by a sentence, but `Verify` by a [`Report`](crate::verify::Report).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum VolumeChange {
+    /// It holds until the process stops.
+    RepairRate(Rate),
+    /// For the recovery that is waiting now.
+    AcceptLoss {
+        dry_run: bool,
+    },
+    Grow(Size),
+    /// Adds one, removes one, or does both in that order.
+    Members {
+        add: Option<ReplicaAddress>,
+        remove: Option<Member>,
+    },
+    Verify {
+        repair: bool,
+        rate: Option<Rate>,
+    },
+}
+
+/// How an operator names one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Member {
+    At(ReplicaAddress),
+    /// As `status` shows it.
+    Id(String),
+}
+
+#[derive(Serialize, Deserialize)]
+enum Line<T> {
+    /// It comes often, changed or not, so that each side knows that the other is still there.
+    Progress(String),
+    Ok(T),
+    Err(String),
+}

@@ -1,0 +1,304 @@
+//! The connection to etcd: one endpoint at a time, a lease that outlives it, and a watch.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use etcd_client::{
+    Client, Compare, CompareOp, ConnectOptions, Error, EventType, GetOptions, KeyValue,
+    LeaseKeepAliveStream, LeaseKeeper, PutOptions, Txn, TxnOp, WatchOptions, WatchStream,
+};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::info;
+
+use super::board::{self, Board, Owner, Relay};
+use super::election::{self, Election};
+use crate::config::{EtcdAddress, VolumeName};
+use crate::journal::Entry;
+use crate::known::Known;
+use crate::node::Node;
+
+/// The least that etcd grants with its default election timeout.
+const LEASE_SECONDS: i64 = 2;
+const RENEW_EVERY: Duration = Duration::from_millis(300);
+/// It leaves time to renew the lease through another endpoint.
+const RENEWAL_TIMEOUT: Duration = Duration::from_millis(800);
+/// For what etcd must write to its disks.
+const TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_EVERY: Duration = Duration::from_millis(100);
+/// When etcd is back, the relays that still serve get this long to claim their volumes again.
+const CLAIM_DELAY: Duration = Duration::from_secs(3);
+/// After this long without etcd, a relay that has just started tries what it served last.
+const START_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub(super) struct Session {
+    client: Client,
+    pub lease: i64,
+    /// With its last slash.
+    prefix: String,
+}
+
+async fn within<T>(limit: Duration, call: impl Future<Output = Result<T, Error>>) -> Result<T> {
+    timeout(limit, call).await.map_err(|_| anyhow!("no answer within {limit:?}"))?.map_err(
+        |error| match error {
+            Error::GRpcStatus(status) => anyhow!("{}", status.message()),
+            error => error.into(),
+        },
+    )
+}
+
+/// Goes on while the process stops, so that its volumes stay its own until they have drained.
+pub(crate) async fn run(node: Rc<Node>) {
+    let (mut lease, mut election, mut failures) = (None, Election::default(), 0usize);
+    let mut has_been_connected = false;
+    node.spawn(start_without_etcd(node.clone()));
+    for endpoint in node.config.etcd.iter().cycle() {
+        let Err(error) = match connect(&node, endpoint, &mut lease).await {
+            Ok((session, streams)) => {
+                // A single failure may have been this relay's own pause, or one endpoint's.
+                if std::mem::take(&mut failures) > node.config.etcd.len() {
+                    election.claims_from = Some(Instant::now() + CLAIM_DELAY);
+                }
+                has_been_connected = true;
+                note_outage(&node, None);
+                node.failover.session.replace(Some(session.clone()));
+                node.failover.has_looked.set(true);
+                node.announce_change();
+                attend(&node, &session, streams, &mut election).await
+            }
+            Err(error) => Err(error),
+        };
+        node.failover.session.take();
+        if node.failover.has_resigned.get() {
+            return;
+        }
+        failures += 1;
+        if failures > 1 || !has_been_connected {
+            note_outage(&node, Some(format!("{}: {error:#}", endpoint.0)));
+            node.announce_change();
+            sleep(RETRY_EVERY).await;
+        }
+    }
+}
+
+async fn start_without_etcd(node: Rc<Node>) -> Result<()> {
+    if timeout(START_PATIENCE, node.until(|| node.failover.has_looked.get())).await.is_err() {
+        election::resume(&node).await;
+        node.failover.has_looked.set(true);
+        node.announce_change();
+    }
+    Ok(())
+}
+
+fn note_outage(node: &Node, outage: Option<String>) {
+    let before = node.failover.outage.replace(outage.clone());
+    match &outage {
+        Some(outage) => {
+            node.throttle.warn(format!("etcd is lost, so volumes cannot fail over: {outage}"))
+        }
+        None if before.is_some() => {
+            info!("etcd is connected; this relay is {}", node.failover.name)
+        }
+        None => {}
+    }
+    if before.is_some() != outage.is_some() {
+        let event = if outage.is_some() { "etcd-lost" } else { "etcd-connected" }.into();
+        node.journal.record(Entry { event, cause: outage, ..Entry::default() });
+    }
+}
+
+type Streams = (LeaseKeeper, LeaseKeepAliveStream, WatchStream);
+
+async fn connect(
+    node: &Node,
+    endpoint: &EtcdAddress,
+    lease: &mut Option<i64>,
+) -> Result<(Session, Streams)> {
+    // Otherwise a member that is cut off from the rest would keep a watch open, and silent.
+    let options =
+        ConnectOptions::new().with_require_leader(true).with_connect_timeout(RENEWAL_TIMEOUT);
+    let mut client =
+        within(TIMEOUT, Client::connect([format!("http://{}", endpoint.0)], Some(options))).await?;
+    let prefix = format!("{}/", node.config.etcd_prefix.trim_end_matches('/'));
+    // A quick call first, so that a frozen endpoint costs little of the lease.
+    let left = within(RENEWAL_TIMEOUT, client.lease_time_to_live(lease.unwrap_or(1), None)).await?;
+    let id = match lease.filter(|_| left.ttl() >= 0) {
+        Some(id) => id,
+        None => *lease.insert(within(TIMEOUT, client.lease_grant(LEASE_SECONDS, None)).await?.id()),
+    };
+    let (keeper, renewals) = within(RENEWAL_TIMEOUT, client.lease_keep_alive(id)).await?;
+
+    let relay = Relay { run: node.failover.run, name: node.failover.name.clone(), lease: id };
+    let (key, options) =
+        (format!("{prefix}relays/{}", relay.run), PutOptions::new().with_lease(id));
+    within(TIMEOUT, client.put(key, board::encode(&relay), Some(options))).await?;
+    let all = within(TIMEOUT, client.get(&*prefix, Some(GetOptions::new().with_prefix()))).await?;
+    let revision = all.header().context("an answer without a header")?.revision();
+    let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
+    let changes = within(TIMEOUT, client.watch(&*prefix, Some(options))).await?;
+
+    let session = Session { client, lease: id, prefix };
+    node.failover.board.replace(Board::default());
+    all.kvs().iter().for_each(|pair| session.apply(node, pair, Some(pair.value())));
+    node.failover.board.borrow_mut().revision = revision;
+    Ok((session, (keeper, renewals, changes)))
+}
+
+async fn attend(
+    node: &Rc<Node>,
+    session: &Session,
+    streams: Streams,
+    election: &mut Election,
+) -> Result<Infallible> {
+    let (mut keeper, mut renewals, mut changes) = streams;
+    let renew = async {
+        loop {
+            within(RENEWAL_TIMEOUT, keeper.keep_alive()).await?;
+            let renewal = within(RENEWAL_TIMEOUT, renewals.message()).await?;
+            ensure!(
+                renewal.is_some_and(|renewal| renewal.ttl() > 0),
+                "this relay's lease has run out"
+            );
+            sleep(RENEW_EVERY).await;
+        }
+    };
+    let follow = async {
+        loop {
+            let batch = changes.message().await?.context("it ended the watch")?;
+            ensure!(!batch.canceled(), "it ended the watch: {}", batch.cancel_reason());
+            for event in batch.events() {
+                let pair = event.kv().context("an event without a key")?;
+                session.apply(
+                    node,
+                    pair,
+                    (event.event_type() == EventType::Put).then(|| pair.value()),
+                );
+            }
+            node.announce_change();
+        }
+    };
+    tokio::select! {
+        ended = renew => ended,
+        ended = follow => ended,
+        ended = election.run(node, session) => ended,
+    }
+}
+
+impl Session {
+    pub(super) fn of(node: &Node) -> Result<Self> {
+        ensure!(
+            node.has_etcd(),
+            "this relay has no etcd; start the other one with --takeover instead"
+        );
+        node.failover.session.borrow().clone().with_context(|| {
+            let outage = node.failover.outage.borrow().clone();
+            format!(
+                "this needs etcd: {}",
+                outage.as_deref().unwrap_or("it is being reconnected; try again")
+            )
+        })
+    }
+
+    fn apply(&self, node: &Node, pair: &KeyValue, value: Option<&[u8]>) {
+        let key = String::from_utf8_lossy(pair.key());
+        let end = key.strip_prefix(&self.prefix).unwrap_or_default();
+        if let Err(error) = node.failover.board.borrow_mut().apply(end, value, pair.mod_revision())
+        {
+            node.throttle.warn(format!("etcd's key {key:?} is left as it is: {error:#}"));
+        }
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<KeyValue>> {
+        let found =
+            within(TIMEOUT, self.client.clone().get(format!("{}{key}", self.prefix), None)).await?;
+        Ok(found.kvs().first().cloned())
+    }
+
+    /// False if the key has changed since `revision`, which is 0 for one that does not exist. If true,
+    /// the board shows the change.
+    async fn swap(
+        &self,
+        node: &Node,
+        key: &str,
+        revision: i64,
+        change: impl FnOnce(String) -> TxnOp,
+    ) -> Result<bool> {
+        let key = format!("{}{key}", self.prefix);
+        let is_unchanged = Compare::mod_revision(&*key, CompareOp::Equal, revision);
+        let swap = Txn::new().when([is_unchanged]).and_then([change(key)]);
+        let outcome = within(TIMEOUT, self.client.clone().txn(swap)).await?;
+        if outcome.succeeded() {
+            let revision = outcome.header().context("an answer without a header")?.revision();
+            let shown = node.until(|| node.failover.board.borrow().revision >= revision);
+            timeout(TIMEOUT, shown).await.context("its watch is behind")?;
+        }
+        Ok(outcome.succeeded())
+    }
+
+    /// `owner` names the revision that it replaces.
+    pub(super) async fn set_owner(
+        &self,
+        node: &Node,
+        volume: &VolumeName,
+        owner: Owner,
+    ) -> Result<bool> {
+        let Some(lease) = node.failover.board.borrow().relay(owner.relay).map(|relay| relay.lease)
+        else {
+            return Ok(false);
+        };
+        let put =
+            |key| TxnOp::put(key, board::encode(&owner), Some(PutOptions::new().with_lease(lease)));
+        self.swap(node, &format!("owners/{volume}"), owner.revision, put).await
+    }
+
+    pub(super) async fn release(
+        &self,
+        node: &Node,
+        volume: &VolumeName,
+        owner: Owner,
+    ) -> Result<bool> {
+        self.swap(node, &format!("owners/{volume}"), owner.revision, |key| TxnOp::delete(key, None))
+            .await
+    }
+
+    /// The board may be old, as after a pause of this process.
+    pub(super) async fn confirms(&self, volume: &VolumeName, owner: Owner) -> Result<bool> {
+        let pair = self.get(&format!("owners/{volume}")).await?;
+        Ok(pair.is_some_and(|pair| pair.mod_revision() == owner.revision))
+    }
+
+    /// False if the catalogue has that version already, or a later one.
+    pub(super) async fn publish(
+        &self,
+        node: &Node,
+        volume: &VolumeName,
+        known: &Known,
+    ) -> Result<bool> {
+        let key = format!("volumes/{volume}");
+        let stored = self.get(&key).await?;
+        if let Some(stored) = &stored
+            && board::decode::<Known>(stored.value()).context(key.clone())?.version >= known.version
+        {
+            return Ok(false);
+        }
+        let revision = stored.map_or(0, |stored| stored.mod_revision());
+        self.swap(node, &key, revision, |key| TxnOp::put(key, board::encode(known), None)).await
+    }
+}
+
+pub(crate) async fn publish(node: &Node, volume: &VolumeName, known: &Known) -> Result<()> {
+    if !Session::of(node)?.publish(node, volume, known).await.context("etcd")? {
+        bail!("another relay has just changed {volume}; try again");
+    }
+    Ok(())
+}
+
+/// Frees this relay's volumes at once, and not when its lease runs out.
+pub(crate) async fn resign(node: &Node) {
+    node.failover.has_resigned.set(true);
+    if let Ok(Session { mut client, lease, .. }) = Session::of(node) {
+        _ = within(RENEWAL_TIMEOUT, client.lease_revoke(lease)).await;
+    }
+}

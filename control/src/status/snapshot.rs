@@ -1,0 +1,149 @@
+//! Fills in a status from what the cores have reported. It asks none of them, so it answers whatever
+//! they do.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::Serialize;
+
+use super::{
+    CoreStatus, ImageStatus, Latency, RepairStatus, ReplicaState, ReplicaStatus, Status,
+    VolumeState, VolumeStatus,
+};
+use crate::config::VolumeName;
+use crate::failover;
+use crate::links::Link;
+use crate::node::Node;
+use crate::volume::Volume;
+
+const STOPPING: &str = "the process is stopping";
+
+/// A state as the JSON spells it.
+pub(crate) fn word(state: impl Serialize) -> String {
+    serde_json::to_value(state)
+        .ok()
+        .and_then(|word| word.as_str().map(Into::into))
+        .expect("a state is a string")
+}
+
+fn unix_ms(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+}
+
+impl Status {
+    pub(crate) fn of(node: &Node) -> Self {
+        let images = node.images.borrow();
+        let images = images.values().map(|image| ImageStatus {
+            volume: image.volume.to_string(),
+            path: image.path.clone(),
+            store: image.store.name().into(),
+            core: image.core,
+        });
+        let volume = |name: &VolumeName| match node.open_volume(name) {
+            Ok(volume) => relayed(node, &volume),
+            Err(reason) => standby(node, name, reason),
+        };
+        Self {
+            volumes: node.names().iter().map(volume).collect(),
+            images: images.collect(),
+            cores: node.cores.iter().map(CoreStatus::of).collect(),
+            etcd: node.has_etcd().then(|| node.failover.status()),
+        }
+    }
+}
+
+fn standby(node: &Node, name: &VolumeName, reason: String) -> VolumeStatus {
+    let (known, failover) = (node.known(name), &node.failover);
+    let config = known.config(node.configured(name));
+    let since = failover.standby_since.borrow().get(name).copied().unwrap_or(failover.started);
+    VolumeStatus {
+        name: name.to_string(),
+        state: if node.has_etcd() { VolumeState::Standby } else { VolumeState::NoQuorum },
+        reason: Some(reason),
+        since_unix_ms: unix_ms(since),
+        served_by: failover::server_of(node, name),
+        members: 0,
+        failures_tolerated: 0,
+        epoch: 0,
+        size_bytes: known.identity.map(|identity| identity.size_bytes),
+        core: node.core_of(name),
+        durability: config.as_ref().map(|config| config.durability).unwrap_or_default(),
+        repair_rate_bytes: config
+            .map(|config| config.repair_rate)
+            .unwrap_or_default()
+            .bytes_per_second(),
+        replicas: Vec::new(),
+    }
+}
+
+fn relayed(node: &Node, volume: &Volume) -> VolumeStatus {
+    let (status, links) = (volume.status.borrow().clone(), volume.links());
+    let status = status.as_ref();
+    let not_on_a_core = || match volume.obstacle.borrow().clone() {
+        _ if node.is_stopping.get() => STOPPING.into(),
+        Some(obstacle) => obstacle,
+        None => "it is being created or looked for, and too few replicas answer".into(),
+    };
+    let state = status.map_or(VolumeState::NoQuorum, |status| status.state);
+    let members = status.map_or(0, |status| status.members.len());
+    let current = links.iter().filter(|link| volume.is_current_member(link)).count();
+    let stored_size = || Some(volume.identity(node)?.size_bytes);
+    VolumeStatus {
+        name: volume.name().to_string(),
+        state,
+        reason: status.map_or_else(|| Some(not_on_a_core()), |status| status.reason.clone()),
+        since_unix_ms: unix_ms(volume.since.get()),
+        served_by: (node.has_etcd() && state == VolumeState::Serving)
+            .then(|| node.failover.name.clone()),
+        members,
+        failures_tolerated: if state == VolumeState::Serving {
+            current.saturating_sub(members / 2 + 1)
+        } else {
+            0
+        },
+        epoch: status.map_or(0, |status| status.epoch.0),
+        size_bytes: status.map(|status| status.size_bytes).or_else(stored_size),
+        core: volume.core,
+        durability: volume.config.durability,
+        repair_rate_bytes: volume.repair_rate.get().bytes_per_second(),
+        replicas: links.iter().map(|link| replica(node, volume, link)).collect(),
+    }
+}
+
+fn replica(node: &Node, volume: &Volume, link: &Link) -> ReplicaStatus {
+    let (reported, state) = (volume.report_of(link), volume.replica_state(link));
+    let (reported, counters) = (reported.as_ref(), &volume.counters[link.slot]);
+    let is_out = matches!(state, ReplicaState::Stale | ReplicaState::Down);
+    let untroubled = match state {
+        _ if node.is_stopping.get() => STOPPING,
+        ReplicaState::Down => "it has not answered yet",
+        _ => "it waits for the volume to recover",
+    };
+    let edits = volume.known(node).edits;
+    let (answered, last_member) =
+        (reported.and_then(|replica| replica.replica), edits.id_at(&link.address));
+    let are_members_known = volume.reported(|status| !status.members.is_empty()) == Some(true);
+    ReplicaStatus {
+        address: link.address.to_string(),
+        id: answered.or(last_member).map(|id| id.to_string()),
+        state,
+        since_unix_ms: unix_ms(link.since.get()),
+        // An address at which nobody has answered is taken for a member's.
+        member: match reported.filter(|_| answered.is_some() && are_members_known) {
+            Some(replica) => replica.is_member,
+            None => edits.joining != Some(link.address.absolute()),
+        },
+        lag_writes: counters.lag_writes.get(),
+        repair_bytes_copied: reported.map_or(0, |replica| replica.repair_bytes_copied),
+        reason: is_out.then(|| link.trouble.borrow().clone().unwrap_or_else(|| untroubled.into())),
+        oldest_write_ms: reported
+            .and_then(|replica| replica.oldest_write)
+            .map(|age| age.as_millis() as u64),
+        repair: reported.and_then(|replica| replica.repair).map(|repair| RepairStatus {
+            bytes_done: repair.bytes_done,
+            bytes_total: repair.bytes_total,
+            seconds_left: repair.time_left.map(|left| left.as_secs_f64().ceil() as u64),
+        }),
+        disconnections: link.disconnections.get(),
+        latency_ns: Latency::of(&counters.latency),
+    }
+}

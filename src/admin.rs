@@ -1,0 +1,70 @@
+//! What the commands that give a running relay an order have in common.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+use tercet_control::admin::{self, Request, VolumeChange};
+use tercet_control::config::VolumeName;
+
+use crate::arguments::DEFAULT_DIR;
+use crate::print;
+
+/// Where progress goes to a log and not a terminal.
+const LOG_EVERY: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub(crate) struct Relay {
+    /// The relay's directory
+    #[arg(long, default_value = DEFAULT_DIR)]
+    pub dir: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Target {
+    #[command(flatten)]
+    pub relay: Relay,
+    /// Needed if the relay has several
+    #[arg(long, value_name = "NAME")]
+    pub volume: Option<VolumeName>,
+}
+
+impl Relay {
+    /// Shows progress on stderr meanwhile.
+    pub(crate) fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let (is_terminal, mut last) = (io::stderr().is_terminal(), None::<(Instant, String)>);
+        let answer = admin::ask(&self.dir, request, |text| {
+            let is_due = last.as_ref().is_none_or(|(at, shown)| {
+                shown != text && (is_terminal || at.elapsed() >= LOG_EVERY)
+            });
+            if is_due && !text.is_empty() {
+                // Without wrapping, so that the next line can take its place.
+                _ = if is_terminal {
+                    write!(io::stderr(), "\r\x1b[K\x1b[?7l{text}\x1b[?7h")
+                } else {
+                    writeln!(io::stderr(), "{text}")
+                };
+                last = Some((Instant::now(), text.into()));
+            }
+        });
+        if is_terminal && last.is_some() {
+            _ = write!(io::stderr(), "\r\x1b[K");
+        }
+        answer
+    }
+
+    /// For a request whose answer is a sentence.
+    pub(crate) fn order(&self, request: &Request) -> Result<ExitCode> {
+        print(&(self.ask::<String>(request)? + "\n"));
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Target {
+    pub(crate) fn change(self, change: VolumeChange) -> Result<ExitCode> {
+        self.relay.order(&Request::Change { volume: self.volume, change })
+    }
+}

@@ -1,0 +1,104 @@
+//! `tercet verify`.
+
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use tercet_control::admin::{Request, VolumeChange};
+use tercet_control::config::{Rate, Size, VolumeName};
+use tercet_control::query_status;
+use tercet_control::status::VolumeState;
+use tercet_control::verify::{Outcome, Range, Report};
+
+use crate::admin::Relay;
+use crate::print;
+
+#[derive(clap::Args)]
+pub(crate) struct Flags {
+    #[command(flatten)]
+    relay: Relay,
+    /// [default: each that this relay serves]
+    #[arg(long, value_name = "NAME")]
+    volume: Option<VolumeName>,
+    /// Mend what differs from a majority of the members
+    #[arg(long)]
+    repair: bool,
+    /// The most to read in a second, on each replica [default: the volume's repair rate]
+    #[arg(long, value_name = "SIZE")]
+    rate: Option<Rate>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(Flags { relay, volume, repair, rate, json }: Flags) -> Result<ExitCode> {
+    let names = match volume {
+        Some(name) => vec![name],
+        None => {
+            let volumes = query_status(&relay.dir)?.volumes.into_iter();
+            let own = volumes.filter(|volume| volume.state != VolumeState::Standby);
+            own.map(|volume| volume.name.parse())
+                .collect::<Result<_, _>>()
+                .map_err(anyhow::Error::msg)?
+        }
+    };
+    ensure!(!names.is_empty(), "this process serves no volume; give the serving relay's --dir");
+    let mut reports = Vec::new();
+    for name in names {
+        let change = VolumeChange::Verify { repair, rate };
+        let report = relay.ask(&Request::Change { volume: Some(name), change })?;
+        if !json {
+            print(&text(&report, repair));
+        }
+        reports.push(report);
+    }
+    if json {
+        print(&(json!({ "volumes": reports }).to_string() + "\n"));
+    }
+    let agrees = |report: &Report| report.differing_bytes + report.partly_compared_bytes == 0;
+    Ok(if reports.iter().all(agrees) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn text(report: &Report, was_repairing: bool) -> String {
+    let Report { volume, ranges, .. } = report;
+    let line = |Range { offset, length, replicas, outcome }: &Range| {
+        let (end, replicas) = (offset + length - 1, replicas.join(", "));
+        let verdict = match outcome {
+            Outcome::Mended => format!("differed on {replicas}, and are mended"),
+            Outcome::Differs if was_repairing => format!(
+                "still differ on {replicas}, which does not keep what it is given; replace it"
+            ),
+            Outcome::Differs => format!("differ on {replicas}"),
+            Outcome::NoMajority => {
+                format!("differ among {replicas}, with no majority to mend from")
+            }
+        };
+        format!("{volume}: bytes {offset} to {end} {verdict}\n")
+    };
+    let mut text: String = ranges.iter().map(line).collect();
+    let [size, mended, differing, partly] = [
+        report.size_bytes,
+        report.mended_bytes,
+        report.differing_bytes,
+        report.partly_compared_bytes,
+    ]
+    .map(Size);
+    if ranges.iter().map(|range| range.length).sum::<u64>() < mended.0 + differing.0 {
+        text += &format!("{volume}: there are more ranges than these\n");
+    }
+    let can_mend = !was_repairing && ranges.iter().any(|range| range.outcome == Outcome::Differs);
+    text += &match (differing.0, mended.0) {
+        (0, 0) => format!("{volume}: compared {size}; the replicas agree"),
+        (0, _) => format!("{volume}: compared {size}, and mended {mended}; the replicas agree"),
+        _ if can_mend => format!(
+            "{volume}: compared {size}, and {differing} differ; --repair mends from the majority"
+        ),
+        _ => format!("{volume}: compared {size}, mended {mended}, and {differing} differ"),
+    };
+    if partly.0 > 0 {
+        text += &format!(
+            "\n{volume}: but {partly} were compared without some member; see `tercet status`, and verify again"
+        );
+    }
+    text + "\n"
+}

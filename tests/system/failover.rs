@@ -1,0 +1,262 @@
+//! Relays that share a real etcd. Pauses are printed, and never judged.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::support::cluster::{Cluster, Fabric};
+use crate::support::native::{Oracle, options};
+use crate::support::nbd::Client;
+use crate::support::process::{Process, SHARED_HOST, command_in, status};
+use crate::support::tools::have;
+use crate::support::{MIB, assert_contains, assert_same_bytes, until};
+
+const NAMES: [&str; 2] = ["a", "b"];
+
+/// The cluster's own relay has made the volume, and is stopped.
+struct Pair {
+    relays: Vec<Process>,
+    etcd: Process,
+    /// A loopback address of this test's own.
+    host: String,
+    cluster: Cluster,
+}
+
+fn start_etcd(cluster: &Cluster, host: &str) -> Process {
+    let [clients, peers] = [23790, 23800].map(|port| format!("http://{host}:{port}"));
+    Process::of(Command::new("etcd").args([
+        &format!("--data-dir={}", cluster.scratch.path("etcd")),
+        &format!("--listen-client-urls={clients}"),
+        &format!("--advertise-client-urls={clients}"),
+        &format!("--listen-peer-urls={peers}"),
+        &format!("--initial-advertise-peer-urls={peers}"),
+        &format!("--initial-cluster=default={peers}"),
+    ]))
+}
+
+impl Pair {
+    fn start() -> Option<Self> {
+        have(&["etcd"]).then_some(())?;
+        let mut cluster = Cluster::start(Fabric::Shm, "4MiB");
+        cluster.relay.stop();
+        let host =
+            format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
+        let mut pair =
+            Self { relays: Vec::new(), etcd: start_etcd(&cluster, &host), host, cluster };
+        // Each has its own way to the replicas, which a test can cut.
+        for name in NAMES {
+            symlink(
+                pair.cluster.scratch.path(""),
+                pair.cluster.scratch.path(&format!("route-{name}")),
+            )
+            .unwrap();
+        }
+        pair.relays = (0..2).map(|relay| pair.spawn(relay)).collect();
+        pair.settle();
+        Some(pair)
+    }
+
+    /// Its first endpoint is dead.
+    fn spawn(&self, relay: usize) -> Process {
+        let (name, scratch) = (NAMES[relay], &self.cluster.scratch);
+        let replicas = [0, 1, 2].map(|index| format!("shm:route-{name}/replica-{index}.sock"));
+        let config = format!(
+            "dir = '{name}'\nname = '{name}'\nsecret_file = 'secret'\netcd = ['{0}:23791', 'http://{0}:23790']\n\
+             [[volume]]\nname = 'vol0'\nreplicas = {replicas:?}",
+            self.host
+        );
+        let config = scratch.write(&format!("{name}.toml"), config);
+        Process::spawn(&[&["serve", "--config", &config][..], &SHARED_HOST].concat())
+    }
+
+    fn dir(&self, relay: usize) -> String {
+        self.cluster.scratch.path(NAMES[relay])
+    }
+
+    fn volume(&self, relay: usize) -> Value {
+        status(&self.dir(relay))["volumes"][0].take()
+    }
+
+    /// Until one serves the first volume and the other stands by. Returns the one that serves.
+    fn settle(&self) -> usize {
+        self.relays.iter().for_each(|relay| _ = relay.ready_line());
+        until("one relay to serve and one to stand by", || {
+            let statuses = [0, 1].map(|relay| status(&self.dir(relay)));
+            let server =
+                statuses.iter().position(|status| status["volumes"][0]["state"] == "serving")?;
+            let standby = &statuses[1 - server]["volumes"][0];
+            let is_connected = |status: &Value| {
+                status["etcd"] == json!({"connected": true, "reason": null, "relays": NAMES})
+            };
+            (standby["state"] == "standby"
+                && standby["served_by"] == NAMES[server]
+                && statuses.iter().all(is_connected))
+            .then_some(server)
+        })
+    }
+
+    fn oracle(&self) -> Oracle {
+        let [a, b] = [0, 1].map(|relay| format!("shm:{}/native.sock", self.dir(relay)));
+        let mut oracle = until("a client", || {
+            let options = options(&[&a, &b]);
+            options.connect().is_ok().then(|| Oracle::new(&options))
+        });
+        oracle.size_shifts = 9..16;
+        oracle.run(100);
+        oracle
+    }
+
+    fn finish(mut self, oracle: Oracle) {
+        let (expected, server) = (oracle.finish(), self.settle());
+        until("the replicas to agree", || {
+            (command_in(&self.dir(server), "verify").outcome().0 == Some(0)).then_some(())
+        });
+        self.relays.iter_mut().for_each(Process::stop);
+        assert_same_bytes(&self.cluster.image(2), &expected, "an image");
+    }
+}
+
+/// The longest wait for a completion while `goes_on`, and for a while after.
+fn longest_pause(oracle: &mut Oracle, mut goes_on: impl FnMut() -> bool) -> Duration {
+    let mut more = 0..200;
+    let waits = std::iter::from_fn(|| {
+        (goes_on() || more.next().is_some())
+            .then(Instant::now)
+            .inspect(|_| oracle.run(1))
+            .map(|began| began.elapsed())
+    });
+    waits.max().unwrap()
+}
+
+fn show(what: &str, mut pauses: Vec<Duration>) {
+    pauses.sort();
+    let (count, median, longest) =
+        (pauses.len(), pauses[pauses.len() / 2], pauses[pauses.len() - 1]);
+    _ = writeln!(
+        std::io::stderr(),
+        "\n{count} {what}: the median pause is {median:.0?}, the longest {longest:.0?}"
+    );
+}
+
+#[test]
+fn a_client_loses_nothing_through_20_kills_5_freezes_and_20_handovers() {
+    let Some(mut pair) = Pair::start() else { return };
+    let mut oracle = pair.oracle();
+    let kills = (0..20).map(|_| {
+        let server = pair.settle();
+        oracle.run(50);
+        pair.relays[server].kill();
+        let pause = longest_pause(&mut oracle, || false);
+        pair.relays[server] = pair.spawn(server);
+        pause
+    });
+    show("kills", kills.collect());
+    let freezes = (0..5).map(|_| {
+        let server = pair.settle();
+        oracle.run(50);
+        pair.relays[server].freeze();
+        let pause = longest_pause(&mut oracle, || false);
+        pair.relays[server].thaw();
+        oracle.run(200);
+        pause
+    });
+    show("freezes", freezes.collect());
+    let handovers = (0..20).map(|round| {
+        let standby = 1 - pair.settle();
+        oracle.run(50);
+        // On either relay.
+        let handover =
+            command_in(&pair.dir(round % 3 % 2), &format!("handover --to {}", NAMES[standby]));
+        let pause = longest_pause(&mut oracle, || {
+            handover.output().is_empty() && !handover.log().contains("tercet:")
+        });
+        assert_contains(&handover.succeeds(), &format!("{} serves vol0", NAMES[standby]));
+        pause
+    });
+    show("handovers", handovers.collect());
+    pair.finish(oracle);
+}
+
+#[test]
+fn losing_etcd_stops_no_relay_and_even_a_restart_does_without_it() {
+    let Some(mut pair) = Pair::start() else { return };
+    let mut oracle = pair.oracle();
+    let server = pair.settle();
+    let await_outage = |pair: &Pair| {
+        until("the outage", || {
+            (0..2).all(|relay| status(&pair.dir(relay))["etcd"]["connected"] == false).then_some(())
+        });
+    };
+    let mut nbd = Client::connect(&format!("{}/nbd.sock", pair.dir(server)));
+    pair.etcd.kill();
+    await_outage(&pair);
+    oracle.run(200);
+    nbd.read(0, 512);
+    command_in(&pair.dir(server), "handover").fails_with("needs etcd");
+    command_in(&pair.dir(server), "volume create more --size 1M").fails_with("needs etcd");
+
+    pair.relays[server].kill();
+    pair.relays[server] = pair.spawn(server);
+    oracle.run(200);
+    // It comes back with nothing, and the relays fill it again.
+    fs::remove_dir_all(pair.cluster.scratch.path("etcd")).unwrap();
+    pair.etcd = start_etcd(&pair.cluster, &pair.host);
+    let server = pair.settle();
+    pair.relays[server].stop();
+    oracle.run(200);
+    pair.relays[server] = pair.spawn(server);
+    pair.finish(oracle);
+}
+
+#[test]
+fn a_relay_that_is_cut_off_from_the_replicas_gives_way() {
+    let Some(mut pair) = Pair::start() else { return };
+    let mut oracle = pair.oracle();
+    let server = pair.settle();
+    fs::remove_file(pair.cluster.scratch.path(&format!("route-{}", NAMES[server]))).unwrap();
+    for replica in 0..3 {
+        pair.cluster.replicas[replica].kill();
+        pair.cluster.restart_replica(replica);
+    }
+    oracle.run(200);
+    assert_eq!(pair.settle(), 1 - server);
+    pair.finish(oracle);
+}
+
+#[test]
+fn the_catalogue_spreads_volumes_and_carries_changes_to_the_next_relay() {
+    let Some(mut pair) = Pair::start() else { return };
+    let (server, replicas) = (pair.settle(), pair.cluster.addresses.join(" "));
+    let (standby, spare) = (1 - server, pair.cluster.add_replica());
+    let run = |relay, words: String| command_in(&pair.dir(relay), &words);
+    run(server, format!("volume create more --size 1M --replica {replicas}")).succeeds();
+    let more = |pair: &Pair, relay| status(&pair.dir(relay))["volumes"][1].take();
+    assert_eq!(more(&pair, standby)["state"], "serving");
+    run(server, "volume grow more --size 2M".into())
+        .fails_with(&format!("the relay {} serves it", NAMES[standby]));
+    run(server, "handover --to nobody".into()).fails_with("there are");
+    run(standby, format!("member replace {} {spare} --volume more", pair.cluster.addresses[0]))
+        .succeeds();
+    run(standby, "volume grow more --size 2M".into()).succeeds();
+    Client::open(&format!("{}/nbd.sock", pair.dir(standby)), "more").unwrap().write(MIB, &[5; 512]);
+
+    pair.relays[standby].kill();
+    pair.cluster.replicas[1].kill();
+    let socket = format!("{}/nbd.sock", pair.dir(server));
+    until("the failover", || (more(&pair, server)["state"] == "serving").then_some(()));
+    assert_eq!(Client::open(&socket, "more").unwrap().read(MIB, 512), [5; 512]);
+    pair.cluster.restart_replica(1);
+    until("the deletion", || {
+        (command_in(&pair.dir(server), "volume delete more --yes").outcome().0 == Some(0))
+            .then_some(())
+    });
+    // Its ledger still has the volume.
+    pair.relays[standby] = pair.spawn(standby);
+    pair.settle();
+    assert_eq!([0, 1].map(|relay| more(&pair, relay)), [Value::Null, Value::Null]);
+    assert_eq!(pair.volume(standby)["name"], "vol0");
+}

@@ -1,0 +1,136 @@
+//! `tercet verify`.
+
+use std::fs::OpenOptions;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use serde_json::{Value, json};
+use tercet_client::Request;
+
+use crate::support::cluster::{Cluster, Fabric};
+use crate::support::load::{Load, OnClose};
+use crate::support::native::options;
+use crate::support::scratch::Scratch;
+use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
+
+const CHUNK: usize = 128 << 10;
+
+fn flip(cluster: &Cluster, replica: usize, offset: usize) {
+    let path = cluster.scratch.path(&format!("replica-{replica}/vol0.img"));
+    let (image, mut byte) = (OpenOptions::new().read(true).write(true).open(path).unwrap(), [0]);
+    image.read_exact_at(&mut byte, offset as u64).unwrap();
+    image.write_all_at(&[byte[0] ^ 1 << replica], offset as u64).unwrap();
+    image.sync_all().unwrap();
+}
+
+/// The exit code and the report.
+fn verify(cluster: &Cluster, flags: &str) -> (Option<i32>, Value) {
+    cluster.await_all_current();
+    let (code, output) = cluster.command(format!("verify --json {flags}").trim()).outcome();
+    (code, serde_json::from_str::<Value>(&output).unwrap()["volumes"][0].take())
+}
+
+/// A busy machine may cost a replica its place for a moment, and then a pass is incomplete.
+fn assert_no_mismatch(cluster: &Cluster) {
+    until("a pass with every member", || {
+        let (code, report) = verify(cluster, "");
+        assert_eq!(report["ranges"], json!([]));
+        (code == Some(0)).then_some(())
+    });
+}
+
+#[test]
+fn a_flipped_byte_in_any_image_is_found_and_mended() {
+    for scratch in [Scratch::in_memory(), Scratch::on_disk()] {
+        let mut cluster = Cluster::start_in(scratch, Fabric::Shm, "2MiB");
+        let (mut client, data) = (cluster.client(), noise(1, MIB));
+        client.write(0, &data);
+        assert_no_mismatch(&cluster);
+        // In data, across two chunks, and in a hole.
+        let flips = [(0, 5), (1, 3 * CHUNK - 1), (1, 3 * CHUNK), (2, 2 * MIB - 1)];
+        flips.into_iter().for_each(|(replica, offset)| flip(&cluster, replica, offset));
+        for (flags, code, outcome) in [("", 1, "differs"), ("--repair", 0, "mended")] {
+            let ranges = [(0, 0, 1), (1, 2, 2), (2, 15, 1)].map(|(replica, first, count)| {
+                let replicas = [&cluster.addresses[replica]];
+                json!({"offset": first * CHUNK, "length": count * CHUNK, "replicas": replicas, "outcome": outcome})
+            });
+            let (found, report) = verify(&cluster, flags);
+            assert_eq!((found, &report["ranges"]), (Some(code), &json!(ranges)));
+        }
+        assert_contains(&cluster.command("verify").succeeds(), "the replicas agree");
+        assert_same_bytes(
+            &cluster.stop_and_compare(),
+            &[data, vec![0; MIB]].concat(),
+            "the images",
+        );
+    }
+}
+
+#[test]
+fn without_a_majority_nothing_is_guessed() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    cluster.replicas[2].kill();
+    cluster.await_replica(2, "down");
+    let (code, text) = cluster.command("verify").outcome();
+    assert_eq!(code, Some(1));
+    assert_contains(&text, "compared without some member");
+    flip(&cluster, 0, 0);
+    let (code, text) = cluster.command("verify --repair").outcome();
+    assert_eq!(code, Some(1));
+    assert_contains(&text, "bytes 0 to 131071 differ among");
+    assert_eq!([cluster.image(0)[0], cluster.image(1)[0]], [1, 0]);
+}
+
+#[test]
+fn the_rate_is_capped_and_a_pass_ends_with_its_command() {
+    let cluster = Cluster::start(Fabric::Shm, "256MiB");
+    let (began, mut slow) = (Instant::now(), cluster.command("verify --rate 1MiB"));
+    slow.await_log("of 256.0 MiB");
+    cluster.command("verify").fails_with("being verified already");
+    // With what 10 ms of slack and the first chunk allow.
+    let shown =
+        slow.log().split("compared ").nth(1).unwrap().split(" of").next().unwrap().to_owned();
+    let done = shown.parse::<tercet_control::config::Size>().unwrap().0 as f64;
+    assert!(done <= (began.elapsed().as_secs_f64() + 0.5) * MIB as f64, "{shown}");
+    slow.kill();
+    until("another pass", || {
+        (cluster.command("verify --rate 1T").outcome().0 == Some(0)).then_some(())
+    });
+}
+
+#[test]
+fn hot_overwrites_and_a_buffer_that_changes_in_flight_cause_no_mismatch() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let (load, is_over) =
+        (Load::start(&cluster.socket(), CHUNK, OnClose::Fail), AtomicBool::new(false));
+    let (address, (lend, lent)) = (cluster.native(), std::sync::mpsc::channel());
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let mut client = options(&[&address]).connect().unwrap();
+            let mut buffer = client.buffer(CHUNK).unwrap();
+            lend.send(buffer.as_ptr().addr() as u64).unwrap();
+            while !is_over.load(Relaxed) {
+                client.submit(Request::write(CHUNK as u64, buffer));
+                let completion = client.wait().unwrap();
+                completion.result.unwrap();
+                buffer = completion.buffer.unwrap();
+            }
+        });
+        // As the guest of a virtual machine may, which safe Rust cannot.
+        let start = lent.recv().unwrap();
+        let memory = OpenOptions::new().write(true).open("/proc/self/mem").unwrap();
+        let passes = scope.spawn(|| (0..10).for_each(|_| assert_no_mismatch(&cluster)));
+        for byte in (1..=u8::MAX).cycle().take_while(|_| !passes.is_finished()) {
+            memory.write_all_at(&[byte; CHUNK], start).unwrap();
+            std::thread::yield_now();
+        }
+        is_over.store(true, Relaxed);
+        writer.join().map(drop).unwrap();
+    });
+    let ledger = load.finish();
+    cluster.await_all_current();
+    let image = cluster.stop_and_compare();
+    ledger.check_acknowledged(&image);
+    assert_ne!(image[CHUNK], 0, "the changes never reached the buffer");
+}

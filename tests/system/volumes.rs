@@ -1,0 +1,139 @@
+//! `tercet volume`: create, list, grow and delete.
+
+use std::fs;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::load::{Load, OnClose};
+use crate::support::nbd::Client;
+use crate::support::process::{Process, command_in, status};
+use crate::support::scratch::Scratch;
+use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
+
+fn sizes(dir: &str) -> Value {
+    let list: Value =
+        serde_json::from_str(&command_in(dir, "volume list --json").succeeds()).unwrap();
+    list["volumes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|volume| json!([volume["name"], volume["size_bytes"]]))
+        .collect()
+}
+
+#[test]
+fn creation_and_deletion_outlast_a_restart_with_the_old_flags() {
+    let scratch = Scratch::in_memory();
+    let (dir, socket, name) = (scratch.path("up"), scratch.path("up/nbd.sock"), "d\"b$é");
+    let (mut relay, first) = up(&scratch, &["--size=1MiB"]);
+    let run = |words: &str| command_in(&dir, words);
+    run(&format!("volume create {name} --size 2MiB --durability always")).succeeds();
+    Client::open(&socket, name).unwrap().write(MIB, &[7; 512]);
+    run(&format!("volume create {name} --size 2MiB")).fails_with("already");
+    run("volume create odd --size 1000").fails_with("multiple of 512");
+    run(&format!("volume create far --size 1M --replica shm:{dir}/absent"))
+        .fails_with("needs every replica");
+    run("volume grow --size 3M").fails_with("name one with --volume");
+    run("volume delete vol0").fails_with("--yes");
+    run("volume delete vol0 --yes").fails_with("1 clients connected");
+    drop(first);
+    until("the client's end", || {
+        (run("volume delete vol0 --yes").outcome().0 == Some(0)).then_some(())
+    });
+    assert!(!fs::exists(scratch.path("up/replica-2/vol0.img")).unwrap());
+
+    relay.kill();
+    let flags = ["up", "--dir", &dir, "--size=1MiB", "--cores=any"];
+    let mut relay = Process::start(&flags);
+    assert_eq!(sizes(&dir), json!([[name, 2 * MIB]]));
+    assert_eq!(status(&dir)["volumes"][0]["durability"], "always");
+    assert_contains(&run("volume list").succeeds(), name);
+    assert_eq!(Client::open(&socket, name).unwrap().read(MIB, 512), [7; 512]);
+    assert!(Client::open(&socket, "").is_err(), "the default export has moved to another volume");
+
+    run("volume create vol0 --size 3MiB").succeeds();
+    assert_eq!(Client::connect(&socket).read(0, MIB), vec![0; MIB]);
+    relay.stop();
+    let _relay = up(&scratch, &["--size=1MiB"]);
+    assert_eq!(sizes(&dir), json!([["vol0", 3 * MIB], [name, 2 * MIB]]));
+}
+
+#[test]
+fn a_deletion_names_the_replica_that_missed_it_and_can_be_finished() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    cluster.replicas[1].kill();
+    cluster.command("volume delete vol0 --yes").fails_with(&cluster.addresses[1]);
+    cluster.relay.kill();
+    cluster.restart_relay();
+    assert_eq!(cluster.status()["volumes"], json!([]));
+    cluster.restart_replica(1);
+    cluster.command("volume create vol0 --size 1M").fails_with("holds a volume named vol0");
+    cluster.command("volume delete vol0 --yes").succeeds();
+    for file in ["replica-0/vol0.img", "replica-1/vol0.img", "replica-1/vol0.meta"] {
+        assert!(!fs::exists(cluster.scratch.path(file)).unwrap(), "{file}");
+    }
+}
+
+#[test]
+fn a_volume_grows_under_load_and_a_replica_that_was_away_follows() {
+    for scratch in [Scratch::in_memory(), Scratch::on_disk()] {
+        // The last chunk is short, and the new size needs another group of regions.
+        let (old, new) = (MIB + 512, 5000 * MIB);
+        let mut cluster = Cluster::start_in(scratch, Fabric::Shm, &old.to_string());
+        cluster.client().write(MIB, &[3; 512]);
+        let load = Load::start(&cluster.socket(), MIB, OnClose::Fail);
+        cluster.replicas[0].kill();
+        cluster.await_replica(0, "down");
+        cluster.command("volume grow --size 1MiB").fails_with("never shrinks");
+        cluster.command(&format!("volume grow vol0 --size {new}")).succeeds();
+        load.await_answers(100);
+        let (mut client, data) = (cluster.client(), noise(1, 4096));
+        assert_eq!(client.read(MIB, 1024), [[3; 512], [0; 512]].concat());
+        [old, new - 4096].into_iter().for_each(|offset| client.write(offset, &data));
+        let ledger = load.finish();
+
+        cluster.restart_replica(0);
+        cluster.await_all_current();
+        cluster.relay.kill();
+        cluster.replicas[1].kill();
+        cluster.replicas[2].stop();
+        cluster.restart_replica(2);
+        cluster.relay = cluster.spawn_relay("relay", &["--size", &old.to_string()]);
+        cluster.relay.ready_line();
+        let mut client = cluster.client();
+        ledger.check_acknowledged(&client.read(0, MIB));
+        for offset in [old, new - 4096] {
+            assert_same_bytes(&client.read(offset, 4096), &data, "the new space");
+        }
+        assert_eq!(
+            fs::metadata(cluster.scratch.path("replica-0/vol0.img")).unwrap().len(),
+            new as u64
+        );
+    }
+}
+
+#[test]
+fn a_kill_at_any_moment_of_a_growth_leaves_the_old_size_or_the_new() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    for size in (2..12).map(|size| size * MIB) {
+        cluster.client().write(size - MIB - 512, &[9; 512]);
+        let words = format!("volume grow --size {size}");
+        let mut growing = cluster.command(&words);
+        // The moment of the fault, and no wait for anything.
+        std::thread::sleep(Duration::from_micros(fastrand::u64(..25_000)));
+        let replica = fastrand::usize(..3);
+        cluster.replicas[replica].kill();
+        cluster.relay.kill();
+        let has_grown = growing.outcome().0 == Some(0);
+        cluster.restart_replica(replica);
+        cluster.restart_relay();
+        let found = cluster.volume()["size_bytes"].take();
+        assert!(found == size || (!has_grown && found == size - MIB), "{found} for {size}");
+        until("the growth", || (cluster.command(&words).outcome().0 == Some(0)).then_some(()));
+        assert_eq!(cluster.client().read(size - MIB - 512, 1024), [[9; 512], [0; 512]].concat());
+    }
+    cluster.await_all_current();
+    assert_eq!(cluster.stop_and_compare().len(), 11 * MIB);
+}
