@@ -220,9 +220,9 @@ impl Core {
                     }),
                 }
             }
-            Command::AddClient { relay, client } => {
+            Command::AddClient { relay, client, dialect } => {
                 let Some(volume) = relay_of(relays, relay) else { return };
-                if let Err(cause) = volume.add_client(client, poller) {
+                if let Err(cause) = volume.add_client(client, dialect, poller) {
                     outbox.push(Event::ClientClosed { relay, cause: Some(cause) });
                 }
             }

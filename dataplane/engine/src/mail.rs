@@ -8,6 +8,7 @@ use std::sync::Arc;
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
 use tercet_fabric::{Arena, Connection, Remains};
+use tercet_frontend::nbd::Dialect;
 use tercet_native::Caller;
 use tercet_protocol::{
     LINKS_MAX, MemberChange, MemberError, Notice, RelayConfig, RelayStatus, ReplicaId,
@@ -60,6 +61,7 @@ pub enum Command {
     AddClient {
         relay: RelayKey,
         client: OwnedFd,
+        dialect: Dialect,
     },
     /// The same. `arena` is the connection's own.
     AddNativeClient {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use tercet_fabric::{
     Arena, Bell, Buffer, BufferMut, Connection, Endpoint, Error, Poller, Pool, Stall,
 };
+use tercet_frontend::nbd::Dialect;
 use tercet_frontend::{Gate, Traffic};
 use tercet_native::Caller;
 use tercet_protocol::{
@@ -140,8 +141,13 @@ impl RelayVolume {
         }
     }
 
-    pub(crate) fn add_client(&mut self, client: OwnedFd, poller: &Poller) -> io::Result<()> {
-        self.clients.nbd.add(client, poller)
+    pub(crate) fn add_client(
+        &mut self,
+        client: OwnedFd,
+        dialect: Dialect,
+        poller: &Poller,
+    ) -> io::Result<()> {
+        self.clients.nbd.add(client, dialect, poller)
     }
 
     pub(crate) fn add_native_client(

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use tercet_fabric::{Bell, Buffer, Poller};
 use tercet_protocol::Completion;
 
+use super::Dialect;
 use super::connection::Connection;
 use crate::Gate;
 use crate::roster::{Door, Roster};
@@ -22,9 +23,9 @@ impl Clients {
     }
 
     /// Takes a socket whose handshake is over.
-    pub fn add(&mut self, socket: OwnedFd, poller: &Poller) -> io::Result<()> {
+    pub fn add(&mut self, socket: OwnedFd, dialect: Dialect, poller: &Poller) -> io::Result<()> {
         let socket = poller.socket(socket)?;
-        self.roster.add(|tickets, bell| Connection::new(tickets, socket, bell));
+        self.roster.add(|tickets, bell| Connection::new(tickets, socket, dialect, bell));
         Ok(())
     }
 

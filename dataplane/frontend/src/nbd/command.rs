@@ -1,10 +1,11 @@
 //! A request's header, and which of the spec's errors it earns.
 
-use tercet_protocol::{RequestError, SECTOR_BYTES};
+use tercet_protocol::{REGION_BYTES, SECTOR_BYTES};
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
-use super::PAYLOAD_BYTES_MAX;
+use super::status::Status;
+use super::{Dialect, PAYLOAD_BYTES_MAX};
 
 const REQUEST_MAGIC: u32 = 0x2560_9513;
 
@@ -14,25 +15,11 @@ const CMD_DISC: u16 = 2;
 const CMD_FLUSH: u16 = 3;
 const CMD_TRIM: u16 = 4;
 const CMD_WRITE_ZEROES: u16 = 6;
+const CMD_BLOCK_STATUS: u16 = 7;
 
 const FLAG_FUA: u16 = 1;
 const FLAG_NO_HOLE: u16 = 2;
-
-/// The error field of a reply.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Status {
-    #[default]
-    Ok = 0,
-    Io = 5,
-    Invalid = 22,
-    NoSpace = 28,
-}
-
-impl From<RequestError> for Status {
-    fn from(_: RequestError) -> Self {
-        Self::Io
-    }
-}
+const FLAG_REQ_ONE: u16 = 8;
 
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -61,9 +48,19 @@ impl Extent {
     }
 }
 
+/// What a client wants to know of an extent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Query {
+    Data,
+    /// Of at most a region.
+    Allocation {
+        only_one: bool,
+    },
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Command {
-    Read(Extent),
+    Read(Extent, Query),
     Write {
         extent: Extent,
         fua: bool,
@@ -84,43 +81,55 @@ pub(super) enum Command {
 
 impl RequestHeader {
     /// `None` for garbage, after which the stream cannot be followed.
-    pub(super) fn command(&self, size_bytes: u64) -> Option<Command> {
+    pub(super) fn command(&self, size_bytes: u64, dialect: Dialect) -> Option<Command> {
         (self.magic == REQUEST_MAGIC).then(|| {
             let skip = if self.kind == CMD_WRITE { self.length.get() } else { 0 };
-            self.check(size_bytes).unwrap_or_else(|status| Command::Answer { status, skip })
+            self.check(size_bytes, dialect)
+                .unwrap_or_else(|status| Command::Answer { status, skip })
         })
     }
 
-    fn check(&self, size_bytes: u64) -> Result<Command, Status> {
+    fn check(&self, size_bytes: u64, dialect: Dialect) -> Result<Command, Status> {
         let (kind, flags) = (self.kind.get(), self.flags.get());
         let extent = Extent { offset: self.offset.get(), length: self.length.get() };
         let fua = flags & FLAG_FUA != 0;
-        let (command, past_the_end) = match kind {
+        let (command, own_flags) = match kind {
             CMD_DISC => return Ok(Command::Disconnect),
-            CMD_READ => (Command::Read(extent), Status::Invalid),
-            CMD_WRITE => (Command::Write { extent, fua }, Status::NoSpace),
+            CMD_READ => (Command::Read(extent, Query::Data), 0),
+            CMD_WRITE => (Command::Write { extent, fua }, 0),
             // Replicas must stay equal, so a trim is a zeroing and not a hint.
-            CMD_TRIM => (Command::Zero { extent, punch: true, fua }, Status::Invalid),
+            CMD_TRIM => (Command::Zero { extent, punch: true, fua }, 0),
             CMD_WRITE_ZEROES => {
-                (Command::Zero { extent, punch: flags & FLAG_NO_HOLE == 0, fua }, Status::NoSpace)
+                (Command::Zero { extent, punch: flags & FLAG_NO_HOLE == 0, fua }, FLAG_NO_HOLE)
             }
-            CMD_FLUSH if extent == (Extent { offset: 0, length: 0 }) => {
-                (Command::Flush, Status::Invalid)
+            CMD_FLUSH if extent == (Extent { offset: 0, length: 0 }) => (Command::Flush, 0),
+            CMD_FLUSH => return Err(Status::FlushWithRange),
+            CMD_BLOCK_STATUS if dialect == Dialect::Allocation => {
+                // The reply may cover less than was asked for. The client then asks for the rest.
+                let covered = Extent { length: extent.length.min(REGION_BYTES), ..extent };
+                let query = Query::Allocation { only_one: flags & FLAG_REQ_ONE != 0 };
+                (Command::Read(covered, query), FLAG_REQ_ONE)
             }
-            _ => return Err(Status::Invalid),
+            CMD_BLOCK_STATUS => return Err(Status::NoContext),
+            _ => return Err(Status::UnknownCommand),
         };
-        let allowed_flags =
-            if kind == CMD_WRITE_ZEROES { FLAG_FUA | FLAG_NO_HOLE } else { FLAG_FUA };
-        let is_too_long = matches!(kind, CMD_READ | CMD_WRITE) && extent.length > PAYLOAD_BYTES_MAX;
-        if flags & !allowed_flags != 0 || is_too_long {
-            Err(Status::Invalid)
+        if flags & !(FLAG_FUA | own_flags) != 0 {
+            Err(Status::UnknownFlag)
+        } else if matches!(kind, CMD_READ | CMD_WRITE) && extent.length > PAYLOAD_BYTES_MAX {
+            Err(Status::TooLong)
         } else if extent.offset.checked_add(extent.length.into()).is_none_or(|end| end > size_bytes)
         {
-            Err(past_the_end)
+            let is_write = matches!(kind, CMD_WRITE | CMD_WRITE_ZEROES);
+            Err(if is_write { Status::WritePastTheEnd } else { Status::PastTheEnd })
         } else if !(extent.offset | u64::from(extent.length)).is_multiple_of(SECTOR_BYTES.into()) {
-            Err(Status::Invalid)
+            Err(Status::Unaligned)
         } else if extent.length == 0 && kind != CMD_FLUSH {
-            Ok(Command::Answer { status: Status::Ok, skip: 0 })
+            let status = match kind {
+                CMD_READ => Status::NothingToRead,
+                CMD_BLOCK_STATUS => Status::NothingToMap,
+                _ => Status::Ok,
+            };
+            Ok(Command::Answer { status, skip: 0 })
         } else {
             Ok(command)
         }

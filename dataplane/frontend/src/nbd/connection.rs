@@ -11,8 +11,10 @@ use tercet_fabric::{Bell, Buffer, Socket};
 use tercet_protocol::{CHUNK_BYTES, REGION_BYTES, Request, RequestError};
 use zerocopy::FromBytes;
 
-use super::command::{Command, Extent, RequestHeader, Status};
+use super::command::{Command, Extent, Query, RequestHeader};
 use super::replies::{COMMANDS_MAX, Piece, Replies};
+use super::status::Status;
+use super::{Dialect, MAP_BYTES_MAX};
 use crate::Gate;
 use crate::gate::Stall;
 use crate::roster::Tickets;
@@ -35,6 +37,7 @@ struct Open {
 struct WaitingRead {
     cookie: u64,
     rest: Extent,
+    query: Query,
     has_begun: bool,
 }
 
@@ -62,7 +65,7 @@ struct State {
 }
 
 impl State {
-    fn new() -> Self {
+    fn new(dialect: Dialect) -> Self {
         Self {
             input: vec![0; INPUT_BYTES].into(),
             unparsed: 0..0,
@@ -71,7 +74,7 @@ impl State {
             vacant: (0..COMMANDS_MAX as u16).collect(),
             reads: VecDeque::with_capacity(COMMANDS_MAX),
             commands_out: 0,
-            replies: Replies::new(),
+            replies: Replies::new(dialect),
         }
     }
 
@@ -91,6 +94,7 @@ impl State {
 #[derive(Debug)]
 pub(super) struct Connection {
     tickets: Tickets,
+    dialect: Dialect,
     /// Answered writes are gone, and its next flush must say so.
     pub has_lost_writes: bool,
     socket: Socket,
@@ -105,9 +109,9 @@ enum Step {
 }
 
 impl Connection {
-    pub(super) fn new(tickets: Tickets, socket: Socket, bell: &Bell) -> Self {
+    pub(super) fn new(tickets: Tickets, socket: Socket, dialect: Dialect, bell: &Bell) -> Self {
         socket.ring_on_input(bell);
-        Self { tickets, has_lost_writes: false, socket, state: State::new() }
+        Self { tickets, dialect, has_lost_writes: false, socket, state: State::new(dialect) }
     }
 
     pub(super) fn is_finished(&self) -> bool {
@@ -160,7 +164,7 @@ impl Connection {
 
     fn end(&mut self) -> Step {
         if let Intake::Command(_, slot) = std::mem::replace(&mut self.state.intake, Intake::Ended) {
-            self.state.release(slot, Status::Io);
+            self.state.release(slot, Status::CutShort);
         }
         Step::Advanced
     }
@@ -209,10 +213,10 @@ impl Connection {
             || io::Error::new(io::ErrorKind::InvalidData, "a request without its magic number");
         let cookie = header.cookie.get();
         gate.traffic.nbd_requests.add(1);
-        match header.command(gate.relay.size_bytes()).ok_or_else(garbage)? {
+        match header.command(gate.relay.size_bytes(), self.dialect).ok_or_else(garbage)? {
             Command::Disconnect => return Ok(self.end()),
-            Command::Read(rest) => {
-                state.reads.push_back(WaitingRead { cookie, rest, has_begun: false })
+            Command::Read(rest, query) => {
+                state.reads.push_back(WaitingRead { cookie, rest, query, has_begun: false })
             }
             command => {
                 let slot = state.vacant.pop().expect("a slot for each command that may be out");
@@ -267,7 +271,7 @@ impl Connection {
                     Intake::Command(Command::Answer { status, skip: skip - count as u32 }, slot);
                 Ok(())
             }
-            Command::Read(_) | Command::Disconnect => unreachable!("these take no slot"),
+            Command::Read(..) | Command::Disconnect => unreachable!("these take no slot"),
         };
         match result {
             Ok(()) => {}
@@ -312,11 +316,18 @@ impl Connection {
         let State { reads, replies, .. } = &mut self.state;
         let mut worked = false;
         while let Some(read) = reads.front_mut() {
-            let length = read.rest.length.min(CHUNK_BYTES);
-            if !replies.has_room_for_piece(length) {
+            let query = read.query;
+            let (length, answer_bytes) = match query {
+                Query::Data => {
+                    let length = read.rest.length.min(CHUNK_BYTES);
+                    (length, length as usize)
+                }
+                Query::Allocation { .. } => (read.rest.length, MAP_BYTES_MAX),
+            };
+            if !replies.has_room_for_piece(query, length) {
                 break;
             }
-            let admission = match gate.admit_read(length as usize) {
+            let admission = match gate.admit_read(answer_bytes) {
                 Err(Stall::Full) => break,
                 Err(Stall::Failed(error)) => Err(error),
                 Ok(reservation) => Ok(reservation),
@@ -326,17 +337,19 @@ impl Connection {
             let is_last = read.rest.length == 0;
             let number = replies.push_piece(Piece {
                 cookie: read.cookie,
-                length,
+                extent: Extent { offset, length },
+                query,
                 is_first,
                 is_last,
                 result: None,
             });
             match admission {
                 Ok(reservation) => {
-                    gate.submit(
-                        self.tickets.of(FIRST_READ + u32::from(number)),
-                        Request::Read { offset, length, reservation },
-                    );
+                    let request = match query {
+                        Query::Data => Request::Read { offset, length, reservation },
+                        Query::Allocation { .. } => Request::Map { offset, length, reservation },
+                    };
+                    gate.submit(self.tickets.of(FIRST_READ + u32::from(number)), request);
                 }
                 Err(error) => replies.fill_piece(number, Err(error.into())),
             }

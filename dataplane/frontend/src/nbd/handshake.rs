@@ -5,7 +5,7 @@ use std::io;
 use tercet_protocol::SECTOR_BYTES;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::PAYLOAD_BYTES_MAX;
+use super::{ALLOCATION_CONTEXT_ID, Dialect, PAYLOAD_BYTES_MAX};
 
 const GREETING: &[u8] = b"NBDMAGIC";
 const OPTION_MAGIC: u64 = u64::from_be_bytes(*b"IHAVEOPT");
@@ -19,10 +19,14 @@ const OPT_ABORT: u32 = 2;
 const OPT_LIST: u32 = 3;
 const OPT_INFO: u32 = 6;
 const OPT_GO: u32 = 7;
+const OPT_STRUCTURED_REPLY: u32 = 8;
+const OPT_LIST_META_CONTEXT: u32 = 9;
+const OPT_SET_META_CONTEXT: u32 = 10;
 
 const REP_ACK: u32 = 1;
 const REP_SERVER: u32 = 2;
 const REP_INFO: u32 = 3;
+const REP_META_CONTEXT: u32 = 4;
 const REP_ERR_UNSUP: u32 = 1 << 31 | 1;
 const REP_ERR_INVALID: u32 = 1 << 31 | 3;
 const REP_ERR_UNKNOWN: u32 = 1 << 31 | 6;
@@ -31,6 +35,11 @@ const REP_ERR_TOO_BIG: u32 = 1 << 31 | 9;
 const INFO_EXPORT: u16 = 0;
 const INFO_NAME: u16 = 1;
 const INFO_BLOCK_SIZE: u16 = 3;
+
+const ALLOCATION_CONTEXT: &[u8] = b"base:allocation";
+const BASE_WILDCARD: &[u8] = b"base:";
+
+const BAD_LENGTHS: &[u8] = b"the lengths inside the option do not add up";
 
 /// HAS_FLAGS, SEND_FLUSH, SEND_FUA, SEND_TRIM, SEND_WRITE_ZEROES and CAN_MULTI_CONN. The last
 /// holds because all connections to a volume feed one stream.
@@ -46,6 +55,14 @@ pub struct Export {
     pub size_bytes: Result<u64, String>,
 }
 
+/// What a handshake came to.
+#[derive(Debug)]
+pub struct Choice {
+    /// The export's own name, also if the client asked for the default. It may be gone by now.
+    pub name: String,
+    pub dialect: Dialect,
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum HandshakeError {
     #[error(transparent)]
@@ -56,12 +73,12 @@ pub enum HandshakeError {
     Refused(String),
 }
 
-/// Returns the index of the export that the client chose, or `None` if it gave up. The first export
-/// is the default. No byte of the transmission phase is read.
+/// Returns `None` if the client gave up. `exports` may change from one option to the next, and its
+/// first is the default. No byte of the transmission phase is read.
 pub async fn negotiate(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     exports: impl Fn() -> Vec<Export>,
-) -> Result<Option<usize>, HandshakeError> {
+) -> Result<Option<Choice>, HandshakeError> {
     let offered = FIXED_NEWSTYLE | NO_ZEROES;
     stream
         .write_all(&[GREETING, &OPTION_MAGIC.to_be_bytes(), &offered.to_be_bytes()].concat())
@@ -70,21 +87,26 @@ pub async fn negotiate(
     if client_flags & !u32::from(offered) != 0 {
         return Err(HandshakeError::Garbage("flags that were not offered"));
     }
+    let mut terms = Terms::default();
     loop {
         let (option, data) = read_option(stream).await?;
+        if option == OPT_SET_META_CONTEXT {
+            // Even one that fails replaces the selection.
+            terms.allocation_of = None;
+        }
         let mut replies = Replies { option, bytes: Vec::new() };
         let mut chosen = None;
         match (option, data) {
             (OPT_EXPORT_NAME, name) => {
                 let name = name.ok_or(HandshakeError::Garbage("an export name over 64 KiB"))?;
-                let (index, size_bytes) =
-                    find(&exports(), &name).map_err(HandshakeError::Refused)?;
+                let (choice, size_bytes) =
+                    terms.choose(&exports(), &name).map_err(HandshakeError::Refused)?;
                 let padding =
                     if client_flags & u32::from(NO_ZEROES) == 0 { &[0; 124][..] } else { &[] };
                 replies.bytes =
                     [&size_bytes.to_be_bytes(), &TRANSMISSION_FLAGS.to_be_bytes()[..], padding]
                         .concat();
-                chosen = Some(index);
+                chosen = Some(choice);
             }
             (OPT_ABORT, _) => {
                 replies.push(REP_ACK, &[]);
@@ -95,9 +117,23 @@ pub async fn negotiate(
             (OPT_LIST, Some(data)) if data.is_empty() => replies.list(&exports()),
             (OPT_LIST, _) => replies.push(REP_ERR_INVALID, &[b"LIST takes no data"]),
             (OPT_INFO | OPT_GO, Some(data)) => {
-                chosen = replies.describe(&exports(), &data).filter(|_| option == OPT_GO);
+                chosen = replies.describe(&terms, &exports(), &data).filter(|_| option == OPT_GO);
             }
-            (OPT_INFO | OPT_GO, None) => {
+            (OPT_STRUCTURED_REPLY, Some(data)) if data.is_empty() => {
+                terms.is_structured = true;
+                replies.push(REP_ACK, &[]);
+            }
+            (OPT_STRUCTURED_REPLY, _) => {
+                replies.push(REP_ERR_INVALID, &[b"STRUCTURED_REPLY takes no data"]);
+            }
+            (OPT_SET_META_CONTEXT, _) if !terms.is_structured => {
+                replies.push(REP_ERR_INVALID, &[b"ask for structured replies first"]);
+            }
+            (OPT_SET_META_CONTEXT, Some(data)) => {
+                terms.allocation_of = replies.match_contexts(&exports(), &data).map(Vec::from);
+            }
+            (OPT_LIST_META_CONTEXT, Some(data)) => _ = replies.match_contexts(&exports(), &data),
+            (OPT_INFO | OPT_GO | OPT_LIST_META_CONTEXT | OPT_SET_META_CONTEXT, None) => {
                 replies.push(REP_ERR_TOO_BIG, &[b"the option is over 64 KiB"])
             }
             _ => replies.push(REP_ERR_UNSUP, &[]),
@@ -129,14 +165,35 @@ async fn read_option(
     Ok((option, Some(data)))
 }
 
-/// The export's index and size, or why it is not available.
-fn find(exports: &[Export], name: &[u8]) -> Result<(usize, u64), String> {
-    let index = exports.iter().position(|export| name.is_empty() || export.name.as_bytes() == name);
-    let index = index.ok_or_else(|| {
+fn find<'a>(exports: &'a [Export], name: &[u8]) -> Result<&'a Export, String> {
+    let export = exports.iter().find(|export| name.is_empty() || export.name.as_bytes() == name);
+    export.ok_or_else(|| {
         let shown: String = String::from_utf8_lossy(name).chars().take(128).collect();
         format!("there is no volume named {shown:?}")
-    })?;
-    Ok((index, exports[index].size_bytes.clone()?))
+    })
+}
+
+/// What the options so far have settled.
+#[derive(Default)]
+struct Terms {
+    is_structured: bool,
+    /// The export name for which `base:allocation` is selected, as the client wrote it.
+    allocation_of: Option<Vec<u8>>,
+}
+
+impl Terms {
+    /// With the export's size, or why it is not available.
+    fn choose(&self, exports: &[Export], name: &[u8]) -> Result<(Choice, u64), String> {
+        let export = find(exports, name)?.clone();
+        let dialect = if self.allocation_of.as_deref() == Some(name) {
+            Dialect::Allocation
+        } else if self.is_structured {
+            Dialect::Structured
+        } else {
+            Dialect::Simple
+        };
+        Ok((Choice { name: export.name, dialect }, export.size_bytes?))
+    }
 }
 
 struct Replies {
@@ -161,12 +218,13 @@ impl Replies {
     }
 
     /// Answers INFO or GO. Returns the export, if the answer is yes.
-    fn describe(&mut self, exports: &[Export], data: &[u8]) -> Option<usize> {
+    fn describe(&mut self, terms: &Terms, exports: &[Export], data: &[u8]) -> Option<Choice> {
         let Some((name, wanted)) = parse_info_request(data) else {
-            self.push(REP_ERR_INVALID, &[b"the lengths inside the option do not add up"]);
+            self.push(REP_ERR_INVALID, &[BAD_LENGTHS]);
             return None;
         };
-        let (index, size_bytes) = find(exports, name)
+        let (choice, size_bytes) = terms
+            .choose(exports, name)
             .map_err(|reason| self.push(REP_ERR_UNKNOWN, &[reason.as_bytes()]))
             .ok()?;
         let flags = TRANSMISSION_FLAGS.to_be_bytes();
@@ -175,17 +233,56 @@ impl Replies {
         let sizes = [SECTOR_BYTES, PREFERRED_BLOCK_BYTES, PAYLOAD_BYTES_MAX].map(u32::to_be_bytes);
         self.push(REP_INFO, &[&INFO_BLOCK_SIZE.to_be_bytes(), sizes.as_flattened()]);
         if wanted.contains(&INFO_NAME.to_be_bytes()) {
-            self.push(REP_INFO, &[&INFO_NAME.to_be_bytes(), exports[index].name.as_bytes()]);
+            self.push(REP_INFO, &[&INFO_NAME.to_be_bytes(), choice.name.as_bytes()]);
         }
         self.push(REP_ACK, &[]);
-        Some(index)
+        Some(choice)
     }
+
+    /// Answers LIST_META_CONTEXT or SET_META_CONTEXT. Returns the export's name, if a query matched.
+    fn match_contexts<'a>(&mut self, exports: &[Export], data: &'a [u8]) -> Option<&'a [u8]> {
+        let Some((name, queries)) = parse_context_request(data) else {
+            self.push(REP_ERR_INVALID, &[BAD_LENGTHS]);
+            return None;
+        };
+        // Whether it takes clients is left to GO, since clients show only that option's reason.
+        find(exports, name)
+            .map_err(|reason| self.push(REP_ERR_UNKNOWN, &[reason.as_bytes()]))
+            .ok()?;
+        let is_listing = self.option == OPT_LIST_META_CONTEXT;
+        let is_match = queries.contains(&ALLOCATION_CONTEXT)
+            || (is_listing && (queries.is_empty() || queries.contains(&BASE_WILDCARD)));
+        if is_match {
+            let id = if is_listing { 0 } else { ALLOCATION_CONTEXT_ID };
+            self.push(REP_META_CONTEXT, &[&id.to_be_bytes(), ALLOCATION_CONTEXT]);
+        }
+        self.push(REP_ACK, &[]);
+        is_match.then_some(name)
+    }
+}
+
+/// A string that follows its length, and the rest.
+fn split_string(data: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (length, rest) = data.split_first_chunk()?;
+    rest.split_at_checked(u32::from_be_bytes(*length) as usize)
+}
+
+/// The export's name, and the queries.
+fn parse_context_request(data: &[u8]) -> Option<(&[u8], Vec<&[u8]>)> {
+    let (name, rest) = split_string(data)?;
+    let (count, mut rest) = rest.split_first_chunk()?;
+    let mut queries = Vec::new();
+    while !rest.is_empty() {
+        let query;
+        (query, rest) = split_string(rest)?;
+        queries.push(query);
+    }
+    (queries.len() == u32::from_be_bytes(*count) as usize).then_some((name, queries))
 }
 
 /// The export's name, and the kinds of information asked for.
 fn parse_info_request(data: &[u8]) -> Option<(&[u8], &[[u8; 2]])> {
-    let (name_length, rest) = data.split_first_chunk()?;
-    let (name, rest) = rest.split_at_checked(u32::from_be_bytes(*name_length) as usize)?;
+    let (name, rest) = split_string(data)?;
     let (count, rest) = rest.split_first_chunk()?;
     (rest.len() == 2 * usize::from(u16::from_be_bytes(*count)))
         .then_some((name, rest.as_chunks().0))

@@ -7,23 +7,38 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 
 use tercet_fabric::{Buffer, Socket};
+use tercet_protocol::SECTOR_BYTES;
 
-use super::command::Status;
+use super::Dialect;
+use super::command::{Extent, Query};
+use super::status::Status;
+use super::structured::{self, ALLOCATION_BYTES_MAX, DATA_HEADER_BYTES, ENDING_BYTES_MAX};
 
-const REPLY_MAGIC: u32 = 0x6744_6698;
-const HEADER_BYTES: usize = 16;
+const SIMPLE_REPLY_MAGIC: u32 = 0x6744_6698;
 const READ_BYTES_MAX: usize = 1 << 20;
 
 /// The most commands that one connection has open. Further ones wait in its socket.
 pub(super) const COMMANDS_MAX: usize = 256;
 
 /// Reads cannot take the last part, so they never keep the other replies out.
-const CAPACITY: usize = READ_BYTES_MAX + COMMANDS_MAX * HEADER_BYTES;
+const CAPACITY: usize = READ_BYTES_MAX + COMMANDS_MAX * ENDING_BYTES_MAX;
+
+// An error fits in the room of any piece.
+const _: () = assert!(ENDING_BYTES_MAX <= SECTOR_BYTES as usize);
+
+/// The most that a piece adds to the output, in any dialect.
+fn room_for(query: Query, length: u32) -> usize {
+    match query {
+        Query::Data => DATA_HEADER_BYTES + length as usize,
+        Query::Allocation { .. } => ALLOCATION_BYTES_MAX,
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Piece {
     pub cookie: u64,
-    pub length: u32,
+    pub extent: Extent,
+    pub query: Query,
     pub is_first: bool,
     pub is_last: bool,
     pub result: Option<Result<Buffer, Status>>,
@@ -32,8 +47,9 @@ pub(super) struct Piece {
 /// How far the reply to the oldest read has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Progress {
-    NotBegun,
-    /// Its header is out, so nothing else may go until its last byte has.
+    /// Between replies, or between the chunks of a structured one.
+    Between,
+    /// Its simple header is out, so nothing else may go until its last byte has.
     Flowing,
     /// It was answered with an error.
     Dropping,
@@ -41,6 +57,7 @@ enum Progress {
 
 #[derive(Debug)]
 pub(super) struct Replies {
+    is_structured: bool,
     output: VecDeque<u8>,
     /// Room that is kept for `pieces`.
     promised_bytes: usize,
@@ -51,13 +68,14 @@ pub(super) struct Replies {
 }
 
 impl Replies {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(dialect: Dialect) -> Self {
         Self {
+            is_structured: dialect != Dialect::Simple,
             output: VecDeque::with_capacity(CAPACITY),
             promised_bytes: 0,
             pieces: VecDeque::with_capacity(COMMANDS_MAX),
             first_piece_number: 0,
-            progress: Progress::NotBegun,
+            progress: Progress::Between,
             without_data: VecDeque::with_capacity(COMMANDS_MAX),
         }
     }
@@ -70,15 +88,14 @@ impl Replies {
         self.without_data.push_back((cookie, status));
     }
 
-    pub(super) fn has_room_for_piece(&self, length: u32) -> bool {
+    pub(super) fn has_room_for_piece(&self, query: Query, length: u32) -> bool {
         self.pieces.len() < COMMANDS_MAX
-            && self.output.len() + self.promised_bytes + HEADER_BYTES + length as usize
-                <= READ_BYTES_MAX
+            && self.output.len() + self.promised_bytes + room_for(query, length) <= READ_BYTES_MAX
     }
 
     /// Returns the number to give [`fill_piece`](Self::fill_piece).
     pub(super) fn push_piece(&mut self, piece: Piece) -> u16 {
-        self.promised_bytes += HEADER_BYTES + piece.length as usize;
+        self.promised_bytes += room_for(piece.query, piece.extent.length);
         self.pieces.push_back(piece);
         self.first_piece_number.wrapping_add(self.pieces.len() as u16 - 1)
     }
@@ -93,10 +110,14 @@ impl Replies {
         let mut answered = 0;
         loop {
             while self.progress != Progress::Flowing
-                && self.output.len() + self.promised_bytes + HEADER_BYTES <= CAPACITY
+                && self.output.len() + self.promised_bytes + ENDING_BYTES_MAX <= CAPACITY
                 && let Some((cookie, status)) = self.without_data.pop_front()
             {
-                self.write_header(cookie, status);
+                if status != Status::Ok && self.is_structured {
+                    structured::write_ending(&mut self.output, cookie, status);
+                } else {
+                    self.write_simple_header(cookie, status);
+                }
                 answered += 1;
             }
             let Some(result) = self.pieces.front_mut().and_then(|piece| piece.result.take()) else {
@@ -104,26 +125,54 @@ impl Replies {
             };
             let piece = self.pieces.pop_front().expect("it had a result");
             self.first_piece_number = self.first_piece_number.wrapping_add(1);
-            self.promised_bytes -= HEADER_BYTES + piece.length as usize;
-            if piece.is_first {
-                self.write_header(piece.cookie, result.as_ref().err().copied().unwrap_or_default());
-                self.progress = if result.is_ok() { Progress::Flowing } else { Progress::Dropping };
-            }
-            if self.progress == Progress::Flowing {
-                // A simple reply has no way to take back its header.
-                let data =
-                    result.map_err(|_| io::Error::other("a read failed after its reply began"))?;
-                self.output.extend(&data[..]);
+            self.promised_bytes -= room_for(piece.query, piece.extent.length);
+            if self.is_structured {
+                self.write_structured(&piece, result);
+            } else {
+                self.write_simple(&piece, result)?;
             }
             if piece.is_last {
-                self.progress = Progress::NotBegun;
+                self.progress = Progress::Between;
                 answered += 1;
             }
         }
     }
 
-    fn write_header(&mut self, cookie: u64, status: Status) {
-        self.output.extend([REPLY_MAGIC, status as u32].map(u32::to_be_bytes).as_flattened());
+    fn write_structured(&mut self, piece: &Piece, result: Result<Buffer, Status>) {
+        let (output, &Piece { cookie, extent, query, is_last, .. }) = (&mut self.output, piece);
+        match (result, query) {
+            _ if self.progress == Progress::Dropping => {}
+            (Ok(data), Query::Data) => {
+                structured::write_data(output, cookie, extent.offset, &data, is_last);
+            }
+            (Ok(map), Query::Allocation { only_one }) => {
+                structured::write_allocation(output, cookie, extent, &map, only_one);
+            }
+            (Err(status), _) => {
+                structured::write_ending(output, cookie, status);
+                self.progress = Progress::Dropping;
+            }
+        }
+    }
+
+    fn write_simple(&mut self, piece: &Piece, result: Result<Buffer, Status>) -> io::Result<()> {
+        if piece.is_first {
+            let status = result.as_ref().err().copied().unwrap_or_default();
+            self.write_simple_header(piece.cookie, status);
+            self.progress = if result.is_ok() { Progress::Flowing } else { Progress::Dropping };
+        }
+        if self.progress == Progress::Flowing {
+            // A simple reply has no way to take back its header.
+            let data =
+                result.map_err(|_| io::Error::other("a read failed after its reply began"))?;
+            self.output.extend(&data[..]);
+        }
+        Ok(())
+    }
+
+    fn write_simple_header(&mut self, cookie: u64, status: Status) {
+        let words = [SIMPLE_REPLY_MAGIC, status.error_number()];
+        self.output.extend(words.map(u32::to_be_bytes).as_flattened());
         self.output.extend(&cookie.to_be_bytes());
     }
 

@@ -1,0 +1,78 @@
+//! How a command ended: the error number, and the words that a structured reply adds to it.
+
+use std::fmt;
+
+use tercet_protocol::{RequestError, SECTOR_BYTES};
+
+use super::PAYLOAD_BYTES_MAX;
+
+const EIO: u32 = 5;
+const EINVAL: u32 = 22;
+const ENOSPC: u32 = 28;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Status {
+    #[default]
+    Ok,
+    /// A read of no bytes, which unlike other successes may need a structured reply.
+    NothingToRead,
+    Failed(RequestError),
+    CutShort,
+    WritePastTheEnd,
+    PastTheEnd,
+    Unaligned,
+    TooLong,
+    UnknownCommand,
+    UnknownFlag,
+    FlushWithRange,
+    NoContext,
+    NothingToMap,
+}
+
+impl Status {
+    pub(super) fn error_number(self) -> u32 {
+        match self {
+            Self::Ok | Self::NothingToRead => 0,
+            Self::Failed(_) | Self::CutShort => EIO,
+            Self::WritePastTheEnd => ENOSPC,
+            Self::PastTheEnd
+            | Self::Unaligned
+            | Self::TooLong
+            | Self::UnknownCommand
+            | Self::UnknownFlag
+            | Self::FlushWithRange
+            | Self::NoContext
+            | Self::NothingToMap => EINVAL,
+        }
+    }
+}
+
+impl From<RequestError> for Status {
+    fn from(error: RequestError) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ok | Self::NothingToRead => Ok(()),
+            Self::Failed(error) => write!(out, "{error}"),
+            Self::CutShort => write!(out, "the connection ended before the write's data did"),
+            Self::WritePastTheEnd | Self::PastTheEnd => {
+                write!(out, "the range goes past the end of the volume")
+            }
+            Self::Unaligned => write!(out, "offset and length must be multiples of {SECTOR_BYTES}"),
+            Self::TooLong => {
+                write!(out, "a read or write may have at most {} MiB", PAYLOAD_BYTES_MAX >> 20)
+            }
+            Self::UnknownCommand => write!(out, "the command is not supported"),
+            Self::UnknownFlag => write!(out, "a flag is not supported for this command"),
+            Self::FlushWithRange => write!(out, "a flush must have offset and length 0"),
+            Self::NoContext => {
+                write!(out, "select base:allocation for this export in the handshake first")
+            }
+            Self::NothingToMap => write!(out, "block status needs a length above 0"),
+        }
+    }
+}
