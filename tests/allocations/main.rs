@@ -63,27 +63,53 @@ fn native_round(client: &mut Client) {
     });
 }
 
-fn open_nbd(relay: &Node) -> UnixStream {
+/// With `is_structured`, it also selects `base:allocation`.
+fn open_nbd(relay: &Node, is_structured: bool) -> UnixStream {
     let address = relay.ready.nbd[0].to_string();
     let mut stream = UnixStream::connect(address.strip_prefix("unix:").unwrap()).unwrap();
-    // The client's flags, and then NBD_OPT_EXPORT_NAME for the default export.
-    stream.write_all(b"\0\0\0\x03IHAVEOPT\0\0\0\x01\0\0\0\0").unwrap();
-    stream.read_exact(&mut [0; 18 + 10]).unwrap();
+    let mut exchange = |bytes: &[u8], answer_bytes: usize| {
+        stream.write_all(bytes).unwrap();
+        stream.read_exact(&mut vec![0; answer_bytes]).unwrap();
+    };
+    exchange(b"\0\0\0\x03", 18);
+    if is_structured {
+        exchange(b"IHAVEOPT\0\0\0\x08\0\0\0\0", 20);
+        exchange(b"IHAVEOPT\0\0\0\x0a\0\0\0\x1b\0\0\0\0\0\0\0\x01\0\0\0\x0fbase:allocation", 59);
+    }
+    // NBD_OPT_EXPORT_NAME for the default export.
+    exchange(b"IHAVEOPT\0\0\0\x01\0\0\0\0", 10);
     stream
+}
+
+fn send_nbd(stream: &mut UnixStream, kind: u64, number: u64) {
+    let words = [0x2560_9513_0000_0000 + kind, number, number * 4096];
+    stream.write_all(words.map(u64::to_be_bytes).as_flattened()).unwrap();
+    stream.write_all(&4096_u32.to_be_bytes()).unwrap();
 }
 
 fn nbd_round(stream: &mut UnixStream) {
     let mut block = [7; 4096];
     for number in 0..500_u64 {
         let is_write = number % 2 == 1;
-        let words = [0x2560_9513_0000_0000 + u64::from(is_write), number, number * 4096];
-        stream.write_all(words.map(u64::to_be_bytes).as_flattened()).unwrap();
-        stream.write_all(&4096_u32.to_be_bytes()).unwrap();
+        send_nbd(stream, is_write.into(), number);
         stream.write_all(&block[..usize::from(is_write) * 4096]).unwrap();
         let mut reply = [0; 16];
         stream.read_exact(&mut reply).unwrap();
         assert_eq!(reply[4..8], [0; 4]);
         stream.read_exact(&mut block[..usize::from(!is_write) * 4096]).unwrap();
+    }
+}
+
+fn structured_nbd_round(stream: &mut UnixStream) {
+    let (mut header, mut payload) = ([0; 20], [0; 8 + 4096]);
+    for number in 0..150 {
+        // A read, a block status and an unknown command, each with the type of its one chunk.
+        let (kind, chunk_type) = [(0, 1_u16), (7, 5), (99, 0x8001)][number as usize % 3];
+        send_nbd(stream, kind, number);
+        stream.read_exact(&mut header).unwrap();
+        assert_eq!(header[6..8], chunk_type.to_be_bytes());
+        let length = u32::from_be_bytes(*header.last_chunk().unwrap());
+        stream.read_exact(&mut payload[..length as usize]).unwrap();
     }
 }
 
@@ -104,7 +130,8 @@ fn check(parent: &str, store: &str, fabric: &str) {
     });
     let relay = Node::relay(&dir.path().join("relay"), &base, &addresses, &place("native"));
     assert_eq!(CORES_SEEN.load(Relaxed) - cores_before, replicas.len() as u64 + 1);
-    let (mut client, mut nbd) = (relay.client(), open_nbd(&relay));
+    let mut client = relay.client();
+    let (mut nbd, mut structured_nbd) = (open_nbd(&relay, false), open_nbd(&relay, true));
 
     let mut counts = Vec::new();
     while counts.last() != Some(&(0, true)) {
@@ -113,6 +140,7 @@ fn check(parent: &str, store: &str, fabric: &str) {
         IS_WATCHED.set(true);
         native_round(&mut client);
         nbd_round(&mut nbd);
+        structured_nbd_round(&mut structured_nbd);
         IS_WATCHED.set(false);
         counts.push((ALLOCATIONS.load(Relaxed) - before, were_current));
     }

@@ -1,21 +1,39 @@
-//! An NBD client's bytes: the handshake if the first is odd, and otherwise requests.
+//! An NBD client's bytes: the handshake if the first is odd, and otherwise requests in the
+//! dialect that it picks.
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
+use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
 use fastrand::Rng;
-use tercet_frontend::nbd::{Clients, Export, negotiate};
+use tercet_frontend::nbd::{Clients, Dialect, Export, negotiate};
 use tercet_frontend::{Gate, Traffic};
+use tercet_protocol::{Geometry, Request, Ticket};
 
-use crate::rig::{GEOMETRY, Rig, on_core};
+use crate::rig::{Rig, on_core};
 
 const REQUEST_MAGIC: [u8; 4] = 0x2560_9513_u32.to_be_bytes();
 const OPTION_REPLY_MAGIC: [u8; 8] = 0x0003_e889_0455_65a9_u64.to_be_bytes();
+const SIMPLE_MAGIC: u64 = 0x6744_6698;
+const CHUNK_MAGIC: u64 = 0x668e_33ef;
+
+const READ: u64 = 0;
 const WRITE: u64 = 1;
 const DISCONNECT: u64 = 2;
+const TRIM: u64 = 4;
+const WRITE_ZEROES: u64 = 6;
+const BLOCK_STATUS: u64 = 7;
+const FUA: u64 = 1;
+const ONLY_ONE: u64 = 8;
+
+/// Maps need chunks of the real size.
+const CHUNK_BYTES: u64 = 128 << 10;
+const VOLUME_BYTES: u64 = 3 * CHUNK_BYTES + 1536;
+/// Holds data before the client comes.
+const WRITTEN: Range<u64> = CHUNK_BYTES + 512..CHUNK_BYTES + 1024;
 
 fn number(bytes: &[u8]) -> u64 {
     bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
@@ -24,34 +42,73 @@ fn number(bytes: &[u8]) -> u64 {
 pub fn check(bytes: &[u8]) -> usize {
     match bytes.split_first() {
         Some((mode, stream)) if mode % 2 == 1 => check_handshake(stream),
-        Some((_, stream)) => check_requests(&stream[..stream.len().min(64 << 10)]),
+        Some((mode, stream)) => {
+            let dialects = [Dialect::Simple, Dialect::Structured, Dialect::Allocation];
+            let stream = stream[..stream.len().min(64 << 10)].to_vec();
+            check_requests(stream, dialects[usize::from(mode / 2).min(2)])
+        }
         None => 0,
     }
 }
 
-/// All that the server says is whole replies, and it grants no export that takes no client.
+/// All that the server says is whole replies, it grants no export that takes no client, and the
+/// dialect has nothing that it did not agree to.
 fn check_handshake(stream: &[u8]) -> usize {
     let export = |name: &str, size_bytes| Export { name: name.into(), size_bytes };
     let exports = || vec![export("a", Ok(1 << 20)), export("b", Err("not now".into()))];
     let mut socket = tokio::io::join(stream, Vec::new());
     let outcome =
         pin!(negotiate(&mut socket, exports)).poll(&mut Context::from_waker(Waker::noop()));
-    assert!(matches!(outcome, Poll::Ready(Ok(None | Some(0)) | Err(_))));
+    let Poll::Ready(outcome) = outcome else { panic!("the handshake is stuck") };
     let (mut said, mut count) = (&socket.writer()[18..], 0);
+    let (mut is_structured, mut has_context) = (false, false);
+    let mut previous = [0; 2];
     while said.starts_with(&OPTION_REPLY_MAGIC) {
+        let reply @ [option, kind] = [8..12, 12..16].map(|field| number(&said[field]));
+        is_structured |= reply == [8, 1];
+        if option == 10 {
+            has_context = kind == 1 && previous == [10, 4];
+        }
         said = &said[20 + number(&said[16..20]) as usize..];
-        count += 1;
+        (previous, count) = (reply, count + 1);
     }
-    let is_granted = matches!(outcome, Poll::Ready(Ok(Some(_))));
-    assert!(said.is_empty() || (is_granted && [10, 134].contains(&said.len())));
+    let choice = outcome.ok().flatten();
+    assert!(said.is_empty() || (choice.is_some() && [10, 134].contains(&said.len())));
+    if let Some(choice) = choice {
+        assert_eq!(choice.name, "a");
+        assert_eq!(choice.dialect != Dialect::Simple, is_structured);
+        assert!(choice.dialect != Dialect::Allocation || has_context);
+    }
     count
 }
 
-/// By the specification: how many requests are answered, and with how much data. `None` for a stream
-/// with garbage, whose connection may close at any point.
-fn expected_replies(mut stream: &[u8]) -> Option<(usize, usize)> {
-    let (mut count, mut data_bytes) = (0, 0);
-    while let Some((header, rest)) = stream.split_at_checked(28) {
+/// A request, and how far its reply has got.
+struct Asked {
+    kind: u64,
+    flags: u64,
+    /// Empty unless the range is one that a request may have.
+    bytes: Range<u64>,
+    bytes_answered: u64,
+    is_done: bool,
+}
+
+impl Asked {
+    fn is_good_read(&self) -> bool {
+        self.kind == READ && self.flags <= FUA && !self.bytes.is_empty()
+    }
+
+    fn is_good_block_status(&self, dialect: Dialect) -> bool {
+        (self.kind, dialect) == (BLOCK_STATUS, Dialect::Allocation)
+            && self.flags & !(FUA | ONLY_ONE) == 0
+            && !self.bytes.is_empty()
+    }
+}
+
+/// By the specification, the requests that are answered. Each gets its index for a cookie. `None`
+/// for a stream with garbage, whose connection may close at any point.
+fn number_requests(mut stream: &mut [u8]) -> Option<Vec<Asked>> {
+    let mut requests = Vec::new();
+    while let Some((header, rest)) = stream.split_at_mut_checked(28) {
         let [flags, kind, offset, length] =
             [4..6, 6..8, 16..24, 24..28].map(|field| number(&header[field]));
         if header[..4] != REQUEST_MAGIC {
@@ -59,22 +116,108 @@ fn expected_replies(mut stream: &[u8]) -> Option<(usize, usize)> {
         } else if kind == DISCONNECT {
             break;
         }
-        let is_inside = offset.checked_add(length).is_some_and(|end| end <= GEOMETRY.size_bytes);
-        let is_good_read = kind == 0 && flags <= 1 && is_inside && (offset | length) % 512 == 0;
-        (count, data_bytes) = (count + 1, data_bytes + usize::from(is_good_read) * length as usize);
-        stream = rest.get(if kind == WRITE { length as usize } else { 0 }..).unwrap_or_default();
+        header[8..16].copy_from_slice(&(requests.len() as u64).to_be_bytes());
+        let is_inside = offset.checked_add(length).is_some_and(|end| end <= VOLUME_BYTES);
+        let is_valid = is_inside && (offset | length) % 512 == 0;
+        let bytes = if is_valid { offset..offset + length } else { 0..0 };
+        requests.push(Asked { kind, flags, bytes, bytes_answered: 0, is_done: false });
+        stream =
+            rest.get_mut(if kind == WRITE { length as usize } else { 0 }..).unwrap_or_default();
     }
-    Some((count, data_bytes))
+    Some(requests)
 }
 
-fn check_requests(stream: &[u8]) -> usize {
+fn overlap(left: &Range<u64>, right: &Range<u64>) -> bool {
+    left.start < right.end && right.start < left.end
+}
+
+/// Requests in flight have no order, so an extent may show any of them, or none.
+fn check_extents(descriptors: &[u8], asked: &Asked, requests: &[Asked]) {
+    let is_touched = |kinds: &[u64], bytes: &Range<u64>| {
+        requests.iter().any(|other| kinds.contains(&other.kind) && overlap(&other.bytes, bytes))
+    };
+    let mut start = asked.bytes.start;
+    for descriptor in descriptors.chunks(8) {
+        let end = start + number(&descriptor[..4]);
+        assert!(start < end && end <= asked.bytes.end && end.is_multiple_of(512));
+        match number(&descriptor[4..]) {
+            0 => {
+                for chunk in start / CHUNK_BYTES..end.div_ceil(CHUNK_BYTES) {
+                    let bytes = chunk * CHUNK_BYTES..(chunk + 1) * CHUNK_BYTES;
+                    assert!(overlap(&bytes, &WRITTEN) || is_touched(&[WRITE], &bytes));
+                }
+            }
+            3 if overlap(&(start..end), &WRITTEN) => {
+                assert!(is_touched(&[TRIM, WRITE_ZEROES], &WRITTEN));
+            }
+            state => assert_eq!(state, 3),
+        }
+        start = end;
+    }
+    let is_one = asked.flags & ONLY_ONE != 0;
+    assert!(if is_one { descriptors.len() == 8 } else { start == asked.bytes.end });
+}
+
+/// Each request has one whole reply, in a form that the dialect allows for it.
+fn check_replies(mut said: &[u8], requests: &mut [Asked], dialect: Dialect) {
+    while !said.is_empty() {
+        let index = number(&said[8..16]) as usize;
+        let asked = &requests[index];
+        assert!(!asked.is_done);
+        let (is_read, is_map) = (asked.is_good_read(), asked.is_good_block_status(dialect));
+        let read_bytes = if is_read { asked.bytes.end - asked.bytes.start } else { 0 };
+        let (mut data_bytes, mut is_done) = (0, true);
+        if number(&said[..4]) == SIMPLE_MAGIC {
+            let is_ok = number(&said[4..8]) == 0;
+            assert!(dialect == Dialect::Simple || (is_ok && asked.kind != READ));
+            assert!(if is_ok { asked.kind != BLOCK_STATUS } else { !is_read });
+            data_bytes = read_bytes;
+            said = &said[16 + data_bytes as usize..];
+        } else {
+            assert!(number(&said[..4]) == CHUNK_MAGIC && dialect != Dialect::Simple);
+            let (payload, rest) = said[20..].split_at(number(&said[16..20]) as usize);
+            is_done = number(&said[4..6]) == 1;
+            match number(&said[6..8]) {
+                0 => assert!(is_done && payload.is_empty() && asked.kind == READ),
+                1 => {
+                    assert!(is_read && payload.len() > 8);
+                    assert_eq!(number(&payload[..8]), asked.bytes.start + asked.bytes_answered);
+                    data_bytes = payload.len() as u64 - 8;
+                }
+                5 => {
+                    assert!(is_map && is_done && payload.len() % 8 == 4);
+                    check_extents(&payload[4..], asked, requests);
+                }
+                kind => {
+                    assert!(kind == 0x8001 && is_done && !is_read && !is_map);
+                    assert!([5, 22, 28].contains(&number(&payload[..4])) && payload.len() > 6);
+                    assert_eq!(number(&payload[4..6]), payload.len() as u64 - 6);
+                }
+            }
+            said = rest;
+        }
+        let asked = &mut requests[index];
+        asked.bytes_answered += data_bytes;
+        asked.is_done = is_done;
+        assert_eq!(is_done, asked.bytes_answered == read_bytes);
+    }
+    assert!(requests.iter().all(|asked| asked.is_done));
+}
+
+fn check_requests(mut stream: Vec<u8>, dialect: Dialect) -> usize {
+    let requests = number_requests(&mut stream);
     on_core(|poller, pool| {
         let (mut client, server) = UnixStream::pair().unwrap();
-        client.write_all(stream).and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
+        client.write_all(&stream).and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
         client.set_nonblocking(true).unwrap();
-        let (mut rig, mut clients, mut said) =
-            (Rig::serving(pool), Clients::new(&Default::default()), Vec::new());
-        clients.add(server.into(), poller).unwrap();
+        let mut rig = Rig::serving_shaped(Geometry::standard(VOLUME_BYTES), pool);
+        let payload = pool.copy_of(&[9; 512]).unwrap();
+        rig.relay.submit(Ticket(0), Request::Write { offset: WRITTEN.start, payload, fua: false });
+        while rig.relay.poll_completion().is_none() {
+            assert!(rig.turn(&mut |_, _| {}));
+        }
+        let (mut clients, mut said) = (Clients::new(&Default::default()), Vec::new());
+        clients.add(server.into(), dialect, poller).unwrap();
         let (pool, traffic) = (&pool.keeping_reserve(), &Traffic::default());
         let stall = &mut Default::default();
         while !clients.is_empty() {
@@ -91,53 +234,51 @@ fn check_requests(stream: &[u8]) -> usize {
             _ = client.read_to_end(&mut said);
             assert!(worked || said.len() > before, "the connection is stuck");
         }
-        let Some((count, data_bytes)) = expected_replies(stream) else { return 0 };
-        assert_eq!(said.len(), count * 16 + data_bytes);
-        count
+        let Some(mut requests) = requests else { return 0 };
+        check_replies(&said, &mut requests, dialect);
+        requests.len()
     })
+}
+
+fn example_option(dice: &mut Rng) -> Vec<u8> {
+    let string = |text: &str| [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat();
+    let option = dice.choice([1u32, 2, 3, 5, 6, 6, 7, 7, 8, 8, 8, 9, 10, 10, 10]).unwrap();
+    let name = dice.choice(["", "a", "a", "b", "c"]).unwrap();
+    let data = match option {
+        1 => name.into(),
+        6 | 7 => [string(name), vec![0, 1, 0, dice.u8(..4)]].concat(),
+        9 | 10 => {
+            let (count, queries) = (dice.u8(..4), ["base:allocation", "base:", "x-other:a"]);
+            let mut data = [string(name), vec![0, 0, 0, count]].concat();
+            data.extend((0..count).flat_map(|_| string(dice.choice(queries).unwrap())));
+            data
+        }
+        _ => Vec::new(),
+    };
+    [b"IHAVEOPT", [option, data.len() as u32].map(u32::to_be_bytes).as_flattened(), &data].concat()
+}
+
+fn example_request(dice: &mut Rng) -> Vec<u8> {
+    let kind = dice.choice([0, 0, 1, 1, 3, 4, 6, 7, 7, 9]).unwrap();
+    let (offset, sectors) = match kind {
+        3 => (0, 0),
+        WRITE => (dice.u64(..800), dice.u32(..3)),
+        _ => (dice.u64(..500), dice.u32(..500)),
+    };
+    let flags = dice.choice([0, 0, 1, if kind == BLOCK_STATUS { 8 } else { 2 }]).unwrap();
+    let mut bytes = [REQUEST_MAGIC, [0, flags, 0, kind as u8]].concat();
+    bytes.extend([0, offset * 512].map(u64::to_be_bytes).as_flattened());
+    bytes.extend((sectors * 512).to_be_bytes());
+    bytes.resize(bytes.len() + usize::from(kind == WRITE) * sectors as usize * 512, 7);
+    bytes
 }
 
 pub fn example(dice: &mut Rng) -> Vec<u8> {
     let is_handshake = dice.u8(..3) == 0;
-    let mut bytes = if is_handshake { vec![1, 0, 0, 0, dice.u8(1..4)] } else { vec![0] };
+    let mut bytes =
+        if is_handshake { vec![1, 0, 0, 0, dice.u8(1..4)] } else { vec![2 * dice.u8(..4)] };
     for _ in 0..dice.usize(1..12) {
-        if is_handshake {
-            let (option, name) = (
-                dice.choice([1u32, 2, 3, 3, 5, 6, 6, 6, 7, 8]).unwrap(),
-                dice.choice(["", "a", "b", "c"]).unwrap(),
-            );
-            let data = match option {
-                1 => name.into(),
-                6 | 7 => {
-                    [&(name.len() as u32).to_be_bytes(), name.as_bytes(), &[0, 1, 0, dice.u8(..4)]]
-                        .concat()
-                }
-                _ => Vec::new(),
-            };
-            bytes.extend(
-                [
-                    &b"IHAVEOPT"[..],
-                    &option.to_be_bytes(),
-                    &(data.len() as u32).to_be_bytes(),
-                    &data,
-                ]
-                .concat(),
-            );
-        } else {
-            let kind = dice.choice([0, 0, 1, 1, 3, 4, 6, 9]).unwrap();
-            let sectors = if kind == 3 {
-                0
-            } else if kind == WRITE {
-                dice.u32(..3)
-            } else {
-                dice.u32(..300)
-            };
-            let offset = if kind == 3 { 0 } else { dice.u64(..400) * 512 };
-            bytes.extend(REQUEST_MAGIC.into_iter().chain([0, dice.u8(..3), 0, kind as u8]));
-            bytes.extend([dice.u64(..), offset].map(u64::to_be_bytes).as_flattened());
-            bytes.extend((sectors * 512).to_be_bytes());
-            bytes.resize(bytes.len() + usize::from(kind == WRITE) * sectors as usize * 512, 7);
-        }
+        bytes.extend(if is_handshake { example_option(dice) } else { example_request(dice) });
     }
     bytes
 }

@@ -166,17 +166,22 @@ fn collect(messages: &mut Messages) -> impl FnMut(&Header, Body<'_, Buffer>) -> 
 
 impl Rig {
     pub(crate) fn new(pool: &Pool) -> Self {
+        Self::shaped(GEOMETRY, pool)
+    }
+
+    fn shaped(geometry: Geometry, pool: &Pool) -> Self {
         let (volume, ids) = (VolumeId([1; 16]), [2, 3].map(|byte| ReplicaId([byte; 16])));
         let replicas = ids.map(|id| {
             let mut disk = MemoryDisk::new(Vec::new(), pool);
-            let record = Record::new(volume, id, GEOMETRY, Members::from_iter(ids));
+            disk.image.resize(geometry.size_bytes as usize, 0);
+            let record = Record::new(volume, id, geometry, Members::from_iter(ids));
             Medium::write_metadata(&mut disk, &first_metadata(&record)).unwrap();
             let loaded = Loaded::load(&mut disk, LIMITS).unwrap();
             Replica::new(Store::new(disk, loaded))
         });
         let config = RelayConfig {
             volume,
-            geometry: GEOMETRY,
+            geometry,
             link_count: ids.len(),
             name: Default::default(),
             run: Default::default(),
@@ -199,7 +204,11 @@ impl Rig {
     }
 
     pub(crate) fn serving(pool: &Pool) -> Self {
-        let mut rig = Self::new(pool);
+        Self::serving_shaped(GEOMETRY, pool)
+    }
+
+    pub(crate) fn serving_shaped(geometry: Geometry, pool: &Pool) -> Self {
+        let mut rig = Self::shaped(geometry, pool);
         while rig.turn(&mut |_, _| {}) {}
         assert_eq!(rig.relay.failure(), None);
         rig
