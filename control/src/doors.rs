@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use tercet_engine::Command;
 use tercet_fabric::{PrivateUnixListener, bind_tcp};
 use tercet_frontend::CLIENTS_MAX;
-use tercet_frontend::nbd::{Export, HandshakeError, negotiate};
+use tercet_frontend::nbd::{Choice, Export, HandshakeError, negotiate};
 use tercet_protocol::VolumeState;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
@@ -126,7 +126,7 @@ fn export(node: &Node, name: &VolumeName) -> Export {
                 .ok_or_else(|| "the volume is waiting for its replicas".into())
         }
     };
-    Export { name: name.to_string(), size_bytes }
+    Export { name: name.to_string(), is_default: node.default_volume() == Some(name), size_bytes }
 }
 
 async fn welcome<S: AsyncRead + AsyncWrite + Unpin>(
@@ -144,10 +144,11 @@ async fn welcome<S: AsyncRead + AsyncWrite + Unpin>(
     };
     let timed_out = |_| Err(HandshakeError::Refused("it took too long".into()));
     match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(timed_out) {
-        Ok(Some((index, socket))) => {
-            let Ok(volume) = node.open_volume(&node.names()[index]) else { return Ok(()) };
+        Ok(Some((Choice { name, dialect }, socket))) => {
+            let volume = name.parse().and_then(|name| node.open_volume(&name));
+            let Ok(volume) = volume else { return Ok(()) };
             volume.clients.set(volume.clients.get() + 1);
-            let command = Command::AddClient { relay: volume.key, client: socket };
+            let command = Command::AddClient { relay: volume.key, client: socket, dialect };
             node.send(volume.core, command).await;
         }
         Ok(None) => {}

@@ -54,7 +54,8 @@ pub fn check(bytes: &[u8]) -> usize {
 /// All that the server says is whole replies, it grants no export that takes no client, and the
 /// dialect has nothing that it did not agree to.
 fn check_handshake(stream: &[u8]) -> usize {
-    let export = |name: &str, size_bytes| Export { name: name.into(), size_bytes };
+    let export =
+        |name: &str, size_bytes| Export { name: name.into(), is_default: name == "a", size_bytes };
     let exports = || vec![export("a", Ok(1 << 20)), export("b", Err("not now".into()))];
     let mut socket = tokio::io::join(stream, Vec::new());
     let outcome =

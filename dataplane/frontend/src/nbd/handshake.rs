@@ -51,6 +51,8 @@ const OPTION_BYTES_MAX: u32 = 64 << 10;
 #[derive(Clone, Debug)]
 pub struct Export {
     pub name: String,
+    /// For a client that names none.
+    pub is_default: bool,
     /// Or why it takes no client at present.
     pub size_bytes: Result<u64, String>,
 }
@@ -73,8 +75,8 @@ pub enum HandshakeError {
     Refused(String),
 }
 
-/// Returns `None` if the client gave up. `exports` may change from one option to the next, and its
-/// first is the default. No byte of the transmission phase is read.
+/// Returns `None` if the client gave up. `exports` may change from one option to the next.
+/// No byte of the transmission phase is read.
 pub async fn negotiate(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     exports: impl Fn() -> Vec<Export>,
@@ -166,10 +168,15 @@ async fn read_option(
 }
 
 fn find<'a>(exports: &'a [Export], name: &[u8]) -> Result<&'a Export, String> {
-    let export = exports.iter().find(|export| name.is_empty() || export.name.as_bytes() == name);
+    let export = exports
+        .iter()
+        .find(|export| export.name.as_bytes() == name || (name.is_empty() && export.is_default));
     export.ok_or_else(|| {
         let shown: String = String::from_utf8_lossy(name).chars().take(128).collect();
-        format!("there is no volume named {shown:?}")
+        match name {
+            [] => "there is no default volume, so name one".into(),
+            _ => format!("there is no volume named {shown:?}"),
+        }
     })
 }
 
