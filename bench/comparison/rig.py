@@ -23,10 +23,10 @@ Value = TypeVar("Value")
 Process = subprocess.Popen[str]
 
 
-def run(*command: object, timeout: float = PATIENCE_SECONDS) -> str:
+def run(*command: object, timeout: float = PATIENCE_SECONDS, any_exit: bool = False) -> str:
     words = [str(word) for word in command]
     done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, check=False)
-    if done.returncode != 0:
+    if done.returncode != 0 and not (any_exit and done.stdout):
         raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr}")
     return done.stdout
 
@@ -65,7 +65,8 @@ class Node:
         return self.directory / "nbd.sock"
 
     def status(self) -> Any:
-        return json.loads(run(TERCET, "status", "--dir", self.directory, "--json"))
+        """Whatever its exit code says of the process's health."""
+        return json.loads(run(TERCET, "status", "--dir", self.directory, "--json", any_exit=True))
 
     def bench_command(self, *flags: object) -> list[object]:
         return [

@@ -1,7 +1,12 @@
 //! `tercet status`.
 
+#[cfg(test)]
+pub(crate) mod examples;
+pub(crate) mod health;
 mod text;
+pub(crate) mod words;
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -9,8 +14,10 @@ use anyhow::Result;
 
 use crate::arguments::DEFAULT_DIR;
 use crate::print;
+use health::Health;
 
 #[derive(clap::Args)]
+#[command(after_help = "Exits with 0 if it is healthy, 1 if it is degraded, and 2 if it is down.")]
 pub(crate) struct Flags {
     /// The process's directory
     #[arg(long, default_value = DEFAULT_DIR)]
@@ -21,7 +28,13 @@ pub(crate) struct Flags {
 }
 
 pub(crate) fn run(Flags { dir, json }: Flags) -> Result<ExitCode> {
-    let status = tercet_control::query_status(&dir)?;
+    let status = match tercet_control::query_status(&dir) {
+        Ok(status) => status,
+        Err(error) => {
+            _ = writeln!(io::stderr(), "down: {error:#}");
+            return Ok(ExitCode::from(Health::Down as u8));
+        }
+    };
     print(&if json { serde_json::to_string(&status)? + "\n" } else { text::text(&status) });
-    Ok(ExitCode::SUCCESS)
+    Ok(ExitCode::from(Health::of(&status) as u8))
 }

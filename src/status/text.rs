@@ -4,51 +4,81 @@ use std::time::Duration;
 
 use tercet_control::config::Size;
 use tercet_control::status::{
-    CoreStatus, HardwareCount, ImageStatus, RepairStatus, ReplicaStatus, Stalls, Status,
-    VolumeStatus,
+    CoreStatus, EtcdStatus, HardwareCount, ImageStatus, RepairStatus, ReplicaStatus, Stalls,
+    Status, VolumeState, VolumeStatus,
 };
 
-pub(crate) fn text(status: &Status) -> String {
-    let volumes = status.volumes.iter().map(volume);
-    volumes.chain(status.images.iter().map(image)).chain(status.cores.iter().map(core)).collect()
+use super::health::{headline, outlook, worst_first};
+use super::words::{age, counted, printable, replica_state, span, time, volume_state};
+
+/// The verdict, a line for each volume, and only then the details.
+pub(super) fn text(status: &Status) -> String {
+    let volumes = worst_first(status);
+    let mut summary = headline(status) + "\n";
+    for volume in &volumes {
+        summary += &(printable(&format!("volume {}: {}", volume.name, outlook(volume))) + "\n");
+    }
+    summary.extend(status.etcd.iter().map(etcd));
+    let rest = status.images.iter().map(image).chain(status.cores.iter().map(core)).collect();
+    let details = volumes.into_iter().filter(|volume| volume.state != VolumeState::Standby);
+    let parts: Vec<_> = [summary].into_iter().chain(details.map(volume)).chain([rest]).collect();
+    parts.join("\n")
 }
 
-/// A state is spelled as in the JSON.
-fn word(state: serde_json::Result<serde_json::Value>) -> String {
-    state.ok().and_then(|state| state.as_str().map(String::from)).expect("a state is a string")
+fn etcd(EtcdStatus { connected, reason, relays }: &EtcdStatus) -> String {
+    let line = if *connected {
+        format!("etcd: connected; relays: {}", relays.join(", "))
+    } else {
+        let reason = reason.as_ref().map_or_else(String::new, |reason| format!(": {reason}"));
+        format!("etcd: not connected, so no volume can fail over{reason}")
+    };
+    printable(&line) + "\n"
+}
+
+fn since(unix_ms: u64) -> String {
+    format!("since {} ({})", humantime::format_rfc3339_seconds(time(unix_ms)), age(unix_ms))
 }
 
 fn volume(volume: &VolumeStatus) -> String {
-    let VolumeStatus { name, epoch, core, .. } = volume;
-    let state = word(serde_json::to_value(volume.state));
+    let VolumeStatus { epoch, core, .. } = volume;
+    let (name, state) = (printable(&volume.name), volume_state(volume.state));
     let size =
         volume.size_bytes.map_or_else(|| "not found yet".into(), |bytes| Size(bytes).to_string());
     let replicas: String = volume.replicas.iter().map(replica).collect();
-    let reason = volume.reason.as_ref().map_or_else(String::new, |reason| format!("  {reason}\n"));
-    format!("volume {name}: {state}, {size}, epoch {epoch}, core {core}\n{reason}{replicas}")
+    let since = since(volume.since_unix_ms);
+    format!("{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}")
 }
 
 fn replica(replica: &ReplicaStatus) -> String {
-    let lag =
-        replica.oldest_write_ms.map(|age| format!("oldest write {:.1} s old", age as f64 / 1e3));
+    let (state, address) = (replica_state(replica.state), printable(&replica.address));
     let latency = Some(&replica.latency_ns).filter(|latency| latency.count > 0).map(|latency| {
         let [p50, p99] = [latency.p50, latency.p99].map(Duration::from_nanos);
         format!("p50 {p50:.1?}, p99 {p99:.1?}")
     });
-    let details = [replica.reason.clone(), replica.repair.as_ref().map(repair), lag, latency];
+    let figures = [
+        Some(format!("lag {}", counted(replica.lag_writes, "write"))),
+        replica.oldest_write_ms.map(|age| format!("oldest write {:.1} s old", age as f64 / 1e3)),
+        latency,
+    ];
+    let details = [
+        replica.reason.as_deref().map(printable),
+        replica.repair.as_ref().map(repair),
+        Some(figures.into_iter().flatten().collect::<Vec<_>>().join(", ")),
+    ];
     let details: String =
-        details.into_iter().flatten().map(|detail| format!(" ({detail})")).collect();
-    format!("  {:<9} {}{details}\n", word(serde_json::to_value(replica.state)), replica.address)
+        details.into_iter().flatten().map(|detail| format!("{:12}{detail}\n", "")).collect();
+    let standing = if replica.member { "" } else { ", not counted as a member" };
+    format!("  {state:<9} {address} {}{standing}\n{details}", since(replica.since_unix_ms))
 }
 
 fn repair(repair: &RepairStatus) -> String {
     let left =
-        repair.seconds_left.map_or_else(String::new, |left| format!(", about {left} s left"));
-    format!("{} of {}{left}", Size(repair.bytes_done), Size(repair.bytes_total))
+        repair.seconds_left.map_or_else(String::new, |left| format!(", about {} left", span(left)));
+    format!("repaired {} of {}{left}", Size(repair.bytes_done), Size(repair.bytes_total))
 }
 
 fn image(ImageStatus { path, store, core, .. }: &ImageStatus) -> String {
-    format!("image {path}: store {store}, core {core}\n")
+    format!("image {}: store {store}, core {core}\n", printable(path))
 }
 
 fn core(status: &CoreStatus) -> String {
@@ -74,4 +104,59 @@ fn core(status: &CoreStatus) -> String {
          stalls: {credits} for credits, {buffers} for buffers, {send_slots} for send slots, {window} for the window\n  \
          cycles {cycles}, instructions {instructions}, cache misses {misses}\n"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use tercet_control::status::ReplicaState;
+
+    use super::super::examples::healthy;
+    use super::super::health::Health;
+    use super::*;
+
+    fn stand_by(status: &mut Status, served_by: Option<&str>) {
+        let volume = &mut status.volumes[1];
+        (volume.state, volume.served_by) = (VolumeState::Standby, served_by.map(Into::into));
+        (volume.members, volume.replicas) = (0, Vec::new());
+    }
+
+    fn add_newcomer(status: &mut Status) {
+        let mut newcomer = healthy(1, 1).volumes.remove(0).replicas.remove(0);
+        (newcomer.state, newcomer.member) = (ReplicaState::Repairing, false);
+        status.volumes[1].replicas.push(newcomer);
+    }
+
+    #[track_caller]
+    fn check(change: impl FnOnce(&mut Status), code: u8, part: &str) {
+        let mut status = healthy(2, 1);
+        change(&mut status);
+        let text = text(&status);
+        assert_eq!(Health::of(&status) as u8, code, "{text}");
+        assert!(text.starts_with(["healthy: ", "degraded: ", "down: "][code as usize]), "{text}");
+        assert!(text.contains(part), "{text}");
+    }
+
+    #[test]
+    fn the_verdict_follows_members_standbys_and_etcd() {
+        check(|_| {}, 0, "2 of 2 volumes serving\nvolume v0: serving, can take 1 more failure;");
+        check(|status| status.volumes.clear(), 0, "no volume, 0 images open");
+        check(add_newcomer, 0, "not counted as a member");
+        check(|status| stand_by(status, Some("b")), 0, "v1: standby, served by b");
+        check(|status| stand_by(status, None), 2, "1 down\nvolume v1: NOT SERVING, standby");
+        check(|status| status.volumes[1].state = VolumeState::Fenced, 2, "NOT SERVING, fenced");
+        check(|status| status.volumes[1].members = 4, 1, "3 of 4 members");
+        check(|status| status.volumes[1].replicas[0].member = false, 1, "2 of 3 members");
+        check(|status| status.volumes[1].replicas[0].state = ReplicaState::Stale, 1, "\n  stale ");
+        check(|status| status.volumes[1].replicas[0].oldest_write_ms = Some(1500), 1, "1.5 s old");
+        let etcd =
+            |connected| Some(EtcdStatus { connected, reason: None, relays: vec!["a".into()] });
+        check(|status| status.etcd = etcd(true), 0, "etcd: connected; relays: a");
+        check(|status| status.etcd = etcd(false), 1, "no volume can fail over");
+    }
+
+    #[test]
+    fn a_reason_stays_text() {
+        let reason = Some("a\n\x1b[2J".into());
+        check(|status| status.volumes[0].replicas[0].reason = reason, 0, r"a\n\u{1b}[2J");
+    }
 }

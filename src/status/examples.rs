@@ -1,0 +1,39 @@
+//! Statuses for tests.
+
+use serde_json::json;
+use tercet_control::status::Status;
+
+/// Healthy, with volumes `v0`, `v1` and so on, of three replicas each.
+pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
+    let replica = |index: usize| {
+        json!({
+            "address": format!("tcp:replica-{index}:7400"), "state": "current", "member": true,
+            "since_unix_ms": 0, "lag_writes": 0, "repair_bytes_copied": 0, "disconnections": 0,
+            "latency_ns": {
+                "count": 0, "sum": 0, "p50": 0, "p99": 0, "p999": 0, "max": 0, "buckets": [],
+            },
+        })
+    };
+    let volume = |index: usize| {
+        json!({
+            "name": format!("v{index}"), "state": "serving", "since_unix_ms": 0, "members": 3,
+            "failures_tolerated": 1, "epoch": 1, "size_bytes": 1 << 30, "core": 0,
+            "durability": "flush", "repair_rate_bytes": 1 << 20, "replicas": ([0, 1, 2].map(replica)),
+        })
+    };
+    let core = |index: usize| {
+        let mut core = json!({
+            "core": index, "cpu": index + 2, "poll": "busy",
+            "stalls": { "credits": 0, "buffers": 0, "send_slots": 0, "window": 0 },
+        });
+        let counters = "busy_ns idle_ns sleeping_ns sleeps longest_turn_ns awake polls completions \
+                        completions_per_poll operations bytes_read bytes_written bytes_copied \
+                        sends doorbells signalled_sends inline_sends cycles instructions cache_misses";
+        counters.split(' ').for_each(|counter| core[counter] = 0.into());
+        core
+    };
+    let volumes: Vec<_> = (0..volumes).map(volume).collect();
+    let cores: Vec<_> = (0..cores).map(core).collect();
+    let status = json!({ "volumes": volumes, "images": [], "cores": cores });
+    serde_json::from_str(&status.to_string()).unwrap()
+}

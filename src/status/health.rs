@@ -1,0 +1,99 @@
+//! The verdict on a process and its volumes.
+
+use std::cmp::Reverse;
+
+use tercet_control::status::{ReplicaState, ReplicaStatus, Status, VolumeState, VolumeStatus};
+
+use super::words::{counted, printable, volume_state};
+
+/// The numbers are the exit codes of `status`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Health {
+    Healthy = 0,
+    Degraded = 1,
+    Down = 2,
+}
+
+impl Health {
+    pub(crate) fn of(status: &Status) -> Self {
+        let own = if lacks_etcd(status) { Self::Degraded } else { Self::Healthy };
+        status.volumes.iter().map(Self::of_volume).fold(own, Self::max)
+    }
+
+    pub(crate) fn of_volume(volume: &VolumeStatus) -> Self {
+        match volume.state {
+            VolumeState::Standby if volume.served_by.is_some() => Self::Healthy,
+            VolumeState::Serving if sound_members(volume) >= volume.members => Self::Healthy,
+            VolumeState::Serving => Self::Degraded,
+            _ => Self::Down,
+        }
+    }
+
+    pub(crate) fn of_replica(replica: &ReplicaStatus) -> Self {
+        match replica.state {
+            ReplicaState::Current if replica.oldest_write_ms.is_none() => Self::Healthy,
+            ReplicaState::Down => Self::Down,
+            _ => Self::Degraded,
+        }
+    }
+}
+
+fn lacks_etcd(status: &Status) -> bool {
+    status.etcd.as_ref().is_some_and(|etcd| !etcd.connected)
+}
+
+/// Those that are current, and not stalled.
+pub(crate) fn sound_members(volume: &VolumeStatus) -> usize {
+    let members = volume.replicas.iter().filter(|replica| replica.member);
+    members.filter(|replica| Health::of_replica(replica) == Health::Healthy).count()
+}
+
+pub(crate) fn worst_first(status: &Status) -> Vec<&VolumeStatus> {
+    let mut volumes: Vec<_> = status.volumes.iter().collect();
+    volumes.sort_by_key(|volume| Reverse(Health::of_volume(volume)));
+    volumes
+}
+
+/// One line, which starts with the verdict.
+pub(crate) fn headline(status: &Status) -> String {
+    let verdict = match Health::of(status) {
+        Health::Healthy => "healthy",
+        Health::Degraded => "degraded",
+        Health::Down => "down",
+    };
+    let count =
+        |holds: fn(&VolumeStatus) -> bool| status.volumes.iter().filter(|one| holds(one)).count();
+    let serving = count(|volume| volume.state == VolumeState::Serving);
+    let others = [
+        (count(|volume| Health::of_volume(volume) == Health::Degraded), "degraded"),
+        (count(|one| one.state == VolumeState::Standby && one.served_by.is_some()), "on standby"),
+        (count(|volume| Health::of_volume(volume) == Health::Down), "down"),
+    ];
+    let mut line = match status.volumes.len() as u64 {
+        0 => format!("{verdict}: no volume, {} open", counted(status.images.len() as u64, "image")),
+        total => format!("{verdict}: {serving} of {} serving", counted(total, "volume")),
+    };
+    for (count, what) in others.into_iter().filter(|&(count, _)| count > 0) {
+        line += &format!(", {count} {what}");
+    }
+    if lacks_etcd(status) { line + "; etcd is not connected" } else { line }
+}
+
+/// Whether it serves, and then how much more it can take, or else why not.
+pub(crate) fn outlook(volume: &VolumeStatus) -> String {
+    let line = match (volume.state, &volume.served_by, &volume.reason) {
+        (VolumeState::Serving, ..) => {
+            let margin = match volume.failures_tolerated as u64 {
+                0 => "no failure".into(),
+                count => counted(count, "more failure"),
+            };
+            let (sound, members) = (sound_members(volume), volume.members);
+            format!("serving, can take {margin}; {sound} of {members} members keep up")
+        }
+        (VolumeState::Standby, Some(relay), _) => format!("standby, served by {relay}"),
+        (state, _, Some(reason)) => format!("NOT SERVING, {}: {reason}", volume_state(state)),
+        (VolumeState::Standby, ..) => "NOT SERVING, standby: no relay is elected".into(),
+        (state, ..) => format!("NOT SERVING, {}", volume_state(state)),
+    };
+    printable(&line)
+}
