@@ -1,12 +1,49 @@
 //! `tercet events`.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use tercet_control::journal::{self, Entry, History, TimedEntry};
+use tracing::warn;
+
+use crate::arguments::DEFAULT_DIR;
+use crate::print;
+use crate::status::words::{printable, time};
 
 #[derive(clap::Args)]
-pub(crate) struct Flags {}
+pub(crate) struct Flags {
+    /// The process's directory; the process need not be running
+    #[arg(long, default_value = DEFAULT_DIR)]
+    dir: PathBuf,
+    /// Print a line of JSON for each event
+    #[arg(long)]
+    json: bool,
+}
 
-pub(crate) fn run(_: Flags) -> Result<ExitCode> {
-    bail!("this command is not built yet")
+pub(crate) fn run(Flags { dir, json }: Flags) -> Result<ExitCode> {
+    let History { entries, damaged_lines } = journal::read(&dir)?;
+    let mut text = String::new();
+    for entry in &entries {
+        text += &if json { serde_json::to_string(entry)? } else { line(entry) };
+        text.push('\n');
+    }
+    print(&text);
+    if damaged_lines > 0 {
+        warn!("damaged lines that were left out: {damaged_lines}");
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn line(TimedEntry { time_unix_ms, entry }: &TimedEntry) -> String {
+    let Entry { volume, replica, event, cause, epoch } = entry;
+    let parts = [
+        Some(format!("{} ", humantime::format_rfc3339_millis(time(*time_unix_ms)))),
+        volume.as_ref().map(|volume| format!("{volume}: ")),
+        replica.as_ref().map(|replica| format!("replica {replica}: ")),
+        Some(event.clone()),
+        epoch.map(|epoch| format!(", epoch {epoch}")),
+        cause.as_ref().map(|cause| format!(": {cause}")),
+    ];
+    printable(&parts.into_iter().flatten().collect::<String>())
 }
