@@ -1,0 +1,247 @@
+//! What `top` shows, and where.
+
+use std::path::Path;
+
+use anyhow::Result;
+use ratatui::Frame;
+use ratatui::layout::Rect;
+use ratatui::style::{Style, Stylize};
+use ratatui::text::Line;
+use ratatui::widgets::{Paragraph, Table, TableState, Wrap};
+use tercet_control::status::{Status, VolumeStatus};
+
+use super::rates::{Rates, Sample};
+use super::tables::{self, colour};
+use crate::status::health::{Health, headline, outlook, worst_first};
+use crate::status::words::printable;
+
+#[derive(Clone, Copy, PartialEq)]
+enum List {
+    Volumes,
+    Images,
+    Cores,
+}
+
+pub(super) struct Screen {
+    dir: String,
+    /// Or why there is none.
+    sample: Result<Sample, String>,
+    rates: Rates,
+    focus: List,
+    /// Indexed by `List`.
+    places: [TableState; 3],
+    /// Until the user chooses a volume, the worst is shown.
+    chosen: Option<String>,
+}
+
+fn length(status: &Status, list: List) -> usize {
+    match list {
+        List::Volumes => status.volumes.len(),
+        List::Images => status.images.len(),
+        List::Cores => status.cores.len(),
+    }
+}
+
+/// Takes that many rows off the top, if there are as many, and a blank one after them.
+fn take(area: &mut Rect, rows: usize) -> Rect {
+    let taken = Rect { height: rows.min(area.height.into()) as u16, ..*area };
+    let used = area.height.min(taken.height + u16::from(rows > 0));
+    *area = Rect { y: area.y + used, height: area.height - used, ..*area };
+    taken
+}
+
+impl Screen {
+    pub(super) fn new(dir: &Path) -> Self {
+        let dir = printable(&dir.display().to_string());
+        Self {
+            sample: Err(format!("asking the process in {dir}")),
+            dir,
+            rates: Rates::default(),
+            focus: List::Volumes,
+            places: Default::default(),
+            chosen: None,
+        }
+    }
+
+    pub(super) fn update(&mut self, sample: Result<Sample>) {
+        let sample = sample.map_err(|error| printable(&format!("down: {error:#}")));
+        self.rates = match (std::mem::replace(&mut self.sample, sample), &self.sample) {
+            (Ok(before), Ok(now)) => Rates::between(before, now),
+            _ => Rates::default(),
+        };
+        if self.sample.as_ref().is_ok_and(|sample| length(&sample.status, self.focus) == 0) {
+            self.switch_list();
+        }
+    }
+
+    pub(super) fn switch_list(&mut self) {
+        let Ok(Sample { status, .. }) = &self.sample else { return };
+        let lists = [List::Volumes, List::Images, List::Cores].into_iter().cycle();
+        let mut next = lists.skip(self.focus as usize + 1).take(3);
+        self.focus = next.find(|&list| length(status, list) > 0).unwrap_or(self.focus);
+    }
+
+    pub(super) fn step(&mut self, rows: isize) {
+        let Ok(Sample { status, .. }) = &self.sample else { return };
+        let place = &mut self.places[self.focus as usize];
+        let last = length(status, self.focus).saturating_sub(1);
+        let row = place.selected().unwrap_or(0).saturating_add_signed(rows).min(last);
+        place.select(Some(row));
+        if self.focus == List::Volumes {
+            self.chosen = worst_first(status).get(row).map(|volume| volume.name.clone());
+        }
+    }
+
+    pub(super) fn draw(&mut self, frame: &mut Frame) {
+        let mut area = frame.area();
+        let status = match &self.sample {
+            Ok(sample) => &sample.status,
+            Err(why) => {
+                let text = format!("{why}\n\nIt asks again every second; q quits.");
+                let text = Paragraph::new(text).style(colour(Health::Down));
+                return frame.render_widget(text.wrap(Wrap { trim: false }), area);
+            }
+        };
+        let volumes = worst_first(status);
+        let row = volumes.iter().position(|volume| Some(&volume.name) == self.chosen.as_ref());
+        self.places[List::Volumes as usize].select(Some(row.unwrap_or(0)));
+        let volume = volumes.get(row.unwrap_or(0));
+
+        if area.height > 2 {
+            area.height -= 1;
+            let row = self.places[self.focus as usize].selected().unwrap_or(0) + 1;
+            let total = length(status, self.focus);
+            let keys = format!("q quit  ↑↓ row {row} of {total}  tab next list  {}", self.dir);
+            frame.render_widget(
+                Line::from(keys).dim(),
+                Rect { y: area.bottom(), height: 1, ..area },
+            );
+        }
+        let verdict = Line::styled(headline(status), colour(Health::of(status)).bold());
+        frame.render_widget(verdict, take(&mut area, 1));
+
+        // A relay's own images say little, so they take its volumes' place only on demand.
+        let shows_images = self.focus == List::Images || volumes.is_empty();
+        let volume = volume.filter(|_| !shows_images);
+        let notes = volume.map_or_else(Vec::new, |volume| notes(volume));
+        let (width, height) = (area.width, usize::from(area.height));
+        let core_rows = status.cores.len().min((height / 5).max(1)) + 1;
+        let replica_rows = volume
+            .map(|volume| volume.replicas.len())
+            .filter(|&count| count > 0)
+            .map_or(0, |count| count + 1);
+        let wrapped = |note: &Line| note.width().div_ceil(width.max(1).into());
+        let note_rows = notes.iter().map(wrapped).sum::<usize>().min(height / 4);
+        let (list, table) = if shows_images {
+            (List::Images, tables::images(&status.images, width))
+        } else {
+            (List::Volumes, tables::volumes(&volumes, &self.rates, width))
+        };
+        let others = [core_rows, replica_rows, note_rows].into_iter().filter(|&rows| rows > 0);
+        let room = height.saturating_sub(others.map(|rows| rows + 1).sum());
+        let list_rows = (length(status, list) + 1).min(room.max(2));
+
+        let mut show = |frame: &mut Frame, list: List, table: Table, area| {
+            let place = &mut self.places[list as usize];
+            place.select(place.selected().or(Some(0)));
+            let mark = if list == self.focus { Style::new().reversed() } else { Style::new() };
+            frame.render_stateful_widget(table.row_highlight_style(mark), area, place);
+        };
+        show(frame, list, table, take(&mut area, list_rows));
+        if let Some(volume) = volume {
+            let replicas = tables::replicas(volume, &self.rates, width);
+            frame.render_widget(replicas, take(&mut area, replica_rows));
+            let notes = Paragraph::new(notes).wrap(Wrap { trim: false });
+            frame.render_widget(notes, take(&mut area, note_rows));
+        }
+        show(frame, List::Cores, tables::cores(&status.cores, &self.rates, width), area);
+    }
+}
+
+/// The volume's outlook, and why each of its replicas is out.
+fn notes(volume: &VolumeStatus) -> Vec<Line<'static>> {
+    let own = (format!("{}: {}", volume.name, outlook(volume)), Health::of_volume(volume));
+    let reasons = volume.replicas.iter().filter_map(|replica| {
+        let reason = replica.reason.as_ref()?;
+        Some((format!("{}: {reason}", replica.address), Health::of_replica(replica)))
+    });
+    let notes = [own].into_iter().chain(reasons);
+    notes.map(|(text, health)| Line::styled(printable(&text), colour(health))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use ratatui::Terminal;
+    use ratatui::backend::TestBackend;
+    use tercet_control::status::{ReplicaState, VolumeState};
+
+    use super::*;
+    use crate::status::examples::healthy;
+
+    fn showing(status: Status, taken: Instant) -> Screen {
+        let mut screen = Screen::new("dir".as_ref());
+        screen.update(Ok(Sample { status, taken }));
+        screen
+    }
+
+    /// With one space between words.
+    fn picture(screen: &mut Screen, width: u16, height: u16) -> String {
+        let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+        terminal.draw(|frame| screen.draw(frame)).unwrap();
+        let lines = terminal.backend().buffer().content.chunks(width.max(1).into());
+        let text: String =
+            lines.flat_map(|line| line.iter().map(|cell| cell.symbol()).chain(["\n"])).collect();
+        text.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    #[track_caller]
+    fn assert_shows(screen: &mut Screen, parts: &[&str]) {
+        let picture = picture(screen, 80, 24);
+        parts.iter().for_each(|part| assert!(picture.contains(part), "{part:?} in {picture}"));
+    }
+
+    #[test]
+    fn the_worst_of_many_volumes_comes_first_and_all_can_be_reached() {
+        let mut status = healthy(300, 40);
+        let sick = &mut status.volumes[200];
+        sick.state = VolumeState::NoQuorum;
+        sick.replicas[1].state = ReplicaState::Down;
+        sick.replicas[1].address = "界".repeat(50) + "-end";
+        sick.replicas[1].reason = Some("it is gone".into());
+        let mut screen = showing(status, Instant::now());
+        assert_shows(&mut screen, &["299 of 300", "v200 no-quorum", "-end down", "0 on CPU 2"]);
+        for (width, height) in [(0, 0), (1, 1), (1, 30), (200, 1), (13, 3), (40, 10), (250, 70)] {
+            let picture = picture(&mut screen, width, height);
+            assert_eq!(picture.contains("down:"), width > 1, "{picture}");
+        }
+        screen.step(isize::MAX);
+        assert_shows(&mut screen, &["v299 serving", "v299: serving", "row 300 of 300"]);
+        screen.switch_list();
+        screen.step(isize::MAX);
+        assert_shows(&mut screen, &["39 on CPU 41"]);
+        screen.update(Ok(Sample { status: healthy(1, 1), taken: Instant::now() }));
+        assert_shows(&mut screen, &["v0: serving", "0 on CPU 2"]);
+    }
+
+    #[test]
+    fn rates_are_of_the_last_interval_and_start_anew_with_the_process() {
+        let after = |rounds: u64| {
+            let mut status = healthy(1, 1);
+            let (core, latency) =
+                (&mut status.cores[0], &mut status.volumes[0].replicas[0].latency_ns);
+            (core.busy_ns, core.operations) = (rounds * 500_000_000, rounds * 600);
+            (latency.count, latency.max) = (rounds * 400 + 100, 9_000_000);
+            latency.buckets = vec![(20_000, rounds * 400), (9_000_000, 100)];
+            status
+        };
+        let start = Instant::now();
+        let mut screen = showing(after(1), start);
+        assert_shows(&mut screen, &["CPU 2 - - "]);
+        screen.update(Ok(Sample { status: after(2), taken: start + Duration::from_secs(2) }));
+        assert_shows(&mut screen, &["CPU 2 25% 300 ", " 200 1.0 GiB", " 200 20.0µs"]);
+        screen.update(Ok(Sample { status: after(1), taken: start + Duration::from_secs(3) }));
+        assert_shows(&mut screen, &["CPU 2 - - - "]);
+    }
+}

@@ -1,0 +1,178 @@
+//! The tables of `top`. Each fits 80 columns, and leaves out its last ones where there are fewer.
+
+use std::time::Duration;
+
+use ratatui::layout::Constraint;
+use ratatui::style::{Color, Style};
+use ratatui::text::Line;
+use ratatui::widgets::{Row, Table};
+use tercet_control::config::Size;
+use tercet_control::status::{CoreStatus, ImageStatus, ReplicaStatus, VolumeState, VolumeStatus};
+
+use super::rates::Rates;
+use crate::status::health::{Health, sound_members};
+use crate::status::words::{age, printable, replica_state, span, volume_state};
+
+const NAME_WIDTH_MIN: u16 = 12;
+const NAME_WIDTH_MAX: u16 = 60;
+
+pub(super) fn colour(health: Health) -> Style {
+    match health {
+        Health::Healthy => Style::new(),
+        Health::Degraded => Style::new().fg(Color::Yellow),
+        Health::Down => Style::new().fg(Color::Red),
+    }
+}
+
+pub(super) fn volumes(volumes: &[&VolumeStatus], rates: &Rates, width: u16) -> Table<'static> {
+    let columns = [
+        ("STATE", 10),
+        ("CAN LOSE", 8),
+        ("KEEP UP", 7),
+        ("FOR", 6),
+        ("WRITES/S", 8),
+        ("SIZE", 10),
+        ("EPOCH", 5),
+        ("CORE", 4),
+    ];
+    let rows = volumes.iter().map(|&volume| {
+        let if_here = |text: String| dash((volume.state != VolumeState::Standby).then_some(text));
+        let writes =
+            volume.replicas.iter().filter_map(|replica| rates.of_replica(volume, replica, writes));
+        let cells = [
+            volume_state(volume.state),
+            if_here(volume.failures_tolerated.to_string()),
+            if_here(format!("{}/{}", sound_members(volume), volume.members)),
+            age(volume.since_unix_ms),
+            dash(writes.reduce(f64::max).map(number)),
+            dash(volume.size_bytes.map(Size)),
+            if_here(volume.epoch.to_string()),
+            volume.core.to_string(),
+        ];
+        (volume.name.clone(), cells, Health::of_volume(volume))
+    });
+    table("VOLUME", columns, rows, width)
+}
+
+pub(super) fn replicas(volume: &VolumeStatus, rates: &Rates, width: u16) -> Table<'static> {
+    let columns = [
+        ("STATE", 9),
+        ("FOR", 6),
+        ("LAG", 6),
+        ("OLDEST", 6),
+        ("WRITES/S", 8),
+        ("P99", 7),
+        ("REPAIR", 10),
+    ];
+    let rows = volume.replicas.iter().map(|replica| {
+        let oldest = replica.oldest_write_ms.map(|age| match age {
+            ..60_000 => format!("{:.1}s", age as f64 / 1e3),
+            _ => span(age / 1000),
+        });
+        let repair = replica.repair.as_ref().map(|repair| {
+            let left =
+                repair.seconds_left.map_or_else(String::new, |left| format!(" {}", span(left)));
+            format!("{}%{left}", 100 * repair.bytes_done / repair.bytes_total.max(1))
+        });
+        let cells = [
+            replica_state(replica.state),
+            age(replica.since_unix_ms),
+            number(replica.lag_writes as f64),
+            dash(oldest),
+            dash(rates.of_replica(volume, replica, writes).map(number)),
+            dash(rates.p99(volume, replica).map(|p99| format!("{p99:.1?}"))),
+            dash(repair),
+        ];
+        (replica.address.clone(), cells, Health::of_replica(replica))
+    });
+    table("REPLICA", columns, rows, width)
+}
+
+pub(super) fn images(images: &[ImageStatus], width: u16) -> Table<'static> {
+    let rows = images.iter().map(|image| {
+        (image.path.clone(), [image.store.clone(), image.core.to_string()], Health::Healthy)
+    });
+    table("IMAGE", [("STORE", 7), ("CORE", 4)], rows, width)
+}
+
+pub(super) fn cores(cores: &[CoreStatus], rates: &Rates, width: u16) -> Table<'static> {
+    let columns = [
+        ("BUSY", 4),
+        ("OPS/S", 6),
+        ("READ/S", 10),
+        ("WRITTEN/S", 10),
+        ("STALLS/S", 8),
+        ("SLEEPS/S", 8),
+        ("MAX TURN", 8),
+    ];
+    let rows = cores.iter().map(|core| {
+        let rate = |count| rates.of_core(core, count);
+        let bytes = |count| dash(rate(count).map(|bytes| Size(bytes as u64)));
+        let cells = [
+            dash(rate(|core| core.busy_ns).map(|busy| format!("{:.0}%", (busy / 1e7).min(100.0)))),
+            dash(rate(|core| core.operations).map(number)),
+            bytes(|core| core.bytes_read),
+            bytes(|core| core.bytes_written),
+            dash(rate(stalls).map(number)),
+            dash(rate(|core| core.sleeps).map(number)),
+            format!("{:.1?}", Duration::from_nanos(core.longest_turn_ns)),
+        ];
+        let cpu = core.cpu.map_or_else(String::new, |cpu| format!(" on CPU {cpu}"));
+        (format!("{}{cpu}", core.core), cells, Health::Healthy)
+    });
+    table("CORE", columns, rows, width)
+}
+
+fn writes(replica: &ReplicaStatus) -> u64 {
+    replica.latency_ns.count
+}
+
+fn stalls(CoreStatus { stalls, .. }: &CoreStatus) -> u64 {
+    stalls.credits + stalls.buffers + stalls.send_slots + stalls.window
+}
+
+fn dash(value: Option<impl ToString>) -> String {
+    value.map_or_else(|| "-".into(), |value| value.to_string())
+}
+
+fn number(value: f64) -> String {
+    match value {
+        ..1e4 => format!("{value:.0}"),
+        ..1e6 => format!("{:.0}k", value / 1e3),
+        ..1e9 => format!("{:.1}M", value / 1e6),
+        _ => format!("{:.1}G", value / 1e9),
+    }
+}
+
+/// A name, and then columns of a fixed width. A figure is shown whole or not at all.
+fn table<const COUNT: usize>(
+    title: &str,
+    columns: [(&str, u16); COUNT],
+    rows: impl Iterator<Item = (String, [String; COUNT], Health)>,
+    width: u16,
+) -> Table<'static> {
+    let (mut name_width, mut shown) = (width, 0);
+    while shown < COUNT && name_width > NAME_WIDTH_MIN + columns[shown].1 {
+        name_width -= columns[shown].1 + 1;
+        shown += 1;
+    }
+    let name_width = name_width.min(NAME_WIDTH_MAX);
+    let row = |name: &str, cells: [String; COUNT]| {
+        let cells = cells.into_iter().take(shown).map(|cell| Line::from(cell).right_aligned());
+        Row::new([Line::from(ending(name, name_width.into()))].into_iter().chain(cells))
+    };
+    let widths = [name_width].into_iter().chain(columns[..shown].iter().map(|column| column.1));
+    let rows = rows.map(|(name, cells, health)| row(&name, cells).style(colour(health)));
+    Table::new(rows, widths.map(Constraint::Length))
+        .header(row(title, columns.map(|column| column.0.into())).style(Style::new().bold()))
+}
+
+/// Addresses and paths differ at their ends.
+fn ending(name: &str, width: usize) -> String {
+    let (name, columns) = (printable(name), |text: &str| Line::from(text).width());
+    if columns(&name) <= width {
+        return name;
+    }
+    let ends = name.char_indices().rev().map(|(start, _)| &name[start..]);
+    format!("…{}", ends.take_while(|end| columns(end) < width).last().unwrap_or(""))
+}
