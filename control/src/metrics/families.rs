@@ -1,0 +1,240 @@
+//! A status as metrics. Their names and labels are a promise; `docs/monitoring.md` lists them.
+
+use std::collections::BTreeMap;
+
+use prometheus::proto::{
+    Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
+};
+
+use crate::status::{
+    CoreStatus, HardwareCount, Latency, ReplicaState, ReplicaStatus, Stalls, Status, VolumeState,
+    VolumeStatus,
+};
+
+/// Buckets end at these powers of two of a nanosecond, where the cores' own buckets end too.
+const BUCKET_POWERS: std::ops::RangeInclusive<u32> = 10..=33;
+
+const VOLUME_STATES: [(VolumeState, &str); 5] = [
+    (VolumeState::Serving, "serving"),
+    (VolumeState::Recovering, "recovering"),
+    (VolumeState::NoQuorum, "no-quorum"),
+    (VolumeState::Fenced, "fenced"),
+    (VolumeState::Standby, "standby"),
+];
+const REPLICA_STATES: [(ReplicaState, &str); 4] = [
+    (ReplicaState::Current, "current"),
+    (ReplicaState::Repairing, "repairing"),
+    (ReplicaState::Stale, "stale"),
+    (ReplicaState::Down, "down"),
+];
+
+type Families = BTreeMap<&'static str, MetricFamily>;
+
+pub(super) fn of(status: &Status) -> Vec<MetricFamily> {
+    let mut families = Families::new();
+    let mut process = Labelled { families: &mut families, labels: Vec::new() };
+    let version = [("version", env!("CARGO_PKG_VERSION"))];
+    process.with(&version).gauge("build_info", "Always 1.", 1.0);
+    process.gauge(
+        "etcd_unreachable",
+        "Whether etcd is configured and does not answer.",
+        status.etcd.as_ref().is_some_and(|etcd| !etcd.connected),
+    );
+    process.gauge(
+        "etcd_relays",
+        "The relays that etcd last knew, this one included.",
+        status.etcd.as_ref().map_or(0, |etcd| etcd.relays.len()) as f64,
+    );
+    for volume in &status.volumes {
+        add_volume(&mut process.with(&[("volume", &volume.name)]), volume);
+    }
+    for image in &status.images {
+        let mut series = process.with(&[("volume", &image.volume), ("path", &image.path)]);
+        let details = [("core", &*image.core.to_string()), ("store", &image.store)];
+        series.with(&details).gauge("image_info", "1 for each open image.", 1.0);
+    }
+    for core in &status.cores {
+        add_core(&mut process.with(&[("core", &core.core.to_string())]), core);
+    }
+    families.into_values().collect()
+}
+
+fn add_volume(series: &mut Labelled, volume: &VolumeStatus) {
+    series.with(&[("core", &volume.core.to_string())]).gauge("volume_info", "Always 1.", 1.0);
+    for (state, word) in VOLUME_STATES {
+        let help = "1 for the state that the volume is in, and 0 for the others.";
+        series.with(&[("state", word)]).gauge("volume_state", help, volume.state == state);
+    }
+    series.gauge(
+        "volume_available",
+        "Whether this relay serves it, or stands by for one that was elected to.",
+        volume.state == VolumeState::Serving
+            || (volume.state == VolumeState::Standby && volume.served_by.is_some()),
+    );
+    series.gauge(
+        "volume_failures_tolerated",
+        "How many more members can fail while it goes on serving.",
+        volume.failures_tolerated as f64,
+    );
+    series.gauge("volume_members", "The replicas that belong to it.", volume.members as f64);
+    let is_current =
+        |replica: &&ReplicaStatus| replica.member && replica.state == ReplicaState::Current;
+    let current = volume.replicas.iter().filter(is_current).count();
+    series.gauge("volume_current_members", "The members that are current.", current as f64);
+    series.gauge("volume_epoch", "Its epoch.", volume.epoch as f64);
+    if let Some(bytes) = volume.size_bytes {
+        series.gauge("volume_size_bytes", "Its size.", bytes as f64);
+    }
+    for replica in &volume.replicas {
+        add_replica(&mut series.with(&[("replica", &replica.address)]), replica);
+    }
+}
+
+fn add_replica(series: &mut Labelled, replica: &ReplicaStatus) {
+    for (state, word) in REPLICA_STATES {
+        let help = "1 for the state that the replica is in, and 0 for the others.";
+        series.with(&[("state", word)]).gauge("replica_state", help, replica.state == state);
+    }
+    series.gauge("replica_member", "Whether it is known to be a member.", replica.member);
+    series.gauge(
+        "replica_lag_writes",
+        "The writes that it is not known to have.",
+        replica.lag_writes as f64,
+    );
+    series.gauge(
+        "replica_oldest_write_age_seconds",
+        "The age of the oldest write that it has not applied; 0 while it keeps moving.",
+        replica.oldest_write_ms.unwrap_or(0) as f64 / 1e3,
+    );
+    let remaining =
+        replica.repair.as_ref().map(|repair| repair.bytes_total.saturating_sub(repair.bytes_done));
+    series.gauge(
+        "replica_repair_remaining_bytes",
+        "What its repair has yet to compare or copy.",
+        remaining.unwrap_or(0) as f64,
+    );
+    series.counter(
+        "replica_repair_copied_bytes_total",
+        "What repairs have copied to it.",
+        replica.repair_bytes_copied as f64,
+    );
+    series.counter(
+        "replica_disconnections_total",
+        "How often its connection has ended.",
+        replica.disconnections as f64,
+    );
+    series.histogram(
+        "replica_write_latency_seconds",
+        "From a write's arrival at the relay until this replica has confirmed it.",
+        &replica.latency_ns,
+    );
+}
+
+fn add_core(series: &mut Labelled, core: &CoreStatus) {
+    let cpu = core.cpu.map_or_else(|| "any".into(), |cpu| cpu.to_string());
+    series.with(&[("cpu", &cpu), ("poll", &core.poll)]).gauge("core_info", "Always 1.", 1.0);
+    for (mode, time) in
+        [("busy", core.busy_ns), ("idle", core.idle_ns), ("sleeping", core.sleeping_ns)]
+    {
+        let help = "Time in turns that did something, in turns that did not, and asleep.";
+        series.with(&[("mode", mode)]).counter("core_time_seconds_total", help, seconds(time));
+    }
+    let longest = seconds(core.longest_turn_ns);
+    series.gauge("core_longest_turn_seconds", "The longest busy turn so far.", longest);
+    let help = "The volumes, images and connections that do not rest.";
+    series.gauge("core_awake", help, core.awake as f64);
+    for (name, help, count) in [
+        ("core_sleeps_total", "How often it has slept.", core.sleeps),
+        ("core_polls_total", "Turns that found a completion.", core.polls),
+        ("core_completions_total", "Completions, messages and NBD requests.", core.completions),
+        ("core_operations_total", "Clients' requests, in pieces.", core.operations),
+        ("core_read_bytes_total", "What clients have read.", core.bytes_read),
+        ("core_written_bytes_total", "What clients have written.", core.bytes_written),
+        ("core_copied_bytes_total", "Native writes that had to be copied.", core.bytes_copied),
+        ("core_sends_total", "Messages to the fabric.", core.sends),
+        ("core_signalled_sends_total", "Signalled sends over verbs.", core.signalled_sends),
+        ("core_inline_sends_total", "Inline sends over verbs.", core.inline_sends),
+        ("core_doorbells_total", "Posts, socket writes and wake-ups of peers.", core.doorbells),
+    ] {
+        series.counter(name, help, count as f64);
+    }
+    let Stalls { credits, buffers, send_slots, window } = core.stalls;
+    for (cause, count) in
+        [("credits", credits), ("buffers", buffers), ("send_slots", send_slots), ("window", window)]
+    {
+        let help = "Waits for a resource.";
+        series.with(&[("cause", cause)]).counter("core_stalls_total", help, count as f64);
+    }
+    for (event, count) in [
+        ("cycles", core.cycles),
+        ("instructions", core.instructions),
+        ("cache_misses", core.cache_misses),
+    ] {
+        if let HardwareCount::Counted(count) = count {
+            let (name, help) = ("core_hardware_events_total", "From perf_event, in user space.");
+            series.with(&[("event", event)]).counter(name, help, count as f64);
+        }
+    }
+}
+
+fn seconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e9
+}
+
+/// Adds series that share these labels.
+struct Labelled<'a> {
+    families: &'a mut Families,
+    labels: Vec<LabelPair>,
+}
+
+impl Labelled<'_> {
+    fn with(&mut self, more: &[(&str, &str)]) -> Labelled<'_> {
+        let more = more.iter().map(|&(name, value)| {
+            let mut label = LabelPair::default();
+            label.set_name(name.into());
+            label.set_value(value.into());
+            label
+        });
+        let labels = self.labels.iter().cloned().chain(more).collect();
+        Labelled { families: self.families, labels }
+    }
+
+    fn gauge(&mut self, name: &'static str, help: &str, value: impl Into<f64>) {
+        let mut gauge = Gauge::default();
+        gauge.set_value(value.into());
+        self.add(name, help, MetricType::GAUGE).set_gauge(gauge);
+    }
+
+    fn counter(&mut self, name: &'static str, help: &str, value: f64) {
+        let mut counter = Counter::default();
+        counter.set_value(value);
+        self.add(name, help, MetricType::COUNTER).set_counter(counter);
+    }
+
+    fn histogram(&mut self, name: &'static str, help: &str, latency: &Latency) {
+        let bucket = |power: u32| {
+            let below = latency.buckets.iter().take_while(|&&(highest, _)| highest < 1 << power);
+            let mut bucket = Bucket::default();
+            bucket.set_upper_bound(seconds(1 << power));
+            bucket.set_cumulative_count(below.map(|(_, count)| count).sum());
+            bucket
+        };
+        let mut histogram = Histogram::default();
+        histogram.set_sample_count(latency.count);
+        histogram.set_sample_sum(seconds(latency.sum));
+        histogram.set_bucket(BUCKET_POWERS.map(bucket).collect());
+        self.add(name, help, MetricType::HISTOGRAM).set_histogram(histogram);
+    }
+
+    fn add(&mut self, name: &'static str, help: &str, kind: MetricType) -> &mut Metric {
+        let family = self.families.entry(name).or_insert_with(|| {
+            let mut family = MetricFamily::default();
+            family.set_name(format!("tercet_{name}"));
+            family.set_help(help.into());
+            family.set_field_type(kind);
+            family
+        });
+        family.mut_metric().push(Metric::from_label(self.labels.clone()));
+        family.mut_metric().last_mut().expect("it was just added")
+    }
+}

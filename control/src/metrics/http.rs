@@ -1,0 +1,77 @@
+//! Answers scrapers.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::Result;
+use hyper::body::Incoming;
+use hyper::header::{ALLOW, CONTENT_TYPE};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Request, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use prometheus::{TEXT_FORMAT, TextEncoder};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+
+use super::{Snapshots, families};
+
+const CONNECTIONS_MAX: usize = 16;
+/// For the request and the answer together.
+const CONNECTION_TIME_MAX: Duration = Duration::from_secs(30);
+const REQUEST_BYTES_MAX: usize = 16 << 10;
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// Blocks until the control thread takes no more snapshots.
+pub(super) fn serve(listener: std::net::TcpListener, snapshots: Snapshots) -> Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let listener = TcpListener::from_std(listener)?;
+        let mut connections = VecDeque::<JoinHandle<()>>::new();
+        loop {
+            let accepted = tokio::select! {
+                accepted = listener.accept() => accepted,
+                () = snapshots.closed() => return Ok(()),
+            };
+            let Ok((stream, _)) = accepted else {
+                sleep(ACCEPT_RETRY).await;
+                continue;
+            };
+            connections.retain(|connection| !connection.is_finished());
+            // The oldest makes room, so that idle connections cannot shut Prometheus out.
+            if connections.len() == CONNECTIONS_MAX {
+                connections.pop_front().inspect(|oldest| oldest.abort());
+            }
+            connections.push_back(tokio::spawn(converse(stream, snapshots.clone())));
+        }
+    })
+}
+
+async fn converse(stream: TcpStream, snapshots: Snapshots) {
+    let connection = http1::Builder::new()
+        .keep_alive(false)
+        .half_close(true)
+        .max_buf_size(REQUEST_BYTES_MAX)
+        .serve_connection(
+            TokioIo::new(stream),
+            service_fn(move |request| answer(request, snapshots.clone())),
+        );
+    _ = timeout(CONNECTION_TIME_MAX, connection).await;
+}
+
+async fn answer(request: Request<Incoming>, snapshots: Snapshots) -> Result<Response<String>> {
+    let response = Response::builder();
+    if request.uri().path() != "/metrics" {
+        let response = response.status(StatusCode::NOT_FOUND);
+        return Ok(response.body("the metrics are at /metrics\n".into())?);
+    }
+    if !matches!(*request.method(), Method::GET | Method::HEAD) {
+        let response = response.status(StatusCode::METHOD_NOT_ALLOWED).header(ALLOW, "GET, HEAD");
+        return Ok(response.body("use GET\n".into())?);
+    }
+    let (reply, snapshot) = oneshot::channel();
+    snapshots.send(reply).await?;
+    let text = TextEncoder::new().encode_to_string(&families::of(&snapshot.await?))?;
+    Ok(response.header(CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8")).body(text)?)
+}

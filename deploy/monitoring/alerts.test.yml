@@ -1,0 +1,142 @@
+# promtool test rules alerts.test.yml
+#
+# Each case has series that must fire and series that must not, and lists all that fires.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: a process that is gone, but not a restart or another job
+    interval: 1m
+    input_series:
+      - {series: 'up{job="tercet", instance="gone"}', values: 1 0 0 0}
+      - {series: 'up{job="tercet", instance="restarts"}', values: 1 0 1 0}
+      - {series: 'up{job="other", instance="gone"}', values: 0 0 0 0}
+    promql_expr_test:
+      - expr: &firing count without (alertstate, severity) (ALERTS{alertstate="firing"})
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{alertname="TercetDown", job="tercet", instance="gone"}', value: 1}
+
+  - name: volumes
+    interval: 1m
+    input_series:
+      - {series: 'tercet_volume_available{volume="down"}', values: 0x15}
+      - {series: 'tercet_volume_members{volume="down"}', values: 3x15}
+      - {series: 'tercet_volume_current_members{volume="down"}', values: 1x15}
+      - {series: 'tercet_volume_failures_tolerated{volume="down"}', values: 0x15}
+      - {series: 'tercet_volume_available{volume="2 of 3"}', values: 1x15}
+      - {series: 'tercet_volume_members{volume="2 of 3"}', values: 3x15}
+      - {series: 'tercet_volume_current_members{volume="2 of 3"}', values: 2x15}
+      - {series: 'tercet_volume_failures_tolerated{volume="2 of 3"}', values: 0x15}
+      - {series: 'tercet_volume_available{volume="4 of 5"}', values: 1x15}
+      - {series: 'tercet_volume_members{volume="4 of 5"}', values: 5x15}
+      - {series: 'tercet_volume_current_members{volume="4 of 5"}', values: 4x15}
+      - {series: 'tercet_volume_failures_tolerated{volume="4 of 5"}', values: 1x15}
+      - {series: 'tercet_volume_available{volume="1 of 1"}', values: 1x15}
+      - {series: 'tercet_volume_members{volume="1 of 1"}', values: 1x15}
+      - {series: 'tercet_volume_current_members{volume="1 of 1"}', values: 1x15}
+      - {series: 'tercet_volume_failures_tolerated{volume="1 of 1"}', values: 0x15}
+      - {series: 'tercet_volume_available{volume="standby"}', values: 1x15}
+      - {series: 'tercet_volume_members{volume="standby"}', values: 0x15}
+      - {series: 'tercet_volume_current_members{volume="standby"}', values: 0x15}
+      - {series: 'tercet_volume_failures_tolerated{volume="standby"}', values: 0x15}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="TercetVolumeDown", volume="down"}', value: 1}
+          - {labels: '{alertname="TercetVolumeAtRisk", volume="2 of 3"}', value: 1}
+          - {labels: '{alertname="TercetVolumeDegraded", volume="2 of 3"}', value: 1}
+          - {labels: '{alertname="TercetVolumeDegraded", volume="4 of 5"}', value: 1}
+
+  - name: lag, but not writes in flight or a replica that is being added
+    interval: 1m
+    input_series:
+      - {series: 'tercet_replica_lag_writes{volume="v", replica="busy"}', values: 900x5}
+      - {series: 'tercet_replica_write_latency_seconds_count{volume="v", replica="busy"}', values: 0+6000000x5}
+      - {series: 'tercet_replica_member{volume="v", replica="busy"}', values: 1x5}
+      - {series: 'tercet_replica_oldest_write_age_seconds{volume="v", replica="busy"}', values: 0 0 0 2 0 0}
+      - {series: 'tercet_replica_lag_writes{volume="v", replica="behind"}', values: 900x5}
+      - {series: 'tercet_replica_write_latency_seconds_count{volume="v", replica="behind"}', values: 0+6000x5}
+      - {series: 'tercet_replica_member{volume="v", replica="behind"}', values: 1x5}
+      - {series: 'tercet_replica_lag_writes{volume="v", replica="hung"}', values: 1x5}
+      - {series: 'tercet_replica_write_latency_seconds_count{volume="v", replica="hung"}', values: 70x5}
+      - {series: 'tercet_replica_member{volume="v", replica="hung"}', values: 1x5}
+      - {series: 'tercet_replica_oldest_write_age_seconds{volume="v", replica="hung"}', values: 0+60x5}
+      - {series: 'tercet_replica_lag_writes{volume="v", replica="new"}', values: 90000x5}
+      - {series: 'tercet_replica_write_latency_seconds_count{volume="v", replica="new"}', values: 0x5}
+      - {series: 'tercet_replica_member{volume="v", replica="new"}', values: 0x5}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="TercetReplicaLagging", volume="v", replica="behind"}', value: 1}
+          - {labels: '{alertname="TercetReplicaLagging", volume="v", replica="hung"}', value: 1}
+          - {labels: '{alertname="TercetReplicaStalled", volume="v", replica="hung"}', value: 1}
+    alert_rule_test:
+      - alertname: TercetReplicaLagging
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, volume: v, replica: behind}
+            exp_annotations:
+              summary: behind lacks 900 writes of v
+              description: &advice Clients do not notice while a majority answers. Check its disk and its link.
+          - exp_labels: {severity: warning, volume: v, replica: hung}
+            exp_annotations: {summary: hung lacks 1 writes of v, description: *advice}
+
+  - name: a slow replica, but not a remote one beside a local one, an idle one, or slow disks all round
+    interval: 1m
+    input_series:
+      - {series: 'tercet_replica_write_latency_seconds_count{volume="v", replica="idle"}', values: 0x15}
+      - {series: 'tercet_replica_write_latency_seconds_sum{volume="v", replica="idle"}', values: 0x15}
+      - {series: 'tercet_replica_write_latency_seconds_count{volume="v", replica="local"}', values: 0+100000x15}
+      - {series: 'tercet_replica_write_latency_seconds_sum{volume="v", replica="local"}', values: 0+1x15}
+      - {series: 'tercet_replica_write_latency_seconds_count{volume="v", replica="remote"}', values: 0+100000x15}
+      - {series: 'tercet_replica_write_latency_seconds_sum{volume="v", replica="remote"}', values: 0+50x15}
+      - {series: 'tercet_replica_write_latency_seconds_count{volume="v", replica="slow"}', values: 0+100000x15}
+      - {series: 'tercet_replica_write_latency_seconds_sum{volume="v", replica="slow"}', values: 0+2000x15}
+      - {series: 'tercet_replica_write_latency_seconds_count{volume="w", replica="a"}', values: 0+1000x15}
+      - {series: 'tercet_replica_write_latency_seconds_sum{volume="w", replica="a"}', values: 0+20x15}
+      - {series: 'tercet_replica_write_latency_seconds_count{volume="w", replica="b"}', values: 0+1000x15}
+      - {series: 'tercet_replica_write_latency_seconds_sum{volume="w", replica="b"}', values: 0+30x15}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="TercetReplicaSlow", volume="v", replica="slow"}', value: 1}
+
+  - name: flapping, and a repair that neither copies nor compares
+    interval: 1m
+    input_series:
+      - {series: 'tercet_replica_disconnections_total{replica="flaps"}', values: 0+1x15}
+      - {series: 'tercet_replica_disconnections_total{replica="restarted"}', values: 40x7 41x7}
+      - {series: 'tercet_replica_state{replica="stuck", state="repairing"}', values: 1x15}
+      - {series: 'tercet_replica_repair_remaining_bytes{replica="stuck"}', values: 500x15}
+      - {series: 'tercet_replica_repair_copied_bytes_total{replica="stuck"}', values: 7x15}
+      - {series: 'tercet_replica_state{replica="compares", state="repairing"}', values: 1x15}
+      - {series: 'tercet_replica_repair_remaining_bytes{replica="compares"}', values: 500-10x15}
+      - {series: 'tercet_replica_repair_copied_bytes_total{replica="compares"}', values: 0x15}
+      - {series: 'tercet_replica_state{replica="current", state="repairing"}', values: 0x15}
+      - {series: 'tercet_replica_repair_remaining_bytes{replica="current"}', values: 0x15}
+      - {series: 'tercet_replica_repair_copied_bytes_total{replica="current"}', values: 0x15}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="TercetReplicaFlapping", replica="flaps"}', value: 1}
+          - {labels: '{alertname="TercetRepairStuck", replica="stuck"}', value: 1}
+
+  - name: etcd, and a core that works rather than spins
+    interval: 1m
+    input_series:
+      - {series: 'tercet_etcd_unreachable{instance="cut off"}', values: 1x25}
+      - {series: 'tercet_etcd_unreachable{instance="fine"}', values: 0x25}
+      - {series: 'tercet_core_time_seconds_total{core="0", mode="busy"}', values: 0+58x25}
+      - {series: 'tercet_core_time_seconds_total{core="1", mode="busy"}', values: 0+2x25}
+      - {series: 'tercet_core_time_seconds_total{core="1", mode="idle"}', values: 0+58x25}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 25m
+        exp_samples:
+          - {labels: '{alertname="TercetEtcdUnreachable", instance="cut off"}', value: 1}
+          - {labels: '{alertname="TercetCoreSaturated", core="0", mode="busy"}', value: 1}

@@ -1,0 +1,109 @@
+# Prometheus alerts for tercet. TercetDown expects the scrape job to be named `tercet`.
+groups:
+  - name: tercet
+    rules:
+      - alert: TercetDown
+        expr: up{job="tercet"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer"
+          description: Run `tercet status` and `tercet events` there, and read its log.
+
+      - alert: TercetVolumeDown
+        expr: tercet_volume_available == 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.volume }} is not served on {{ $labels.instance }}"
+          description: Its clients wait or fail. `tercet status` says why.
+
+      # With one or two members, it never could take a failure.
+      - alert: TercetVolumeAtRisk
+        expr: >
+          tercet_volume_failures_tolerated == 0
+          and tercet_volume_members > 2
+          and tercet_volume_available == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "One more failure stops {{ $labels.volume }}"
+          description: Bring its absent members back, or use `tercet member replace`.
+
+      - alert: TercetVolumeDegraded
+        expr: >
+          tercet_volume_current_members < tercet_volume_members
+          and tercet_volume_available == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Only {{ $value }} members of {{ $labels.volume }} are current"
+          description: "`tercet status` says which are not, and why."
+
+      # A busy replica always lacks the writes in flight, so its lag is set against its own pace.
+      - alert: TercetReplicaLagging
+        expr: >
+          tercet_replica_lag_writes > rate(tercet_replica_write_latency_seconds_count[5m])
+          and tercet_replica_member == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} lacks {{ $value }} writes of {{ $labels.volume }}"
+          description: Clients do not notice while a majority answers. Check its disk and its link.
+
+      - alert: TercetReplicaStalled
+        expr: tercet_replica_oldest_write_age_seconds > 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} has stopped applying writes of {{ $labels.volume }}"
+          description: Its disk or its host may be hung.
+
+      - alert: TercetReplicaSlow
+        expr: >
+          rate(tercet_replica_write_latency_seconds_sum[5m])
+            / rate(tercet_replica_write_latency_seconds_count[5m]) > 0.005
+          > ignoring (replica) group_left ()
+          10 * min without (replica) (
+            rate(tercet_replica_write_latency_seconds_sum[5m])
+              / rate(tercet_replica_write_latency_seconds_count[5m])
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} is ten times slower than another replica of {{ $labels.volume }}"
+          description: Clients get its latency as soon as the majority needs it.
+
+      - alert: TercetReplicaFlapping
+        expr: increase(tercet_replica_disconnections_total[15m]) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} keeps dropping out of {{ $labels.volume }}"
+          description: "`tercet events` gives the cause of each time."
+
+      - alert: TercetRepairStuck
+        expr: >
+          rate(tercet_replica_repair_copied_bytes_total[5m]) == 0
+          and changes(tercet_replica_repair_remaining_bytes[5m]) == 0
+          and ignoring (state) tercet_replica_state{state="repairing"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The repair of {{ $labels.replica }} for {{ $labels.volume }} makes no progress"
+          description: Check its disk, and those of the current replicas.
+
+      - alert: TercetEtcdUnreachable
+        expr: tercet_etcd_unreachable == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach etcd"
+          description: Volumes go on, but cannot fail over. `tercet status` says why.
+
+      - alert: TercetCoreSaturated
+        expr: rate(tercet_core_time_seconds_total{mode="busy"}[5m]) > 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Core {{ $labels.core }} of {{ $labels.instance }} is over 90% busy"
+          description: Give the process more cores, and spread its volumes over them.
