@@ -10,8 +10,8 @@ use crate::support::cluster::up;
 use crate::support::nbd::Client;
 use crate::support::process::{Process, TERCET, refusal, status};
 use crate::support::scratch::Scratch;
-use crate::support::tools::run;
 use crate::support::{assert_contains, pass_over, until};
+use crate::watching::report;
 
 const ONE_VOLUME: &str =
     "dir = 'data'\n[[volume]]\nname = 'a'\nsize = '1M'\nreplicas = ['local:r']\n";
@@ -37,7 +37,7 @@ fn status_has_the_documented_fields() {
         json!([format!("local:{dir}/replica-0"), "current", 0])
     );
     assert_eq!(json!([core["bytes_written"], core["bytes_read"]]), json!([4096, 512]));
-    assert_contains(&run(TERCET, &["status", "--dir", &dir]), "volume vol0: serving");
+    assert_contains(&report(&dir).1, "volume vol0: serving");
     tercet.stop();
     assert_contains(&refusal(&["status", "--dir", &dir]), "no tercet process is running");
 }
@@ -79,8 +79,8 @@ fn several_volumes_run_on_several_pinned_cores() {
         assert_contains(thread.unwrap(), &format!("Cpus_allowed_list:\t{cpu}\n"));
     }
     until("every replica to be current", || {
-        let text = run(TERCET, &["status", "--dir", &scratch.path("relay")]);
-        (text.matches(" current ").count() == 9).then_some(())
+        let text = report(&scratch.path("relay")).1;
+        (text.matches("\n  current ").count() == 9).then_some(())
     });
     relay.stop();
     hosts.stop();

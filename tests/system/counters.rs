@@ -10,8 +10,9 @@ use crate::support::cluster::{Cluster, Fabric, up};
 use crate::support::native::options;
 use crate::support::process::{Process, SHARED_HOST, TERCET, status};
 use crate::support::scratch::Scratch;
-use crate::support::tools::{have, run};
+use crate::support::tools::have;
 use crate::support::{assert_contains, nbd, until};
+use crate::watching::report;
 
 fn number(value: &Value) -> u64 {
     value.as_u64().unwrap_or_else(|| panic!("{value} is no count"))
@@ -70,10 +71,7 @@ fn the_counters_account_for_each_request_and_for_the_time() {
     for key in ["cycles", "instructions", "cache_misses"] {
         assert!(core[key] == "unavailable" || core[key].is_u64(), "{core}");
     }
-    assert_contains(
-        &run(TERCET, &["status", "--dir", &dir]),
-        "stalls: 0 for credits, 0 for buffers",
-    );
+    assert_contains(&report(&dir).1, "stalls: 0 for credits, 0 for buffers");
 }
 
 #[test]

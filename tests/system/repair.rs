@@ -10,6 +10,7 @@ use crate::support::process::{Process, TERCET, refusal};
 use crate::support::scratch::Scratch;
 use crate::support::tools::run;
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
+use crate::watching::report;
 
 fn copied(cluster: &Cluster, index: usize) -> usize {
     cluster.volume()["replicas"][index]["repair_bytes_copied"].as_u64().unwrap() as usize
@@ -79,7 +80,7 @@ fn the_rate_cap_holds_and_can_be_changed_live() {
     assert!(replica["repair"]["bytes_done"].as_u64() > Some(0));
     assert!(replica["repair"]["seconds_left"].as_u64() > Some(10));
     let dir = cluster.scratch.path("relay");
-    assert_contains(&run(TERCET, &["status", "--dir", &dir]), "of 64.0 MiB, about");
+    assert_contains(&report(&dir).1, "of 64.0 MiB, about");
 
     assert_contains(
         &refusal(&["volume", "set", "--dir", &dir, "--repair-rate", "0"]),
