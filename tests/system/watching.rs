@@ -66,6 +66,13 @@ fn status_tells_healthy_degraded_and_down_apart_and_answers_while_io_hangs() {
     cluster.restart_replica(2);
     assert_eq!(client.reply().unwrap(), (0, 0));
     await_report(&dir, 0, "3 of 3 members");
+    until("the outage and its end among the events", || {
+        let text = outcome(&["events", "--dir", &dir]).1;
+        let (_, rest) =
+            text.split_once(&format!("replica {}: down, epoch ", cluster.addresses[2]))?;
+        let (_, rest) = rest.split_once("vol0: no-quorum, epoch ")?;
+        (rest.contains(": it needs 2 of its 3") && rest.contains("vol0: serving")).then_some(())
+    });
     cluster.relay.kill();
     await_report(&dir, 2, "down: no tercet process is running");
     assert_eq!(json_code(), 2);

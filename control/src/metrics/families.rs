@@ -8,25 +8,21 @@ use prometheus::proto::{
 
 use crate::status::{
     CoreStatus, HardwareCount, Latency, ReplicaState, ReplicaStatus, Stalls, Status, VolumeState,
-    VolumeStatus,
+    VolumeStatus, word,
 };
 
 /// Buckets end at these powers of two of a nanosecond, where the cores' own buckets end too.
 const BUCKET_POWERS: std::ops::RangeInclusive<u32> = 10..=33;
 
-const VOLUME_STATES: [(VolumeState, &str); 5] = [
-    (VolumeState::Serving, "serving"),
-    (VolumeState::Recovering, "recovering"),
-    (VolumeState::NoQuorum, "no-quorum"),
-    (VolumeState::Fenced, "fenced"),
-    (VolumeState::Standby, "standby"),
+const VOLUME_STATES: [VolumeState; 5] = [
+    VolumeState::Serving,
+    VolumeState::Recovering,
+    VolumeState::NoQuorum,
+    VolumeState::Fenced,
+    VolumeState::Standby,
 ];
-const REPLICA_STATES: [(ReplicaState, &str); 4] = [
-    (ReplicaState::Current, "current"),
-    (ReplicaState::Repairing, "repairing"),
-    (ReplicaState::Stale, "stale"),
-    (ReplicaState::Down, "down"),
-];
+const REPLICA_STATES: [ReplicaState; 4] =
+    [ReplicaState::Current, ReplicaState::Repairing, ReplicaState::Stale, ReplicaState::Down];
 
 type Families = BTreeMap<&'static str, MetricFamily>;
 
@@ -61,9 +57,9 @@ pub(super) fn of(status: &Status) -> Vec<MetricFamily> {
 
 fn add_volume(series: &mut Labelled, volume: &VolumeStatus) {
     series.with(&[("core", &volume.core.to_string())]).gauge("volume_info", "Always 1.", 1.0);
-    for (state, word) in VOLUME_STATES {
+    for state in VOLUME_STATES {
         let help = "1 for the state that the volume is in, and 0 for the others.";
-        series.with(&[("state", word)]).gauge("volume_state", help, volume.state == state);
+        series.with(&[("state", &word(state))]).gauge("volume_state", help, volume.state == state);
     }
     series.gauge(
         "volume_available",
@@ -91,9 +87,13 @@ fn add_volume(series: &mut Labelled, volume: &VolumeStatus) {
 }
 
 fn add_replica(series: &mut Labelled, replica: &ReplicaStatus) {
-    for (state, word) in REPLICA_STATES {
+    for state in REPLICA_STATES {
         let help = "1 for the state that the replica is in, and 0 for the others.";
-        series.with(&[("state", word)]).gauge("replica_state", help, replica.state == state);
+        series.with(&[("state", &word(state))]).gauge(
+            "replica_state",
+            help,
+            replica.state == state,
+        );
     }
     series.gauge("replica_member", "Whether it is known to be a member.", replica.member);
     series.gauge(
