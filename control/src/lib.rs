@@ -38,4 +38,4 @@ mod volume;
 pub use admin::query_status;
 pub use ledger::known_replica_count;
 pub use run::{Ready, run, run_until};
-pub use signals::stop_signal;
+pub use signals::{on_stop_signal, stop_signal};

@@ -18,6 +18,17 @@ pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     })
 }
 
+/// The same for a program without a runtime. `then` is called on another thread.
+pub fn on_stop_signal(then: impl FnOnce() + Send + 'static) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let signal = runtime.block_on(async { stop_signal() })?;
+    std::thread::Builder::new().spawn(move || {
+        runtime.block_on(signal);
+        then();
+    })?;
+    Ok(())
+}
+
 /// Ends when the terminal closes, unless the process was started to ignore that, as by `nohup`.
 fn hangup() -> Result<impl Future<Output = ()>> {
     let status = std::fs::read_to_string("/proc/self/status").context("/proc/self/status")?;

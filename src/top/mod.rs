@@ -43,6 +43,8 @@ pub(crate) fn run(Flags { dir }: Flags) -> Result<ExitCode> {
     );
     let (sender, inputs) = mpsc::sync_channel(16);
     let screen = Screen::new(&dir);
+    let signals = sender.clone();
+    tercet_control::on_stop_signal(move || _ = signals.send(Input::Quit))?;
     // On a thread of its own, so that keys work while the process does not answer.
     feed(&sender, INTERVAL, move || {
         let status = tercet_control::query_status(&dir);

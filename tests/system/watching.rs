@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 
-use rustix::process::{Pid, Resource, getrlimit, prlimit};
+use rustix::process::{Pid, Resource, Signal, getrlimit, kill_process, prlimit};
 use serde_json::{Value, json};
 
 use crate::support::cluster::{Cluster, Fabric, up};
@@ -122,8 +122,8 @@ fn top_follows_a_process_in_a_terminal_and_restores_it() {
     let (mut tercet, _) = up(&scratch, &["--size", "1MiB"]);
     let script = r#"cd "$(dirname "$0")"
         modes=$(stty -g)
-        for round in 1 2; do
-            "$1" top --dir up
+        for round in 1 2 3; do
+            sh -c 'echo $$ > pid; exec "$0" top --dir up' "$1"
             echo "round $round ended with $?"
             [ "$(stty -g)" = "$modes" ] && echo "round $round restored the modes"
             read -r _
@@ -150,6 +150,11 @@ fn top_follows_a_process_in_a_terminal_and_restores_it() {
     tmux.await_screen(&whole);
     tmux.tell(&["send-keys", "C-c"]);
     await_end(2);
+    tmux.tell(&["send-keys", "Enter"]);
+    tmux.await_screen(&whole);
+    let pid = String::from_utf8(scratch.read("pid")).unwrap().trim().parse().unwrap();
+    kill_process(Pid::from_raw(pid).unwrap(), Signal::TERM).unwrap();
+    await_end(3);
 }
 
 /// With no relay, it records little but its start. `wrapper` runs it.
