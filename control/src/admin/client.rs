@@ -6,6 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::de::DeserializeOwned;
 
 use super::{Line, Request, SOCKET_NAME};
@@ -15,6 +16,16 @@ const SILENCE_MAX: Duration = Duration::from_secs(5);
 
 pub fn query_status(dir: &Path) -> Result<Status> {
     ask(dir, &Request::Status, |_| {})
+}
+
+/// The timeout comes first, since `connect` itself waits when a frozen process's backlog is full.
+fn connect(path: &Path) -> io::Result<UnixStream> {
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let stream = UnixStream::from(socket);
+    stream.set_write_timeout(Some(SILENCE_MAX))?;
+    net::connect(&stream, &SocketAddrUnix::new(path)?)?;
+    Ok(stream)
 }
 
 pub fn ask<T: DeserializeOwned>(
@@ -35,7 +46,7 @@ pub fn ask<T: DeserializeOwned>(
         }
         _ => anyhow!("{}: {cause}", path.display()),
     };
-    let mut stream = UnixStream::connect(&path).map_err(explain)?;
+    let mut stream = connect(&path).map_err(explain)?;
     stream.set_read_timeout(Some(SILENCE_MAX))?;
     stream.write_all(request.as_bytes()).map_err(explain)?;
     for line in BufReader::new(stream).lines() {

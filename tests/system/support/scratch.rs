@@ -53,7 +53,9 @@ impl Drop for Scratch {
 /// Removes what killed replicas under `path` left in shared memory, as a reboot would.
 pub(crate) fn remove_notes(path: &Path) {
     let entries = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten();
-    entries(path).for_each(|entry| remove_notes(&entry.path()));
+    if !path.is_symlink() {
+        entries(path).for_each(|entry| remove_notes(&entry.path()));
+    }
     if let (Some("img"), Ok(image)) =
         (path.extension().and_then(|end| end.to_str()), path.metadata())
     {
