@@ -1,36 +1,29 @@
 //! A directory that this process alone uses, and the creating and opening of replicas in it.
 //! Everything here blocks.
 
+use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use rustix::fs::SeekFrom;
 use tercet_fabric::{Region, Waker};
-use tercet_protocol::{Epoch, Geometry, Record, VolumeId};
+use tercet_protocol::{Record, VolumeId};
 use tracing::warn;
 
-use crate::backend::{FileMedium, Files, read_padded, write_durably};
+use crate::backend::{FileMedium, Files, write_durably};
+use crate::device::{Claim, Device};
 use crate::error::At;
-use crate::live::LivePage;
-use crate::{
-    Damage, DirtyLimits, Loaded, OpenVolume, StoreError, StoreKind, Superblock, first_metadata,
-};
+use crate::live::{self, LivePage};
+use crate::paths::{Paths, install, link, names_in, open_if_present, read_superblock, remove};
+use crate::{DirtyLimits, Holding, Loaded, OpenVolume, StoreError, StoreKind, first_metadata};
 
 /// How long a dead process's I/O may take to leave the kernel.
-const IMAGE_LOCK_PATIENCE: Duration = Duration::from_secs(5);
-
-/// What a directory has under one volume's name.
-#[derive(Clone, Debug)]
-pub enum Holding {
-    Nothing,
-    /// A creation that was never completed by a promise. It holds no data, and may be repeated.
-    Unused(Record),
-    Volume(Record),
-}
+pub(crate) const IMAGE_LOCK_PATIENCE: Duration = Duration::from_secs(5);
+/// Whoever asks whether a directory is in use holds its lock for a moment.
+const DIRECTORY_LOCK_PATIENCE: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub struct OpenSettings {
@@ -47,6 +40,8 @@ pub struct Directory {
     path: PathBuf,
     /// Holds the lock, which the kernel frees however the process ends.
     handle: File,
+    /// By volume. Each is held until the process ends.
+    devices: Mutex<HashMap<String, Arc<Device>>>,
 }
 
 impl Directory {
@@ -65,184 +60,218 @@ impl Directory {
                 .at(created, "sync")?;
         }
         let handle = File::open(path).at(path, "open the directory")?;
-        match handle.try_lock() {
-            Ok(()) => Ok(Self { path: path.into(), handle }),
-            Err(TryLockError::WouldBlock) => {
-                Err(StoreError::new(path, "locked: in use by another tercet process"))
-            }
-            Err(TryLockError::Error(cause)) => Err(cause).at(path, "lock the directory"),
+        if !try_lock(&handle, DIRECTORY_LOCK_PATIENCE).at(path, "lock the directory")? {
+            return Err(StoreError::new(path, "locked: in use by another tercet process"));
         }
+        Ok(Self { path: path.into(), handle, devices: Mutex::default() })
     }
 
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    fn paths(&self, volume: &str) -> (PathBuf, PathBuf) {
-        (self.path.join(format!("{volume}.img")), self.path.join(format!("{volume}.meta")))
+    fn paths(&self, volume: &str) -> Paths {
+        Paths::new(&self.path, volume)
     }
 
     /// Puts a whole file in place, durably. With `replace` false, an existing one is an error.
     pub fn install(&self, path: &Path, content: &[u8], replace: bool) -> Result<(), StoreError> {
-        self.install_with(path, replace, |mut file| file.write_all(content))
-    }
-
-    fn install_with(
-        &self,
-        path: &Path,
-        replace: bool,
-        fill: impl FnOnce(&File) -> io::Result<()>,
-    ) -> Result<(), StoreError> {
-        let install = || {
-            let file = tempfile::Builder::new().prefix(".tercet-").tempfile_in(&self.path)?;
-            fill(file.as_file())?;
-            file.as_file().sync_all()?;
-            if replace { file.persist(path) } else { file.persist_noclobber(path) }?;
-            self.handle.sync_all()
-        };
-        install().at(path, "write")
+        install(path, replace, |mut file| file.write_all(content))
     }
 
     /// An error for any file that is in the way and that tercet cannot vouch for.
     pub fn inspect(&self, volume: &str) -> Result<Holding, StoreError> {
-        let (image_path, metadata_path) = self.paths(volume);
-        let image = open_if_present(&image_path)?;
-        let Some(metadata) = open_if_present(&metadata_path)? else {
-            let problem = "it has no metadata beside it, so tercet did not create it or has lost \
-                           track of it, and will not overwrite it; put the metadata back, or use \
-                           another directory";
-            return image
-                .map_or(Ok(Holding::Nothing), |_| Err(StoreError::new(&image_path, problem)));
-        };
-        let record = read_superblock(&metadata, &metadata_path)?.record;
-        let is_blank = |image: &File| {
-            rustix::fs::seek(image, SeekFrom::Data(0)) == Err(rustix::io::Errno::NXIO)
-        };
-        match image {
-            _ if record.promise.epoch == Epoch(0) && image.as_ref().is_none_or(is_blank) => {
-                Ok(Holding::Unused(record))
-            }
-            Some(_) => Ok(Holding::Volume(record)),
-            None => Err(StoreError::new(
-                &image_path,
-                "the image is missing, though its metadata is here; put it back, and never a blank one",
-            )),
-        }
+        self.paths(volume).holding()
     }
 
-    /// Makes a replica that holds only zeros.
-    pub fn create(&self, volume: &str, record: Record) -> Result<(), StoreError> {
-        let (image_path, metadata_path) = self.paths(volume);
-        let replace = match self.inspect(volume)? {
-            Holding::Nothing => false,
-            Holding::Unused(_) => true,
-            Holding::Volume(held) => {
-                return Err(StoreError::new(
-                    &image_path,
-                    format!("it already holds volume {}", held.volume),
-                ));
-            }
-        };
-        if replace && image_path.exists() {
-            fs::remove_file(&image_path).at(&image_path, "remove an unused image")?;
-        }
-        // Metadata first: a crash must not leave an image that looks like somebody else's.
-        let (size_bytes, metadata) = (record.geometry.size_bytes, first_metadata(&record));
-        self.install_with(&metadata_path, replace, |file| write_durably(file, &metadata))?;
-        let create = || {
-            let image =
-                OpenOptions::new().write(true).create_new(true).mode(0o600).open(&image_path)?;
-            image.set_len(size_bytes)?;
-            image.sync_all()?;
-            self.handle.sync_all()
-        };
-        create().at(&image_path, &format!("create an image of {size_bytes} bytes"))
+    fn devices(&self) -> MutexGuard<'_, HashMap<String, Arc<Device>>> {
+        self.devices.lock().expect("a panic aborts the process")
     }
 
-    /// Removes the replica of this very volume, which is not open. It may be repeated.
-    pub fn delete(&self, volume: &str, id: VolumeId) -> Result<(), StoreError> {
-        let (image_path, metadata_path) = self.paths(volume);
-        let Some(metadata) = open_if_present(&metadata_path)? else { return Ok(()) };
-        if read_superblock(&metadata, &metadata_path)?.record.volume != id {
-            return Ok(());
+    /// Keeps the volume's image on a block device. Unless that holds the replica already, all of it
+    /// is read, or with `overwrite` erased, which may take hours.
+    pub fn use_device(&self, volume: &str, path: &Path, overwrite: bool) -> Result<(), StoreError> {
+        if let Some(held) = self.devices().get(volume) {
+            let problem = format!("{volume} is given {} too; name one", held.path().display());
+            return (held.path() == path).then_some(()).ok_or(StoreError::new(path, problem));
         }
-        // The image first: a crash must not leave one that looks like somebody else's.
-        for path in [&image_path, &metadata_path] {
-            match fs::remove_file(path) {
-                Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
-                removed => removed.and_then(|()| self.handle.sync_all()),
+        let paths = self.paths(volume);
+        let (claim, holding) = (Claim::read(&paths.claim)?, paths.holding()?);
+        let is_file = fs::symlink_metadata(&paths.image).is_ok_and(|image| !image.is_symlink());
+        if is_file || (claim.is_none() && !matches!(holding, Holding::Nothing)) {
+            let problem = "this replica is kept in a file; to move it to a device, start a replica \
+                           with another --dir, and replace the member";
+            return Err(StoreError::new(&paths.image, problem));
+        }
+        let device = Device::open(path, paths.clone())?;
+        match (claim, holding) {
+            (Some(claim), Holding::Volume(_)) => {
+                device.resume(claim)?;
+                device.take_more(overwrite)?;
             }
-            .at(path, "remove")?;
+            (Some(claim), _) if claim.erasing > 0 && device.resume(claim.clone()).is_ok() => {
+                device.finish_erasing()?;
+                device.take_more(overwrite)?;
+            }
+            (claim, _) => {
+                self.refuse_neighbours_disk(volume, &device)?;
+                if claim.as_ref().is_some_and(|claim| claim.erasing > 0) {
+                    remove(&paths.metadata)?;
+                }
+                device.take(claim.as_ref(), overwrite)?;
+            }
+        }
+        link(&paths.image, path)?;
+        self.devices().insert(volume.into(), device.into());
+        Ok(())
+    }
+
+    /// A volume that fills its device leaves no label there.
+    fn refuse_neighbours_disk(&self, volume: &str, device: &Device) -> Result<(), StoreError> {
+        let disk = device.disk()?;
+        for other in names_in(&self.path, ".device")?.iter().filter(|&other| other != volume) {
+            let paths = self.paths(other);
+            let is_same = |claim: Claim| !disk.is_empty() && claim.disk == disk;
+            if Claim::read(&paths.claim)?.is_some_and(is_same) && paths.metadata.exists() {
+                let problem = format!(
+                    "it holds this directory's replica of {other:?}, which not even \
+                     --overwrite-devices erases; name another device, or delete that volume first"
+                );
+                return Err(StoreError::new(device.path(), problem));
+            }
         }
         Ok(())
     }
 
-    pub fn open(&self, volume: &str, settings: OpenSettings) -> Result<OpenVolume, StoreError> {
-        let OpenSettings { kind, limits, memory, waker } = settings;
-        let (image_path, metadata_path) = self.paths(volume);
-        let open =
-            |path: &Path| OpenOptions::new().read(true).write(true).open(path).at(path, "open");
-        let (image, metadata) = (open(&image_path)?, open(&metadata_path)?);
-        lock_image(&image, &image_path)?;
-        let found = read_superblock(&metadata, &metadata_path)?;
-        let (size_bytes, actual_bytes) =
-            (found.record.geometry.size_bytes, image.metadata().at(&image_path, "stat")?.len());
-        // A growth that was cut short leaves a hole at the end.
-        let has_more =
-            rustix::fs::seek(&image, SeekFrom::Data(size_bytes)) != Err(rustix::io::Errno::NXIO);
-        if actual_bytes < size_bytes || has_more {
-            let problem = format!(
-                "it has {actual_bytes} bytes, but the volume has {size_bytes}; put the whole image back"
-            );
-            return Err(StoreError::new(&image_path, problem));
+    /// Of a replica that exists. If this process was not given it, it is found by the link.
+    fn device(&self, volume: &str) -> Result<Option<Arc<Device>>, StoreError> {
+        if let Some(device) = self.devices().get(volume) {
+            return Ok(Some(device.clone()));
+        }
+        let paths = self.paths(volume);
+        let Some(claim) = Claim::read(&paths.claim)? else { return Ok(None) };
+        let device = Arc::new(Device::open(&paths.device()?, paths)?);
+        device.resume(claim)?;
+        self.devices().insert(volume.into(), device.clone());
+        Ok(Some(device))
+    }
+
+    /// Makes a replica that holds only zeros.
+    pub fn create(&self, volume: &str, record: Record) -> Result<(), StoreError> {
+        let paths = self.paths(volume);
+        let replace = match paths.holding()? {
+            Holding::Nothing => false,
+            Holding::Unused(_) => true,
+            Holding::Volume(held) => {
+                return Err(StoreError::new(
+                    &paths.image,
+                    format!("it already holds volume {}", held.volume),
+                ));
+            }
+        };
+        let (size_bytes, metadata) = (record.geometry.size_bytes, first_metadata(&record));
+        let describe = || install(&paths.metadata, replace, |file| write_durably(file, &metadata));
+        let device = self.devices().get(volume).cloned();
+        if let Some(device) = device {
+            device.check_room(size_bytes).at(&paths.image, "create the volume")?;
+            if !replace {
+                device.await_blank()?;
+            }
+            return describe();
+        } else if paths.claim.exists() {
+            let problem = "this volume is meant for a block device; start the replica with \
+                           --device, or to use a file, remove this and the .img link beside it";
+            return Err(StoreError::new(&paths.claim, problem));
         }
 
-        let page = LivePage::open(found.record.replica, &image)
+        if replace {
+            remove(&paths.image)?;
+        }
+        // Metadata first: a crash must not leave an image that looks like somebody else's.
+        describe()?;
+        let create = || {
+            let image =
+                OpenOptions::new().write(true).create_new(true).mode(0o600).open(&paths.image)?;
+            image.set_len(size_bytes)?;
+            image.sync_all()?;
+            self.handle.sync_all()
+        };
+        create().at(&paths.image, &format!("create an image of {size_bytes} bytes"))
+    }
+
+    /// Removes the replica of this very volume, which is not open. It may be repeated.
+    pub fn delete(&self, volume: &str, id: VolumeId) -> Result<(), StoreError> {
+        let paths = self.paths(volume);
+        let record = paths.superblock()?.map(|found| found.record);
+        let Some(record) = record.filter(|record| record.volume == id) else { return Ok(()) };
+        if let Some(device) = self.device(volume)? {
+            paths.check_claim(&device.claim(), &record)?;
+            live::forget(record.replica, &device.image().at(&paths.image, "open")?);
+            return device.delete_volume(record.geometry.size_bytes);
+        }
+        if let Some(image) = open_if_present(&paths.image)? {
+            live::forget(record.replica, &image);
+        }
+        // The image first: a crash must not leave one that looks like somebody else's.
+        remove(&paths.image)?;
+        remove(&paths.metadata)
+    }
+
+    pub fn open(&self, volume: &str, settings: OpenSettings) -> Result<OpenVolume, StoreError> {
+        let OpenSettings { kind, limits, memory, waker } = settings;
+        let (paths, device) = (self.paths(volume), self.device(volume)?);
+        let open =
+            |path: &Path| OpenOptions::new().read(true).write(true).open(path).at(path, "open");
+        let image = match &device {
+            Some(device) => device.image().at(&paths.image, "open")?,
+            None => open(&paths.image)
+                .and_then(|image| lock_image(&image, &paths.image).map(|()| image))?,
+        };
+        let metadata = open(&paths.metadata)?;
+        let record = read_superblock(&metadata, &paths.metadata)?.record;
+        let size_bytes = record.geometry.size_bytes;
+        if let Some(device) = &device {
+            paths.check_claim(&device.claim(), &record)?;
+            device.fit(record.replica, size_bytes).at(&paths.image, "open")?;
+        } else {
+            paths.check_length(&image, size_bytes)?;
+        }
+
+        let page = LivePage::open(record.replica, &image)
             .inspect_err(|cause| {
-                let path = image_path.display();
+                let path = paths.image.display();
                 warn!("{path}: no page in /dev/shm, so a kill will count as a power loss: {cause}");
             })
             .ok();
-        let mut medium = FileMedium { files: Files { image, metadata }, page };
+        let mut medium = FileMedium { files: Files { image, metadata, device }, page };
         let loaded = Loaded::load(&mut medium, limits)
-            .map_err(|error| StoreError::new(&metadata_path, error))?;
-        OpenVolume::new(medium, loaded, &image_path, kind, memory, &waker)
+            .map_err(|error| StoreError::new(&paths.metadata, error))?;
+        OpenVolume::new(medium, loaded, &paths.image, kind, memory, &waker)
     }
-}
-
-fn open_if_present(path: &Path) -> Result<Option<File>, StoreError> {
-    match fs::symlink_metadata(path) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-        // Opening a pipe would block, and a dangling link is still somebody's.
-        _ if !path.is_file() => Err(StoreError::new(path, Damage::Foreign)),
-        _ => File::open(path).map(Some).at(path, "open"),
-    }
-}
-
-fn read_superblock(metadata: &File, path: &Path) -> Result<Superblock, StoreError> {
-    let mut bytes = [0; _];
-    read_padded(metadata, 0, &mut bytes).at(path, "read")?;
-    let is_standard = |Superblock { record, .. }: &Superblock| {
-        record.geometry == Geometry::standard(record.geometry.size_bytes)
-    };
-    let found = Superblock::newest(&bytes).map_err(|damage| StoreError::new(path, damage))?;
-    Some(found).filter(is_standard).ok_or_else(|| StoreError::new(path, Damage::Foreign))
 }
 
 /// io_uring finishes a killed process's writes after it is gone. They keep its lock on the image
 /// until they have landed, so none can overwrite newer data.
-fn lock_image(image: &File, path: &Path) -> Result<(), StoreError> {
-    let deadline = Instant::now() + IMAGE_LOCK_PATIENCE;
+pub(crate) fn lock_image(image: &File, path: &Path) -> Result<(), StoreError> {
+    let is_ours = try_lock(image, IMAGE_LOCK_PATIENCE).at(path, "lock")?;
+    is_ours.then_some(()).ok_or_else(|| StoreError::new(path, "in use by another process"))
+}
+
+fn try_lock(file: &File, patience: Duration) -> io::Result<bool> {
+    let attempt = || match file.try_lock() {
+        Ok(()) => Some(Ok(true)),
+        Err(TryLockError::WouldBlock) => None,
+        Err(TryLockError::Error(cause)) => Some(Err(cause)),
+    };
+    patiently(patience, attempt).unwrap_or(Ok(false))
+}
+
+pub(crate) fn patiently<T>(patience: Duration, attempt: impl Fn() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + patience;
     loop {
-        match image.try_lock() {
-            Ok(()) => return Ok(()),
-            Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            Err(TryLockError::WouldBlock) => {
-                return Err(StoreError::new(path, "in use by another process"));
-            }
-            Err(TryLockError::Error(cause)) => return Err(cause).at(path, "lock"),
+        match attempt() {
+            None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),
+            result => return result,
         }
     }
 }

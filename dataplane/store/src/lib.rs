@@ -5,24 +5,32 @@
 //! [`Directory`] creates and opens the files for it, on the control thread.
 
 mod backend;
+mod device;
 mod directory;
 mod disk;
 mod error;
 mod flags;
 mod layout;
 mod live;
+mod offline;
+mod paths;
 mod queue;
 mod stamps;
 mod startup;
 mod store;
 mod superblock;
+#[cfg(test)]
+mod tests;
+mod zeros;
 
 pub use backend::{FileDisk, OpenVolume, Room, StoreKind};
-pub use directory::{Directory, Holding, OpenSettings};
+pub use directory::{Directory, OpenSettings};
 pub use disk::{Batch, Disk, Finished, Task};
 pub use error::StoreError;
 pub use flags::DirtyLimits;
 pub use live::Note;
+pub use offline::{Examined, examine, is_in_use, volumes_in};
+pub use paths::Holding;
 pub use stamps::Stamp;
 pub use startup::{LoadError, Loaded, Medium, first_metadata};
 pub use store::Store;

@@ -2,17 +2,20 @@
 //!
 //! The page cache survives the death of a process, so what a replica applied is still in its image.
 //! It does not survive a reboot or a remount, and neither does this page: it is tagged with both.
+//! For a block device, being attached stands for being mounted.
 //! It lives outside the replica's directory, where writeback could stall the core that writes it.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 
 use rustix::fs::{AtFlags, FallocateFlags, StatxFlags};
 use tercet_fabric::SharedMap;
 use tercet_protocol::{Epoch, Rank, ReplicaId, Seq, Standing};
+
+use crate::device::attachment;
 
 const PAGE_BYTES: usize = 4096;
 const VERSION: &str = "tercet note 1";
@@ -45,20 +48,55 @@ fn mount_serial(major: u32, minor: u32) -> Option<u64> {
     kinds.find_map(|kind| Some(kind.path().join(device.file_name()?).metadata().ok()?.ino()))
 }
 
+/// Where the page for this image is, and the tag that it must have.
+fn locate(replica: ReplicaId, image: &File) -> io::Result<(PathBuf, [u8; TAG_BYTES])> {
+    let wanted =
+        StatxFlags::INO | StatxFlags::MNT_ID | StatxFlags::from_bits_retain(STATX_MNT_ID_UNIQUE);
+    let status = rustix::fs::statx(image, "", AtFlags::EMPTY_PATH, wanted)?;
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    // A copy of the directory has the same replica id, but another image.
+    let (major, minor, inode) = (status.stx_dev_major, status.stx_dev_minor, status.stx_ino);
+    let mount = if image.metadata()?.file_type().is_block_device() {
+        attachment(image)?
+    } else {
+        (status.stx_mnt_id, mount_serial(major, minor).unwrap_or(0))
+    };
+    let mut tag = format!("{VERSION} {} {mount:?}", boot.trim()).into_bytes();
+    tag.resize(TAG_BYTES, 0);
+    let path = PathBuf::from(format!("/dev/shm/tercet-{replica}-{major}-{minor}-{inode}"));
+    Ok((path, tag.try_into().expect("resized above")))
+}
+
+fn decode(word_at: impl Fn(usize) -> u64) -> Note {
+    let [intact, seq, epoch, generation, is_syncing] =
+        std::array::from_fn(|index| word_at(index * 8));
+    let rank = Rank { epoch: Epoch(epoch), seq: Seq(seq) };
+    Note {
+        generation,
+        standing: Standing { rank, intact: intact == 1 },
+        is_syncing: is_syncing != 0,
+    }
+}
+
+/// What a process of the user `owner` would inherit. It creates nothing.
+pub(crate) fn peek(replica: ReplicaId, image: &File, owner: u32) -> Option<Note> {
+    let (path, tag) = locate(replica, image).ok()?;
+    let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+    let file = OpenOptions::new().read(true).custom_flags(flags).open(path).ok()?;
+    let mut bytes = [0; TAG_OFFSET + TAG_BYTES];
+    file.read_exact_at(&mut bytes, 0).ok()?;
+    let word_at = |at: usize| u64::from_ne_bytes(*bytes[at..].first_chunk().expect("fits"));
+    (file.metadata().ok()?.uid() == owner && bytes[TAG_OFFSET..] == tag).then(|| decode(word_at))
+}
+
+/// From now on, a kill counts as a power loss.
+pub(crate) fn forget(replica: ReplicaId, image: &File) {
+    _ = locate(replica, image).and_then(|(path, _)| fs::remove_file(path));
+}
+
 impl LivePage {
     pub(crate) fn open(replica: ReplicaId, image: &File) -> io::Result<Self> {
-        let wanted = StatxFlags::INO
-            | StatxFlags::MNT_ID
-            | StatxFlags::from_bits_retain(STATX_MNT_ID_UNIQUE);
-        let status = rustix::fs::statx(image, "", AtFlags::EMPTY_PATH, wanted)?;
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-        // A copy of the directory has the same replica id, but another image.
-        let (major, minor, inode) = (status.stx_dev_major, status.stx_dev_minor, status.stx_ino);
-        let mount = (status.stx_mnt_id, mount_serial(major, minor).unwrap_or(0));
-        let mut tag = format!("{VERSION} {} {mount:?}", boot.trim()).into_bytes();
-        tag.resize(TAG_BYTES, 0);
-        let path = PathBuf::from(format!("/dev/shm/tercet-{replica}-{major}-{minor}-{inode}"));
-
+        let (path, tag) = locate(replica, image)?;
         let mut options = OpenOptions::new();
         options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
         let file = options.open(&path)?;
@@ -66,7 +104,6 @@ impl LivePage {
             return Err(io::Error::other(format!("{} belongs to another user", path.display())));
         }
         rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, PAGE_BYTES as u64)?;
-        let tag = tag.try_into().expect("resized above");
         Ok(Self { map: SharedMap::new(&file, PAGE_BYTES)?, path, tag })
     }
 
@@ -74,14 +111,7 @@ impl LivePage {
     pub(crate) fn inherited(&self) -> Option<Note> {
         let mut tag = [0; TAG_BYTES];
         self.map.copy_out(TAG_OFFSET, &mut tag);
-        let [intact, seq, epoch, generation, is_syncing] =
-            std::array::from_fn(|index| self.map.word(index * 8).load(Ordering::Acquire));
-        let rank = Rank { epoch: Epoch(epoch), seq: Seq(seq) };
-        (tag == self.tag).then_some(Note {
-            generation,
-            standing: Standing { rank, intact: intact == 1 },
-            is_syncing: is_syncing != 0,
-        })
+        (tag == self.tag).then(|| decode(|at| self.map.word(at).load(Ordering::Acquire)))
     }
 
     /// Writes the first note, and then vouches for it.

@@ -63,10 +63,7 @@ impl Loaded {
         let mut superblocks = [0; SUPERBLOCKS_BYTES];
         medium.read_metadata(0, &mut superblocks)?;
         let (found, births) = (Superblock::newest(&superblocks)?, medium.births()?);
-        // A directory that is copied has two new files.
-        if found.births != [0; 2] && births[0] == found.births[0] && births[1] != found.births[1] {
-            return Err(Damage::ImageReplaced.into());
-        }
+        found.check_births(births)?;
         let standing = found.standing(note);
         let (stamps, entries) = read_stamps(medium, &found.record)?;
 

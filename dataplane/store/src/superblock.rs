@@ -117,6 +117,14 @@ impl Superblock {
         }
     }
 
+    /// A directory that is copied has two new files.
+    pub(crate) fn check_births(&self, births: [u64; 2]) -> Result<(), Damage> {
+        if self.births != [0; 2] && births[0] == self.births[0] && births[1] != self.births[1] {
+            return Err(Damage::ImageReplaced);
+        }
+        Ok(())
+    }
+
     /// What the image holds at start-up, given the last process's note if that has survived.
     pub(crate) fn standing(&self, note: Option<Note>) -> Standing {
         let stored = self.record.rank;

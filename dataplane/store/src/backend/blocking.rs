@@ -5,11 +5,11 @@ use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
 use rustix::fs::{FallocateFlags, fallocate};
-use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 
 use super::files::{Files, write_durably};
 use crate::Batch;
+use crate::zeros::{zero_device, zero_file};
 
 /// Memory that its owner lends for the length of one job.
 #[derive(Debug)]
@@ -81,7 +81,10 @@ impl Job {
                 // SAFETY: the caller's promise.
                 image.read_exact_at(unsafe { bytes.0.as_mut() }, offset)
             }
-            Self::Zero { offset, length, punch } => zero(image, offset, length.into(), punch),
+            Self::Zero { offset, length, punch } => {
+                let zero = if files.device.is_some() { zero_device } else { zero_file };
+                zero(image, offset..offset + u64::from(length), punch)
+            }
             Self::SyncImage => image.sync_data(),
             Self::SyncAndDropCache => files.sync_and_drop_cache(),
             Self::WriteMetadata(batch) => {
@@ -89,21 +92,5 @@ impl Job {
                 write_durably(&files.metadata, unsafe { batch.0.as_ref() })
             }
         }
-    }
-}
-
-fn zero(image: &std::fs::File, offset: u64, length: u64, punch: bool) -> io::Result<()> {
-    /// Aligned for O_DIRECT.
-    #[repr(align(4096))]
-    struct Zeros([u8; 128 << 10]);
-    static ZEROS: Zeros = Zeros([0; _]);
-
-    let mode = if punch { FallocateFlags::PUNCH_HOLE } else { FallocateFlags::ZERO_RANGE };
-    match fallocate(image, mode | FallocateFlags::KEEP_SIZE, offset, length) {
-        Err(Errno::OPNOTSUPP) => (0..length).step_by(ZEROS.0.len()).try_for_each(|done| {
-            let piece = ZEROS.0.len().min((length - done) as usize);
-            image.write_all_at(&ZEROS.0[..piece], offset + done)
-        }),
-        result => Ok(result?),
     }
 }

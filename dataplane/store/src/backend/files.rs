@@ -1,15 +1,17 @@
 //! A replica's two files, and the calls on them that block.
 
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use rustix::fs::{Advice, SeekFrom, fadvise, seek};
 use rustix::io::Errno;
 
+use crate::device::Device;
 use crate::live::LivePage;
 use crate::{Batch, Medium, Note};
 
@@ -17,6 +19,8 @@ use crate::{Batch, Medium, Note};
 pub(crate) struct Files {
     pub image: File,
     pub metadata: File,
+    /// If the image is one.
+    pub device: Option<Arc<Device>>,
 }
 
 impl Files {
@@ -26,7 +30,7 @@ impl Files {
             self.image.set_len(size_bytes)?;
         }
         // Not through the image's own descriptor, which must be the one to hear of a failed write.
-        File::open(format!("/proc/self/fd/{}", self.image.as_raw_fd()))?.sync_all()
+        reopen(&self.image, false)?.sync_all()
     }
 
     /// Linux marks a page clean when its writeback fails, and goes on serving it from the cache.
@@ -37,6 +41,33 @@ impl Files {
         });
         results.into_iter().collect()
     }
+}
+
+/// The same file, with flags and reports of errors of its own.
+pub(crate) fn reopen(file: &File, write: bool) -> io::Result<File> {
+    OpenOptions::new().read(true).write(write).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+/// As [`Medium::data_after`], for a regular file.
+pub(crate) fn data_after(image: &File, offset: u64) -> io::Result<Range<u64>> {
+    match seek(image, SeekFrom::Data(offset)) {
+        Err(Errno::NXIO) => Ok(0..0),
+        start => Ok(start?..seek(image, SeekFrom::Hole(start?))?),
+    }
+}
+
+pub(crate) fn births(metadata: &File, image: &File) -> io::Result<[u64; 2]> {
+    let birth = |file: &File| {
+        let status = file.metadata()?;
+        // Its node is made anew at each boot, and its claim vouches for it.
+        if status.file_type().is_block_device() {
+            return Ok(0);
+        }
+        // Inode numbers are reused at once, and some file systems change them at each mount.
+        let born = status.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        io::Result::Ok(born.map_or(status.ino(), |born| born.as_nanos() as u64))
+    };
+    Ok([birth(metadata)?, birth(image)?])
 }
 
 pub(crate) fn write_durably(file: &File, batch: &Batch) -> io::Result<()> {
@@ -72,24 +103,21 @@ impl Medium for FileMedium {
 
     /// Since Linux 5.8, `syncfs` keeps a record of errors apart from each file's.
     fn check_file_system(&mut self) -> io::Result<()> {
+        if self.files.device.is_some() {
+            return Err(io::Error::other("a device keeps no such record"));
+        }
         Ok(rustix::fs::syncfs(&self.files.image)?)
     }
 
     fn data_after(&mut self, offset: u64) -> io::Result<Range<u64>> {
-        match seek(&self.files.image, SeekFrom::Data(offset)) {
-            Err(Errno::NXIO) => Ok(0..0),
-            start => Ok(start?..seek(&self.files.image, SeekFrom::Hole(start?))?),
+        match self.files.device {
+            Some(_) => Ok(offset..u64::MAX),
+            None => data_after(&self.files.image, offset),
         }
     }
 
     fn births(&mut self) -> io::Result<[u64; 2]> {
-        let birth = |file: &File| {
-            let status = file.metadata()?;
-            // Inode numbers are reused at once, and some file systems change them at each mount.
-            let born = status.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-            io::Result::Ok(born.map_or(status.ino(), |born| born.as_nanos() as u64))
-        };
-        Ok([birth(&self.files.metadata)?, birth(&self.files.image)?])
+        births(&self.files.metadata, &self.files.image)
     }
 
     fn inherited_note(&mut self) -> Option<Note> {

@@ -8,13 +8,12 @@
 use std::io;
 use std::ops::Range;
 
-use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
-use rustix::io::Errno;
+use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mm::{Advice, madvise};
 use tercet_fabric::{HUGE_PAGE_BYTES, ImageMap, SharedMap};
 
-use super::Files;
 use super::blocking::{Lent, Reservation};
+use super::{Files, data_after};
 use crate::disk::{RUNNING_MAX, ZEROING_GRAIN_BYTES};
 
 const GRAIN: usize = ZEROING_GRAIN_BYTES as usize;
@@ -41,10 +40,10 @@ pub(super) struct Mapped {
 }
 
 impl Mapped {
-    pub(super) fn new(files: &Files, is_in_memory: bool) -> io::Result<Self> {
+    /// The image may be longer than `size`, after a growth that was cut short.
+    pub(super) fn new(files: &Files, size: usize, is_in_memory: bool) -> io::Result<Self> {
         // Refuses a file system that cannot reserve space.
         fallocate(&files.metadata, FallocateFlags::empty(), 0, 1)?;
-        let size = files.image.metadata()?.len() as usize;
         let mut mapped = Self {
             map: ImageMap::new(SharedMap::new(&files.image, size)?),
             takes_huge_pages: is_in_memory,
@@ -55,12 +54,12 @@ impl Mapped {
         };
         let mut position = 0;
         loop {
-            let start = match seek(&files.image, SeekFrom::Data(position)) {
-                Err(Errno::NXIO) => return Ok(mapped),
-                start => start?,
-            };
-            position = seek(&files.image, SeekFrom::Hole(start))?;
-            let (touched, whole) = mapped.grains_of(start, (position - start) as usize);
+            let data = data_after(&files.image, position)?;
+            if data.is_empty() || data.start >= size as u64 {
+                return Ok(mapped);
+            }
+            position = data.end;
+            let (touched, whole) = mapped.grains_of(data.start, (data.end - data.start) as usize);
             mapped.grains[touched].fill(MAY_HAVE_HOLES);
             mapped.grains[whole].fill(ALLOCATED);
         }
@@ -212,12 +211,14 @@ impl Mapped {
 
 #[cfg(test)]
 mod tests {
+    use rustix::io::Errno;
+
     use super::*;
 
     fn empty_image() -> Mapped {
         let [image, metadata] = [(); 2].map(|()| tempfile::tempfile_in("/dev/shm").unwrap());
         image.set_len(2 * HUGE_PAGE_BYTES as u64).unwrap();
-        Mapped::new(&Files { image, metadata }, true).unwrap()
+        Mapped::new(&Files { image, metadata, device: None }, 2 * HUGE_PAGE_BYTES, true).unwrap()
     }
 
     /// Starts a first write to each of the first grains, and returns how much each reserves.

@@ -20,7 +20,7 @@ use crate::error::At;
 use crate::live::LivePage;
 use crate::{Loaded, Store, StoreError};
 pub use file_disk::FileDisk;
-pub(crate) use files::{FileMedium, Files, read_padded, write_durably};
+pub(crate) use files::{FileMedium, Files, births, data_after, read_padded, reopen, write_durably};
 use mapped::Mapped;
 pub use room::Room;
 use uring::Uring;
@@ -58,14 +58,18 @@ enum Driver {
 impl Driver {
     fn new(
         files: &Arc<Files>,
+        size_bytes: u64,
         path: &Path,
         kind: StoreKind,
         memory: Vec<Arc<Region>>,
     ) -> Result<Self, StoreError> {
         let file_system = rustix::fs::fstatfs(&files.image).at(path, "stat")?;
-        let is_in_memory = file_system.f_type == libc::TMPFS_MAGIC;
+        // A device's node is in memory too.
+        let is_in_memory = file_system.f_type == libc::TMPFS_MAGIC && files.device.is_none();
         let uring = |memory| Uring::new(files, memory).map(|uring| Self::Uring(Box::new(uring)));
-        let mapped = || Mapped::new(files, is_in_memory).map(Self::Mapped).at(path, "map");
+        let mapped = || {
+            Mapped::new(files, size_bytes as usize, is_in_memory).map(Self::Mapped).at(path, "map")
+        };
         match kind {
             StoreKind::Auto if is_in_memory => mapped(),
             StoreKind::Auto => Ok(uring(memory).unwrap_or_else(|cause| {
@@ -73,6 +77,9 @@ impl Driver {
                 Self::Threads
             })),
             StoreKind::Uring => uring(memory).at(path, "use io_uring (try --store threads)"),
+            StoreKind::Mmap if files.device.is_some() => {
+                Err(StoreError::new(path, "the mmap store is not for devices; use --store auto"))
+            }
             StoreKind::Mmap => {
                 if !is_in_memory {
                     warn!(
@@ -115,13 +122,13 @@ impl OpenVolume {
         waker: &Arc<Waker>,
     ) -> Result<Self, StoreError> {
         let files = Arc::new(files);
-        let driver = Driver::new(&files, path, kind, memory)?;
+        let driver = Driver::new(&files, loaded.record().geometry.size_bytes, path, kind, memory)?;
         let detail = if let Driver::Uring(uring) = &driver { uring.describe() } else { "" };
         info!("{}: store {}{detail}", path.display(), driver.kind().name());
         let data_threads = if driver.kind() == StoreKind::Threads { 8 } else { 1 };
         let workers =
             Workers::spawn(&files, data_threads, waker).at(path, "start helper threads")?;
-        let room = Room::new(files, loaded.record().geometry.size_bytes);
+        let room = Room::new(files, loaded.record());
         Ok(Self { workers, driver, loaded, page, room })
     }
 

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use io_uring::{IoUring, Probe, opcode, squeue, types};
-use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, ioctl_blksszget};
 use tercet_fabric::Region;
 
 use super::Files;
@@ -158,6 +158,9 @@ fn takes_direct_sectors(files: &Files) -> bool {
     #[repr(align(4096))]
     struct Sector([u8; 512]);
 
+    if files.device.is_some() {
+        return ioctl_blksszget(&files.image) == Ok(512);
+    }
     let attempt = || {
         let flags = fcntl_getfl(&files.metadata)?;
         fcntl_setfl(&files.metadata, flags | OFlags::DIRECT)?;
