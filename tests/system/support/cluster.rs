@@ -141,7 +141,7 @@ impl Cluster {
     #[track_caller]
     pub(crate) fn await_replica(&self, index: usize, state: &str) -> Value {
         until(&format!("replica {index} to be {state}"), || {
-            Some(self.volume()["replicas"][index].take()).filter(|found| found["state"] == state)
+            Some(self.volume()["replicas"][index].clone()).filter(|found| found["state"] == state)
         })
     }
 
