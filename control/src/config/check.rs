@@ -35,12 +35,6 @@ impl Config {
         !self.volumes.is_empty() || !self.etcd.is_empty()
     }
 
-    /// For `serve --check`. It creates nothing, and works beside a running process.
-    pub fn validate(&self) -> Result<()> {
-        self.check()?;
-        self.read_secret().map(drop)
-    }
-
     fn check_failover(&self) -> Result<()> {
         ensure!(cfg!(feature = "etcd"), "this tercet was built without the feature `etcd`");
         ensure!(

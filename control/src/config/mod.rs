@@ -1,6 +1,7 @@
 //! The one config structure. Flags are shorthand for it, and `serve` reads it from TOML.
 
 mod check;
+mod preflight;
 mod values;
 
 use std::collections::BTreeMap;
@@ -148,20 +149,20 @@ impl Config {
     pub fn load(path: &Path, dir: Option<PathBuf>) -> Result<Self> {
         let parse = || {
             let text = String::from_utf8(read_at_most(path, CONFIG_BYTES_MAX)?)
-                .context("it is not UTF-8 text")?;
-            let mut config: Self = toml::from_str(&text)?;
+                .context("it is not UTF-8 text; save it as that")?;
+            let mut config: Self = toml::from_str(&text).map_err(|error| explain(error, &text))?;
             ensure!(
                 dir.is_some() || !config.dir.as_os_str().is_empty(),
                 "the key `dir` is missing"
             );
-            config.rebase(path.parent().unwrap_or(path));
+            config.rebase(path.parent().unwrap_or(path))?;
             config.dir = dir.unwrap_or(config.dir);
             Ok(config)
         };
         parse().with_context(|| path.display().to_string())
     }
 
-    fn rebase(&mut self, base: &Path) {
+    fn rebase(&mut self, base: &Path) -> Result<()> {
         let mut paths = vec![&mut self.dir];
         paths.extend(&mut self.secret_file);
         for address in self.nbd.iter_mut().flatten() {
@@ -188,8 +189,14 @@ impl Config {
             }
         }
         for path in paths {
+            ensure!(
+                !path.starts_with("~"),
+                "only a shell knows what ~ means; write {} in full",
+                path.display()
+            );
             *path = base.join(&*path);
         }
+        Ok(())
     }
 
     pub fn read_secret(&self) -> Result<Secret> {
@@ -209,6 +216,18 @@ impl Config {
             Ok(secret)
         };
         read().with_context(|| format!("secret file {}", path.display()))
+    }
+}
+
+/// Text from a web page has spaces and quotes that look like TOML's, so the parser's words mislead.
+fn explain(error: toml::de::Error, text: &str) -> anyhow::Error {
+    let before = error.span().and_then(|span| text.get(..span.start));
+    let line = before.and_then(|before| text.lines().nth(before.matches('\n').count()));
+    let is_look_alike = |found: &char| "\u{a0}\u{200b}\u{202f}\u{3000}“”„‘’".contains(*found);
+    match line.and_then(|line| line.chars().find(is_look_alike)) {
+        Some(found) => anyhow::Error::new(error)
+            .context(format!("try a plain space or quote in place of U+{:04X}", u32::from(found))),
+        None => error.into(),
     }
 }
 
