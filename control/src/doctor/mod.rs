@@ -1,1 +1,134 @@
-//! What `tercet doctor` examines.
+//! What `tercet doctor` examines. It changes nothing, here or on a peer.
+
+mod cpus;
+mod kernel;
+mod machine;
+mod peers;
+mod rdma;
+#[cfg(test)]
+mod tests;
+
+use anyhow::Result;
+use serde::Serialize;
+use tercet_fabric::Address;
+
+use crate::config::{Config, ReplicaAddress, VolumeName};
+use crate::query_status;
+use crate::status::VolumeStatus;
+use machine::Machine;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Ok,
+    /// It works, but more slowly or less safely than it could.
+    Warning,
+    /// Something that was asked for cannot work.
+    Error,
+}
+
+/// Its field names are the JSON's, and so a promise to users.
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub level: Level,
+    pub check: &'static str,
+    pub found: String,
+    /// `None` only if it is ok.
+    pub fix: Option<String>,
+}
+
+/// The name of a check.
+#[derive(Clone, Copy)]
+struct Check(&'static str);
+
+impl Check {
+    fn ok(self, found: impl Into<String>) -> Finding {
+        Finding { level: Level::Ok, check: self.0, found: found.into(), fix: None }
+    }
+
+    fn warning(self, found: impl Into<String>, fix: impl Into<String>) -> Finding {
+        self.fault(false, found, fix)
+    }
+
+    fn error(self, found: impl Into<String>, fix: impl Into<String>) -> Finding {
+        self.fault(true, found, fix)
+    }
+
+    fn fault(self, is_error: bool, found: impl Into<String>, fix: impl Into<String>) -> Finding {
+        let level = if is_error { Level::Error } else { Level::Warning };
+        Finding { level, check: self.0, found: found.into(), fix: Some(fix.into()) }
+    }
+}
+
+/// What a config asks of its host.
+struct Needs<'a> {
+    config: &'a Config,
+    volumes: Vec<(VolumeName, Vec<ReplicaAddress>)>,
+    /// A replica learns of its volumes from relays, so this may be too few.
+    images: usize,
+    is_running: bool,
+}
+
+impl<'a> Needs<'a> {
+    fn of(config: &'a Config) -> Self {
+        let volumes: Vec<_> = (config.volumes.iter())
+            .map(|volume| (volume.name.clone(), volume.replicas.clone()))
+            .collect();
+        let addresses = volumes.iter().flat_map(|(_, addresses)| addresses);
+        let local = addresses.filter(|address| matches!(address, ReplicaAddress::Local(_))).count();
+        let listened = config.replicas.iter().map(|replica| replica.devices.len().max(1));
+        Self { config, volumes, images: local + listened.sum::<usize>(), is_running: false }
+    }
+
+    /// Commands may have changed the volumes and members of a running process since its config.
+    fn ask_the_process(&mut self) {
+        let dir = Some(&self.config.dir).filter(|dir| !dir.as_os_str().is_empty());
+        let Some(status) = dir.and_then(|dir| query_status(dir).ok()) else { return };
+        let volume = |volume: &VolumeStatus| {
+            let addresses = volume.replicas.iter().flat_map(|replica| replica.address.parse());
+            Some((volume.name.parse().ok()?, addresses.collect()))
+        };
+        self.volumes = status.volumes.iter().filter_map(volume).collect();
+        self.images = self.images.max(status.images.len());
+        self.is_running = true;
+    }
+
+    fn pools(&self) -> u64 {
+        (self.volumes.len() + self.images).max(1) as u64
+    }
+
+    fn uses_rdma(&self) -> bool {
+        let mut replicas = self.volumes.iter().flat_map(|(_, addresses)| addresses);
+        self.config.fabric_listeners().iter().any(|address| matches!(address, Address::Rdma(_)))
+            || replicas.any(|address| matches!(address, ReplicaAddress::Fabric(Address::Rdma(_))))
+    }
+}
+
+/// What `serve --check` would say.
+pub fn examine_config(config: &Config) -> Vec<Finding> {
+    let (check, problems) = (Check("config"), config.problems());
+    if problems.is_empty() {
+        return vec![check.ok("it is valid")];
+    }
+    let fix = "mend that, and confirm it with `tercet serve --check`";
+    problems.iter().map(|problem| check.error(format!("{problem:#}"), fix)).collect()
+}
+
+/// This host as this process sees it, and then the peers.
+pub fn examine(config: &Config) -> Result<Vec<Finding>> {
+    let mut needs = Needs::of(config);
+    needs.ask_the_process();
+    let mut findings = examine_machine(&Machine::at("/"), &needs);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    findings.extend(tokio::task::LocalSet::new().block_on(&runtime, peers::examine(&needs)));
+    // A name lookup that hangs is not waited for.
+    runtime.shutdown_background();
+    Ok(findings)
+}
+
+fn examine_machine(machine: &Machine, needs: &Needs<'_>) -> Vec<Finding> {
+    [rdma::examine, kernel::examine, cpus::examine]
+        .iter()
+        .flat_map(|examine| examine(machine, needs))
+        .collect()
+}

@@ -1,0 +1,194 @@
+//! A round trip to each replica, and to each endpoint of etcd.
+
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use tercet_fabric::{Address, Error, HostPort, Secret, dial};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::task::spawn_local;
+
+use super::{Check, Finding, Needs};
+use crate::config::{ReplicaAddress, VolumeName};
+use crate::greeting::{Greeting, Survey, Wish};
+
+const ETCD_TIMEOUT: Duration = Duration::from_secs(10);
+const ETCD_ANSWER_BYTES_MAX: u64 = 16 << 10;
+
+const REPLICA: Check = Check("replica");
+const VOLUME: Check = Check("volume");
+const ETCD: Check = Check("etcd");
+
+/// What one replica said of each volume that it should have.
+struct Answers {
+    address: Address,
+    surveys: Vec<(VolumeName, Survey)>,
+    finding: Finding,
+}
+
+pub(super) async fn examine(needs: &Needs<'_>) -> Vec<Finding> {
+    let etcd: Vec<_> = needs
+        .config
+        .etcd
+        .iter()
+        .map(|address| spawn_local(examine_etcd(address.0.clone())))
+        .collect();
+    let mut findings = examine_replicas(needs).await;
+    for task in etcd {
+        findings.push(task.await.expect("a panic aborts the process"));
+    }
+    findings
+}
+
+async fn examine_replicas(needs: &Needs<'_>) -> Vec<Finding> {
+    let mut replicas = Vec::<(Address, Vec<VolumeName>)>::new();
+    let own = needs.config.fabric_listeners();
+    for (volume, addresses) in &needs.volumes {
+        for address in addresses {
+            let ReplicaAddress::Fabric(address) = address else { continue };
+            match replicas.iter_mut().find(|(known, _)| known == address) {
+                Some((_, volumes)) => volumes.push(volume.clone()),
+                None if own.contains(address) && !needs.is_running => {}
+                None => replicas.push((address.clone(), vec![volume.clone()])),
+            }
+        }
+    }
+    if replicas.is_empty() {
+        return Vec::new();
+    }
+    let secret = match needs.config.read_secret() {
+        Ok(secret) => secret,
+        Err(error) => {
+            let fix = "copy the replicas' secret there, and run this as a user who may read it";
+            return vec![REPLICA.error(format!("none was asked: {error:#}"), fix)];
+        }
+    };
+    let tasks: Vec<_> = (replicas.into_iter())
+        .map(|(address, volumes)| spawn_local(ask(address, volumes, secret.clone())))
+        .collect();
+    let mut answers = Vec::new();
+    for task in tasks {
+        answers.push(task.await.expect("a panic aborts the process"));
+    }
+    let conflicts: Vec<_> =
+        needs.volumes.iter().filter_map(|(volume, _)| find_conflict(volume, &answers)).collect();
+    answers.into_iter().map(|answers| answers.finding).chain(conflicts).collect()
+}
+
+async fn ask(address: Address, volumes: Vec<VolumeName>, secret: Secret) -> Answers {
+    let (mut surveys, mut fastest) = (Vec::new(), Duration::MAX);
+    for volume in volumes {
+        // These two only keep the replica from refusing or warning. An inquiry changes nothing.
+        let greeting = Greeting::new(&volume, Wish::Inquire { takeover: true, may_create: true });
+        let start = Instant::now();
+        let survey = dial(&address, &secret, &greeting.encode()).await.and_then(|offer| {
+            serde_json::from_slice::<Survey>(offer.reply())
+                .map_err(|_| Error::Malformed("a malformed reply"))
+        });
+        fastest = fastest.min(start.elapsed());
+        match survey {
+            Ok(survey) => surveys.push((volume, survey)),
+            Err(error) => {
+                let finding =
+                    REPLICA.error(format!("{address}: {error}"), fix_for(&address, &error));
+                return Answers { address, surveys, finding };
+            }
+        }
+    }
+    let held = surveys.iter().filter(|(_, survey)| survey.holds.is_some()).count();
+    let finding = REPLICA.ok(format!(
+        "{address}: the handshake and an answer took {fastest:.1?}; volumes held: {held} of {}",
+        surveys.len()
+    ));
+    Answers { address, surveys, finding }
+}
+
+fn fix_for(address: &Address, error: &Error) -> &'static str {
+    match (error, address) {
+        (Error::Rejected(reason) | Error::Refused(reason), _)
+            if reason.contains("wrong secret") =>
+        {
+            "copy one secret file to every host, and name it in `secret_file`"
+        }
+        (Error::Rejected(reason), _) if reason.contains("wrong version") => {
+            "install the same version of tercet on both hosts"
+        }
+        (Error::Rejected(_) | Error::Malformed(_) | Error::Closed, _) => {
+            "check that this is a replica's `listen` address, and read that replica's log"
+        }
+        (Error::Timeout, _) => "see whether its process is frozen, or its disk hangs",
+        (Error::Io { action, .. }, _) if action.contains("resolving") => {
+            "correct the name, or add it to DNS or /etc/hosts"
+        }
+        (Error::Io { cause, .. }, _) if cause.kind() == ErrorKind::ConnectionRefused => {
+            "start the replica there, and compare this address with its `listen`"
+        }
+        (_, Address::Shm(_)) => "start the replica, and run this as its user",
+        (_, Address::Tcp(_)) => {
+            "check that the host is up, and that routes and firewalls pass the port"
+        }
+        (_, Address::Rdma(_)) => {
+            "start the replica, give its card's IP address, and try `rping` between the hosts"
+        }
+    }
+}
+
+fn find_conflict(volume: &VolumeName, answers: &[Answers]) -> Option<Finding> {
+    let mut seen = Vec::<(&Address, &Survey)>::new();
+    for Answers { address, surveys, .. } in answers {
+        let Some((_, survey)) = surveys.iter().find(|(name, _)| name == volume) else { continue };
+        if let Some((twin, _)) = seen.iter().find(|(_, other)| other.host == survey.host) {
+            let found = format!("{volume}: {twin} and {address} are the same replica");
+            return Some(VOLUME.error(found, "list each replica once"));
+        }
+        seen.push((address, survey));
+    }
+    let id = |survey: &Survey| survey.holds.as_ref().map(|held| held.id);
+    seen.iter().any(|(_, survey)| id(survey) != id(seen[0].1)).then(|| {
+        let describe = |(address, survey): &(&Address, &Survey)| {
+            format!(
+                "{address} holds {}",
+                id(survey).map_or_else(|| "none".into(), |id| id.to_string())
+            )
+        };
+        VOLUME.error(
+            format!("{volume}: {}", seen.iter().map(describe).collect::<Vec<_>>().join(", ")),
+            "check the addresses, and that the disks are mounted; for a disk that is lost, \
+             `tercet member replace`",
+        )
+    })
+}
+
+async fn examine_etcd(place: HostPort) -> Finding {
+    let start = Instant::now();
+    let health = tokio::time::timeout(ETCD_TIMEOUT, is_healthy(&place)).await;
+    match health.context("it does not answer").flatten() {
+        Ok(true) => {
+            ETCD.ok(format!("{place}: healthy, and it answered in {:.1?}", start.elapsed()))
+        }
+        Ok(false) => ETCD.error(
+            format!("{place}: it answers, but says that it is not healthy"),
+            "bring back a majority of etcd's members, and see `etcdctl alarm list`",
+        ),
+        Err(error) => ETCD.error(
+            format!("{place}: {error:#}"),
+            "start etcd there, with this address as http:// in its --listen-client-urls",
+        ),
+    }
+}
+
+/// etcd answers plain HTTP on the port of its clients.
+async fn is_healthy(place: &HostPort) -> Result<bool> {
+    let mut stream = TcpStream::connect(&place.resolve().await?[..]).await?;
+    stream.write_all(format!("GET /health HTTP/1.0\r\nHost: {place}\r\n\r\n").as_bytes()).await?;
+    let mut answer = Vec::new();
+    stream.take(ETCD_ANSWER_BYTES_MAX).read_to_end(&mut answer).await?;
+    let answer = String::from_utf8_lossy(&answer);
+    let body = answer
+        .split_once("\r\n\r\n")
+        .and_then(|(_, body)| serde_json::from_str::<Value>(body).ok());
+    let health = body.and_then(|body| Some(body.get("health")? == "true"));
+    health.context("what answers there is not etcd without TLS")
+}
