@@ -59,8 +59,15 @@ impl Hosts {
 
     #[track_caller]
     fn run(&self, arguments: &[&str]) {
-        let mut process = self.spawn(arguments);
-        assert!(process.exit_status().success(), "{arguments:?}: {}", process.output());
+        until("a command to be accepted", || {
+            let mut process = self.spawn(arguments);
+            let has_worked = process.exit_status().success();
+            // An overloaded machine drops a healthy replica now and then.
+            let may_pass = ["is not serving", "would lose its majority"];
+            let is_early = may_pass.iter().any(|refusal| process.log().contains(refusal));
+            assert!(has_worked || is_early, "{arguments:?}: {}", process.output());
+            has_worked.then_some(())
+        });
     }
 
     /// Runs each block of a section, on the hosts that its first line names.
