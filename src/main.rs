@@ -33,6 +33,7 @@ fn main() -> ExitCode {
         .with_writer(io::stderr)
         .with_max_level(arguments.log_level())
         .with_target(false)
+        .with_ansi(false)
         .log_internal_errors(false)
         .init();
     match arguments.run() {

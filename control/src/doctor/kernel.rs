@@ -71,6 +71,7 @@ fn hugepages(machine: &Machine, needs: &Needs<'_>) -> Finding {
 
 fn io_uring(machine: &Machine, needs: &Needs<'_>) -> Finding {
     let check = Check("io_uring");
+    let Some(error) = &machine.uring_error else { return check.ok("this process can open a ring") };
     let release = machine.read("/proc/sys/kernel/osrelease").unwrap_or_default();
     let version: Vec<u32> = release.split(['.', '-']).take(2).flat_map(str::parse).collect();
     let (cause, fix) = match machine.number("/proc/sys/kernel/io_uring_disabled") {
@@ -82,12 +83,14 @@ fn io_uring(machine: &Machine, needs: &Needs<'_>) -> Finding {
         None if version.len() == 2 && version[..] < URING_KERNEL_MIN[..] => {
             (format!("Linux {release} is too old"), "use Linux 5.6 or later")
         }
-        _ if machine.field("/proc/self/status", "Seccomp:").as_deref() == Some("2") => {
-            let found = "a seccomp filter is on, and those of containers mostly forbid it";
-            return check
-                .warning(found, "allow io_uring_setup, io_uring_enter and io_uring_register");
-        }
-        _ => return check.ok(format!("Linux {release} allows it")),
+        _ if machine.field("/proc/self/status", "Seccomp:").as_deref() == Some("2") => (
+            format!("{error}, under a seccomp filter"),
+            "allow io_uring_setup, io_uring_enter and io_uring_register",
+        ),
+        _ => (
+            format!("no ring can be opened: {error}"),
+            "use a kernel with io_uring, and a security policy that allows it",
+        ),
     };
     if needs.config.store.0 == StoreKind::Uring && needs.images > 0 {
         check.error(cause + ", and `store` is \"uring\"", fix)

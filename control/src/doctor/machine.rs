@@ -9,11 +9,13 @@ use crate::config::Cores;
 
 pub(super) struct Machine {
     root: PathBuf,
+    /// Why no io_uring can be opened. The files can only explain that.
+    pub uring_error: Option<String>,
 }
 
 impl Machine {
-    pub(super) fn at(root: impl Into<PathBuf>) -> Self {
-        Self { root: root.into() }
+    pub(super) fn at(root: impl Into<PathBuf>, uring_error: Option<String>) -> Self {
+        Self { root: root.into(), uring_error }
     }
 
     fn path(&self, path: &str) -> PathBuf {

@@ -118,7 +118,8 @@ pub fn examine_config(config: &Config) -> Vec<Finding> {
 pub fn examine(config: &Config) -> Result<Vec<Finding>> {
     let mut needs = Needs::of(config);
     needs.ask_the_process();
-    let mut findings = examine_machine(&Machine::at("/"), &needs);
+    let uring_error = tercet_store::probe_uring().err().map(|cause| cause.to_string());
+    let mut findings = examine_machine(&Machine::at("/", uring_error), &needs);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     findings.extend(tokio::task::LocalSet::new().block_on(&runtime, peers::examine(&needs)));
     // A name lookup that hangs is not waited for.

@@ -61,6 +61,9 @@ impl Drop for Tree {
     }
 }
 
+/// Stands for a ring that fails to open.
+const NO_URING: (&str, &str) = ("uring-error", "Operation not permitted");
+
 fn examine(config: &str, changes: &[(&str, &str)]) -> Vec<Finding> {
     static TREES: AtomicU32 = AtomicU32::new(0);
     let name = format!("doctor-{}-{}", std::process::id(), TREES.fetch_add(1, Ordering::Relaxed));
@@ -75,7 +78,8 @@ fn examine(config: &str, changes: &[(&str, &str)]) -> Vec<Finding> {
         .unwrap();
     }
     let config: Config = toml::from_str(config).unwrap();
-    examine_machine(&Machine::at(&tree.0), &Needs::of(&config))
+    let uring_error = fs::read_to_string(tree.0.join(NO_URING.0)).ok();
+    examine_machine(&Machine::at(&tree.0, uring_error), &Needs::of(&config))
 }
 
 /// Each finding that is not ok, on a line.
@@ -159,16 +163,20 @@ fn each_fault_of_a_kernel_is_named_with_its_fix() {
         "HugePages_Total: 8\nHugePages_Free: 8\nHugePages_Rsvd: 3\nHugepagesize: 2048 kB";
     fault(&[("proc/meminfo", promised)], &["5 of 8", "small pages", "nr_hugepages=11"]);
     fault(&[("proc/self/limits", "Max locked memory 65536 65536")], &["Warning memlock", "ulimit"]);
-    fault(&[("proc/sys/kernel/osrelease", "5.4.0-1")], &["Warning io_uring", "5.6"]);
-    fault(&[("proc/self/status", "Seccomp:\t2")], &["Warning io_uring", "seccomp"]);
+    fault(&[NO_URING, ("proc/sys/kernel/osrelease", "5.4.0-1")], &["Warning io_uring", "5.6"]);
+    fault(&[NO_URING, ("proc/self/status", "Seccomp:\t2")], &["Warning io_uring", "seccomp"]);
     let for_a_group = ("proc/sys/kernel/io_uring_disabled", "1");
-    fault(&[for_a_group, ("proc/sys/kernel/io_uring_group", "-1")], &["io_uring_group"]);
-    assert_eq!(
-        faults(TCP_REPLICA, &[for_a_group, ("proc/sys/kernel/io_uring_group", "7")]),
-        [""; 0]
+    fault(&[NO_URING, for_a_group, ("proc/sys/kernel/io_uring_group", "-1")], &["io_uring_group"]);
+    fault(
+        &[NO_URING, for_a_group, ("proc/sys/kernel/io_uring_group", "7")],
+        &["no ring can be opened"],
     );
     let insists = format!("store = 'uring'\n{TCP_REPLICA}");
-    assert_one_fault(&insists, &[("proc/sys/kernel/io_uring_disabled", "2")], &["Error io_uring"]);
+    assert_one_fault(
+        &insists,
+        &[NO_URING, ("proc/sys/kernel/io_uring_disabled", "2")],
+        &["Error io_uring"],
+    );
     fault(&[("dev/shm", GONE)], &["Warning shm", "lost power"]);
     fault(&[("sys/devices/system/cpu/isolated", "")], &["Warning isolation", "isolcpus=3,"]);
     fault(&[("sys/devices/system/cpu/online", "0-1")], &["Error isolation", "CPU 3"]);

@@ -23,7 +23,7 @@ mod superblock;
 mod tests;
 mod zeros;
 
-pub use backend::{FileDisk, OpenVolume, Room, StoreKind};
+pub use backend::{FileDisk, OpenVolume, Room, StoreKind, probe_uring};
 pub use directory::{Directory, OpenSettings};
 pub use disk::{Batch, Disk, Finished, Task};
 pub use error::StoreError;

@@ -24,6 +24,7 @@ pub(crate) use files::{FileMedium, Files, births, data_after, read_padded, reope
 use mapped::Mapped;
 pub use room::Room;
 use uring::Uring;
+pub use uring::probe_uring;
 use workers::Workers;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

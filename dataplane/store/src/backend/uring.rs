@@ -23,14 +23,24 @@ pub(super) struct Uring {
     unsubmitted: usize,
 }
 
+fn open_ring() -> io::Result<IoUring> {
+    let ring = IoUring::new(RUNNING_MAX as u32)?;
+    let mut probe = Probe::new();
+    ring.submitter().register_probe(&mut probe)?;
+    if !probe.is_supported(opcode::Write::CODE) {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    Ok(ring)
+}
+
+/// Whether this process could use the store `uring`.
+pub fn probe_uring() -> io::Result<()> {
+    open_ring().map(drop)
+}
+
 impl Uring {
     pub(super) fn new(files: &Arc<Files>, mut memory: Vec<Arc<Region>>) -> io::Result<Self> {
-        let ring = IoUring::new(RUNNING_MAX as u32)?;
-        let mut probe = Probe::new();
-        ring.submitter().register_probe(&mut probe)?;
-        if !probe.is_supported(opcode::Write::CODE) {
-            return Err(io::ErrorKind::Unsupported.into());
-        }
+        let ring = open_ring()?;
         let vectors: Vec<_> = (memory.iter())
             .map(|region| libc::iovec {
                 iov_base: region.start().as_ptr().cast(),
