@@ -48,12 +48,15 @@ pub(crate) enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Destroy a volume and every copy of its data
+    /// Destroy a volume and its data on every member
     Delete {
         name: VolumeName,
         /// Really do so
         #[arg(long)]
         yes: bool,
+        /// Even if this relay does not serve it, and so cannot know that no other does
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         relay: Relay,
     },
@@ -97,9 +100,9 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Grow { name, size, target } => {
             Target { volume: name.or(target.volume), ..target }.change(VolumeChange::Grow(size))
         }
-        Command::Delete { name, yes, relay } => {
+        Command::Delete { name, yes, force, relay } => {
             ensure!(yes, "this destroys every copy of {name}, for good; add --yes to do so");
-            relay.order(&Request::Delete(name))
+            relay.order(&Request::Delete { volume: name, force })
         }
         Command::Set { target, repair_rate } => {
             target.change(VolumeChange::RepairRate(repair_rate))

@@ -14,8 +14,10 @@ use crate::volume::{Life, Volume};
 /// How much a change needs etcd, where there is one.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Publish {
-    /// No relay may go on without knowing of it.
+    /// No relay may go on without knowing of it, and only the elected one may make it.
     First,
+    /// The same, for a volume that no relay has.
+    Unowned,
     /// Another relay would find out by itself.
     Later,
 }
@@ -83,16 +85,17 @@ impl Node {
             .map_err(|reason| anyhow!("{name} is not this relay's to change: {reason}"))
     }
 
-    /// Gives it the next version. If etcd fails, nothing has changed here.
+    /// If etcd fails, nothing has changed here, though it may have there.
     pub(crate) async fn remember(
         &self,
         name: &VolumeName,
         mut known: Known,
         publish: Publish,
     ) -> Result<()> {
-        known.version += 1;
-        if publish == Publish::First && self.has_etcd() {
-            failover::publish(self, name, &known).await?;
+        if !self.has_etcd() {
+            known.version = known.version.max(Known::VERSION_WITHOUT_ETCD);
+        } else if publish != Publish::Later {
+            failover::publish(self, name, &mut known, publish == Publish::First).await?;
         }
         self.ledger.set(name, known);
         self.announce_change();

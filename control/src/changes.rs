@@ -79,11 +79,6 @@ pub(crate) async fn create(
     );
     settings.durability = durability.unwrap_or_default();
     settings.check(&node.config, node.cores.len())?;
-    let configured = node.configured(&name).zip(durability);
-    ensure!(
-        configured.is_none_or(|(configured, asked)| configured.durability == asked),
-        "the relay's config gives {name} another durability; change it there"
-    );
     let mut hosts = Vec::new();
     for address in &settings.replicas {
         let peer = node.peer_at(address).await?;
@@ -92,7 +87,7 @@ pub(crate) async fn create(
             survey.with_context(|| format!("creation needs every replica, and {address} fails"))?;
         ensure!(
             survey.holds.is_none(),
-            "{address} holds a volume named {name} already; choose another name"
+            "{address} holds a volume named {name} already; choose another name, or stop that replica and remove its files"
         );
         ensure!(
             hosts.iter().all(|(host, _)| *host != survey.host),
@@ -104,7 +99,7 @@ pub(crate) async fn create(
     // From here on it is carried through, by whichever relay gets it and after any crash.
     let version = node.known(&name).version;
     let known = Known { version, settings: Some(settings), is_commanded: true, ..Known::default() };
-    let remembered = node.remember(&name, known, Publish::First).await;
+    let remembered = node.remember(&name, known, Publish::Unowned).await;
     if node.has_etcd() {
         remembered?;
     } else if let Err(error) = async {
@@ -113,7 +108,7 @@ pub(crate) async fn create(
     }
     .await
     {
-        let undone = Known { version: version + 1, deleted: Some(Vec::new()), ..Known::default() };
+        let undone = Known { version, deleted: Some(Vec::new()), ..Known::default() };
         _ = node.remember(&name, undone, Publish::Later).await;
         return Err(error);
     }
@@ -148,6 +143,7 @@ pub(crate) async fn grow(
     check_volume_size(size.0)?;
     volume.check_serving()?;
     let (name, changing) = (volume.name(), volume.changing.lock().await);
+    volume.check_serving()?;
     let identity = volume.identity(node).context("it is not created yet")?;
     let before = Size(identity.size_bytes);
     ensure!(
@@ -180,16 +176,21 @@ pub(crate) async fn grow(
     Ok(format!("{name} has {size}; a client sees that when it next connects"))
 }
 
-pub(crate) async fn delete(node: &Rc<Node>, name: &VolumeName) -> Result<String> {
+pub(crate) async fn delete(node: &Rc<Node>, name: &VolumeName, force: bool) -> Result<String> {
     let _creating = node.creating.lock().await;
     ensure!(node.all_names().contains(name), "this process relays no volume named {name}");
     if node.known(name).deleted.is_none() {
         let volume = node.served_volume(name)?;
         // A volume that was never created has no data, and may never come to serve.
-        if volume.known(node).identity.is_some() {
-            volume.check_serving()?;
-        }
+        let check = || match volume.known(node).identity {
+            Some(_) if !force => volume.check_serving().context(
+                "another relay may be serving it; if you are sure that none is, add --force",
+            ),
+            _ => Ok(()),
+        };
+        check()?;
         let _changing = volume.changing.lock().await;
+        check()?;
         let clients = volume.clients.get();
         ensure!(clients == 0, "{name} has {clients} clients connected; detach them first");
         let addresses = volume.links().iter().map(|link| link.address.absolute()).collect();
@@ -228,7 +229,7 @@ pub(crate) async fn delete(node: &Rc<Node>, name: &VolumeName) -> Result<String>
     }
     let (errors, remaining): (Vec<_>, _) = asking.join_all().await.into_iter().flatten().unzip();
     known.deleted = Some(remaining);
-    node.remember(name, known, Publish::First).await?;
+    node.remember(name, known, Publish::Unowned).await?;
     if !errors.is_empty() {
         bail!(
             "{name} is deleted, but some replicas still hold its data; run this again when they are back:\n{}",

@@ -41,6 +41,11 @@ impl Host {
         let record = match self.inspect(volume).await? {
             Holding::Volume(record) => Some(record),
             Holding::Unused(record) if open.contains_key(volume) => Some(record),
+            Holding::Nothing if open.contains_key(volume) => {
+                bail!(
+                    "the files of {volume} were removed while this replica had them open; restart it"
+                )
+            }
             Holding::Nothing | Holding::Unused(_) => None,
         };
         let holds = record.as_ref().map(Identity::of);

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use tercet_protocol::ReplicaId;
 
-use crate::config::{ReplicaAddress, VolumeConfig};
+use crate::config::{Durability, ReplicaAddress, VolumeConfig};
 use crate::greeting::Identity;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Known {
-    /// Rises with each change, so that of two copies the newer can be told.
+    /// Rises each time that etcd takes it, so that of two copies the newer can be told. It follows
+    /// the clock, to stay comparable after etcd has lost its keys.
     pub version: u64,
     /// `None` until the volume is created or found. Its size may lag behind the replicas'.
     pub identity: Option<Identity>,
@@ -39,11 +40,20 @@ pub(crate) struct Edits {
 }
 
 impl Known {
+    /// Of what a config alone says.
+    #[cfg(feature = "etcd")]
+    pub(crate) const FIRST_VERSION: u64 = 1;
+    /// Of what a relay learnt before it had an etcd, which outranks that.
+    pub(crate) const VERSION_WITHOUT_ETCD: u64 = 2;
+
     /// `configured` is what this relay's config says of the volume.
     pub(crate) fn config(&self, configured: Option<&VolumeConfig>) -> Option<VolumeConfig> {
         let mut config = configured.or(self.settings.as_ref())?.clone();
         if let Some(created) = self.settings.as_ref().filter(|_| self.is_commanded) {
             (config.size, config.replicas) = (created.size, created.replicas.clone());
+            if created.durability == Durability::Always {
+                config.durability = Durability::Always;
+            }
         }
         config.replicas = self.edits.apply(config.replicas);
         Some(config)
@@ -101,6 +111,14 @@ impl Edits {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_config_does_not_weaken_the_durability_that_a_command_asked_for() {
+        let configured = VolumeConfig::new("db".parse().unwrap(), None, Vec::new());
+        let settings = Some(VolumeConfig { durability: Durability::Always, ..configured.clone() });
+        let known = Known { settings, is_commanded: true, ..Known::default() };
+        assert_eq!(known.config(Some(&configured)).unwrap().durability, Durability::Always);
+    }
 
     #[test]
     fn edits_give_one_list_from_the_old_config_and_from_an_updated_one() {

@@ -104,6 +104,7 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
         }
         tokio::time::sleep(RETRY_EVERY).await;
     };
+    volume.obstacle.take();
     let has_rdma_door =
         node.config.native.iter().flatten().any(|door| matches!(door.0, Address::Rdma(_)));
     let landed = if has_rdma_door { LANDING_CLIENTS * LANDING_SMALL_BUFFERS } else { 0 };
@@ -143,10 +144,11 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
 /// The identity is stored before any promise, so that a volume in use is never created again.
 async fn establish(node: &Rc<Node>, volume: &Rc<Volume>, takeover: bool) -> Result<Identity> {
     let (known, given) = (volume.known(node), volume.config.replicas.len());
-    let mut identity = match known.identity {
+    let mut identity = match known.identity.or(volume.found.get()) {
         Some(identity) => identity,
         None => provision::find_or_create(node, volume, takeover).await?,
     };
+    volume.found.set(Some(identity));
     check_volume_size(identity.size_bytes)?;
     if known.is_as_configured() && identity.replica_count != given {
         let count = identity.replica_count;
@@ -166,7 +168,8 @@ async fn establish(node: &Rc<Node>, volume: &Rc<Volume>, takeover: bool) -> Resu
     }
     if known.identity != Some(identity) {
         volume.amend(node, Publish::First, |known| known.identity = Some(identity)).await?;
-    } else if node.ledger.last_served(volume.name()).0 == 0 {
+    } else if node.ledger.last_served(volume.name()).0 == 0 && !node.has_etcd() {
+        // An earlier try may have got it no further than memory.
         node.ledger.save().await?;
     }
     Ok(identity)

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{Command, LinkCounters, Order, RelayKey};
 use tercet_fabric::{Landing, Owner, Region};
 use tercet_protocol::{
@@ -55,6 +55,8 @@ pub(crate) struct Volume {
     /// How many it has given.
     pub reports: Cell<u64>,
     pub since: Cell<SystemTime>,
+    /// What it has found or created. A retry must not create another, since etcd may know this one.
+    pub found: Cell<Option<Identity>>,
     pub has_served: Cell<bool>,
     pub is_logged_as_out: Cell<bool>,
     /// It serves, and the replicas that were right behind the majority have joined too.
@@ -93,6 +95,7 @@ impl Volume {
             status: RefCell::default(),
             reports: Cell::new(0),
             since: Cell::new(SystemTime::now()),
+            found: Cell::new(None),
             has_served: Cell::new(false),
             is_logged_as_out: Cell::new(true),
             has_started: Cell::new(false),
@@ -175,6 +178,7 @@ impl Volume {
         change: impl FnOnce(&mut Known),
     ) -> Result<()> {
         let _amending = self.amending.lock().await;
+        ensure!(self.life.get() <= Life::OnCore, "this relay no longer serves {}", self.name());
         let mut known = self.known(node);
         change(&mut known);
         node.remember(self.name(), known, publish).await

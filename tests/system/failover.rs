@@ -12,7 +12,7 @@ use crate::support::cluster::{Cluster, Fabric};
 use crate::support::native::{Oracle, options};
 use crate::support::nbd::Client;
 use crate::support::process::{Process, SHARED_HOST, command_in, status};
-use crate::support::tools::have;
+use crate::support::tools::{have, run};
 use crate::support::{MIB, assert_contains, assert_same_bytes, until};
 
 const NAMES: [&str; 2] = ["a", "b"];
@@ -40,7 +40,7 @@ fn start_etcd(cluster: &Cluster, host: &str) -> Process {
 
 impl Pair {
     fn start() -> Option<Self> {
-        have(&["etcd"]).then_some(())?;
+        have(&["etcd", "etcdctl"]).then_some(())?;
         let mut cluster = Cluster::start(Fabric::Shm, "4MiB");
         cluster.relay.stop();
         let host =
@@ -266,4 +266,36 @@ fn the_catalogue_spreads_volumes_and_carries_changes_to_the_next_relay() {
     pair.settle();
     assert_eq!([0, 1].map(|relay| more(&pair, relay)), [Value::Null, Value::Null]);
     assert_eq!(pair.volume(standby)["name"], "vol0");
+}
+
+#[test]
+fn a_deletion_outlives_etcd_and_keys_that_are_deleted_come_back() {
+    let Some(mut pair) = Pair::start() else { return };
+    let (server, oracle) = (pair.settle(), pair.oracle());
+    let endpoint = format!("--endpoints={}:23790", pair.host);
+    run("etcdctl", &[&endpoint, "del", "--prefix", "/tercet/"]);
+    until("the keys", || {
+        let keys = run("etcdctl", &[&endpoint, "get", "--keys-only", "--prefix", "/tercet/"]);
+        (keys.split_whitespace().count() == 4).then_some(())
+    });
+    pair.relays[server].kill();
+    pair.relays[server] = pair.spawn(server);
+    let server = pair.settle();
+    oracle.finish();
+
+    until("the deletion", || {
+        (command_in(&pair.dir(server), "volume delete vol0 --yes").outcome().0 == Some(0))
+            .then_some(())
+    });
+    let ledger = format!("{}/relay.json", pair.dir(1 - server));
+    until("the standby to note it", || {
+        fs::read_to_string(&ledger).unwrap().contains("\"deleted\": []").then_some(())
+    });
+    pair.relays[server].kill();
+    run("etcdctl", &[&endpoint, "del", "--prefix", "/tercet/"]);
+    let entry = until("the catalogue", || {
+        Some(run("etcdctl", &[&endpoint, "get", "/tercet/volumes/vol0"]))
+            .filter(|entry| !entry.is_empty())
+    });
+    assert_contains(&entry, "\"deleted\":[]");
 }

@@ -135,6 +135,7 @@ fn an_addition_can_be_given_up_and_otherwise_outlasts_its_command_and_its_relay(
     let adding = cluster.command(&format!("member add {d}"));
     assert_eq!(cluster.await_replica(3, "repairing")["member"], false);
     cluster.command(&format!("member remove {a}")).fails_with("still being added");
+    cluster.command(&format!("member replace {a} {d}")).fails_with("still being added");
     cluster.command(&format!("member remove {d}")).succeeds();
     adding.fails_with("removed again");
 
@@ -177,4 +178,28 @@ fn a_kill_at_any_moment_of_a_replacement_loses_nothing() {
         });
         assert_same_bytes(&cluster.client().read(0, MIB), &data, "the volume");
     }
+}
+
+#[test]
+fn a_majority_that_has_moved_is_found_again_and_a_volume_without_one_can_be_deleted() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    cluster.client().write(0, &[4; 512]);
+    (0..2).for_each(|index| cluster.replicas[index].stop());
+    cluster.await_state("no-quorum");
+    (0..2).for_each(|index| _ = cluster.await_replica(index, "down"));
+    fs::rename(cluster.scratch.path("replica-0"), cluster.scratch.path("replica-3")).unwrap();
+    let [moved, blank] = [(); 2].map(|()| cluster.add_replica());
+    cluster
+        .command(&format!("member replace {} {blank}", cluster.addresses[0]))
+        .fails_with("that has moved");
+    cluster.command(&format!("member replace {} {moved}", cluster.addresses[0])).succeeds();
+    assert_eq!(cluster.client().read(0, 512), [4; 512]);
+
+    cluster.replicas[3].stop();
+    cluster.await_state("no-quorum");
+    cluster.command("volume delete vol0 --yes").fails_with("--force");
+    until("the deletion", || {
+        cluster.command("volume delete vol0 --yes --force").outcome();
+        (!fs::exists(cluster.scratch.path("replica-2/vol0.img")).unwrap()).then_some(())
+    });
 }

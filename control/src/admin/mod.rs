@@ -22,7 +22,10 @@ pub enum Request {
         replicas: Vec<ReplicaAddress>,
         durability: Option<Durability>,
     },
-    Delete(VolumeName),
+    Delete {
+        volume: VolumeName,
+        force: bool,
+    },
     /// Without a name, of every volume that this relay serves; without a successor, to the idlest.
     Handover {
         volume: Option<VolumeName>,

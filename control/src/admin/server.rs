@@ -130,7 +130,7 @@ async fn carry_out(node: &Rc<Node>, request: &str, caller: &Caller) -> Result<Va
         Request::Create { volume, size, replicas, durability } => {
             changes::create(node, caller, volume, size, replicas, durability).await
         }
-        Request::Delete(name) => changes::delete(node, &name).await,
+        Request::Delete { volume, force } => changes::delete(node, &volume, force).await,
         Request::Handover { volume, to } => failover::hand_over(node, caller, volume, to).await,
         Request::Change { volume, change } => {
             let volume = &choose(node, volume)?;

@@ -37,7 +37,7 @@ pub(super) struct Owner {
 pub(super) enum Service {
     Serving,
     Waiting,
-    /// It cannot reach a majority. A relay that can may take the key.
+    /// It cannot start, or reach a majority. A relay that does reach one may take the key.
     Stranded,
 }
 

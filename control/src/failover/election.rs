@@ -128,7 +128,23 @@ impl Look<'_> {
             let board = node.failover.board.borrow();
             (board.owners.get(name).copied(), board.volumes.get(name).cloned())
         };
-        let Some(listed) = listed else { return self.seed().await };
+        let stored = node.ledger.look(name, |known| known.map_or(0, |known| known.version));
+        let has_term = node.volume(name).is_some();
+        let Some(listed) = listed.filter(|listed| has_term || stored <= listed.version) else {
+            return self.seed().await;
+        };
+        // So that any relay can fill an etcd that has lost its keys.
+        if !has_term && stored < listed.version {
+            node.ledger.set(name, listed.clone());
+            let node = node.clone();
+            self.node.spawn(async move {
+                node.ledger
+                    .save()
+                    .await
+                    .unwrap_or_else(|error| node.throttle.warn(format!("{error:#}")));
+                Ok(())
+            });
+        }
         let (volume, is_deleted) = (node.volume(name), node.known(name).deleted.is_some());
         if owner.is_some() {
             self.notes.free_since = None;
@@ -140,6 +156,13 @@ impl Look<'_> {
             (_, None) if is_deleted => {}
             (_, Some(volume)) if volume.life.get() > Life::OnCore => {}
             (_, Some(volume)) if is_deleted => end(node, &volume),
+            (Some(owner), Some(volume))
+                if owner.relay != me
+                    && owner.service == Service::Stranded
+                    && volume.is_in(VolumeState::Serving) =>
+            {
+                self.claim(owner.revision).await?;
+            }
             (Some(owner), Some(volume)) if owner.relay != me || owner.successor.is_some() => {
                 end(node, &volume)
             }
@@ -161,16 +184,16 @@ impl Look<'_> {
         Ok(())
     }
 
-    /// Puts a volume that etcd does not know into the catalogue.
+    /// Puts a volume into the catalogue, which lacks it or has only an older version.
     async fn seed(&self) -> Result<()> {
         let mut known = self.node.known(self.name);
-        known.version = known.version.max(1);
+        known.version = known.version.max(Known::FIRST_VERSION);
         if let Some(configured) = self.node.configured(self.name).filter(|_| !known.is_commanded) {
             // Another relay has other cores, and another working directory.
             let replicas = configured.replicas.iter().map(|address| address.absolute()).collect();
             known.settings = Some(VolumeConfig { core: None, replicas, ..configured.clone() });
         }
-        self.session.publish(self.node, self.name, &known).await.map(drop)
+        self.session.publish(self.node, self.name, known.version - 1, &known, false).await.map(drop)
     }
 
     async fn claim(&self, revision: i64) -> Result<()> {
@@ -200,6 +223,11 @@ impl Look<'_> {
             if node.volume(name).is_none() && !node.is_stopping.get() {
                 info!("{name}: this relay is elected");
                 begin(node, name, true).await;
+                if node.volume(name).is_none() && owner.service != Service::Stranded {
+                    self.session
+                        .set_owner(node, name, Owner { service: Service::Stranded, ..owner })
+                        .await?;
+                }
             }
         }
         Ok(())
@@ -213,7 +241,7 @@ impl Look<'_> {
         };
         let reachable =
             links.iter().filter(|link| !link.is_unreachable.get() && !is_down(link)).count();
-        let is_cut_off = reachable <= links.len() / 2;
+        let is_cut_off = reachable <= links.len() / 2 || volume.obstacle.borrow().is_some();
         self.notes.cut_off_since =
             is_cut_off.then(|| self.notes.cut_off_since.unwrap_or_else(Instant::now));
         let service = match self.notes.cut_off_since {

@@ -11,6 +11,7 @@ use crate::admin::Caller;
 use crate::config::VolumeName;
 use crate::node::Node;
 
+const ATTEMPTS_MAX: usize = 20;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) async fn hand_over(
@@ -52,7 +53,11 @@ pub(crate) async fn hand_over(
 }
 
 async fn request(node: &Node, name: &VolumeName, to: Option<&str>) -> Result<RunId> {
-    loop {
+    for _ in 0..ATTEMPTS_MAX {
+        ensure!(
+            node.failover.board.borrow().can_read(name),
+            "one of {name}'s keys in etcd cannot be read; the relay's log names it"
+        );
         let owner = node.failover.board.borrow().owners.get(name).copied();
         let owner =
             owner.with_context(|| format!("no relay has {name} at the moment; try again"))?;
@@ -65,6 +70,7 @@ async fn request(node: &Node, name: &VolumeName, to: Option<&str>) -> Result<Run
         }
         _ = tokio::time::timeout(Duration::from_millis(250), changed).await;
     }
+    bail!("{name} keeps changing hands; try again")
 }
 
 fn choose(board: &Board, owner: RunId, to: Option<&str>) -> Result<RunId> {

@@ -124,7 +124,7 @@ mod absent {
 
     pub(crate) async fn resign(_: &Node) {}
 
-    pub(crate) async fn publish(_: &Node, _: &VolumeName, _: &Known) -> Result<()> {
+    pub(crate) async fn publish(_: &Node, _: &VolumeName, _: &mut Known, _: bool) -> Result<()> {
         anyhow::bail!("this tercet was built without the feature `etcd`")
     }
 

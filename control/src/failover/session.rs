@@ -2,9 +2,9 @@
 
 use std::convert::Infallible;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use etcd_client::{
     Client, Compare, CompareOp, ConnectOptions, Error, EventType, GetOptions, KeyValue,
     LeaseKeepAliveStream, LeaseKeeper, PutOptions, Txn, TxnOp, WatchOptions, WatchStream,
@@ -27,7 +27,8 @@ const RENEWAL_TIMEOUT: Duration = Duration::from_millis(800);
 /// For what etcd must write to its disks.
 const TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY_EVERY: Duration = Duration::from_millis(100);
-/// When etcd is back, the relays that still serve get this long to claim their volumes again.
+/// When etcd is back, the relays that still serve get this long to claim their volumes again. They
+/// get half of it when this relay's lease has run out, since a stall of etcd ends everyone's.
 const CLAIM_DELAY: Duration = Duration::from_secs(3);
 /// After this long without etcd, a relay that has just started tries what it served last.
 const START_PATIENCE: Duration = Duration::from_secs(2);
@@ -55,11 +56,15 @@ pub(crate) async fn run(node: Rc<Node>) {
     let mut has_been_connected = false;
     node.spawn(start_without_etcd(node.clone()));
     for endpoint in node.config.etcd.iter().cycle() {
+        let old_lease = lease;
         let Err(error) = match connect(&node, endpoint, &mut lease).await {
             Ok((session, streams)) => {
                 // A single failure may have been this relay's own pause, or one endpoint's.
                 if std::mem::take(&mut failures) > node.config.etcd.len() {
                     election.claims_from = Some(Instant::now() + CLAIM_DELAY);
+                } else if old_lease.is_some_and(|old| old != session.lease) {
+                    election.claims_from =
+                        election.claims_from.max(Some(Instant::now() + CLAIM_DELAY / 2));
                 }
                 has_been_connected = true;
                 note_outage(&node, None);
@@ -177,6 +182,9 @@ async fn attend(
                 );
             }
             node.announce_change();
+            // Without it nothing can be claimed, and the next session writes it again.
+            let is_listed = node.failover.board.borrow().relay(node.failover.run).is_some();
+            ensure!(is_listed, "this relay's key has gone");
         }
     };
     tokio::select! {
@@ -223,11 +231,14 @@ impl Session {
         node: &Node,
         key: &str,
         revision: i64,
+        also: Option<Compare>,
         change: impl FnOnce(String) -> TxnOp,
     ) -> Result<bool> {
         let key = format!("{}{key}", self.prefix);
         let is_unchanged = Compare::mod_revision(&*key, CompareOp::Equal, revision);
-        let swap = Txn::new().when([is_unchanged]).and_then([change(key)]);
+        let swap = Txn::new()
+            .when(Vec::from_iter(also.into_iter().chain([is_unchanged])))
+            .and_then([change(key)]);
         let outcome = within(TIMEOUT, self.client.clone().txn(swap)).await?;
         if outcome.succeeded() {
             let revision = outcome.header().context("an answer without a header")?.revision();
@@ -250,7 +261,7 @@ impl Session {
         };
         let put =
             |key| TxnOp::put(key, board::encode(&owner), Some(PutOptions::new().with_lease(lease)));
-        self.swap(node, &format!("owners/{volume}"), owner.revision, put).await
+        self.swap(node, &format!("owners/{volume}"), owner.revision, None, put).await
     }
 
     pub(super) async fn release(
@@ -259,8 +270,10 @@ impl Session {
         volume: &VolumeName,
         owner: Owner,
     ) -> Result<bool> {
-        self.swap(node, &format!("owners/{volume}"), owner.revision, |key| TxnOp::delete(key, None))
-            .await
+        self.swap(node, &format!("owners/{volume}"), owner.revision, None, |key| {
+            TxnOp::delete(key, None)
+        })
+        .await
     }
 
     /// The board may be old, as after a pause of this process.
@@ -269,29 +282,46 @@ impl Session {
         Ok(pair.is_some_and(|pair| pair.mod_revision() == owner.revision))
     }
 
-    /// False if the catalogue has that version already, or a later one.
+    /// False if the catalogue has a later version than `base`, or if this relay must be the elected
+    /// one and is not.
     pub(super) async fn publish(
         &self,
         node: &Node,
         volume: &VolumeName,
+        base: u64,
         known: &Known,
+        as_owner: bool,
     ) -> Result<bool> {
         let key = format!("volumes/{volume}");
         let stored = self.get(&key).await?;
         if let Some(stored) = &stored
-            && board::decode::<Known>(stored.value()).context(key.clone())?.version >= known.version
+            && board::decode::<Known>(stored.value()).context(key.clone())?.version > base
         {
             return Ok(false);
         }
+        let is_owner =
+            Compare::lease(format!("{}owners/{volume}", self.prefix), CompareOp::Equal, self.lease);
         let revision = stored.map_or(0, |stored| stored.mod_revision());
-        self.swap(node, &key, revision, |key| TxnOp::put(key, board::encode(known), None)).await
+        let put = |key| TxnOp::put(key, board::encode(known), None);
+        self.swap(node, &key, revision, as_owner.then_some(is_owner), put).await
     }
 }
 
-pub(crate) async fn publish(node: &Node, volume: &VolumeName, known: &Known) -> Result<()> {
-    if !Session::of(node)?.publish(node, volume, known).await.context("etcd")? {
-        bail!("another relay has just changed {volume}; try again");
-    }
+/// Gives it its next version.
+pub(crate) async fn publish(
+    node: &Node,
+    volume: &VolumeName,
+    known: &mut Known,
+    as_owner: bool,
+) -> Result<()> {
+    let (base, now) =
+        (known.version, SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+    known.version = (base + 1).max(now.as_millis() as u64);
+    let published = Session::of(node)?.publish(node, volume, base, known, as_owner).await;
+    ensure!(
+        published.context("etcd has failed, and the change may or may not take effect")?,
+        "another relay has just changed {volume}, or been elected for it; try again"
+    );
     Ok(())
 }
 

@@ -39,13 +39,26 @@ pub(crate) async fn change(
     add: Option<ReplicaAddress>,
     remove: Option<Member>,
 ) -> Result<String> {
+    if let (Err(error), Some(new), Some(Member::At(old))) = (volume.check_serving(), &add, &remove)
+    {
+        return super::relocate::relocate(node, volume, old, new).await.context(error);
+    }
     volume.check_serving()?;
     let (name, changing) = (volume.name(), volume.changing.lock().await);
     volume.check_serving()?;
     let edits = volume.known(node).edits;
+    let is_leaving = |member: &Member| {
+        edits.leaving.is_some()
+            && find_leaver(volume, &edits, member).is_ok_and(|leaver| leaver.id == edits.leaving)
+    };
     let leaving = match (&add, &remove) {
         // The same command again, after it was interrupted.
-        (Some(address), _) if edits.joining == Some(address.absolute()) => edits.leaving,
+        (Some(address), _)
+            if edits.joining == Some(address.absolute())
+                && remove.as_ref().is_none_or(is_leaving) =>
+        {
+            edits.leaving
+        }
         (None, Some(Member::At(address))) if edits.joining == Some(address.absolute()) => {
             return give_up(node, volume, address).await;
         }
@@ -148,6 +161,7 @@ async fn begin(
     let is_reused =
         |link: &Rc<Link>| add.is_some_and(|address| address.absolute() == link.address.absolute());
     let dropped = leaver.link.clone().filter(|link| leaver.id.is_none() && !is_reused(link));
+    volume.check_serving()?;
     let intend = |Known { edits, .. }: &mut Known| {
         dropped.iter().for_each(|link| edits.unlist(&link.address));
         if let Some((link, id)) = leaver.link.as_ref().zip(leaver.id) {

@@ -2,6 +2,7 @@
 //! relay then carries through: this one, the same after a crash, or a successor.
 
 mod command;
+mod relocate;
 mod steps;
 
 pub(crate) use command::change;

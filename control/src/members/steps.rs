@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use crate::catalogue::Publish;
 use crate::config::ReplicaAddress;
 use crate::known::{Edits, Known};
-use crate::links;
+use crate::links::{self, Link};
 use crate::node::Node;
 use crate::volume::Volume;
 
@@ -65,6 +65,14 @@ async fn step(node: &Node, volume: &Volume) -> Result<()> {
     }
 }
 
+/// No replica is on its way to being current, as at the start of a term.
+fn has_all_it_will_get(volume: &Volume) -> bool {
+    let is_coming = |link: &Rc<Link>| {
+        link.is_attached.get() && volume.replica_state(link) != ReplicaState::Current
+    };
+    volume.has_started.get() && !volume.links().iter().any(is_coming)
+}
+
 async fn remove(node: &Node, volume: &Volume, id: ReplicaId) -> Result<()> {
     let edits = volume.known(node).edits;
     let is_its = |address: &ReplicaAddress| {
@@ -73,7 +81,9 @@ async fn remove(node: &Node, volume: &Volume, id: ReplicaId) -> Result<()> {
     let link = volume.links().into_iter().find(|link| is_its(&link.address));
     match volume.order(node, Order::ChangeMembers(MemberChange::Remove(id))).await? {
         Ok(()) | Err(MemberError::NoChange) => {}
-        Err(error @ MemberError::NoMajority) if edits.joining.is_none() => {
+        Err(error @ MemberError::NoMajority)
+            if edits.joining.is_none() && has_all_it_will_get(volume) =>
+        {
             warn!("{}: member {id} stays: {error}", volume.name());
             return volume.amend(node, Publish::Later, |known| known.edits.leaving = None).await;
         }

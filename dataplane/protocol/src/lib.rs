@@ -28,7 +28,7 @@ pub use relay::{
 };
 pub use replica::{Replica, SESSIONS_MAX};
 pub use request::{Completion, Request, RequestError, Ticket};
-pub use step::{ChunkHash, Differences, Level, Step};
+pub use step::{ChunkHash, Differences, Level, Step, hash_chunk};
 pub use storage::{
     Answer, Fault, FaultKind, Finding, Operation, Progress, Standing, Storage, Terms,
 };

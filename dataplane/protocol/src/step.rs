@@ -1,10 +1,16 @@
 //! One step of a repair: the source describes something, and the target matches it.
 
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{FANOUT_MAX, Geometry};
+use crate::{FANOUT_MAX, Geometry, RunId};
 
 pub type ChunkHash = [u8; 16];
+
+/// Seeded by the relay's run, which no client knows, so none can write data that collides.
+pub fn hash_chunk(run: RunId, data: &[u8]) -> ChunkHash {
+    xxh3_128_with_seed(data, u128::from_le_bytes(run.0) as u64).to_le_bytes()
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {

@@ -6,6 +6,7 @@ use tercet_protocol::Outcome;
 
 use super::{A, B, C, MOMENT, play, setup};
 use crate::context::{SECTOR, Value};
+use crate::disk::Kind;
 use crate::relay_host::Action;
 use crate::world::World;
 
@@ -76,6 +77,32 @@ fn a_chunk_that_is_written_without_pause_is_mended_and_loses_no_write() {
             assert_eq!(world.read(0, 0), last);
             world.run_for(MOMENT);
         }
+        world.judge.has_rot = false;
+    });
+}
+
+#[test]
+fn a_source_that_goes_bad_after_its_hash_spoils_no_other_copy() {
+    play(&setup(3), |world| {
+        let values = world.fill();
+        world.flush();
+        world.run_for(MOMENT);
+        world.rot(C, 0, 901);
+        // One chunk in flight, so that A's second read is the fetch.
+        world.relay_mut(0).relay.verify(true, 1);
+        for is_running in [true, false, true] {
+            world.expect("A's reads", |world| {
+                world.replicas[A].hardware().is_running(Kind::Read) == is_running
+            });
+        }
+        world.rot(A, 0, 902);
+        world.expect("the verdict", |world| !world.judge.mismatches.is_empty());
+        assert_eq!(
+            (world.judge.mismatches[0].outcome, world.replicas[B].image()[0]),
+            (Outcome::NoMajority, values[0])
+        );
+        world.relay_mut(0).relay.end_verification();
+        [A, C].into_iter().for_each(|replica| world.rot(replica, 0, values[0]));
         world.judge.has_rot = false;
     });
 }

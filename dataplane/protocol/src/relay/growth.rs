@@ -21,6 +21,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         grown.is_some()
     }
 
+    pub(super) fn is_about_to_grow(&self) -> bool {
+        self.size_bytes() > self.served_bytes
+            && self.count(|link| link.is_member && link.is_connected()) >= self.majority()
+    }
+
     /// Follow with `review`.
     pub(super) fn handle_other_size(&mut self, link: usize, held: Geometry) {
         if self.config.geometry.grown_to(held.size_bytes) == Some(held) {

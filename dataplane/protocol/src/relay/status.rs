@@ -112,6 +112,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             _ if self.has_working_majority() => return (Serving, None),
             _ if total == 0 => (NoQuorum, "no member has answered yet".into()),
+            Phase::Gathering { .. } if answering < majority && self.is_about_to_grow() => {
+                (Recovering, "its members are storing a larger size".into())
+            }
             _ if answering < majority => (
                 NoQuorum,
                 format!("it needs {majority} of its {total} members, and has {answering}"),
@@ -146,8 +149,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     fn at_stake(&self) -> Option<String> {
-        let (_, best) =
-            self.best_report().filter(|_| matches!(self.phase, Phase::Gathering { .. }))?;
+        let (_, best) = self.best_report().filter(|_| {
+            matches!(self.phase, Phase::Gathering { .. })
+                && self.count_reports().0 >= self.majority()
+        })?;
         Some(format!(
             "from {} on member {}. Any later write that was answered but not flushed is lost, even if \
              it is on the absent members ({}). No flushed write is lost.",

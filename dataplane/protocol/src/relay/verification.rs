@@ -1,7 +1,7 @@
 //! Compares the members' bytes while they follow the stream, and mends from a majority.
 //!
 //! Every member hashes a chunk at one position of its stream, so no write can cause a mismatch. A
-//! mend is an ordinary write of what a member of the majority holds, and is as safe as any other.
+//! mend is an ordinary write of bytes that have the majority's hash, and is as safe as any other.
 
 use std::time::Duration;
 
@@ -9,12 +9,17 @@ use super::repair::{BURST, BUSY_FOR, STEPS_BUSY, STEPS_IDLE};
 use super::window::{Change, Entry};
 use super::{LINKS_MAX, Notice, Relay};
 use crate::wire::{Envelope, Message, checksum};
-use crate::{Body, ChunkHash, Header, Instant, Level, Seq, Step, Violation};
+use crate::{
+    Body, CHUNK_BYTES, ChunkHash, Header, Instant, Level, Seq, Step, Violation, hash_chunk,
+};
 
-/// The longest that writes wait for a chunk to be fetched, after one has spoiled a fetch.
-const HOLD_MAX: Duration = Duration::from_millis(25);
-/// A disk that does not keep what it is given is not written to for ever.
-const MENDS_MAX: u8 = 2;
+/// How long writes may wait for a mend after one has spoiled it. That doubles if it was too short.
+const HOLD_MIN: Duration = Duration::from_millis(25);
+const HOLD_MAX: Duration = Duration::from_millis(400);
+/// A disk that does not keep what it is given, or reads differently each time, is not tried for ever.
+const ATTEMPTS_MAX: u8 = 2;
+
+static ZEROS: [u8; CHUNK_BYTES as usize] = [0; _];
 
 /// A set of links.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -72,14 +77,10 @@ enum Stage<P> {
     },
     /// The buffer is held so that the bytes find one, as for a read.
     Fetching {
-        source: usize,
         _reservation: P,
     },
     /// `None` stands for zeros.
-    Fetched {
-        source: usize,
-        bytes: Option<P>,
-    },
+    Fetched(Option<P>),
 }
 
 #[derive(Debug)]
@@ -92,9 +93,13 @@ struct Flight<P> {
     unasked: Links,
     unanswered: Links,
     outvoted: Links,
-    mends: u8,
-    /// A write has touched the chunk since `position`.
+    /// The majority's.
+    hash: Option<ChunkHash>,
+    attempts: u8,
+    is_written: bool,
+    /// A write has touched the chunk since the hashes were taken.
     is_overwritten: bool,
+    hold: Duration,
     holds_until: Instant,
 }
 
@@ -191,7 +196,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 unasked: Links::default(),
                 unanswered: Links::default(),
                 outvoted: Links::default(),
-                mends: 0,
+                hash: None,
+                attempts: 0,
+                is_written: false,
+                hold: Duration::ZERO,
                 is_overwritten: false,
                 holds_until: Instant(0),
             });
@@ -212,21 +220,28 @@ impl<P: AsRef<[u8]>> Relay<P> {
             Stage::HashDue => {
                 flight.voters =
                     (0..self.links.len()).filter(|&link| self.links[link].votes()).collect();
-                flight.stage = Stage::Hashing([None; _]);
+                (flight.stage, flight.is_overwritten) = (Stage::Hashing([None; _]), false);
                 self.ask(flight, Level::Hash, flight.voters);
+            }
+            Stage::FetchDue { .. } | Stage::Fetched(_) if flight.is_overwritten => {
+                flight.hold = (flight.hold * 2).clamp(HOLD_MIN, HOLD_MAX);
+                (flight.stage, flight.holds_until) = (Stage::HashDue, self.now + flight.hold);
             }
             &mut Stage::FetchDue { source } => {
                 let Some(reservation) = reserve(length as usize) else { return false };
-                flight.stage = Stage::Fetching { source, _reservation: reservation };
-                flight.holds_until =
-                    if flight.is_overwritten { self.now + HOLD_MAX } else { Instant(0) };
+                flight.stage = Stage::Fetching { _reservation: reservation };
                 self.ask(flight, Level::Bytes, Links::from_iter([source]));
             }
-            &mut Stage::Fetched { source, .. } if flight.is_overwritten => {
-                flight.stage = Stage::FetchDue { source };
-            }
-            Stage::Fetched { bytes, .. } if self.window.has_room() => {
-                let change = match bytes.take() {
+            Stage::Fetched(bytes) if self.window.has_room() => {
+                let bytes = bytes.take();
+                (flight.stage, flight.holds_until) = (Stage::HashDue, Instant(0));
+                flight.attempts += 1;
+                // They come from a second read, and are about to replace every copy.
+                let fetched = bytes.as_ref().map_or(&ZEROS[..length as usize], P::as_ref);
+                if Some(hash_chunk(self.config.run, fetched)) != flight.hash {
+                    return true;
+                }
+                let change = match bytes {
                     Some(payload) => {
                         Change::Write { checksum: checksum(payload.as_ref()), payload }
                     }
@@ -243,8 +258,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     submitted,
                 });
                 self.flush_everything();
-                (flight.stage, flight.holds_until) = (Stage::HashDue, Instant(0));
-                flight.mends += 1;
+                flight.is_written = true;
             }
             _ => return false,
         }
@@ -254,7 +268,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     fn ask(&mut self, flight: &mut Flight<P>, level: Level, links: Links) {
         self.next_step_id = self.next_step_id.wrapping_add(1);
         flight.step = Step { id: self.next_step_id, level, ..flight.step };
-        (flight.position, flight.is_overwritten) = (self.window.head(), false);
+        flight.position = self.window.head();
         (flight.unasked, flight.unanswered) = (links, links);
     }
 
@@ -263,7 +277,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     #[inline(never)]
     pub(super) fn note_overwrite(&mut self, offset: u64, length: u32) {
         let geometry = self.config.geometry;
-        for flight in self.flights_mut().filter(|flight| flight.step.level == Level::Bytes) {
+        for flight in self.flights_mut() {
             let chunk = geometry.bytes_of(flight.step.index);
             flight.is_overwritten |= offset < chunk.end && chunk.start < offset + u64::from(length);
         }
@@ -330,9 +344,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     self.compare(index, &hashes);
                 }
             }
-            &mut Stage::Fetching { source, .. } => {
-                flight.stage = Stage::Fetched { source, bytes: finding }
-            }
+            Stage::Fetching { .. } => flight.stage = Stage::Fetched(finding),
             _ => unreachable!("no other stage waits for an answer"),
         }
         Ok(())
@@ -350,10 +362,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
             voters.iter().min_by_key(|&link| unlike(link).len()).expect("a majority was asked");
         let outvoted = unlike(source);
         let found = if outvoted.len() == 0 {
-            (flight.mends > 0).then_some((flight.outvoted, Outcome::Mended))
+            flight.is_written.then_some((flight.outvoted, Outcome::Mended))
         } else if voters.len() - outvoted.len() < majority {
             Some((voters, Outcome::NoMajority))
-        } else if verification.mends && flight.mends < MENDS_MAX {
+        } else if verification.mends && flight.attempts < ATTEMPTS_MAX {
+            flight.hash = hashes[source];
             (flight.outvoted, flight.stage) = (outvoted, Stage::FetchDue { source });
             return;
         } else {

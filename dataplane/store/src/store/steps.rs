@@ -2,8 +2,8 @@
 
 use tercet_protocol::{
     Answer, ChunkHash, Differences, FANOUT_MAX, Finding, Geometry, Level, Operation, Seq, Step,
+    hash_chunk,
 };
-use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::Store;
 use crate::queue::{Claim, Purpose};
@@ -61,10 +61,8 @@ impl<D: Disk> Store<D> {
         self.queue.answers.push_back(Answer::Step { id: step.id, stamp: stamp.0, finding });
     }
 
-    /// Seeded by the relay's run, which no client knows, so none can write data that collides.
     fn hash(&self, data: &[u8]) -> ChunkHash {
-        let seed = u128::from_le_bytes(self.stored.record.promise.run.0) as u64;
-        xxh3_128_with_seed(data, seed).to_le_bytes()
+        hash_chunk(self.stored.record.promise.run, data)
     }
 
     #[cold]
