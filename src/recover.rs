@@ -102,5 +102,6 @@ fn next_steps(name: &VolumeName, dir: &Path) -> Vec<String> {
         format!("  tercet relay --dir NEW_DIR --volume={name} --replica ADDR --takeover"),
         "Check the data. Then start each further replica in an empty directory, and add it:".into(),
         format!("  tercet member add --dir NEW_DIR --volume={name} OTHER_ADDR"),
+        "With etcd, give the relays new directories, a new etcd_prefix and this replica alone, and no --takeover.".into(),
     ]
 }

@@ -36,7 +36,15 @@ pub(crate) fn run(Flags { relay, volume, repair, rate, json }: Flags) -> Result<
         Some(name) => vec![name],
         None => {
             let volumes = query_status(&relay.dir)?.volumes.into_iter();
-            let own = volumes.filter(|volume| volume.state != VolumeState::Standby);
+            let (others, own): (Vec<_>, Vec<_>) =
+                volumes.partition(|volume| volume.state == VolumeState::Standby);
+            for volume in others {
+                tracing::warn!(
+                    "{}: not verified, since this relay only stands by for it",
+                    volume.name
+                );
+            }
+            let own = own.into_iter();
             own.map(|volume| volume.name.parse())
                 .collect::<Result<_, _>>()
                 .map_err(anyhow::Error::msg)?
@@ -70,7 +78,9 @@ fn text(report: &Report, was_repairing: bool) -> String {
             ),
             Outcome::Differs => format!("differ on {replicas}"),
             Outcome::NoMajority => {
-                format!("differ among {replicas}, with no majority to mend from")
+                format!(
+                    "differ among {replicas}, with no majority to mend from; bring back any absent member, or restore them from a backup"
+                )
             }
         };
         format!("{volume}: bytes {offset} to {end} {verdict}\n")

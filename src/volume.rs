@@ -17,7 +17,9 @@ use crate::print;
 pub(crate) enum Command {
     /// Make a new volume of zeros, and serve it
     Create {
+        /// Also its NBD export
         name: VolumeName,
+        /// Such as 100GiB
         #[arg(long)]
         size: Size,
         /// Once for each replica [default: those of the relay's first volume]
@@ -50,6 +52,7 @@ pub(crate) enum Command {
     },
     /// Destroy a volume and its data on every member
     Delete {
+        /// It must have no clients
         name: VolumeName,
         /// Really do so
         #[arg(long)]

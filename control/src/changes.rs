@@ -87,7 +87,8 @@ pub(crate) async fn create(
             survey.with_context(|| format!("creation needs every replica, and {address} fails"))?;
         ensure!(
             survey.holds.is_none(),
-            "{address} holds a volume named {name} already; choose another name, or stop that replica and remove its files"
+            "{address} holds a volume named {name} already. To serve that, list it as a [[volume]] and start \
+             with --takeover; to be rid of it, stop that replica and remove its files"
         );
         ensure!(
             hosts.iter().all(|(host, _)| *host != survey.host),
@@ -131,7 +132,7 @@ pub(crate) async fn create(
     };
     caller.wait(node, awaited).await?;
     ensure!(node.names().contains(&name), "{name} has been deleted in the meantime");
-    Ok(format!("created {name} of {size} on {} replicas", replicas.len()))
+    Ok(format!("created {name} of {size}"))
 }
 
 pub(crate) async fn grow(

@@ -1,7 +1,7 @@
 //! What the cores report, turned into state and log lines.
 
 use std::rc::Rc;
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use anyhow::anyhow;
 use tercet_engine::{Event, ReplicaKey};
@@ -9,7 +9,7 @@ use tercet_fabric::Readiness;
 use tercet_protocol::{Basis, CHUNK_BYTES, Epoch, Notice, RelayStatus, VolumeState};
 use tracing::{error, info, warn};
 
-use crate::config::Size;
+use crate::config::{Durability, Size};
 use crate::journal::Entry;
 use crate::node::Node;
 use crate::service;
@@ -58,6 +58,10 @@ fn handle(node: &Node, event: Event) {
                     epoch: None,
                 });
             }
+        }
+        Event::DiskFault { replica, text } => {
+            image(replica).fault.replace(Some((Instant::now(), text.clone())));
+            handle(node, Event::ReplicaNotice { replica, text, is_routine: false });
         }
         Event::ReplicaSlowToStop { replica } => {
             warn!("{}: still waiting for its disk, which may be hung", image(replica).path);
@@ -116,7 +120,12 @@ fn log(node: &Node, volume: &Volume, notice: Notice) {
             .map_or_else(|| "a former replica".into(), |link| link.address.to_string())
     };
     match notice {
-        Notice::Recovered { source, rank, basis: Basis::PowerLoss | Basis::Accepted, .. } => {
+        Notice::Recovered {
+            source,
+            rank,
+            basis: Basis::AllMembers | Basis::PowerLoss | Basis::Accepted,
+            ..
+        } if volume.config.durability != Durability::Always => {
             let cause = format!(
                 "replicas have lost power; going on from {rank} on {}, so writes that were not \
                  flushed may be lost",
@@ -179,10 +188,14 @@ fn update(node: &Node, volume: &Volume, status: RelayStatus) {
     let before = before.map(|before| before.state);
     // Every start passes through the other states, which is no news.
     let is_news = volume.has_served.get() || status.state == VolumeState::Fenced;
+    let is_waiting = |state| matches!(state, VolumeState::NoQuorum | VolumeState::Recovering);
     if before != Some(status.state) {
-        volume.since.set(SystemTime::now());
+        // An outage may pass between those two many times.
+        if !(before.is_some_and(is_waiting) && is_waiting(status.state)) {
+            volume.since.set(SystemTime::now());
+        }
         if is_news {
-            volume.record(node, None, &word(status.state), status.reason.clone());
+            node.record_state(volume.entry(None, &word(status.state), status.reason.clone()));
         }
     }
     let reason = status.reason.unwrap_or_default();

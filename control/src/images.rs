@@ -1,8 +1,8 @@
 //! Puts a replica's files on a core, and takes them off again.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{Command, ReplicaKey};
@@ -29,6 +29,8 @@ pub(crate) struct Image {
     pub replica: ReplicaId,
     pub owner: Owner,
     pub is_closing: Cell<bool>,
+    /// Its disk's last.
+    pub fault: RefCell<Option<(Instant, String)>>,
     room: Room,
 }
 
@@ -123,6 +125,7 @@ async fn attach(node: &Node, host: &Host, volume: &VolumeName, id: VolumeId) -> 
         replica: record.replica,
         owner,
         is_closing: Cell::new(false),
+        fault: RefCell::default(),
         room: opened.room(),
     });
     node.images.borrow_mut().insert(key.0, image.clone());

@@ -14,7 +14,7 @@ use tercet_protocol::{Epoch, RelayName};
 use tercet_store::Directory;
 use tokio::sync::Mutex;
 
-use crate::config::VolumeName;
+use crate::config::{ReplicaAddress, VolumeConfig, VolumeName};
 use crate::known::Known;
 use crate::node::{off_thread, random_id};
 
@@ -67,6 +67,21 @@ impl Content {
 /// How many replicas the volume was first given, if the relay's directory knows it.
 pub fn known_replica_count(dir: &Path, volume: &VolumeName) -> Option<usize> {
     Some(Content::read(dir).ok()??.volumes.get(volume)?.known.identity?.replica_count)
+}
+
+/// As the relay in `dir` last knew them.
+pub(crate) fn known_replicas(
+    dir: &Path,
+    volume: &VolumeName,
+    configured: Option<&VolumeConfig>,
+) -> Vec<ReplicaAddress> {
+    let line =
+        Content::read(dir).ok().flatten().and_then(|mut content| content.volumes.remove(volume));
+    line.unwrap_or_default()
+        .known
+        .config(configured)
+        .map(|config| config.replicas)
+        .unwrap_or_default()
 }
 
 pub(crate) struct Ledger {

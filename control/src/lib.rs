@@ -12,6 +12,7 @@ pub mod doctor;
 mod doors;
 mod events;
 mod failover;
+mod flapping;
 mod greeting;
 mod host;
 mod images;

@@ -14,6 +14,7 @@ use crate::greeting::{Greeting, Opened, Peer, Wish};
 use crate::images::{close_image, open_image};
 use crate::node::Node;
 use crate::service::is_vital;
+use crate::status::word;
 use crate::volume::Volume;
 
 const LONGEST_PAUSE_WITHOUT_MAJORITY: Duration = Duration::from_millis(250);
@@ -52,6 +53,8 @@ pub(crate) struct Link {
     pub is_attached: Cell<bool>,
     /// The last attempt to connect failed.
     pub is_unreachable: Cell<bool>,
+    /// It has said what it holds, while the volume was being looked for.
+    pub is_surveyed: Cell<bool>,
     /// The relay ended the last connection.
     pub was_dismissed: Cell<bool>,
     /// Why it was last taken out, until it is current again.
@@ -75,6 +78,7 @@ impl Link {
             peer,
             is_attached: Cell::new(false),
             is_unreachable: Cell::new(false),
+            is_surveyed: Cell::new(false),
             was_dismissed: Cell::new(false),
             trouble: RefCell::default(),
             disconnections: Cell::new(0),
@@ -97,19 +101,23 @@ impl Link {
         }
     }
 
+    /// Not that of an earlier connection.
+    pub(crate) fn present_trouble(&self) -> Option<String> {
+        self.trouble.borrow().clone().filter(|_| !self.is_attached.get())
+    }
+
     /// Call when its state may have changed.
     pub(crate) fn note_state(&self, node: &Node, volume: &Volume) {
-        let (state, trouble) = (volume.replica_state(self), self.trouble.borrow().clone());
+        let (state, trouble) = (volume.replica_state(self), self.present_trouble());
         let is_out = matches!(state, ReplicaState::Stale | ReplicaState::Down);
         // A link passes through those states whenever an epoch begins, which is no news.
         if (trouble.is_some() || !is_out) && self.recorded.replace(Some(state)) != Some(state) {
             self.since.set(SystemTime::now());
-            volume.record(
-                node,
+            node.record_state(volume.entry(
                 Some(&self.address),
-                &crate::status::word(state),
+                &word(state),
                 trouble.filter(|_| is_out),
-            );
+            ));
         }
     }
 }

@@ -16,6 +16,7 @@ use tracing::info;
 
 use crate::config::{Config, ReplicaAddress, VolumeName};
 use crate::failover::Failover;
+use crate::flapping::Flapping;
 use crate::greeting::Peer;
 use crate::host::Host;
 use crate::images::Image;
@@ -44,6 +45,7 @@ pub(crate) struct Node {
     pub creating: Mutex<()>,
     pub throttle: Throttle,
     pub journal: Journal,
+    pub flapping: RefCell<Flapping>,
     /// Its listeners are open.
     pub is_listening: Cell<bool>,
     /// The first error that must end the process.
@@ -82,6 +84,7 @@ impl Node {
             creating: Mutex::default(),
             throttle: Throttle::new(),
             journal: Journal::open(&config.dir)?,
+            flapping: RefCell::default(),
             is_listening: Cell::new(false),
             failure: RefCell::default(),
             is_stopping: Cell::new(false),

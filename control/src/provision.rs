@@ -76,6 +76,7 @@ async fn find(node: &Rc<Node>, volume: &Rc<Volume>, takeover: bool) -> Result<Op
 /// A remote replica's trouble may pass, and gives `None`. This process's own would not.
 fn tolerate<T>(node: &Node, volume: &Volume, link: &Link, result: Result<T>) -> Result<Option<T>> {
     link.is_unreachable.set(result.is_err());
+    link.is_surveyed.set(result.is_ok());
     match (result, &link.peer) {
         (Ok(value), _) => {
             link.trouble.take();

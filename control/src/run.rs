@@ -17,7 +17,8 @@ use crate::journal::Entry;
 use crate::node::Node;
 use crate::status::Status;
 use crate::{
-    admin, devices, events, failover, host, metrics, native, service, stop_signal, systemd,
+    admin, devices, events, failover, flapping, host, metrics, native, service, stop_signal,
+    systemd,
 };
 
 /// What a process serves, once it does. Addresses have their real ports.
@@ -78,6 +79,7 @@ async fn serve(
     node.is_listening.set(true);
     node.announce_change();
     node.journal.record(Entry { event: "started".into(), ..Entry::default() });
+    node.spawn(flapping::release_periodically(node.clone()));
     node.spawn(start_volumes(node.clone()));
 
     let serving = async {
@@ -91,6 +93,7 @@ async fn serve(
         () = end => {}
     }
     stop(&node).await;
+    node.record_held_states();
     node.journal.finish().await;
     node.failure.take().map_or(Ok(()), Err)
 }

@@ -151,6 +151,8 @@ impl Volume {
 
     pub(crate) fn replica_state(&self, link: &Link) -> ReplicaState {
         let state = self.reported(|status| Some(status.replicas.get(link.slot)?.state)).flatten();
+        let is_waiting = self.life.get() == Life::Starting && link.is_surveyed.get();
+        let state = state.or(is_waiting.then_some(ReplicaState::Stale));
         state.filter(|_| !link.is_unreachable.get()).unwrap_or(ReplicaState::Down)
     }
 
@@ -222,13 +224,22 @@ impl Volume {
         event: &str,
         cause: Option<String>,
     ) {
-        node.journal.record(Entry {
+        node.journal.record(self.entry(replica, event, cause));
+    }
+
+    pub(crate) fn entry(
+        &self,
+        replica: Option<&ReplicaAddress>,
+        event: &str,
+        cause: Option<String>,
+    ) -> Entry {
+        Entry {
             volume: Some(self.name().to_string()),
             replica: replica.map(ToString::to_string),
             event: event.into(),
             cause,
             epoch: self.reported(|status| status.epoch.0),
-        });
+        }
     }
 
     /// Runs a task for as long as this term lasts. Its error stops the process.

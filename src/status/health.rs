@@ -16,7 +16,8 @@ pub(crate) enum Health {
 
 impl Health {
     pub(crate) fn of(status: &Status) -> Self {
-        let own = if lacks_etcd(status) { Self::Degraded } else { Self::Healthy };
+        let has_fault = status.images.iter().any(|image| image.fault.is_some());
+        let own = if lacks_etcd(status) || has_fault { Self::Degraded } else { Self::Healthy };
         status.volumes.iter().map(Self::of_volume).fold(own, Self::max)
     }
 
@@ -68,6 +69,7 @@ pub(crate) fn headline(status: &Status) -> String {
         (count(|volume| Health::of_volume(volume) == Health::Degraded), "degraded"),
         (count(|one| one.state == VolumeState::Standby && one.served_by.is_some()), "on standby"),
         (count(|volume| Health::of_volume(volume) == Health::Down), "down"),
+        (status.images.iter().filter(|image| image.fault.is_some()).count(), "with a disk fault"),
     ];
     let mut line = match status.volumes.len() as u64 {
         0 => format!("{verdict}: no volume, {} open", counted(status.images.len() as u64, "image")),

@@ -77,8 +77,9 @@ fn repair(repair: &RepairStatus) -> String {
     format!("repaired {} of {}{left}", Size(repair.bytes_done), Size(repair.bytes_total))
 }
 
-fn image(ImageStatus { path, store, core, .. }: &ImageStatus) -> String {
-    format!("image {}: store {store}, core {core}\n", printable(path))
+fn image(ImageStatus { path, store, core, fault, .. }: &ImageStatus) -> String {
+    let fault = fault.as_ref().map_or_else(String::new, |fault| format!("; {}", printable(fault)));
+    format!("image {}: store {store}, core {core}{fault}\n", printable(path))
 }
 
 fn core(status: &CoreStatus) -> String {

@@ -217,6 +217,11 @@ fn a_relay_that_is_cut_off_from_the_replicas_gives_way() {
     let Some(mut pair) = Pair::start() else { return };
     let mut oracle = pair.oracle();
     let server = pair.settle();
+    let config = pair.cluster.scratch.path(&format!("{}.toml", NAMES[1 - server]));
+    assert_contains(
+        &Process::spawn(&["doctor", "--config", &config]).outcome().1,
+        "replica-2.sock",
+    );
     fs::remove_file(pair.cluster.scratch.path(&format!("route-{}", NAMES[server]))).unwrap();
     for replica in 0..3 {
         pair.cluster.replicas[replica].kill();

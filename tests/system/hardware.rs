@@ -164,6 +164,10 @@ fn a_full_disk_goes_out_and_comes_back() {
                 found["reason"].as_str().is_some_and(|why| why.contains("No space left"))
             });
 
+            until("the image's own fault", || {
+                status(&dir)["images"].to_string().contains("No space left").then_some(())
+            });
+
             // With a second one full there is no majority, and the write waits.
             client.send(Request::new(WRITE, 4 * MIB, 4 * MIB), &content).unwrap();
             tercet.await_log("no quorum");

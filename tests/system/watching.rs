@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::support::cluster::{Cluster, Fabric, up};
 use crate::support::nbd::{Request, WRITE};
 use crate::support::process::{Process, SHARED_HOST, TERCET, refusal};
-use crate::support::scratch::Scratch;
+use crate::support::scratch::{Scratch, remove_notes};
 use crate::support::tools::{have, run};
 use crate::support::{MIB, assert_contains, until};
 
@@ -243,5 +243,25 @@ fn events_wait_for_room_on_the_disk() {
         process.await_log("events are written again");
         process.stop();
         assert_eq!(events(&scratch, "started").len(), 1);
+    }
+}
+
+#[test]
+fn a_power_loss_on_every_host_leaves_an_event_and_a_kill_does_not() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    for loses_power in [false, true] {
+        cluster.await_caught_up(&mut cluster.client());
+        cluster.await_all_current();
+        cluster.relay.kill();
+        cluster.replicas.iter_mut().for_each(Process::kill);
+        if loses_power {
+            remove_notes(cluster.scratch.path("").as_ref());
+        }
+        (0..3).for_each(|index| cluster.restart_replica(index));
+        cluster.restart_relay();
+        cluster.await_all_current();
+        cluster.relay.stop();
+        assert_eq!(cluster.command("events").succeeds().contains("power-loss"), loses_power);
+        cluster.restart_relay();
     }
 }

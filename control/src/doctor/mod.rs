@@ -13,6 +13,7 @@ use serde::Serialize;
 use tercet_fabric::Address;
 
 use crate::config::{Config, ReplicaAddress, VolumeName};
+use crate::ledger::known_replicas;
 use crate::query_status;
 use crate::status::VolumeStatus;
 use machine::Machine;
@@ -85,8 +86,16 @@ impl<'a> Needs<'a> {
         let dir = Some(&self.config.dir).filter(|dir| !dir.as_os_str().is_empty());
         let Some(status) = dir.and_then(|dir| query_status(dir).ok()) else { return };
         let volume = |volume: &VolumeStatus| {
-            let addresses = volume.replicas.iter().flat_map(|replica| replica.address.parse());
-            Some((volume.name.parse().ok()?, addresses.collect()))
+            let name: VolumeName = volume.name.parse().ok()?;
+            let addresses = match &volume.replicas[..] {
+                // A standby has no links, but will need them all.
+                [] => {
+                    let configured = self.config.volumes.iter().find(|volume| volume.name == name);
+                    known_replicas(&self.config.dir, &name, configured)
+                }
+                replicas => replicas.iter().flat_map(|replica| replica.address.parse()).collect(),
+            };
+            Some((name, addresses))
         };
         self.volumes = status.volumes.iter().filter_map(volume).collect();
         self.images = self.images.max(status.images.len());

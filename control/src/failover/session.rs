@@ -1,6 +1,7 @@
 //! The connection to etcd: one endpoint at a time, a lease that outlives it, and a watch.
 
 use std::convert::Infallible;
+use std::error::Error as _;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -44,7 +45,13 @@ pub(super) struct Session {
 async fn within<T>(limit: Duration, call: impl Future<Output = Result<T, Error>>) -> Result<T> {
     timeout(limit, call).await.map_err(|_| anyhow!("no answer within {limit:?}"))?.map_err(
         |error| match error {
-            Error::GRpcStatus(status) => anyhow!("{}", status.message()),
+            // Its own message is as bare as "transport error".
+            Error::GRpcStatus(status) => {
+                match std::iter::successors(status.source(), |&cause| cause.source()).last() {
+                    Some(cause) => anyhow!("{}: {cause}", status.message()),
+                    None => anyhow!("{}", status.message()),
+                }
+            }
             error => error.into(),
         },
     )

@@ -80,14 +80,22 @@ pub(crate) async fn change(
             "member {id} stays, since too few current members would remain for a majority; remove it later"
         );
     }
-    let (count, tolerated) = (members.len(), members.len().saturating_sub(1) / 2);
-    Ok(format!("{name} has {count} members, and serves while at most {tolerated} of them fail"))
+    Ok(match members.len() {
+        1 => format!("{name} has one member, and stops if that fails"),
+        2 => format!("{name} has 2 members, and stops if either fails"),
+        count => {
+            format!("{name} has {count} members, of which {} may fail", count.saturating_sub(1) / 2)
+        }
+    })
 }
 
 fn progress(node: &Node, volume: &Volume) -> Option<String> {
     let edits = Some(volume.known(node).edits).filter(Edits::is_changing)?;
     let link = edits.joining.and_then(|address| volume.link_at(&address));
-    let repair = link.as_ref().and_then(|link| volume.report_of(link)?.repair);
+    let repair = link
+        .as_ref()
+        .and_then(|link| volume.report_of(link)?.repair)
+        .filter(|repair| repair.bytes_total > 0);
     Some(match (volume.check_serving(), link, repair) {
         (Err(error), ..) => format!("waiting, since {error}"),
         (_, Some(link), Some(repair)) => {

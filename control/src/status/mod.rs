@@ -37,7 +37,7 @@ pub struct VolumeStatus {
     pub state: VolumeState,
     /// Why it is not serving.
     pub reason: Option<String>,
-    /// When it entered that state.
+    /// When it entered that state; in an outage, when that began.
     pub since_unix_ms: u64,
     /// The relay that etcd has elected for it, if there is one.
     pub served_by: Option<String>,
@@ -91,5 +91,7 @@ pub struct ImageStatus {
     pub volume: String,
     pub path: String,
     pub store: String,
+    /// What its disk has failed at in the last 15 s.
+    pub fault: Option<String>,
     pub core: usize,
 }

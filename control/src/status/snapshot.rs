@@ -1,7 +1,7 @@
 //! Fills in a status from what the cores have reported. It asks none of them, so it answers whatever
 //! they do.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
 
@@ -15,6 +15,8 @@ use crate::links::Link;
 use crate::node::Node;
 use crate::volume::Volume;
 
+/// A relay tries a failed disk again every 5 s at the least.
+const FAULT_SHOWN_FOR: Duration = Duration::from_secs(15);
 const STOPPING: &str = "the process is stopping";
 
 /// A state as the JSON spells it.
@@ -36,6 +38,12 @@ impl Status {
             volume: image.volume.to_string(),
             path: image.path.clone(),
             store: image.store.name().into(),
+            fault: image
+                .fault
+                .borrow()
+                .clone()
+                .filter(|(at, _)| at.elapsed() < FAULT_SHOWN_FOR)
+                .map(|(_, text)| text),
             core: image.core,
         });
         let volume = |name: &VolumeName| match node.open_volume(name) {
@@ -134,7 +142,7 @@ fn replica(node: &Node, volume: &Volume, link: &Link) -> ReplicaStatus {
         },
         lag_writes: counters.lag_writes.get(),
         repair_bytes_copied: reported.map_or(0, |replica| replica.repair_bytes_copied),
-        reason: is_out.then(|| link.trouble.borrow().clone().unwrap_or_else(|| untroubled.into())),
+        reason: is_out.then(|| link.present_trouble().unwrap_or_else(|| untroubled.into())),
         oldest_write_ms: reported
             .and_then(|replica| replica.oldest_write)
             .map(|age| age.as_millis() as u64),

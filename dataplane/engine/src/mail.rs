@@ -145,6 +145,11 @@ pub enum Event {
         /// As when a relay stops.
         is_routine: bool,
     },
+    /// It comes again each time that a relay tries the disk.
+    DiskFault {
+        replica: ReplicaKey,
+        text: String,
+    },
     ReplicaSlowToStop {
         replica: ReplicaKey,
     },

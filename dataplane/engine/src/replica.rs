@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tercet_fabric::{Arena, Bell, Endpoint, Error, Poller, Pool, SMALL_BUFFER_BYTES, Watch};
-use tercet_protocol::{Instant, Replica, ReplicaId, SESSIONS_MAX, Storage};
+use tercet_protocol::{FaultKind, Instant, Replica, ReplicaId, SESSIONS_MAX, Storage};
 use tercet_store::{FileDisk, OpenVolume, Store};
 
 use crate::core::Stop;
@@ -129,7 +129,10 @@ impl ReplicaVolume {
 
         let storage = self.replica.storage();
         if let Some(fault) = storage.fault().filter(|_| !self.has_reported_fault) {
-            self.notice(fault.to_string(), false, outbox);
+            match fault.kind {
+                FaultKind::Protocol => self.notice(fault.to_string(), false, outbox),
+                _ => outbox.push(Event::DiskFault { replica: self.key, text: fault.to_string() }),
+            }
         }
         self.has_reported_fault = storage.fault().is_some();
         worked || (self.disk_watch.is_err() && !storage.is_idle())
