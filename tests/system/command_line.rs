@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::support::cluster::up;
 use crate::support::nbd::Client;
-use crate::support::process::{Process, TERCET, refusal, status};
+use crate::support::process::{Process, TERCET, command_in, refusal, status};
 use crate::support::scratch::Scratch;
 use crate::support::{assert_contains, pass_over, until};
 use crate::watching::report;
@@ -24,7 +24,10 @@ fn status_has_the_documented_fields() {
     client.read(0, 512);
     let dir = scratch.path("up");
     let found = until("the counters", || {
-        Some(status(&dir)).filter(|found| found["cores"][0]["operations"] == 2)
+        let found = serde_json::from_str::<serde_json::Value>(
+            &command_in(&dir, "status --json").outcome().1,
+        );
+        found.ok().filter(|found| found["cores"][0]["operations"] == 2)
     });
     let (volume, core) = (&found["volumes"][0], &found["cores"][0]);
     assert_eq!(

@@ -19,15 +19,18 @@ const SKIPPED: &str = "!!! SKIPPED";
 /// Turns a hang into a failure. It is far above any real wait, even on an emulated CPU.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
 
+const POLL_MIN: Duration = Duration::from_millis(5);
+const POLL_MAX: Duration = Duration::from_millis(50);
+
 #[track_caller]
 pub(crate) fn until<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let began = Instant::now();
     loop {
         if let Some(found) = find() {
             return found;
         }
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(5));
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep((began.elapsed() / 20).clamp(POLL_MIN, POLL_MAX));
     }
 }
 

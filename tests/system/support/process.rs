@@ -208,10 +208,8 @@ pub(crate) fn bench(kind: &str, flags: &str) -> Value {
     serde_json::from_str(&run(TERCET, &arguments)).unwrap()
 }
 
-/// Whatever its exit code says of the process's health.
+/// What `status --json` would print. Tests ask often, and a process for each time would starve them.
 #[track_caller]
 pub(crate) fn status(dir: &str) -> Value {
-    let output = Command::new(TERCET).args(["status", "--dir", dir, "--json"]).output().unwrap();
-    serde_json::from_slice(&output.stdout)
-        .unwrap_or_else(|_| panic!("status failed: {}", String::from_utf8_lossy(&output.stderr)))
+    serde_json::to_value(tercet_control::query_status(dir.as_ref()).unwrap()).unwrap()
 }

@@ -70,21 +70,25 @@ fn at_depth_32_writes_share_doorbells_and_signals_and_are_not_copied() {
     let cluster = Cluster::on(&card);
     let mut client = cluster.relay.client();
     for (count, length) in [(256, 128 << 10), (256, 8 << 10), (2048, 4 << 10)] {
-        let log = cluster.log_of(&card, &mut client, count, length);
-        assert_eq!(copies(&log, count), 0, "of {length} bytes");
-        let links: BTreeSet<_> =
-            log.sources[&FIRST_TAG][1..].iter().map(|(pair, _)| *pair).collect();
-        assert_eq!(links.len(), 3);
-        for link in links.into_iter().filter(|_| length == 4096) {
-            let [doorbells, signalled] = [&log.doorbells, &log.signalled].map(|calls| {
-                calls.iter().filter(|&&pair| pair == link).count() as f64 / count as f64
-            });
-            println!("{doorbells} doorbells and {signalled} signalled sends for each write");
-            assert!(
+        // A replica that is kept off its CPU holds on to buffers, and then a write may be copied.
+        // Batches, too, are what the scheduler lets them be.
+        spin_until(&format!("a try at full efficiency with {length} bytes"), || {
+            let log = cluster.log_of(&card, &mut client, count, length);
+            let links: BTreeSet<_> =
+                log.sources[&FIRST_TAG][1..].iter().map(|(pair, _)| *pair).collect();
+            assert_eq!(links.len(), 3);
+            let shares_calls = |&link| {
+                let [doorbells, signalled] = [&log.doorbells, &log.signalled].map(|calls| {
+                    calls.iter().filter(|&&pair| pair == link).count() as f64 / count as f64
+                });
+                println!("{doorbells} doorbells and {signalled} signalled sends for each write");
                 (1.0 / 128.0..=0.25).contains(&doorbells)
                     && (1.0 / 128.0..=0.125).contains(&signalled)
-            );
-        }
+            };
+            let copies = copies(&log, count);
+            println!("{copies} writes of {length} bytes were copied");
+            (copies == 0 && (length != 4096 || links.iter().all(shares_calls))).then_some(())
+        });
     }
     let core = &cluster.relay.status().cores[0];
     assert!(
