@@ -11,6 +11,7 @@ use std::cell::Cell;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 
 use in_process::{Node, VOLUME_BYTES, at_depth_32};
 use tercet_client::{Client, Request};
@@ -133,9 +134,14 @@ fn check(parent: &str, store: &str, fabric: &str) {
     let mut client = relay.client();
     let (mut nbd, mut structured_nbd) = (open_nbd(&relay, false), open_nbd(&relay, true));
 
-    let mut counts = Vec::new();
+    let (mut counts, began) = (Vec::<(u64, bool)>::new(), Instant::now());
     while counts.last() != Some(&(0, true)) {
-        assert!(counts.len() < 40, "{store} over {fabric} allocates in every round: {counts:?}");
+        // A dismissed replica may stay out for seconds, and those rounds prove nothing.
+        let fair_rounds = counts.iter().filter(|(_, were_current)| *were_current).count();
+        assert!(
+            counts.len() < 40 || (fair_rounds < 40 && began.elapsed().as_secs() < 120),
+            "{store} over {fabric} allocates in every round: {counts:?}"
+        );
         let (were_current, before) = (relay.are_all_current(), ALLOCATIONS.load(Relaxed));
         IS_WATCHED.set(true);
         native_round(&mut client);

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::cluster::{Cluster, Fabric, await_all_current, up};
 use crate::support::process::Process;
 use crate::support::scratch::Scratch;
 use crate::support::tools::{file_tree, have, run, uri};
@@ -26,6 +26,7 @@ fn an_ext4_image_survives_a_restart(scratch: &Scratch) {
 
     let (mut tercet, _) = up(scratch, &[]);
     run("qemu-img", &["compare", "-f", "raw", "-F", "raw", &source, &uri]);
+    await_all_current(&scratch.path("up"));
     tercet.stop();
     for index in 0..3 {
         let image = format!("up/replica-{index}/vol0.img");

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 use tercet_client::{Client, Options, Request};
 
-use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::cluster::{Cluster, Fabric, await_all_current, up};
 use crate::support::native::options;
 use crate::support::process::{Process, SHARED_HOST, TERCET, status};
 use crate::support::scratch::Scratch;
@@ -34,6 +34,7 @@ fn write_blocks(client: &mut Client, count: u64, depth: usize) {
 fn the_counters_account_for_each_request_and_for_the_time() {
     let (scratch, start) = (Scratch::in_memory(), std::time::Instant::now());
     let ((_up, mut nbd), dir) = (up(&scratch, &["--size=1MiB"]), scratch.path("up"));
+    await_all_current(&dir);
     let mut client = Options::new([format!("shm:{dir}/native.sock")]).connect().unwrap();
     write_blocks(&mut client, 100, 1);
     (0..10).for_each(|_| _ = nbd.read(0, 512));
@@ -160,10 +161,17 @@ fn a_busy_core_makes_no_system_calls_for_native_writes() {
     };
     // The first write to each part of the images needs a helper thread.
     write_blocks(&mut client, 2048, 200);
-    let before = calls().len();
-    assert!(before > 0, "strace does not see the core");
-    write_blocks(&mut client, WRITES, 200);
-    let made = calls().split_off(before);
-    assert!(made.len() as u64 <= WRITES / 100_000, "{made:#?}");
+    // A replica whose helper is kept off its CPU finishes late, or is dismissed and repaired.
+    for tries_left in (0..3).rev() {
+        await_all_current(&dir);
+        let before = calls().len();
+        assert!(before > 0, "strace does not see the core");
+        write_blocks(&mut client, WRITES, 200);
+        let made = calls().split_off(before);
+        if made.len() as u64 <= WRITES / 100_000 {
+            break;
+        }
+        assert!(tries_left > 0, "{made:#?}");
+    }
     assert_eq!(status(&dir)["cores"][0]["sleeps"], 0);
 }

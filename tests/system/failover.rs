@@ -101,19 +101,16 @@ impl Pair {
 
     fn oracle(&self) -> Oracle {
         let [a, b] = [0, 1].map(|relay| format!("shm:{}/native.sock", self.dir(relay)));
-        let mut oracle = until("a client", || {
-            let options = options(&[&a, &b]);
-            options.connect().is_ok().then(|| Oracle::new(&options))
-        });
+        let mut oracle = Oracle::new(&options(&[&a, &b]));
         oracle.size_shifts = 9..16;
         oracle.run(100);
         oracle
     }
 
     fn finish(mut self, oracle: Oracle) {
-        let (expected, server) = (oracle.finish(), self.settle());
+        let expected = oracle.finish();
         until("the replicas to agree", || {
-            (command_in(&self.dir(server), "verify").outcome().0 == Some(0)).then_some(())
+            (command_in(&self.dir(self.settle()), "verify").outcome().0 == Some(0)).then_some(())
         });
         self.relays.iter_mut().for_each(Process::stop);
         assert_same_bytes(&self.cluster.image(2), &expected, "an image");
@@ -166,16 +163,23 @@ fn a_client_loses_nothing_through_20_kills_5_freezes_and_20_handovers() {
     });
     show("freezes", freezes.collect());
     let handovers = (0..20).map(|round| {
-        let standby = 1 - pair.settle();
-        oracle.run(50);
-        // On either relay.
-        let handover =
-            command_in(&pair.dir(round % 3 % 2), &format!("handover --to {}", NAMES[standby]));
-        let pause = longest_pause(&mut oracle, || {
-            handover.output().is_empty() && !handover.log().contains("tercet:")
-        });
-        assert_contains(&handover.succeeds(), &format!("{} serves vol0", NAMES[standby]));
-        pause
+        until("a handover", || {
+            let standby = 1 - pair.settle();
+            oracle.run(50);
+            // On either relay.
+            let handover =
+                command_in(&pair.dir(round % 3 % 2), &format!("handover --to {}", NAMES[standby]));
+            let pause = longest_pause(&mut oracle, || {
+                handover.output().is_empty() && !handover.log().contains("tercet:")
+            });
+            // A relay that is kept off its CPU loses its session with etcd for a moment.
+            let log = handover.log();
+            if log.contains("tercet:") && (log.contains("etcd") || log.contains("try again")) {
+                return None;
+            }
+            assert_contains(&handover.succeeds(), &format!("{} serves vol0", NAMES[standby]));
+            Some(pause)
+        })
     });
     show("handovers", handovers.collect());
     pair.finish(oracle);

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::cluster::{Cluster, Fabric, await_all_current, up};
 use crate::support::device::Device;
 use crate::support::load::{Load, OnClose};
 use crate::support::nbd::{Client, Request, WRITE};
@@ -73,6 +73,7 @@ fn flushed_writes_survive_a_power_loss_everywhere() {
         });
         image[5 * MIB..6 * MIB].copy_from_slice(&noise(1, MIB));
         assert_same_bytes(&client.read(0, 8 * MIB), &image, "the volume");
+        await_all_current(&scratch.path("up"));
         tercet.stop();
         for index in 0..3 {
             assert_same_bytes(
@@ -176,9 +177,7 @@ fn a_full_disk_goes_out_and_comes_back() {
                 run("mount", &["-o", "remount,size=64m", small]);
             }
             assert_eq!(client.reply().unwrap(), (0, 0), "{store}");
-            (1..3).for_each(|index| {
-                _ = await_replica(&dir, index, |found| found["state"] == "current")
-            });
+            await_all_current(&dir);
             tercet.stop();
             for small in [&first, &second] {
                 let image = fs::read(format!("{small}/vol0.img")).unwrap();
@@ -230,6 +229,7 @@ fn a_replica_behind_a_dead_link_is_noticed_and_comes_back() {
         let ledger = load.finish();
         cluster.await_all_current();
         ledger.check_acknowledged(&Client::connect(&cluster.socket()).read(0, 4 * MIB));
+        cluster.await_all_current();
         ledger.check_acknowledged(&cluster.stop_and_compare());
     });
 }

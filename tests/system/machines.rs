@@ -83,7 +83,7 @@ fn the_traffic_class_marks_tcp_connections() {
 mod rdma {
     use super::*;
     use crate::support::cluster::{Cluster, Fabric, SECRET};
-    use crate::support::native::{Oracle, options};
+    use crate::support::native::{Oracle, options, patiently};
     use crate::support::tools::run;
     use crate::support::{assert_contains, assert_same_bytes, lab};
 
@@ -102,7 +102,7 @@ mod rdma {
             let mut oracle = Oracle::new(&options(&[&cluster.native()]).traffic_class(104));
             oracle.size_shifts = 9..16;
             oracle.run(50);
-            let before = footprint(&cluster);
+            let before = cluster.with_all_connected(|| footprint(&cluster));
             // With `lab0 down` under load, this kernel's Soft-RoCE never connects again, for any program.
             for _ in 0..20 {
                 let epoch = cluster.volume()["epoch"].as_u64();
@@ -130,6 +130,7 @@ mod rdma {
                 assert!(log.matches("port 1 is down").count() < 20, "{log}");
             }
             let content = oracle.finish();
+            cluster.await_all_current();
             assert_same_bytes(&cluster.stop_and_compare(), &content, "the image");
         });
     }
@@ -162,8 +163,11 @@ mod rdma {
 
             let mut cluster = Cluster::start(Fabric::Rdma, "8MiB");
             let impatient = options(&[&cluster.native()]).reconnect_timeout(Duration::from_secs(1));
-            let mut volume = impatient.connect_blocking().unwrap();
-            volume.write(0, &[1; 8192]).unwrap();
+            let mut volume = patiently(|| impatient.connect_blocking());
+            patiently(|| volume.write(0, &[1; 8192]));
+            until("all to have the write", || {
+                (0..3).all(|index| cluster.image(index)[..8192] == [1; 8192]).then_some(())
+            });
             // It does not return until every process that has used the device has ended.
             run("sh", &["-c", "rdma link delete rxe0 >/dev/null 2>&1 &"]);
             cluster.await_state("no-quorum");

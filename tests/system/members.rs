@@ -83,8 +83,8 @@ fn members_go_down_to_the_last_copy_and_come_back() {
     let [a, b, c] = [0, 1, 2].map(|index| format!("local:{dir}/replica-{index}"));
     let (mut relay, mut client) = up(&scratch, &["--size=1MiB"]);
     let run = |words: String| command_in(&dir, &words);
-    let id = status(&dir)["volumes"][0]["replicas"][1]["id"].as_str().unwrap().to_owned();
     await_members(&dir, &[&a, &b, &c]);
+    let id = status(&dir)["volumes"][0]["replicas"][1]["id"].as_str().unwrap().to_owned();
     [&a, &id].into_iter().for_each(|member| _ = run(format!("member remove {member}")).succeeds());
     run(format!("member remove {c}")).fails_with("the last copy");
     client.write(0, &data);

@@ -127,7 +127,7 @@ fn clients_that_stall_or_vanish_hold_up_nobody_and_leave_nothing() {
         let options = options(&[&cluster.native()]);
         let mut oracle = Oracle::new(&options);
         oracle.run(10);
-        let before = cluster.relay.descriptors();
+        let before = cluster.with_all_connected(|| cluster.relay.descriptors());
         // Together they ask for many times the volume's pool, and take none of it.
         let stall = |_| {
             let mut client = options.connect().unwrap();

@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::os::unix::fs::MetadataExt;
 use std::thread;
 
-use crate::support::cluster::up;
+use crate::support::cluster::{await_all_current, up};
 use crate::support::nbd::{
     Client, DISCONNECT, EINVAL, ENOSPC, FLUSH, FUA, NO_HOLE, READ, Request, TRIM, WRITE,
     WRITE_ZEROES,
@@ -67,6 +67,7 @@ fn random_requests_match_a_model(scratch: &Scratch, store: &str) {
         (0..16).for_each(|_| assert_eq!(client.reply().unwrap(), (0, 0)));
         assert_same_bytes(&client.read(centre, MIB), &model[centre..][..MIB], "a read");
     }
+    await_all_current(&scratch.path("up"));
     tercet.stop();
     for index in 0..3 {
         assert_same_bytes(

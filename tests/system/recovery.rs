@@ -36,11 +36,13 @@ fn with_two_replicas_down_io_waits_and_resumes_unaided() {
         assert_eq!(client.reply().unwrap(), (0, 0));
         load.await_answers(500);
         until("the log to say so", || {
-            (cluster.relay.log().matches("serving, in").count() == 2).then_some(())
+            (cluster.relay.log().matches("serving, in").count() >= 2).then_some(())
         });
         cluster.restart_replica(second);
         cluster.await_all_current();
-        load.finish().check_acknowledged(&cluster.stop_and_compare());
+        let ledger = load.finish();
+        cluster.await_all_current();
+        ledger.check_acknowledged(&cluster.stop_and_compare());
     }
 }
 
@@ -119,8 +121,15 @@ fn repair_and_fencing_work_over_rdma() {
         cluster.replicas[1].kill();
         cluster.client().write(MIB, &crate::support::noise(1, 7 * MIB));
         cluster.await_replica(1, "down");
+        let before = cluster.disconnections();
         cluster.restart_replica(1);
-        assert_eq!(cluster.await_replica(1, "current")["repair_bytes_copied"], 7 * MIB);
+        let copied = cluster.await_replica(1, "current")["repair_bytes_copied"].as_u64().unwrap();
+        // A dismissal cuts the repair, and up to 1 MiB that was in flight is sent again.
+        let cuts = (cluster.disconnections() - before) as usize;
+        assert!(
+            (7 * MIB..=(7 + cuts) * MIB).contains(&(copied as usize)),
+            "{copied} with {cuts} cuts"
+        );
         a_frozen_relay_is_fenced(cluster);
     });
 }

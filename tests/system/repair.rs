@@ -62,25 +62,32 @@ fn a_killed_replica_copies_only_what_it_missed() {
         cluster.await_replica(2, "current");
         assert_eq!(copied(&cluster, 2) - before, 2 * MIB);
     }
+    cluster.await_all_current();
     cluster.stop_and_compare();
 }
 
 #[test]
 fn the_rate_cap_holds_and_can_be_changed_live() {
     let (mut cluster, content) = in_mid_repair(Fabric::Shm);
+    // Before the load, under which the target may be dismissed and its repair begin anew.
+    let repair = until("an estimate", || {
+        Some(cluster.volume()["replicas"][2]["repair"].take()).filter(|repair| {
+            repair["bytes_done"].as_u64() > Some(0) && repair["seconds_left"].is_u64()
+        })
+    });
+    assert_eq!(repair["bytes_total"], 64 * MIB);
+    assert!(repair["seconds_left"].as_u64() > Some(10));
+    let dir = cluster.scratch.path("relay");
+    assert_contains(&report(&dir).1, "of 64.0 MiB, about");
+
     let load = Load::start(&cluster.socket(), MIB, OnClose::Fail);
     let start = Instant::now();
     let before = copied(&cluster, 2);
     until("two more MiB", || (copied(&cluster, 2) >= before + 2 * MIB).then_some(()));
-    let replica = cluster.await_replica(2, "repairing");
+    cluster.await_replica(2, "repairing");
     let bytes = copied(&cluster, 2) - before;
     // The figures in `status` may be a quarter of a second old, and steps were in flight.
     assert!(bytes as f64 <= (start.elapsed().as_secs_f64() + 0.75) * MIB as f64, "{bytes}");
-    assert_eq!(replica["repair"]["bytes_total"], 64 * MIB);
-    assert!(replica["repair"]["bytes_done"].as_u64() > Some(0));
-    assert!(replica["repair"]["seconds_left"].as_u64() > Some(10));
-    let dir = cluster.scratch.path("relay");
-    assert_contains(&report(&dir).1, "of 64.0 MiB, about");
 
     assert_contains(
         &refusal(&["volume", "set", "--dir", &dir, "--repair-rate", "0"]),
@@ -92,7 +99,9 @@ fn the_rate_cap_holds_and_can_be_changed_live() {
     assert_eq!(cluster.volume()["repair_rate_bytes"], 1 << 30);
     cluster.await_all_current();
     load.await_answers(100);
-    let (ledger, image) = (load.finish(), cluster.stop_and_compare());
+    let ledger = load.finish();
+    cluster.await_all_current();
+    let image = cluster.stop_and_compare();
     ledger.check_acknowledged(&image);
     assert_same_bytes(&image[64 * MIB..], &content, "what was missed");
 }
@@ -126,9 +135,18 @@ fn a_repair_converges_though_its_source_and_target_are_cut() {
     let (mut dice, [kill, stop]) = (fastrand::Rng::with_seed(1), [Process::kill, Process::stop]);
     // Among equals the source is the last.
     for (victim, end) in [(target, kill), (3, stop), (target, stop), (target, kill), (3, kill)] {
-        await_copying(&cluster, target);
-        load.await_answers(dice.u64(1..1000));
-        assert_eq!(cluster.volume()["replicas"][target]["state"], "repairing");
+        let (before, answers) = (copied(&cluster, target), dice.u64(1..1000));
+        until("a repair to cut", || {
+            // A dismissal beside a cut costs the majority, which lifts the cap and ends the repair.
+            if cluster.volume()["replicas"][target]["state"] == "current" {
+                cluster.replicas[target].kill();
+                load.await_answers(5000);
+                cluster.restart_replica(target);
+                return None;
+            }
+            (copied(&cluster, target) > before).then(|| load.await_answers(answers))?;
+            (cluster.volume()["replicas"][target]["state"] == "repairing").then_some(())
+        });
         end(&mut cluster.replicas[victim]);
         cluster.restart_replica(victim);
     }

@@ -147,9 +147,25 @@ impl Cluster {
 
     #[track_caller]
     pub(crate) fn await_all_current(&self) {
-        for index in 0..self.replicas.len() {
-            self.await_replica(index, "current");
-        }
+        await_all_current(&self.scratch.path("relay"));
+    }
+
+    /// Of all replicas together.
+    pub(crate) fn disconnections(&self) -> u64 {
+        let volume = self.volume();
+        let replicas = volume["replicas"].as_array().unwrap();
+        replicas.iter().map(|replica| replica["disconnections"].as_u64().unwrap()).sum()
+    }
+
+    /// What `measure` finds while every replica is connected.
+    #[track_caller]
+    pub(crate) fn with_all_connected<T>(&self, mut measure: impl FnMut() -> T) -> T {
+        until("a moment with every replica", || {
+            let before = self.disconnections();
+            self.await_all_current();
+            let found = measure();
+            (self.disconnections() == before).then_some(found)
+        })
     }
 
     /// A majority answers, so only the images show that every replica has the last write.
@@ -185,6 +201,17 @@ impl Cluster {
         }
         first
     }
+}
+
+/// All at once, in the first volume of the relay in `dir`. A busy machine can cost a healthy replica
+/// its place, and a stop does not wait for its repair.
+#[track_caller]
+pub(crate) fn await_all_current(dir: &str) {
+    until("every replica to be current", || {
+        let status = status(dir);
+        let replicas = status["volumes"][0]["replicas"].as_array().filter(|all| !all.is_empty())?;
+        replicas.iter().all(|replica| replica["state"] == "current").then_some(())
+    });
 }
 
 /// `tercet up` with the directory `up` of `scratch`, and a client of it.

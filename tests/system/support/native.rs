@@ -3,16 +3,25 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use tercet_client::{Buffer, Client, Options, POOL_BUFFER_BYTES_MAX, Request, Ticket};
+use tercet_client::{Buffer, Client, Error, Options, POOL_BUFFER_BYTES_MAX, Request, Ticket};
 
 use super::cluster::SECRET;
-use super::{MIB, assert_same_bytes};
+use super::{MIB, assert_same_bytes, until};
 
 const SECTOR: usize = 512;
 const LARGEST: usize = 4 * MIB;
 
 pub(crate) fn options(addresses: &[&str]) -> Options {
     Options::new(addresses.iter().copied()).secret(SECRET)
+}
+
+/// Each call tries a relay once, and on a busy machine it may be slow or not serving just then.
+#[track_caller]
+pub(crate) fn patiently<T>(mut call: impl FnMut() -> Result<T, Error>) -> T {
+    until("the relay to be reachable", || match call() {
+        Err(Error::Unreachable { .. }) => None,
+        outcome => Some(outcome.unwrap()),
+    })
 }
 
 pub(crate) struct Oracle {
@@ -32,7 +41,7 @@ pub(crate) struct Oracle {
 impl Oracle {
     /// The volume must hold zeros.
     pub(crate) fn new(options: &Options) -> Self {
-        let mut client = options.connect().unwrap();
+        let mut client = patiently(|| options.connect());
         // A byte off, since an application's memory has any alignment.
         struct Unaligned(Vec<u8>);
         impl AsMut<[u8]> for Unaligned {
@@ -117,7 +126,7 @@ impl Oracle {
         while self.complete().is_some() {}
         assert!(self.in_flight.is_empty() && self.own_buffers.len() == 2);
         let mut found = vec![1; self.expected.len()];
-        self.options.connect_blocking().unwrap().read(0, &mut found).unwrap();
+        patiently(|| self.options.connect_blocking()).read(0, &mut found).unwrap();
         assert_same_bytes(&found, &self.expected, "the volume");
         found
     }

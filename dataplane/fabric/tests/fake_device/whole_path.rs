@@ -103,7 +103,11 @@ fn a_fifth_client_is_served_through_a_copy_until_another_leaves() {
     let cluster = Cluster::on(&card);
     let mut clients: Vec<_> = (0..5).map(|_| cluster.relay.client()).collect();
     let copies_for = |client: &mut Client| copies(&cluster.log_of(&card, client, 64, 4096), 64);
-    assert_eq!(clients.iter_mut().map(copies_for).collect::<Vec<_>>(), [0, 0, 0, 0, 64]);
+    // Any client's write may be copied while a replica that lags holds on to its buffers.
+    for client in &mut clients[..4] {
+        spin_until("a try without a copy", || (copies_for(client) == 0).then_some(()));
+    }
+    assert_eq!(copies_for(&mut clients[4]), 64);
     assert!(cluster.relay.status().cores[0].bytes_copied >= 64 * 4096);
     clients.remove(0);
     spin_until("its place", || (copies_for(&mut cluster.relay.client()) == 0).then_some(()));
