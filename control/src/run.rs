@@ -1,6 +1,7 @@
 //! A process from its start to its stop.
 
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
@@ -41,6 +42,17 @@ pub fn run_until<End: Future<Output = ()>>(
     config: Config,
     on_ready: impl FnOnce(Ready),
     end: impl FnOnce() -> Result<End>,
+) -> Result<()> {
+    run_boxed(config, Box::new(on_ready), Box::new(|| Ok(Box::pin(end()?))))
+}
+
+type Ending<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+
+/// Were this generic, each caller's crate would compile the whole control thread again.
+fn run_boxed<'a>(
+    config: Config,
+    on_ready: Box<dyn FnOnce(Ready) + '_>,
+    end: Box<dyn FnOnce() -> Result<Ending<'a>> + '_>,
 ) -> Result<()> {
     // Each client costs a descriptor, and the soft limit is low only for the sake of `select`.
     let limit = getrlimit(Resource::Nofile);

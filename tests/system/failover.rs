@@ -135,7 +135,7 @@ fn show(what: &str, mut pauses: Vec<Duration>) {
         (pauses.len(), pauses[pauses.len() / 2], pauses[pauses.len() - 1]);
     _ = writeln!(
         std::io::stderr(),
-        "\n{count} {what}: the median pause is {median:.0?}, the longest {longest:.0?}"
+        "\n{count} {what}: the median pause is {median:.2?}, the longest {longest:.2?}"
     );
 }
 
