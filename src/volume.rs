@@ -8,7 +8,7 @@ use serde_json::json;
 use tercet_control::admin::{Request, VolumeChange};
 use tercet_control::config::{Durability, Rate, ReplicaAddress, Size, VolumeName};
 use tercet_control::query_status;
-use tercet_control::status::VolumeStatus;
+use tercet_control::status::{VolumeStatus, word};
 
 use crate::admin::{Relay, Target};
 use crate::print;
@@ -126,7 +126,7 @@ fn table(volumes: &[VolumeStatus]) -> String {
         let size = or_dash(volume.size_bytes.map(|bytes| Size(bytes).to_string()));
         let members = or_dash((volume.members > 0).then(|| volume.members.to_string()));
         line([
-            json!(volume.state).as_str().unwrap_or_default(),
+            &word(volume.state),
             &size,
             &members,
             &or_dash(volume.served_by.clone()),

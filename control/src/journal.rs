@@ -15,6 +15,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
+use crate::status::unix_ms;
+
 pub use files::{History, read};
 
 /// A process at its limit of volumes may record this many at once.
@@ -44,8 +46,7 @@ pub struct TimedEntry {
 
 impl TimedEntry {
     fn now(entry: Entry) -> Self {
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { time_unix_ms: time.as_millis() as u64, entry }
+        Self { time_unix_ms: unix_ms(SystemTime::now()), entry }
     }
 }
 

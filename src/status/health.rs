@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use tercet_control::status::{ReplicaState, ReplicaStatus, Status, VolumeState, VolumeStatus};
 
-use super::words::{counted, printable, volume_state};
+use super::words::{counted, printable, word};
 
 /// The numbers are the exit codes of `status`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,9 +93,9 @@ pub(crate) fn outlook(volume: &VolumeStatus) -> String {
             format!("serving, can take {margin}; {sound} of {members} members keep up")
         }
         (VolumeState::Standby, Some(relay), _) => format!("standby, served by {relay}"),
-        (state, _, Some(reason)) => format!("NOT SERVING, {}: {reason}", volume_state(state)),
+        (state, _, Some(reason)) => format!("NOT SERVING, {}: {reason}", word(state)),
         (VolumeState::Standby, ..) => "NOT SERVING, standby: no relay is elected".into(),
-        (state, ..) => format!("NOT SERVING, {}", volume_state(state)),
+        (state, ..) => format!("NOT SERVING, {}", word(state)),
     };
     printable(&line)
 }

@@ -9,7 +9,7 @@ use tercet_control::status::{
 };
 
 use super::health::{headline, outlook, worst_first};
-use super::words::{age, counted, printable, replica_state, span, time, volume_state};
+use super::words::{age, counted, printable, span, time, word};
 
 /// The verdict, a line for each volume, and only then the details.
 pub(super) fn text(status: &Status) -> String {
@@ -41,7 +41,7 @@ fn since(unix_ms: u64) -> String {
 
 fn volume(volume: &VolumeStatus) -> String {
     let VolumeStatus { epoch, core, .. } = volume;
-    let (name, state) = (printable(&volume.name), volume_state(volume.state));
+    let (name, state) = (printable(&volume.name), word(volume.state));
     let size =
         volume.size_bytes.map_or_else(|| "not found yet".into(), |bytes| Size(bytes).to_string());
     let replicas: String = volume.replicas.iter().map(replica).collect();
@@ -50,7 +50,7 @@ fn volume(volume: &VolumeStatus) -> String {
 }
 
 fn replica(replica: &ReplicaStatus) -> String {
-    let (state, address) = (replica_state(replica.state), printable(&replica.address));
+    let (state, address) = (word(replica.state), printable(&replica.address));
     let latency = Some(&replica.latency_ns).filter(|latency| latency.count > 0).map(|latency| {
         let [p50, p99] = [latency.p50, latency.p99].map(Duration::from_nanos);
         format!("p50 {p50:.1?}, p99 {p99:.1?}")

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use tercet_control::status::{ReplicaState, VolumeState};
+pub(crate) use tercet_control::status::word;
 
 /// The end of the year 9999, which is the last that RFC 3339 can write.
 const UNIX_MS_MAX: u64 = 253_402_300_799_999;
@@ -14,18 +14,6 @@ pub(crate) fn printable(text: &str) -> String {
         if letter.is_control() { safe.extend(letter.escape_default()) } else { safe.push(letter) }
     }
     safe
-}
-
-pub(crate) fn volume_state(state: VolumeState) -> String {
-    as_in_json(serde_json::to_value(state))
-}
-
-pub(crate) fn replica_state(state: ReplicaState) -> String {
-    as_in_json(serde_json::to_value(state))
-}
-
-fn as_in_json(state: serde_json::Result<serde_json::Value>) -> String {
-    state.ok().and_then(|state| state.as_str().map(String::from)).expect("a state is a string")
 }
 
 pub(crate) fn time(unix_ms: u64) -> SystemTime {

@@ -11,7 +11,7 @@ use tercet_control::status::{CoreStatus, ImageStatus, ReplicaStatus, VolumeState
 
 use super::rates::Rates;
 use crate::status::health::{Health, sound_members};
-use crate::status::words::{age, printable, replica_state, span, volume_state};
+use crate::status::words::{age, printable, span, word};
 
 const NAME_WIDTH_MIN: u16 = 12;
 const NAME_WIDTH_MAX: u16 = 60;
@@ -40,7 +40,7 @@ pub(super) fn volumes(volumes: &[&VolumeStatus], rates: &Rates, width: u16) -> T
         let writes =
             volume.replicas.iter().filter_map(|replica| rates.of_replica(volume, replica, writes));
         let cells = [
-            volume_state(volume.state),
+            word(volume.state),
             if_here(volume.failures_tolerated.to_string()),
             if_here(format!("{}/{}", sound_members(volume), volume.members)),
             age(volume.since_unix_ms),
@@ -75,7 +75,7 @@ pub(super) fn replicas(volume: &VolumeStatus, rates: &Rates, width: u16) -> Tabl
             format!("{}%{left}", 100 * repair.bytes_done / repair.bytes_total.max(1))
         });
         let cells = [
-            replica_state(replica.state),
+            word(replica.state),
             age(replica.since_unix_ms),
             number(replica.lag_writes as f64),
             dash(oldest),

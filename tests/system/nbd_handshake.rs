@@ -4,7 +4,9 @@ use std::io::Write;
 
 use crate::support::assert_contains;
 use crate::support::cluster::up;
-use crate::support::nbd::{Client, OPTION_GO, REPLY_ACK, export_request};
+use crate::support::nbd::{
+    Client, INVALID, OPTION_GO, REPLY_ACK, TOO_BIG, UNKNOWN, export_request,
+};
 use crate::support::scratch::Scratch;
 
 const EXPORT_NAME: u32 = 1;
@@ -13,9 +15,6 @@ const LIST: u32 = 3;
 const INFO: u32 = 6;
 
 const UNSUPPORTED: u32 = 1 << 31 | 1;
-const INVALID: u32 = 1 << 31 | 3;
-const UNKNOWN: u32 = 1 << 31 | 6;
-const TOO_BIG: u32 = 1 << 31 | 9;
 
 const SIZE_AND_FLAGS: &[u8] = b"\0\0\0\0\0\x10\0\0\x01\x6d";
 

@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::support::cluster::{Cluster, Fabric, up};
 use crate::support::nbd::{
-    Client, EINVAL, EIO, ENOSPC, FLUSH, FUA, NO_HOLE, OPTION_GO, READ, REPLY_ACK, Request, TRIM,
-    WRITE, WRITE_ZEROES, export_request,
+    Client, EINVAL, EIO, ENOSPC, FLUSH, FUA, INVALID, NO_HOLE, OPTION_GO, READ, REPLY_ACK, Request,
+    TOO_BIG, TRIM, UNKNOWN, WRITE, WRITE_ZEROES, export_request,
 };
 use crate::support::process::{Process, status};
 use crate::support::scratch::Scratch;
@@ -24,9 +24,6 @@ const STRUCTURED_REPLY: u32 = 8;
 const LIST_CONTEXTS: u32 = 9;
 const SET_CONTEXTS: u32 = 10;
 const REPLY_CONTEXT: u32 = 4;
-const INVALID: u32 = 1 << 31 | 3;
-const UNKNOWN: u32 = 1 << 31 | 6;
-const TOO_BIG: u32 = 1 << 31 | 9;
 const ALLOCATION: &str = "base:allocation";
 
 const BLOCK_STATUS: u16 = 7;

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::error::Error as _;
 use std::rc::Rc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use etcd_client::{
@@ -19,6 +19,7 @@ use crate::config::{EtcdAddress, VolumeName};
 use crate::journal::Entry;
 use crate::known::Known;
 use crate::node::Node;
+use crate::status::unix_ms;
 
 /// The least that etcd grants with its default election timeout.
 const LEASE_SECONDS: i64 = 2;
@@ -321,9 +322,8 @@ pub(crate) async fn publish(
     known: &mut Known,
     as_owner: bool,
 ) -> Result<()> {
-    let (base, now) =
-        (known.version, SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
-    known.version = (base + 1).max(now.as_millis() as u64);
+    let base = known.version;
+    known.version = (base + 1).max(unix_ms(SystemTime::now()));
     let published = Session::of(node)?.publish(node, volume, base, known, as_owner).await;
     ensure!(
         published.context("etcd has failed, and the change may or may not take effect")?,

@@ -8,7 +8,8 @@ use tercet_protocol::Durability;
 pub use tercet_protocol::{ReplicaState, VolumeState};
 
 pub use counters::{CoreStatus, HardwareCount, Latency, Stalls};
-pub(crate) use snapshot::word;
+pub(crate) use snapshot::unix_ms;
+pub use snapshot::word;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {

@@ -20,14 +20,14 @@ const FAULT_SHOWN_FOR: Duration = Duration::from_secs(15);
 const STOPPING: &str = "the process is stopping";
 
 /// A state as the JSON spells it.
-pub(crate) fn word(state: impl Serialize) -> String {
+pub fn word(state: impl Serialize) -> String {
     serde_json::to_value(state)
         .ok()
         .and_then(|word| word.as_str().map(Into::into))
         .expect("a state is a string")
 }
 
-fn unix_ms(time: SystemTime) -> u64 {
+pub(crate) fn unix_ms(time: SystemTime) -> u64 {
     time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
 }
 

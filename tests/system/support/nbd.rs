@@ -7,6 +7,10 @@ use rustix::net::{RecvFlags, recv};
 
 use super::PATIENCE;
 
+pub(crate) const INVALID: u32 = 1 << 31 | 3;
+pub(crate) const UNKNOWN: u32 = 1 << 31 | 6;
+pub(crate) const TOO_BIG: u32 = 1 << 31 | 9;
+
 pub(crate) const READ: u16 = 0;
 pub(crate) const WRITE: u16 = 1;
 pub(crate) const DISCONNECT: u16 = 2;
