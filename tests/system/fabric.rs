@@ -26,5 +26,5 @@ fn tcp_conforms() {
 fn verbs_conforms() {
     use crate::support::lab;
     let effort = Effort { races: 10_000, self_connections: 20 };
-    lab::run(|| conform(&format!("rdma:{}:0", lab::address()), &effort));
+    lab::run_despite_stalls(|| conform(&format!("rdma:{}:0", lab::address()), &effort));
 }

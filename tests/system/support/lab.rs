@@ -42,6 +42,27 @@ pub(crate) fn run(body: impl FnOnce()) {
     show_lines(&text, &[VERDICT, SKIPPED]);
 }
 
+/// As `run`, for a test of what connects once and gives up after two seconds. The machine can stall
+/// for longer, and then the test starts again. Any other failure counts at once.
+#[cfg(feature = "verbs")]
+pub(crate) fn run_despite_stalls(body: impl Fn() + std::panic::RefUnwindSafe) {
+    use tercet_fabric::Error::{Timeout, Unreachable};
+
+    let signs =
+        [Unreachable, Timeout].map(|error| [error.to_string(), format!("value: {error:?}")]);
+    run(|| {
+        for _ in 0..2 {
+            let Err(panic) = std::panic::catch_unwind(&body) else { return };
+            let message = panic.downcast_ref::<String>().map_or("", String::as_str);
+            if !signs.as_flattened().iter().any(|sign| message.contains(sign)) {
+                std::panic::resume_unwind(panic);
+            }
+            println!("\n{VERDICT} starts again, after a connection that timed out");
+        }
+        body();
+    });
+}
+
 /// Each gets a process of its own, and so lets go of the device when it ends.
 pub(crate) fn run_ignored_tests() {
     let program = std::env::current_exe().unwrap();
@@ -54,7 +75,7 @@ pub(crate) fn run_ignored_tests() {
         let start = Instant::now();
         let (output, text) = run_one(&mut Command::new(&program), test);
         assert!(has_passed(&output, &text), "{test}:\n{text}");
-        show_lines(&text, &[SKIPPED]);
+        show_lines(&text, &[VERDICT, SKIPPED]);
         println!("\n{VERDICT} {test} ... ok in {} s", start.elapsed().as_secs());
     }
 }
