@@ -16,8 +16,9 @@ use crate::disk::RUNNING_MAX;
 pub(super) struct Uring {
     ring: IoUring,
     files: Arc<Files>,
-    /// Empty if the memlock limit did not allow it.
+    /// Empty if the kernel did not allow it.
     registered: Vec<Arc<Region>>,
+    is_pool_too_large: bool,
     is_direct: bool,
     in_flight: usize,
     unsubmitted: usize,
@@ -48,7 +49,8 @@ impl Uring {
             })
             .collect();
         // SAFETY: the regions stay mapped, because we keep them for as long as the ring.
-        if unsafe { ring.submitter().register_buffers(&vectors) }.is_err() {
+        let refusal = unsafe { ring.submitter().register_buffers(&vectors) }.err();
+        if refusal.is_some() {
             memory.clear();
         }
         let is_direct = takes_direct_sectors(files);
@@ -59,6 +61,8 @@ impl Uring {
             ring,
             files: files.clone(),
             registered: memory,
+            is_pool_too_large: refusal
+                .is_some_and(|cause| cause.raw_os_error() == Some(libc::EFAULT)),
             is_direct,
             in_flight: 0,
             unsubmitted: 0,
@@ -68,6 +72,9 @@ impl Uring {
     pub(super) fn describe(&self) -> &'static str {
         match (self.is_direct, self.registered.is_empty()) {
             (true, false) => ", with O_DIRECT and registered buffers",
+            (true, true) if self.is_pool_too_large => {
+                ", with O_DIRECT; this kernel registers no `pool` over 1 GiB"
+            }
             (true, true) => ", with O_DIRECT; registered buffers need a higher memlock limit",
             (false, _) => ", through the page cache: this disk takes no 512-byte O_DIRECT",
         }
