@@ -1,12 +1,14 @@
 //! What tercet does with the files that it finds.
 
 use std::fs;
+use std::process::Command;
 
 use crate::support::cluster::up;
-use crate::support::process::refusal;
+use crate::support::nbd::Client;
+use crate::support::process::{Process, SHARED_HOST, TERCET, refusal};
 use crate::support::scratch::Scratch;
-use crate::support::tools::run;
-use crate::support::{MIB, assert_contains, assert_same_bytes, noise};
+use crate::support::tools::{have, run};
+use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
 
 #[test]
 fn two_processes_cannot_share_a_directory() {
@@ -17,7 +19,7 @@ fn two_processes_cannot_share_a_directory() {
         ["replica", "--dir", &scratch.path("up/replica-1"), "--listen", "tcp:127.0.0.1:0"];
     assert_contains(&refusal(&replica), "in use by another tercet");
     client.write(0, &[1; 512]);
-    crate::support::nbd::Client::connect(&scratch.path("up/nbd.sock")).flush();
+    Client::connect(&scratch.path("up/nbd.sock")).flush();
 }
 
 #[test]
@@ -114,7 +116,7 @@ fn a_blank_image_in_place_of_the_real_one_is_not_believed() {
     let (image, aside) = (scratch.path("up/replica-0/vol0.img"), scratch.path("aside"));
     fs::rename(&image, &aside).unwrap();
     // Times of birth move only with the kernel's tick.
-    crate::support::until("a younger file", || {
+    until("a younger file", || {
         _ = fs::remove_file(&image);
         fs::File::create(&image).unwrap().set_len(MIB as u64).unwrap();
         let [new, old] = [&image, &aside].map(|path| fs::metadata(path).unwrap().created().ok());
@@ -126,4 +128,29 @@ fn a_blank_image_in_place_of_the_real_one_is_not_believed() {
     );
     fs::rename(&aside, &image).unwrap();
     assert_eq!(up(&scratch, &[]).1.read(0, 512), [1; 512]);
+}
+
+#[test]
+fn a_signal_during_an_allocation_is_no_disk_error() {
+    if !have(&["strace"]) {
+        return;
+    }
+    let scratch = Scratch::in_memory();
+    let [dir, log, image] =
+        ["up", "strace.log", "up/replica-0/vol0.img"].map(|name| scratch.path(name));
+    // With -D, the child is tercet itself.
+    let tracing = ["-D", "-f", "-o", &log, "-P", &image, "-e", "trace=fallocate"];
+    let tercet = Process::of(
+        Command::new("strace")
+            .args(tracing)
+            .args(["-e", "inject=fallocate:error=EINTR:when=1+2", TERCET])
+            .args(["up", "--dir", &dir, "--size=1MiB", "--replicas=1"])
+            .args(SHARED_HOST),
+    );
+    tercet.ready_line();
+    let mut client = Client::connect(&scratch.path("up/nbd.sock"));
+    client.write(0, &[1; 512]);
+    assert_eq!(client.read(0, 512), [1; 512]);
+    until("the fault", || fs::read_to_string(&log).ok()?.contains("INJECTED").then_some(()));
+    assert!(!tercet.log().contains("Interrupted"), "{}", tercet.log());
 }

@@ -4,10 +4,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
-use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mm::{Advice, madvise};
 
-use super::files::{Files, write_durably};
+use super::files::{Files, allocate, write_durably};
 use crate::Batch;
 use crate::zeros::{zero_device, zero_file};
 
@@ -69,7 +68,7 @@ impl Job {
                 if is_huge {
                     tercet_fabric::collapse(mapped.0);
                 }
-                fallocate(image, FallocateFlags::empty(), start, mapped.0.len() as u64)?;
+                allocate(image, start, mapped.0.len() as u64)?;
                 // SAFETY: the range is mapped, and this advice changes no content. It spares the
                 // core its page faults; kernels before 5.14 refuse it, which costs only those.
                 _ = unsafe {

@@ -8,9 +8,10 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use rustix::fs::{Advice, SeekFrom, fadvise, seek};
-use rustix::io::Errno;
+use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, seek};
+use rustix::io::{Errno, retry_on_intr};
 
+use super::writeback;
 use crate::device::Device;
 use crate::live::LivePage;
 use crate::{Batch, Medium, Note};
@@ -46,6 +47,11 @@ impl Files {
 /// The same file, with flags and reports of errors of its own.
 pub(crate) fn reopen(file: &File, write: bool) -> io::Result<File> {
     OpenOptions::new().read(true).write(write).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+}
+
+/// On tmpfs a signal may end the call, even one that only stops the process.
+pub(super) fn allocate(file: &File, offset: u64, length: u64) -> io::Result<()> {
+    Ok(retry_on_intr(|| fallocate(file, FallocateFlags::empty(), offset, length))?)
 }
 
 /// As [`Medium::data_after`], for a regular file.
@@ -101,12 +107,11 @@ impl Medium for FileMedium {
         self.files.sync_and_drop_cache()
     }
 
-    /// Since Linux 5.8, `syncfs` keeps a record of errors apart from each file's.
     fn check_file_system(&mut self) -> io::Result<()> {
         if self.files.device.is_some() {
             return Err(io::Error::other("a device keeps no such record"));
         }
-        Ok(rustix::fs::syncfs(&self.files.image)?)
+        writeback::check(&self.files.image)
     }
 
     fn data_after(&mut self, offset: u64) -> io::Result<Range<u64>> {

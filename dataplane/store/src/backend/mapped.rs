@@ -8,12 +8,11 @@
 use std::io;
 use std::ops::Range;
 
-use rustix::fs::{FallocateFlags, fallocate};
 use rustix::mm::{Advice, madvise};
 use tercet_fabric::{HUGE_PAGE_BYTES, ImageMap, SharedMap};
 
 use super::blocking::{Lent, Reservation};
-use super::{Files, data_after};
+use super::files::{Files, allocate, data_after};
 use crate::disk::{RUNNING_MAX, ZEROING_GRAIN_BYTES};
 
 const GRAIN: usize = ZEROING_GRAIN_BYTES as usize;
@@ -43,7 +42,7 @@ impl Mapped {
     /// The image may be longer than `size`, after a growth that was cut short.
     pub(super) fn new(files: &Files, size: usize, is_in_memory: bool) -> io::Result<Self> {
         // Refuses a file system that cannot reserve space.
-        fallocate(&files.metadata, FallocateFlags::empty(), 0, 1)?;
+        allocate(&files.metadata, 0, 1)?;
         let mut mapped = Self {
             map: ImageMap::new(SharedMap::new(&files.image, size)?),
             takes_huge_pages: is_in_memory,

@@ -7,6 +7,7 @@ mod mapped;
 mod room;
 mod uring;
 mod workers;
+mod writeback;
 
 use std::fmt;
 use std::path::Path;
