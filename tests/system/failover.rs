@@ -308,3 +308,23 @@ fn a_deletion_outlives_etcd_and_keys_that_are_deleted_come_back() {
     });
     assert_contains(&entry, "\"deleted\":[]");
 }
+
+#[test]
+fn a_relay_reads_more_than_4_mib_of_keys() {
+    let Some(mut pair) = Pair::start() else { return };
+    let endpoint = format!("--endpoints={}:23790", pair.host);
+    // etcd takes at most 1.5 MiB at a time.
+    let value = pair.cluster.scratch.write("value", vec![b'x'; MIB + 1024]);
+    for index in 0..4 {
+        until("etcd to take a key", || {
+            let mut put = Command::new("etcdctl");
+            put.args([&endpoint, "put", &format!("/tercet/ballast/{index}")]);
+            let output = put.stdin(fs::File::open(&value).unwrap()).output().unwrap();
+            output.status.success().then_some(())
+        });
+    }
+    let standby = 1 - pair.settle();
+    pair.relays[standby].stop();
+    pair.relays[standby] = pair.spawn(standby);
+    pair.settle();
+}

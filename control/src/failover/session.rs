@@ -10,7 +10,7 @@ use etcd_client::{
     Client, Compare, CompareOp, ConnectOptions, Error, EventType, GetOptions, KeyValue,
     LeaseKeepAliveStream, LeaseKeeper, PutOptions, Txn, TxnOp, WatchOptions, WatchStream,
 };
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::info;
 
 use super::board::{self, Board, Owner, Relay};
@@ -23,6 +23,7 @@ use crate::status::unix_ms;
 
 /// The least that etcd grants with its default election timeout.
 const LEASE_SECONDS: i64 = 2;
+/// From each answer. `etcd grpc-proxy` gives one a second, so this and the timeout must exceed that.
 const RENEW_EVERY: Duration = Duration::from_millis(300);
 /// It leaves time to renew the lease through another endpoint.
 const RENEWAL_TIMEOUT: Duration = Duration::from_millis(800);
@@ -34,6 +35,8 @@ const RETRY_EVERY: Duration = Duration::from_millis(100);
 const CLAIM_DELAY: Duration = Duration::from_secs(3);
 /// After this long without etcd, a relay that has just started tries what it served last.
 const START_PATIENCE: Duration = Duration::from_secs(2);
+/// The most that etcd sends. The client's own limit is 4 MiB, and deleted volumes keep their keys.
+const ANSWER_BYTES_MAX: usize = i32::MAX as usize;
 
 #[derive(Clone)]
 pub(super) struct Session {
@@ -122,7 +125,12 @@ fn note_outage(node: &Node, outage: Option<String>) {
     }
 }
 
-type Streams = (LeaseKeeper, LeaseKeepAliveStream, WatchStream);
+struct Streams {
+    keeper: LeaseKeeper,
+    renewals: LeaseKeepAliveStream,
+    renewed_at: Instant,
+    changes: WatchStream,
+}
 
 async fn connect(
     node: &Node,
@@ -142,21 +150,24 @@ async fn connect(
         None => *lease.insert(within(TIMEOUT, client.lease_grant(LEASE_SECONDS, None)).await?.id()),
     };
     let (keeper, renewals) = within(RENEWAL_TIMEOUT, client.lease_keep_alive(id)).await?;
+    let renewed_at = Instant::now();
 
     let relay = Relay { run: node.failover.run, name: node.failover.name.clone(), lease: id };
     let (key, options) =
         (format!("{prefix}relays/{}", relay.run), PutOptions::new().with_lease(id));
     within(TIMEOUT, client.put(key, board::encode(&relay), Some(options))).await?;
-    let all = within(TIMEOUT, client.get(&*prefix, Some(GetOptions::new().with_prefix()))).await?;
+    let mut keys = client.kv_client().max_decoding_message_size(ANSWER_BYTES_MAX);
+    let all = within(TIMEOUT, keys.get(&*prefix, Some(GetOptions::new().with_prefix()))).await?;
     let revision = all.header().context("an answer without a header")?.revision();
     let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
-    let changes = within(TIMEOUT, client.watch(&*prefix, Some(options))).await?;
+    let mut watcher = client.watch_client().max_decoding_message_size(ANSWER_BYTES_MAX);
+    let changes = within(TIMEOUT, watcher.watch(&*prefix, Some(options))).await?;
 
     let session = Session { client, lease: id, prefix };
     node.failover.board.replace(Board::default());
     all.kvs().iter().for_each(|pair| session.apply(node, pair, Some(pair.value())));
     node.failover.board.borrow_mut().revision = revision;
-    Ok((session, (keeper, renewals, changes)))
+    Ok((session, Streams { keeper, renewals, renewed_at, changes }))
 }
 
 async fn attend(
@@ -165,16 +176,17 @@ async fn attend(
     streams: Streams,
     election: &mut Election,
 ) -> Result<Infallible> {
-    let (mut keeper, mut renewals, mut changes) = streams;
+    let Streams { mut keeper, mut renewals, mut renewed_at, mut changes } = streams;
     let renew = async {
         loop {
+            sleep_until(renewed_at + RENEW_EVERY).await;
             within(RENEWAL_TIMEOUT, keeper.keep_alive()).await?;
             let renewal = within(RENEWAL_TIMEOUT, renewals.message()).await?;
             ensure!(
                 renewal.is_some_and(|renewal| renewal.ttl() > 0),
                 "this relay's lease has run out"
             );
-            sleep(RENEW_EVERY).await;
+            renewed_at = Instant::now();
         }
     };
     let follow = async {
