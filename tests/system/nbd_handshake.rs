@@ -2,12 +2,13 @@
 
 use std::io::Write;
 
-use crate::support::assert_contains;
 use crate::support::cluster::up;
 use crate::support::nbd::{
     Client, INVALID, OPTION_GO, REPLY_ACK, TOO_BIG, UNKNOWN, export_request,
 };
+use crate::support::process::command_in;
 use crate::support::scratch::Scratch;
+use crate::support::{assert_contains, until};
 
 const EXPORT_NAME: u32 = 1;
 const ABORT: u32 = 2;
@@ -44,6 +45,24 @@ fn each_option_gets_its_answer_and_the_handshake_goes_on() {
     }
     assert_eq!(client.option(OPTION_GO, &export_request("")).unwrap().pop().unwrap().0, REPLY_ACK);
     assert_eq!(client.read(0, 512), [0; 512]);
+}
+
+#[test]
+fn go_repeats_the_info_before_it_though_the_volume_has_grown() {
+    let scratch = Scratch::in_memory();
+    let _tercet = up(&scratch, &["--size", "1MiB"]);
+    let greet = || Client::greet(&scratch.path("up/nbd.sock"), 3).unwrap();
+    let (request, mut mebibytes) = (export_request("vol0"), 2..);
+    // A handshake's time may run out while the volume grows.
+    let (info, go) = until("a handshake that spans a growth", || {
+        let mut client = greet();
+        let info = client.option(INFO, &request).ok()?;
+        let grow = format!("volume grow vol0 --size {}M", mebibytes.next()?);
+        (command_in(&scratch.path("up"), &grow).outcome().0 == Some(0)).then_some(())?;
+        until("the new size", || (greet().option(INFO, &request).ok()? != info).then_some(()));
+        Some((info, client.option(OPTION_GO, &request).ok()?))
+    });
+    assert_eq!(go, info);
 }
 
 #[test]
@@ -94,5 +113,5 @@ fn a_client_past_the_limit_is_told_so() {
     let refusal = Client::open(&socket, "").err().unwrap();
     assert_contains(&refusal.to_string(), "256 clients");
     drop(first);
-    crate::support::until("the free place", || Client::open(&socket, "").ok()).flush();
+    until("the free place", || Client::open(&socket, "").ok()).flush();
 }

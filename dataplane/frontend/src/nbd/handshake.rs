@@ -96,6 +96,7 @@ pub async fn negotiate(
             // Even one that fails replaces the selection.
             terms.allocation_of = None;
         }
+        let promised = terms.described.take();
         let mut replies = Replies { option, bytes: Vec::new() };
         let mut chosen = None;
         match (option, data) {
@@ -118,8 +119,14 @@ pub async fn negotiate(
             }
             (OPT_LIST, Some(data)) if data.is_empty() => replies.list(&exports()),
             (OPT_LIST, _) => replies.push(REP_ERR_INVALID, &[b"LIST takes no data"]),
-            (OPT_INFO | OPT_GO, Some(data)) => {
-                chosen = replies.describe(&terms, &exports(), &data).filter(|_| option == OPT_GO);
+            (OPT_INFO, Some(data)) => {
+                let answer = replies.describe(&terms, &exports(), &data, None);
+                terms.described = answer.map(|(_, size_bytes)| (data, size_bytes));
+            }
+            (OPT_GO, Some(data)) => {
+                let promised = promised.filter(|(asked, _)| *asked == data).map(|(_, size)| size);
+                chosen =
+                    replies.describe(&terms, &exports(), &data, promised).map(|(choice, _)| choice);
             }
             (OPT_STRUCTURED_REPLY, Some(data)) if data.is_empty() => {
                 terms.is_structured = true;
@@ -186,6 +193,9 @@ struct Terms {
     is_structured: bool,
     /// The export name for which `base:allocation` is selected, as the client wrote it.
     allocation_of: Option<Vec<u8>>,
+    /// The last option's data and the size in its answer, if it was INFO. A GO with the same data
+    /// must get the same answer, even if the volume has grown since.
+    described: Option<(Vec<u8>, u64)>,
 }
 
 impl Terms {
@@ -224,8 +234,14 @@ impl Replies {
         self.push(REP_ACK, &[]);
     }
 
-    /// Answers INFO or GO. Returns the export, if the answer is yes.
-    fn describe(&mut self, terms: &Terms, exports: &[Export], data: &[u8]) -> Option<Choice> {
+    /// Answers INFO or GO. Returns the export and its size, if the answer is yes.
+    fn describe(
+        &mut self,
+        terms: &Terms,
+        exports: &[Export],
+        data: &[u8],
+        promised_bytes: Option<u64>,
+    ) -> Option<(Choice, u64)> {
         let Some((name, wanted)) = parse_info_request(data) else {
             self.push(REP_ERR_INVALID, &[BAD_LENGTHS]);
             return None;
@@ -234,6 +250,7 @@ impl Replies {
             .choose(exports, name)
             .map_err(|reason| self.push(REP_ERR_UNKNOWN, &[reason.as_bytes()]))
             .ok()?;
+        let size_bytes = size_bytes.min(promised_bytes.unwrap_or(u64::MAX));
         let flags = TRANSMISSION_FLAGS.to_be_bytes();
         self.push(REP_INFO, &[&INFO_EXPORT.to_be_bytes(), &size_bytes.to_be_bytes(), &flags]);
         // Limits other than the defaults must be advertised, asked for or not.
@@ -243,7 +260,7 @@ impl Replies {
             self.push(REP_INFO, &[&INFO_NAME.to_be_bytes(), choice.name.as_bytes()]);
         }
         self.push(REP_ACK, &[]);
-        Some(choice)
+        Some((choice, size_bytes))
     }
 
     /// Answers LIST_META_CONTEXT or SET_META_CONTEXT. Returns the export's name, if a query matched.
