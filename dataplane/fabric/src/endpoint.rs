@@ -48,7 +48,9 @@ impl Connection {
                 Provider::Tcp(tcp::Endpoint::new(socket, pool, poller.counters.clone()))
             }
             #[cfg(feature = "verbs")]
-            Established::Verbs(verbs) => Provider::Verbs(verbs::attach(verbs, poller, pool)?),
+            Established::Verbs(verbs) => {
+                Provider::Verbs(verbs::Endpoint::new(verbs, poller, pool)?)
+            }
         }))
     }
 }

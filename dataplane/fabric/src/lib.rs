@@ -38,6 +38,9 @@ pub use readiness::Readiness;
 pub use rota::{Bell, Rota};
 pub use setup::{
     ConnectRequest, Incoming, Listener, Offer, PrivateUnixListener, Secret, bind_tcp, dial,
+    into_data_socket,
 };
 pub use socket::{Socket, Watch};
+#[cfg(feature = "verbs")]
+pub use verbs::capsules;
 pub use waker::Waker;

@@ -38,6 +38,8 @@ pub struct Owner {
     pub(crate) landing: Option<Arc<Landing>>,
     #[cfg(feature = "verbs")]
     pub(crate) registrations: crate::verbs::RegistrationCache,
+    #[cfg(feature = "verbs")]
+    pub(crate) closed_registrations: crate::verbs::RegistrationCache,
 }
 
 impl Owner {
@@ -49,6 +51,8 @@ impl Owner {
             landing: None,
             #[cfg(feature = "verbs")]
             registrations: Default::default(),
+            #[cfg(feature = "verbs")]
+            closed_registrations: Default::default(),
         }
     }
 

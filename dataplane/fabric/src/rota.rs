@@ -120,6 +120,14 @@ impl<T> Rota<T> {
         Some(self.seats[index].wake())
     }
 
+    /// Wakes all the others.
+    pub fn remove(&mut self, mut matches: impl FnMut(&T) -> bool) -> Option<T> {
+        let index = self.seats.iter().position(|seat| matches(&seat.member))?;
+        let removed = self.seats.remove(index).member;
+        self.retain(|_| true);
+        Some(removed)
+    }
+
     /// Wakes all that it keeps.
     #[cold]
     #[inline(never)]

@@ -159,11 +159,16 @@ impl Socket {
 
     /// The bytes read, 0 if there are none yet. The end of the stream is `UnexpectedEof`.
     pub fn receive(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if buffer.is_empty() || !self.may_have_input() {
+        self.receive_into(&mut [IoSliceMut::new(buffer)])
+    }
+
+    /// The same, filling one piece after the other.
+    pub fn receive_into(&mut self, pieces: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
+        let room: usize = pieces.iter().map(|piece| piece.len()).sum();
+        if room == 0 || !self.may_have_input() {
             return Ok(0);
         }
-        let (pieces, control) =
-            (&mut [IoSliceMut::new(buffer)], &mut RecvAncillaryBuffer::default());
+        let control = &mut RecvAncillaryBuffer::default();
         let (count, may_be_cut) =
             match recvmsg(&self.watch.fd, pieces, control, RecvFlags::DONTWAIT) {
                 Ok(read) if read.bytes == 0 => return Err(io::ErrorKind::UnexpectedEof.into()),
@@ -177,7 +182,7 @@ impl Socket {
                 Err(error) => return Err(error.into()),
             };
         // Any other short read means that the stream is drained (epoll(7)), which saves a call.
-        if count < buffer.len() && !may_be_cut {
+        if count < room && !may_be_cut {
             self.watch.forget(EventFlags::IN);
         }
         Ok(count)

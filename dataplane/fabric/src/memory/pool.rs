@@ -159,6 +159,11 @@ impl Buffer {
     pub fn is_in(&self, region: &Arc<Region>) -> bool {
         Arc::ptr_eq(&self.class.region, region)
     }
+
+    /// Whether most of its pool's buffers of its size are in use.
+    pub fn is_scarce(&self) -> bool {
+        self.class.free.borrow().len() < RESERVE + self.class.references.len() / 4
+    }
 }
 
 impl Clone for Buffer {
@@ -224,6 +229,10 @@ impl BufferMut {
 
     pub fn is_in(&self, region: &Arc<Region>) -> bool {
         self.0.is_in(region)
+    }
+
+    pub fn is_scarce(&self) -> bool {
+        self.0.is_scarce()
     }
 
     pub fn freeze(self) -> Buffer {

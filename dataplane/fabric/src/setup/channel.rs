@@ -1,15 +1,11 @@
 //! Small messages in turn, on whichever provider the address names. It carries the handshake.
 
-use std::os::fd::OwnedFd;
-use std::time::Duration;
-
-use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::FRAME_BYTES_MAX;
+use crate::Error;
 use crate::error::During;
-use crate::{Error, Owner};
 
 #[derive(Debug)]
 pub(super) enum Channel {
@@ -52,29 +48,4 @@ async fn read_frame(stream: &mut (impl AsyncRead + Unpin)) -> Result<Vec<u8>, Er
     let mut frame = vec![0; length];
     stream.read_exact(&mut frame).await.during("receiving")?;
     Ok(frame)
-}
-
-/// Readies a TCP stream for a core. It fails once what was sent has waited for `patience`.
-pub(super) fn into_data_socket(
-    stream: TcpStream,
-    owner: &Owner,
-    patience: Option<Duration>,
-) -> Result<OwnedFd, Error> {
-    let tune = || {
-        stream.set_nodelay(true)?;
-        sockopt::set_socket_keepalive(&stream, true)?;
-        sockopt::set_tcp_keepidle(&stream, Duration::from_secs(5))?;
-        sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(1))?;
-        sockopt::set_tcp_keepcnt(&stream, 5)?;
-        sockopt::set_tcp_user_timeout(&stream, patience.unwrap_or_default().as_millis() as u32)?;
-        if let Some(class) = owner.settings.traffic_class {
-            // An IPv6 socket may carry IPv4 too, and then uses the older option.
-            sockopt::set_ip_tos(&stream, class)?;
-            if stream.local_addr()?.is_ipv6() {
-                sockopt::set_ipv6_tclass(&stream, class.into())?;
-            }
-        }
-        stream.into_std()
-    };
-    Ok(tune().during("tuning a socket")?.into())
 }

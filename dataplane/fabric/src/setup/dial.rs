@@ -2,8 +2,9 @@
 
 use tokio::net::{TcpStream, UnixStream};
 
-use super::channel::{Channel, into_data_socket};
+use super::channel::Channel;
 use super::handshake::{hear_yes, prove_as_dialer};
+use super::into_data_socket;
 use super::{CONNECT_TIMEOUT, Pass, Secret, in_time};
 use crate::endpoint::Established;
 use crate::error::During;

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use tokio::net::TcpListener;
 
-use super::channel::{Channel, into_data_socket};
+use super::channel::Channel;
 use super::handshake::{prove_as_acceptor, say_no, say_yes};
+use super::into_data_socket;
 use super::{Pass, PrivateUnixListener, Secret, bind_tcp, in_time};
 use crate::endpoint::Established;
 use crate::error::During;

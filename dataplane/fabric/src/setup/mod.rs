@@ -17,7 +17,7 @@ pub use dial::{Offer, dial};
 pub use fuzzing::fuzz_handshake;
 pub use handshake::Secret;
 pub use listener::{ConnectRequest, Incoming, Listener};
-pub use sockets::{PrivateUnixListener, bind_tcp};
+pub use sockets::{PrivateUnixListener, bind_tcp, into_data_socket};
 
 /// The longest that a peer may take over each stage of set-up.
 const STAGE_TIMEOUT: Duration = Duration::from_secs(10);

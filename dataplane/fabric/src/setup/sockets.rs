@@ -1,16 +1,18 @@
-//! Listening sockets, for the fabric and for the front doors.
+//! Sockets, for the fabric and for the front doors.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixSocket, UnixStream};
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
 
-use crate::Error;
 use crate::error::During;
+use crate::{Error, Owner};
 
 const BACKLOG: u32 = 1024;
 
@@ -82,4 +84,29 @@ impl Drop for PrivateUnixListener {
             _ = fs::remove_file(&self.path);
         }
     }
+}
+
+/// Readies a TCP stream for a core. It fails once what was sent has waited for `patience`.
+pub fn into_data_socket(
+    stream: TcpStream,
+    owner: &Owner,
+    patience: Option<Duration>,
+) -> Result<OwnedFd, Error> {
+    let tune = || {
+        stream.set_nodelay(true)?;
+        sockopt::set_socket_keepalive(&stream, true)?;
+        sockopt::set_tcp_keepidle(&stream, Duration::from_secs(5))?;
+        sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(1))?;
+        sockopt::set_tcp_keepcnt(&stream, 5)?;
+        sockopt::set_tcp_user_timeout(&stream, patience.unwrap_or_default().as_millis() as u32)?;
+        if let Some(class) = owner.settings.traffic_class {
+            // An IPv6 socket may carry IPv4 too, and then uses the older option.
+            sockopt::set_ip_tos(&stream, class)?;
+            if stream.local_addr()?.is_ipv6() {
+                sockopt::set_ipv6_tclass(&stream, class.into())?;
+            }
+        }
+        stream.into_std()
+    };
+    Ok(tune().during("tuning a socket")?.into())
 }

@@ -5,26 +5,23 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
+use super::berth::{Berth, READS_MAX};
 use super::credits::{CONTROL_CREDITS, DATA_CREDITS};
-use super::device::{Dependent, Device};
-use super::events::{Task, watch_fd};
+use super::device::Device;
+use super::events::watch_fd;
 use super::frame::{FRAME_BYTES, INJECT_BYTES_MAX, WorkId};
-use super::listener::{FOR_DATA, Passes, Request};
+use super::listener::{FOR_DATA, Passes};
 use super::raw::{
-    CmEvent, ConnectionId, Depths, Exposure, Parameters, QueuePair, ReceiveChain, Registration,
-    Span,
+    CmEvent, ConnectionId, Depths, Exposure, Parameters, ReceiveChain, Registration, Span,
 };
-use super::resources::{Seat, pool_registration, take_seat};
+use super::requests::Request;
+use super::resources::pool_registration;
 use crate::error::During;
 use crate::setup::{Pass, random};
-use crate::waker::Severance;
 use crate::{Buffer, BufferMut, Error, Landing, Owner, Region, Settings};
 
 pub(super) const DEPTHS: Depths =
     Depths { send: 128, receive: (DATA_CREDITS + CONTROL_CREDITS) as usize + 1 };
-
-/// Common cards allow this many RDMA READs at a time, and a fast link needs no more.
-const READS_MAX: u8 = 16;
 
 /// Where each request's frame lies in a connection's staging memory.
 pub(super) fn send_slot(number: u64) -> usize {
@@ -41,17 +38,13 @@ const STAGING_BYTES: usize = DEPTHS.send * INJECT_BYTES_MAX + DEPTHS.receive * 6
 /// The core posts the rest, from its pool.
 #[derive(Debug)]
 pub(crate) struct Connection {
-    watcher: Option<Task>,
-    pub(super) pair: Arc<QueuePair>,
+    pub(super) berth: Berth,
     pub(super) pool: Arc<Registration>,
     pub(super) staging: Arc<Registration>,
     /// An application's own memory.
     lent: Vec<Arc<Registration>>,
     pub(super) landing: Option<(Arc<Registration>, Arc<Landing>)>,
     pub(super) settings: Settings,
-    /// Declared after the queue pair, so that it is vacated only once that is destroyed.
-    pub(super) seat: Seat,
-    pub(super) severance: Arc<Severance>,
     pub(super) reads_max: u8,
     pub(super) is_dialer: bool,
 }
@@ -66,7 +59,6 @@ impl Connection {
         let device = Device::of(&id)?;
         let limits = device.context.limits();
         let offer = Parameters {
-            private_data: Vec::new(),
             reads_outgoing: limits
                 .reads_outgoing
                 .min(READS_MAX)
@@ -75,6 +67,7 @@ impl Connection {
                 .reads_incoming
                 .min(READS_MAX)
                 .min(asked.map_or(READS_MAX, |asked| asked.reads_incoming)),
+            ..Parameters::default()
         };
         if offer.reads_outgoing == 0 || offer.reads_incoming == 0 {
             return Err(Error::Rdma("one of the two devices cannot do RDMA READ".into()));
@@ -82,7 +75,6 @@ impl Connection {
         let pool = pool_registration(owner, &device)?;
         let staging = Region::ordinary(STAGING_BYTES).during("mapping memory")?;
         let staging = Registration::new(pool.domain(), staging.into(), Exposure::STAGING)?;
-        let seat = take_seat(owner, &device)?;
         // Without the locked memory for it, payloads are copied.
         let landing = owner.landing.clone().and_then(|landing| {
             let exposure = Exposure::Private { relaxed_ordering: owner.settings.relaxed_ordering };
@@ -90,28 +82,19 @@ impl Connection {
         });
         let mut memory = vec![pool.clone(), staging.clone()];
         memory.extend(landing.iter().map(|(registration, _)| registration.clone()));
-        let pair = QueuePair::new(id, &seat.queue.raw, memory, DEPTHS)?;
+        let berth = Berth::new(id, &device, owner, memory, DEPTHS)?;
         let mut chain = ReceiveChain::new(1);
-        let first = WorkId::new(&seat, true, 0).encode();
+        let first = WorkId::new(&berth.seat, true, 0).encode();
         chain.push(first, staging.span(receive_slot(0), FRAME_BYTES), None);
         // SAFETY: the slot is read only after its completion, and the queue pair keeps the memory.
-        unsafe { pair.post_receives(&mut chain)? };
-        let (pair, severance) = (Arc::new(pair), Severance::new(owner.poller.waker()));
-        let (identity, port) = (pair.identity(), pair.id().port());
-        device.add_dependent(
-            Dependent::Pair { identity, port, pair: Arc::downgrade(&pair) },
-            &severance,
-        );
+        unsafe { berth.pair.post_receives(&mut chain)? };
         let connection = Self {
-            watcher: None,
-            pair,
+            berth,
             lent: Vec::new(),
             landing,
             settings: owner.settings,
             pool,
             staging,
-            seat,
-            severance,
             reads_max: offer.reads_outgoing,
             is_dialer: asked.is_none(),
         };
@@ -136,23 +119,8 @@ impl Connection {
         registration.unwrap_or(&self.pool).span_of(buffer.as_raw())
     }
 
-    /// Waits until it is established, and from then on watches for its end. rdma_cm does not flush
-    /// a queue pair whose peer left, and a removed device flushes nothing, so the core is told.
     async fn establish(mut self) -> Result<Self, Error> {
-        let events = watch_fd(self.pair.id().event_fd())?;
-        let pair = Arc::downgrade(&self.pair);
-        let next = move || pair.upgrade().map_or(Ok(None), |pair| pair.id().next_event());
-        events.step(&next, |event| matches!(event, CmEvent::Established)).await?;
-        let (severance, device) = (self.severance.clone(), self.seat.queue.device.clone());
-        self.watcher = Some(Task::spawn(async move {
-            match events.step(next, |_| false).await {
-                // Soft-RoCE, for one, raises no async event for this.
-                Err(Error::DeviceRemoved) => device.fail("the device was removed"),
-                Err(Error::Rdma(cause)) => severance.announce(Some(cause)),
-                _ => severance.announce(None),
-            }
-        }));
-        Ok(self)
+        self.berth.establish().await.map(|()| self)
     }
 }
 
@@ -184,6 +152,7 @@ pub(super) async fn dial(
     let (connection, offer) =
         Connection::new(route_to(peer, owner.settings.traffic_class).await?, owner, None)?;
     connection
+        .berth
         .pair
         .id()
         .connect(&Parameters { private_data: [FOR_DATA, pass].concat(), ..offer })?;
@@ -213,9 +182,9 @@ impl Expected {
 
     pub(crate) async fn accept(mut self, owner: &Owner) -> Result<Connection, Error> {
         let (id, asked) = (&mut self.arrival).await.map_err(|_| Error::Closed)?;
-        id.tune(owner.settings.traffic_class)?;
+        id.tune(None)?;
         let (connection, offer) = Connection::new(id, owner, Some(&asked))?;
-        connection.pair.id().accept(&offer)?;
+        connection.berth.pair.id().accept(&offer)?;
         connection.establish().await
     }
 }

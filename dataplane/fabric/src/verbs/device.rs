@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use tracing::{debug, error, info};
 
 use super::events::{Task, lasting_runtime, watch_fd};
-use super::raw::{AsyncEvent, ConnectionId, Context, QueuePair};
+use super::raw::{AsyncEvent, ConnectionId, Context, Domain, QueuePair};
 use crate::waker::Severance;
 use crate::{Error, Readiness};
 
@@ -25,6 +25,7 @@ pub(super) struct Device {
     is_dead: AtomicBool,
     /// With the way to tell each one's core.
     dependents: Mutex<Vec<(Dependent, Weak<Severance>)>>,
+    closed_domain: Mutex<Option<Arc<Domain>>>,
     watcher: Task,
 }
 
@@ -53,11 +54,19 @@ impl Device {
             context,
             is_dead: false.into(),
             dependents: Mutex::default(),
+            closed_domain: Mutex::default(),
             watcher,
         });
         _ = announce.send(Arc::downgrade(&device));
         devices.push(Arc::downgrade(&device));
         Ok(device)
+    }
+
+    /// For queue pairs that are made before their pool is known. No peer can reach any memory in it.
+    pub(super) fn closed_domain(&self) -> Result<Arc<Domain>, Error> {
+        let mut known = self.closed_domain.lock().expect("no holder panics");
+        let domain = known.clone().map_or_else(|| Domain::new(&self.context), Ok)?;
+        Ok(known.insert(domain).clone())
     }
 
     pub(super) fn is_dead(&self) -> bool {

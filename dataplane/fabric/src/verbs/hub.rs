@@ -1,5 +1,6 @@
 //! A core's completion queues: routes each completion to its link, and buries closed links.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::fmt;
 use std::rc::Rc;
@@ -8,23 +9,45 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrayvec::ArrayVec;
 
-use super::Connection;
+use super::berth::Berth;
 use super::frame::WorkId;
-use super::link::{Holdings, Link};
 use super::resources::CoreQueue;
 use crate::error::During;
-use crate::{
-    Bell, Buffer, Counters, Error, Header, Message, Poller, Pool, Region, Remains, Waker, Watch,
-};
+use crate::{Bell, Counters, Error, Poller, Remains, Waker, Watch};
 
 const POLL_BATCH: usize = 32;
 
-/// `None` once its endpoint is dropped.
-type SharedLink = Rc<RefCell<Option<Link>>>;
+/// A queue pair on its core.
+pub(super) trait Tenant: 'static {
+    fn berth(&self) -> &Berth;
+
+    fn bell(&self) -> &Bell;
+
+    fn complete(&mut self, id: WorkId, outcome: Result<usize, Error>);
+
+    /// The first error is the cause; the flushes that follow say nothing new.
+    fn fail(&mut self, error: Error);
+
+    /// Its connection, and the buffers that the card may touch until that is dropped.
+    fn into_parts(self) -> (Remains, Box<dyn Any>)
+    where
+        Self: Sized;
+}
+
+trait Occupancy {
+    /// `None` once its handle is dropped.
+    fn tenant(&mut self) -> Option<&mut dyn Tenant>;
+}
+
+impl<T: Tenant> Occupancy for Option<T> {
+    fn tenant(&mut self) -> Option<&mut dyn Tenant> {
+        Some(self.as_mut()?)
+    }
+}
 
 #[derive(Default)]
 struct SeatState {
-    link: Option<SharedLink>,
+    link: Option<Rc<RefCell<dyn Occupancy>>>,
     /// The peer's first message can complete before the connection has reached the core.
     early: Option<(WorkId, Result<usize, Error>)>,
 }
@@ -50,8 +73,8 @@ impl Queue {
             let id = WorkId::decode(completion.id());
             let Some(seat) = self.seats.get_mut(usize::from(id.seat)) else { continue };
             let mut link = seat.link.as_ref().map(|link| link.borrow_mut());
-            match link.as_mut().and_then(|link| link.as_mut()) {
-                Some(link) if link.connection.seat.generation == id.generation => {
+            match link.as_mut().and_then(|link| link.tenant()) {
+                Some(link) if link.berth().seat.generation == id.generation => {
                     link.complete(id, completion.outcome());
                 }
                 // A late completion of the seat's last holder comes before any of the next one's.
@@ -67,7 +90,7 @@ impl Queue {
     fn fail(&self, error: &Error) {
         self.shared.death.announce(Some(error.to_string()));
         for link in self.seats.iter().filter_map(|seat| seat.link.as_ref()) {
-            if let Some(link) = &mut *link.borrow_mut() {
+            if let Some(link) = link.borrow_mut().tenant() {
                 link.fail(Error::Refused(error.to_string()));
             }
         }
@@ -76,14 +99,14 @@ impl Queue {
 
 /// A closed link's buffers, which the card may still touch.
 struct Quarantine {
-    holdings: Holdings,
+    holdings: Option<Box<dyn Any>>,
     is_over: Arc<AtomicBool>,
 }
 
 impl Drop for Quarantine {
     fn drop(&mut self) {
         if !self.is_over.load(Ordering::Acquire) {
-            std::mem::forget(std::mem::take(&mut self.holdings));
+            std::mem::forget(self.holdings.take());
         }
     }
 }
@@ -137,7 +160,7 @@ impl Hub {
     pub(crate) fn ring_all(&self) {
         let seats = self.queues.iter().flat_map(|queue| &queue.seats);
         for link in seats.filter_map(|seat| seat.link.as_ref()) {
-            link.borrow().as_ref().inspect(|link| link.bell.ring());
+            link.borrow_mut().tenant().inspect(|link| link.bell().ring());
         }
     }
 
@@ -154,92 +177,53 @@ impl Hub {
     }
 }
 
-pub(crate) fn attach(
-    connection: Connection,
-    poller: &mut Poller,
-    pool: Pool,
-) -> Result<Endpoint, Error> {
-    assert!(Arc::ptr_eq(connection.pool.region(), pool.region()));
-    assert!(connection.severance.wakes(&poller.waker));
-    let (shared, generation) = (connection.seat.queue.clone(), connection.seat.generation);
-    let seat_index = usize::from(connection.seat.index);
-    let link = Rc::new(RefCell::new(Some(Link::new(connection, pool, poller.counters.clone()))));
-    let hub = &mut poller.verbs;
-    let endpoint = Endpoint {
-        link: link.clone(),
-        graveyard: hub.graveyard.clone(),
-        waker: poller.waker.clone(),
-    };
-    let known = hub.queues.iter().position(|queue| Arc::ptr_eq(&queue.shared, &shared));
-    let index = known.unwrap_or(hub.queues.len());
-    if known.is_none() {
-        let watch = || Watch::new(&poller.sources, shared.raw.event_fd().try_clone_to_owned()?);
-        let watch = watch().during("watching a completion queue")?;
-        let seats = (0..shared.seat_count).map(|_| SeatState::default()).collect();
-        hub.queues.push(Queue { shared, watch, seats });
-    }
-    let seat = &mut hub.queues[index].seats[seat_index];
-    if let Some((id, outcome)) = seat.early.take().filter(|(id, _)| id.generation == generation) {
-        endpoint.with(|link| link.complete(id, outcome));
-    }
-    seat.link = Some(link);
-    Ok(endpoint)
-}
-
-pub(crate) struct Endpoint {
-    link: SharedLink,
+/// The owner's handle to a tenant, which the hub reaches too.
+pub(super) struct Seated<T: Tenant> {
+    link: Rc<RefCell<Option<T>>>,
     graveyard: Rc<RefCell<Graveyard>>,
     waker: Arc<Waker>,
 }
 
-impl Endpoint {
-    fn with<T>(&self, action: impl FnOnce(&mut Link) -> T) -> T {
+impl<T: Tenant> Seated<T> {
+    pub(super) fn new(tenant: T, poller: &mut Poller) -> Result<Self, Error> {
+        let Berth { seat, severance, .. } = tenant.berth();
+        assert!(severance.wakes(&poller.waker));
+        let (shared, generation, seat_index) = (seat.queue.clone(), seat.generation, seat.index);
+        let hub = &mut poller.verbs;
+        let seated = Self {
+            link: Rc::new(RefCell::new(Some(tenant))),
+            graveyard: hub.graveyard.clone(),
+            waker: poller.waker.clone(),
+        };
+        let known = hub.queues.iter().position(|queue| Arc::ptr_eq(&queue.shared, &shared));
+        let index = known.unwrap_or(hub.queues.len());
+        if known.is_none() {
+            let watch = || Watch::new(&poller.sources, shared.raw.event_fd().try_clone_to_owned()?);
+            let watch = watch().during("watching a completion queue")?;
+            let seats = (0..shared.seat_count).map(|_| SeatState::default()).collect();
+            hub.queues.push(Queue { shared, watch, seats });
+        }
+        let seat = &mut hub.queues[index].seats[usize::from(seat_index)];
+        if let Some((id, outcome)) = seat.early.take().filter(|(id, _)| id.generation == generation)
+        {
+            seated.with(|link| link.complete(id, outcome));
+        }
+        seat.link = Some(seated.link.clone());
+        Ok(seated)
+    }
+
+    pub(super) fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
         action(self.link.borrow_mut().as_mut().expect("taken only on drop"))
-    }
-
-    pub(crate) fn register(&mut self, region: &Arc<Region>) -> Result<(), Error> {
-        self.with(|link| link.connection.register(region))
-    }
-
-    pub(crate) fn land_in(&mut self, pool: &Pool) {
-        self.with(|link| link.land_in(pool));
-    }
-
-    pub(crate) fn ring_on_input(&mut self, bell: &Bell) {
-        self.with(|link| link.bell = bell.clone());
-    }
-
-    pub(crate) fn is_quiet(&self) -> bool {
-        self.with(|link| link.is_quiet())
-    }
-
-    #[inline(never)]
-    pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
-        self.with(|link| link.send(header, payload))
-    }
-
-    pub(crate) fn is_severed(&self) -> bool {
-        self.with(|link| link.is_severed())
-    }
-
-    #[inline(never)]
-    pub(crate) fn flush(&mut self) -> Result<bool, Error> {
-        Ok(self.with(Link::flush))
-    }
-
-    #[inline(never)]
-    pub(crate) fn receive(&mut self) -> Result<Option<Message>, Error> {
-        self.with(Link::receive)
     }
 }
 
-impl Drop for Endpoint {
+impl<T: Tenant> Drop for Seated<T> {
     fn drop(&mut self) {
-        let (connection, holdings) = self.link.take().expect("taken only here").into_parts();
+        let tenant = self.link.take().expect("taken only here");
+        let is_over = tenant.berth().pair.destroyed_flag();
+        let (connection, holdings) = tenant.into_parts();
         let mut graveyard = self.graveyard.borrow_mut();
-        graveyard
-            .quarantines
-            .push(Quarantine { holdings, is_over: connection.pair.destroyed_flag() });
+        graveyard.quarantines.push(Quarantine { holdings: Some(holdings), is_over });
         // The core wakes once the queue pair is gone, since someone may be waiting for a buffer.
         graveyard.remains.push(Box::new((connection, WakeOnDrop(self.waker.clone()))));
     }
@@ -251,8 +235,8 @@ impl fmt::Debug for Hub {
     }
 }
 
-impl fmt::Debug for Endpoint {
+impl<T: Tenant> fmt::Debug for Seated<T> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Endpoint").finish_non_exhaustive()
+        formatter.debug_struct("Seated").finish_non_exhaustive()
     }
 }

@@ -4,20 +4,24 @@
 //! that it is done. After any error nothing more is released: the hub keeps the whole of
 //! [`Holdings`] until the queue pair is destroyed.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::berth::Berth;
 use super::connection::{Connection, DEPTHS, receive_slot, send_slot};
 use super::credits::{CONTROL_CREDITS, Credits, DATA_CREDITS};
 use super::frame::{
     CREDIT, Content, EAGER, EAGER_BYTES_MAX, FRAME_BYTES, Frame, INJECT_BYTES_MAX, RENDEZVOUS,
     Source, WorkId,
 };
+use super::hub::Tenant;
 use super::raw::{ReceiveChain, SendChain, Verb};
 use crate::{
-    Bell, Buffer, BufferMut, Counters, Error, Header, LANDING_SMALL_BUFFERS, Message, Pool, Stall,
+    Bell, Buffer, BufferMut, Counters, Error, Header, LANDING_SMALL_BUFFERS, Message, Pool,
+    Remains, Stall,
 };
 
 /// Cards free send slots only at a signalled completion. An eighth of the queue keeps it moving.
@@ -61,8 +65,8 @@ enum Arrival {
     Pulled(Message),
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Holdings {
+#[derive(Debug)]
+struct Holdings {
     sends: VecDeque<Work>,
     /// Until the peer says that it has fetched them.
     offered: VecDeque<Buffer>,
@@ -143,18 +147,6 @@ impl Link {
         self.arrivals.is_empty() && !self.lacks_receive_buffer.is_on()
     }
 
-    pub(super) fn into_parts(self) -> (Connection, Holdings) {
-        (self.connection, self.holdings)
-    }
-
-    /// The first error is the cause; the flushes that follow say nothing new.
-    pub(super) fn fail(&mut self, error: Error) {
-        self.bell.ring();
-        if !std::mem::replace(&mut self.has_failed, true) {
-            self.failure = Some(error);
-        }
-    }
-
     pub(super) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         let Holdings { sends, offered, .. } = &mut self.holdings;
         let has_room = sends.len() < DEPTHS.send && offered.len() < DATA_CREDITS.into();
@@ -178,7 +170,7 @@ impl Link {
     }
 
     pub(super) fn is_severed(&self) -> bool {
-        self.has_failed || self.connection.severance.has_happened()
+        self.has_failed || self.connection.berth.severance.has_happened()
     }
 
     pub(super) fn receive(&mut self) -> Result<Option<Message>, Error> {
@@ -193,7 +185,10 @@ impl Link {
         }
         if self.is_severed() {
             self.has_failed = true;
-            return Err(self.failure.take().unwrap_or_else(|| self.connection.severance.error()));
+            return Err(self
+                .failure
+                .take()
+                .unwrap_or_else(|| self.connection.berth.severance.error()));
         }
         Ok(None)
     }
@@ -215,7 +210,7 @@ impl Link {
     }
 
     fn post_receives(&mut self) -> Result<bool, Error> {
-        let Connection { pair, staging, seat, .. } = &self.connection;
+        let Connection { berth: Berth { pair, seat, .. }, staging, .. } = &self.connection;
         let before = self.holdings.receives.len();
         for posted in
             before..usize::from(DATA_CREDITS + CONTROL_CREDITS).saturating_sub(self.arrivals.len())
@@ -287,14 +282,14 @@ impl Link {
             self.counters.signalled_sends.add(signalled.into());
             self.counters.inline_sends.add(matches!(verb, Verb::SendInline(_)).into());
             self.send_chain.push(
-                WorkId::new(&self.connection.seat, false, number).encode(),
+                WorkId::new(&self.connection.berth.seat, false, number).encode(),
                 verb,
                 signalled,
             );
         }
         // SAFETY: each request's buffer stays in `sends`, and its frame slot unused, until a
         // completion of it or of a later request.
-        unsafe { self.connection.pair.post_sends(&mut self.send_chain)? };
+        unsafe { self.connection.berth.pair.post_sends(&mut self.send_chain)? };
         let has_posted = self.holdings.sends.len() > first_new;
         self.counters.doorbells.add(has_posted.into());
         Ok(has_posted)
@@ -302,7 +297,7 @@ impl Link {
 
     /// Writes the work's frame into its slot, and says how to send it.
     fn prepare(&mut self, index: usize, slot: usize) -> Verb {
-        let Connection { pair, staging, .. } = &self.connection;
+        let Connection { berth: Berth { pair, .. }, staging, .. } = &self.connection;
         let inline_bytes = pair.inline_bytes().min(INJECT_BYTES_MAX);
         let (kind, header, length, copied, gathered) = match &self.holdings.sends[index] {
             Work::Pull { source, buffer, .. } => {
@@ -341,23 +336,6 @@ impl Link {
             Verb::SendInline(span)
         } else {
             Verb::Send(span, gathered)
-        }
-    }
-
-    pub(super) fn complete(&mut self, id: WorkId, outcome: Result<usize, Error>) {
-        self.bell.ring();
-        if self.has_failed {
-            return;
-        }
-        let result = outcome.and_then(|bytes| {
-            if id.is_receive {
-                self.complete_receive(id.number, bytes)
-            } else {
-                self.complete_sends(id.number)
-            }
-        });
-        if let Err(error) = result {
-            self.fail(error);
         }
     }
 
@@ -424,5 +402,43 @@ impl Link {
         self.arrivals.extend(arrival);
         self.spare.extend(unused);
         Ok(())
+    }
+}
+
+impl Tenant for Link {
+    fn berth(&self) -> &Berth {
+        &self.connection.berth
+    }
+
+    fn bell(&self) -> &Bell {
+        &self.bell
+    }
+
+    fn complete(&mut self, id: WorkId, outcome: Result<usize, Error>) {
+        self.bell.ring();
+        if self.has_failed {
+            return;
+        }
+        let result = outcome.and_then(|bytes| {
+            if id.is_receive {
+                self.complete_receive(id.number, bytes)
+            } else {
+                self.complete_sends(id.number)
+            }
+        });
+        if let Err(error) = result {
+            self.fail(error);
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.bell.ring();
+        if !std::mem::replace(&mut self.has_failed, true) {
+            self.failure = Some(error);
+        }
+    }
+
+    fn into_parts(self) -> (Remains, Box<dyn Any>) {
+        (Box::new(self.connection), Box::new(self.holdings))
     }
 }

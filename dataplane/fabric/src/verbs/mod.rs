@@ -4,10 +4,13 @@
 //! handshake. The second, for data, joins its core's completion queue, and needs a pass that the
 //! first handed out. So nothing that has not proved the secret reaches a core or learns a key.
 
+mod berth;
 mod bootstrap;
+pub mod capsules;
 mod connection;
 mod credits;
 mod device;
+mod endpoint;
 mod events;
 mod frame;
 #[cfg(feature = "fuzzing")]
@@ -16,12 +19,14 @@ mod hub;
 mod link;
 mod listener;
 mod raw;
+mod requests;
 mod resources;
 
 pub(crate) use bootstrap::Bootstrap;
 pub(crate) use connection::{Connection, Expected};
+pub(crate) use endpoint::Endpoint;
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_frames;
-pub(crate) use hub::{Endpoint, Hub, attach};
+pub(crate) use hub::Hub;
 pub(crate) use listener::Listener;
 pub(crate) use resources::{QueueCache, RegistrationCache};

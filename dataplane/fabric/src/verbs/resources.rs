@@ -9,7 +9,8 @@ use super::raw::{CompletionQueue, Domain, Exposure, Registration};
 use crate::waker::Severance;
 use crate::{Error, Owner};
 
-const QUEUE_ENTRIES: u32 = 16384;
+/// mlx5 adds one, rounds up to a power of two, and locks 64 bytes for each.
+const QUEUE_ENTRIES: u32 = (1 << 14) - 1;
 
 /// One core's completion queue on one device.
 #[derive(Debug)]
@@ -77,18 +78,39 @@ pub(super) fn take_seat(owner: &Owner, device: &Arc<Device>) -> Result<Seat, Err
     Ok(seat)
 }
 
+impl RegistrationCache {
+    fn get_or_make(
+        &self,
+        device: &Arc<Device>,
+        make: impl FnOnce() -> Result<Arc<Registration>, Error>,
+    ) -> Result<Arc<Registration>, Error> {
+        let mut known = self.0.lock().expect("no holder panics");
+        known.retain(|(device, _)| !device.is_dead());
+        if let Some((_, found)) = known.iter().find(|(other, _)| Arc::ptr_eq(other, device)) {
+            return Ok(found.clone());
+        }
+        make().inspect(|made| known.push((device.clone(), made.clone())))
+    }
+}
+
 /// The owner's pool, in a domain of its own: its key opens no other volume's memory.
 pub(super) fn pool_registration(
     owner: &Owner,
     device: &Arc<Device>,
 ) -> Result<Arc<Registration>, Error> {
-    let mut known = owner.registrations.0.lock().expect("no holder panics");
-    known.retain(|(device, _)| !device.is_dead());
-    if let Some((_, found)) = known.iter().find(|(other, _)| Arc::ptr_eq(other, device)) {
-        return Ok(found.clone());
-    }
     let exposure = Exposure::Readable { relaxed_ordering: owner.settings.relaxed_ordering };
-    let pool = Registration::new(&Domain::new(&device.context)?, owner.memory.clone(), exposure)?;
-    known.push((device.clone(), pool.clone()));
-    Ok(pool)
+    owner.registrations.get_or_make(device, || {
+        Registration::new(&Domain::new(&device.context)?, owner.memory.clone(), exposure)
+    })
+}
+
+/// The owner's pool, in the device's closed domain.
+pub(super) fn closed_registration(
+    owner: &Owner,
+    device: &Arc<Device>,
+) -> Result<Arc<Registration>, Error> {
+    let exposure = Exposure::Private { relaxed_ordering: owner.settings.relaxed_ordering };
+    owner.closed_registrations.get_or_make(device, || {
+        Registration::new(&device.closed_domain()?, owner.memory.clone(), exposure)
+    })
 }

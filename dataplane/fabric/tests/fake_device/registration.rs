@@ -73,11 +73,11 @@ fn a_key_opens_nothing_on_another_owners_connection() {
 }
 
 #[test]
-fn the_traffic_class_is_set_on_both_ends_of_a_data_connection() {
+fn the_traffic_class_is_set_by_the_dialer_of_a_data_connection() {
     let card = Card::plug();
     let mut site = Site::new(&card.address());
     connect(&mut site);
     site.settings.traffic_class = Some(106);
     connect(&mut site);
-    assert_eq!(card.with(|card| card.traffic_classes.clone()), [106, 106]);
+    assert_eq!(card.with(|card| card.traffic_classes.clone()), [106]);
 }

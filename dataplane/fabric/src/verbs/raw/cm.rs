@@ -17,6 +17,7 @@ const RESOLVE_TIMEOUT_MS: i32 = 2000;
 /// 4.096 us times two to this power is 67 ms, and eight tries make about half a second.
 const ACK_TIMEOUT_EXPONENT: u8 = 14;
 const RETRIES: u8 = 7;
+const RETRY_FOR_EVER: u8 = 7;
 /// The InfiniBand reason for a rejection by the kernel because nobody listens.
 const REJECTED_NO_LISTENER: i32 = 8;
 
@@ -40,6 +41,9 @@ pub(crate) struct Parameters {
     pub private_data: Vec<u8>,
     pub reads_outgoing: u8,
     pub reads_incoming: u8,
+    /// Lets the peer's card send again and again to a queue that has no receive posted. Where credits
+    /// guarantee one, "not ready" is a bug to show.
+    pub peer_may_wait: bool,
 }
 
 #[derive(Debug)]
@@ -148,7 +152,8 @@ impl ConnectionId {
         check_errno(result, "resolving the route")
     }
 
-    /// Call before resolving the route or accepting.
+    /// Call before resolving the route or accepting. Only a dialer has a say in the class: the kernel
+    /// takes an acceptor's path from the request.
     pub(crate) fn tune(&self, traffic_class: Option<u8>) -> Result<(), Error> {
         let set = |name: u32, mut value: u8| {
             let level = cm::RDMA_OPTION_ID as i32;
@@ -184,9 +189,11 @@ impl ConnectionId {
         check_errno(unsafe { cm::rdma_accept(self.raw(), &mut parameters.raw()) }, "accepting")
     }
 
-    pub(crate) fn reject(self) {
-        // SAFETY: the id is alive, and there is no private data.
-        unsafe { cm::rdma_reject(self.raw(), null(), 0) };
+    pub(crate) fn reject(self, private_data: &[u8]) {
+        let refusal = Parameters { private_data: private_data.into(), ..Parameters::default() };
+        let raw = refusal.raw();
+        // SAFETY: the id is alive, and the private data outlives the call, which copies it.
+        unsafe { cm::rdma_reject(self.raw(), raw.private_data, raw.private_data_len) };
     }
 
     /// Moves the queue pair to the error state and tells the peer. Repeating it is harmless.
@@ -215,6 +222,7 @@ impl ConnectionId {
                 private_data: data.to_vec(),
                 reads_outgoing: conn.initiator_depth,
                 reads_incoming: conn.responder_resources,
+                peer_may_wait: conn.rnr_retry_count > 0,
             };
             cm::rdma_ack_cm_event(event);
             (kind, status, id, asked, static_name(cm::rdma_event_str(kind)))
@@ -230,6 +238,9 @@ impl ConnectionId {
             }
             cm::RDMA_CM_EVENT_TIMEWAIT_EXIT => CmEvent::Harmless,
             cm::RDMA_CM_EVENT_DEVICE_REMOVAL => CmEvent::Ended(Error::DeviceRemoved),
+            cm::RDMA_CM_EVENT_ADDR_CHANGE => CmEvent::Ended(Error::Rdma(
+                "the interface's hardware address has changed, as when a bond fails over".into(),
+            )),
             cm::RDMA_CM_EVENT_DISCONNECTED => CmEvent::Ended(Error::Closed),
             cm::RDMA_CM_EVENT_REJECTED if status == REJECTED_NO_LISTENER => {
                 CmEvent::Ended(Error::Rdma("nobody listens there".into()))
@@ -274,8 +285,7 @@ impl Parameters {
             initiator_depth: self.reads_outgoing,
             flow_control: 1,
             retry_count: RETRIES,
-            // Credits guarantee a posted receive, so "not ready" is a bug to show, not to retry.
-            rnr_retry_count: 0,
+            rnr_retry_count: if self.peer_may_wait { RETRY_FOR_EVER } else { 0 },
             srq: 0,
             qp_num: 0,
         }

@@ -22,11 +22,12 @@ pub(crate) fn check_for_devices() -> Result<(), Error> {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Limits {
     pub completions: u32,
     pub reads_outgoing: u8,
     pub reads_incoming: u8,
+    pub can_invalidate: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -64,12 +65,19 @@ impl Context {
     pub(super) unsafe fn pin(raw: NonNull<sys::ibv_context>) -> Result<Self, Error> {
         // SAFETY: the count is optional, as the list ends with null.
         let pin = created(unsafe { rdma_cm::rdma_get_devices(null_mut()) }, "listing devices")?;
-        let limits = Limits { completions: 0, reads_outgoing: 0, reads_incoming: 0 };
-        let mut context = Self { raw, pin, limits };
+        let mut context = Self { raw, pin, limits: Limits::default() };
         // SAFETY: every index up to the first null is inside the list.
         let listed = (0..).map(|index| unsafe { pin.add(index).read() });
         if !listed.take_while(|device| !device.is_null()).any(|device| device == raw.as_ptr()) {
             return Err(Error::Rdma("the device was removed".into()));
+        }
+        // There, the target of a READ would have to be open to the peer's writes.
+        // SAFETY: an open context keeps its device.
+        if unsafe { (*(*raw.as_ptr()).device).transport_type } == sys::IBV_TRANSPORT_IWARP {
+            let name = context.name();
+            return Err(Error::Rdma(format!(
+                "{name} speaks iWARP; switch it to RoCE, or use a tcp: address"
+            )));
         }
         let mut attributes = sys::ibv_device_attr::default();
         // SAFETY: the device is open, and the structure is ours to fill.
@@ -80,8 +88,11 @@ impl Context {
             completions: attributes.max_cqe.max(0) as u32,
             reads_outgoing: depth(attributes.max_qp_init_rd_atom),
             reads_incoming: depth(attributes.max_qp_rd_atom),
+            can_invalidate: attributes.device_cap_flags & sys::IBV_DEVICE_MEM_MGT_EXTENSIONS != 0,
         };
         set_nonblocking(context.event_fd())?;
+        // The library opened it long ago, and a port that was down since must not end what is new.
+        while context.next_event()?.is_some() {}
         Ok(context)
     }
 

@@ -5,9 +5,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ibverbs_sys::{self as sys, ibv_access_flags as Access};
-use rustix::process::{Resource, getrlimit};
 
-use super::{Context, created, failure};
+use super::{Context, RAISE_MEMLOCK, created, failure, memlock_limit};
 use crate::{Error, Region};
 
 /// A key opens memory only to queue pairs of the same domain.
@@ -166,10 +165,10 @@ impl Registration {
 }
 
 fn explain(cause: io::Error, bytes: usize) -> Error {
-    match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
+    match (cause.raw_os_error(), memlock_limit()) {
         (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Error::Rdma(format!(
             "registering needs {} KiB more locked memory, and the memlock limit is {} KiB; \
-             raise it with `ulimit -l unlimited` or LimitMEMLOCK=infinity",
+             {RAISE_MEMLOCK}",
             bytes >> 10,
             limit >> 10
         )),

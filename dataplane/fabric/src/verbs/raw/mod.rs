@@ -17,6 +17,8 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
+use rustix::process::{Resource, getrlimit};
+
 use crate::Error;
 
 #[allow(warnings, clippy::all, unreachable_pub, reason = "generated")]
@@ -27,8 +29,21 @@ mod rdma_cm {
     include!(concat!(env!("OUT_DIR"), "/rdma_cm.rs"));
 }
 
+const RAISE_MEMLOCK: &str = "raise it with `ulimit -l unlimited` or LimitMEMLOCK=infinity";
+
+fn memlock_limit() -> Option<u64> {
+    getrlimit(Resource::Memlock).current
+}
+
 fn failure(action: &str, cause: io::Error) -> Error {
-    Error::Rdma(format!("{action}: {cause}"))
+    // A card's queues count as locked memory too.
+    let is_capped = cause.raw_os_error() == Some(libc::ENOMEM) && memlock_limit().is_some();
+    let advice = if is_capped {
+        format!("; if the memlock limit is the cause, {RAISE_MEMLOCK}")
+    } else {
+        String::new()
+    };
+    Error::Rdma(format!("{action}: {cause}{advice}"))
 }
 
 /// For calls that return null and set errno.

@@ -146,7 +146,8 @@ impl Drop for QueuePair {
             (*id.raw()).qp = null_mut();
             sys::ibv_destroy_qp(self.raw.as_ptr())
         };
-        // EIO says that the device was removed, and the kernel has destroyed all that was on it.
+        // EIO says that the device is being removed, and the kernel destroys all that was on it. That
+        // may take a moment longer, but keeping the buffers for good could starve the volume.
         self.is_destroyed.store(matches!(result, 0 | libc::EIO), Ordering::Release);
     }
 }
@@ -198,6 +199,17 @@ pub(crate) enum Verb {
         remote_address: u64,
         remote_key: u32,
     },
+    Write {
+        from: Span,
+        remote_address: u64,
+        remote_key: u32,
+    },
+    /// A send that also makes a key of the peer's invalid.
+    Invalidate {
+        from: Span,
+        is_inline: bool,
+        remote_key: u32,
+    },
 }
 
 pub(crate) struct SendChain(Chain<sys::ibv_send_wr>);
@@ -224,6 +236,18 @@ impl SendChain {
                 request.wr.rdma.remote_addr = remote_address;
                 request.wr.rdma.rkey = remote_key;
                 (into, None)
+            }
+            Verb::Write { from, remote_address, remote_key } => {
+                request.opcode = Opcode::IBV_WR_RDMA_WRITE;
+                request.wr.rdma.remote_addr = remote_address;
+                request.wr.rdma.rkey = remote_key;
+                (from, None)
+            }
+            Verb::Invalidate { from, is_inline, remote_key } => {
+                request.opcode = Opcode::IBV_WR_SEND_WITH_INV;
+                request.__bindgen_anon_1.invalidate_rkey = remote_key;
+                request.send_flags |= if is_inline { Flags::IBV_SEND_INLINE.0 } else { 0 };
+                (from, None)
             }
         };
         // To some cards a span of length 0 means 2 GiB.

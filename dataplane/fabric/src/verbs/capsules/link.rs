@@ -1,0 +1,380 @@
+//! One host's queue pair on its core.
+//!
+//! Every buffer that the card may touch is held in [`Holdings`] until a completion says that it is
+//! done. After any error nothing more is released, until the queue pair is destroyed.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::super::berth::Berth;
+use super::super::frame::WorkId;
+use super::super::hub::{Seated, Tenant};
+use super::super::raw::{ReceiveChain, Registration, SendChain, Verb};
+use super::{COMMAND_BYTES, Connection, DATA_BYTES_MAX, RESPONSE_BYTES, Registered, SEND_DEPTH};
+use crate::{Bell, Buffer, BufferMut, Counters, Error, Poller, Pool, Remains};
+
+/// Cards free send slots only at a signalled completion.
+const SIGNAL_EVERY: u64 = 16;
+/// Fetched or being fetched, and not yet taken. Each is a buffer that others need too.
+const PULLS_MAX: usize = 8;
+
+/// A place in the host's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+#[derive(Debug)]
+pub struct Capsule {
+    pub command: [u8; COMMAND_BYTES],
+    pub data: Option<Buffer>,
+    /// The data had landed in the connection's own memory.
+    pub was_copied: bool,
+}
+
+enum Work {
+    Pull { tag: u8, buffer: BufferMut },
+    Push(Buffer),
+    Respond,
+}
+
+struct Holdings {
+    sends: VecDeque<Work>,
+    /// The data halves of the posted receives. `None` stands for the connection's own slot.
+    receives: VecDeque<Option<BufferMut>>,
+}
+
+struct Link {
+    connection: Connection,
+    bell: Bell,
+    landing: Option<Pool>,
+    receives_wanted: usize,
+    holdings: Holdings,
+    /// Completed receives, with their lengths of data. Their slots are not posted again meanwhile.
+    arrivals: VecDeque<(usize, Option<BufferMut>)>,
+    receives_taken: u64,
+    sends_completed: u64,
+    pulls_in_flight: usize,
+    pulled: VecDeque<(u8, Buffer)>,
+    bytes_pushing: usize,
+    send_chain: SendChain,
+    receive_chain: ReceiveChain,
+    sends_unposted: bool,
+    has_failed: bool,
+    failure: Option<Error>,
+    counters: Arc<Counters>,
+}
+
+impl Link {
+    fn check(&mut self) -> Result<(), Error> {
+        let severance = &self.connection.berth.severance;
+        if !self.has_failed && !severance.has_happened() {
+            return Ok(());
+        }
+        self.has_failed = true;
+        Err(self.failure.take().unwrap_or_else(|| severance.error()))
+    }
+
+    fn registration_of(&self, is_in: impl Fn(&Registration) -> bool) -> &Registration {
+        self.connection.pools.iter().find(|pool| is_in(pool)).expect("a pool that it was given")
+    }
+
+    fn next_send(&self) -> u64 {
+        self.sends_completed + self.holdings.sends.len() as u64
+    }
+
+    fn queue(&mut self, work: Work, verb: Verb, is_awaited: bool) {
+        assert!(self.holdings.sends.len() < SEND_DEPTH);
+        let number = self.next_send();
+        let signalled = is_awaited || (number + 1).is_multiple_of(SIGNAL_EVERY);
+        let id = WorkId::new(&self.connection.berth.seat, false, number).encode();
+        self.holdings.sends.push_back(work);
+        self.send_chain.push(id, verb, signalled);
+        self.sends_unposted = true;
+        self.counters.sends.add(1);
+        self.counters.signalled_sends.add(signalled.into());
+    }
+
+    fn post_receives(&mut self) -> Result<bool, Error> {
+        let in_use = self.arrivals.len() + self.holdings.receives.len();
+        for place in in_use..self.receives_wanted {
+            let Connection { berth, own, layout, .. } = &self.connection;
+            let number = self.receives_taken + place as u64;
+            let buffer = self.landing.as_ref().and_then(|pool| pool.allocate(DATA_BYTES_MAX));
+            let data = match &buffer {
+                Some(buffer) => self
+                    .registration_of(|pool| buffer.is_in(pool.region()))
+                    .span_of(buffer.as_raw()),
+                None => own.span(layout.data(number), DATA_BYTES_MAX),
+            };
+            let id = WorkId::new(&berth.seat, true, number).encode();
+            self.receive_chain.push(
+                id,
+                own.span(layout.command(number), COMMAND_BYTES),
+                Some(data),
+            );
+            self.holdings.receives.push_back(buffer);
+        }
+        // SAFETY: each buffer stays untouched in `receives` until its completion. There are as many
+        // slots as receives that are posted or not yet taken.
+        unsafe { self.connection.berth.pair.post_receives(&mut self.receive_chain)? };
+        Ok(in_use < self.receives_wanted)
+    }
+
+    /// Receives go first, since a response lets the host send another capsule.
+    fn post(&mut self) -> Result<bool, Error> {
+        let has_posted_receives = self.post_receives()?;
+        // SAFETY: each request's buffer stays in `sends`, and its response slot unused, until a
+        // completion of it or of a later request.
+        unsafe { self.connection.berth.pair.post_sends(&mut self.send_chain)? };
+        let has_posted_sends = std::mem::take(&mut self.sends_unposted);
+        self.counters.doorbells.add(has_posted_sends.into());
+        Ok(has_posted_receives || has_posted_sends)
+    }
+
+    /// A signalled completion also retires the unsignalled requests before it.
+    fn complete_sends(&mut self, number: u16) -> Result<(), Error> {
+        let count = usize::from(number.wrapping_sub(self.sends_completed as u16)) + 1;
+        if count > self.holdings.sends.len() {
+            return Err(Error::Rdma("the card completed a send that was not posted".into()));
+        }
+        self.sends_completed += count as u64;
+        for work in self.holdings.sends.drain(..count) {
+            match work {
+                Work::Pull { tag, buffer } => {
+                    self.pulls_in_flight -= 1;
+                    self.pulled.push_back((tag, buffer.freeze()));
+                }
+                Work::Push(buffer) => self.bytes_pushing -= buffer.len(),
+                Work::Respond => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn complete_receive(&mut self, number: u16, bytes: usize) -> Result<(), Error> {
+        let is_next = number == (self.receives_taken + self.arrivals.len() as u64) as u16;
+        let buffer = is_next.then(|| self.holdings.receives.pop_front()).flatten();
+        let buffer = buffer
+            .ok_or_else(|| Error::Rdma("the card completed a receive out of order".into()))?;
+        let length = bytes.checked_sub(COMMAND_BYTES).filter(|&length| length <= DATA_BYTES_MAX);
+        let length = length.ok_or(Error::Malformed("a capsule without a whole command"))?;
+        self.arrivals.push_back((length, buffer));
+        Ok(())
+    }
+
+    fn take_capsule(&mut self, pool: &Pool) -> Option<Capsule> {
+        let (Connection { own, layout, .. }, number) = (&self.connection, self.receives_taken);
+        let (length, landed) = self.arrivals.front_mut()?;
+        let (length, was_copied) = (*length, *length > 0 && landed.is_none());
+        let mut data = landed.take().filter(|_| length > 0);
+        if was_copied {
+            // SAFETY: this slot's receive has completed, and is posted again only once it is taken.
+            unsafe { own.read(layout.data(number), data.insert(pool.allocate(length)?)) };
+        }
+        let mut command = [0; COMMAND_BYTES];
+        // SAFETY: as above.
+        unsafe { own.read(layout.command(number), &mut command) };
+        self.arrivals.pop_front();
+        self.receives_taken += 1;
+        let data = data.map(|mut data| {
+            data.truncate(length);
+            data.freeze()
+        });
+        Some(Capsule { command, data, was_copied })
+    }
+}
+
+impl Tenant for Link {
+    fn berth(&self) -> &Berth {
+        &self.connection.berth
+    }
+
+    fn bell(&self) -> &Bell {
+        &self.bell
+    }
+
+    fn complete(&mut self, id: WorkId, outcome: Result<usize, Error>) {
+        self.bell.ring();
+        if self.has_failed {
+            return;
+        }
+        let result = outcome.and_then(|bytes| {
+            if id.is_receive {
+                self.complete_receive(id.number, bytes)
+            } else {
+                self.complete_sends(id.number)
+            }
+        });
+        if let Err(error) = result {
+            self.fail(error);
+        }
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.bell.ring();
+        if !std::mem::replace(&mut self.has_failed, true) {
+            self.failure = Some(error);
+        }
+    }
+
+    fn into_parts(self) -> (Remains, Box<dyn Any>) {
+        (Box::new(self.connection), Box::new(self.holdings))
+    }
+}
+
+/// Its buffers must be of the pool that it was accepted for, or of one that was added.
+#[derive(Debug)]
+pub struct Endpoint(Seated<Link>);
+
+impl Endpoint {
+    /// # Panics
+    /// If the poller is not that of the connection's [`Owner`](crate::Owner).
+    pub fn new(connection: Connection, poller: &mut Poller) -> Result<Self, Error> {
+        let depth = connection.layout.depth;
+        let mut receives = VecDeque::with_capacity(depth);
+        receives.push_back(None);
+        let link = Link {
+            connection,
+            bell: Bell::default(),
+            landing: None,
+            receives_wanted: 1,
+            holdings: Holdings { sends: VecDeque::with_capacity(SEND_DEPTH), receives },
+            arrivals: VecDeque::with_capacity(depth),
+            receives_taken: 0,
+            sends_completed: 0,
+            pulls_in_flight: 0,
+            pulled: VecDeque::with_capacity(PULLS_MAX),
+            bytes_pushing: 0,
+            send_chain: SendChain::new(SEND_DEPTH),
+            receive_chain: ReceiveChain::new(depth),
+            sends_unposted: false,
+            has_failed: false,
+            failure: None,
+            counters: poller.counters.clone(),
+        };
+        Seated::new(link, poller).map(Self)
+    }
+
+    pub fn ring_on_input(&mut self, bell: &Bell) {
+        self.0.with(|link| link.bell = bell.clone());
+    }
+
+    /// With `landing`, which is that pool, receives are posted there from now on.
+    pub fn add_pool(&mut self, Registered(pool): Registered, landing: Option<Pool>) {
+        self.0.with(|link| {
+            assert!(Arc::ptr_eq(pool.domain(), link.connection.own.domain()));
+            link.connection.pools.push(pool);
+            link.landing = landing;
+        });
+    }
+
+    /// Makes room for as many capsules as the host has asked for.
+    pub fn open(&mut self) {
+        self.0.with(|link| link.receives_wanted = link.connection.layout.depth);
+    }
+
+    pub fn has_capsule(&self) -> bool {
+        self.0.with(|link| !link.arrivals.is_empty())
+    }
+
+    /// `None` also while its data needs a buffer and the pool has none.
+    pub fn take_capsule(&mut self, pool: &Pool) -> Option<Capsule> {
+        self.0.with(|link| link.take_capsule(pool))
+    }
+
+    /// A READ that the card had to hold back would hold up all that follows it.
+    pub fn can_pull(&self) -> bool {
+        self.0.with(|link| {
+            link.holdings.sends.len() < SEND_DEPTH
+                && link.pulls_in_flight < link.connection.reads_max.into()
+                && link.pulls_in_flight + link.pulled.len() < PULLS_MAX
+        })
+    }
+
+    /// Fills the buffer from the host's memory. Only if it [can](Self::can_pull).
+    pub fn pull(&mut self, tag: u8, from: Remote, buffer: BufferMut) {
+        self.0.with(|link| {
+            let into = link.registration_of(|pool| buffer.is_in(pool.region()));
+            let into = into.span_of(buffer.as_raw());
+            let verb = Verb::Read { into, remote_address: from.address, remote_key: from.key };
+            link.pulls_in_flight += 1;
+            link.queue(Work::Pull { tag, buffer }, verb, true);
+        });
+    }
+
+    pub fn take_pulled(&mut self) -> Option<(u8, Buffer)> {
+        self.0.with(|link| link.pulled.pop_front())
+    }
+
+    pub fn can_respond(&self) -> bool {
+        self.0.with(|link| link.holdings.sends.len() + 2 <= SEND_DEPTH)
+    }
+
+    pub fn can_send_from(&self, buffer: &Buffer) -> bool {
+        self.0.with(|link| link.connection.pools.iter().any(|pool| buffer.is_in(pool.region())))
+    }
+
+    /// Writes the data to the host's memory, and then sends the response, which also invalidates a
+    /// key if the card can. Only if it [can](Self::can_respond).
+    pub fn respond(
+        &mut self,
+        response: &[u8; RESPONSE_BYTES],
+        data: Option<(Remote, Buffer)>,
+        invalidates: Option<u32>,
+    ) {
+        self.0.with(|link| {
+            let has_data = data.is_some();
+            if let Some((to, buffer)) = data {
+                let from = link.registration_of(|pool| buffer.is_in(pool.region()));
+                let from = from.span_of(buffer[..].into());
+                let verb = Verb::Write { from, remote_address: to.address, remote_key: to.key };
+                link.bytes_pushing += buffer.len();
+                link.queue(Work::Push(buffer), verb, false);
+            }
+            assert!(link.holdings.sends.len() < SEND_DEPTH);
+            let Connection { berth, own, layout, can_invalidate, .. } = &link.connection;
+            let slot = layout.response(link.next_send());
+            // SAFETY: there are as many slots as the send queue is deep, and that has room, so this
+            // one's last request has completed.
+            unsafe { own.write(slot, response) };
+            let from = own.span(slot, RESPONSE_BYTES);
+            let is_inline = berth.pair.inline_bytes() >= RESPONSE_BYTES;
+            let verb = match invalidates.filter(|_| *can_invalidate) {
+                Some(remote_key) => Verb::Invalidate { from, is_inline, remote_key },
+                None if is_inline => Verb::SendInline(from),
+                None => Verb::Send(from, None),
+            };
+            link.counters.inline_sends.add(is_inline.into());
+            link.queue(Work::Respond, verb, has_data);
+        });
+    }
+
+    /// Data that is not known to have reached the host.
+    pub fn bytes_pushing(&self) -> usize {
+        self.0.with(|link| link.bytes_pushing)
+    }
+
+    /// Starts all that is queued, with one doorbell. Says whether it did anything.
+    pub fn flush(&mut self) -> Result<bool, Error> {
+        self.0.with(|link| {
+            link.check()?;
+            link.post().inspect_err(|_| link.has_failed = true)
+        })
+    }
+
+    /// Fails once the connection has ended.
+    pub fn check(&mut self) -> Result<(), Error> {
+        self.0.with(Link::check)
+    }
+
+    /// Whether it can do without a turn until its bell rings.
+    pub fn is_quiet(&self) -> bool {
+        self.0.with(|link| {
+            let is_severed = link.has_failed || link.connection.berth.severance.has_happened();
+            link.arrivals.is_empty() && link.pulled.is_empty() && !is_severed
+        })
+    }
+}

@@ -1,0 +1,138 @@
+//! The control thread's part: from a host's request to a connection for a core.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::super::berth::{Berth, READS_MAX};
+use super::super::device::Device;
+use super::super::events::Task;
+use super::super::frame::WorkId;
+use super::super::raw::{ConnectionId, Depths, Exposure, Parameters, ReceiveChain, Registration};
+use super::super::requests::{self, BACKLOG};
+use super::super::resources::closed_registration;
+use super::{COMMAND_BYTES, DATA_BYTES_MAX, DEPTH_MAX, Layout, SEND_DEPTH};
+use crate::error::During;
+use crate::{Error, Owner, Region};
+
+#[derive(Debug)]
+pub struct Listener {
+    requests: mpsc::Receiver<Request>,
+    _task: Task,
+}
+
+impl Listener {
+    /// Also returns the address, with the real port.
+    pub fn bind(address: SocketAddr) -> Result<(Self, SocketAddr), Error> {
+        let (sender, requests) = mpsc::channel(BACKLOG);
+        let (task, address) = requests::listen(address, move |(id, asked)| {
+            if let Err(full) = sender.try_send(Request { id, asked }) {
+                full.into_inner().reject(&[]);
+            }
+        })?;
+        Ok((Self { requests, _task: task }, address))
+    }
+
+    pub async fn accept(&mut self) -> Request {
+        self.requests.recv().await.expect("the task lives as long as we do")
+    }
+}
+
+#[derive(Debug)]
+pub struct Request {
+    id: ConnectionId,
+    asked: Parameters,
+}
+
+impl Request {
+    /// The host's, and the one that it has dialled.
+    pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        self.id.peer_address().zip(self.id.local_address())
+    }
+
+    /// Padded with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        &self.asked.private_data
+    }
+
+    pub fn reject(self, private_data: &[u8]) {
+        self.id.reject(private_data);
+    }
+
+    /// Joins the owner's core, and may use the owner's pool.
+    ///
+    /// # Panics
+    /// Unless `depth` is from 1 to [`DEPTH_MAX`].
+    pub async fn accept(
+        self,
+        owner: &Owner,
+        depth: usize,
+        private_data: &[u8],
+    ) -> Result<Connection, Error> {
+        assert!((1..=DEPTH_MAX).contains(&depth));
+        let (Self { id, asked }, layout) = (self, Layout { depth });
+        id.tune(None)?;
+        let device = Device::of(&id)?;
+        let limits = device.context.limits();
+        let reads_max = limits.reads_outgoing.min(asked.reads_outgoing).min(READS_MAX);
+        if reads_max == 0 {
+            return Err(Error::Rdma("one of the two devices cannot do RDMA READ".into()));
+        }
+        let pool = closed_registration(owner, &device)?;
+        let own = Region::ordinary(layout.bytes()).during("mapping memory")?;
+        let own = Registration::new(pool.domain(), own.into(), Exposure::STAGING)?;
+        let depths = Depths { send: SEND_DEPTH, receive: depth };
+        let mut berth = Berth::new(id, &device, owner, vec![own.clone(), pool.clone()], depths)?;
+        let mut chain = ReceiveChain::new(1);
+        chain.push(
+            WorkId::new(&berth.seat, true, 0).encode(),
+            own.span(layout.command(0), COMMAND_BYTES),
+            Some(own.span(layout.data(0), DATA_BYTES_MAX)),
+        );
+        // SAFETY: the slots are read only after the completion, and the queue pair keeps the memory.
+        unsafe { berth.pair.post_receives(&mut chain)? };
+        berth.pair.id().accept(&Parameters {
+            private_data: private_data.into(),
+            reads_outgoing: reads_max,
+            reads_incoming: 0,
+            peer_may_wait: true,
+        })?;
+        berth.establish().await?;
+        let can_invalidate = limits.can_invalidate;
+        Ok(Connection { berth, own, pools: vec![pool], layout, reads_max, can_invalidate })
+    }
+}
+
+/// Established, with one receive posted: a host sends nothing more until its Connect is answered.
+#[derive(Debug)]
+pub struct Connection {
+    pub(super) berth: Berth,
+    pub(super) own: Arc<Registration>,
+    /// Declared after the berth, so that they outlive the queue pair.
+    pub(super) pools: Vec<Arc<Registration>>,
+    pub(super) layout: Layout,
+    pub(super) reads_max: u8,
+    pub(super) can_invalidate: bool,
+}
+
+impl Connection {
+    pub fn card(&self) -> Card {
+        Card(self.berth.seat.queue.device.clone())
+    }
+}
+
+/// The device of a connection.
+#[derive(Clone, Debug)]
+pub struct Card(Arc<Device>);
+
+impl Card {
+    /// It blocks the first time for each owner.
+    pub fn register(&self, owner: &Owner) -> Result<Registered, Error> {
+        closed_registration(owner, &self.0).map(Registered)
+    }
+}
+
+/// A pool that the connections of one card may use.
+#[derive(Debug)]
+pub struct Registered(pub(super) Arc<Registration>);

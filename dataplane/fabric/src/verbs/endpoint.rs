@@ -1,0 +1,57 @@
+//! A link as the fabric's one message interface sees it.
+
+use std::sync::Arc;
+
+use super::Connection;
+use super::hub::Seated;
+use super::link::Link;
+use crate::{Bell, Buffer, Error, Header, Message, Poller, Pool, Region};
+
+#[derive(Debug)]
+pub(crate) struct Endpoint(Seated<Link>);
+
+impl Endpoint {
+    pub(crate) fn new(
+        connection: Connection,
+        poller: &mut Poller,
+        pool: Pool,
+    ) -> Result<Self, Error> {
+        assert!(Arc::ptr_eq(connection.pool.region(), pool.region()));
+        Seated::new(Link::new(connection, pool, poller.counters.clone()), poller).map(Self)
+    }
+
+    pub(crate) fn register(&mut self, region: &Arc<Region>) -> Result<(), Error> {
+        self.0.with(|link| link.connection.register(region))
+    }
+
+    pub(crate) fn land_in(&mut self, pool: &Pool) {
+        self.0.with(|link| link.land_in(pool));
+    }
+
+    pub(crate) fn ring_on_input(&mut self, bell: &Bell) {
+        self.0.with(|link| link.bell = bell.clone());
+    }
+
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.0.with(|link| link.is_quiet())
+    }
+
+    #[inline(never)]
+    pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
+        self.0.with(|link| link.send(header, payload))
+    }
+
+    pub(crate) fn is_severed(&self) -> bool {
+        self.0.with(|link| link.is_severed())
+    }
+
+    #[inline(never)]
+    pub(crate) fn flush(&mut self) -> Result<bool, Error> {
+        Ok(self.0.with(Link::flush))
+    }
+
+    #[inline(never)]
+    pub(crate) fn receive(&mut self) -> Result<Option<Message>, Error> {
+        self.0.with(Link::receive)
+    }
+}
