@@ -1,12 +1,13 @@
 //! The `ready` line, and the commands that `up` offers to paste.
 
 use std::fmt::Write;
+use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use tercet_control::Ready;
-use tercet_control::config::{NbdAddress, Size};
+use tercet_control::config::{Address, NbdAddress, Size};
 
 const ESCAPED_IN_URI: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'/');
@@ -23,6 +24,7 @@ pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
     });
     let nbd = ready.nbd.iter().map(|address| format!("NBD at {address}"));
     let native = ready.native.iter().map(|address| format!("native at {address}"));
+    let nvme = ready.nvme.iter().map(|address| format!("NVMe at {address}"));
     let listeners = ready.listeners.iter().map(|address| format!("replica at {address}"));
     let metrics = ready.metrics.iter().map(|address| format!("metrics at {address}"));
     let mut text = format!(
@@ -30,20 +32,32 @@ pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
         volumes
             .chain(nbd)
             .chain(native)
+            .chain(nvme)
             .chain(listeners)
             .chain(metrics)
             .collect::<Vec<_>>()
             .join(", ")
     );
-    if let (true, Some(address), Some(volume)) =
-        (with_examples, ready.nbd.first(), ready.status.volumes.first())
-    {
+    if let Some(volume) = ready.status.volumes.first().filter(|_| with_examples) {
+        let nbd = ready.nbd.first().into_iter().flat_map(|address| examples(address, &volume.name));
+        let nvme = ready.nvme.iter().zip(volume.nqn.iter().cycle()).filter_map(nvme_example);
         text.push_str("\nIn another terminal (fio overwrites the volume):\n");
-        for command in examples(address, &volume.name) {
+        for command in nbd.chain(nvme) {
             writeln!(text, "  {command}").expect("a String");
         }
     }
     text
+}
+
+fn nvme_example((address, nqn): (&Address, &String)) -> Option<String> {
+    let (Address::Rdma(place) | Address::Tcp(place)) = address else { return None };
+    let is_any = place.host.parse::<IpAddr>().is_ok_and(|host| host.is_unspecified());
+    let host = if is_any { "ADDRESS_OF_THIS_HOST".into() } else { quote(&place.host) };
+    let (transport, port, nqn) = (address.provider(), place.port, quote(nqn));
+    Some(format!(
+        "sudo modprobe nvme-{transport} && sudo nvme connect -t {transport} -a {host} -s {port} -n {nqn} \
+         --reconnect-delay=1 --ctrl-loss-tmo=-1"
+    ))
 }
 
 fn examples(address: &NbdAddress, volume: &str) -> [String; 3] {

@@ -7,8 +7,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use tercet_control::config::{
-    Config, Cores, EtcdAddress, ListenAddress, MEMBERS_MAX, MetricsAddress, NbdAddress, Network,
-    Poll, Rate, ReplicaAddress, ReplicaConfig, Size, Span, Store, VolumeConfig, VolumeName,
+    Config, Cores, EtcdAddress, HostNqn, ListenAddress, MEMBERS_MAX, MetricsAddress, NbdAddress,
+    Network, NvmeAddress, Poll, Rate, ReplicaAddress, ReplicaConfig, Size, Span, Store,
+    VolumeConfig, VolumeName,
 };
 use tercet_control::known_replica_count;
 
@@ -129,7 +130,13 @@ pub(crate) struct RelayFlags {
     /// native.sock in the directory]
     #[arg(long, value_name = "ADDR")]
     native: Vec<ListenAddress>,
-    /// The networks that may use NBD over TCP; needed off loopback; may be repeated
+    /// Be an NVMe target at rdma:HOST:PORT or tcp:HOST:PORT; may be repeated
+    #[arg(long, value_name = "ADDR")]
+    nvme: Vec<NvmeAddress>,
+    /// Let only this NVMe host have the volumes of the flags or the file; may be repeated
+    #[arg(long, value_name = "NQN")]
+    nvme_host: Vec<HostNqn>,
+    /// The networks that may use NVMe, and NBD over TCP; needed off loopback; may be repeated
     #[arg(long, value_name = "CIDR", value_delimiter = ',')]
     allow: Vec<Network>,
     /// Serve a volume that another relay served, and fence that relay
@@ -211,14 +218,24 @@ impl Role {
         config.metrics = process.metrics.or(config.metrics);
         config.name = relay.name.or(config.name);
         config.takeover = relay.takeover;
+        ensure!(
+            relay.nvme_host.is_empty() || !config.volumes.is_empty(),
+            "--nvme-host is for the file's volumes, and it has none; give it to `tercet volume create`"
+        );
         for volume in &mut config.volumes {
             volume.repair_rate = relay.repair_rate.unwrap_or(volume.repair_rate);
+            if !relay.nvme_host.is_empty() {
+                volume.nvme_hosts.clone_from(&relay.nvme_host);
+            }
         }
         if !relay.nbd.is_empty() {
             config.nbd = Some(relay.nbd);
         }
         if !relay.native.is_empty() {
             config.native = Some(relay.native);
+        }
+        if !relay.nvme.is_empty() {
+            config.nvme = relay.nvme;
         }
         if !relay.allow.is_empty() {
             config.allow = relay.allow;

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::Subcommand;
 use serde_json::json;
 use tercet_control::admin::{Request, VolumeChange};
-use tercet_control::config::{Durability, Rate, ReplicaAddress, Size, VolumeName};
+use tercet_control::config::{Durability, HostNqn, Rate, ReplicaAddress, Size, VolumeName};
 use tercet_control::query_status;
 use tercet_control::status::{VolumeStatus, word};
 
@@ -28,6 +28,9 @@ pub(crate) enum Command {
         /// `always` treats every write as FUA [default: flush]
         #[arg(long, value_name = "flush|always", value_parser = durability)]
         durability: Option<Durability>,
+        /// Let only this NVMe host have it; may be repeated
+        #[arg(long, value_name = "NQN")]
+        nvme_host: Vec<HostNqn>,
         #[command(flatten)]
         relay: Relay,
     },
@@ -87,9 +90,9 @@ fn durability(text: &str) -> serde_json::Result<Durability> {
 
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Create { name, size, replica, durability, relay } => {
+        Command::Create { name, size, replica, durability, nvme_host: nvme_hosts, relay } => {
             let replicas = replica.iter().map(ReplicaAddress::absolute).collect();
-            relay.order(&Request::Create { volume: name, size, replicas, durability })
+            relay.order(&Request::Create { volume: name, size, replicas, durability, nvme_hosts })
         }
         Command::List { relay, json } => {
             let volumes = query_status(&relay.dir)?.volumes;

@@ -11,7 +11,7 @@ use tracing::info;
 use crate::admin::Caller;
 use crate::catalogue::Publish;
 use crate::config::{
-    Durability, Rate, ReplicaAddress, Size, VOLUMES_MAX, VolumeConfig, VolumeName,
+    Durability, HostNqn, Rate, ReplicaAddress, Size, VOLUMES_MAX, VolumeConfig, VolumeName,
     check_volume_size,
 };
 use crate::greeting::{Identity, Wish};
@@ -59,6 +59,7 @@ pub(crate) async fn create(
     size: Size,
     mut replicas: Vec<ReplicaAddress>,
     durability: Option<Durability>,
+    nvme_hosts: Vec<HostNqn>,
 ) -> Result<String> {
     let creating = node.creating.lock().await;
     let names = node.names();
@@ -78,6 +79,7 @@ pub(crate) async fn create(
         replicas.iter().map(ReplicaAddress::absolute).collect(),
     );
     settings.durability = durability.unwrap_or_default();
+    settings.nvme_hosts = nvme_hosts;
     settings.check(&node.config, node.cores.len())?;
     let mut hosts = Vec::new();
     for address in &settings.replicas {
@@ -174,7 +176,9 @@ pub(crate) async fn grow(
         (volume.reported(has_grown) != Some(true)).then(|| "waiting for a majority to grow".into())
     };
     caller.wait_with(node, volume, awaited).await?;
-    Ok(format!("{name} has {size}; a client sees that when it next connects"))
+    Ok(format!(
+        "{name} has {size}; an NVMe host sees that now, and any other client when it next connects"
+    ))
 }
 
 pub(crate) async fn delete(node: &Rc<Node>, name: &VolumeName, force: bool) -> Result<String> {
@@ -192,7 +196,7 @@ pub(crate) async fn delete(node: &Rc<Node>, name: &VolumeName, force: bool) -> R
         check()?;
         let _changing = volume.changing.lock().await;
         check()?;
-        let clients = volume.clients.get();
+        let clients = volume.clients.get() + node.nvme.controllers_of(name).len();
         ensure!(clients == 0, "{name} has {clients} clients connected; detach them first");
         let addresses = volume.links().iter().map(|link| link.address.absolute()).collect();
         let marked =

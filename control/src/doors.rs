@@ -94,8 +94,8 @@ impl Door {
             }
             Self::Tcp(listener) => {
                 let (stream, peer) = listener.accept().await?;
-                let (peer, allow) = (peer.ip().to_canonical(), &node.config.allow);
-                if !allow.is_empty() && !allow.iter().any(|network| network.0.contains(&peer)) {
+                let peer = peer.ip().to_canonical();
+                if !node.config.allows(peer) {
                     node.throttle
                         .warn(format!("turned away the NBD client {peer}: it is not in --allow"));
                     return Ok(());

@@ -12,16 +12,21 @@ use tracing::{error, info, warn};
 use crate::config::{Durability, Size};
 use crate::journal::Entry;
 use crate::node::Node;
-use crate::service;
 use crate::status::word;
 use crate::volume::{Life, Volume};
+use crate::{nvme, service};
 
 pub(crate) async fn follow(node: Rc<Node>, core: usize, bell: Readiness) {
     while bell.changed().await.is_ok() {
+        let mut is_news = false;
         while let Some(event) = node.cores[core].poll_event() {
+            // Keep-alives would wake every task all the time.
+            is_news |= !matches!(event, Event::Nvme(..));
             handle(&node, event);
         }
-        node.announce_change();
+        if is_news {
+            node.announce_change();
+        }
     }
 }
 
@@ -71,6 +76,7 @@ fn handle(node: &Node, event: Event) {
             if image(replica).is_closing.get() { warn!("{error}") } else { node.fail(error) }
         }
         Event::ReplicaRemoved(replica) => _ = node.images.borrow_mut().remove(&replica.0),
+        Event::Nvme(queue, report) => nvme::hear(node, queue, report),
         Event::Dispose(remains) => drop(remains),
         Event::RelaysStopped | Event::Stopped => node.stop_answers.set(node.stop_answers.get() + 1),
     }

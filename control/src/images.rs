@@ -101,7 +101,7 @@ async fn attach(node: &Node, host: &Host, volume: &VolumeName, id: VolumeId) -> 
     );
 
     let core = node.core_of(volume);
-    let (arena, owner) = node.new_pool(core)?;
+    let (arena, owner) = node.new_pool(core, node.config.pool)?;
     let relayed = node.volume(volume).map(|relayed| relayed.memory.clone());
     let memory = relayed.into_iter().chain([arena.region().clone()]).collect();
     let settings = OpenSettings {

@@ -54,6 +54,9 @@ impl Known {
             if created.durability == Durability::Always {
                 config.durability = Durability::Always;
             }
+            if config.nvme_hosts.is_empty() {
+                config.nvme_hosts.clone_from(&created.nvme_hosts);
+            }
         }
         config.replicas = self.edits.apply(config.replicas);
         Some(config)
@@ -113,11 +116,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_config_does_not_weaken_the_durability_that_a_command_asked_for() {
+    fn a_config_does_not_weaken_what_a_command_asked_for() {
         let configured = VolumeConfig::new("db".parse().unwrap(), None, Vec::new());
-        let settings = Some(VolumeConfig { durability: Durability::Always, ..configured.clone() });
-        let known = Known { settings, is_commanded: true, ..Known::default() };
-        assert_eq!(known.config(Some(&configured)).unwrap().durability, Durability::Always);
+        let (durability, nvme_hosts) = (Durability::Always, vec!["nqn.a".parse().unwrap()]);
+        let settings = Some(VolumeConfig { durability, nvme_hosts, ..configured.clone() });
+        let known = Known { settings: settings.clone(), is_commanded: true, ..Known::default() };
+        assert_eq!(known.config(Some(&configured)), settings);
     }
 
     #[test]

@@ -24,6 +24,7 @@ mod members;
 mod metrics;
 mod native;
 mod node;
+mod nvme;
 pub mod offline;
 mod peers;
 mod provision;

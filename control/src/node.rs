@@ -14,7 +14,7 @@ use tercet_store::Directory;
 use tokio::sync::{Mutex, watch};
 use tracing::info;
 
-use crate::config::{Config, ReplicaAddress, VolumeName};
+use crate::config::{Config, ReplicaAddress, Size, VolumeName};
 use crate::failover::Failover;
 use crate::flapping::Flapping;
 use crate::greeting::Peer;
@@ -22,6 +22,7 @@ use crate::host::Host;
 use crate::images::Image;
 use crate::journal::Journal;
 use crate::ledger::Ledger;
+use crate::nvme::Target;
 use crate::throttle::Throttle;
 use crate::volume::Volume;
 
@@ -35,6 +36,7 @@ pub(crate) struct Node {
     /// Only a process that relays writes it.
     pub ledger: Rc<Ledger>,
     pub failover: Failover,
+    pub nvme: Target,
     /// Those that it has a term for.
     pub volumes: RefCell<HashMap<VolumeName, Rc<Volume>>>,
     /// The host of each `[[replica]]`.
@@ -76,6 +78,7 @@ impl Node {
             cores: cores.context("starting a core")?,
             ledger,
             failover: Failover::new(&config)?,
+            nvme: Target::new(),
             volumes: RefCell::default(),
             hosts: RefCell::default(),
             numbers: Cell::new(0),
@@ -166,8 +169,7 @@ impl Node {
         *placement.entry(volume.clone()).or_insert(idlest)
     }
 
-    pub(crate) fn new_pool(&self, core: usize) -> Result<(Arena, Owner)> {
-        let size = self.config.pool;
+    pub(crate) fn new_pool(&self, core: usize, size: Size) -> Result<(Arena, Owner)> {
         let arena =
             Arena::new(size.0 as usize).with_context(|| format!("allocating a pool of {size}"))?;
         if arena.region().backing() == Backing::Transparent

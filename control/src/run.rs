@@ -18,7 +18,7 @@ use crate::journal::Entry;
 use crate::node::Node;
 use crate::status::Status;
 use crate::{
-    admin, devices, events, failover, flapping, host, metrics, native, service, stop_signal,
+    admin, devices, events, failover, flapping, host, metrics, native, nvme, service, stop_signal,
     systemd,
 };
 
@@ -28,6 +28,7 @@ pub struct Ready {
     pub status: Status,
     pub nbd: Vec<NbdAddress>,
     pub native: Vec<Address>,
+    pub nvme: Vec<Address>,
     pub listeners: Vec<Address>,
     pub metrics: Option<SocketAddr>,
 }
@@ -87,7 +88,7 @@ async fn serve(
         () = &mut end => return Ok(()),
     }
     let metrics = metrics::start(&node).await?;
-    let (listeners, nbd, native) = open_listeners(&node).await?;
+    let Bound { listeners, nbd, native, nvme } = open_listeners(&node).await?;
     node.is_listening.set(true);
     node.announce_change();
     node.journal.record(Entry { event: "started".into(), ..Entry::default() });
@@ -96,7 +97,7 @@ async fn serve(
 
     let serving = async {
         node.until(|| is_ready(&node)).await;
-        on_ready(Ready { status: Status::of(&node), nbd, native, listeners, metrics });
+        on_ready(Ready { status: Status::of(&node), nbd, native, nvme, listeners, metrics });
         std::future::pending().await
     };
     tokio::select! {
@@ -170,9 +171,16 @@ async fn bind(node: &Node, address: &Address, pool: Size) -> Result<Listener> {
         .with_context(|| format!("listener {address}"))
 }
 
-/// Binds them all before any takes a peer, so that a failure here leaves nothing to stop. Returns
-/// the addresses for relays, for NBD and for native clients.
-async fn open_listeners(node: &Rc<Node>) -> Result<(Vec<Address>, Vec<NbdAddress>, Vec<Address>)> {
+/// As in [`Ready`].
+struct Bound {
+    listeners: Vec<Address>,
+    nbd: Vec<NbdAddress>,
+    native: Vec<Address>,
+    nvme: Vec<Address>,
+}
+
+/// Binds them all before any takes a peer, so that a failure here leaves nothing to stop.
+async fn open_listeners(node: &Rc<Node>) -> Result<Bound> {
     let config = &node.config;
     let mut listeners = Vec::new();
     for replica in &config.replicas {
@@ -189,6 +197,13 @@ async fn open_listeners(node: &Rc<Node>) -> Result<(Vec<Address>, Vec<NbdAddress
     for address in config.nbd.as_deref().unwrap_or(default.as_slice()) {
         doors.push(Door::bind(address, &config.allow).await?);
     }
+    let mut targets = Vec::new();
+    for address in &config.nvme {
+        targets.push(nvme::Listener::bind(address, config).await?);
+    }
+    if !targets.is_empty() {
+        nvme::start(node).await?;
+    }
 
     let addresses = listeners.iter().map(|listener| listener.address().clone()).collect();
     for (host, listener) in listeners.into_iter().enumerate() {
@@ -198,7 +213,11 @@ async fn open_listeners(node: &Rc<Node>) -> Result<(Vec<Address>, Vec<NbdAddress
     doors.into_iter().for_each(|door| node.spawn(door.listen(node.clone())));
     let native = natives.iter().map(|listener| listener.address().clone()).collect();
     natives.into_iter().for_each(|listener| node.spawn(native::listen(node.clone(), listener)));
-    Ok((addresses, nbd, native))
+    let (targets, nvme): (Vec<_>, _) = targets.into_iter().unzip();
+    for (listener, number) in targets.into_iter().zip(1..=u16::MAX) {
+        node.spawn(listener.listen(node.clone(), number));
+    }
+    Ok(Bound { listeners: addresses, nbd, native, nvme })
 }
 
 /// Relays first, since their last flush may need this process's replicas.

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, ensure};
 use tercet_engine::{Command, RelayKey};
 use tercet_fabric::{Address, Arena, LANDING_SMALL_BUFFERS};
+use tercet_frontend::nvme;
 use tercet_protocol::{Geometry, LINKS_MAX, READS_MAX, RelayConfig, ReplicaState, RunId};
 use tracing::{info, warn};
 
@@ -54,7 +55,7 @@ pub(crate) async fn begin(
         links.push(Rc::new(Link::new(slot, address.clone(), peer)));
     }
     let core = node.core_of(name);
-    let (arena, owner) = node.new_pool(core)?;
+    let (arena, owner) = node.new_pool(core, node.config.volume_pool())?;
     let key = RelayKey(node.next_number());
     let volume = Rc::new(Volume::new(key, config, core, arena.region().clone(), owner));
     volume.links.replace(links);
@@ -107,7 +108,8 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
     volume.obstacle.take();
     let has_rdma_door =
         node.config.native.iter().flatten().any(|door| matches!(door.0, Address::Rdma(_)));
-    let landed = if has_rdma_door { LANDING_CLIENTS * LANDING_SMALL_BUFFERS } else { 0 };
+    let landed = if has_rdma_door { LANDING_CLIENTS * LANDING_SMALL_BUFFERS } else { 0 }
+        + if node.config.has_nvme_over_rdma() { nvme::LANDING_BUFFERS } else { 0 };
     let config = RelayConfig {
         volume: identity.id,
         geometry: Geometry::standard(identity.size_bytes),

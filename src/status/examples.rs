@@ -18,7 +18,7 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
         json!({
             "name": format!("v{index}"), "state": "serving", "since_unix_ms": 0, "members": 3,
             "failures_tolerated": 1, "epoch": 1, "size_bytes": 1 << 30, "core": 0,
-            "durability": "flush", "repair_rate_bytes": 1 << 20, "replicas": ([0, 1, 2].map(replica)),
+            "nvme_controllers": [], "durability": "flush", "repair_rate_bytes": 1 << 20, "replicas": ([0, 1, 2].map(replica)),
         })
     };
     let core = |index: usize| {
@@ -28,6 +28,7 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
         });
         let counters = "busy_ns idle_ns sleeping_ns sleeps longest_turn_ns awake polls completions \
                         completions_per_poll operations bytes_read bytes_written bytes_copied \
+                        nvme_commands nvme_errors \
                         sends doorbells signalled_sends inline_sends cycles instructions cache_misses";
         counters.split(' ').for_each(|counter| core[counter] = 0.into());
         core

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tercet_control::config::Size;
 use tercet_control::status::{
-    CoreStatus, EtcdStatus, HardwareCount, ImageStatus, RepairStatus, ReplicaStatus, Stalls,
-    Status, VolumeState, VolumeStatus,
+    CoreStatus, EtcdStatus, HardwareCount, ImageStatus, NvmeController, RepairStatus,
+    ReplicaStatus, Stalls, Status, VolumeState, VolumeStatus,
 };
 
 use super::health::{headline, outlook, worst_first};
@@ -20,7 +20,10 @@ pub(super) fn text(status: &Status) -> String {
     }
     summary.extend(status.etcd.iter().map(etcd));
     let rest = status.images.iter().map(image).chain(status.cores.iter().map(core)).collect();
-    let details = volumes.into_iter().filter(|volume| volume.state != VolumeState::Standby);
+    let has_details = |volume: &&VolumeStatus| {
+        volume.state != VolumeState::Standby || !volume.nvme_controllers.is_empty()
+    };
+    let details = volumes.into_iter().filter(has_details);
     let parts: Vec<_> = [summary].into_iter().chain(details.map(volume)).chain([rest]).collect();
     parts.join("\n")
 }
@@ -45,8 +48,19 @@ fn volume(volume: &VolumeStatus) -> String {
     let size =
         volume.size_bytes.map_or_else(|| "not found yet".into(), |bytes| Size(bytes).to_string());
     let replicas: String = volume.replicas.iter().map(replica).collect();
+    let nqn: String =
+        volume.nqn.iter().map(|nqn| format!("  {:<9} {}\n", "NVMe", printable(nqn))).collect();
+    let hosts: String = volume.nvme_controllers.iter().map(controller).collect();
     let since = since(volume.since_unix_ms);
-    format!("{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}")
+    format!("{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{nqn}{hosts}")
+}
+
+fn controller(controller: &NvmeController) -> String {
+    let NvmeController { id, host_nqn, address, listener, io_queues, ana_state } = controller;
+    let queues = counted(*io_queues as u64, "I/O queue");
+    let line =
+        format!("controller {id}: {host_nqn} at {address} on {listener}, {queues}, {ana_state}");
+    format!("{:12}{}\n", "", printable(&line))
 }
 
 fn replica(replica: &ReplicaStatus) -> String {
@@ -97,13 +111,19 @@ fn core(status: &CoreStatus) -> String {
             HardwareCount::Counted(count) => count.to_string(),
             HardwareCount::Unavailable => "unavailable".into(),
         });
+    let nvme = match (status.nvme_commands, status.nvme_errors) {
+        (0, _) => String::new(),
+        (commands, errors) => {
+            format!("  NVMe: {}, {}\n", counted(commands, "command"), counted(errors, "error"))
+        }
+    };
     format!(
         "core {core}: {cpu}, {poll}, {operations} operations, {read} read, {written} written, {sleeps} sleeps\n  \
          {busy:.1}% busy, {idle:.1}% idle, {sleeping:.1}% asleep; longest turn {longest:.1?}; \
          {completions_per_poll:.1} completions a poll\n  \
          {sends} sends: {signalled_sends} signalled, {inline_sends} inline, {doorbells} doorbells\n  \
          stalls: {credits} for credits, {buffers} for buffers, {send_slots} for send slots, {window} for the window\n  \
-         cycles {cycles}, instructions {instructions}, cache misses {misses}\n"
+         cycles {cycles}, instructions {instructions}, cache misses {misses}\n{nvme}"
     )
 }
 

@@ -5,7 +5,7 @@ mod server;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Durability, Rate, ReplicaAddress, Size, VolumeName};
+use crate::config::{Durability, HostNqn, Rate, ReplicaAddress, Size, VolumeName};
 pub use client::{ask, query_status};
 pub(crate) use server::{Caller, bind, listen};
 
@@ -21,6 +21,7 @@ pub enum Request {
         /// With none, those of the first volume.
         replicas: Vec<ReplicaAddress>,
         durability: Option<Durability>,
+        nvme_hosts: Vec<HostNqn>,
     },
     Delete {
         volume: VolumeName,

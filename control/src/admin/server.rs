@@ -127,8 +127,8 @@ async fn carry_out(node: &Rc<Node>, request: &str, caller: &Caller) -> Result<Va
     }
     let sentence = match request {
         Request::Status => return Ok(to_value(Status::of(node))?),
-        Request::Create { volume, size, replicas, durability } => {
-            changes::create(node, caller, volume, size, replicas, durability).await
+        Request::Create { volume, size, replicas, durability, nvme_hosts } => {
+            changes::create(node, caller, volume, size, replicas, durability, nvme_hosts).await
         }
         Request::Delete { volume, force } => changes::delete(node, &volume, force).await,
         Request::Handover { volume, to } => failover::hand_over(node, caller, volume, to).await,

@@ -1,14 +1,18 @@
 //! What must hold between the keys of a config. It is checked before anything is created.
 
+use std::net::SocketAddr;
+
 use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{CoreSettings, PollMode};
 use tercet_fabric::POOL_BYTES_MIN;
+use tercet_frontend::nvme::TransportKind;
 use tercet_protocol::{MEMBERS_MAX, REGION_BYTES, SECTOR_BYTES, VOLUME_BYTES_MAX};
 
-use super::{Config, Cores, Poll, ReplicaAddress, Size, VolumeConfig, VolumeName};
+use super::{Config, Cores, NvmeAddress, Poll, ReplicaAddress, Size, VolumeConfig, VolumeName};
 
 /// The most volumes that a process relays, and the most images that it keeps open.
 pub(crate) const VOLUMES_MAX: usize = 1024;
+const NVME_HOSTS_MAX: usize = 128;
 const POOL_BYTES_MAX: u64 = 4 << 30;
 
 pub(crate) fn check_volume_size(bytes: u64) -> Result<()> {
@@ -48,6 +52,17 @@ impl Config {
         Ok(())
     }
 
+    /// `found` is what its host's name stands for.
+    pub(crate) fn check_nvme_access(&self, address: &NvmeAddress, found: SocketAddr) -> Result<()> {
+        let is_local =
+            address.transport == TransportKind::Tcp && found.ip().to_canonical().is_loopback();
+        ensure!(
+            is_local || !self.allow.is_empty(),
+            "NVMe has no authentication, so over RDMA or off loopback it needs --allow CIDR, or `allow` in the config"
+        );
+        Ok(())
+    }
+
     /// Returns the cores to start.
     pub(crate) fn check(&self) -> Result<Vec<CoreSettings>> {
         let cores = self.core_settings()?;
@@ -57,11 +72,12 @@ impl Config {
         );
         ensure!(
             self.is_relay()
-                || (self.nbd.as_ref().is_none_or(Vec::is_empty)
+                || (self.nvme.is_empty()
+                    && self.nbd.as_ref().is_none_or(Vec::is_empty)
                     && self.native.as_ref().is_none_or(Vec::is_empty)),
-            "an NBD or native listener needs a volume to serve"
+            "an NBD, NVMe or native listener needs a volume to serve"
         );
-        let count = self.volumes.len().max(self.replicas.len());
+        let count = self.volumes.len().max(self.replicas.len()).max(self.nvme.len());
         ensure!(count <= VOLUMES_MAX, "a process has at most {VOLUMES_MAX} volumes or listeners");
         ensure!(
             (POOL_BYTES_MIN as u64..=POOL_BYTES_MAX).contains(&self.pool.0),
@@ -134,6 +150,10 @@ impl VolumeConfig {
         if let Some(core) = self.core.filter(|&core| core >= core_count) {
             bail!("`core` is {core}, but it counts from 0 within `cores`, which has {core_count}");
         }
+        ensure!(
+            self.nvme_hosts.len() <= NVME_HOSTS_MAX,
+            "`nvme_hosts` has at most {NVME_HOSTS_MAX} names"
+        );
         self.size.map_or(Ok(()), |size| check_volume_size(size.0))
     }
 }

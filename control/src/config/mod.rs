@@ -1,5 +1,6 @@
 //! The one config structure. Flags are shorthand for it, and `serve` reads it from TOML.
 
+mod addresses;
 mod check;
 mod preflight;
 mod values;
@@ -7,23 +8,29 @@ mod values;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
+use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use tercet_fabric::{Address, POOL_BYTES_MIN, Secret};
+pub use tercet_fabric::Address;
+use tercet_fabric::{POOL_BYTES_MIN, Secret};
+use tercet_frontend::nvme::TransportKind;
 pub use tercet_protocol::{Durability, MEMBERS_MAX};
 use tracing::warn;
 
-pub(crate) use check::{VOLUMES_MAX, check_volume_size};
-pub use values::{
-    Cores, EtcdAddress, ListenAddress, MetricsAddress, NbdAddress, Network, Poll, Rate,
-    ReplicaAddress, Size, Span, Store, VolumeName,
+pub use addresses::{
+    EtcdAddress, HostNqn, ListenAddress, MetricsAddress, NbdAddress, Network, NvmeAddress,
+    ReplicaAddress,
 };
+pub(crate) use check::{VOLUMES_MAX, check_volume_size};
+pub use values::{Cores, Poll, Rate, Size, Span, Store, VolumeName};
 
 const CONFIG_BYTES_MAX: u64 = 1 << 20;
+/// Its small buffers are enough for the receives that NVMe hosts keep in a volume's pool.
+const NVME_LANDING_BYTES: u64 = 10 << 20;
 const SECRET_BYTES_MAX: u64 = 4096;
 const SECRET_BYTES_ADVISED: usize = 16;
 
@@ -47,6 +54,7 @@ pub struct Config {
     pub nbd: Option<Vec<NbdAddress>>,
     /// By default, `native.sock` in `dir`.
     pub native: Option<Vec<ListenAddress>>,
+    pub nvme: Vec<NvmeAddress>,
     pub allow: Vec<Network>,
     pub metrics: Option<MetricsAddress>,
     /// Its endpoints. With none, this relay alone serves its volumes.
@@ -82,6 +90,7 @@ impl Default for Config {
             max_dirty: Size(64 << 30),
             nbd: None,
             native: None,
+            nvme: Vec::new(),
             allow: Vec::new(),
             metrics: None,
             etcd: Vec::new(),
@@ -123,6 +132,9 @@ pub struct VolumeConfig {
     pub recovery_grace: Span,
     #[serde(default)]
     pub repair_rate: Rate,
+    /// With none, any host that `allow` lets in.
+    #[serde(default)]
+    pub nvme_hosts: Vec<HostNqn>,
 }
 
 fn default_recovery_grace() -> Span {
@@ -140,6 +152,7 @@ impl VolumeConfig {
             no_quorum_timeout: None,
             recovery_grace: default_recovery_grace(),
             repair_rate: Rate::default(),
+            nvme_hosts: Vec::new(),
         }
     }
 }
@@ -197,6 +210,23 @@ impl Config {
             *path = base.join(&*path);
         }
         Ok(())
+    }
+
+    /// For NBD over TCP and for NVMe. An empty list is accepted only on loopback.
+    pub(crate) fn allows(&self, peer: IpAddr) -> bool {
+        self.allow.is_empty() || self.allow.iter().any(|network| network.0.contains(&peer))
+    }
+
+    pub(crate) fn has_nvme_over_rdma(&self) -> bool {
+        self.nvme.iter().any(|address| address.transport == TransportKind::Rdma)
+    }
+
+    pub(crate) fn volume_pool(&self) -> Size {
+        Size(self.pool.0.saturating_add(if self.has_nvme_over_rdma() {
+            NVME_LANDING_BYTES
+        } else {
+            0
+        }))
     }
 
     pub fn read_secret(&self) -> Result<Secret> {

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Error, Result, bail, ensure};
 use rustix::fs::{Access, access};
 use tercet_fabric::{Address, HostPort};
+use tercet_frontend::nvme::TransportKind;
 
-use super::{Config, NbdAddress, ReplicaAddress};
+use super::{Config, NbdAddress, NvmeAddress, ReplicaAddress};
 
 const SOCKET_PATH_BYTES_MAX: usize = 107;
 
@@ -133,6 +134,9 @@ impl Config {
             };
             claims.push((format!("NBD listener {address}"), claim));
         }
+        for address in &self.nvme {
+            claims.push((format!("NVMe listener {address}"), self.claim_for_nvme(address)));
+        }
         if let Some(address) = &self.metrics {
             claims.push((
                 format!("metrics listener {}", address.0),
@@ -153,16 +157,27 @@ impl Config {
             }
             Address::Rdma(place) => {
                 ensure!(has_secret, "RDMA has no loopback, so it always needs `secret_file`");
-                let found = own_address(place)?;
-                ensure!(
-                    fs::read_dir("/sys/class/infiniband")
-                        .is_ok_and(|mut devices| devices.next().is_some()),
-                    "this host has no RDMA device; load its driver, or use a tcp: address"
-                );
-                Ok(Claim::Rdma(found))
+                claim_rdma(own_address(place)?)
             }
         }
     }
+
+    fn claim_for_nvme(&self, address: &NvmeAddress) -> Result<Claim> {
+        let found = own_address(&address.place)?;
+        self.check_nvme_access(address, found)?;
+        match address.transport {
+            TransportKind::Rdma => claim_rdma(found),
+            TransportKind::Tcp => Ok(Claim::Tcp(found)),
+        }
+    }
+}
+
+fn claim_rdma(address: SocketAddr) -> Result<Claim> {
+    ensure!(
+        fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some()),
+        "this host has no RDMA device; load its driver, or use a tcp: address"
+    );
+    Ok(Claim::Rdma(address))
 }
 
 fn is_loopback(address: SocketAddr) -> bool {

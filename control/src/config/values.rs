@@ -1,17 +1,18 @@
 //! The values that flags and config keys take, each with one parser for both.
 
 use std::fmt;
-use std::net::IpAddr;
-use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use ipnet::IpNet;
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 use serde::{Serialize, Serializer};
-use tercet_fabric::{Address, HostPort};
 use tercet_store::StoreKind;
+
+use super::{
+    EtcdAddress, HostNqn, ListenAddress, MetricsAddress, NbdAddress, Network, NvmeAddress,
+    ReplicaAddress,
+};
 
 const NAME_BYTES_MAX: usize = 128;
 /// What a `cpu_set_t` can hold.
@@ -66,7 +67,7 @@ fn string_or_numbers<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::E
 
 deserialize_from_text! {
     string: VolumeName, Span, Poll, Store, ListenAddress, ReplicaAddress, NbdAddress, Network;
-    string: MetricsAddress, EtcdAddress;
+    string: MetricsAddress, EtcdAddress, NvmeAddress, HostNqn;
     string_or_numbers: Size, Rate, Cores;
 }
 
@@ -243,138 +244,6 @@ impl FromStr for Store {
     fn from_str(text: &str) -> Result<Self, String> {
         let kind = StoreKind::ALL.into_iter().find(|kind| kind.name() == text);
         kind.map(Self).ok_or_else(|| format!("{text:?} is none of auto, uring, mmap and threads"))
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ListenAddress(pub Address);
-
-impl FromStr for ListenAddress {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        text.parse().map(Self)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum ReplicaAddress {
-    /// A directory that this process keeps itself.
-    Local(PathBuf),
-    Fabric(Address),
-}
-
-impl FromStr for ReplicaAddress {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let starts_address = |rest: &str| {
-            ["rdma:", "shm:", "tcp:", "local:"].iter().any(|kind| rest.trim().starts_with(kind))
-        };
-        if text.split(',').skip(1).any(starts_address) {
-            return Err("this is a list; give each replica by itself".into());
-        }
-        match text.strip_prefix("local:") {
-            Some("") => Err("local: needs a directory".into()),
-            Some(path) => Ok(Self::Local(path.into())),
-            None => text.parse().map(Self::Fabric),
-        }
-    }
-}
-
-impl fmt::Display for ReplicaAddress {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Local(path) => write!(formatter, "local:{}", path.display()),
-            Self::Fabric(address) => address.fmt(formatter),
-        }
-    }
-}
-
-impl Serialize for ReplicaAddress {
-    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
-        output.collect_str(self)
-    }
-}
-
-impl ReplicaAddress {
-    /// The same for every process, wherever it was started.
-    #[must_use]
-    pub fn absolute(&self) -> Self {
-        let absolute = |path: &PathBuf| std::path::absolute(path).unwrap_or_else(|_| path.clone());
-        match self {
-            Self::Local(path) => Self::Local(absolute(path)),
-            Self::Fabric(Address::Shm(path)) => Self::Fabric(Address::Shm(absolute(path))),
-            Self::Fabric(_) => self.clone(),
-        }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct MetricsAddress(pub HostPort);
-
-impl FromStr for MetricsAddress {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        text.parse().map(Self)
-    }
-}
-
-/// `HOST:PORT`, or the URL that etcd's own tools take.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct EtcdAddress(pub HostPort);
-
-impl FromStr for EtcdAddress {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if text.starts_with("https://") {
-            return Err(
-                "tercet speaks no TLS to etcd; give a local `etcd grpc-proxy` instead".into()
-            );
-        }
-        text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/').parse().map(Self)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum NbdAddress {
-    Unix(PathBuf),
-    Tcp(HostPort),
-}
-
-impl FromStr for NbdAddress {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        match text.split_once(':') {
-            Some(("unix", path)) if !path.is_empty() => Ok(Self::Unix(path.into())),
-            Some(("tcp", place)) => place.parse().map(Self::Tcp),
-            _ => Err(format!("{text:?} is neither unix:PATH nor tcp:HOST:PORT")),
-        }
-    }
-}
-
-impl fmt::Display for NbdAddress {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Unix(path) => write!(formatter, "unix:{}", path.display()),
-            Self::Tcp(place) => write!(formatter, "tcp:{place}"),
-        }
-    }
-}
-
-/// A CIDR block, or one address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Network(pub IpNet);
-
-impl FromStr for Network {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-        network.map(Self).map_err(|_| format!("{text:?} is not a network such as 192.0.2.0/24"))
     }
 }
 

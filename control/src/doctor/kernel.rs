@@ -17,7 +17,7 @@ pub(super) fn examine(machine: &Machine, needs: &Needs<'_>) -> Vec<Finding> {
 fn memlock(machine: &Machine, needs: &Needs<'_>) -> Finding {
     let check = Check("memlock");
     let fix = "`ulimit -l unlimited`, or LimitMEMLOCK=infinity as in tercet's units";
-    let wanted = Size(needs.pools().saturating_mul(needs.config.pool.0));
+    let wanted = Size(needs.locked_bytes());
     let limit =
         match machine.field("/proc/self/limits", "Max locked memory").map(|text| text.parse()) {
             None => return check.warning("/proc/self/limits cannot be read", "mount /proc"),
@@ -56,7 +56,8 @@ fn hugepages(machine: &Machine, needs: &Needs<'_>) -> Finding {
     let [total, free, promised] = ["HugePages_Total:", "HugePages_Free:", "HugePages_Rsvd:"]
         .map(|label| field(label).unwrap_or(0));
     let (page, free) = (Size(page_kib << 10), free.saturating_sub(promised));
-    let wanted = needs.pools().saturating_mul(needs.config.pool.0.div_ceil(page.0));
+    let wanted =
+        needs.pools().iter().map(|bytes| bytes.div_ceil(page.0)).fold(0, u64::saturating_add);
     let found = format!("{free} of {total} pages of {page} are free, and the pools need {wanted}");
     // A process that runs has taken its own.
     match wanted.saturating_sub(if needs.is_running { total } else { free }) {

@@ -3,6 +3,7 @@
 mod cpus;
 mod kernel;
 mod machine;
+mod nvme;
 mod peers;
 mod rdma;
 #[cfg(test)]
@@ -10,9 +11,9 @@ mod tests;
 
 use anyhow::Result;
 use serde::Serialize;
-use tercet_fabric::Address;
+use tercet_fabric::{Address, CLIENT_POOL_BYTES};
 
-use crate::config::{Config, ReplicaAddress, VolumeName};
+use crate::config::{Config, Cores, NvmeAddress, ReplicaAddress, VolumeName};
 use crate::ledger::known_replicas;
 use crate::query_status;
 use crate::status::VolumeStatus;
@@ -102,13 +103,35 @@ impl<'a> Needs<'a> {
         self.is_running = true;
     }
 
-    fn pools(&self) -> u64 {
-        (self.volumes.len() + self.images).max(1) as u64
+    /// The size of each.
+    fn pools(&self) -> Vec<u64> {
+        let config = self.config;
+        let images = self.images.max(self.volumes.is_empty().into());
+        let cores = if let Some(Cores::Cpus(cpus)) = &config.cores { cpus.len() } else { 1 };
+        let lobbies = if config.nvme.is_empty() { 0 } else { cores };
+        let kinds = [
+            (config.volume_pool().0, self.volumes.len()),
+            (config.pool.0, images),
+            (CLIENT_POOL_BYTES as u64, lobbies),
+        ];
+        kinds.into_iter().flat_map(|(bytes, count)| std::iter::repeat_n(bytes, count)).collect()
+    }
+
+    /// NVMe over RDMA registers a volume's pool a second time, which counts twice.
+    fn locked_bytes(&self) -> u64 {
+        let twice = if self.config.has_nvme_over_rdma() { self.volumes.len() } else { 0 };
+        let again = std::iter::repeat_n(self.config.volume_pool().0, twice);
+        self.pools().into_iter().chain(again).fold(0, u64::saturating_add)
+    }
+
+    fn listeners(&self) -> Vec<Address> {
+        let nvme = self.config.nvme.iter().map(NvmeAddress::to_address);
+        self.config.fabric_listeners().into_iter().chain(nvme).collect()
     }
 
     fn uses_rdma(&self) -> bool {
         let mut replicas = self.volumes.iter().flat_map(|(_, addresses)| addresses);
-        self.config.fabric_listeners().iter().any(|address| matches!(address, Address::Rdma(_)))
+        self.listeners().iter().any(|address| matches!(address, Address::Rdma(_)))
             || replicas.any(|address| matches!(address, ReplicaAddress::Fabric(Address::Rdma(_))))
     }
 }
@@ -137,7 +160,7 @@ pub fn examine(config: &Config) -> Result<Vec<Finding>> {
 }
 
 fn examine_machine(machine: &Machine, needs: &Needs<'_>) -> Vec<Finding> {
-    [rdma::examine, kernel::examine, cpus::examine]
+    [rdma::examine, kernel::examine, cpus::examine, nvme::examine]
         .iter()
         .flat_map(|examine| examine(machine, needs))
         .collect()

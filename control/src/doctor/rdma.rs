@@ -203,5 +203,5 @@ fn examine_listeners(ports: &[Port], needs: &Needs<'_>) -> Vec<Finding> {
         (!ip.is_unspecified() && !ip.is_loopback() && !has(ip))
             .then(|| GID.error(format!("no port has the address of the listener {address}"), fix))
     };
-    needs.config.fabric_listeners().iter().filter_map(stray).collect()
+    needs.listeners().iter().filter_map(stray).collect()
 }

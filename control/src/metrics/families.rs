@@ -78,6 +78,8 @@ fn add_volume(series: &mut Labelled, volume: &VolumeStatus) {
     let current = volume.replicas.iter().filter(is_current).count();
     series.gauge("volume_current_members", "The members that are current.", current as f64);
     series.gauge("volume_epoch", "Its epoch.", volume.epoch as f64);
+    let controllers = volume.nvme_controllers.len() as f64;
+    series.gauge("volume_nvme_controllers", "Its NVMe controllers on this relay.", controllers);
     if let Some(bytes) = volume.size_bytes {
         series.gauge("volume_size_bytes", "Its size.", bytes as f64);
     }
@@ -150,7 +152,13 @@ fn add_core(series: &mut Labelled, core: &CoreStatus) {
         ("core_operations_total", "Clients' requests, in pieces.", core.operations),
         ("core_read_bytes_total", "What clients have read.", core.bytes_read),
         ("core_written_bytes_total", "What clients have written.", core.bytes_written),
-        ("core_copied_bytes_total", "Native writes that had to be copied.", core.bytes_copied),
+        (
+            "core_copied_bytes_total",
+            "Native and NVMe data that had to be copied.",
+            core.bytes_copied,
+        ),
+        ("core_nvme_commands_total", "NVMe commands, on admin queues too.", core.nvme_commands),
+        ("core_nvme_errors_total", "NVMe commands that got an error status.", core.nvme_errors),
         ("core_sends_total", "Messages to the fabric.", core.sends),
         ("core_signalled_sends_total", "Signalled sends over verbs.", core.signalled_sends),
         ("core_inline_sends_total", "Inline sends over verbs.", core.inline_sends),

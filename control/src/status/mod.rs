@@ -53,6 +53,22 @@ pub struct VolumeStatus {
     pub durability: Durability,
     pub repair_rate_bytes: u64,
     pub replicas: Vec<ReplicaStatus>,
+    /// Its NVMe name, if this relay has an NVMe listener.
+    pub nqn: Option<String>,
+    pub nvme_controllers: Vec<NvmeController>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NvmeController {
+    pub id: u16,
+    pub host_nqn: String,
+    /// The host's.
+    pub address: String,
+    /// What the host has dialled.
+    pub listener: String,
+    pub io_queues: usize,
+    /// `optimized`, `non-optimized` or `inaccessible`.
+    pub ana_state: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

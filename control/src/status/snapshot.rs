@@ -4,6 +4,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
+use tercet_frontend::nvme::nqn_of;
 
 use super::{
     CoreStatus, ImageStatus, Latency, RepairStatus, ReplicaState, ReplicaStatus, Status,
@@ -59,6 +60,10 @@ impl Status {
     }
 }
 
+fn nqn(node: &Node, name: &VolumeName) -> Option<String> {
+    (!node.config.nvme.is_empty()).then(|| nqn_of(name.as_str()))
+}
+
 fn standby(node: &Node, name: &VolumeName, reason: String) -> VolumeStatus {
     let (known, failover) = (node.known(name), &node.failover);
     let config = known.config(node.configured(name));
@@ -80,6 +85,8 @@ fn standby(node: &Node, name: &VolumeName, reason: String) -> VolumeStatus {
             .unwrap_or_default()
             .bytes_per_second(),
         replicas: Vec::new(),
+        nqn: nqn(node, name),
+        nvme_controllers: node.nvme.controllers_of(name),
     }
 }
 
@@ -114,6 +121,8 @@ fn relayed(node: &Node, volume: &Volume) -> VolumeStatus {
         durability: volume.config.durability,
         repair_rate_bytes: volume.repair_rate.get().bytes_per_second(),
         replicas: links.iter().map(|link| replica(node, volume, link)).collect(),
+        nqn: nqn(node, volume.name()),
+        nvme_controllers: node.nvme.controllers_of(volume.name()),
     }
 }
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Bell, Endpoint, Poller, Rota, Wait};
+use tercet_fabric::{Bell, Endpoint, Poller, Pool, Rota, Wait};
+use tercet_frontend::nvme::{Instruction, Lobby};
 use tercet_protocol::Instant;
 
 use crate::clock::Clock;
@@ -35,6 +36,8 @@ pub(crate) struct Core {
     outbox: Outbox,
     relays: Rota<RelayVolume>,
     replicas: Rota<ReplicaVolume>,
+    /// Only with an NVMe listener.
+    lobby: Option<Lobby>,
     life: Life,
     /// Relays and replicas that are being removed.
     leavers: usize,
@@ -62,6 +65,7 @@ impl Core {
             outbox: Outbox::new(),
             relays: Rota::new(&Bell::default()),
             replicas: Rota::new(&Bell::default()),
+            lobby: None,
             life: Life::Running,
             leavers: 0,
             clock: Clock::new(),
@@ -100,12 +104,13 @@ impl Core {
         self.pass_time(poller);
         let with_sockets =
             self.socket_pace.is_due(self.now, self.last_work, poller.descriptor_events());
-        let Self { shared, outbox, relays, replicas, clock, .. } = self;
+        let Self { shared, outbox, relays, replicas, lobby, clock, .. } = self;
         let (now, traffic) = (self.now, &shared.counters.traffic);
         let mut worked = poller.poll_sources(with_sockets);
         worked |= relays.take_turns(|relay| relay.forward_requests(now, traffic, outbox));
         worked |= replicas.take_turns(|replica| replica.turn(now, outbox));
-        worked |= relays.take_turns(|relay| relay.answer_requests(now, clock, outbox));
+        worked |= relays.take_turns(|relay| relay.answer_requests(now, clock, traffic, outbox));
+        worked |= lobby.as_mut().is_some_and(|lobby| lobby.take_turns(traffic, &mut outbox.nvme()));
         if self.next_rest <= now {
             self.rest_idle();
         }
@@ -157,7 +162,10 @@ impl Core {
     #[inline(never)]
     fn rest_idle(&mut self) {
         self.next_rest = self.now + REST_PERIOD;
-        let mut clients = 0;
+        let mut clients = self.lobby.as_mut().map_or(0, |lobby| {
+            lobby.rest_idle();
+            lobby.awake_count()
+        });
         self.relays.rest_idle(|relay| {
             let until = relay.settle();
             clients += relay.awake_clients();
@@ -179,7 +187,8 @@ impl Core {
     #[cold]
     #[inline(never)]
     fn obey(&mut self, command: Command, poller: &mut Poller) {
-        let Self { relays, replicas, outbox, .. } = self;
+        let Self { shared, relays, replicas, lobby, outbox, .. } = self;
+        let traffic = &shared.counters.traffic;
         match command {
             Command::AddRelay { key, config, arena, counters } => {
                 relays.add(|bell| RelayVolume::new(key, config, arena, counters, bell, self.now));
@@ -230,6 +239,26 @@ impl Core {
                 let Some(volume) = relay_of(relays, relay) else { return };
                 volume.add_native_client(caller, connection, arena, poller, outbox);
             }
+            Command::OpenLobby(arena) => *lobby = Some(Lobby::new(Pool::new(arena))),
+            Command::AddQueue { queue, arrival } => {
+                let Some(lobby) = lobby else { return };
+                lobby.add(queue, arrival, poller, &mut outbox.nvme());
+            }
+            Command::SeatQueue { queue, relay, seat } => {
+                let Some(lobby) = lobby else { return };
+                match relay_of(relays, relay).filter(|volume| volume.takes_clients()) {
+                    Some(volume) => volume.nvme().admit(lobby, queue, seat),
+                    None => lobby.obey(queue, Instruction::Close, traffic, &mut outbox.nvme()),
+                }
+            }
+            Command::InstructQueue { queue, relay: None, instruction } => {
+                let Some(lobby) = lobby else { return };
+                lobby.obey(queue, instruction, traffic, &mut outbox.nvme());
+            }
+            Command::InstructQueue { queue, relay: Some(relay), instruction } => {
+                let Some(volume) = relay_of(relays, relay) else { return };
+                volume.nvme().obey(queue, instruction, traffic, &mut outbox.nvme());
+            }
             Command::Order { relay, number, order } => {
                 let Some(volume) = relay_of(relays, relay) else { return };
                 volume.obey(number, order, outbox);
@@ -272,6 +301,7 @@ impl Core {
         });
         if life == Life::StoppingRelays && relays.is_empty() {
             self.life = Life::Running;
+            self.lobby.iter_mut().for_each(|lobby| lobby.close_all(&mut outbox.nvme()));
             outbox.push(Event::RelaysStopped);
         } else if life == Life::StoppingReplicas && replicas.is_empty() {
             self.life = Life::Over;

@@ -9,6 +9,7 @@ use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
 use tercet_fabric::{Arena, Connection, Remains};
 use tercet_frontend::nbd::Dialect;
+use tercet_frontend::nvme::{self, QueueId};
 use tercet_native::Caller;
 use tercet_protocol::{
     LINKS_MAX, MemberChange, MemberError, Notice, RelayConfig, RelayStatus, ReplicaId,
@@ -70,6 +71,25 @@ pub enum Command {
         connection: Connection,
         arena: Arena,
     },
+    /// Once, before any other for NVMe. The arena is for admin data.
+    OpenLobby(Arena),
+    /// Answered in the end by a [`Report::Closed`](nvme::Report::Closed).
+    AddQueue {
+        queue: QueueId,
+        arrival: nvme::Arrival,
+    },
+    /// Moves it from the lobby to a volume, or closes it if that takes no more clients.
+    SeatQueue {
+        queue: QueueId,
+        relay: RelayKey,
+        seat: nvme::Seat,
+    },
+    InstructQueue {
+        queue: QueueId,
+        /// `None` while it is in the lobby.
+        relay: Option<RelayKey>,
+        instruction: nvme::Instruction,
+    },
     /// Answered by [`Event::Obeyed`] with this number, which is below 2^62, unless the relay goes first.
     Order {
         relay: RelayKey,
@@ -86,7 +106,7 @@ pub enum Command {
     StopReplicas,
 }
 
-/// Each is the method of [`Relay`](tercet_protocol::Relay) with that name.
+/// Each but `Flush` is the method of [`Relay`](tercet_protocol::Relay) with that name.
 #[derive(Clone, Copy, Debug)]
 pub enum Order {
     SetRepairRate(u64),
@@ -102,6 +122,8 @@ pub enum Order {
         bytes_per_second: u64,
     },
     EndVerification,
+    /// As a client's. It is answered once it is done.
+    Flush,
 }
 
 pub enum Event {
@@ -133,6 +155,7 @@ pub enum Event {
         relay: RelayKey,
         cause: Option<io::Error>,
     },
+    Nvme(QueueId, nvme::Report),
     /// A relay stopped before its replicas had everything.
     DrainIncomplete {
         relay: RelayKey,
@@ -196,6 +219,15 @@ impl Outbox {
     #[inline(never)]
     pub(crate) fn push(&mut self, event: Event) {
         self.0.push_back(event);
+    }
+
+    /// Hears of each connection that ends, and of the cause if that was not routine.
+    pub(crate) fn closed(&mut self, relay: RelayKey) -> impl FnMut(Option<io::Error>) {
+        move |cause| self.push(Event::ClientClosed { relay, cause })
+    }
+
+    pub(crate) fn nvme(&mut self) -> impl FnMut(QueueId, nvme::Report) {
+        move |queue, report| self.push(Event::Nvme(queue, report))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -10,10 +10,10 @@ use tercet_fabric::{
     Arena, Bell, Buffer, BufferMut, Connection, Endpoint, Error, Poller, Pool, Stall,
 };
 use tercet_frontend::nbd::Dialect;
-use tercet_frontend::{Gate, Traffic};
+use tercet_frontend::{Gate, Traffic, nvme};
 use tercet_native::Caller;
 use tercet_protocol::{
-    HEARTBEAT, Instant, LINKS_MAX, MemberError, Notice, Relay, RelayConfig, ReplicaId,
+    HEARTBEAT, Instant, LINKS_MAX, MemberError, Notice, Relay, RelayConfig, ReplicaId, Request,
     RequestError, Ticket,
 };
 
@@ -69,7 +69,7 @@ impl RelayVolume {
             key,
             links: (0..config.link_count).map(|_| None).collect(),
             relay: Relay::new(config, now),
-            clients: Doors::new(bell),
+            clients: Doors::new(key, bell, pool.keeping_reserve()),
             pool_for_clients: pool.keeping_reserve(),
             pool,
             stopping: None,
@@ -116,6 +116,10 @@ impl RelayVolume {
             }
             Order::Verify { mends, bytes_per_second } => self.relay.verify(mends, bytes_per_second),
             Order::EndVerification => self.relay.end_verification(),
+            Order::Flush if self.relay.failure().is_none() && self.relay.has_room_for_flush() => {
+                return self.relay.submit(Ticket(ORDER_TICKETS + number), Request::Flush);
+            }
+            Order::Flush => result = Err(MemberError::NotNow),
         }
         // Control finds the order's effects when it hears the answer.
         self.tell_news(outbox);
@@ -127,7 +131,7 @@ impl RelayVolume {
     fn tell_news(&mut self, outbox: &mut Outbox) -> bool {
         self.act_on_notices(outbox);
         let Some(status) = self.relay.poll_status() else { return false };
-        self.clients.follow(status.state, &mut closed(self.key, outbox));
+        self.clients.follow(status.state, outbox);
         outbox.push(Event::RelayChanged { relay: self.key, status });
         true
     }
@@ -158,7 +162,7 @@ impl RelayVolume {
         poller: &mut Poller,
         outbox: &mut Outbox,
     ) {
-        let (own, mut closed) = (Pool::new(arena), closed(self.key, outbox));
+        let (own, mut closed) = (Pool::new(arena), outbox.closed(self.key));
         // The reserve keeps later writes from taking the buffer that a read before them needs.
         let inbound = if connection.holds_no_buffers() {
             self.pool_for_clients.clone()
@@ -173,6 +177,14 @@ impl RelayVolume {
             }
             Err(error) => closed(Some(io::Error::other(error))),
         }
+    }
+
+    pub(crate) fn nvme(&mut self) -> &mut nvme::Clients {
+        &mut self.clients.nvme
+    }
+
+    pub(crate) fn takes_clients(&self) -> bool {
+        self.stopping.is_none() && self.relay.failure() != Some(RequestError::Fenced)
     }
 
     #[cold]
@@ -209,7 +221,7 @@ impl RelayVolume {
         if let Notice::HungUp { link, cause } = &notice {
             self.close_link(*link, cause.to_string(), true, outbox);
         }
-        self.clients.heed(&notice, &mut closed(self.key, outbox));
+        self.clients.heed(&notice, outbox);
         outbox.push(Event::RelayNotice { relay: self.key, notice });
     }
 
@@ -239,7 +251,7 @@ impl RelayVolume {
             traffic,
             stall: &mut self.stall,
         };
-        worked |= self.clients.take_requests(now, &mut gate, &mut closed(self.key, outbox));
+        worked |= self.clients.take_requests(now, &mut gate, outbox);
         self.transmit(|link, endpoint| !is_late(link, endpoint), outbox) || worked
     }
 
@@ -265,6 +277,7 @@ impl RelayVolume {
         &mut self,
         now: Instant,
         clock: &Clock,
+        traffic: &Traffic,
         outbox: &mut Outbox,
     ) -> bool {
         // It was woken in the middle of this turn, and the next begins by telling it the time.
@@ -282,7 +295,7 @@ impl RelayVolume {
         worked |= self.tell_news(outbox);
         while let Some(completion) = self.relay.poll_completion() {
             match completion.ticket.0.checked_sub(ORDER_TICKETS) {
-                None => self.clients.complete(completion),
+                None => self.clients.complete(completion, traffic),
                 Some(number) => {
                     let result = completion.result.map(drop).map_err(|_| MemberError::NotNow);
                     outbox.push(Event::Obeyed { relay: self.key, number, result });
@@ -290,7 +303,7 @@ impl RelayVolume {
             }
             worked = true;
         }
-        self.clients.send_replies(&mut closed(self.key, outbox)) || worked
+        self.clients.send_replies(traffic, outbox) || worked
     }
 
     fn hear(&mut self, link: usize, now: impl Fn() -> Instant) -> Result<bool, Error> {
@@ -338,7 +351,7 @@ impl RelayVolume {
                 Stopping::Clients { until: now + CLIENT_PATIENCE }
             }
             Some(Stopping::Clients { until }) if self.clients.is_empty() || until <= now => {
-                self.clients.close_all(&mut closed(self.key, outbox));
+                self.clients.close_all(outbox);
                 self.relay.flush_everything();
                 replicas
             }
@@ -354,8 +367,4 @@ impl RelayVolume {
         });
         Stop::Advanced
     }
-}
-
-fn closed(relay: RelayKey, outbox: &mut Outbox) -> impl FnMut(Option<io::Error>) {
-    move |cause| outbox.push(Event::ClientClosed { relay, cause })
 }

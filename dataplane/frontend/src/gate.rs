@@ -9,10 +9,13 @@ pub struct Traffic {
     pub operations: Counter,
     pub bytes_read: Counter,
     pub bytes_written: Counter,
-    /// Payloads that came in a client's own pool, and were copied to the volume's.
+    /// Native and NVMe payloads that could not go straight to or from the volume's pool.
     pub bytes_copied: Counter,
     /// Before splitting.
     pub nbd_requests: Counter,
+    /// On admin queues too.
+    pub nvme_commands: Counter,
+    pub nvme_errors: Counter,
     /// The volume had all the requests that it can keep.
     pub window_stalls: Counter,
     pub buffer_stalls: Counter,
@@ -65,6 +68,12 @@ impl Gate<'_> {
 
     pub(crate) fn admit_flush(&mut self) -> Result<(), Stall> {
         self.admit(Relay::has_room_for_flush, |_| Some(()))
+    }
+
+    /// For a connection that takes its own buffers, and has found none.
+    pub(crate) fn note_no_buffer(&mut self) {
+        self.stall.begin(&self.traffic.buffer_stalls);
+        self.relay.note_full();
     }
 
     fn admit<T>(

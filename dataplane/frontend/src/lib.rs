@@ -6,6 +6,7 @@
 mod gate;
 pub mod native;
 pub mod nbd;
+pub mod nvme;
 mod roster;
 
 pub use gate::{Gate, Traffic};

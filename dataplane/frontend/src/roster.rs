@@ -7,7 +7,7 @@ use tercet_protocol::Ticket;
 
 use crate::Gate;
 
-/// The most connections to one volume, over all its doors.
+/// The most NBD and native connections to one volume.
 pub const CLIENTS_MAX: usize = 256;
 
 const SLOT_BITS: u32 = 17;
@@ -17,11 +17,15 @@ const DOOR_SHIFT: u32 = 62;
 pub enum Door {
     Nbd,
     Native,
+    Nvme,
 }
 
 impl Door {
+    pub const ALL: [Self; 3] = [Self::Nbd, Self::Native, Self::Nvme];
+
+    /// For a ticket that a door has given.
     pub fn of(Ticket(ticket): Ticket) -> Self {
-        if ticket >> DOOR_SHIFT == Self::Nbd as u64 { Self::Nbd } else { Self::Native }
+        Self::ALL[(ticket >> DOOR_SHIFT) as usize]
     }
 }
 
@@ -82,6 +86,19 @@ impl<C> Roster<C> {
         self.entries.iter_mut().map(|entry| &mut entry.connection)
     }
 
+    #[cfg(feature = "verbs")]
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &C> {
+        self.entries.iter().map(|entry| &entry.connection)
+    }
+
+    pub(crate) fn find(&mut self, matches: impl Fn(&C) -> bool) -> Option<&mut C> {
+        self.entries.find(|entry| matches(&entry.connection)).map(|entry| &mut entry.connection)
+    }
+
+    pub(crate) fn remove(&mut self, matches: impl Fn(&C) -> bool) -> Option<C> {
+        self.entries.remove(|entry| matches(&entry.connection)).map(|entry| entry.connection)
+    }
+
     /// With the slot, unless the connection has gone.
     pub(crate) fn holder_of(&mut self, Ticket(ticket): Ticket) -> Option<(&mut C, u32)> {
         let slot = ticket % (1 << SLOT_BITS);
@@ -135,7 +152,7 @@ impl<C> Roster<C> {
 
     pub(crate) fn close_where(
         &mut self,
-        ends: impl Fn(&C) -> bool,
+        mut ends: impl FnMut(&C) -> bool,
         closed: &mut impl FnMut(Option<io::Error>),
     ) {
         self.entries.retain(|entry| ends(&entry.connection).then(|| closed(None)).is_none());

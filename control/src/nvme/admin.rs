@@ -1,0 +1,70 @@
+//! Admin commands, from their queue to their controller and back.
+
+use std::time::{Duration, Instant};
+
+use tercet_frontend::nvme::{Command, QueueId, Slot, TransportKind};
+
+use super::state::{Association, ControllerKey, Path, State};
+
+/// How long a controller that has asked for queues keeps others from asking.
+const TURN: Duration = Duration::from_secs(10);
+
+impl State {
+    pub(super) fn administer(&mut self, queue: QueueId, slot: Slot, command: Command) {
+        let Some(key) = self.owner_of(queue) else { return };
+        if command.asks_for_queues() && !self.has_turn(&key) {
+            return self.deferred.push((queue, slot, command));
+        }
+        let (Some(own), now) = (self.association(&key), Instant::now()) else { return };
+        let answer = own.controller.handle(slot, &command, now);
+        if command.asks_for_queues() {
+            own.asked_for_queues = Some(now);
+        }
+        let closing = (own.controller.io_queues() == 0).then(|| std::mem::take(&mut own.io));
+        if own.controller.is_flushing() && !std::mem::replace(&mut own.is_being_flushed, true) {
+            self.shutdowns.push(key.clone());
+        }
+        closing.into_iter().flatten().for_each(|(_, io)| self.close(io));
+        if let Some(answer) = answer {
+            self.answer(queue, slot, answer);
+        }
+        self.announce_events(&key);
+    }
+
+    pub(super) fn announce_events(&mut self, key: &ControllerKey) {
+        while let Some(own) = self.association(key)
+            && let Some((slot, answer)) = own.controller.poll_event()
+        {
+            let admin = own.admin;
+            self.answer(admin, slot, answer);
+        }
+    }
+
+    pub(super) fn note_flushed(&mut self, key: &ControllerKey) {
+        if let Some(own) = self.association(key) {
+            own.is_being_flushed = false;
+            own.controller.note_flushed();
+        }
+    }
+
+    pub(super) fn retry_deferred(&mut self) {
+        for (queue, slot, command) in std::mem::take(&mut self.deferred) {
+            self.administer(queue, slot, command);
+        }
+    }
+
+    /// The controllers on this path that may open more I/O queues.
+    pub(super) fn expecting(&self, path: Path) -> impl Iterator<Item = &Association> {
+        let all = self.subsystems.values().flatten();
+        all.filter(move |own| own.path == path && own.io.len() < own.controller.io_queues().into())
+    }
+
+    /// A queue pair gets its core from the last controller that asked, so those must not mingle.
+    fn has_turn(&mut self, key: &ControllerKey) -> bool {
+        let Some(&mut Association { path, core, .. }) = self.association(key) else { return true };
+        let is_busy = |other: &Association| {
+            other.core != core && other.asked_for_queues.is_some_and(|at| at.elapsed() < TURN)
+        };
+        path.port.transport == TransportKind::Tcp || !self.expecting(path).any(is_busy)
+    }
+}

@@ -1,0 +1,255 @@
+//! Which queues and controllers there are, and how each comes to its end.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::hash::RandomState;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tercet_engine::{Command, RelayKey};
+use tercet_fabric::Address;
+#[cfg(feature = "verbs")]
+use tercet_fabric::capsules::Card;
+use tercet_frontend::nvme::{
+    self, AnaState, Answer, Arrival, Controller, Ending, Instruction, Port, QueueId, Report, Slot,
+    Subject, TransportKind, Usage,
+};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::config::VolumeName;
+use crate::node::Node;
+use crate::status::NvmeController;
+
+/// On RDMA, a host opens all its I/O queues before it sends Connect on any.
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Who has connected to what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Path {
+    pub host: IpAddr,
+    pub port: Port,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct ControllerKey {
+    /// `None` for discovery.
+    pub volume: Option<VolumeName>,
+    pub id: u16,
+}
+
+pub(super) enum Standing {
+    Unconnected {
+        since: Instant,
+        _place: OwnedSemaphorePermit,
+    },
+    Connected(ControllerKey),
+    /// Its core has been told to close it.
+    Closing,
+}
+
+pub(super) struct Queue {
+    pub core: usize,
+    pub path: Path,
+    /// What its transport has room for.
+    pub depth_max: usize,
+    #[cfg(feature = "verbs")]
+    pub card: Option<Card>,
+    /// Once it has left the lobby.
+    pub relay: Option<RelayKey>,
+    pub standing: Standing,
+}
+
+impl Queue {
+    pub(super) fn new(core: usize, path: Path, place: OwnedSemaphorePermit) -> Self {
+        Self {
+            core,
+            path,
+            depth_max: nvme::DEPTH_MAX,
+            #[cfg(feature = "verbs")]
+            card: None,
+            relay: None,
+            standing: Standing::Unconnected { since: Instant::now(), _place: place },
+        }
+    }
+}
+
+/// A controller with its host and its queues.
+pub(super) struct Association {
+    pub controller: Controller,
+    pub host_nqn: String,
+    pub path: Path,
+    /// Where its I/O queues belong.
+    pub core: usize,
+    pub admin: QueueId,
+    pub io: BTreeMap<u16, QueueId>,
+    /// As its queues were last told.
+    pub is_spare: bool,
+    pub asked_for_queues: Option<Instant>,
+    pub is_being_flushed: bool,
+}
+
+impl Association {
+    /// `None` for discovery.
+    pub(super) fn status(&self) -> Option<NvmeController> {
+        let Subject::Volume(namespace) = self.controller.subject() else { return None };
+        let Path { host, port } = self.path;
+        let listener = match port.transport {
+            TransportKind::Rdma => Address::Rdma(port.address.into()),
+            TransportKind::Tcp => Address::Tcp(port.address.into()),
+        };
+        Some(NvmeController {
+            id: self.controller.id(),
+            host_nqn: self.host_nqn.clone(),
+            address: host.to_string(),
+            listener: listener.to_string(),
+            io_queues: self.io.len(),
+            ana_state: match namespace.state {
+                AnaState::Optimized => "optimized",
+                AnaState::NonOptimized => "non-optimized",
+                AnaState::Inaccessible => "inaccessible",
+            }
+            .into(),
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Each stays until its core has reported its end.
+    pub queues: HashMap<QueueId, Queue>,
+    /// None is empty, and each has its oldest first.
+    pub subsystems: HashMap<Option<VolumeName>, Vec<Association>>,
+    pub usage: HashMap<VolumeName, Arc<Usage>>,
+    /// Turns a host's NQN into a number.
+    pub hasher: RandomState,
+    /// Requests for queues that wait for their turn.
+    pub deferred: Vec<(QueueId, Slot, nvme::Command)>,
+    /// With their cores. They must go in this order.
+    pub outbox: VecDeque<(usize, Command)>,
+    /// Those whose flush is to begin.
+    pub shutdowns: Vec<ControllerKey>,
+}
+
+impl State {
+    pub(super) fn add_queue(&mut self, id: QueueId, queue: Queue, arrival: Arrival) {
+        self.outbox.push_back((queue.core, Command::AddQueue { queue: id, arrival }));
+        self.queues.insert(id, queue);
+    }
+
+    pub(super) fn association(&mut self, key: &ControllerKey) -> Option<&mut Association> {
+        let all = self.subsystems.get_mut(&key.volume)?;
+        all.iter_mut().find(|association| association.controller.id() == key.id)
+    }
+
+    pub(super) fn owner_of(&self, queue: QueueId) -> Option<ControllerKey> {
+        match &self.queues.get(&queue)?.standing {
+            Standing::Connected(key) => Some(key.clone()),
+            _ => None,
+        }
+    }
+
+    pub(super) fn instruct(&mut self, id: QueueId, instruction: Instruction) {
+        if let Some(&Queue { core, relay, .. }) = self.queues.get(&id) {
+            self.outbox.push_back((core, Command::InstructQueue { queue: id, relay, instruction }));
+        }
+    }
+
+    pub(super) fn answer(&mut self, id: QueueId, slot: Slot, answer: Answer) {
+        self.instruct(id, Instruction::Answer(slot, answer));
+    }
+
+    pub(super) fn close(&mut self, id: QueueId) {
+        self.instruct(id, Instruction::Close);
+        self.queues.entry(id).and_modify(|queue| queue.standing = Standing::Closing);
+    }
+
+    pub(super) fn hear(&mut self, node: &Node, id: QueueId, report: Report) {
+        match report {
+            Report::Command(slot, command, data) if command.is_connect() => {
+                let answer = self.connect(node, id, &command, &data);
+                self.answer(id, slot, answer);
+                self.retry_deferred();
+            }
+            Report::Command(slot, command, _) => self.administer(id, slot, command),
+            Report::TookOver => self.take_over(node, id),
+            Report::Closed(ending) => self.note_closed(node, id, ending),
+        }
+    }
+
+    fn take_over(&mut self, node: &Node, id: QueueId) {
+        let Some(key) = self.owner_of(id) else { return };
+        let Some(host) = self.association(&key).map(|own| own.host_nqn.clone()) else { return };
+        let is_rival =
+            |other: &Association| other.host_nqn == host && other.controller.id() != key.id;
+        let cause = "it has begun to write on another path, or two hosts share that NQN";
+        self.end_where(node, &key.volume, is_rival, Some(cause));
+    }
+
+    fn note_closed(&mut self, node: &Node, id: QueueId, ending: Ending) {
+        let key = self.owner_of(id);
+        let Some(queue) = self.queues.remove(&id) else { return };
+        let cause = if let Ending::Fault(cause) = &ending { Some(cause.to_string()) } else { None };
+        let Some((association, key)) = key.and_then(|key| Some((self.association(&key)?, key)))
+        else {
+            if let (Standing::Unconnected { .. }, Some(cause)) = (queue.standing, cause) {
+                node.throttle.warn(format!("closed the NVMe host {}: {cause}", queue.path.host));
+            }
+            return;
+        };
+        // A host that leaves in good order closes its I/O queues, and then shuts the controller down.
+        if association.admin != id && matches!(ending, Ending::HostLeft) {
+            association.io.retain(|_, other| *other != id);
+        } else {
+            self.end_where(
+                node,
+                &key.volume,
+                |own| own.controller.id() == key.id,
+                cause.as_deref(),
+            );
+        }
+    }
+
+    /// With a cause, the log hears of each.
+    pub(super) fn end_where(
+        &mut self,
+        node: &Node,
+        volume: &Option<VolumeName>,
+        ends: impl Fn(&Association) -> bool,
+        cause: Option<&str>,
+    ) {
+        let Some(all) = self.subsystems.get_mut(volume) else { return };
+        let ended: Vec<_> = all.extract_if(.., |association| ends(association)).collect();
+        if ended.is_empty() {
+            return;
+        } else if all.is_empty() {
+            self.subsystems.remove(volume);
+        }
+        for Association { host_nqn, path, admin, io, .. } in ended {
+            io.into_values().chain([admin]).for_each(|queue| self.close(queue));
+            if let Some(cause) = cause {
+                let name = volume.as_ref().map_or("discovery", VolumeName::as_str);
+                node.throttle.warn(format!(
+                    "{name}: closed a controller of the NVMe host {host_nqn:?} at {}: {cause}",
+                    path.host
+                ));
+            }
+        }
+        self.review(node, volume);
+    }
+
+    pub(super) fn pass_time(&mut self, node: &Node) {
+        let now = Instant::now();
+        let is_late = |queue: &Queue| matches!(queue.standing, Standing::Unconnected { since, .. } if since + CONNECT_TIMEOUT <= now);
+        let late = self.queues.iter().filter(|(_, queue)| is_late(queue));
+        for (id, host) in late.map(|(&id, queue)| (id, queue.path.host)).collect::<Vec<_>>() {
+            node.throttle.warn(format!("closed the NVMe host {host}: it did not connect in time"));
+            self.close(id);
+        }
+        let is_silent = |own: &Association| own.controller.deadline().is_some_and(|due| due <= now);
+        let silent = self.subsystems.iter().filter(|(_, all)| all.iter().any(is_silent));
+        for volume in silent.map(|(volume, _)| volume.clone()).collect::<Vec<_>>() {
+            self.end_where(node, &volume, is_silent, Some("its keep-alive has run out"));
+        }
+        self.retry_deferred();
+    }
+}

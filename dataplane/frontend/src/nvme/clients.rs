@@ -1,0 +1,210 @@
+//! All I/O queues of one volume.
+
+use std::collections::VecDeque;
+
+use tercet_fabric::{Bell, Buffer, Pool};
+use tercet_protocol::Completion;
+
+use super::queue::{Member, Queue, Turn};
+use super::transport::Supply;
+use super::{DEPTH_MAX, Ending, Instruction, Lobby, QueueId, Report, Seat, Slot};
+use crate::roster::{Door, Roster};
+use crate::{Gate, Traffic};
+
+/// The RDMA queues whose receives lie in the volume's pool.
+const LANDED_QUEUES_MAX: usize = 8;
+/// The small buffers that those keep.
+pub const LANDING_BUFFERS: usize = LANDED_QUEUES_MAX * DEPTH_MAX;
+/// Those that have been away longest are forgotten first.
+const HOSTS_REMEMBERED: usize = 1024;
+
+#[derive(Debug)]
+pub struct Clients {
+    roster: Roster<Queue>,
+    pool: Pool,
+    /// Takes a write that is only to be refused, when the volume's own pool may be exhausted.
+    lobby_pool: Option<Pool>,
+    /// A host reconnects without telling its applications, so a loss must outlive its queues. With
+    /// each, whether its next flush is to fail.
+    hosts: VecDeque<(u64, bool)>,
+    is_draining: bool,
+}
+
+impl Clients {
+    /// `pool` is the gate's.
+    pub fn new(volume: &Bell, pool: Pool) -> Self {
+        Self {
+            roster: Roster::new(Door::Nvme, volume),
+            pool,
+            lobby_pool: None,
+            hosts: VecDeque::new(),
+            is_draining: false,
+        }
+    }
+
+    /// Takes a queue from the lobby, unless it has closed.
+    pub fn admit(&mut self, lobby: &mut Lobby, id: QueueId, seat: Seat) {
+        let Some(mut queue) = lobby.roster.remove(|queue| queue.id == id) else { return };
+        self.lobby_pool = Some(lobby.pool.clone());
+        let Seat { host, controller, is_spare, .. } = seat;
+        let known = self.hosts.iter().position(|&(other, _)| other == host);
+        let known = known.and_then(|index| self.hosts.remove(index));
+        let has_lost_writes = known.is_some_and(|(_, has_lost_writes)| has_lost_writes);
+        self.hosts.truncate(HOSTS_REMEMBERED - 1);
+        self.hosts.push_front((host, has_lost_writes));
+        #[cfg(feature = "verbs")]
+        let is_landed = seat.pool.is_some_and(|registered| {
+            let landed = self.members().filter(|member| member.is_landed).count();
+            let landing = (landed < LANDED_QUEUES_MAX).then(|| self.pool.clone());
+            queue.transport.add_pool(registered, landing);
+            landed < LANDED_QUEUES_MAX
+        });
+        #[cfg(not(feature = "verbs"))]
+        let is_landed = false;
+        let usage = seat.usage;
+        queue.member =
+            Some(Member { host, controller, is_spare, has_lost_writes, is_landed, usage });
+        self.roster.add(|tickets, bell| queue.enrolled(tickets, bell));
+    }
+
+    #[cfg(feature = "verbs")]
+    fn members(&self) -> impl Iterator<Item = &Member> {
+        self.roster.iter().filter_map(|queue| queue.member.as_ref())
+    }
+
+    fn members_mut(&mut self) -> impl Iterator<Item = &mut Member> {
+        self.roster.iter_mut().filter_map(|queue| queue.member.as_mut())
+    }
+
+    /// One for a queue that has closed is dropped.
+    pub fn obey(
+        &mut self,
+        id: QueueId,
+        instruction: Instruction,
+        traffic: &Traffic,
+        report: &mut impl FnMut(QueueId, Report),
+    ) {
+        self.roster.obey(id, instruction, traffic, report);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.roster.is_empty()
+    }
+
+    /// Returns whether all queues rest.
+    pub fn rest_idle(&mut self) -> bool {
+        self.roster.rest_idle(Queue::is_quiet)
+    }
+
+    pub fn awake_count(&self) -> usize {
+        self.roster.awake_count()
+    }
+
+    /// From now on, each queue answers what it has submitted and closes.
+    pub fn drain(&mut self) {
+        self.is_draining = true;
+        self.roster.wake_all();
+    }
+
+    /// Their hosts send again what was unanswered, here or elsewhere.
+    pub fn close_all(&mut self, report: &mut impl FnMut(QueueId, Report)) {
+        self.roster.dismiss(|_| true, report);
+    }
+
+    /// Each host's next one.
+    pub fn fail_next_flushes(&mut self) {
+        self.hosts.iter_mut().for_each(|(_, has_lost_writes)| *has_lost_writes = true);
+        self.members_mut().for_each(|member| member.has_lost_writes = true);
+    }
+
+    #[inline]
+    pub fn take_requests(
+        &mut self,
+        gate: &mut Gate<'_>,
+        report: &mut impl FnMut(QueueId, Report),
+    ) -> bool {
+        !self.is_empty() && !self.is_draining && self.take_turns(gate, report)
+    }
+
+    #[inline(never)]
+    fn take_turns(
+        &mut self,
+        gate: &mut Gate<'_>,
+        report: &mut impl FnMut(QueueId, Report),
+    ) -> bool {
+        let (traffic, has_failed) = (gate.traffic, gate.relay.failure().is_some());
+        let pool = self.lobby_pool.as_ref().filter(|_| has_failed).unwrap_or(&self.pool);
+        let supply = Supply { pool, bytes_copied: &traffic.bytes_copied };
+        let (mut usurper, mut warned) = (None, None);
+        let unwarned = |queue: &Queue| {
+            queue.member.as_ref().filter(|member| member.has_lost_writes).map(|member| member.host)
+        };
+        let take = |queue: &mut Queue, gate: &mut Gate<'_>| {
+            let host = unwarned(queue);
+            // One host a turn, since the others' queues are told only after it.
+            if host.is_some() && warned.is_some() {
+                return Ok(true);
+            }
+            let outcome =
+                queue.take_commands(&mut Turn { supply, traffic, gate: Some(gate), report });
+            if outcome.is_ok() {
+                warned = warned.or(host.filter(|_| unwarned(queue).is_none()));
+                usurper = usurper.or(queue.must_take_over().then_some(queue.id));
+            }
+            queue.unless_ended(outcome, report)
+        };
+        let worked = self.roster.take_requests(gate, take, &mut drop);
+        if let Some(host) = warned {
+            self.note_warned(host);
+        }
+        usurper.map(|id| self.take_over(id, report)).is_some() || worked
+    }
+
+    #[cold]
+    fn note_warned(&mut self, host: u64) {
+        self.hosts.iter_mut().filter(|known| known.0 == host).for_each(|known| known.1 = false);
+        let own = self.members_mut().filter(|member| member.host == host);
+        own.for_each(|member| member.has_lost_writes = false);
+    }
+
+    /// The host's other paths may still deliver older copies of what it now writes.
+    #[cold]
+    fn take_over(&mut self, id: QueueId, report: &mut impl FnMut(QueueId, Report)) {
+        let usurper =
+            self.roster.find(|queue| queue.id == id).and_then(|queue| queue.member.as_ref());
+        let &Member { host, controller, .. } = usurper.expect("it has just had its turn");
+        report(id, Report::TookOver);
+        let is_rival = |member: &Member| member.host == host && member.controller != controller;
+        self.roster.dismiss(|queue| queue.member.as_ref().is_some_and(is_rival), report);
+        self.members_mut()
+            .filter(|member| member.host == host)
+            .for_each(|own| own.is_spare = false);
+    }
+
+    pub fn complete(
+        &mut self,
+        Completion { ticket, result }: Completion<Buffer>,
+        traffic: &Traffic,
+    ) {
+        if let Some((queue, slot)) = self.roster.holder_of(ticket) {
+            queue.complete(Slot(slot as u8), result, traffic);
+        }
+    }
+
+    #[inline]
+    pub fn send_replies(
+        &mut self,
+        traffic: &Traffic,
+        report: &mut impl FnMut(QueueId, Report),
+    ) -> bool {
+        let supply = Supply { pool: &self.pool, bytes_copied: &traffic.bytes_copied };
+        let send = |queue: &mut Queue| {
+            let mut outcome = queue.transport.flush(supply);
+            if self.is_draining && queue.is_finished() {
+                outcome = outcome.and(Err(Ending::Dismissed));
+            }
+            queue.unless_ended(outcome, report)
+        };
+        !self.roster.is_empty() && self.roster.take_turns(send, &mut drop)
+    }
+}

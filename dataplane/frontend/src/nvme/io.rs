@@ -1,0 +1,112 @@
+//! What a command on an I/O queue asks for, or which status it earns.
+
+use tercet_protocol::{REGION_BYTES, SECTOR_BYTES};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
+
+use super::{ALL_NAMESPACES, Command, NAMESPACE_ID, Status, TRANSFER_BYTES_MAX};
+
+const FLUSH: u8 = 0;
+const WRITE: u8 = 1;
+const READ: u8 = 2;
+const WRITE_ZEROES: u8 = 8;
+const DATASET_MANAGEMENT: u8 = 9;
+
+/// In dword 12.
+const FUA: u32 = 1 << 30;
+const MAY_DEALLOCATE: u32 = 1 << 25;
+/// In dword 11.
+const DEALLOCATE: u32 = 1 << 2;
+
+// So any Write Zeroes is one request.
+const _: () = assert!((1 << u16::BITS) * SECTOR_BYTES <= REGION_BYTES);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Io {
+    /// Only hints.
+    #[default]
+    Nothing,
+    Flush,
+    Read {
+        offset: u64,
+        length: u32,
+    },
+    Write {
+        offset: u64,
+        fua: bool,
+    },
+    Zero {
+        offset: u64,
+        length: u32,
+        punch: bool,
+        fua: bool,
+    },
+    /// Its data starts with this many ranges.
+    Deallocate {
+        count: usize,
+    },
+}
+
+#[derive(FromBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Range {
+    _attributes: U32,
+    blocks: U32,
+    first_block: U64,
+}
+
+/// The offset and length in bytes.
+fn extent(first_block: u64, blocks: u32, size_bytes: u64) -> Result<(u64, u64), Status> {
+    let (block, end) = (u64::from(SECTOR_BYTES), first_block.checked_add(blocks.into()));
+    end.filter(|&end| end <= size_bytes / block).ok_or(Status::OUT_OF_RANGE)?;
+    Ok((first_block * block, u64::from(blocks) * block))
+}
+
+/// The offset and length in bytes of one range of an [`Io::Deallocate`].
+pub(super) fn range(data: &[u8], index: usize, size_bytes: u64) -> Result<(u64, u64), Status> {
+    let (range, _) = Range::ref_from_prefix(&data[index * size_of::<Range>()..])
+        .expect("the length was checked against the count");
+    extent(range.first_block.get(), range.blocks.get(), size_bytes)
+}
+
+impl Io {
+    pub(super) fn of(command: &Command, size_bytes: u64) -> Result<Self, Status> {
+        match (command.opcode, command.namespace.get()) {
+            (FLUSH, NAMESPACE_ID | ALL_NAMESPACES) => Ok(Self::Flush),
+            (READ | WRITE | WRITE_ZEROES, NAMESPACE_ID) => Self::of_blocks(command, size_bytes),
+            (DATASET_MANAGEMENT, NAMESPACE_ID) => {
+                let count = usize::from(command.word(10) as u8) + 1;
+                // Linux always gives a whole page.
+                if command.sgl.length() < count * size_of::<Range>() {
+                    return Err(Status::SGL_LENGTH);
+                }
+                let deallocates = command.word(11) & DEALLOCATE != 0;
+                Ok(if deallocates { Self::Deallocate { count } } else { Self::Nothing })
+            }
+            (FLUSH | READ | WRITE | WRITE_ZEROES | DATASET_MANAGEMENT, _) => {
+                Err(Status::INVALID_NAMESPACE)
+            }
+            _ => Err(Status::INVALID_OPCODE),
+        }
+    }
+
+    fn of_blocks(command: &Command, size_bytes: u64) -> Result<Self, Status> {
+        let flags = command.word(12);
+        let blocks = u32::from(flags as u16) + 1;
+        let (offset, length) = extent(command.long_word(10), blocks, size_bytes)?;
+        let (length, fua) = (length as u32, flags & FUA != 0);
+        match command.opcode {
+            WRITE_ZEROES => {
+                Ok(Self::Zero { offset, length, punch: flags & MAY_DEALLOCATE != 0, fua })
+            }
+            _ if length as usize > TRANSFER_BYTES_MAX => Err(Status::INVALID_FIELD),
+            _ if length as usize != command.sgl.length() => Err(Status::SGL_LENGTH),
+            READ => Ok(Self::Read { offset, length }),
+            _ => Ok(Self::Write { offset, fua }),
+        }
+    }
+
+    pub(super) fn changes_data(self) -> bool {
+        matches!(self, Self::Write { .. } | Self::Zero { .. } | Self::Deallocate { .. })
+    }
+}

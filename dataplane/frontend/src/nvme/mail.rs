@@ -1,0 +1,110 @@
+//! What passes between the queues on a core and their controllers on the control thread.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use tercet_fabric::Counter;
+#[cfg(feature = "verbs")]
+use tercet_fabric::capsules;
+
+use super::tcp::Digests;
+use super::{Command, Status};
+
+/// Control's name for a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct QueueId(pub usize);
+
+/// A queue's name for an open command. The host's own id cannot be trusted to be unique.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot(pub u8);
+
+/// A connection on its way to a core. Its Connect is still unread.
+#[derive(Debug)]
+pub enum Arrival {
+    Tcp(OwnedFd, Digests),
+    #[cfg(feature = "verbs")]
+    Rdma(Box<capsules::Connection>),
+}
+
+/// Running totals of one volume's commands.
+#[derive(Debug, Default)]
+pub struct Usage {
+    pub reads: Counter,
+    pub writes: Counter,
+    pub bytes_read: Counter,
+    pub bytes_written: Counter,
+}
+
+/// What an I/O queue needs to join its volume.
+#[derive(Debug)]
+pub struct Seat {
+    /// Stands for the host's NQN.
+    pub host: u64,
+    pub controller: u16,
+    /// The host has an older controller for this volume, so a write here means that it has given
+    /// that one up.
+    pub is_spare: bool,
+    pub usage: Arc<Usage>,
+    /// The volume's pool, for a queue on RDMA.
+    #[cfg(feature = "verbs")]
+    pub pool: Option<capsules::Registered>,
+}
+
+#[derive(Debug, Default)]
+pub struct Answer {
+    pub status: Status,
+    pub result: u64,
+    pub data: Vec<u8>,
+}
+
+impl From<Status> for Answer {
+    fn from(status: Status) -> Self {
+        Self { status, ..Self::default() }
+    }
+}
+
+impl Answer {
+    pub fn with(result: impl Into<u64>) -> Self {
+        Self { result: result.into(), ..Self::default() }
+    }
+}
+
+#[derive(Debug)]
+pub enum Instruction {
+    /// Once for each [`Report::Command`].
+    Answer(Slot, Answer),
+    /// It is no spare any more.
+    Promote,
+    /// What it has not submitted is dropped. What it has keeps its place, before all that follows.
+    Close,
+}
+
+#[derive(Debug)]
+pub enum Report {
+    /// Only a Connect has data.
+    Command(Slot, Command, Vec<u8>),
+    /// It was a spare, and has closed the queues of its host's other controllers.
+    TookOver,
+    /// Each queue's last.
+    Closed(Ending),
+}
+
+#[derive(Debug)]
+pub enum Ending {
+    HostLeft,
+    /// By control, or because its volume has stopped.
+    Dismissed,
+    Fault(io::Error),
+}
+
+impl From<io::Error> for Ending {
+    fn from(cause: io::Error) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+
+        match cause.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof => Self::HostLeft,
+            _ => Self::Fault(cause),
+        }
+    }
+}

@@ -1,0 +1,308 @@
+//! One queue on its core: its open commands, from the capsule to the completion.
+
+mod submission;
+
+use std::collections::VecDeque;
+use std::io;
+
+use tercet_fabric::{Bell, Buffer, BufferMut};
+use tercet_protocol::RequestError;
+use zerocopy::FromZeros;
+
+use super::command::{Completion, Sgl};
+use super::controller::CONNECT_DATA_BYTES;
+use super::io::Io;
+use super::transport::{Input, Supply, Transport};
+use super::{Answer, Command, DEPTH_MAX, Ending, QueueId, Report, Slot, Status};
+use crate::roster::Tickets;
+use crate::{Gate, Traffic};
+pub(super) use submission::Member;
+use submission::Pending;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Role {
+    Unconnected,
+    Admin,
+    Io { number: u16 },
+}
+
+#[derive(Debug)]
+struct Open {
+    command: Command,
+    io: Io,
+    /// Its requests in flight, plus one while more may follow.
+    holds: u32,
+    status: Status,
+    /// For an admin command's data.
+    room: Option<BufferMut>,
+}
+
+/// What a queue works with in one turn.
+pub(super) struct Turn<'a, 'g> {
+    pub supply: Supply<'a>,
+    pub traffic: &'a Traffic,
+    /// `None` in the lobby.
+    pub gate: Option<&'a mut Gate<'g>>,
+    pub report: &'a mut dyn FnMut(QueueId, Report),
+}
+
+/// All that it needs is allocated when it arrives.
+#[derive(Debug)]
+pub(super) struct Queue {
+    pub id: QueueId,
+    pub transport: Box<dyn Transport>,
+    /// Once it has joined its volume.
+    pub member: Option<Member>,
+    tickets: Tickets,
+    role: Role,
+    depth: usize,
+    commands_taken: u64,
+    open: Box<[Open]>,
+    vacant: Vec<Slot>,
+    /// Those that wait for room for their data. They hold no buffer, and hold up no other kind.
+    readers: VecDeque<Slot>,
+    /// Room that is kept for the data of readers that have started.
+    promised_bytes: usize,
+    /// Received, and waiting for room in the volume.
+    pending: Option<Pending>,
+    requests_out: usize,
+}
+
+impl Queue {
+    pub(super) fn new(id: QueueId, transport: Box<dyn Transport>, tickets: Tickets) -> Self {
+        let open = |_| Open {
+            command: Command::new_zeroed(),
+            io: Io::default(),
+            holds: 0,
+            status: Status::SUCCESS,
+            room: None,
+        };
+        Self {
+            id,
+            transport,
+            member: None,
+            tickets,
+            role: Role::Unconnected,
+            depth: DEPTH_MAX,
+            commands_taken: 0,
+            open: (0..DEPTH_MAX).map(open).collect(),
+            vacant: (0..DEPTH_MAX as u8).map(Slot).collect(),
+            readers: VecDeque::with_capacity(DEPTH_MAX),
+            promised_bytes: 0,
+            pending: None,
+            requests_out: 0,
+        }
+    }
+
+    /// For each roster that it enters.
+    pub(super) fn enrolled(mut self, tickets: Tickets, bell: &Bell) -> Self {
+        self.transport.ring_on_input(bell);
+        Self { tickets, ..self }
+    }
+
+    /// Whether it has answered all that it has submitted.
+    pub(super) fn is_finished(&self) -> bool {
+        self.requests_out == 0 && self.transport.backlog_bytes() == 0
+    }
+
+    /// Whatever answers an open command wakes it.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.pending.is_none() && self.readers.is_empty() && self.transport.is_quiet()
+    }
+
+    /// A bounded number, so that no host can keep the core to itself.
+    pub(super) fn take_commands(&mut self, turn: &mut Turn<'_, '_>) -> Result<bool, Ending> {
+        let mut worked = false;
+        for _ in 0..DEPTH_MAX {
+            worked |= self.start_readers(turn);
+            if let Some(gate) = &mut turn.gate {
+                worked |= self.submit_pending(gate);
+            }
+            if self.pending.is_some() {
+                break;
+            }
+            match self.transport.receive(turn.supply)? {
+                Input::Command(command, data) => self.take(command, data, turn)?,
+                Input::Data(slot, Ok(data)) => self.proceed(slot, data, turn),
+                Input::Data(slot, Err(status)) => self.finish(slot, status, turn.traffic),
+                Input::Part => {}
+                Input::Nothing => break,
+                Input::NoBuffer => {
+                    turn.gate.iter_mut().for_each(|gate| gate.note_no_buffer());
+                    break;
+                }
+            }
+            worked = true;
+        }
+        Ok(worked)
+    }
+
+    fn take(
+        &mut self,
+        command: Command,
+        data: Result<Option<Buffer>, Status>,
+        turn: &mut Turn<'_, '_>,
+    ) -> Result<(), Ending> {
+        let has_room = DEPTH_MAX - self.vacant.len() < self.depth;
+        let slot = self.vacant.pop_if(|_| has_room).ok_or_else(|| {
+            io::Error::other(format!("more than {} commands in one queue", self.depth))
+        })?;
+        self.commands_taken += 1;
+        turn.traffic.nvme_commands.add(1);
+        self.open[usize::from(slot.0)] =
+            Open { command, io: Io::Nothing, holds: 1, status: Status::SUCCESS, room: None };
+        if let Err(status) = data.and_then(|data| self.begin(slot, &command, data, turn)) {
+            self.finish(slot, status, turn.traffic);
+        }
+        Ok(())
+    }
+
+    fn begin(
+        &mut self,
+        slot: Slot,
+        command: &Command,
+        data: Option<Buffer>,
+        turn: &mut Turn<'_, '_>,
+    ) -> Result<(), Status> {
+        command.check()?;
+        let needs_data = match (self.role, command.is_connect()) {
+            (Role::Unconnected, true) if command.sgl.length() == CONNECT_DATA_BYTES => true,
+            (Role::Unconnected, true) => return Err(Status::SGL_LENGTH),
+            (Role::Unconnected, false) | (_, true) => return Err(Status::SEQUENCE_ERROR),
+            (Role::Admin, _) => false,
+            (Role::Io { .. }, _) => {
+                let gate = turn.gate.as_ref().ok_or(Status::INACCESSIBLE)?;
+                let io = Io::of(command, gate.relay.size_bytes())?;
+                self.open[usize::from(slot.0)].io = io;
+                matches!(io, Io::Write { .. } | Io::Deallocate { .. })
+            }
+        };
+        let sgl = &command.sgl;
+        if needs_data && sgl.kind == Sgl::IN_CAPSULE {
+            // Stores need a payload to start on a page.
+            (sgl.address == 0).then_some(()).ok_or(Status::SGL_OFFSET)?;
+            let data = data.filter(|data| data.len() >= sgl.length()).ok_or(Status::SGL_LENGTH)?;
+            self.proceed(slot, data.slice(0..sgl.length()), turn);
+        } else if (needs_data || command.wants_data()) && !self.transport.reaches(sgl) {
+            return Err(Status::SGL_TYPE);
+        } else if needs_data {
+            self.transport.fetch(slot, command);
+        } else if command.wants_data() {
+            self.readers.push_back(slot);
+        } else if self.role == Role::Admin {
+            (turn.report)(self.id, Report::Command(slot, *command, Vec::new()));
+        } else {
+            self.pending = Some(Pending::new(slot, None));
+        }
+        Ok(())
+    }
+
+    /// The command has its data.
+    fn proceed(&mut self, slot: Slot, data: Buffer, turn: &mut Turn<'_, '_>) {
+        let command = self.open[usize::from(slot.0)].command;
+        if command.is_connect() {
+            (turn.report)(self.id, Report::Command(slot, command, data.to_vec()));
+        } else {
+            self.pending = Some(Pending::new(slot, Some(data)));
+        }
+    }
+
+    fn start_readers(&mut self, turn: &mut Turn<'_, '_>) -> bool {
+        let before = self.readers.len();
+        while let Some(&slot) = self.readers.front() {
+            let has_started = match &mut turn.gate {
+                Some(gate) => self.submit_read(slot, gate),
+                None => self.ask_for_data(slot, turn),
+            };
+            if !has_started {
+                break;
+            }
+            self.readers.pop_front();
+        }
+        self.readers.len() < before
+    }
+
+    /// One at a time, since all admin queues share the lobby's few buffers.
+    fn ask_for_data(&mut self, slot: Slot, turn: &mut Turn<'_, '_>) -> bool {
+        let open = &mut self.open[usize::from(slot.0)];
+        let length = open.command.sgl.length();
+        let is_clear = self.promised_bytes + self.transport.backlog_bytes() == 0;
+        open.room = is_clear.then(|| turn.supply.pool.allocate(length)).flatten();
+        if open.room.is_some() {
+            self.promised_bytes += length;
+            (turn.report)(self.id, Report::Command(slot, open.command, Vec::new()));
+        }
+        open.room.is_some()
+    }
+
+    /// Control's answer to a [`Report::Command`].
+    pub(super) fn answer(&mut self, slot: Slot, answer: &Answer, traffic: &Traffic) {
+        let open = &mut self.open[usize::from(slot.0)];
+        let (command, room) = (open.command, open.room.take());
+        self.promised_bytes -= room.as_ref().map_or(0, |room| room.len());
+        if command.is_connect() && answer.status == Status::SUCCESS {
+            self.role = match command.queue_number() {
+                0 => Role::Admin,
+                number => Role::Io { number },
+            };
+            self.depth = command.queue_depth().min(DEPTH_MAX);
+            self.transport.open();
+        }
+        let data = room.filter(|room| room.len() == answer.data.len()).map(|mut room| {
+            room.copy_from_slice(&answer.data);
+            room.freeze()
+        });
+        self.respond(slot, answer.status, answer.result, data, traffic);
+    }
+
+    /// The volume's answer to one request.
+    pub(super) fn complete(
+        &mut self,
+        slot: Slot,
+        result: Result<Option<Buffer>, RequestError>,
+        traffic: &Traffic,
+    ) {
+        self.requests_out -= 1;
+        if let Io::Read { length, .. } = self.open[usize::from(slot.0)].io {
+            self.promised_bytes -= length as usize;
+        }
+        match result {
+            Ok(Some(data)) => self.respond(slot, Status::SUCCESS, 0, Some(data), traffic),
+            Ok(None) => self.finish(slot, Status::SUCCESS, traffic),
+            Err(error) => self.finish(slot, error.into(), traffic),
+        }
+    }
+
+    /// Gives up one hold. The first error counts.
+    fn finish(&mut self, slot: Slot, status: Status, traffic: &Traffic) {
+        let open = &mut self.open[usize::from(slot.0)];
+        if open.status == Status::SUCCESS {
+            open.status = status;
+        }
+        open.holds -= 1;
+        if let Open { holds: 0, status, .. } = *open {
+            self.respond(slot, status, 0, None, traffic);
+        }
+    }
+
+    fn respond(
+        &mut self,
+        slot: Slot,
+        status: Status,
+        result: u64,
+        data: Option<Buffer>,
+        traffic: &Traffic,
+    ) {
+        let command = &self.open[usize::from(slot.0)].command;
+        let completion = Completion {
+            result: result.into(),
+            queue_head: ((self.commands_taken % self.depth as u64) as u16).into(),
+            queue_number: if let Role::Io { number } = self.role { number } else { 0 }.into(),
+            command_id: command.id,
+            status: (status.0 << 1).into(),
+        };
+        traffic.nvme_errors.add((status != Status::SUCCESS).into());
+        self.transport.respond(command, completion, data);
+        self.vacant.push(slot);
+    }
+}

@@ -1,0 +1,183 @@
+//! An I/O queue's way into its volume.
+
+use std::sync::Arc;
+
+use tercet_fabric::Buffer;
+use tercet_protocol::{REGION_BYTES, Request, RequestError};
+
+use super::super::io::{self, Io};
+use super::super::{OUTBOUND_BYTES_MAX, Slot, Status, Usage};
+use super::Queue;
+use crate::Gate;
+use crate::gate::Stall;
+
+/// A queue's standing in its volume.
+#[derive(Debug)]
+pub(in super::super) struct Member {
+    pub host: u64,
+    pub controller: u16,
+    /// Until its host's other controllers are closed, it changes no data.
+    pub is_spare: bool,
+    /// Answered writes are gone, and its host has yet to hear of that.
+    pub has_lost_writes: bool,
+    /// Its receives lie in the volume's pool.
+    pub is_landed: bool,
+    pub usage: Arc<Usage>,
+}
+
+/// Any I/O command but a read, with all its data.
+#[derive(Debug)]
+pub(super) struct Pending {
+    slot: Slot,
+    data: Option<Buffer>,
+    /// For a deallocation: the next range, and the offset and length of what is left of the last.
+    next_range: usize,
+    rest: (u64, u64),
+}
+
+impl Pending {
+    pub(super) fn new(slot: Slot, data: Option<Buffer>) -> Self {
+        Self { slot, data, next_range: 0, rest: (0, 0) }
+    }
+}
+
+/// Why a command cannot go on.
+enum Halt {
+    Full,
+    Failed(Status),
+}
+
+impl From<Stall> for Halt {
+    fn from(stall: Stall) -> Self {
+        match stall {
+            Stall::Full => Self::Full,
+            Stall::Failed(error) => Self::Failed(error.into()),
+        }
+    }
+}
+
+impl From<Status> for Halt {
+    fn from(status: Status) -> Self {
+        Self::Failed(status)
+    }
+}
+
+impl Queue {
+    fn member(&mut self) -> &mut Member {
+        self.member.as_mut().expect("only a member has a gate")
+    }
+
+    /// Whether it is a spare that has something to write.
+    pub(in super::super) fn must_take_over(&self) -> bool {
+        let writes = |pending: &Pending| self.open[usize::from(pending.slot.0)].io.changes_data();
+        self.member.as_ref().is_some_and(|member| member.is_spare)
+            && self.pending.as_ref().is_some_and(writes)
+    }
+
+    fn submit(&mut self, slot: Slot, request: Request<Buffer>, gate: &mut Gate<'_>) {
+        self.requests_out += 1;
+        gate.submit(self.tickets.of(slot.0.into()), request);
+    }
+
+    /// False if it must wait.
+    pub(super) fn submit_read(&mut self, slot: Slot, gate: &mut Gate<'_>) -> bool {
+        let Io::Read { offset, length } = self.open[usize::from(slot.0)].io else {
+            unreachable!("no other I/O command sends data to the host")
+        };
+        let outbound = self.promised_bytes + self.transport.backlog_bytes();
+        if outbound + length as usize > OUTBOUND_BYTES_MAX {
+            return false;
+        }
+        match gate.admit_read(length as usize) {
+            Ok(reservation) => {
+                self.promised_bytes += length as usize;
+                let usage = &self.member().usage;
+                usage.reads.add(1);
+                usage.bytes_read.add(length.into());
+                self.submit(slot, Request::Read { offset, length, reservation }, gate);
+            }
+            Err(Stall::Failed(error)) => self.finish(slot, error.into(), gate.traffic),
+            Err(Stall::Full) => return false,
+        }
+        true
+    }
+
+    /// Says whether it did anything.
+    pub(super) fn submit_pending(&mut self, gate: &mut Gate<'_>) -> bool {
+        let (may_start, before) = (!self.must_take_over(), self.requests_out);
+        let Some(mut pending) = self.pending.take_if(|_| may_start) else { return false };
+        let status = match self.advance(&mut pending, gate) {
+            Ok(()) => Status::SUCCESS,
+            Err(Halt::Failed(status)) => status,
+            Err(Halt::Full) => {
+                self.pending = Some(pending);
+                return self.requests_out > before;
+            }
+        };
+        self.finish(pending.slot, status, gate.traffic);
+        true
+    }
+
+    fn advance(&mut self, pending: &mut Pending, gate: &mut Gate<'_>) -> Result<(), Halt> {
+        let io = self.open[usize::from(pending.slot.0)].io;
+        let request = match io {
+            Io::Nothing => return Ok(()),
+            Io::Flush if std::mem::take(&mut self.member().has_lost_writes) => {
+                return Err(Stall::Failed(RequestError::Lost).into());
+            }
+            Io::Flush => gate.admit_flush().map(|()| Request::Flush)?,
+            Io::Write { offset, fua } => {
+                let payload =
+                    gate.admit_payload(pending.data.as_ref().expect("it has its data"))?;
+                let usage = &self.member().usage;
+                usage.writes.add(1);
+                usage.bytes_written.add(payload.len() as u64);
+                Request::Write { offset, payload, fua }
+            }
+            Io::Zero { offset, length, punch, fua } => {
+                gate.admit_zero().map(|()| Request::Zero { offset, length, punch, fua })?
+            }
+            Io::Deallocate { count } => return self.deallocate(pending, count, gate),
+            Io::Read { .. } => unreachable!("it waits among the readers"),
+        };
+        self.submit_part(pending.slot, request, gate);
+        Ok(())
+    }
+
+    fn submit_part(&mut self, slot: Slot, request: Request<Buffer>, gate: &mut Gate<'_>) {
+        self.open[usize::from(slot.0)].holds += 1;
+        self.submit(slot, request, gate);
+    }
+
+    /// Replicas must stay equal, so it is a zeroing and not a hint.
+    fn deallocate(
+        &mut self,
+        pending: &mut Pending,
+        count: usize,
+        gate: &mut Gate<'_>,
+    ) -> Result<(), Halt> {
+        let (data, size_bytes) =
+            (pending.data.as_ref().expect("it has its data"), gate.relay.size_bytes());
+        if pending.next_range == 0 {
+            (0..count).try_for_each(|index| io::range(data, index, size_bytes).map(drop))?;
+        }
+        loop {
+            match pending.rest {
+                (_, 0) if pending.next_range == count => return Ok(()),
+                (_, 0) => {
+                    pending.rest = io::range(data, pending.next_range, size_bytes)?;
+                    pending.next_range += 1;
+                }
+                (offset, left) => {
+                    gate.admit_zero()?;
+                    let length =
+                        left.min(u64::from(REGION_BYTES) - offset % u64::from(REGION_BYTES));
+                    pending.rest = (offset + length, left - length);
+                    let request =
+                        Request::Zero { offset, length: length as u32, punch: true, fua: false };
+                    self.submit_part(pending.slot, request, gate);
+                }
+            }
+        }
+    }
+}

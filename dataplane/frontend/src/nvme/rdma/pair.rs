@@ -1,0 +1,154 @@
+//! A host's queue pair. The card moves the data between the pool and the host's memory.
+
+use std::collections::VecDeque;
+use std::io;
+
+use tercet_fabric::capsules::{self, Connection, Endpoint, Registered, Remote};
+use tercet_fabric::{Bell, Buffer, Error, Poller, Pool};
+use zerocopy::transmute;
+
+use super::super::command::{Completion, Sgl};
+use super::super::transport::{Input, Supply, Transport};
+use super::super::{Command, DEPTH_MAX, Ending, Slot};
+
+const _: () = assert!(
+    DEPTH_MAX <= capsules::DEPTH_MAX && super::CAPSULE_DATA_BYTES <= capsules::DATA_BYTES_MAX
+);
+
+#[derive(Debug)]
+struct Response {
+    completion: Completion,
+    sgl: Sgl,
+    data: Option<Buffer>,
+}
+
+impl Response {
+    fn bytes(&self) -> usize {
+        size_of::<Completion>() + self.data.as_ref().map_or(0, |data| data.len())
+    }
+}
+
+#[derive(Debug)]
+pub(in super::super) struct Pair {
+    endpoint: Endpoint,
+    fetches: VecDeque<(Slot, Sgl)>,
+    responses: VecDeque<Response>,
+    response_bytes: usize,
+}
+
+fn remote(sgl: &Sgl) -> Remote {
+    Remote { address: sgl.address.get(), key: sgl.key() }
+}
+
+impl From<Error> for Ending {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Closed => Self::HostLeft,
+            error => Self::Fault(io::Error::other(error)),
+        }
+    }
+}
+
+impl Pair {
+    pub(in super::super) fn new(
+        connection: Connection,
+        poller: &mut Poller,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            endpoint: Endpoint::new(connection, poller)?,
+            fetches: VecDeque::with_capacity(DEPTH_MAX),
+            responses: VecDeque::with_capacity(2 * DEPTH_MAX),
+            response_bytes: 0,
+        })
+    }
+
+    /// False if it has run out of buffers.
+    fn start_fetches(&mut self, pool: &Pool) -> bool {
+        while let Some((slot, sgl)) = self.fetches.front()
+            && self.endpoint.can_pull()
+        {
+            let Some(buffer) = pool.allocate(sgl.length()) else { return false };
+            self.endpoint.pull(slot.0, remote(sgl), buffer);
+            self.fetches.pop_front();
+        }
+        true
+    }
+}
+
+impl Transport for Pair {
+    fn ring_on_input(&mut self, bell: &Bell) {
+        self.endpoint.ring_on_input(bell);
+    }
+
+    fn open(&mut self) {
+        self.endpoint.open();
+    }
+
+    fn add_pool(&mut self, pool: Registered, landing: Option<Pool>) {
+        self.endpoint.add_pool(pool, landing);
+    }
+
+    fn reaches(&self, sgl: &Sgl) -> bool {
+        sgl.is_keyed()
+    }
+
+    fn receive(&mut self, supply: Supply<'_>) -> Result<Input, Ending> {
+        self.endpoint.check()?;
+        let mut has_buffers = self.start_fetches(supply.pool);
+        if let Some((slot, data)) = self.endpoint.take_pulled() {
+            return Ok(Input::Data(Slot(slot), Ok(data)));
+        }
+        if self.responses.len() < DEPTH_MAX && self.endpoint.has_capsule() {
+            if let Some(capsule) = self.endpoint.take_capsule(supply.pool) {
+                let copied = capsule.data.as_ref().filter(|_| capsule.was_copied);
+                let command: Command = transmute!(capsule.command);
+                let copied = copied.filter(|_| !command.is_connect());
+                supply.bytes_copied.add(copied.map_or(0, |data| data.len() as u64));
+                return Ok(Input::Command(command, Ok(capsule.data)));
+            }
+            has_buffers = false;
+        }
+        Ok(if has_buffers { Input::Nothing } else { Input::NoBuffer })
+    }
+
+    fn fetch(&mut self, slot: Slot, command: &Command) {
+        self.fetches.push_back((slot, command.sgl));
+    }
+
+    fn respond(&mut self, command: &Command, completion: Completion, data: Option<Buffer>) {
+        let response = Response { completion, sgl: command.sgl, data };
+        self.response_bytes += response.bytes();
+        self.responses.push_back(response);
+    }
+
+    fn flush(&mut self, supply: Supply<'_>) -> Result<bool, Ending> {
+        self.endpoint.check()?;
+        while let Some(response) = self.responses.front_mut()
+            && self.endpoint.can_respond()
+        {
+            // A replica in this process answers from its own pool, which the card does not know.
+            if let Some(data) =
+                response.data.as_mut().filter(|data| !self.endpoint.can_send_from(data))
+            {
+                let Some(copy) = supply.pool.copy_of(data) else { break };
+                supply.bytes_copied.add(copy.len() as u64);
+                *data = copy;
+            }
+            self.response_bytes -= response.bytes();
+            let Response { completion, sgl, data } =
+                self.responses.pop_front().expect("it is there");
+            let invalidates = (sgl.kind == Sgl::KEYED_TO_INVALIDATE).then(|| sgl.key());
+            let data = data.map(|data| (remote(&sgl), data));
+            self.endpoint.respond(&transmute!(completion), data, invalidates);
+        }
+        Ok(self.endpoint.flush()?)
+    }
+
+    fn backlog_bytes(&self) -> usize {
+        self.response_bytes + self.endpoint.bytes_pushing()
+    }
+
+    fn is_quiet(&self) -> bool {
+        self.fetches.is_empty() && self.responses.is_empty() && self.endpoint.is_quiet()
+    }
+}

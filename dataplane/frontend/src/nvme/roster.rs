@@ -1,0 +1,48 @@
+//! What the lobby and a volume both do with their queues.
+
+use super::queue::Queue;
+use super::{Ending, Instruction, QueueId, Report};
+use crate::Traffic;
+use crate::roster::{Roster, Turn};
+
+impl Roster<Queue> {
+    pub(super) fn obey(
+        &mut self,
+        id: QueueId,
+        instruction: Instruction,
+        traffic: &Traffic,
+        report: &mut impl FnMut(QueueId, Report),
+    ) {
+        let Some(queue) = self.find(|queue| queue.id == id) else { return };
+        match instruction {
+            Instruction::Answer(slot, answer) => queue.answer(slot, &answer, traffic),
+            Instruction::Promote => queue.member.iter_mut().for_each(|own| own.is_spare = false),
+            Instruction::Close => self.dismiss(|queue| queue.id == id, report),
+        }
+    }
+
+    pub(super) fn dismiss(
+        &mut self,
+        ends: impl Fn(&Queue) -> bool,
+        report: &mut impl FnMut(QueueId, Report),
+    ) {
+        let ends = |queue: &Queue| {
+            ends(queue).then(|| report(queue.id, Report::Closed(Ending::Dismissed))).is_some()
+        };
+        self.close_where(ends, &mut drop);
+    }
+}
+
+impl Queue {
+    /// Reports its end, if that is the outcome.
+    pub(super) fn unless_ended(
+        &self,
+        outcome: Result<bool, Ending>,
+        report: &mut impl FnMut(QueueId, Report),
+    ) -> Turn {
+        outcome.map_err(|ending| {
+            report(self.id, Report::Closed(ending));
+            None
+        })
+    }
+}

@@ -1,0 +1,70 @@
+//! What a queue needs of RDMA or TCP: commands in, data both ways, and completions out.
+
+use std::fmt::Debug;
+
+#[cfg(feature = "verbs")]
+use tercet_fabric::capsules;
+use tercet_fabric::{Bell, Buffer, Counter, Poller, Pool};
+
+use super::command::{Completion, Sgl};
+use super::{Arrival, Command, Ending, Slot, Status, tcp};
+
+#[derive(Debug)]
+pub(super) enum Input {
+    /// With the data in its capsule.
+    Command(Command, Result<Option<Buffer>, Status>),
+    /// What was fetched.
+    Data(Slot, Result<Buffer, Status>),
+    /// Something has come, and is not whole yet.
+    Part,
+    Nothing,
+    NoBuffer,
+}
+
+/// Where a transport gets buffers, and counts what it could not keep from copying.
+#[derive(Clone, Copy)]
+pub(super) struct Supply<'a> {
+    pub pool: &'a Pool,
+    pub bytes_copied: &'a Counter,
+}
+
+pub(super) trait Transport: Debug {
+    fn ring_on_input(&mut self, bell: &Bell);
+
+    /// Connect has succeeded.
+    fn open(&mut self) {}
+
+    /// `landing` is that pool, if receives may be posted there.
+    #[cfg(feature = "verbs")]
+    fn add_pool(&mut self, _pool: capsules::Registered, _landing: Option<Pool>) {}
+
+    /// Whether this is its way to name data outside the capsule.
+    fn reaches(&self, sgl: &Sgl) -> bool;
+
+    /// It takes no more commands while the host leaves too many completions unread.
+    fn receive(&mut self, supply: Supply<'_>) -> Result<Input, Ending>;
+
+    /// Answered by [`Input::Data`].
+    fn fetch(&mut self, slot: Slot, command: &Command);
+
+    fn respond(&mut self, command: &Command, completion: Completion, data: Option<Buffer>);
+
+    /// Says whether it did anything.
+    fn flush(&mut self, supply: Supply<'_>) -> Result<bool, Ending>;
+
+    /// What it still holds for the host; 0 only if all has left.
+    fn backlog_bytes(&self) -> usize;
+
+    /// After a turn without work: whether it can do without another until its bell rings.
+    fn is_quiet(&self) -> bool;
+}
+
+pub(super) fn attach(arrival: Arrival, poller: &mut Poller) -> Result<Box<dyn Transport>, Ending> {
+    Ok(match arrival {
+        Arrival::Tcp(socket, digests) => {
+            Box::new(tcp::Stream::new(poller.socket(socket)?, digests, poller.counters().clone()))
+        }
+        #[cfg(feature = "verbs")]
+        Arrival::Rdma(connection) => Box::new(super::rdma::Pair::new(*connection, poller)?),
+    })
+}
