@@ -33,10 +33,10 @@ impl State {
 
     pub(super) fn announce_events(&mut self, key: &ControllerKey) {
         while let Some(own) = self.association(key)
-            && let Some((slot, answer)) = own.controller.poll_event()
+            && let Some(instruction) = own.controller.poll_event()
         {
             let admin = own.admin;
-            self.answer(admin, slot, answer);
+            self.instruct(admin, instruction);
         }
     }
 

@@ -74,6 +74,8 @@ impl Answer {
 pub enum Instruction {
     /// Once for each [`Report::Command`].
     Answer(Slot, Answer),
+    /// In place of that, for a command without data that is to have no completion.
+    Abort(Slot),
     /// It is no spare any more.
     Promote,
     /// What it has not submitted is dropped. What it has keeps its place, before all that follows.

@@ -16,6 +16,7 @@ impl Roster<Queue> {
         let Some(queue) = self.find(|queue| queue.id == id) else { return };
         match instruction {
             Instruction::Answer(slot, answer) => queue.answer(slot, &answer, traffic),
+            Instruction::Abort(slot) => queue.abort(slot),
             Instruction::Promote => queue.member.iter_mut().for_each(|own| own.is_spare = false),
             Instruction::Close => self.dismiss(|queue| queue.id == id, report),
         }

@@ -1,6 +1,6 @@
 //! Asynchronous events: each says that a log page has changed.
 
-use super::super::{Answer, Slot, Status};
+use super::super::{Answer, Instruction, Slot, Status};
 
 pub(super) const REQUESTS_MAX: usize = 4;
 
@@ -28,6 +28,8 @@ pub(super) struct Events {
     /// Reported, and not to be again until the host has read the page.
     masked: u32,
     requests: Vec<Slot>,
+    /// By a reset. Their queue has yet to hear of that.
+    aborted: Vec<Slot>,
 }
 
 impl Events {
@@ -39,9 +41,14 @@ impl Events {
         Ok(())
     }
 
-    /// For a reset. Requests stay open, since each has a place in the queue.
+    /// For a reset. Requests end without an answer, since the host may use their ids again.
     pub(super) fn disable(&mut self) {
         (self.enabled, self.masked) = (0, 0);
+        self.aborted.append(&mut self.requests);
+    }
+
+    pub(super) fn forget_due(&mut self) {
+        self.due = 0;
     }
 
     pub(super) fn raise(&mut self, event: Event) {
@@ -54,7 +61,10 @@ impl Events {
         self.masked &= !event.enable_bit;
     }
 
-    pub(super) fn poll(&mut self) -> Option<(Slot, Answer)> {
+    pub(super) fn poll(&mut self) -> Option<Instruction> {
+        if let Some(request) = self.aborted.pop() {
+            return Some(Instruction::Abort(request));
+        }
         let ready = self.due & self.enabled & !self.masked;
         let mut all = [NAMESPACE_CHANGE, ANA_CHANGE, DISCOVERY_CHANGE].into_iter();
         let Event { log_page, enable_bit, code } =
@@ -62,6 +72,7 @@ impl Events {
         let request = self.requests.pop()?;
         self.due &= !enable_bit;
         self.masked |= enable_bit;
-        Some((request, Answer::with(NOTICE | u32::from(code) << 8 | u32::from(log_page) << 16)))
+        let result = NOTICE | u32::from(code) << 8 | u32::from(log_page) << 16;
+        Some(Instruction::Answer(request, Answer::with(result)))
     }
 }

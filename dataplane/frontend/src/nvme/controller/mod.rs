@@ -11,7 +11,7 @@ mod subject;
 use std::time::{Duration, Instant};
 
 use super::command::FABRICS;
-use super::{Answer, Command, DEPTH_MAX, IO_QUEUES_MAX, Slot, Status};
+use super::{Answer, Command, DEPTH_MAX, IO_QUEUES_MAX, Instruction, Slot, Status};
 pub(super) use connect::CONNECT_DATA_BYTES;
 pub use connect::{CONTROLLER_IDS, Connect, ConnectField};
 use events::{ANA_CHANGE, DISCOVERY_CHANGE, Events, NAMESPACE_CHANGE};
@@ -168,8 +168,8 @@ impl Controller {
         self.subject = subject;
     }
 
-    /// The answer to a command that was held.
-    pub fn poll_event(&mut self) -> Option<(Slot, Answer)> {
+    /// How a command that was held ends.
+    pub fn poll_event(&mut self) -> Option<Instruction> {
         self.events.poll()
     }
 
@@ -244,6 +244,9 @@ impl Controller {
                 (Phase::Disabled, IO_QUEUES_MAX, false);
             self.events.disable();
         } else if begins(ENABLE) {
+            // The host has read no page yet, so nothing before now is a change to it.
+            self.events.forget_due();
+            self.has_grown = false;
             self.phase =
                 if configuration & UNSUPPORTED == 0 { Phase::Ready } else { Phase::Failed };
         }

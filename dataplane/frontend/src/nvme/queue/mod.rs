@@ -255,6 +255,10 @@ impl Queue {
         self.respond(slot, answer.status, answer.result, data, traffic);
     }
 
+    pub(super) fn abort(&mut self, slot: Slot) {
+        self.vacant.push(slot);
+    }
+
     /// The volume's answer to one request.
     pub(super) fn complete(
         &mut self,
