@@ -24,6 +24,13 @@ mod native_abuse;
 mod nbd_handshake;
 mod nbd_requests;
 mod nbd_sparse;
+mod nvme_abuse;
+mod nvme_admin;
+mod nvme_connect;
+#[cfg(feature = "etcd")]
+mod nvme_failover;
+mod nvme_io;
+mod nvme_paths;
 mod offline;
 mod peers;
 mod recovery;

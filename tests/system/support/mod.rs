@@ -6,6 +6,7 @@ pub(crate) mod lab;
 pub(crate) mod load;
 pub(crate) mod native;
 pub(crate) mod nbd;
+pub(crate) mod nvme;
 pub(crate) mod process;
 pub(crate) mod scratch;
 pub(crate) mod tools;

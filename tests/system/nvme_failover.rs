@@ -1,0 +1,123 @@
+//! An NVMe host with a path to each of two relays that share a real etcd.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::process::Command as Program;
+
+use crate::nvme_connect::identifiers_of;
+use crate::nvme_paths::ANA_NOTICE;
+use crate::support::cluster::{Cluster, Fabric};
+use crate::support::nvme::{Command, Controller, Host, LISTEN, OPTIMIZED, Queue, number};
+use crate::support::process::{Process, command_in, status};
+use crate::support::tools::have;
+use crate::support::{MIB, assert_same_bytes, noise, until};
+
+const NAMES: [&str; 2] = ["a", "b"];
+const INACCESSIBLE: u8 = 3;
+/// Without "do not retry", or Linux would not try the other path.
+const PATH_INACCESSIBLE: u16 = 0x302;
+
+/// Its endpoint, on a loopback address of its own.
+fn start_etcd(cluster: &Cluster) -> (Process, String) {
+    let host = format!("127.{}.{}.2", fastrand::u8(1..), fastrand::u8(..));
+    let etcd = Process::of(Program::new("etcd").args([
+        format!("--data-dir={}", cluster.scratch.path("etcd")),
+        format!("--listen-client-urls=http://{host}:23790"),
+        format!("--advertise-client-urls=http://{host}:23790"),
+        format!("--listen-peer-urls=http://{host}:23800"),
+    ]));
+    let endpoint = format!("{host}:23790");
+    until("etcd", || {
+        let health = ["--endpoints", &endpoint, "endpoint", "health"];
+        Program::new("etcdctl").args(health).output().unwrap().status.success().then_some(())
+    });
+    (etcd, endpoint)
+}
+
+/// Its controller listens for events.
+fn attach_to_standby(host: &Host, dir: &str) -> (Controller, Queue) {
+    until("a standby that knows the volume", || {
+        host.connect().ok().filter(|_| status(dir)["volumes"][0]["state"] == "standby")
+    });
+    let (mut controller, mut queue) = host.attach();
+    assert_eq!(controller.ana_state(), INACCESSIBLE);
+    for command in [
+        Command::read(0, 512),
+        Command::write(0, &[0xee; 512]),
+        Command::write(0, &[0xee; 64 << 10]),
+        Command::write_zeroes(0, 512),
+        Command::deallocate(&[(0, 512)]),
+        Command::flush(),
+    ] {
+        assert_eq!(queue.status_of(command), PATH_INACCESSIBLE);
+    }
+    until("the path in the status", || {
+        let path = &status(dir)["volumes"][0]["nvme_controllers"][0];
+        (path["id"] == controller.id && path["ana_state"] == "inaccessible").then_some(())
+    });
+    controller.listen();
+    (controller, queue)
+}
+
+/// As Linux does, it reads the log that each event names, and asks for the next.
+fn await_optimized(controller: &mut Controller) {
+    while controller.notice() != ANA_NOTICE {
+        controller.log(0x04, 4096);
+        controller.admin.submit(Command::event_request());
+    }
+    assert_eq!(controller.ana_state(), OPTIMIZED);
+}
+
+fn hand_over_and_fail_back(cluster: &Cluster, relays: &mut [Process; 2]) {
+    let dirs = NAMES.map(|name| cluster.scratch.path(name));
+    let hosts = relays.each_ref().map(Host::of);
+    let first = until("a relay to serve", || {
+        let statuses = dirs.each_ref().map(|dir| status(dir));
+        statuses.iter().all(|status| status["etcd"]["relays"][1].is_string()).then_some(())?;
+        statuses.iter().position(|status| status["volumes"][0]["state"] == "serving")
+    });
+    let (second, content) = (1 - first, noise(1, MIB));
+    let (mut old, mut old_queue) = hosts[first].attach();
+    old_queue.write(0, &content);
+    let (mut new, mut new_queue) = attach_to_standby(&hosts[second], &dirs[second]);
+    let mut observer = hosts[second].named("observer").enable();
+    assert_eq!(identifiers_of(&mut observer), identifiers_of(&mut old));
+    assert_eq!((old.ana_state(), observer.size_bytes()), (OPTIMIZED, MIB));
+    let changes = number(&observer.log(0x0c, 8));
+
+    command_in(&dirs[first], &format!("handover --to {}", NAMES[second])).succeeds();
+    old_queue.assert_closed();
+    old.admin.assert_closed();
+    await_optimized(&mut new);
+    assert!(number(&observer.log(0x0c, 8)) > changes);
+    assert_same_bytes(&new_queue.read(0, MIB), &content, "the data after a handover");
+
+    let (mut back, mut back_queue) = attach_to_standby(&hosts[first], &dirs[first]);
+    command_in(&dirs[second], "volume grow --size 2MiB").succeeds();
+    new_queue.write(MIB, &content);
+    relays[second].kill();
+    await_optimized(&mut back);
+    assert_eq!(back.size_bytes(), 2 * MIB);
+    assert_same_bytes(&back_queue.read(0, 2 * MIB), &content.repeat(2), "the data after a kill");
+    back_queue.call(Command::flush());
+}
+
+#[test]
+fn a_standby_is_inaccessible_until_it_announces_that_it_serves() {
+    if !have(&["etcd", "etcdctl"]) {
+        return;
+    }
+    until("a run in which no relay loses its lease", || {
+        let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+        cluster.relay.stop();
+        let (_etcd, endpoint) = start_etcd(&cluster);
+        let mut relays = NAMES.map(|name| {
+            cluster.spawn_relay(name, &["--etcd", &endpoint, "--name", name, LISTEN[0], LISTEN[1]])
+        });
+        match catch_unwind(AssertUnwindSafe(|| hand_over_and_fail_back(&cluster, &mut relays))) {
+            Ok(()) => Some(()),
+            // It was kept off its CPU, and the volume may have moved unasked.
+            Err(_) if relays.iter().any(|relay| relay.log().contains("etcd is lost")) => None,
+            Err(panic) => resume_unwind(panic),
+        }
+    });
+}

@@ -1,0 +1,189 @@
+//! A host, and the steps by which it gets a controller.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::time::Instant;
+
+use crc32c::crc32c;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, connect, socket_with};
+
+use super::PATIENCE;
+use super::command::{Command, EVENT_MASK, QUEUE_COUNT, number, property, put};
+use super::queue::{Answer, Queue};
+
+pub(crate) const DISCOVERY: &str = "nqn.2014-08.org.nvmexpress.discovery";
+
+pub(crate) fn volume_nqn(name: &str) -> String {
+    format!("nqn.2026-12.io.tercet:{name}")
+}
+
+#[derive(Clone)]
+pub(crate) struct Host {
+    pub target: SocketAddr,
+    pub source: IpAddr,
+    pub nqn: String,
+    pub subsystem: String,
+    pub digests: u8,
+    pub keep_alive_ms: usize,
+}
+
+impl Host {
+    /// For vol0.
+    pub(crate) fn at(address: &str) -> Self {
+        Self {
+            target: address.strip_prefix("tcp:").unwrap().parse().unwrap(),
+            source: [127, 0, 0, 1].into(),
+            nqn: "nqn.2026-12.test:host".into(),
+            subsystem: volume_nqn("vol0"),
+            digests: 0,
+            keep_alive_ms: 0,
+        }
+    }
+
+    /// Another machine.
+    pub(crate) fn named(&self, name: impl std::fmt::Display) -> Self {
+        Self { nqn: format!("nqn.2026-12.test:{name}"), ..self.clone() }
+    }
+
+    /// The same machine, from another loopback address.
+    pub(crate) fn via(&self, last_byte: u8) -> Self {
+        Self { source: [127, 0, 0, last_byte].into(), ..self.clone() }
+    }
+
+    pub(crate) fn to(&self, subsystem: &str) -> Self {
+        Self { subsystem: subsystem.into(), ..self.clone() }
+    }
+
+    pub(crate) fn with_digests(&self, digests: u8) -> Self {
+        Self { digests, ..self.clone() }
+    }
+
+    /// Stops before the greeting.
+    pub(crate) fn dial(&self) -> io::Result<Queue> {
+        let socket =
+            socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        bind(&socket, &SocketAddr::new(self.source, 0))?;
+        connect(&socket, &self.target)?;
+        let stream = TcpStream::from(socket);
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        Ok(Queue::new(stream, self.digests))
+    }
+
+    /// Stops before Connect.
+    pub(crate) fn greet(&self) -> io::Result<Queue> {
+        self.dial()?.greet()
+    }
+
+    fn connect_command(&self, controller: usize, queue: usize, entries: usize) -> Command {
+        let mut data = [0; 1024];
+        put(&mut data[..4], crc32c(self.nqn.as_bytes()) as usize);
+        put(&mut data[16..18], controller);
+        data[256..][..self.subsystem.len()].copy_from_slice(self.subsystem.as_bytes());
+        data[512..][..self.nqn.len()].copy_from_slice(self.nqn.as_bytes());
+        Command::fabrics(1).with(42..44, queue).with(44..46, entries - 1).carrying(&data)
+    }
+
+    pub(crate) fn admin_connect(&self) -> Command {
+        self.connect_command(0xffff, 0, 32).with(48..52, self.keep_alive_ms)
+    }
+
+    pub(crate) fn io_connect(&self, controller: usize, queue: usize) -> Command {
+        self.connect_command(controller, queue, 128)
+    }
+
+    /// A controller that is not enabled yet, or the status of the refusal.
+    #[track_caller]
+    pub(crate) fn connect(&self) -> Result<Controller, u16> {
+        let mut admin = self.greet().unwrap();
+        let Answer { status, result: id, .. } = admin.try_call(self.admin_connect()).unwrap();
+        assert!(status != 0 || (1..=0xffef).contains(&id), "controller {id:#x}");
+        if status == 0 { Ok(Controller { host: self.clone(), id, admin }) } else { Err(status) }
+    }
+
+    #[track_caller]
+    pub(crate) fn enable(&self) -> Controller {
+        let mut controller = self.connect().unwrap();
+        controller.configure(property::ENABLED, 1);
+        controller
+    }
+
+    /// A controller and its first I/O queue.
+    #[track_caller]
+    pub(crate) fn attach(&self) -> (Controller, Queue) {
+        let mut controller = self.enable();
+        controller.admin.call(Command::set_feature(QUEUE_COUNT, 0x0003_0003));
+        let queue = controller.io_queue(1);
+        (controller, queue)
+    }
+}
+
+pub(crate) struct Controller {
+    host: Host,
+    pub id: usize,
+    pub admin: Queue,
+}
+
+impl Controller {
+    #[track_caller]
+    pub(crate) fn io_queue(&self, id: usize) -> Queue {
+        let mut queue = self.host.greet().unwrap();
+        assert_eq!(queue.call(self.host.io_connect(self.id, id)).result, self.id);
+        queue
+    }
+
+    #[track_caller]
+    pub(crate) fn property(&mut self, offset: usize) -> usize {
+        self.admin.call(Command::get_property(offset)).result
+    }
+
+    /// Sets CC, and waits until CSTS is `status`.
+    #[track_caller]
+    pub(crate) fn configure(&mut self, configuration: usize, status: usize) {
+        self.admin.call(Command::set_property(property::CONFIGURATION, configuration));
+        let began = Instant::now();
+        while self.property(property::STATUS) != status {
+            assert!(began.elapsed() < PATIENCE, "CSTS never became {status:#x}");
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn identify(&mut self, structure: usize, namespace: usize) -> Vec<u8> {
+        self.admin.call(Command::identify(structure, namespace)).data
+    }
+
+    #[track_caller]
+    pub(crate) fn log(&mut self, page: usize, length: usize) -> Vec<u8> {
+        self.admin.call(Command::get_log(page, 0, length)).data
+    }
+
+    #[track_caller]
+    pub(crate) fn size_bytes(&mut self) -> usize {
+        number(&self.identify(0, 1)[..8]) * 512
+    }
+
+    /// Of the one group, which must hold the one namespace.
+    #[track_caller]
+    pub(crate) fn ana_state(&mut self) -> u8 {
+        let log = self.log(0x0c, 52);
+        assert_eq!([8..10, 16..20, 20..24, 48..52].map(|field| number(&log[field])), [1; 4]);
+        log[32]
+    }
+
+    /// Turns on all that it offers, and posts a request.
+    #[track_caller]
+    pub(crate) fn listen(&mut self) {
+        let offered = number(&self.identify(1, 0)[92..96]);
+        self.admin.call(Command::set_feature(EVENT_MASK, offered));
+        self.admin.submit(Command::event_request());
+    }
+
+    /// The result of a request that was posted.
+    #[track_caller]
+    pub(crate) fn notice(&mut self) -> usize {
+        let answer = self.admin.answer().unwrap();
+        assert_eq!(answer.status, 0);
+        answer.result
+    }
+}
