@@ -201,3 +201,26 @@ fn a_host_without_proc_or_sys_gets_only_warnings() {
         "{faults:#?}"
     );
 }
+
+#[test]
+fn an_nvme_listener_counts_for_pools_and_is_not_to_be_open_to_all() {
+    let relay =
+        |keys: &str| format!("cores = [3]\n{keys}\n[[volume]]\nname = 'v'\nreplicas = ['tcp:a:1']");
+    let pages = [("proc/meminfo", "HugePages_Free: 15\nHugepagesize: 2048 kB")];
+    let open = relay("nvme = ['tcp:192.0.2.1:4420']\nallow = ['0.0.0.0/0']");
+    assert_one_fault(&open, &pages, &["Warning nvme", "tcp:192.0.2.1:4420", "`allow`"]);
+    let narrow = open.replace("0.0.0.0/0", "192.0.2.0/24");
+    assert_one_fault(&narrow, &[], &["Warning hugepages", "need 10"]);
+    #[cfg(feature = "verbs")]
+    {
+        let rdma = narrow.replace("tcp:192", "rdma:192");
+        assert_eq!(faults(&rdma, &pages), [""; 0]);
+        let fault = |change, parts: &[_]| assert_one_fault(&rdma, &[pages[0], change], parts);
+        fault(("sys/class/infiniband", GONE), &["Error rdma", "no device"]);
+        fault(("PORT/gids/3", "::ffff:c000:0209"), &["Error gid", "rdma:192.0.2.1:4420"]);
+        fault(
+            ("proc/self/limits", "Max locked memory 65536 65536"),
+            &["Error memlock", "56.0 MiB"],
+        );
+    }
+}

@@ -103,7 +103,9 @@ impl LivePage {
         if file.metadata()?.uid() != rustix::process::geteuid().as_raw() {
             return Err(io::Error::other(format!("{} belongs to another user", path.display())));
         }
-        rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, PAGE_BYTES as u64)?;
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, PAGE_BYTES as u64)
+        })?;
         Ok(Self { map: SharedMap::new(&file, PAGE_BYTES)?, path, tag })
     }
 

@@ -29,7 +29,8 @@ fn write_zeros(image: &File, bytes: Range<u64>) -> io::Result<()> {
 /// For a range that is not empty.
 pub(crate) fn zero_file(image: &File, bytes: Range<u64>, punch: bool) -> io::Result<()> {
     let mode = if punch { FallocateFlags::PUNCH_HOLE } else { FallocateFlags::ZERO_RANGE };
-    match fallocate(image, mode | FallocateFlags::KEEP_SIZE, bytes.start, bytes.end - bytes.start) {
+    let (mode, length) = (mode | FallocateFlags::KEEP_SIZE, bytes.end - bytes.start);
+    match rustix::io::retry_on_intr(|| fallocate(image, mode, bytes.start, length)) {
         Err(Errno::OPNOTSUPP) => write_zeros(image, bytes),
         result => Ok(result?),
     }

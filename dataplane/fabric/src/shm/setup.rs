@@ -94,7 +94,9 @@ impl Invitation {
 fn sealed_memory(kind: MemfdFlags) -> rustix::io::Result<OwnedFd> {
     let memory =
         fs::memfd_create("tercet-shm", kind | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    fs::fallocate(&memory, FallocateFlags::empty(), 0, MAP_BYTES as u64)?;
+    rustix::io::retry_on_intr(|| {
+        fs::fallocate(&memory, FallocateFlags::empty(), 0, MAP_BYTES as u64)
+    })?;
     fs::fcntl_add_seals(&memory, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(memory)
 }

@@ -7,7 +7,7 @@ use super::events::{Task, watch_fd};
 use super::raw::{CmEvent, ConnectionId, Depths, QueuePair, Registration};
 use super::resources::{Seat, take_seat};
 use crate::waker::Severance;
-use crate::{Error, Owner};
+use crate::{Bell, Error, Owner};
 
 /// Common cards allow this many RDMA READs at a time, and a fast link needs no more.
 pub(super) const READS_MAX: u8 = 16;
@@ -57,5 +57,35 @@ impl Berth {
             }
         }));
         Ok(())
+    }
+}
+
+/// Whether a queue pair on its core still works, and whom to tell of its completions.
+#[derive(Debug, Default)]
+pub(super) struct Vitals {
+    pub bell: Bell,
+    pub has_failed: bool,
+    cause: Option<Error>,
+}
+
+impl Vitals {
+    /// The first error is the cause; the flushes that follow say nothing new.
+    pub(super) fn fail(&mut self, error: Error) {
+        self.bell.ring();
+        if !std::mem::replace(&mut self.has_failed, true) {
+            self.cause = Some(error);
+        }
+    }
+
+    pub(super) fn is_severed(&self, berth: &Berth) -> bool {
+        self.has_failed || berth.severance.has_happened()
+    }
+
+    pub(super) fn check(&mut self, berth: &Berth) -> Result<(), Error> {
+        if !self.is_severed(berth) {
+            return Ok(());
+        }
+        self.has_failed = true;
+        Err(self.cause.take().unwrap_or_else(|| berth.severance.error()))
     }
 }

@@ -29,7 +29,7 @@ impl Endpoint {
     }
 
     pub(crate) fn ring_on_input(&mut self, bell: &Bell) {
-        self.0.with(|link| link.bell = bell.clone());
+        self.0.with(|link| link.vitals.bell = bell.clone());
     }
 
     pub(crate) fn is_quiet(&self) -> bool {

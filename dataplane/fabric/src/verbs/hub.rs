@@ -9,11 +9,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrayvec::ArrayVec;
 
-use super::berth::Berth;
+use super::berth::{Berth, Vitals};
 use super::frame::WorkId;
 use super::resources::CoreQueue;
 use crate::error::During;
-use crate::{Bell, Counters, Error, Poller, Remains, Waker, Watch};
+use crate::{Counters, Error, Poller, Remains, Waker, Watch};
 
 const POLL_BATCH: usize = 32;
 
@@ -21,17 +21,29 @@ const POLL_BATCH: usize = 32;
 pub(super) trait Tenant: 'static {
     fn berth(&self) -> &Berth;
 
-    fn bell(&self) -> &Bell;
+    fn vitals(&mut self) -> &mut Vitals;
 
-    fn complete(&mut self, id: WorkId, outcome: Result<usize, Error>);
+    fn complete_receive(&mut self, number: u16, bytes: usize) -> Result<(), Error>;
 
-    /// The first error is the cause; the flushes that follow say nothing new.
-    fn fail(&mut self, error: Error);
+    /// A signalled completion also retires the unsignalled requests before it.
+    fn complete_sends(&mut self, number: u16) -> Result<(), Error>;
 
     /// Its connection, and the buffers that the card may touch until that is dropped.
     fn into_parts(self) -> (Remains, Box<dyn Any>)
     where
         Self: Sized;
+}
+
+/// After an error a tenant hears of no more completions, and so releases no more buffers.
+fn complete(tenant: &mut dyn Tenant, id: WorkId, outcome: Result<usize, Error>) {
+    tenant.vitals().bell.ring();
+    let result = match outcome {
+        _ if tenant.vitals().has_failed => return,
+        Ok(bytes) if id.is_receive => tenant.complete_receive(id.number, bytes),
+        Ok(_) => tenant.complete_sends(id.number),
+        Err(error) => Err(error),
+    };
+    result.unwrap_or_else(|error| tenant.vitals().fail(error));
 }
 
 trait Occupancy {
@@ -75,7 +87,7 @@ impl Queue {
             let mut link = seat.link.as_ref().map(|link| link.borrow_mut());
             match link.as_mut().and_then(|link| link.tenant()) {
                 Some(link) if link.berth().seat.generation == id.generation => {
-                    link.complete(id, completion.outcome());
+                    complete(link, id, completion.outcome());
                 }
                 // A late completion of the seat's last holder comes before any of the next one's.
                 _ if id.is_receive && id.number == 0 => {
@@ -91,7 +103,7 @@ impl Queue {
         self.shared.death.announce(Some(error.to_string()));
         for link in self.seats.iter().filter_map(|seat| seat.link.as_ref()) {
             if let Some(link) = link.borrow_mut().tenant() {
-                link.fail(Error::Refused(error.to_string()));
+                link.vitals().fail(Error::Refused(error.to_string()));
             }
         }
     }
@@ -160,7 +172,9 @@ impl Hub {
     pub(crate) fn ring_all(&self) {
         let seats = self.queues.iter().flat_map(|queue| &queue.seats);
         for link in seats.filter_map(|seat| seat.link.as_ref()) {
-            link.borrow_mut().tenant().inspect(|link| link.bell().ring());
+            if let Some(link) = link.borrow_mut().tenant() {
+                link.vitals().bell.ring();
+            }
         }
     }
 
@@ -206,7 +220,7 @@ impl<T: Tenant> Seated<T> {
         let seat = &mut hub.queues[index].seats[usize::from(seat_index)];
         if let Some((id, outcome)) = seat.early.take().filter(|(id, _)| id.generation == generation)
         {
-            seated.with(|link| link.complete(id, outcome));
+            seated.with(|link| complete(link, id, outcome));
         }
         seat.link = Some(seated.link.clone());
         Ok(seated)

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::berth::Berth;
+use super::berth::{Berth, Vitals};
 use super::connection::{Connection, DEPTHS, receive_slot, send_slot};
 use super::credits::{CONTROL_CREDITS, Credits, DATA_CREDITS};
 use super::frame::{
@@ -20,8 +20,8 @@ use super::frame::{
 use super::hub::Tenant;
 use super::raw::{ReceiveChain, SendChain, Verb};
 use crate::{
-    Bell, Buffer, BufferMut, Counters, Error, Header, LANDING_SMALL_BUFFERS, Message, Pool,
-    Remains, Stall,
+    Buffer, BufferMut, Counters, Error, Header, LANDING_SMALL_BUFFERS, Message, Pool, Remains,
+    Stall,
 };
 
 /// Cards free send slots only at a signalled completion. An eighth of the queue keeps it moving.
@@ -76,7 +76,7 @@ struct Holdings {
 
 pub(super) struct Link {
     pub(super) connection: Connection,
-    pub(super) bell: Bell,
+    pub(super) vitals: Vitals,
     pool: Pool,
     landing: Option<Pool>,
     credits: Credits,
@@ -92,8 +92,6 @@ pub(super) struct Link {
     pulls_undelivered: usize,
     send_chain: SendChain,
     receive_chain: ReceiveChain,
-    has_failed: bool,
-    failure: Option<Error>,
     counters: Arc<Counters>,
     lacks_room: Stall,
     lacks_receive_buffer: Stall,
@@ -104,7 +102,7 @@ impl Link {
     pub(super) fn new(connection: Connection, pool: Pool, counters: Arc<Counters>) -> Self {
         Self {
             connection,
-            bell: Bell::default(),
+            vitals: Vitals::default(),
             pool,
             landing: None,
             credits: Credits::new(),
@@ -123,8 +121,6 @@ impl Link {
             pulls_undelivered: 0,
             send_chain: SendChain::new(DEPTHS.send),
             receive_chain: ReceiveChain::new(DEPTHS.receive),
-            has_failed: false,
-            failure: None,
             counters,
             lacks_room: Stall::default(),
             lacks_receive_buffer: Stall::default(),
@@ -150,7 +146,7 @@ impl Link {
     pub(super) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         let Holdings { sends, offered, .. } = &mut self.holdings;
         let has_room = sends.len() < DEPTHS.send && offered.len() < DATA_CREDITS.into();
-        if self.has_failed || !has_room || !self.credits.take_for_data() {
+        if self.vitals.has_failed || !has_room || !self.credits.take_for_data() {
             let Counters { credit_stalls, send_slot_stalls, .. } = &*self.counters;
             self.lacks_room.begin(if has_room { credit_stalls } else { send_slot_stalls });
             return false;
@@ -170,7 +166,7 @@ impl Link {
     }
 
     pub(super) fn is_severed(&self) -> bool {
-        self.has_failed || self.connection.berth.severance.has_happened()
+        self.vitals.is_severed(&self.connection.berth)
     }
 
     pub(super) fn receive(&mut self) -> Result<Option<Message>, Error> {
@@ -183,19 +179,12 @@ impl Link {
             Some(incomplete) => self.arrivals.push_front(incomplete),
             None => {}
         }
-        if self.is_severed() {
-            self.has_failed = true;
-            return Err(self
-                .failure
-                .take()
-                .unwrap_or_else(|| self.connection.berth.severance.error()));
-        }
-        Ok(None)
+        self.vitals.check(&self.connection.berth).map(|()| None)
     }
 
     /// A failure shows in `receive`, after the messages that came before it.
     pub(super) fn flush(&mut self) -> bool {
-        if self.has_failed {
+        if self.vitals.has_failed {
             return false;
         }
         let mut post = || {
@@ -204,7 +193,7 @@ impl Link {
             Ok(self.post_sends()? | has_posted_receives)
         };
         post().unwrap_or_else(|error| {
-            self.fail(error);
+            self.vitals.fail(error);
             true
         })
     }
@@ -338,8 +327,17 @@ impl Link {
             Verb::Send(span, gathered)
         }
     }
+}
 
-    /// A signalled completion also retires the unsignalled requests before it.
+impl Tenant for Link {
+    fn berth(&self) -> &Berth {
+        &self.connection.berth
+    }
+
+    fn vitals(&mut self) -> &mut Vitals {
+        &mut self.vitals
+    }
+
     fn complete_sends(&mut self, number: u16) -> Result<(), Error> {
         let count = u64::from(number.wrapping_sub(self.sends_completed as u16)) + 1;
         if count > self.sends_posted - self.sends_completed {
@@ -402,40 +400,6 @@ impl Link {
         self.arrivals.extend(arrival);
         self.spare.extend(unused);
         Ok(())
-    }
-}
-
-impl Tenant for Link {
-    fn berth(&self) -> &Berth {
-        &self.connection.berth
-    }
-
-    fn bell(&self) -> &Bell {
-        &self.bell
-    }
-
-    fn complete(&mut self, id: WorkId, outcome: Result<usize, Error>) {
-        self.bell.ring();
-        if self.has_failed {
-            return;
-        }
-        let result = outcome.and_then(|bytes| {
-            if id.is_receive {
-                self.complete_receive(id.number, bytes)
-            } else {
-                self.complete_sends(id.number)
-            }
-        });
-        if let Err(error) = result {
-            self.fail(error);
-        }
-    }
-
-    fn fail(&mut self, error: Error) {
-        self.bell.ring();
-        if !std::mem::replace(&mut self.has_failed, true) {
-            self.failure = Some(error);
-        }
     }
 
     fn into_parts(self) -> (Remains, Box<dyn Any>) {

@@ -7,7 +7,7 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::super::berth::Berth;
+use super::super::berth::{Berth, Vitals};
 use super::super::frame::WorkId;
 use super::super::hub::{Seated, Tenant};
 use super::super::raw::{ReceiveChain, Registration, SendChain, Verb};
@@ -48,7 +48,7 @@ struct Holdings {
 
 struct Link {
     connection: Connection,
-    bell: Bell,
+    vitals: Vitals,
     landing: Option<Pool>,
     receives_wanted: usize,
     holdings: Holdings,
@@ -62,19 +62,12 @@ struct Link {
     send_chain: SendChain,
     receive_chain: ReceiveChain,
     sends_unposted: bool,
-    has_failed: bool,
-    failure: Option<Error>,
     counters: Arc<Counters>,
 }
 
 impl Link {
     fn check(&mut self) -> Result<(), Error> {
-        let severance = &self.connection.berth.severance;
-        if !self.has_failed && !severance.has_happened() {
-            return Ok(());
-        }
-        self.has_failed = true;
-        Err(self.failure.take().unwrap_or_else(|| severance.error()))
+        self.vitals.check(&self.connection.berth)
     }
 
     fn registration_of(&self, is_in: impl Fn(&Registration) -> bool) -> &Registration {
@@ -134,7 +127,37 @@ impl Link {
         Ok(has_posted_receives || has_posted_sends)
     }
 
-    /// A signalled completion also retires the unsignalled requests before it.
+    fn take_capsule(&mut self, pool: &Pool) -> Option<Capsule> {
+        let (Connection { own, layout, .. }, number) = (&self.connection, self.receives_taken);
+        let (length, landed) = self.arrivals.front_mut()?;
+        let (length, was_copied) = (*length, *length > 0 && landed.is_none());
+        let mut data = landed.take().filter(|_| length > 0);
+        if was_copied {
+            // SAFETY: this slot's receive has completed, and is posted again only once it is taken.
+            unsafe { own.read(layout.data(number), data.insert(pool.allocate(length)?)) };
+        }
+        let mut command = [0; COMMAND_BYTES];
+        // SAFETY: as above.
+        unsafe { own.read(layout.command(number), &mut command) };
+        self.arrivals.pop_front();
+        self.receives_taken += 1;
+        let data = data.map(|mut data| {
+            data.truncate(length);
+            data.freeze()
+        });
+        Some(Capsule { command, data, was_copied })
+    }
+}
+
+impl Tenant for Link {
+    fn berth(&self) -> &Berth {
+        &self.connection.berth
+    }
+
+    fn vitals(&mut self) -> &mut Vitals {
+        &mut self.vitals
+    }
+
     fn complete_sends(&mut self, number: u16) -> Result<(), Error> {
         let count = usize::from(number.wrapping_sub(self.sends_completed as u16)) + 1;
         if count > self.holdings.sends.len() {
@@ -165,61 +188,6 @@ impl Link {
         Ok(())
     }
 
-    fn take_capsule(&mut self, pool: &Pool) -> Option<Capsule> {
-        let (Connection { own, layout, .. }, number) = (&self.connection, self.receives_taken);
-        let (length, landed) = self.arrivals.front_mut()?;
-        let (length, was_copied) = (*length, *length > 0 && landed.is_none());
-        let mut data = landed.take().filter(|_| length > 0);
-        if was_copied {
-            // SAFETY: this slot's receive has completed, and is posted again only once it is taken.
-            unsafe { own.read(layout.data(number), data.insert(pool.allocate(length)?)) };
-        }
-        let mut command = [0; COMMAND_BYTES];
-        // SAFETY: as above.
-        unsafe { own.read(layout.command(number), &mut command) };
-        self.arrivals.pop_front();
-        self.receives_taken += 1;
-        let data = data.map(|mut data| {
-            data.truncate(length);
-            data.freeze()
-        });
-        Some(Capsule { command, data, was_copied })
-    }
-}
-
-impl Tenant for Link {
-    fn berth(&self) -> &Berth {
-        &self.connection.berth
-    }
-
-    fn bell(&self) -> &Bell {
-        &self.bell
-    }
-
-    fn complete(&mut self, id: WorkId, outcome: Result<usize, Error>) {
-        self.bell.ring();
-        if self.has_failed {
-            return;
-        }
-        let result = outcome.and_then(|bytes| {
-            if id.is_receive {
-                self.complete_receive(id.number, bytes)
-            } else {
-                self.complete_sends(id.number)
-            }
-        });
-        if let Err(error) = result {
-            self.fail(error);
-        }
-    }
-
-    fn fail(&mut self, error: Error) {
-        self.bell.ring();
-        if !std::mem::replace(&mut self.has_failed, true) {
-            self.failure = Some(error);
-        }
-    }
-
     fn into_parts(self) -> (Remains, Box<dyn Any>) {
         (Box::new(self.connection), Box::new(self.holdings))
     }
@@ -238,7 +206,7 @@ impl Endpoint {
         receives.push_back(None);
         let link = Link {
             connection,
-            bell: Bell::default(),
+            vitals: Vitals::default(),
             landing: None,
             receives_wanted: 1,
             holdings: Holdings { sends: VecDeque::with_capacity(SEND_DEPTH), receives },
@@ -251,15 +219,13 @@ impl Endpoint {
             send_chain: SendChain::new(SEND_DEPTH),
             receive_chain: ReceiveChain::new(depth),
             sends_unposted: false,
-            has_failed: false,
-            failure: None,
             counters: poller.counters.clone(),
         };
         Seated::new(link, poller).map(Self)
     }
 
     pub fn ring_on_input(&mut self, bell: &Bell) {
-        self.0.with(|link| link.bell = bell.clone());
+        self.0.with(|link| link.vitals.bell = bell.clone());
     }
 
     /// With `landing`, which is that pool, receives are posted there from now on.
@@ -361,7 +327,7 @@ impl Endpoint {
     pub fn flush(&mut self) -> Result<bool, Error> {
         self.0.with(|link| {
             link.check()?;
-            link.post().inspect_err(|_| link.has_failed = true)
+            link.post().inspect_err(|_| link.vitals.has_failed = true)
         })
     }
 
@@ -373,7 +339,7 @@ impl Endpoint {
     /// Whether it can do without a turn until its bell rings.
     pub fn is_quiet(&self) -> bool {
         self.0.with(|link| {
-            let is_severed = link.has_failed || link.connection.berth.severance.has_happened();
+            let is_severed = link.vitals.is_severed(&link.connection.berth);
             link.arrivals.is_empty() && link.pulled.is_empty() && !is_severed
         })
     }
