@@ -9,6 +9,9 @@ use ibverbs_sys as sys;
 use super::{check_code, check_event, created, rdma_cm, set_nonblocking, static_name};
 use crate::Error;
 
+/// Its kernel driver claims the extensions, but rdma-core's provider refuses SEND_WITH_INV.
+const BROADCOM: u32 = 0x14e4;
+
 /// Gives a better message than rdma_cm does on a machine without RDMA.
 pub(crate) fn check_for_devices() -> Result<(), Error> {
     match ibverbs::devices() {
@@ -88,7 +91,8 @@ impl Context {
             completions: attributes.max_cqe.max(0) as u32,
             reads_outgoing: depth(attributes.max_qp_init_rd_atom),
             reads_incoming: depth(attributes.max_qp_rd_atom),
-            can_invalidate: attributes.device_cap_flags & sys::IBV_DEVICE_MEM_MGT_EXTENSIONS != 0,
+            can_invalidate: attributes.device_cap_flags & sys::IBV_DEVICE_MEM_MGT_EXTENSIONS != 0
+                && attributes.vendor_id != BROADCOM,
         };
         set_nonblocking(context.event_fd())?;
         // The library opened it long ago, and a port that was down since must not end what is new.
