@@ -50,6 +50,7 @@ struct Link {
     connection: Connection,
     vitals: Vitals,
     landing: Option<Pool>,
+    /// Until it is open, one for each response: a receive that was posted sooner would miss the pool.
     receives_wanted: usize,
     holdings: Holdings,
     /// Completed receives, with their lengths of data. Their slots are not posted again meanwhile.
@@ -141,6 +142,9 @@ impl Link {
         unsafe { own.read(layout.command(number), &mut command) };
         self.arrivals.pop_front();
         self.receives_taken += 1;
+        if self.receives_wanted < layout.depth {
+            self.receives_wanted = 0;
+        }
         let data = data.map(|mut data| {
             data.truncate(length);
             data.freeze()
@@ -315,6 +319,7 @@ impl Endpoint {
             };
             link.counters.inline_sends.add(is_inline.into());
             link.queue(Work::Respond, verb, has_data);
+            link.receives_wanted = link.receives_wanted.max(1);
         });
     }
 
