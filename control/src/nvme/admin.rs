@@ -59,7 +59,7 @@ impl State {
         all.filter(move |own| own.path == path && own.io.len() < own.controller.io_queues().into())
     }
 
-    /// A queue pair gets its core from the last controller that asked, so those must not mingle.
+    /// A queue pair that names no controller goes to the last that asked, so those must not mingle.
     fn has_turn(&mut self, key: &ControllerKey) -> bool {
         let Some(&mut Association { path, core, .. }) = self.association(key) else { return true };
         let is_busy = |other: &Association| {

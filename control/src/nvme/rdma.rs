@@ -41,8 +41,10 @@ fn admit(node: &Node, request: &Request, path: Path) -> Result<(Greeting, Queue)
         0
     } else {
         let state = node.nvme.state.borrow();
-        let last_to_ask = state.expecting(path).max_by_key(|own| own.asked_for_queues);
-        last_to_ask.ok_or(Refusal::QueueNumber)?.core
+        let likeliest = state
+            .expecting(path)
+            .max_by_key(|own| (own.controller.id() == greeting.controller, own.asked_for_queues));
+        likeliest.ok_or(Refusal::QueueNumber)?.core
     };
     let place = node.nvme.places.clone().try_acquire_owned().map_err(|_| Refusal::NoResources)?;
     Ok((greeting, Queue { depth_max: greeting.depth, ..Queue::new(core, path, place) }))

@@ -19,6 +19,8 @@ pub struct Greeting {
     pub queue_number: u16,
     /// From 2 to [`DEPTH_MAX`].
     pub depth: usize,
+    /// For an I/O queue. Older hosts give 0, which is no controller's id.
+    pub controller: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -40,7 +42,9 @@ impl Greeting {
         let data = private_data.first_chunk::<PRIVATE_DATA_BYTES>().ok_or(Refusal::Length)?;
         let field = |at: usize| u16::from_le_bytes([data[at], data[at + 1]]);
         match (field(0), usize::from(field(6)) + 1) {
-            (0, depth @ 2..=DEPTH_MAX) => Ok(Self { queue_number: field(2), depth }),
+            (0, depth @ 2..=DEPTH_MAX) => {
+                Ok(Self { queue_number: field(2), depth, controller: field(8) })
+            }
             (0, _) => Err(Refusal::Depth),
             _ => Err(Refusal::Format),
         }
