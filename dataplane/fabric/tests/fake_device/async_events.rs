@@ -77,6 +77,18 @@ fn events_outlive_the_control_thread_that_first_used_the_device() {
 }
 
 #[test]
+fn a_port_that_was_down_before_the_first_use_ends_nothing() {
+    let card = Card::plug();
+    // So many that a watcher would still be reading them when there is a connection to end.
+    (0..20_000).for_each(|_| card.raise(sys::IBV_EVENT_PORT_ERR, PORT));
+    card.raise(sys::IBV_EVENT_PORT_ACTIVE, PORT);
+    let mut site = Site::new(&card.address());
+    let mut ends = connect(&mut site);
+    card.await_events_acknowledged();
+    exchange(&mut ends, 30);
+}
+
+#[test]
 fn a_fatal_event_ends_what_it_names_and_nothing_else() {
     for (event, name) in [
         (sys::IBV_EVENT_QP_FATAL, "local work queue catastrophic error"),

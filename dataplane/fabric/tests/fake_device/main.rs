@@ -10,18 +10,31 @@ mod completion_errors;
 mod conformance;
 #[path = "../../../../tests/in_process.rs"]
 mod in_process;
+mod nvme;
 mod registration;
 mod whole_path;
 
 use card::Card;
-use conformance::rig::{End, Site, mixed, run_until, spin_until};
+use conformance::rig::{End, Site, mixed, run_until, secret, spin_until};
 use conformance::{Effort, conform};
-use tercet_fabric::Error;
+use tercet_fabric::{Error, dial};
 
 #[test]
 fn the_provider_conforms_and_leaves_nothing() {
     let card = Card::plug();
     conform(&card.address(), &Effort { races: 20_000, self_connections: 1000 });
+    card.await_unused();
+}
+
+#[test]
+fn an_iwarp_device_is_refused_by_name() {
+    let card = Card::plug();
+    card.speak_iwarp();
+    let site = Site::new(&card.address());
+    let said =
+        site.control.block_on(dial(&site.address(), &secret(), b"")).unwrap_err().to_string();
+    assert!(said.contains("strict0 speaks iWARP; switch it to RoCE"), "{said}");
+    drop(site);
     card.await_unused();
 }
 

@@ -12,7 +12,7 @@ use super::objects::READS_MAX;
 use super::{Handle, Health, World, failing, leak, pointer, wire, world};
 
 #[allow(warnings, clippy::all, unreachable_pub, reason = "generated")]
-mod bindings {
+pub(crate) mod bindings {
     use ibverbs_sys::*;
     use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
 
@@ -21,6 +21,7 @@ mod bindings {
 use bindings::{self as cm, rdma_cm_event, rdma_cm_id, rdma_conn_param, rdma_event_channel};
 
 const PRIVATE_DATA_BYTES: usize = 56;
+const RETRY_FOR_EVER: u8 = 7;
 const NOBODY_LISTENS: i32 = 8;
 const APPLICATION_REJECTED: i32 = 28;
 
@@ -44,6 +45,8 @@ struct Id {
     peer: Option<Handle>,
     pair: Option<Handle>,
     is_established: bool,
+    /// The private data of its next event.
+    reply: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -61,8 +64,9 @@ impl World {
     }
 
     fn tell(&mut self, id: Handle, kind: u32, status: i32) {
-        let Some(state) = self.cm.ids.get(&id) else { return };
-        let event = Event { kind, status, id, counted_against: id, ..Event::default() };
+        let Some(state) = self.cm.ids.get_mut(&id) else { return };
+        let private_data = std::mem::take(&mut state.reply);
+        let event = Event { kind, status, id, counted_against: id, private_data, reads: (0, 0) };
         self.cm.channels.get_mut(&state.channel).unwrap().push(event);
     }
 
@@ -141,7 +145,9 @@ impl World {
         }
         data.resize(PRIVATE_DATA_BYTES, 0);
         let pair = self.id(id).pair.expect("it has a queue pair");
-        self.pairs.get_mut(&pair).unwrap().reads_max = outgoing.into();
+        let pair = self.pairs.get_mut(&pair).unwrap();
+        pair.reads_max = outgoing.into();
+        pair.lets_peer_wait = parameters.rnr_retry_count == RETRY_FOR_EVER;
         Some((data, (outgoing, incoming)))
     }
 
@@ -358,9 +364,11 @@ extern "C" fn rdma_connect(id: *mut rdma_cm_id, parameters: *const rdma_conn_par
 #[unsafe(no_mangle)]
 extern "C" fn rdma_accept(id: *mut rdma_cm_id, parameters: *const rdma_conn_param) -> c_int {
     let (world, id) = (&mut *world(), id.addr());
-    let Some(peer) = world.take_parameters(id, parameters).and(world.id(id).peer) else {
+    let Some(((reply, _), peer)) = world.take_parameters(id, parameters).zip(world.id(id).peer)
+    else {
         return failing(libc::EINVAL, -1);
     };
+    world.id(peer).reply = reply;
     let [near, far] = [id, peer].map(|id| world.id(id).pair.unwrap());
     for (pair, other) in [(near, far), (far, near)] {
         world.pairs.get_mut(&pair).into_iter().for_each(|pair| pair.peer = Some(other));
@@ -380,8 +388,12 @@ extern "C" fn rdma_notify(id: *mut rdma_cm_id, _: u32) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn rdma_reject(id: *mut rdma_cm_id, _: *const c_void, _: u8) -> c_int {
-    world().part(id.addr());
+unsafe extern "C" fn rdma_reject(id: *mut rdma_cm_id, data: *const u8, length: u8) -> c_int {
+    let world = &mut *world();
+    if let Some(peer) = world.id(id.addr()).peer.filter(|_| length > 0) {
+        world.id(peer).reply = unsafe { std::slice::from_raw_parts(data, length.into()) }.into();
+    }
+    world.part(id.addr());
     0
 }
 

@@ -19,6 +19,7 @@ use std::sync::{Mutex, MutexGuard};
 use ibverbs_sys as sys;
 
 use crate::conformance::rig::spin_until;
+pub(crate) use cm::bindings as rdma_cm;
 use events::Events;
 pub(crate) use wire::{Kind, Step};
 
@@ -58,6 +59,12 @@ pub(crate) struct Behaviour {
     pub refuses_memory: Option<i32>,
     /// The listener hears of a data connection's establishment only after `rdma_notify`.
     pub loses_ready_to_use: bool,
+    /// It claims the extensions that include SEND_WITH_INV, like any, but its library lacks that.
+    pub is_broadcom: bool,
+    /// Those of NVMe hosts, which alone may let a peer write.
+    pub host_domains: Vec<Handle>,
+    /// The kind of each send that found no receive, and had to wait for one.
+    pub not_ready: Vec<Kind>,
     /// Fails a request of this kind in this way, after letting so many pass.
     pub fault: Option<(Kind, Step, usize)>,
     /// The next READ uses this address and key, as a hostile peer could.
@@ -125,6 +132,11 @@ impl World {
         holds
     }
 
+    fn is_host(&mut self, pair: Handle) -> bool {
+        let Some(&wire::Pair { device, domain, .. }) = self.pairs.get(&pair) else { return false };
+        self.behaviour(device).host_domains.contains(&domain)
+    }
+
     fn is_sound(&self, device: Handle) -> bool {
         self.devices[&device].health == Health::Sound
     }
@@ -171,6 +183,11 @@ impl Card {
             device.events.signal();
         }
         world.announce_removal(self.device);
+    }
+
+    pub(crate) fn speak_iwarp(&self) {
+        let context = pointer::<sys::ibv_context>(self.device);
+        unsafe { (*(*context).device).transport_type = sys::IBV_TRANSPORT_IWARP };
     }
 
     pub(crate) fn plug_again(&mut self) {

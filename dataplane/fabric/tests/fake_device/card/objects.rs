@@ -17,7 +17,8 @@ pub(super) struct Memory {
     pub domain: Handle,
     pub range: Range<u64>,
     pub key: u32,
-    pub is_readable: bool,
+    pub access: u32,
+    pub is_invalidated: bool,
 }
 
 pub(super) fn open_device(address: Ipv4Addr) -> Handle {
@@ -70,12 +71,15 @@ extern "C" fn ibv_get_device_name(_: *mut sys::ibv_device) -> *const c_char {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_query_device(
-    _: *mut sys::ibv_context,
+    context: *mut sys::ibv_context,
     found: *mut sys::ibv_device_attr,
 ) -> c_int {
     let (max_qp_rd_atom, max_qp_init_rd_atom) = (READS_MAX.into(), READS_MAX.into());
+    let is_broadcom = world().behaviour(context.addr()).is_broadcom;
     unsafe {
         *found = sys::ibv_device_attr {
+            vendor_id: if is_broadcom { 0x14e4 } else { 0 },
+            device_cap_flags: sys::IBV_DEVICE_MEM_MGT_EXTENSIONS,
             max_cqe: COMPLETIONS_MAX,
             max_qp_rd_atom,
             max_qp_init_rd_atom,
@@ -149,9 +153,10 @@ extern "C" fn ibv_reg_mr_iova2(
         iova == start.expose_provenance() as u64,
         "an address other than the memory's",
     );
+    let is_hosts = world.behaviour(device).host_domains.contains(&domain);
     world.require(
         device,
-        !has(Access::IBV_ACCESS_REMOTE_WRITE),
+        is_hosts || !has(Access::IBV_ACCESS_REMOTE_WRITE),
         "a peer was given the right to write",
     );
     let card = world.behaviour(device);
@@ -167,8 +172,8 @@ extern "C" fn ibv_reg_mr_iova2(
     else {
         return null_mut();
     };
-    let (range, is_readable) = (iova..iova + length as u64, has(Access::IBV_ACCESS_REMOTE_READ));
-    world.memory.insert(handle, Memory { domain, range, key, is_readable });
+    let range = iova..iova + length as u64;
+    world.memory.insert(handle, Memory { domain, range, key, access, is_invalidated: false });
     // Success leaves errno as it may.
     failing(libc::EINVAL, pointer(handle))
 }

@@ -5,16 +5,20 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ibverbs_sys::{
-    self as sys, ibv_send_flags as Flags, ibv_wc_status as Status, ibv_wr_opcode as Opcode,
+    self as sys, ibv_access_flags as Access, ibv_send_flags as Flags, ibv_wc_status as Status,
+    ibv_wr_opcode as Opcode,
 };
 
 use super::{Handle, Health, World, pointer, world};
 
 const INLINE_BYTES_MAX: u32 = 48;
 const SPANS_MAX: u32 = 3;
+const LOCAL: Access = Access::IBV_ACCESS_LOCAL_WRITE;
+const READABLE: Access = Access::IBV_ACCESS_REMOTE_READ;
+const WRITABLE: Access = Access::IBV_ACCESS_REMOTE_WRITE;
 const JUNK: u8 = 0xa5;
 
-/// The states of a send, as the first byte of its frame tells them, and a receive.
+/// The states of a send, as the first byte of its frame tells them; a receive; and NVMe's requests.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Kind {
     Credit,
@@ -23,6 +27,16 @@ pub(crate) enum Kind {
     Offer,
     Pull,
     Receive,
+    Capsule,
+    Fetch,
+    Push,
+    Response,
+}
+
+impl Kind {
+    fn is_read(self) -> bool {
+        matches!(self, Self::Pull | Self::Fetch)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,9 +93,21 @@ struct Request {
     has_completion: bool,
 }
 
+/// A request of the send queue that has not been carried out.
+struct Departure {
+    kind: Kind,
+    bytes: Vec<u8>,
+    /// The address and key, for a READ or a WRITE.
+    remote: (u64, u32),
+    invalidates: Option<u32>,
+    is_signalled: bool,
+    fault: Option<Step>,
+}
+
 enum Arrival {
     Nothing,
-    Bytes(Vec<u8>),
+    /// With the key that they have invalidated.
+    Bytes(Vec<u8>, Option<u32>),
     /// Fetched as late as can be, from this queue pair's side.
     Remote(Handle, Span),
 }
@@ -124,11 +150,14 @@ pub(super) struct Pair {
     pub number: u64,
     pub peer: Option<Handle>,
     pub reads_max: usize,
+    pub lets_peer_wait: bool,
     id: Handle,
     limits: sys::ibv_qp_cap,
     is_broken: bool,
     /// Sends and receives. Each keeps its slot until a completion of it, or of a later one, is polled.
     requests: [VecDeque<Request>; 2],
+    /// The last of its sends, if the first of those has found the peer not ready.
+    departures: VecDeque<Departure>,
 }
 
 fn serial() -> u64 {
@@ -154,10 +183,12 @@ impl Pair {
             number: serial(),
             peer: None,
             reads_max: 0,
+            lets_peer_wait: false,
             id,
             limits,
             is_broken: false,
             requests,
+            departures: VecDeque::new(),
         })
     }
 
@@ -179,11 +210,12 @@ impl World {
         self.pairs.get_mut(&pair).expect("the queue pair is alive")
     }
 
-    fn opens(&self, pair: Handle, span: Span, is_remote: bool) -> bool {
+    fn opens(&self, pair: Handle, span: Span, access: Access) -> bool {
         let Some(pair) = self.pairs.get(&pair) else { return false };
         self.memory.values().any(|memory| {
             (memory.domain, memory.key) == (pair.domain, span.key)
-                && (memory.is_readable || !is_remote)
+                && memory.access & access.0 != 0
+                && !memory.is_invalidated
                 && memory.range.start <= span.address
                 && span.address + span.length as u64 <= memory.range.end
         })
@@ -225,6 +257,7 @@ impl World {
     pub(super) fn break_pair(&mut self, pair: Handle) {
         let Some(state) = self.pairs.get_mut(&pair) else { return };
         state.is_broken = true;
+        state.departures.clear();
         for is_receive in [false, true] {
             let requests = &self.pairs[&pair].requests[usize::from(is_receive)];
             let first = requests
@@ -256,7 +289,7 @@ impl World {
         fault.is_none().then_some(step)
     }
 
-    /// Takes a request into its queue. Returns its index there, if it is to be carried out.
+    /// Takes a request into its queue. Says whether it is to be carried out.
     fn enqueue(
         &mut self,
         pair: Handle,
@@ -264,8 +297,8 @@ impl World {
         id: u64,
         spans: Vec<Span>,
         fault: Option<Step>,
-    ) -> Result<Option<usize>, c_int> {
-        let (is_receive, is_read) = (kind == Kind::Receive, kind == Kind::Pull);
+    ) -> Result<bool, c_int> {
+        let (is_receive, is_read) = (kind == Kind::Receive, kind.is_read());
         let Pair { device, limits, reads_max, ref requests, .. } = self.pairs[&pair];
         let (requests, depth) = (
             &requests[usize::from(is_receive)],
@@ -280,7 +313,7 @@ impl World {
         } else {
             limits.max_send_sge
         };
-        let are_valid = spans.iter().all(|span| span.length > 0 && self.opens(pair, *span, false));
+        let are_valid = spans.iter().all(|span| span.length > 0 && self.opens(pair, *span, LOCAL));
         let is_allowed = self.require(device, index < depth as usize, "a queue overflowed")
             && self.require(device, spans.len() <= spans_max as usize, "too many spans")
             && self.require(device, are_valid, "a span that is empty or not registered")
@@ -305,9 +338,9 @@ impl World {
             self.raise(device, sys::IBV_EVENT_DEVICE_FATAL, 0);
         } else if fault == Some(Step::Flush) || self.pair(pair).is_broken {
             self.break_pair(pair);
-            return Ok(None);
+            return Ok(false);
         }
-        Ok(self.is_sound(device).then_some(index))
+        Ok(self.is_sound(device))
     }
 
     fn live_peer(&self, pair: Handle) -> Option<Handle> {
@@ -316,14 +349,22 @@ impl World {
             .filter(|peer| self.pairs.get(peer).is_some_and(|peer| !peer.is_broken))
     }
 
-    fn deliver(&mut self, peer: Handle, bytes: Vec<u8>) -> u32 {
-        let Pair { device, id, ref requests, .. } = self.pairs[&peer];
-        let waiting = requests[1].iter().position(|request| !request.has_completion);
-        let index = waiting.filter(|&index| bytes.len() <= requests[1][index].content.len());
+    fn next_receive(&self, pair: Handle) -> Option<usize> {
+        self.pairs[&pair].requests[1].iter().position(|request| !request.has_completion)
+    }
+
+    fn deliver(&mut self, peer: Handle, bytes: Vec<u8>, invalidates: Option<u32>) -> u32 {
+        let Pair { device, domain, id, ref requests, .. } = self.pairs[&peer];
+        let fits = |&index: &usize| bytes.len() <= requests[1][index].content.len();
+        let index = self.next_receive(peer).filter(fits);
         self.require(device, index.is_some(), "a message found no receive that fits it");
         let Some(index) = index else { return Status::IBV_WC_RNR_RETRY_EXC_ERR };
+        for memory in self.memory.values_mut() {
+            memory.is_invalidated |= (memory.domain, Some(memory.key)) == (domain, invalidates);
+        }
         self.note_arrival(id, peer);
-        self.complete(peer, true, index, Status::IBV_WC_SUCCESS, Arrival::Bytes(bytes));
+        let arrival = Arrival::Bytes(bytes, invalidates);
+        self.complete(peer, true, index, Status::IBV_WC_SUCCESS, arrival);
         Status::IBV_WC_SUCCESS
     }
 
@@ -340,43 +381,79 @@ impl World {
             !is_inline || fits_inline,
             "an inline send that is too long, or in pieces",
         );
+        let invalidates = (request.opcode == Opcode::IBV_WR_SEND_WITH_INV)
+            .then_some(unsafe { request.__bindgen_anon_1.invalidate_rkey });
+        if invalidates.is_some() && self.behaviour(device).is_broadcom {
+            return Err(libc::EINVAL);
+        }
+        let is_to_host = self.pairs[&pair].peer.is_some_and(|peer| self.is_host(peer));
         let kind = match (request.opcode, bytes.first().copied().unwrap_or_default()) {
+            (Opcode::IBV_WR_RDMA_WRITE, _) => Kind::Push,
+            (Opcode::IBV_WR_RDMA_READ, _) if is_to_host => Kind::Fetch,
             (Opcode::IBV_WR_RDMA_READ, _) => Kind::Pull,
+            _ if is_to_host => Kind::Response,
+            _ if self.is_host(pair) => Kind::Capsule,
             (_, 1) => Kind::Credit,
             (_, 3) => Kind::Offer,
             _ if is_inline => Kind::Inject,
             _ => Kind::Eager,
         };
-        if has(Flags::IBV_SEND_SIGNALED) {
+        let is_signalled = has(Flags::IBV_SEND_SIGNALED);
+        if is_signalled {
             self.log(pair, |log| log.signalled.push(pair));
         }
-        spans.iter().filter(|_| kind != Kind::Pull).for_each(|&span| self.log_source(pair, span));
+        spans.iter().filter(|_| !kind.is_read()).for_each(|&span| self.log_source(pair, span));
         let (fault, kept) =
             (self.due_fault(pair, kind), if is_inline { Vec::new() } else { spans });
-        let Some(index) = self.enqueue(pair, kind, request.wr_id, kept, fault)? else {
-            return Ok(());
-        };
-
-        let (mut status, arrival) =
-            match self.live_peer(pair).filter(|_| fault != Some(Step::Transit)) {
-                None => (Status::IBV_WC_RETRY_EXC_ERR, Arrival::Nothing),
-                Some(peer) if kind == Kind::Pull => self.fetch(
-                    peer,
-                    unsafe { (request.wr.rdma.remote_addr, request.wr.rdma.rkey) },
-                    bytes.len(),
-                ),
-                Some(peer) => (self.deliver(peer, bytes), Arrival::Nothing),
-            };
-        if fault == Some(Step::Acknowledgement) {
-            status = Status::IBV_WC_RETRY_EXC_ERR;
-        }
-        if status != Status::IBV_WC_SUCCESS || has(Flags::IBV_SEND_SIGNALED) {
-            self.complete(pair, false, index, status, arrival);
-        }
-        if status != Status::IBV_WC_SUCCESS {
-            self.break_pair(pair);
+        if self.enqueue(pair, kind, request.wr_id, kept, fault)? {
+            let remote = unsafe { (request.wr.rdma.remote_addr, request.wr.rdma.rkey) };
+            let departures = &mut self.pair(pair).departures;
+            departures.push_back(Departure {
+                kind,
+                bytes,
+                remote,
+                invalidates,
+                is_signalled,
+                fault,
+            });
+            if departures.len() == 1 {
+                self.depart(pair);
+            }
         }
         Ok(())
+    }
+
+    /// Carries out its requests in order, up to a send that must wait for a receive.
+    fn depart(&mut self, pair: Handle) {
+        while let Some(&Departure { kind, fault, .. }) = self.pairs[&pair].departures.front() {
+            let peer = self.live_peer(pair).filter(|_| fault != Some(Step::Transit));
+            let is_not_ready =
+                |peer| self.pairs[&peer].lets_peer_wait && self.next_receive(peer).is_none();
+            if !kind.is_read() && kind != Kind::Push && peer.is_some_and(is_not_ready) {
+                return self.behaviour(self.pairs[&pair].device).not_ready.push(kind);
+            }
+            let Pair { requests: [sends, _], departures, .. } = self.pair(pair);
+            let index = sends.len() - departures.len();
+            let Departure { bytes, remote, invalidates, is_signalled, .. } =
+                departures.pop_front().unwrap();
+            let (mut status, arrival) = match peer {
+                None => (Status::IBV_WC_RETRY_EXC_ERR, Arrival::Nothing),
+                Some(peer) if kind.is_read() => self.fetch(peer, remote, bytes.len()),
+                Some(peer) if kind == Kind::Push => {
+                    (self.put(peer, remote, &bytes), Arrival::Nothing)
+                }
+                Some(peer) => (self.deliver(peer, bytes, invalidates), Arrival::Nothing),
+            };
+            if fault == Some(Step::Acknowledgement) {
+                status = Status::IBV_WC_RETRY_EXC_ERR;
+            }
+            if status != Status::IBV_WC_SUCCESS || is_signalled {
+                self.complete(pair, false, index, status, arrival);
+            }
+            if status != Status::IBV_WC_SUCCESS {
+                self.break_pair(pair);
+            }
+        }
     }
 
     fn log_source(&mut self, pair: Handle, span: Span) {
@@ -390,14 +467,27 @@ impl World {
         let (address, key) = card.forged_source.take().unwrap_or(source);
         card.last_source = Some((address, key));
         let span = Span { address, length, key };
-        if self.opens(peer, span, true) {
-            self.log_source(peer, span);
-            return (Status::IBV_WC_SUCCESS, Arrival::Remote(peer, span));
+        if !self.opens(peer, span, READABLE) {
+            return (self.deny(peer), Arrival::Nothing);
         }
-        // The event is the only sign on that side.
+        self.log_source(peer, span);
+        (Status::IBV_WC_SUCCESS, Arrival::Remote(peer, span))
+    }
+
+    fn put(&mut self, peer: Handle, (address, key): (u64, u32), bytes: &[u8]) -> u32 {
+        let span = Span { address, length: bytes.len(), key };
+        if !self.opens(peer, span, WRITABLE) {
+            return self.deny(peer);
+        }
+        span.bytes().copy_from_slice(bytes);
+        Status::IBV_WC_SUCCESS
+    }
+
+    /// The event is the only sign on that side.
+    fn deny(&mut self, peer: Handle) -> u32 {
         self.pair(peer).is_broken = true;
-        self.raise(device, sys::IBV_EVENT_QP_ACCESS_ERR, peer);
-        (Status::IBV_WC_REM_ACCESS_ERR, Arrival::Nothing)
+        self.raise(self.pairs[&peer].device, sys::IBV_EVENT_QP_ACCESS_ERR, peer);
+        Status::IBV_WC_REM_ACCESS_ERR
     }
 
     /// The card's last look at a request's memory.
@@ -413,13 +503,15 @@ impl World {
     fn publish(&mut self, completion: Completion) -> (u32, usize) {
         let Completion { pair, is_receive, serial, mut status, arrival, .. } = completion;
         let bytes = match arrival {
-            Arrival::Remote(peer, span) if self.opens(peer, span, true) => span.bytes().to_vec(),
+            Arrival::Remote(peer, span) if self.opens(peer, span, READABLE) => {
+                span.bytes().to_vec()
+            }
             Arrival::Remote(..) => {
                 status = Status::IBV_WC_RETRY_EXC_ERR;
                 self.break_pair(pair);
                 Vec::new()
             }
-            Arrival::Bytes(bytes) => bytes,
+            Arrival::Bytes(bytes, _) => bytes,
             Arrival::Nothing => Vec::new(),
         };
         while let Some(state) = self.pairs.get_mut(&pair)
@@ -479,6 +571,7 @@ pub(super) unsafe extern "C" fn post_recv(
         }
         request = next.next;
     }
+    world.live_peer(pair).into_iter().for_each(|peer| world.depart(peer));
     0
 }
 
@@ -490,6 +583,7 @@ struct RawCompletion {
     opcode: u32,
     vendor_error: u32,
     length: u32,
+    invalidated_key: u32,
 }
 
 pub(super) unsafe extern "C" fn poll_cq(
@@ -505,6 +599,7 @@ pub(super) unsafe extern "C" fn poll_cq(
             return count;
         };
         let (id, is_receive) = (completion.id, completion.is_receive);
+        let invalidated = if let Arrival::Bytes(_, key) = completion.arrival { key } else { None };
         let (status, length) = world.publish(completion);
         // Only a receive that succeeded has a length. The rest say the opposite of the truth.
         let is_success = status == Status::IBV_WC_SUCCESS;
@@ -522,6 +617,7 @@ pub(super) unsafe extern "C" fn poll_cq(
                 opcode,
                 vendor_error: 0,
                 length,
+                invalidated_key: invalidated.unwrap_or(0),
             });
         }
     }
