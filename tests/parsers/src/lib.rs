@@ -10,6 +10,7 @@ pub mod fabric;
 pub mod metadata;
 pub mod native;
 pub mod nbd;
+pub mod nvme;
 pub mod protocol;
 mod rig;
 
@@ -61,5 +62,5 @@ mod tests {
         )+};
     }
 
-    test_each!(fabric, metadata, native, nbd, protocol);
+    test_each!(fabric, metadata, native, nbd, nvme, protocol);
 }

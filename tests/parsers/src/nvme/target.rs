@@ -1,0 +1,206 @@
+//! One TCP queue with all that is behind it: a lobby, a controller and a volume on the rig.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Instant;
+
+use tercet_fabric::{Poller, Pool};
+use tercet_frontend::nvme::{
+    AnaState, Answer, Arrival, Clients, Command, Connect, Controller, Instruction, Lobby,
+    Namespace, Port, QueueId, Report, Seat, Slot, Status, Subject, TransportKind,
+};
+use tercet_frontend::{Gate, Traffic};
+use tercet_protocol::{Geometry, Request, Ticket};
+
+use super::Mode;
+use crate::rig::Rig;
+
+pub(super) const VOLUME_BYTES: usize = (160 << 10) + 512;
+const QUEUE: QueueId = QueueId(0);
+
+/// So that a read or a zeroing in the wrong place shows.
+pub(super) fn first_image() -> Vec<u8> {
+    (0..VOLUME_BYTES / 512).map(|block| [block as u8 | 1; 512]).collect::<Vec<_>>().concat()
+}
+
+pub(super) struct Target<'a> {
+    host: UnixStream,
+    poller: &'a mut Poller,
+    pool: Pool,
+    traffic: Traffic,
+    rig: Rig,
+    lobby: Lobby,
+    clients: Clients,
+    controller: Option<Controller>,
+    subject: Subject,
+    is_connected: bool,
+    is_closed: bool,
+}
+
+impl<'a> Target<'a> {
+    pub(super) fn new(mode: Mode, poller: &'a mut Poller, pool: &Pool) -> Self {
+        let (host, socket) = UnixStream::pair().unwrap();
+        host.set_nonblocking(true).unwrap();
+        let (mut lobby, arrival) =
+            (Lobby::new(pool.clone()), Arrival::Tcp(socket.into(), mode.digests));
+        lobby.add(QUEUE, arrival, poller, &mut |_, report| panic!("{report:?}"));
+        let volume = Subject::Volume(Namespace {
+            nqn: "nqn.volume".into(),
+            id: [1; 16],
+            size_bytes: VOLUME_BYTES as u64,
+            state: AnaState::Optimized,
+            usage: Default::default(),
+        });
+        let mut target = Self {
+            host,
+            poller,
+            pool: pool.keeping_reserve(),
+            traffic: Traffic::default(),
+            rig: Rig::serving_shaped(Geometry::standard(VOLUME_BYTES as u64), pool),
+            lobby,
+            clients: Clients::new(&Default::default(), pool.keeping_reserve()),
+            controller: None,
+            subject: if mode.is_discovery { Subject::Discovery(Vec::new()) } else { volume },
+            is_connected: false,
+            is_closed: false,
+        };
+        for (offset, piece) in (0..).step_by(128 << 10).zip(first_image().chunks(128 << 10)) {
+            let payload = pool.copy_of(piece).unwrap();
+            target.ask_volume(Request::Write { offset, payload, fua: false });
+        }
+        target
+    }
+
+    fn ask_volume(&mut self, request: Request<tercet_fabric::Buffer>) -> Vec<u8> {
+        self.rig.relay.submit(Ticket(0), request);
+        while self.rig.turn(&mut |_, _| {}) {}
+        let data = self.rig.relay.poll_completion().unwrap().result.unwrap();
+        data.map_or_else(Vec::new, |data| data.to_vec())
+    }
+
+    pub(super) fn image(&mut self) -> Vec<u8> {
+        let piece = |offset: usize| {
+            let length = (VOLUME_BYTES - offset).min(128 << 10);
+            let reservation = self.pool.allocate(length).unwrap().freeze();
+            self.ask_volume(Request::Read {
+                offset: offset as u64,
+                length: length as u32,
+                reservation,
+            })
+        };
+        (0..VOLUME_BYTES).step_by(128 << 10).map(piece).collect::<Vec<_>>().concat()
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    /// Returns all that it says until it has nothing left to do.
+    pub(super) fn exchange(&mut self, bytes: &[u8]) -> Vec<u8> {
+        assert!(self.is_closed || self.host.write_all(bytes).is_ok());
+        let mut said = Vec::new();
+        loop {
+            let (worked, before) = (self.turn(), said.len());
+            _ = self.host.read_to_end(&mut said);
+            if !worked && said.len() == before {
+                return said;
+            }
+        }
+    }
+
+    /// Gives an admin queue cause for events, and returns what it then says.
+    pub(super) fn change_subject(&mut self) -> Vec<u8> {
+        let Some(controller) = &mut self.controller else { return Vec::new() };
+        match &mut self.subject {
+            Subject::Discovery(names) => names.push("n".repeat(223)),
+            Subject::Volume(namespace) => {
+                namespace.size_bytes += 512;
+                let is_optimized = namespace.state == AnaState::Optimized;
+                namespace.state =
+                    if is_optimized { AnaState::Inaccessible } else { AnaState::Optimized };
+            }
+        }
+        controller.note_flushed();
+        controller.update(self.subject.clone());
+        self.announce_events();
+        self.exchange(&[])
+    }
+
+    fn turn(&mut self) -> bool {
+        let Self { poller, pool, traffic, rig, lobby, clients, .. } = self;
+        let (mut reports, stall) = (Vec::new(), &mut Default::default());
+        let report = &mut |_, report| reports.push(report);
+        let mut worked = poller.poll();
+        worked |= clients
+            .take_requests(&mut Gate { relay: &mut rig.relay, pool, traffic, stall }, report);
+        worked |= rig.turn(&mut |_, _| {});
+        while let Some(completion) = rig.relay.poll_completion() {
+            clients.complete(completion, traffic);
+            worked = true;
+        }
+        worked |= clients.send_replies(traffic, report) | lobby.take_turns(traffic, report);
+        for report in reports {
+            assert!(!self.is_closed, "a report after the last");
+            match report {
+                Report::Command(slot, command, data) => self.answer(slot, &command, &data),
+                Report::Closed(_) => self.is_closed = true,
+                Report::TookOver => panic!("it is no spare"),
+            }
+        }
+        worked
+    }
+
+    fn answer(&mut self, slot: Slot, command: &Command, data: &[u8]) {
+        let answer = if command.is_connect() {
+            Some(self.connect(command, data))
+        } else {
+            self.controller.as_mut().expect("an admin queue").handle(slot, command, Instant::now())
+        };
+        answer.into_iter().for_each(|answer| self.instruct(Instruction::Answer(slot, answer)));
+        self.announce_events();
+    }
+
+    fn connect(&mut self, command: &Command, data: &[u8]) -> Answer {
+        let connect = match Connect::parse(command, data) {
+            _ if self.is_connected => return Status::SEQUENCE_ERROR.into(),
+            Ok(connect) => connect,
+            Err((refusal, _)) => return refusal,
+        };
+        assert!(
+            [&connect.host, &connect.subsystem].iter().all(|nqn| (1..=223).contains(&nqn.len()))
+        );
+        self.is_connected = true;
+        if connect.queue_number == 0 {
+            let port =
+                Port { number: 1, transport: TransportKind::Tcp, address: ([0; 16], 4420).into() };
+            self.controller =
+                Some(Controller::new(1, &connect, port, self.subject.clone(), Instant::now()));
+        } else {
+            let seat = Seat {
+                host: 0,
+                controller: 1,
+                is_spare: false,
+                usage: Default::default(),
+                #[cfg(feature = "verbs")]
+                pool: None,
+            };
+            self.clients.admit(&mut self.lobby, QUEUE, seat);
+        }
+        Answer::with(1u8)
+    }
+
+    fn announce_events(&mut self) {
+        while let Some(instruction) = self.controller.as_mut().and_then(Controller::poll_event) {
+            self.instruct(instruction);
+        }
+    }
+
+    fn instruct(&mut self, instruction: Instruction) {
+        let report = &mut |_, report| panic!("{report:?}");
+        if self.clients.is_empty() {
+            self.lobby.obey(QUEUE, instruction, &self.traffic, report);
+        } else {
+            self.clients.obey(QUEUE, instruction, &self.traffic, report);
+        }
+    }
+}
