@@ -5,6 +5,15 @@
 
 #[path = "../in_process.rs"]
 mod in_process;
+#[path = "../system/support/nvme"]
+#[allow(dead_code, reason = "the system tests use the rest")]
+mod nvme {
+    pub(crate) mod command;
+    pub(crate) mod host;
+    pub(crate) mod queue;
+
+    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);
+}
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -14,6 +23,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use in_process::{Node, VOLUME_BYTES, at_depth_32};
+use nvme::command::Command;
+use nvme::host::Host;
+use nvme::queue::{Queue, pdu};
 use tercet_client::{Client, Request};
 use tercet_control::config::Config;
 
@@ -114,6 +126,29 @@ fn structured_nbd_round(stream: &mut UnixStream) {
     }
 }
 
+fn nvme_round(queue: &mut Queue) {
+    let data = [7; 32 << 10];
+    for batch in 0..20 {
+        let offset = batch * 12_800;
+        let commands = [
+            Command::write(offset, &data[..4096]),
+            Command::write(offset, &data),
+            Command::write(offset, &data[..512]).fua(),
+            Command::read(offset, 4096),
+            Command::read(offset, 128 << 10),
+            Command::write_zeroes(offset, 8192),
+            Command::deallocate(&[(offset, 512), (0, 4096)]),
+            Command::flush(),
+            Command::read(VOLUME_BYTES as usize, 512),
+        ];
+        let ids = commands.map(|command| queue.submit(command));
+        for _ in ids {
+            let answer = queue.answer().unwrap();
+            assert_eq!(answer.status != 0, Some(&answer.id) == ids.last());
+        }
+    }
+}
+
 fn check(parent: &str, store: &str, fabric: &str) {
     let dir = tempfile::tempdir_in(parent).unwrap();
     let base = Config { store: store.parse().unwrap(), ..Config::default() };
@@ -129,10 +164,14 @@ fn check(parent: &str, store: &str, fabric: &str) {
         replicas.push(Node::replica(&dir.path().join(name), &base, &place(name)));
         replicas.last().unwrap().ready.listeners[0].to_string()
     });
+    let base = Config { nvme: vec!["tcp:127.0.0.1:0".parse().unwrap()], ..base };
     let relay = Node::relay(&dir.path().join("relay"), &base, &addresses, &place("native"));
     assert_eq!(CORES_SEEN.load(Relaxed) - cores_before, replicas.len() as u64 + 1);
     let mut client = relay.client();
     let (mut nbd, mut structured_nbd) = (open_nbd(&relay, false), open_nbd(&relay, true));
+    let host = Host::at(&relay.ready.nvme[0].to_string());
+    let mut nvme =
+        [0, pdu::BOTH_DIGESTS].map(|digests| host.named(digests).with_digests(digests).attach());
 
     let (mut counts, began) = (Vec::<(u64, bool)>::new(), Instant::now());
     while counts.last() != Some(&(0, true)) {
@@ -148,6 +187,7 @@ fn check(parent: &str, store: &str, fabric: &str) {
         nbd_round(&mut nbd);
         structured_nbd_round(&mut structured_nbd);
         IS_WATCHED.set(false);
+        nvme.iter_mut().for_each(|(_, queue)| nvme_round(queue));
         counts.push((ALLOCATIONS.load(Relaxed) - before, were_current));
     }
     println!("{store} over {fabric}: {counts:?}");
