@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
+use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::json;
 
 use crate::support::cluster::{self, Cluster, Fabric};
@@ -12,12 +13,12 @@ use crate::support::nvme::code::{
     OUT_OF_SEQUENCE,
 };
 use crate::support::nvme::{
-    Command, Controller, DISCOVERY, Host, LISTEN, QUEUE_COUNT, number, property, serve, text, up,
-    volume_nqn,
+    Command, Controller, DISCOVERY, Host, LISTEN, QUEUE_COUNT, Queue, number, property, serve,
+    text, up, volume_nqn,
 };
 use crate::support::process::{Process, command_in, refusal, status};
 use crate::support::scratch::Scratch;
-use crate::support::{assert_contains, until};
+use crate::support::{assert_contains, pass_over, until};
 
 const DISCOVERY_LOG: usize = 0x70;
 /// Marks the offset of a refused parameter as one into Connect's data.
@@ -142,6 +143,38 @@ fn connect_may_wait_to_be_asked_for_its_data() {
     admin.call(Command::set_feature(QUEUE_COUNT, 0));
     queue.call(host.io_connect(id, 1).solicited());
     assert_eq!(queue.read(0, 512), [0; 512]);
+}
+
+#[test]
+fn a_queue_finds_its_volumes_core_and_ends_with_a_stop() {
+    let allowed = sched_getaffinity(None).unwrap();
+    let cpus: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).take(2).collect();
+    if cpus.len() < 2 {
+        return pass_over("there is only one CPU");
+    }
+    let scratch = Scratch::in_memory();
+    let volume = |core: usize| {
+        format!(
+            "[[volume]]\nname = '{core}'\nsize = '1M'\ncore = {core}\nreplicas = ['local:{core}']\n"
+        )
+    };
+    let top = format!("dir = 'relay'\ncores = {cpus:?}\nspin = '0us'\nnvme = ['{}']\n", LISTEN[1]);
+    let config = scratch.write("relay.toml", top + &volume(0) + &volume(1));
+    let mut tercet = Process::start(&["serve", "--config", &config]);
+    let mut queues = Vec::new();
+    for core in [1, 0] {
+        let host = Host::of(&tercet).to(&volume_nqn(&core.to_string()));
+        let (controller, mut first) = host.attach();
+        // Its first PDU does not name the volume.
+        let mut second = host.greet().unwrap();
+        second.call(host.io_connect(controller.id, 2).solicited());
+        first.write(0, &[7; 512]);
+        assert_eq!(second.read(0, 1024), [[7; 512], [0; 512]].concat());
+        assert_eq!(status(&scratch.path("relay"))["cores"][core]["operations"], 2);
+        queues.extend([controller.admin, first, second]);
+    }
+    tercet.stop();
+    queues.iter_mut().for_each(Queue::assert_closed);
 }
 
 #[test]

@@ -54,9 +54,15 @@ impl State {
     }
 
     /// The controllers on this path that may open more I/O queues.
-    pub(super) fn expecting(&self, path: Path) -> impl Iterator<Item = &Association> {
+    fn expecting(&self, path: Path) -> impl Iterator<Item = &Association> {
         let all = self.subsystems.values().flatten();
         all.filter(move |own| own.path == path && own.io.len() < own.controller.io_queues().into())
+    }
+
+    /// For an I/O queue that must have a core before it names its volume.
+    pub(super) fn likely_core(&self, path: Path, named: Option<u16>) -> Option<usize> {
+        let rank = |own: &&Association| (Some(own.controller.id()) == named, own.asked_for_queues);
+        self.expecting(path).max_by_key(rank).map(|own| own.core)
     }
 
     /// A queue pair that names no controller goes to the last that asked, so those must not mingle.

@@ -107,7 +107,9 @@ async fn welcome(
     let digests = tcp::greet(&mut stream).await?;
     let subsystem = tcp::peek_subsystem(&stream, digests).await?;
     let volume = subsystem.and_then(|nqn| volume_named(node, &nqn));
-    let core = volume.map_or(0, |name| node.core_of(&name));
+    // A Connect whose data waits for an R2T has named none yet.
+    let likely_core = || node.nvme.state.borrow().likely_core(path, None).unwrap_or(0);
+    let core = volume.map_or_else(likely_core, |name| node.core_of(&name));
     let socket = into_data_socket(stream, node.nvme.lobby(core), None).map_err(io::Error::other)?;
     node.nvme.hand_over(node, Queue::new(core, path, place), Arrival::Tcp(socket, digests));
     Ok(())

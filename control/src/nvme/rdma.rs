@@ -41,10 +41,7 @@ fn admit(node: &Node, request: &Request, path: Path) -> Result<(Greeting, Queue)
         0
     } else {
         let state = node.nvme.state.borrow();
-        let likeliest = state
-            .expecting(path)
-            .max_by_key(|own| (own.controller.id() == greeting.controller, own.asked_for_queues));
-        likeliest.ok_or(Refusal::QueueNumber)?.core
+        state.likely_core(path, Some(greeting.controller)).ok_or(Refusal::QueueNumber)?
     };
     let place = node.nvme.places.clone().try_acquire_owned().map_err(|_| Refusal::NoResources)?;
     Ok((greeting, Queue { depth_max: greeting.depth, ..Queue::new(core, path, place) }))
