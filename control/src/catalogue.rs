@@ -45,22 +45,45 @@ impl Node {
         others.extend(self.failover.board.borrow().volumes.keys().cloned());
         let configured = self.config.volumes.iter().map(|volume| volume.name.clone());
         let mut names: Vec<_> = configured.inspect(|name| _ = others.remove(name)).collect();
-        // Without etcd, a volume that has left the config is no longer served.
+        names.extend(others.into_iter().filter(|name| self.is_stored(name)));
+        names
+    }
+
+    /// Without etcd, a volume that has left the config is no longer served.
+    fn is_stored(&self, name: &VolumeName) -> bool {
         let counts =
             |known: &Known| known.is_commanded || (self.has_etcd() && known.settings.is_some());
-        names.extend(
-            others.into_iter().filter(|name| self.look(name, |known| known.is_some_and(counts))),
-        );
-        names
+        self.look(name, |known| known.is_some_and(counts))
+    }
+
+    fn is_deleted(&self, name: &VolumeName) -> bool {
+        self.look(name, |known| known.is_some_and(|known| known.deleted.is_some()))
+    }
+
+    /// Whether it is among the [`names`](Self::names).
+    pub(crate) fn has_name(&self, name: &VolumeName) -> bool {
+        (self.configured(name).is_some() || self.is_stored(name)) && !self.is_deleted(name)
     }
 
     /// Those that this relay serves or stands by for.
     pub(crate) fn names(&self) -> Vec<VolumeName> {
         let mut names = self.all_names();
-        names.retain(|name| {
-            self.look(name, |known| known.is_none_or(|known| known.deleted.is_none()))
-        });
+        names.retain(|name| !self.is_deleted(name));
         names
+    }
+
+    /// Until it holds for all of [`names`](Self::names) at once.
+    pub(crate) async fn until_each_volume(&self, holds: impl Fn(&VolumeName) -> bool) {
+        // One at a time, so that a change does not cost a look at them all.
+        loop {
+            let awaited: Vec<_> = self.names().into_iter().filter(|name| !holds(name)).collect();
+            if awaited.is_empty() {
+                return;
+            }
+            for name in &awaited {
+                self.until(|| holds(name) || !self.has_name(name)).await;
+            }
+        }
     }
 
     /// For a client that names none. It never moves on to another volume when that one is deleted.
@@ -98,7 +121,10 @@ impl Node {
             failover::publish(self, name, &mut known, publish == Publish::First).await?;
         }
         self.ledger.set(name, known);
-        self.announce_change();
+        match self.volume(name) {
+            Some(volume) => self.announce_change_of(&volume),
+            None => self.announce_change(),
+        }
         self.ledger.save().await
     }
 }

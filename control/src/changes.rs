@@ -118,7 +118,7 @@ pub(crate) async fn create(
     drop(creating);
     let awaited = || match node.volume(&name) {
         Some(volume) if volume.has_started.get() => None,
-        None if failover::server_of(node, &name).is_some() || !node.names().contains(&name) => None,
+        None if failover::server_of(node, &name).is_some() || !node.has_name(&name) => None,
         volume => {
             let troubles = volume.iter().flat_map(|volume| {
                 let links = volume.links().into_iter();
@@ -133,7 +133,7 @@ pub(crate) async fn create(
         }
     };
     caller.wait(node, awaited).await?;
-    ensure!(node.names().contains(&name), "{name} has been deleted in the meantime");
+    ensure!(node.has_name(&name), "{name} has been deleted in the meantime");
     Ok(format!("created {name} of {size}"))
 }
 

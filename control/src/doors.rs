@@ -32,7 +32,7 @@ pub(crate) async fn hold_clients_at_start(node: &Node) {
         Some(volume) => volume.has_served.get(),
         None => failover::server_of(node, name).is_some(),
     };
-    let all_serve = node.until(|| node.names().iter().all(is_decided));
+    let all_serve = node.until_each_volume(is_decided);
     _ = tokio::time::timeout(START_PATIENCE, all_serve).await;
 }
 

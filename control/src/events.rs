@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::{Instant, SystemTime};
 
 use anyhow::anyhow;
-use tercet_engine::{Event, ReplicaKey};
+use tercet_engine::{Event, RelayKey, ReplicaKey};
 use tercet_fabric::Readiness;
 use tercet_protocol::{Basis, CHUNK_BYTES, Epoch, Notice, RelayStatus, VolumeState};
 use tracing::{error, info, warn};
@@ -18,32 +18,40 @@ use crate::{nvme, service};
 
 pub(crate) async fn follow(node: Rc<Node>, core: usize, bell: Readiness) {
     while bell.changed().await.is_ok() {
-        let mut is_news = false;
+        let mut concerns_all = false;
         while let Some(event) = node.cores[core].poll_event() {
-            // Keep-alives would wake every task all the time.
-            is_news |= !matches!(event, Event::Nvme(..));
-            handle(&node, event);
+            let Some(relay) = relay_of(&event) else {
+                concerns_all |= !matches!(event, Event::Nvme(..) | Event::Dispose(_));
+                handle(&node, event);
+                continue;
+            };
+            if let Some(volume) = node.volume_with(relay) {
+                handle_for(&node, &volume, event);
+                node.announce_change_of(&volume);
+            }
         }
-        if is_news {
+        if concerns_all {
             node.announce_change();
         }
     }
 }
 
-fn handle(node: &Node, event: Event) {
-    let image = |replica: ReplicaKey| node.images.borrow()[&replica.0].clone();
-    match event {
+fn relay_of(event: &Event) -> Option<RelayKey> {
+    match *event {
         Event::RelayChanged { relay, .. }
         | Event::LinkClosed { relay, .. }
         | Event::RelayNotice { relay, .. }
         | Event::ClientClosed { relay, .. }
         | Event::DrainIncomplete { relay, .. }
         | Event::Obeyed { relay, .. }
-        | Event::RelayRemoved(relay) => {
-            if let Some(volume) = node.volume_with(relay) {
-                handle_for(node, &volume, event);
-            }
-        }
+        | Event::RelayRemoved(relay) => Some(relay),
+        _ => None,
+    }
+}
+
+fn handle(node: &Node, event: Event) {
+    let image = |replica: ReplicaKey| node.images.borrow()[&replica.0].clone();
+    match event {
         // When the process stops, its own relay's leaving is no news.
         Event::ReplicaNotice { .. } if node.is_stopping.get() => {}
         Event::ReplicaNotice { replica, text, is_routine: true } => {
@@ -79,6 +87,7 @@ fn handle(node: &Node, event: Event) {
         Event::Nvme(queue, report) => nvme::hear(node, queue, report),
         Event::Dispose(remains) => drop(remains),
         Event::RelaysStopped | Event::Stopped => node.stop_answers.set(node.stop_answers.get() + 1),
+        _ => unreachable!("it is a relay's"),
     }
 }
 

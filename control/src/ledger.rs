@@ -1,18 +1,20 @@
 //! What a relay remembers between runs, in `relay.json`. The data is safe without it; it keeps a
 //! relay from creating a volume twice and from outbidding its successor.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use tercet_protocol::{Epoch, RelayName};
 use tercet_store::Directory;
 use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use crate::config::{ReplicaAddress, VolumeConfig, VolumeName};
 use crate::known::Known;
@@ -20,6 +22,10 @@ use crate::node::{off_thread, random_id};
 
 const FILE_NAME: &str = "relay.json";
 const FORMAT_VERSION: u32 = 1;
+/// A save spells out every volume, so saves get only one part in this many of the thread's time.
+const SAVE_SPACING: u32 = 8;
+/// A save may seem long only because the thread had lost its CPU.
+const SAVE_PAUSE_MAX: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Line {
@@ -88,6 +94,9 @@ pub(crate) struct Ledger {
     pub name: RelayName,
     directory: Arc<Directory>,
     content: RefCell<Content>,
+    /// Since the last save began.
+    has_changed: Cell<bool>,
+    next_save: Cell<Option<Instant>>,
     /// What the file is known to hold.
     written: Mutex<String>,
 }
@@ -106,6 +115,8 @@ impl Ledger {
             name: content.name,
             directory,
             content: content.into(),
+            has_changed: Cell::new(true),
+            next_save: Cell::new(None),
             written: Mutex::default(),
         })
     }
@@ -131,11 +142,13 @@ impl Ledger {
             line.last_served = Epoch(0);
         }
         line.known = known;
+        self.has_changed.set(true);
     }
 
     /// The same.
     pub(crate) fn set_last_served(&self, volume: &VolumeName, epoch: Epoch) {
         self.content.borrow_mut().volumes.entry(volume.clone()).or_default().last_served = epoch;
+        self.has_changed.set(true);
     }
 
     /// Volumes that change together share a write.
@@ -144,7 +157,19 @@ impl Ledger {
         // A caller that is cancelled must not let a later write overtake this one.
         let saving = tokio::task::spawn_local(async move {
             let mut written = ledger.written.lock().await;
+            // It is empty after a failure.
+            if !ledger.has_changed.get() && !written.is_empty() {
+                return Ok(());
+            }
+            if let Some(due) = ledger.next_save.get().filter(|&due| due > Instant::now()) {
+                tokio::time::sleep_until(due).await;
+            }
+            let began = Instant::now();
+            ledger.has_changed.set(false);
             let text = serde_json::to_string_pretty(&*ledger.content.borrow())? + "\n";
+            ledger
+                .next_save
+                .set(Some(began + (began.elapsed() * SAVE_SPACING).min(SAVE_PAUSE_MAX)));
             if std::mem::take(&mut *written) != text {
                 let (directory, text) = (ledger.directory.clone(), text.clone());
                 let path = directory.path().join(FILE_NAME);

@@ -36,6 +36,7 @@ mod systemd;
 mod throttle;
 pub mod verify;
 mod volume;
+mod waiting;
 
 pub use admin::query_status;
 pub use ledger::known_replica_count;

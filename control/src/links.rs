@@ -143,7 +143,7 @@ pub(crate) async fn add(
 pub(crate) async fn remove(node: &Node, volume: &Volume, link: &Link) -> Result<()> {
     link.is_dropped.set(true);
     volume.links.borrow_mut().retain(|other| other.slot != link.slot);
-    node.announce_change();
+    node.announce_change_of(volume);
     volume.order(node, Order::ResetLink(link.slot)).await??;
     if let (Peer::Local(host), ReplicaAddress::Local(_)) = (&link.peer, &link.address) {
         // Its disk may well be hung, and the volume has no more need of it.
@@ -157,7 +157,7 @@ pub(crate) fn start(node: &Rc<Node>, volume: &Rc<Volume>, link: Rc<Link>) {
     volume.spawn(node, async move {
         tokio::select! {
             biased;
-            () = for_node.until(|| link.is_dropped.get()) => Ok(()),
+            () = for_volume.until(|| link.is_dropped.get()) => Ok(()),
             result = keep_connected(&for_node, &for_volume, &link) => result,
         }
     });
@@ -168,17 +168,17 @@ async fn keep_connected(node: &Rc<Node>, volume: &Volume, link: &Link) -> Result
     while !volume.is_in(VolumeState::Fenced) {
         let attempt = connect(node, volume, link).await;
         if link.is_unreachable.replace(attempt.is_err()) != attempt.is_err() {
-            node.announce_change();
+            node.announce_change_of(volume);
         }
         match attempt {
             Ok(command) => {
                 link.is_attached.set(true);
                 node.send(volume.core, command).await;
                 tokio::select! {
-                    () = node.until(|| !link.is_attached.get()) => {}
-                    () = proves_itself(node, volume, link) => (absences, dismissals) = (0, 0),
+                    () = volume.until(|| !link.is_attached.get()) => {}
+                    () = proves_itself(volume, link) => (absences, dismissals) = (0, 0),
                 }
-                node.until(|| !link.is_attached.get()).await;
+                volume.until(|| !link.is_attached.get()).await;
             }
             Err(error) if cannot_start(volume) && is_vital(node, volume) => return Err(error),
             Err(error) => {
@@ -195,15 +195,15 @@ async fn keep_connected(node: &Rc<Node>, volume: &Volume, link: &Link) -> Result
             () = tokio::time::sleep(pause) => {}
             () = async {
                 tokio::time::sleep(LONGEST_PAUSE_WITHOUT_MAJORITY).await;
-                node.until(|| !volume.is_in(VolumeState::Serving)).await;
+                volume.until(|| !volume.is_in(VolumeState::Serving)).await;
             } => {}
         }
     }
     Ok(())
 }
 
-async fn proves_itself(node: &Node, volume: &Volume, link: &Link) {
-    node.until(|| volume.replica_state(link) == ReplicaState::Current).await;
+async fn proves_itself(volume: &Volume, link: &Link) {
+    volume.until(|| volume.replica_state(link) == ReplicaState::Current).await;
     tokio::time::sleep(FORGIVEN_AFTER).await;
 }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use tercet_engine::{Command, CoreHandle, CoreSettings, RelayKey};
 use tercet_fabric::{Arena, Backing, Owner, Secret, Settings};
 use tercet_store::Directory;
-use tokio::sync::{Mutex, watch};
+use tokio::sync::Mutex;
 use tracing::info;
 
 use crate::config::{Config, ReplicaAddress, Size, VolumeName};
@@ -25,6 +25,7 @@ use crate::ledger::Ledger;
 use crate::nvme::Target;
 use crate::throttle::Throttle;
 use crate::volume::Volume;
+use crate::waiting::Waiters;
 
 /// How soon control looks again at a core's full queue.
 const COMMAND_RETRY: Duration = Duration::from_millis(1);
@@ -60,7 +61,9 @@ pub(crate) struct Node {
     /// A directory is unlocked when nothing uses it any more.
     hosts: RefCell<Vec<Weak<Host>>>,
     numbers: Cell<usize>,
-    changes: watch::Sender<()>,
+    waiters: Waiters,
+    /// Every task is one, so they are kept apart.
+    stop_waiters: Waiters,
     has_mentioned_hugepages: Cell<bool>,
     directory: Arc<Directory>,
 }
@@ -93,7 +96,8 @@ impl Node {
             is_stopping: Cell::new(false),
             stop_answers: Cell::new(0),
             placement: RefCell::default(),
-            changes: watch::Sender::new(()),
+            waiters: Waiters::default(),
+            stop_waiters: Waiters::default(),
             has_mentioned_hugepages: Cell::new(false),
             directory,
         };
@@ -164,9 +168,13 @@ impl Node {
 
     pub(crate) fn core_of(&self, volume: &VolumeName) -> usize {
         let mut placement = self.placement.borrow_mut();
+        if let Some(&core) = placement.get(volume) {
+            return core;
+        }
         let load = |core: &usize| placement.values().filter(|&placed| placed == core).count();
         let idlest = (0..self.cores.len()).min_by_key(load).expect("at least one core");
-        *placement.entry(volume.clone()).or_insert(idlest)
+        placement.insert(volume.clone(), idlest);
+        idlest
     }
 
     pub(crate) fn new_pool(&self, core: usize, size: Size) -> Result<(Arena, Owner)> {
@@ -198,18 +206,31 @@ impl Node {
 
     /// Call after changing anything that a task may be waiting for.
     pub(crate) fn announce_change(&self) {
-        self.changes.send_replace(());
+        self.waiters.announce();
+        self.volumes.borrow().values().for_each(|volume| volume.waiters.announce());
     }
 
-    pub(crate) async fn until(&self, mut holds: impl FnMut() -> bool) {
-        self.changes.subscribe().wait_for(|()| holds()).await.expect("the sender is ours");
+    /// The same for a change of one volume alone. Waking all would make a start quadratic.
+    pub(crate) fn announce_change_of(&self, volume: &Volume) {
+        self.waiters.announce();
+        volume.waiters.announce();
+    }
+
+    /// A task of each volume's own waits on that volume instead.
+    pub(crate) async fn until(&self, holds: impl FnMut() -> bool) {
+        self.waiters.until(holds).await;
     }
 
     /// Ends with the first change after this call.
     #[cfg(feature = "etcd")]
     pub(crate) fn next_change(&self) -> impl Future<Output = ()> + use<> {
-        let mut changes = self.changes.subscribe();
-        async move { _ = changes.changed().await }
+        self.waiters.next()
+    }
+
+    pub(crate) fn begin_to_stop(&self) {
+        self.is_stopping.set(true);
+        self.stop_waiters.announce();
+        self.announce_change();
     }
 
     pub(crate) fn fail(&self, error: anyhow::Error) {
@@ -223,7 +244,7 @@ impl Node {
         tokio::task::spawn_local(async move {
             tokio::select! {
                 biased;
-                () = node.until(|| node.is_stopping.get()) => {}
+                () = node.stop_waiters.until(|| node.is_stopping.get()) => {}
                 result = task => result.unwrap_or_else(|error| node.fail(error)),
             }
         });

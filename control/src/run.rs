@@ -96,7 +96,7 @@ async fn serve(
     node.spawn(start_volumes(node.clone()));
 
     let serving = async {
-        node.until(|| is_ready(&node)).await;
+        until_ready(&node).await;
         on_ready(Ready { status: Status::of(&node), nbd, native, nvme, listeners, metrics });
         std::future::pending().await
     };
@@ -137,24 +137,21 @@ async fn start_volumes(node: Rc<Node>) -> Result<()> {
 }
 
 /// A fenced volume does not keep the others from being announced.
-fn is_ready(node: &Node) -> bool {
-    let (mut has_any, mut has_fenced) = (false, false);
-    let is_decided = |name: &VolumeName| match node.volume(name) {
-        Some(volume) if volume.is_in(VolumeState::Fenced) => {
-            has_fenced = true;
-            true
-        }
-        volume => {
-            has_any = true;
-            volume.map_or_else(
-                || failover::server_of(node, name).is_some(),
-                |volume| volume.has_started.get(),
-            )
-        }
+async fn until_ready(node: &Node) {
+    let is_fenced = |name: &VolumeName| {
+        node.volume(name).is_some_and(|volume| volume.is_in(VolumeState::Fenced))
     };
-    (!node.has_etcd() || node.failover.has_looked.get())
-        && node.names().iter().all(is_decided)
-        && (has_any || !has_fenced)
+    let has_started = |name: &VolumeName| match node.volume(name) {
+        Some(volume) => volume.has_started.get(),
+        None => failover::server_of(node, name).is_some(),
+    };
+    node.until(|| !node.has_etcd() || node.failover.has_looked.get()).await;
+    node.until_each_volume(|name| is_fenced(name) || has_started(name)).await;
+    node.until(|| {
+        let names = node.names();
+        names.is_empty() || !names.iter().all(is_fenced)
+    })
+    .await;
 }
 
 async fn bind(node: &Node, address: &Address, pool: Size) -> Result<Listener> {
@@ -222,8 +219,7 @@ async fn open_listeners(node: &Rc<Node>) -> Result<Bound> {
 
 /// Relays first, since their last flush may need this process's replicas.
 async fn stop(node: &Node) {
-    node.is_stopping.set(true);
-    node.announce_change();
+    node.begin_to_stop();
     tell_all_cores(node, || Command::StopRelays).await;
     node.volumes.borrow().values().for_each(|volume| _ = volume.status.take());
     failover::resign(node).await;

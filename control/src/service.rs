@@ -64,7 +64,7 @@ pub(crate) async fn begin(
     }
     node.volumes.borrow_mut().insert(name.clone(), volume.clone());
     volume.spawn(node, bring_up(node.clone(), volume.clone(), arena, takeover));
-    node.announce_change();
+    node.announce_change_of(&volume);
     Ok(volume)
 }
 
@@ -74,7 +74,7 @@ pub(crate) async fn end(node: &Node, volume: &Volume) {
         close(node, volume);
     } else if volume.life.get() == Life::OnCore {
         volume.life.set(Life::Retiring);
-        node.announce_change();
+        node.announce_change_of(volume);
         node.send(volume.core, Command::RemoveRelay(volume.key)).await;
     }
     node.until(|| volume.life.get() == Life::Over || node.is_stopping.get()).await;
@@ -84,7 +84,7 @@ pub(crate) fn close(node: &Node, volume: &Volume) {
     volume.life.set(Life::Over);
     node.volumes.borrow_mut().remove(volume.name());
     node.failover.standby_since.borrow_mut().insert(volume.name().clone(), SystemTime::now());
-    node.announce_change();
+    node.announce_change_of(volume);
 }
 
 /// Whether the process has no reason to live if this volume cannot start.
@@ -100,7 +100,7 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
             Err(error) => {
                 node.throttle.warn(format!("{}: {error:#}", volume.name()));
                 volume.obstacle.replace(Some(format!("{error:#}")));
-                node.announce_change();
+                node.announce_change_of(&volume);
             }
         }
         tokio::time::sleep(RETRY_EVERY).await;
@@ -132,14 +132,14 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
     volume.spawn(&node, take_notes(node.clone(), volume.clone()));
     volume.spawn(&node, members::drive(node.clone(), volume.clone()));
 
-    node.until(|| volume.has_served.get()).await;
+    volume.until(|| volume.has_served.get()).await;
     let is_settled = |link: &Rc<Link>| {
         volume.replica_state(link) == ReplicaState::Current || link.is_unreachable.get()
     };
-    let all_settled = node.until(|| volume.links.borrow().iter().all(is_settled));
+    let all_settled = volume.until(|| volume.links.borrow().iter().all(is_settled));
     _ = tokio::time::timeout(STRAGGLER_PATIENCE, all_settled).await;
     volume.has_started.set(true);
-    node.announce_change();
+    node.announce_change_of(&volume);
     Ok(())
 }
 
@@ -211,7 +211,7 @@ async fn take_notes(node: Rc<Node>, volume: Rc<Volume>) -> Result<()> {
     };
     let mut seen = 0;
     loop {
-        node.until(|| std::mem::replace(&mut seen, volume.reports.get()) != seen).await;
+        volume.until(|| std::mem::replace(&mut seen, volume.reports.get()) != seen).await;
         let mut saved = Ok(());
         if let Some(epoch) = new_epoch() {
             node.ledger.set_last_served(volume.name(), epoch);

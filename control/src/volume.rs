@@ -22,6 +22,7 @@ use crate::known::Known;
 use crate::links::Link;
 use crate::node::Node;
 use crate::verify::Findings;
+use crate::waiting::Waiters;
 
 /// The RDMA clients of a volume whose writes land in its pool, and so are never copied. Each keeps
 /// some of that pool for as long as it is connected.
@@ -69,6 +70,7 @@ pub(crate) struct Volume {
     pub changing: Mutex<()>,
     /// Held while what is known of it is being changed.
     pub amending: Mutex<()>,
+    pub waiters: Waiters,
     landings: RefCell<Vec<Weak<Landing>>>,
     orders: RefCell<HashMap<u64, oneshot::Sender<Result<(), MemberError>>>>,
 }
@@ -103,6 +105,7 @@ impl Volume {
             findings: RefCell::default(),
             changing: Mutex::default(),
             amending: Mutex::default(),
+            waiters: Waiters::default(),
             landings: RefCell::default(),
             orders: RefCell::default(),
         }
@@ -242,17 +245,22 @@ impl Volume {
         }
     }
 
+    /// For a condition on this term alone. Other volumes' changes do not wake it.
+    pub(crate) async fn until(&self, holds: impl FnMut() -> bool) {
+        self.waiters.until(holds).await;
+    }
+
     /// Runs a task for as long as this term lasts. Its error stops the process.
     pub(crate) fn spawn(
         self: &Rc<Self>,
         node: &Rc<Node>,
         task: impl Future<Output = Result<()>> + 'static,
     ) {
-        let (volume, watcher) = (self.clone(), node.clone());
+        let volume = self.clone();
         node.spawn(async move {
             tokio::select! {
                 biased;
-                () = watcher.until(|| volume.life.get() == Life::Over) => Ok(()),
+                () = volume.until(|| volume.life.get() == Life::Over) => Ok(()),
                 result = task => result.with_context(|| format!("volume {}", volume.name())),
             }
         });

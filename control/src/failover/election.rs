@@ -76,7 +76,7 @@ async fn end_when_deposed(node: Rc<Node>, volume: Rc<Volume>) -> Result<()> {
             .any(|replica| matches!(replica.dismissal, Some(Cause::Promised(_))));
         status.state == VolumeState::Fenced || (status.state == VolumeState::NoQuorum && is_claimed)
     };
-    node.until(|| volume.reported(is_deposed) == Some(true)).await;
+    volume.until(|| volume.reported(is_deposed) == Some(true)).await;
     end(&node, &volume);
     Ok(())
 }
@@ -87,7 +87,7 @@ fn end(node: &Rc<Node>, volume: &Rc<Volume>) {
         let (node, name) = (for_task, volume.name());
         if volume.life.get() <= Life::OnCore {
             service::end(&node, &volume).await;
-            if node.names().contains(name) {
+            if node.has_name(name) {
                 info!("{name}: standby");
                 volume.record(&node, None, "standby", Some(why_standby(&node, name)));
             }

@@ -20,10 +20,9 @@ const STEP_EVERY: Duration = Duration::from_millis(20);
 pub(crate) async fn drive(node: Rc<Node>, volume: Rc<Volume>) -> Result<()> {
     let has_intent = |known: Option<&Known>| known.is_some_and(|known| known.edits.is_changing());
     loop {
-        node.until(|| {
-            node.ledger.look(volume.name(), has_intent) && volume.check_serving().is_ok()
-        })
-        .await;
+        volume
+            .until(|| node.ledger.look(volume.name(), has_intent) && volume.check_serving().is_ok())
+            .await;
         let changing = volume.changing.lock().await;
         if let Err(error) = step(&node, &volume).await {
             node.throttle.warn(format!("{}: changing its members: {error:#}", volume.name()));
