@@ -99,10 +99,10 @@ fn the_cluster_examples_are_valid() {
                 assert_contains(&run(TERCET, &check), "is valid");
             } else {
                 let said = refusal(&check);
-                assert!(
-                    said.contains("has no RDMA device") && !said.contains("problems"),
-                    "{said}"
-                );
+                let lacks = said.matches("has no RDMA device").count();
+                let is_all =
+                    said.contains(&format!("{lacks} problems")) || !said.contains("problems");
+                assert!(lacks > 0 && is_all, "{said}");
             }
         }
     }

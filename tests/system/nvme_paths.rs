@@ -53,6 +53,19 @@ fn a_second_path_is_non_optimized_until_the_first_ends() {
 }
 
 #[test]
+fn a_promoted_path_ends_the_spare_that_the_host_may_have_tried_meanwhile() {
+    let scratch = Scratch::in_memory();
+    let (_tercet, host, _) = up(&scratch, &["--size=1MiB"]);
+    let [first, (mut second, mut queue), (_third, mut tried)] =
+        [2, 3, 4].map(|source| host.via(source).attach());
+    second.listen();
+    drop(first);
+    assert_eq!((second.notice(), second.ana_state()), (ANA_NOTICE, OPTIMIZED));
+    queue.write(0, &[1; 512]);
+    tried.assert_closed();
+}
+
+#[test]
 fn an_ended_controllers_writes_never_land_after_newer_ones() {
     let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
     let host = serve(&mut cluster, "");

@@ -21,9 +21,7 @@ impl State {
             own.asked_for_queues = Some(now);
         }
         let closing = (own.controller.io_queues() == 0).then(|| std::mem::take(&mut own.io));
-        if own.controller.is_flushing() && !std::mem::replace(&mut own.is_being_flushed, true) {
-            self.shutdowns.push(key.clone());
-        }
+        self.flush_if_due(&key);
         closing.into_iter().flatten().for_each(|(_, io)| self.close(io));
         if let Some(answer) = answer {
             self.answer(queue, slot, answer);
@@ -44,6 +42,16 @@ impl State {
         if let Some(own) = self.association(key) {
             own.is_being_flushed = false;
             own.controller.note_flushed();
+        }
+        self.flush_if_due(key);
+    }
+
+    fn flush_if_due(&mut self, key: &ControllerKey) {
+        if let Some(own) = self.association(key).filter(|own| !own.is_being_flushed)
+            && own.controller.begin_flush()
+        {
+            own.is_being_flushed = true;
+            self.shutdowns.push(key.clone());
         }
     }
 

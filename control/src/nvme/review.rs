@@ -71,12 +71,17 @@ impl State {
         let all = self.subsystems.get_mut(&volume).map_or(&mut [][..], Vec::as_mut_slice);
         let mut promoted = Vec::new();
         for index in 0..all.len() {
-            let is_spare = all[..index].iter().any(|older| older.host_nqn == all[index].host_nqn);
+            let is_sibling = |other: &Association| other.host_nqn == all[index].host_nqn;
+            let has_older = all[..index].iter().any(is_sibling);
+            let is_alone = !has_older && !all[index + 1..].iter().any(is_sibling);
             let own = &mut all[index];
+            // While the states of its paths change, a host may pick any. So it is safe from the
+            // others only on a path that has been optimized since before they came.
+            let is_spare = !is_alone && (own.is_spare || term.is_none());
             if std::mem::replace(&mut own.is_spare, is_spare) && !is_spare {
                 promoted.extend(own.io.values().copied());
             }
-            let state = match (&term, is_spare) {
+            let state = match (&term, has_older) {
                 (None, _) => AnaState::Inaccessible,
                 (Some(_), false) => AnaState::Optimized,
                 (Some(_), true) => AnaState::NonOptimized,

@@ -82,7 +82,7 @@ pub(super) struct Association {
     pub core: usize,
     pub admin: QueueId,
     pub io: BTreeMap<u16, QueueId>,
-    /// As its queues were last told.
+    /// Its first write ends its host's other controllers.
     pub is_spare: bool,
     pub asked_for_queues: Option<Instant>,
     pub is_being_flushed: bool,

@@ -64,7 +64,7 @@ impl Doors {
             worked |= match door {
                 Door::Nbd => self.nbd.take_requests(gate, &mut outbox.closed(self.key)),
                 Door::Native => self.native.take_requests(now, gate, &mut outbox.closed(self.key)),
-                Door::Nvme => self.nvme.take_requests(gate, &mut outbox.nvme()),
+                Door::Nvme => self.nvme.take_requests(now, gate, &mut outbox.nvme()),
             };
             if gate.traffic.operations.get() != submitted {
                 last_served = Some(door);

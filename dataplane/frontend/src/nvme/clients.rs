@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use tercet_fabric::{Bell, Buffer, Pool};
-use tercet_protocol::Completion;
+use tercet_protocol::{Completion, Instant};
 
 use super::queue::{Member, Queue, Turn};
 use super::transport::Supply;
@@ -120,15 +120,17 @@ impl Clients {
     #[inline]
     pub fn take_requests(
         &mut self,
+        now: Instant,
         gate: &mut Gate<'_>,
         report: &mut impl FnMut(QueueId, Report),
     ) -> bool {
-        !self.is_empty() && !self.is_draining && self.take_turns(gate, report)
+        !self.is_empty() && !self.is_draining && self.take_turns(now, gate, report)
     }
 
     #[inline(never)]
     fn take_turns(
         &mut self,
+        now: Instant,
         gate: &mut Gate<'_>,
         report: &mut impl FnMut(QueueId, Report),
     ) -> bool {
@@ -145,8 +147,9 @@ impl Clients {
             if host.is_some() && warned.is_some() {
                 return Ok(true);
             }
-            let outcome =
-                queue.take_commands(&mut Turn { supply, traffic, gate: Some(gate), report });
+            let outcome = queue.transport.check_progress(now).and_then(|()| {
+                queue.take_commands(&mut Turn { supply, traffic, gate: Some(gate), report })
+            });
             if outcome.is_ok() {
                 warned = warned.or(host.filter(|_| unwarned(queue).is_none()));
                 usurper = usurper.or(queue.must_take_over().then_some(queue.id));

@@ -42,8 +42,8 @@ pub struct Seat {
     /// Stands for the host's NQN.
     pub host: u64,
     pub controller: u16,
-    /// The host has an older controller for this volume, so a write here means that it has given
-    /// that one up.
+    /// The host may have been writing through another controller, so a write here means that it has
+    /// given that one up.
     pub is_spare: bool,
     pub usage: Arc<Usage>,
     /// The volume's pool, for a queue on RDMA.

@@ -5,6 +5,7 @@ use std::fmt::Debug;
 #[cfg(feature = "verbs")]
 use tercet_fabric::capsules;
 use tercet_fabric::{Bell, Buffer, Counter, Poller, Pool};
+use tercet_protocol::Instant;
 
 use super::command::{Completion, Sgl};
 use super::{Arrival, Command, Ending, Slot, Status, tcp};
@@ -51,6 +52,11 @@ pub(super) trait Transport: Debug {
 
     /// Says whether it did anything.
     fn flush(&mut self, supply: Supply<'_>) -> Result<bool, Ending>;
+
+    /// Ends a host that keeps from others what cannot be set aside.
+    fn check_progress(&mut self, _now: Instant) -> Result<(), Ending> {
+        Ok(())
+    }
 
     /// What it still holds for the host; 0 only if all has left.
     fn backlog_bytes(&self) -> usize;

@@ -120,6 +120,7 @@ impl<'a> Target<'a> {
                     if is_optimized { AnaState::Inaccessible } else { AnaState::Optimized };
             }
         }
+        controller.begin_flush();
         controller.note_flushed();
         controller.update(self.subject.clone());
         self.announce_events();
@@ -131,8 +132,11 @@ impl<'a> Target<'a> {
         let (mut reports, stall) = (Vec::new(), &mut Default::default());
         let report = &mut |_, report| reports.push(report);
         let mut worked = poller.poll();
-        worked |= clients
-            .take_requests(&mut Gate { relay: &mut rig.relay, pool, traffic, stall }, report);
+        worked |= clients.take_requests(
+            tercet_protocol::Instant(0),
+            &mut Gate { relay: &mut rig.relay, pool, traffic, stall },
+            report,
+        );
         worked |= rig.turn(&mut |_, _| {});
         while let Some(completion) = rig.relay.poll_completion() {
             clients.complete(completion, traffic);

@@ -328,6 +328,25 @@ impl Endpoint {
         self.0.with(|link| link.bytes_pushing)
     }
 
+    /// It rises as the card gets on. The last few responses are counted only after later ones.
+    pub fn sends_completed(&self) -> u64 {
+        self.0.with(|link| link.sends_completed)
+    }
+
+    /// Whether the card holds a buffer for a transfer.
+    pub fn is_transferring(&self) -> bool {
+        self.0.with(|link| link.bytes_pushing + link.pulls_in_flight > 0)
+    }
+
+    pub fn holds_scarce_buffer(&self) -> bool {
+        let is_scarce = |work: &Work| match work {
+            Work::Pull { buffer, .. } => buffer.is_scarce(),
+            Work::Push(buffer) => buffer.is_scarce(),
+            Work::Respond => false,
+        };
+        self.0.with(|link| link.holdings.sends.iter().any(is_scarce))
+    }
+
     /// Starts all that is queued, with one doorbell. Says whether it did anything.
     pub fn flush(&mut self) -> Result<bool, Error> {
         self.0.with(|link| {

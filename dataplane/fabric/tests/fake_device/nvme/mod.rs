@@ -190,6 +190,29 @@ fn a_host_that_is_not_ready_for_responses_holds_up_nobody_and_loses_none() {
 }
 
 #[test]
+fn hosts_that_take_no_responses_are_closed_once_others_need_their_buffers() {
+    let (card, dir) = plug();
+    let relay = relay_of(&card, &dir, &[local_replica(&dir)]);
+    let mut other = Host::new(&card, &relay.ready, "vol0", "other").with_queues(1);
+    let mut stuck = ["a", "b", "c", "d", "e", "f"].map(|name| {
+        let mut host = Host::new(&card, &relay.ready, "vol0", name);
+        for number in 1..=4 {
+            let queue = host.dial(number, host.controller);
+            queue.post_receives(0..1);
+            host.connect(number, queue);
+        }
+        host
+    });
+    stuck.iter_mut().flat_map(|host| &mut host.io).for_each(|queue| load(queue, 32));
+    spin_until("one to be closed", || {
+        (relay.status().volumes[0].nvme_controllers.len() <= stuck.len()).then_some(())
+    });
+    other.round_trip(0);
+    drop(stuck);
+    assert_no_leak(&card, relay, other);
+}
+
+#[test]
 fn a_request_that_cannot_be_served_is_rejected_with_its_reason() {
     let (card, dir) = plug();
     let relay = relay_of(&card, &dir, &[local_replica(&dir)]);

@@ -49,6 +49,8 @@ enum Phase {
     Ready,
     /// It was enabled with a configuration that it does not support.
     Failed,
+    /// It is shutting down.
+    FlushDue,
     Flushing,
     ShutDown,
 }
@@ -135,13 +137,19 @@ impl Controller {
         Some(self.last_heard + patience)
     }
 
-    /// Whether a shutdown waits for [`note_flushed`](Self::note_flushed).
-    pub fn is_flushing(&self) -> bool {
-        self.phase == Phase::Flushing
+    /// Whether a shutdown needs one. If so, flush the volume from now on, and then
+    /// [`note_flushed`](Self::note_flushed). Begin no other meanwhile.
+    pub fn begin_flush(&mut self) -> bool {
+        let is_due = self.phase == Phase::FlushDue;
+        if is_due {
+            self.phase = Phase::Flushing;
+        }
+        is_due
     }
 
+    /// It does not count for a shutdown that has come since it began.
     pub fn note_flushed(&mut self) {
-        if self.is_flushing() {
+        if self.phase == Phase::Flushing {
             self.phase = Phase::ShutDown;
         }
     }
@@ -231,7 +239,7 @@ impl Controller {
             Phase::Disabled => 0,
             Phase::Ready => 1,
             Phase::Failed => 1 << 1,
-            Phase::Flushing => is_enabled | 0b01 << 2,
+            Phase::FlushDue | Phase::Flushing => is_enabled | 0b01 << 2,
             Phase::ShutDown => is_enabled | 0b10 << 2,
         }
     }
@@ -251,7 +259,42 @@ impl Controller {
                 if configuration & UNSUPPORTED == 0 { Phase::Ready } else { Phase::Failed };
         }
         if begins(SHUT_DOWN) {
-            self.phase = Phase::Flushing;
+            self.phase = Phase::FlushDue;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flush_does_not_count_for_a_later_shutdown() {
+        let connect = Connect {
+            queue_number: 0,
+            depth: 32,
+            controller: 0,
+            subsystem: String::new(),
+            host: String::new(),
+            host_id: [0; 16],
+            keep_alive: Duration::ZERO,
+        };
+        let port = Port {
+            number: 1,
+            transport: TransportKind::Tcp,
+            address: ([127, 0, 0, 1], 4420).into(),
+        };
+        let mut controller =
+            Controller::new(1, &connect, port, Subject::Discovery(Vec::new()), Instant::now());
+        let shut_down = |controller: &mut Controller| {
+            [0, ENABLE, ENABLE | 1 << 14].into_iter().for_each(|value| controller.configure(value));
+        };
+        shut_down(&mut controller);
+        assert!(controller.begin_flush());
+        shut_down(&mut controller);
+        controller.note_flushed();
+        assert_eq!((controller.status(), controller.begin_flush()), (0b0101, true));
+        controller.note_flushed();
+        assert_eq!(controller.status(), 0b1001);
     }
 }

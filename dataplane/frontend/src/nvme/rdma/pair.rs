@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::time::Duration;
 
 use tercet_fabric::capsules::{self, Connection, Endpoint, Registered, Remote};
 use tercet_fabric::{Bell, Buffer, Error, Poller, Pool};
+use tercet_protocol::Instant;
 use zerocopy::transmute;
 
 use super::super::command::{Completion, Sgl};
@@ -14,6 +16,10 @@ use super::super::{Command, DEPTH_MAX, Ending, Slot};
 const _: () = assert!(
     DEPTH_MAX <= capsules::DEPTH_MAX && super::CAPSULE_DATA_BYTES <= capsules::DATA_BYTES_MAX
 );
+
+/// The card tries for ever to reach a host that has no receive posted. It gives up on a dead one
+/// far sooner than this.
+const STALL_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 struct Response {
@@ -34,6 +40,8 @@ pub(in super::super) struct Pair {
     fetches: VecDeque<(Slot, Sgl)>,
     responses: VecDeque<Response>,
     response_bytes: usize,
+    /// The card's count of sends, and since when that has stood still with work to do.
+    stall: Option<(u64, Instant)>,
 }
 
 fn remote(sgl: &Sgl) -> Remote {
@@ -59,6 +67,7 @@ impl Pair {
             fetches: VecDeque::with_capacity(DEPTH_MAX),
             responses: VecDeque::with_capacity(2 * DEPTH_MAX),
             response_bytes: 0,
+            stall: None,
         })
     }
 
@@ -144,11 +153,32 @@ impl Transport for Pair {
         Ok(self.endpoint.flush()?)
     }
 
+    fn check_progress(&mut self, now: Instant) -> Result<(), Ending> {
+        let count = self.endpoint.sends_completed();
+        let since =
+            self.stall.filter(|&(before, _)| before == count).map_or(now, |(_, since)| since);
+        let is_waiting = self.endpoint.is_transferring() || !self.endpoint.can_respond();
+        self.stall = is_waiting.then_some((count, since));
+        let mut unsent = self.responses.iter().filter_map(|response| response.data.as_ref());
+        if is_waiting
+            && now.since(since) >= STALL_PATIENCE
+            && (self.endpoint.holds_scarce_buffer() || unsent.any(Buffer::is_scarce))
+        {
+            return Err(
+                io::Error::other("it takes no responses, and others need their buffers").into()
+            );
+        }
+        Ok(())
+    }
+
     fn backlog_bytes(&self) -> usize {
         self.response_bytes + self.endpoint.bytes_pushing()
     }
 
     fn is_quiet(&self) -> bool {
-        self.fetches.is_empty() && self.responses.is_empty() && self.endpoint.is_quiet()
+        self.fetches.is_empty()
+            && self.responses.is_empty()
+            && !self.endpoint.is_transferring()
+            && self.endpoint.is_quiet()
     }
 }
