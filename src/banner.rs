@@ -52,7 +52,7 @@ pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
 fn nvme_example((address, nqn): (&Address, &String)) -> Option<String> {
     let (Address::Rdma(place) | Address::Tcp(place)) = address else { return None };
     let is_any = place.host.parse::<IpAddr>().is_ok_and(|host| host.is_unspecified());
-    let host = if is_any { "ADDRESS_OF_THIS_HOST".into() } else { quote(&place.host) };
+    let host = if is_any { "IP_OF_THIS_HOST".into() } else { quote(&place.host) };
     let (transport, port, nqn) = (address.provider(), place.port, quote(nqn));
     Some(format!(
         "sudo modprobe nvme-{transport} && sudo nvme connect -t {transport} -a {host} -s {port} -n {nqn} \

@@ -237,6 +237,10 @@ impl Role {
         if !relay.nvme.is_empty() {
             config.nvme = relay.nvme;
         }
+        ensure!(
+            relay.nvme_host.is_empty() || !config.nvme.is_empty(),
+            "--nvme-host holds only for NVMe, and there is no such listener; add --nvme"
+        );
         if !relay.allow.is_empty() {
             config.allow = relay.allow;
         }

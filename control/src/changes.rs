@@ -196,8 +196,14 @@ pub(crate) async fn delete(node: &Rc<Node>, name: &VolumeName, force: bool) -> R
         check()?;
         let _changing = volume.changing.lock().await;
         check()?;
-        let clients = volume.clients.get() + node.nvme.controllers_of(name).len();
+        let clients = volume.clients.get();
         ensure!(clients == 0, "{name} has {clients} clients connected; detach them first");
+        if let Some(host) = node.nvme.controllers_of(name).first() {
+            bail!(
+                "{name} has clients connected, such as the NVMe host at {}; detach them first",
+                host.address
+            );
+        }
         let addresses = volume.links().iter().map(|link| link.address.absolute()).collect();
         let marked =
             volume.amend(node, Publish::First, |known| known.deleted = Some(addresses)).await;

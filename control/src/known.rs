@@ -62,6 +62,14 @@ impl Known {
         Some(config)
     }
 
+    /// What the catalogue is to say while a relay with this config serves, so that one without it
+    /// does not fail over to weaker settings.
+    #[cfg(feature = "etcd")]
+    pub(crate) fn settings_under(&self, configured: Option<&VolumeConfig>) -> Option<VolumeConfig> {
+        let VolumeConfig { size, replicas, core, .. } = self.settings.clone()?;
+        Some(VolumeConfig { size, replicas, core, ..self.config(configured)? })
+    }
+
     /// Whether the list of replicas is still the config's own.
     pub(crate) fn is_as_configured(&self) -> bool {
         let Edits { added, removed, leaving, .. } = &self.edits;

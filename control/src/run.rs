@@ -154,7 +154,7 @@ async fn until_ready(node: &Node) {
     .await;
 }
 
-async fn bind(node: &Node, address: &Address, pool: Size) -> Result<Listener> {
+fn warn_of_memlock(address: &Address, pool: Size) {
     let memlock = getrlimit(Resource::Memlock).current.filter(|&limit| limit < pool.0);
     if let (Address::Rdma(_), Some(limit), false) = (address, memlock, geteuid().is_root()) {
         warn!(
@@ -163,6 +163,10 @@ async fn bind(node: &Node, address: &Address, pool: Size) -> Result<Listener> {
             Size(limit)
         );
     }
+}
+
+async fn bind(node: &Node, address: &Address, pool: Size) -> Result<Listener> {
+    warn_of_memlock(address, pool);
     Listener::bind(address, node.secret.clone())
         .await
         .with_context(|| format!("listener {address}"))
@@ -196,6 +200,7 @@ async fn open_listeners(node: &Rc<Node>) -> Result<Bound> {
     }
     let mut targets = Vec::new();
     for address in &config.nvme {
+        warn_of_memlock(&address.to_address(), config.volume_pool());
         targets.push(nvme::Listener::bind(address, config).await?);
     }
     if !targets.is_empty() {

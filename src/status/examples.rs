@@ -18,7 +18,8 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
         json!({
             "name": format!("v{index}"), "state": "serving", "since_unix_ms": 0, "members": 3,
             "failures_tolerated": 1, "epoch": 1, "size_bytes": 1 << 30, "core": 0,
-            "nvme_controllers": [], "durability": "flush", "repair_rate_bytes": 1 << 20, "replicas": ([0, 1, 2].map(replica)),
+            "nvme_hosts": [], "nvme_controllers": [],
+             "durability": "flush", "repair_rate_bytes": 1 << 20, "replicas": ([0, 1, 2].map(replica)),
         })
     };
     let core = |index: usize| {

@@ -48,8 +48,10 @@ fn volume(volume: &VolumeStatus) -> String {
     let size =
         volume.size_bytes.map_or_else(|| "not found yet".into(), |bytes| Size(bytes).to_string());
     let replicas: String = volume.replicas.iter().map(replica).collect();
-    let nqn: String =
-        volume.nqn.iter().map(|nqn| format!("  {:<9} {}\n", "NVMe", printable(nqn))).collect();
+    let listed =
+        if volume.nvme_hosts.is_empty() { "any host".into() } else { volume.nvme_hosts.join(", ") };
+    let nqn = |nqn: &String| printable(&format!("  {:<9} {nqn}, for {listed}", "NVMe")) + "\n";
+    let nqn: String = volume.nqn.iter().map(nqn).collect();
     let hosts: String = volume.nvme_controllers.iter().map(controller).collect();
     let since = since(volume.since_unix_ms);
     format!("{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{nqn}{hosts}")

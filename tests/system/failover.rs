@@ -328,3 +328,28 @@ fn a_relay_reads_more_than_4_mib_of_keys() {
     pair.relays[standby] = pair.spawn(standby);
     pair.settle();
 }
+
+#[test]
+fn a_relay_without_the_volume_in_its_config_follows_the_serving_relays_settings() {
+    let Some(mut pair) = Pair::start() else { return };
+    pair.relays.iter_mut().for_each(Process::stop);
+    let scratch = &pair.cluster.scratch;
+    let [first, second] =
+        NAMES.map(|name| String::from_utf8(scratch.read(&format!("{name}.toml"))).unwrap());
+    let serve = |name: &str, config: &str| {
+        Process::start(
+            &[&["serve", "--config", &scratch.write(name, config)][..], &SHARED_HOST].concat(),
+        )
+    };
+    let _stricter =
+        serve("a.toml", &format!("{first}\ndurability = 'always'\nnvme_hosts = ['nqn.a']"));
+    until("the settings in the catalogue", || {
+        let key = ["--endpoints", &format!("{}:23790", pair.host), "get", "/tercet/volumes/vol0"];
+        run("etcdctl", &key).contains("nqn.a").then_some(())
+    });
+    let _bare = serve("b.toml", second.split_once("[[volume]]").unwrap().0);
+    until("the other relay to know them", || {
+        let volume = pair.volume(1);
+        (volume["durability"] == "always" && volume["nvme_hosts"] == json!(["nqn.a"])).then_some(())
+    });
+}

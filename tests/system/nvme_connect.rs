@@ -336,3 +336,11 @@ fn a_volume_and_discovery_each_take_64_controllers() {
     drop(kept);
     until("their descriptors to close", || (tercet.descriptors() <= before).then_some(()));
 }
+
+#[test]
+fn flags_that_could_let_no_host_in_or_keep_none_out_are_refused() {
+    let scratch = Scratch::in_memory();
+    let up = |flags: &[&str]| refusal(&[&["up", "--dir", &scratch.path("up")], flags].concat());
+    assert_contains(&up(&["--nvme=tcp:127.0.0.1:0", "--allow=10.0.0.0/24"]), "add 127.0.0.1");
+    assert_contains(&up(&["--nvme-host=nqn.2026-12.test:a"]), "add --nvme");
+}

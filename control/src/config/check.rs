@@ -8,7 +8,9 @@ use tercet_fabric::POOL_BYTES_MIN;
 use tercet_frontend::nvme::TransportKind;
 use tercet_protocol::{MEMBERS_MAX, REGION_BYTES, SECTOR_BYTES, VOLUME_BYTES_MAX};
 
-use super::{Config, Cores, NvmeAddress, Poll, ReplicaAddress, Size, VolumeConfig, VolumeName};
+use super::{
+    Config, Cores, Network, NvmeAddress, Poll, ReplicaAddress, Size, VolumeConfig, VolumeName,
+};
 
 /// The most volumes that a process relays, and the most images that it keeps open.
 pub(crate) const VOLUMES_MAX: usize = 1024;
@@ -59,6 +61,15 @@ impl Config {
         ensure!(
             is_local || !self.allow.is_empty(),
             "NVMe has no authentication, so over RDMA or off loopback it needs --allow CIDR, or `allow` in the config"
+        );
+        // No other address can reach it.
+        let is_loopback = |network: &Network| {
+            network.0.contains(&found.ip().to_canonical()) || network.0.addr().is_loopback()
+        };
+        ensure!(
+            !is_local || self.allow.is_empty() || self.allow.iter().any(is_loopback),
+            "--allow lets no loopback address in, so no host could connect; add {}",
+            found.ip()
         );
         Ok(())
     }

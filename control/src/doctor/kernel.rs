@@ -61,6 +61,7 @@ fn hugepages(machine: &Machine, needs: &Needs<'_>) -> Finding {
     let found = format!("{free} of {total} pages of {page} are free, and the pools need {wanted}");
     // A process that runs has taken its own.
     match wanted.saturating_sub(if needs.is_running { total } else { free }) {
+        0 if needs.is_running => check.ok(found + ", which it may have taken already"),
         0 => check.ok(found),
         missing => {
             let fix =

@@ -254,12 +254,13 @@ impl Look<'_> {
             return Ok(());
         }
         let own = volume.known(node);
-        if own == *listed || volume.amending.try_lock().is_err() {
+        let settings = listed.settings_under(node.configured(self.name));
+        if (own == *listed && settings == listed.settings) || volume.amending.try_lock().is_err() {
             return Ok(());
         }
         let is_same_but_for_settings =
             Known { settings: listed.settings.clone(), ..own.clone() } == *listed;
-        if is_same_but_for_settings {
+        if is_same_but_for_settings && own != *listed {
             node.ledger.set(self.name, listed.clone());
         } else if own.version < listed.version {
             // Another relay has changed it, so this term's list of replicas may be out of date.
@@ -268,9 +269,11 @@ impl Look<'_> {
             let (node, volume, settings) = (node.clone(), volume.clone(), listed.settings.clone());
             // Apart from the session, whose end must not cut it short.
             let published = tokio::task::spawn_local(async move {
-                let keep_settings =
-                    |known: &mut Known| known.settings = known.settings.take().or(settings);
-                if let Err(error) = volume.amend(&node, Publish::First, keep_settings).await {
+                let set = |known: &mut Known| {
+                    known.settings = known.settings.take().or(settings);
+                    known.settings = known.settings_under(node.configured(volume.name()));
+                };
+                if let Err(error) = volume.amend(&node, Publish::First, set).await {
                     node.throttle.warn(format!("{}: {error:#}", volume.name()));
                     tokio::time::sleep(LOOK_EVERY).await;
                 }

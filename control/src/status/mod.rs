@@ -55,6 +55,8 @@ pub struct VolumeStatus {
     pub replicas: Vec<ReplicaStatus>,
     /// Its NVMe name, if this relay has an NVMe listener.
     pub nqn: Option<String>,
+    /// Those that may connect to this relay for it. With none, any.
+    pub nvme_hosts: Vec<String>,
     pub nvme_controllers: Vec<NvmeController>,
 }
 

@@ -64,6 +64,11 @@ fn nqn(node: &Node, name: &VolumeName) -> Option<String> {
     (!node.config.nvme.is_empty()).then(|| nqn_of(name.as_str()))
 }
 
+fn nvme_hosts(node: &Node, name: &VolumeName) -> Vec<String> {
+    let config = node.known(name).config(node.configured(name));
+    config.into_iter().flat_map(|config| config.nvme_hosts).map(|host| host.0).collect()
+}
+
 fn standby(node: &Node, name: &VolumeName, reason: String) -> VolumeStatus {
     let (known, failover) = (node.known(name), &node.failover);
     let config = known.config(node.configured(name));
@@ -86,6 +91,7 @@ fn standby(node: &Node, name: &VolumeName, reason: String) -> VolumeStatus {
             .bytes_per_second(),
         replicas: Vec::new(),
         nqn: nqn(node, name),
+        nvme_hosts: nvme_hosts(node, name),
         nvme_controllers: node.nvme.controllers_of(name),
     }
 }
@@ -122,6 +128,7 @@ fn relayed(node: &Node, volume: &Volume) -> VolumeStatus {
         repair_rate_bytes: volume.repair_rate.get().bytes_per_second(),
         replicas: links.iter().map(|link| replica(node, volume, link)).collect(),
         nqn: nqn(node, volume.name()),
+        nvme_hosts: nvme_hosts(node, volume.name()),
         nvme_controllers: node.nvme.controllers_of(volume.name()),
     }
 }

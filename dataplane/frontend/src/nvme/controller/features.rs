@@ -17,6 +17,7 @@ const KEEP_ALIVE: u8 = 0x0f;
 const HOST_ID: u8 = 0x81;
 
 /// In dword 10.
+const SELECT: u32 = 0b111 << 8;
 const SAVE: u32 = 1 << 31;
 /// In dword 11.
 const LONG_HOST_ID: u32 = 1;
@@ -31,6 +32,8 @@ impl Command {
 impl Controller {
     pub(super) fn get_feature(&self, command: &Command) -> Result<Answer, Status> {
         Ok(Answer::with(match (command.word(10) as u8, &self.subject) {
+            // It has no defaults or saved values to select, as ONCS says.
+            _ if command.word(10) & SELECT != 0 => return Err(Status::INVALID_FIELD),
             (EVENTS, _) => self.events.enabled,
             (KEEP_ALIVE, _) => self.keep_alive.as_millis() as u32,
             (_, Subject::Discovery(_)) => return Err(Status::INVALID_FIELD),

@@ -82,7 +82,7 @@ impl Controller {
             .number(258, 3u8) // ACL
             .number(260, 0b11u8) // FRMW: one slot, which is read-only
             .number(342, 10u8) // ANATT, in seconds
-            .number(343, 0b100_0111u8) // ANACAP: its three states, and a group that never changes
+            .number(343, 0b111u8) // ANACAP: its three states
             .number(344, ANA_GROUP) // ANAGRPMAX
             .number(348, 1u8) // NANAGRPID
             .bytes(512, &[0x66, 0x44]) // SQES, CQES
