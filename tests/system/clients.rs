@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::support::cluster::{Cluster, Fabric, await_all_current, up};
 use crate::support::process::Process;
 use crate::support::scratch::Scratch;
-use crate::support::tools::{file_tree, have, run, uri};
+use crate::support::tools::{file_tree, fio_verifies, have, run, uri};
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise};
 
 fn an_ext4_image_survives_a_restart(scratch: &Scratch) {
@@ -45,26 +45,8 @@ fn qemu_img_on_a_disk() {
     an_ext4_image_survives_a_restart(&Scratch::on_disk());
 }
 
-fn fio_verifies(socket: &str, size: &str) {
-    let report = run(
-        "fio",
-        &[
-            "--name=verify",
-            "--ioengine=nbd",
-            &format!("--uri={}", uri(socket)),
-            &format!("--size={size}"),
-            "--rw=randwrite",
-            "--bssplit=512/20:1536/10:4k/30:4608/10:64k/15:132k/10:1m/5",
-            "--iodepth=32",
-            "--verify=crc32c",
-            "--verify_state_save=0",
-            "--end_fsync=1",
-            "--output-format=json",
-        ],
-    );
-    let report: Value = serde_json::from_str(&report[report.find('{').unwrap()..]).unwrap();
-    let bytes = |direction: &str| report["jobs"][0][direction]["io_bytes"].as_u64().unwrap();
-    assert!(bytes("write") > 0 && bytes("read") == bytes("write"), "{report}");
+fn fio_verifies_over_nbd(socket: &str, size: &str) {
+    fio_verifies(&["--ioengine=nbd", "--uri", &uri(socket)], size);
 }
 
 fn fio_nbdcopy_and_nbdinfo(mut cluster: Cluster) {
@@ -83,7 +65,7 @@ fn fio_nbdcopy_and_nbdinfo(mut cluster: Cluster) {
         assert_eq!(export[ability], true, "{ability}");
     }
 
-    fio_verifies(&cluster.socket(), "64m");
+    fio_verifies_over_nbd(&cluster.socket(), "64m");
 
     let mut content = noise(2, 64 * MIB);
     content[5 * MIB..21 * MIB].fill(0);
@@ -113,7 +95,7 @@ fn the_kernel_keeps_ext4_on_rdma() {
     }
     crate::support::lab::run(|| {
         let mut cluster = Cluster::start(Fabric::Rdma, "64MiB");
-        fio_verifies(&cluster.socket(), "8m");
+        fio_verifies_over_nbd(&cluster.socket(), "8m");
         let (tree, mount) = (file_tree(&cluster.scratch, 8), cluster.scratch.path("mount"));
         fs::create_dir(&mount).unwrap();
         run("modprobe", &["-a", "nbd", "crc32c_generic", "ext4"]);

@@ -30,6 +30,8 @@ mod nvme_connect;
 #[cfg(feature = "etcd")]
 mod nvme_failover;
 mod nvme_io;
+#[cfg(feature = "verbs")]
+mod nvme_linux;
 mod nvme_paths;
 mod offline;
 mod peers;

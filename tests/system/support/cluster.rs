@@ -50,7 +50,16 @@ impl Cluster {
         Self::of(3, scratch, fabric, size)
     }
 
+    #[cfg(feature = "verbs")]
+    pub(crate) fn with_relay_flags(fabric: Fabric, size: &str, flags: &[String]) -> Self {
+        Self::build(3, Scratch::in_memory(), fabric, size, flags)
+    }
+
     pub(crate) fn of(count: usize, scratch: Scratch, fabric: Fabric, size: &str) -> Self {
+        Self::build(count, scratch, fabric, size, &[])
+    }
+
+    fn build(count: usize, scratch: Scratch, fabric: Fabric, size: &str, more: &[String]) -> Self {
         scratch.write("secret", SECRET);
         let listen = |index: usize| match fabric {
             Fabric::Shm => format!("shm:{}", scratch.path(&format!("replica-{index}.sock"))),
@@ -65,8 +74,9 @@ impl Cluster {
             Fabric::Shm => format!("shm:{}", scratch.path("relay/native.sock")),
             _ => listen(count),
         };
-        let relay =
-            spawn_relay(&scratch, "relay", &addresses, &["--size", size, "--native", &native]);
+        let mut flags = vec!["--size", size, "--native", &native];
+        flags.extend(more.iter().map(String::as_str));
+        let relay = spawn_relay(&scratch, "relay", &addresses, &flags);
         relay.ready_line();
         let cluster = Self { relay, replicas, addresses, scratch };
         cluster.await_all_current();

@@ -118,6 +118,14 @@ impl Process {
         pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * 4096
     }
 
+    /// The number after `key` in one of its files under `/proc`.
+    #[cfg(feature = "verbs")]
+    pub(crate) fn figure(&self, file: &str, key: &str) -> usize {
+        let text = std::fs::read_to_string(self.proc_path(file)).unwrap();
+        let rest = text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+        rest.unwrap().split_whitespace().next().unwrap().parse().unwrap()
+    }
+
     pub(crate) fn descriptors(&self) -> usize {
         std::fs::read_dir(self.proc_path("fd")).unwrap().count()
     }

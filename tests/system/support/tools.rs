@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::process::Command;
 
+use serde_json::Value;
+
 use super::scratch::Scratch;
 use super::{noise, skip};
 
@@ -35,6 +37,30 @@ pub(crate) fn run(program: &str, arguments: &[&str]) -> String {
 
 pub(crate) fn uri(socket: &str) -> String {
     format!("nbd+unix:///?socket={socket}")
+}
+
+/// Its JSON, which may follow some notes.
+#[track_caller]
+pub(crate) fn fio_report(output: &str) -> Value {
+    serde_json::from_str(&output[output.find('{').expect(output)..]).unwrap()
+}
+
+/// Writes `size` in blocks from 512 bytes to 1 MiB, and reads it back. `target` names the engine.
+#[track_caller]
+pub(crate) fn fio_verifies(target: &[&str], size: &str) {
+    let flags = [
+        &format!("--size={size}"),
+        "--rw=randwrite",
+        "--bssplit=512/20:1536/10:4k/30:4608/10:64k/15:132k/10:1m/5",
+        "--iodepth=32",
+        "--verify=crc32c",
+        "--verify_state_save=0",
+        "--end_fsync=1",
+        "--output-format=json",
+    ];
+    let report = fio_report(&run("fio", &[&["--name=verify"], target, &flags].concat()));
+    let bytes = |direction: &str| report["jobs"][0][direction]["io_bytes"].as_u64().unwrap();
+    assert!(bytes("write") > 0 && bytes("read") == bytes("write"), "{report}");
 }
 
 /// A directory of files from a few bytes to 1 MiB, about 2 MiB for each of `copies`.

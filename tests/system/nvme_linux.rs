@@ -1,0 +1,341 @@
+//! NVMe over Fabrics, with Linux's own drivers and nvme-cli. All in the lab.
+
+use std::fs;
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::initiator::{Controller, Disk, KEEP_ALIVE, KernelLog, Port, load_drivers};
+use crate::support::process::{Process, command_in, status};
+use crate::support::scratch::Scratch;
+use crate::support::tools::{file_tree, fio_report, fio_verifies, have, run};
+use crate::support::{MIB, assert_same_bytes, lab, noise, until};
+
+const NQN: &str = "nqn.2026-12.io.tercet:vol0";
+const TRANSPORTS: [&str; 2] = ["rdma", "tcp"];
+
+/// A relay's flags for both transports.
+fn listeners(port: u16) -> [String; 3] {
+    let host = lab::address();
+    let [rdma, tcp] = TRANSPORTS.map(|transport| format!("--nvme={transport}:{host}:{port}"));
+    [rdma, tcp, format!("--allow={host}/32")]
+}
+
+fn up_with_nvme(scratch: &Scratch) -> Process {
+    let [rdma, tcp, allow] = listeners(0);
+    up(scratch, &["--size=8MiB", &rdma, &tcp, &allow]).0
+}
+
+/// `words` has no quotes.
+#[track_caller]
+fn nvme(words: &str) -> String {
+    run("nvme", &words.split(' ').collect::<Vec<_>>())
+}
+
+#[track_caller]
+fn nvme_json(words: &str) -> Value {
+    serde_json::from_str(&nvme(&format!("{words} -o json"))).unwrap()
+}
+
+/// nvme-cli prints some numbers as strings.
+#[track_caller]
+fn number(value: &Value) -> usize {
+    value.to_string().trim_matches('"').parse().unwrap()
+}
+
+#[track_caller]
+fn await_no_controller(dir: &str) {
+    until("the relay to have no controller", || {
+        (status(dir)["volumes"][0]["nvme_controllers"] == json!([])).then_some(())
+    });
+}
+
+fn connect_with_nvme_cli(port: &Port) -> Controller {
+    let found = nvme_json(&format!("discover {}", port.flags()));
+    let records = found["records"].as_array().unwrap();
+    let fields =
+        |record: &Value| ["subnqn", "trtype", "traddr", "trsvcid"].map(|key| record[key].clone());
+    assert_eq!(
+        json!(records.iter().map(fields).collect::<Vec<_>>()),
+        json!([[NQN, port.transport, port.host, port.service]])
+    );
+    nvme(&format!("connect {} -n {NQN} --keep-alive-tmo={KEEP_ALIVE}", port.flags()));
+    let mut controllers = Controller::all();
+    assert_eq!(controllers.len(), 1);
+    controllers.remove(0)
+}
+
+/// The first MiB of the disk must hold `content`.
+fn discarded_and_zeroed_blocks_read_as_zeros(disk: &Disk, mut content: Vec<u8>) {
+    for (flags, range) in [(&[][..], 4608..300 << 10), (&["-z"], 513 << 10..MIB - 512)] {
+        let [offset, length] = [range.start, range.len()].map(|bytes| bytes.to_string());
+        run("blkdiscard", &[flags, &["-o", &offset, "-l", &length, &disk.path]].concat());
+        content[range].fill(0);
+        assert_same_bytes(&disk.read(0, MIB), &content, "the disk");
+    }
+    // Or else the kernel has written those zeros itself.
+    let limit = disk.path.replace("/dev", "/sys/block") + "/queue/write_zeroes_max_bytes";
+    assert_ne!(fs::read_to_string(limit).unwrap().trim(), "0");
+}
+
+fn growth_reaches_the_host(dir: &str, disk: &Disk) {
+    let (old, content) = (disk.size(), noise(3, MIB));
+    command_in(dir, &format!("volume grow --size {}", old + MIB)).succeeds();
+    until("the disk to grow", || (disk.size() == old + MIB).then_some(()));
+    disk.write(old, &content);
+    assert_same_bytes(&disk.read(old, MIB), &content, "the new part");
+}
+
+#[test]
+#[ignore = "all_lab_tests_pass runs it"]
+fn nvme_cli_works_and_the_kernel_logs_no_error() {
+    if !have(&["nvme", "blkdiscard"]) {
+        return;
+    }
+    lab::run(|| {
+        load_drivers();
+        let (mut kernel, scratch) = (KernelLog::follow(), Scratch::in_memory());
+        let (mut tercet, dir) = (up_with_nvme(&scratch), scratch.path("up"));
+        assert_eq!(status(&dir)["volumes"][0]["nqn"], NQN);
+        let [over_rdma, over_tcp] = [0, 1].map(|round| {
+            let controller = connect_with_nvme_cli(&Port::of(&tercet, TRANSPORTS[round]));
+            let (device, disk) = (format!("/dev/{}", controller.name), controller.disk());
+            let identity = nvme_json(&format!("id-ctrl {device}"));
+            assert_eq!(identity["subnqn"], NQN);
+            let namespace = nvme_json(&format!("id-ns {}", disk.path));
+            assert_eq!([number(&namespace["nsze"]) * 512, disk.size()], [(8 + round) * MIB; 2]);
+
+            let content = noise(round as u64, MIB);
+            disk.write(0, &content);
+            let health = nvme_json(&format!("smart-log {device}"));
+            // A unit is 1,000 blocks.
+            assert!(number(&health["data_units_written"]) >= 2, "{health}");
+            assert_eq!(health["critical_warning"], 0);
+            nvme(&format!("reset {device}"));
+            assert_same_bytes(&disk.read(0, MIB), &content, "the disk after a reset");
+
+            discarded_and_zeroed_blocks_read_as_zeros(&disk, content);
+            growth_reaches_the_host(&dir, &disk);
+            nvme(&format!("disconnect -n {NQN}"));
+            assert!(Controller::all().is_empty());
+            await_no_controller(&dir);
+            kernel.assert_no_error();
+            json!([identity["sn"].as_str().unwrap(), namespace["nguid"].as_str().unwrap()])
+        });
+        assert_eq!(over_rdma, over_tcp);
+        tercet.stop();
+    });
+}
+
+fn keeps_ext4(disk: &Disk, scratch: &Scratch) {
+    let (tree, mount) = (file_tree(scratch, 2), scratch.path("mount"));
+    fs::create_dir_all(&mount).unwrap();
+    run("mkfs.ext4", &["-qF", &disk.path]);
+    run("mount", &[&disk.path, &mount]);
+    run("cp", &["-r", &tree, &mount]);
+    // This drops what is cached of it.
+    run("umount", &[&mount]);
+    run("mount", &[&disk.path, &mount]);
+    run("diff", &["-r", &tree, &format!("{mount}/tree")]);
+    run("umount", &[&mount]);
+}
+
+fn counter(cluster: &Cluster, name: &str) -> usize {
+    cluster.status()["cores"].as_array().unwrap().iter().map(|core| number(&core[name])).sum()
+}
+
+#[test]
+#[ignore = "all_lab_tests_pass runs it"]
+fn fio_and_ext4_pass_over_each_transport() {
+    if !have(&["fio", "mkfs.ext4", "e2fsck"]) {
+        return;
+    }
+    lab::run(|| {
+        load_drivers();
+        run("modprobe", &["ext4"]);
+        let mut kernel = KernelLog::follow();
+        let mut cluster = Cluster::with_relay_flags(Fabric::Rdma, "32MiB", &listeners(0));
+        for (transport, options) in [("rdma", ""), ("tcp", ""), ("tcp", ",hdr_digest,data_digest")]
+        {
+            let controller = Port::of(&cluster.relay, transport).connect(NQN, options).unwrap();
+            let (disk, before) = (controller.disk(), counter(&cluster, "nvme_commands"));
+            fio_verifies(&["--ioengine=libaio", "--direct=1", "--filename", &disk.path], "12m");
+            assert_eq!(counter(&cluster, "nvme_errors"), 0);
+            keeps_ext4(&disk, &cluster.scratch);
+            // A cached block can change on its way and spoil its digest. The host sends it again.
+            assert!(counter(&cluster, "nvme_errors") == 0 || options.contains("digest"));
+            assert!(counter(&cluster, "nvme_commands") > before + 200);
+            if transport == "rdma" {
+                assert_eq!(counter(&cluster, "bytes_copied"), 0);
+            }
+            drop(controller);
+            kernel.assert_no_error();
+        }
+        cluster.await_all_current();
+        cluster.stop_and_compare();
+        run("e2fsck", &["-fn", &cluster.scratch.path("replica-1/vol0.img")]);
+    });
+}
+
+/// A fio that writes a part of the disk and verifies it, over and over.
+struct Verifier {
+    /// First, since a fio that waits for a path cannot be killed.
+    paths: Vec<Controller>,
+    fio: Process,
+}
+
+impl Verifier {
+    const BYTES_OF_A_PASS: usize = 5 * MIB / 4;
+
+    /// Only with one block size to a job, and loops in place of a time, does fio tell a block from
+    /// its older self. The small blocks fit in a capsule, and the large ones do not.
+    fn start(paths: Vec<Controller>) -> Self {
+        let flags = "--output-format=json --thread --ioengine=libaio --direct=1 --iodepth=16 \
+            --rw=randwrite --loops=1000000 --randrepeat=0 --verify=crc32c --verify_fatal=1 \
+            --verify_state_save=0 --name=small --bs=4k --size=256k \
+            --name=large --bs=32k --offset=1m --size=1m";
+        let file = ["--filename", &paths[0].disk().path];
+        let fio = Process::of(Command::new("fio").args(file).args(flags.split(' ')));
+        let verifier = Self { paths, fio };
+        verifier.await_a_pass();
+        verifier
+    }
+
+    #[track_caller]
+    fn await_a_pass(&self) {
+        let written = || self.fio.figure("io", "write_bytes");
+        let wanted = written() + 2 * Self::BYTES_OF_A_PASS;
+        until("fio to go on", || {
+            assert_eq!(self.fio.log(), "", "fio has failed");
+            (written() >= wanted).then_some(())
+        });
+    }
+
+    #[track_caller]
+    fn finish(mut self) {
+        self.await_a_pass();
+        self.fio.signal(Signal::INT);
+        let report = fio_report(&self.fio.outcome().1);
+        assert_eq!(self.fio.log(), "");
+        for job in [&report["jobs"][0], &report["jobs"][1]] {
+            assert!(job["error"] == 0 && number(&job["read"]["io_bytes"]) > 0, "{job}");
+        }
+    }
+}
+
+#[cfg(feature = "etcd")]
+mod failover {
+    use super::*;
+    use crate::support::cluster::await_all_current;
+
+    const NAMES: [&str; 2] = ["a", "b"];
+
+    /// On a port of its own, where a host finds it again.
+    fn spawn_relay(cluster: &Cluster, relay: usize) -> Process {
+        let [rdma, tcp, allow] = listeners(4420 + relay as u16);
+        let name = NAMES[relay];
+        cluster.spawn_relay(name, &["--etcd=127.0.0.1:2379", "--name", name, &rdma, &tcp, &allow])
+    }
+
+    /// The relay that serves with every replica, once the host knows it from the standby. A lease
+    /// can run out at any time, so that may have changed by the time it returns.
+    #[track_caller]
+    fn settle(cluster: &Cluster, paths: &[Controller]) -> usize {
+        until("one relay to serve and one to stand by", || {
+            let states = [0, 1].map(|relay| paths[relay].path_state().unwrap_or_default());
+            let server = (0..2).find(|&relay| {
+                states[relay] == "optimized" && states[1 - relay] == "inaccessible"
+            })?;
+            let volume = status(&cluster.scratch.path(NAMES[server]))["volumes"][0].take();
+            (0..3).all(|index| volume["replicas"][index]["state"] == "current").then_some(server)
+        })
+    }
+
+    #[test]
+    #[ignore = "all_lab_tests_pass runs it"]
+    fn fio_sees_no_error_when_the_relay_or_a_replica_is_killed() {
+        if !have(&["fio", "etcd"]) {
+            return;
+        }
+        lab::run(|| {
+            let (_kernel, scratch) = (KernelLog::follow(), Scratch::in_memory());
+            let _etcd =
+                Process::of(Command::new("etcd").args(["--data-dir", &scratch.path("etcd")]));
+            load_drivers();
+            let mut cluster = Cluster::start(Fabric::Rdma, "4MiB");
+            cluster.relay.stop();
+            let mut relays = Vec::from([0, 1].map(|relay| spawn_relay(&cluster, relay)));
+            for (victim, transport) in TRANSPORTS.into_iter().enumerate() {
+                let paths = relays.iter().map(|relay| {
+                    let port = Port::of(relay, transport);
+                    // It is busy until it has heard from etcd.
+                    until("a connection", || port.connect(NQN, "").ok())
+                });
+                let verifier = Verifier::start(paths.collect());
+
+                let server = settle(&cluster, &verifier.paths);
+                relays[server].kill();
+                verifier.await_a_pass();
+                relays[server] = spawn_relay(&cluster, server);
+                relays[server].ready_line();
+
+                settle(&cluster, &verifier.paths);
+                cluster.replicas[victim].kill();
+                verifier.await_a_pass();
+                cluster.restart_replica(victim);
+                settle(&cluster, &verifier.paths);
+                verifier.finish();
+            }
+            relays[1].stop();
+            await_all_current(&cluster.scratch.path(NAMES[0]));
+            cluster.relay = relays.remove(0);
+            cluster.stop_and_compare();
+        });
+    }
+}
+
+#[test]
+#[ignore = "all_lab_tests_pass runs it"]
+fn fifty_connections_leave_descriptors_queue_pairs_and_memory_flat() {
+    lab::run(|| {
+        // With them, memory grows by 2 MiB whenever the kernel likes.
+        let huge_pages = "/sys/kernel/mm/transparent_hugepage/enabled";
+        fs::write(huge_pages, "never").unwrap();
+        load_drivers();
+        let (_kernel, scratch) = (KernelLog::follow(), Scratch::in_memory());
+        let mut tercet = up_with_nvme(&scratch);
+        let visit = |transport, times| {
+            let port = Port::of(&tercet, transport);
+            for round in 0..times {
+                // Short queues spare the host most of its work.
+                let controller = port.connect(NQN, ",queue_size=16").unwrap();
+                let (disk, content) = (controller.disk(), noise(round, 8192));
+                disk.write(0, &content);
+                assert_same_bytes(&disk.read(0, content.len()), &content, "the disk");
+            }
+            await_no_controller(&scratch.path("up"));
+        };
+        let footprint = || {
+            let [pairs, regions, ids] = ["qp", "mr", "cm_id"]
+                .map(|kind| run("rdma", &["resource", "show", kind]).lines().count());
+            let [resident, huge, pinned] =
+                ["RssAnon", "HugetlbPages", "VmPin"].map(|key| tercet.figure("status", key));
+            [tercet.descriptors(), pairs, regions, ids, pinned, resident + huge]
+        };
+        // The first ones open the device and grow the heap.
+        TRANSPORTS.into_iter().for_each(|transport| visit(transport, 2));
+        let mut limits = footprint();
+        // In KiB, for the heap's ups and downs.
+        limits[5] += 1024;
+        TRANSPORTS.into_iter().for_each(|transport| visit(transport, 25));
+        until(&format!("the footprint to be within {limits:?}"), || {
+            let found = footprint();
+            println!("{found:?} of {limits:?}");
+            found.iter().zip(limits).all(|(&found, limit)| found <= limit).then_some(())
+        });
+        tercet.stop();
+        fs::write(huge_pages, "always").unwrap();
+    });
+}
