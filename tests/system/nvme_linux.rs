@@ -225,6 +225,34 @@ impl Verifier {
     }
 }
 
+#[test]
+#[ignore = "all_lab_tests_pass runs it"]
+fn a_second_path_to_one_relay_takes_over_from_the_first() {
+    if !have(&["fio"]) {
+        return;
+    }
+    lab::run(|| {
+        load_drivers();
+        let (mut kernel, scratch) = (KernelLog::follow(), Scratch::in_memory());
+        let mut tercet = up_with_nvme(&scratch);
+        let connect = |transport| Port::of(&tercet, transport).connect(NQN, "").unwrap();
+        let mut verifier = Verifier::start(vec![connect("rdma")]);
+        for transport in ["tcp", "rdma"] {
+            let second = connect(transport);
+            second.await_path("non-optimized");
+            verifier.await_a_pass();
+            verifier.paths[0].await_path("optimized");
+            verifier.paths = vec![second];
+            verifier.await_a_pass();
+            verifier.paths[0].await_path("optimized");
+        }
+        verifier.finish();
+        kernel.assert_no_error();
+        await_no_controller(&scratch.path("up"));
+        tercet.stop();
+    });
+}
+
 #[cfg(feature = "etcd")]
 mod failover {
     use super::*;

@@ -11,6 +11,7 @@ use crate::support::scratch::Scratch;
 use crate::support::{MIB, assert_same_bytes, until};
 
 const NON_OPTIMIZED: u8 = 2;
+const PATH_INACCESSIBLE: u16 = 0x302;
 pub(crate) const ANA_NOTICE: usize = 0x000c_0302;
 
 #[test]
@@ -37,18 +38,22 @@ fn a_second_path_is_non_optimized_until_the_first_ends() {
         Command::write_zeroes(0, 512),
         Command::deallocate(&[(0, 512)]),
     ];
+    let mut superseded = Vec::new();
     for (source, change) in (3..).zip(changes) {
         let (mut next, mut next_queue) = host.via(source).attach();
         assert_eq!(next.ana_state(), NON_OPTIMIZED);
         second_queue.write(0, &[3; 512]);
         next.listen();
         next_queue.call(change);
-        second_queue.assert_closed();
-        second.admin.assert_closed();
+        superseded.push((second, second_queue));
         assert_eq!(next.notice(), ANA_NOTICE);
         assert_eq!(next.ana_state(), OPTIMIZED);
         assert_eq!(strangers_queue.read(0, 512), [0; 512]);
         (second, second_queue) = (next, next_queue);
+    }
+    for (mut controller, mut queue) in superseded {
+        queue.assert_closed();
+        controller.admin.assert_closed();
     }
 }
 
@@ -113,7 +118,9 @@ fn an_ended_controllers_writes_never_land_after_newer_ones() {
         cluster.replicas.iter().for_each(Process::thaw);
         (0..32).for_each(|_| assert_eq!(queue.answer().unwrap().status, 0, "{ending}"));
         _ = slow.stream.write_all(&[last_byte]);
-        slow.assert_closed();
+        for answer in slow.await_close() {
+            assert_eq!((ending, answer.status), ("another path", PATH_INACCESSIBLE));
+        }
         writing.await_close();
         trimming.await_close();
         queue.call(Command::flush());

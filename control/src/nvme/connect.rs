@@ -112,6 +112,7 @@ impl State {
             admin,
             io: BTreeMap::new(),
             is_spare: others.iter().any(|other| other.host_nqn == connect.host),
+            superseded: None,
             asked_for_queues: None,
             is_being_flushed: false,
         };

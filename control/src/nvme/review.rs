@@ -71,7 +71,9 @@ impl State {
         let all = self.subsystems.get_mut(&volume).map_or(&mut [][..], Vec::as_mut_slice);
         let mut promoted = Vec::new();
         for index in 0..all.len() {
-            let is_sibling = |other: &Association| other.host_nqn == all[index].host_nqn;
+            let is_sibling = |other: &Association| {
+                other.host_nqn == all[index].host_nqn && other.superseded.is_none()
+            };
             let has_older = all[..index].iter().any(is_sibling);
             let is_alone = !has_older && !all[index + 1..].iter().any(is_sibling);
             let own = &mut all[index];
@@ -81,7 +83,7 @@ impl State {
             if std::mem::replace(&mut own.is_spare, is_spare) && !is_spare {
                 promoted.extend(own.io.values().copied());
             }
-            let state = match (&term, has_older) {
+            let state = match (term.as_ref().filter(|_| own.superseded.is_none()), has_older) {
                 (None, _) => AnaState::Inaccessible,
                 (Some(_), false) => AnaState::Optimized,
                 (Some(_), true) => AnaState::NonOptimized,
@@ -108,7 +110,7 @@ impl State {
     /// A queue joins one term in its life, and is closed when that ends.
     fn seat_queues(&mut self, key: &ControllerKey, term: &Volume) -> anyhow::Result<()> {
         let all = self.subsystems.get(&key.volume).into_iter().flatten();
-        for own in all.filter(|own| own.controller.id() == key.id) {
+        for own in all.filter(|own| own.controller.id() == key.id && own.superseded.is_none()) {
             for &id in own.io.values() {
                 let Some(queue) = self.queues.get_mut(&id).filter(|queue| queue.relay.is_none())
                 else {

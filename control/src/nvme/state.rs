@@ -23,6 +23,10 @@ use crate::status::NvmeController;
 /// On RDMA, a host opens all its I/O queues before it sends Connect on any.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// How long a superseded controller stays. Linux moves its I/O away first when it disconnects one,
+/// and would then miss a close, and wait for its commands and its shutdown to time out.
+const TIME_TO_LEAVE: Duration = Duration::from_secs(10);
+
 /// Who has connected to what.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Path {
@@ -82,8 +86,10 @@ pub(super) struct Association {
     pub core: usize,
     pub admin: QueueId,
     pub io: BTreeMap<u16, QueueId>,
-    /// Its first write ends its host's other controllers.
+    /// Its first write supersedes its host's other controllers.
     pub is_spare: bool,
+    /// When its host began to write on another path.
+    pub superseded: Option<Instant>,
     pub asked_for_queues: Option<Instant>,
     pub is_being_flushed: bool,
 }
@@ -181,8 +187,15 @@ impl State {
         let Some(host) = self.association(&key).map(|own| own.host_nqn.clone()) else { return };
         let is_rival =
             |other: &Association| other.host_nqn == host && other.controller.id() != key.id;
-        let cause = "it has begun to write on another path, or two hosts share that NQN";
-        self.end_where(node, &key.volume, is_rival, Some(cause));
+        let (all, mut queues) =
+            (self.subsystems.get_mut(&key.volume).into_iter().flatten(), Vec::new());
+        for rival in all.filter(|other| is_rival(other)) {
+            rival.superseded.get_or_insert_with(Instant::now);
+            queues.extend(rival.io.values().copied());
+        }
+        // One of them may have joined the volume since.
+        queues.into_iter().for_each(|queue| self.instruct(queue, Instruction::Supersede));
+        self.review(node, &key.volume);
     }
 
     fn note_closed(&mut self, node: &Node, id: QueueId, ending: Ending) {
@@ -246,10 +259,18 @@ impl State {
             self.close(id);
         }
         let is_silent = |own: &Association| own.controller.deadline().is_some_and(|due| due <= now);
-        let silent = self.subsystems.iter().filter(|(_, all)| all.iter().any(is_silent));
-        for volume in silent.map(|(volume, _)| volume.clone()).collect::<Vec<_>>() {
-            self.end_where(node, &volume, is_silent, Some("its keep-alive has run out"));
-        }
+        self.end_anywhere(node, is_silent, "its keep-alive has run out");
+        let has_stayed =
+            |own: &Association| own.superseded.is_some_and(|since| since + TIME_TO_LEAVE <= now);
+        let cause = "it has begun to write on another path, or two hosts share that NQN";
+        self.end_anywhere(node, has_stayed, cause);
         self.retry_deferred();
+    }
+
+    fn end_anywhere(&mut self, node: &Node, ends: impl Fn(&Association) -> bool, cause: &str) {
+        let affected = self.subsystems.iter().filter(|(_, all)| all.iter().any(&ends));
+        for volume in affected.map(|(volume, _)| volume.clone()).collect::<Vec<_>>() {
+            self.end_where(node, &volume, &ends, Some(cause));
+        }
     }
 }

@@ -91,6 +91,13 @@ impl Controller {
         attribute(&format!("{dir}/{}/ana_state", namespace_in(&dir)?))
     }
 
+    #[track_caller]
+    pub(crate) fn await_path(&self, state: &str) {
+        until(&format!("the path to be {state}"), || {
+            self.path_state().filter(|found| found == state)
+        });
+    }
+
     /// The block device, which all controllers of its subsystem share.
     #[track_caller]
     pub(crate) fn disk(&self) -> Disk {

@@ -62,8 +62,15 @@ impl Clients {
         #[cfg(not(feature = "verbs"))]
         let is_landed = false;
         let usage = seat.usage;
-        queue.member =
-            Some(Member { host, controller, is_spare, has_lost_writes, is_landed, usage });
+        queue.member = Some(Member {
+            host,
+            controller,
+            is_spare,
+            is_superseded: false,
+            has_lost_writes,
+            is_landed,
+            usage,
+        });
         self.roster.add(|tickets, bell| queue.enrolled(tickets, bell));
     }
 
@@ -177,11 +184,13 @@ impl Clients {
             self.roster.find(|queue| queue.id == id).and_then(|queue| queue.member.as_ref());
         let &Member { host, controller, .. } = usurper.expect("it has just had its turn");
         report(id, Report::TookOver);
-        let is_rival = |member: &Member| member.host == host && member.controller != controller;
-        self.roster.dismiss(|queue| queue.member.as_ref().is_some_and(is_rival), report);
-        self.members_mut()
-            .filter(|member| member.host == host)
-            .for_each(|own| own.is_spare = false);
+        for member in self.members_mut().filter(|member| member.host == host) {
+            if member.controller == controller {
+                member.is_spare = false;
+            } else {
+                member.supersede();
+            }
+        }
     }
 
     pub fn complete(

@@ -78,6 +78,8 @@ pub enum Instruction {
     Abort(Slot),
     /// It is no spare any more.
     Promote,
+    /// What it has not submitted is answered with "inaccessible", and so is all that follows.
+    Supersede,
     /// What it has not submitted is dropped. What it has keeps its place, before all that follows.
     Close,
 }
@@ -86,7 +88,7 @@ pub enum Instruction {
 pub enum Report {
     /// Only a Connect has data.
     Command(Slot, Command, Vec<u8>),
-    /// It was a spare, and has closed the queues of its host's other controllers.
+    /// It was a spare, and has superseded the queues of its host's other controllers.
     TookOver,
     /// Each queue's last.
     Closed(Ending),

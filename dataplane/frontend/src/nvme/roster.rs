@@ -1,6 +1,6 @@
 //! What the lobby and a volume both do with their queues.
 
-use super::queue::Queue;
+use super::queue::{Member, Queue};
 use super::{Ending, Instruction, QueueId, Report};
 use crate::Traffic;
 use crate::roster::{Roster, Turn};
@@ -18,6 +18,7 @@ impl Roster<Queue> {
             Instruction::Answer(slot, answer) => queue.answer(slot, &answer, traffic),
             Instruction::Abort(slot) => queue.abort(slot),
             Instruction::Promote => queue.member.iter_mut().for_each(|own| own.is_spare = false),
+            Instruction::Supersede => queue.member.iter_mut().for_each(Member::supersede),
             Instruction::Close => self.dismiss(|queue| queue.id == id, report),
         }
     }

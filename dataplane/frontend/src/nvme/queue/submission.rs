@@ -16,13 +16,21 @@ use crate::gate::Stall;
 pub(in super::super) struct Member {
     pub host: u64,
     pub controller: u16,
-    /// Until its host's other controllers are closed, it changes no data.
+    /// Until its host's other controllers are superseded, it changes no data.
     pub is_spare: bool,
+    /// Its host has written on another path, so what arrives here may be an old copy.
+    pub is_superseded: bool,
     /// Answered writes are gone, and its host has yet to hear of that.
     pub has_lost_writes: bool,
     /// Its receives lie in the volume's pool.
     pub is_landed: bool,
     pub usage: Arc<Usage>,
+}
+
+impl Member {
+    pub(in super::super) fn supersede(&mut self) {
+        (self.is_spare, self.is_superseded) = (false, true);
+    }
 }
 
 /// Any I/O command but a read, with all its data.
@@ -84,6 +92,10 @@ impl Queue {
         let Io::Read { offset, length } = self.open[usize::from(slot.0)].io else {
             unreachable!("no other I/O command sends data to the host")
         };
+        if self.member().is_superseded {
+            self.finish(slot, Status::INACCESSIBLE, gate.traffic);
+            return true;
+        }
         let outbound = self.promised_bytes + self.transport.backlog_bytes();
         if outbound + length as usize > OUTBOUND_BYTES_MAX {
             return false;
@@ -121,6 +133,7 @@ impl Queue {
     fn advance(&mut self, pending: &mut Pending, gate: &mut Gate<'_>) -> Result<(), Halt> {
         let io = self.open[usize::from(pending.slot.0)].io;
         let request = match io {
+            _ if self.member().is_superseded => return Err(Status::INACCESSIBLE.into()),
             Io::Nothing => return Ok(()),
             Io::Flush if std::mem::take(&mut self.member().has_lost_writes) => {
                 return Err(Stall::Failed(RequestError::Lost).into());
