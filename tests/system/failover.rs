@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::support::cluster::{Cluster, Fabric};
+use crate::support::etcd::{start_etcd, unused_host};
 use crate::support::native::{Oracle, options};
 use crate::support::nbd::Client;
 use crate::support::process::{Process, SHARED_HOST, command_in, status};
@@ -26,25 +27,12 @@ struct Pair {
     cluster: Cluster,
 }
 
-fn start_etcd(cluster: &Cluster, host: &str) -> Process {
-    let [clients, peers] = [23790, 23800].map(|port| format!("http://{host}:{port}"));
-    Process::of(Command::new("etcd").args([
-        &format!("--data-dir={}", cluster.scratch.path("etcd")),
-        &format!("--listen-client-urls={clients}"),
-        &format!("--advertise-client-urls={clients}"),
-        &format!("--listen-peer-urls={peers}"),
-        &format!("--initial-advertise-peer-urls={peers}"),
-        &format!("--initial-cluster=default={peers}"),
-    ]))
-}
-
 impl Pair {
     fn start() -> Option<Self> {
         have(&["etcd", "etcdctl"]).then_some(())?;
         let mut cluster = Cluster::start(Fabric::Shm, "4MiB");
         cluster.relay.stop();
-        let host =
-            format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
+        let host = unused_host();
         let mut pair =
             Self { relays: Vec::new(), etcd: start_etcd(&cluster, &host), host, cluster };
         // Each has its own way to the replicas, which a test can cut.

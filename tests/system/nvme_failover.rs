@@ -6,6 +6,7 @@ use std::process::Command as Program;
 use crate::nvme_connect::identifiers_of;
 use crate::nvme_paths::ANA_NOTICE;
 use crate::support::cluster::{Cluster, Fabric};
+use crate::support::etcd::{start_etcd, unused_host};
 use crate::support::nvme::{Command, Controller, Host, LISTEN, OPTIMIZED, Queue, number};
 use crate::support::process::{Process, command_in, status};
 use crate::support::tools::have;
@@ -16,15 +17,10 @@ const INACCESSIBLE: u8 = 3;
 /// Without "do not retry", or Linux would not try the other path.
 const PATH_INACCESSIBLE: u16 = 0x302;
 
-/// Its endpoint, on a loopback address of its own.
-fn start_etcd(cluster: &Cluster) -> (Process, String) {
-    let host = format!("127.{}.{}.2", fastrand::u8(1..), fastrand::u8(..));
-    let etcd = Process::of(Program::new("etcd").args([
-        format!("--data-dir={}", cluster.scratch.path("etcd")),
-        format!("--listen-client-urls=http://{host}:23790"),
-        format!("--advertise-client-urls=http://{host}:23790"),
-        format!("--listen-peer-urls=http://{host}:23800"),
-    ]));
+/// With its endpoint, once that answers.
+fn await_etcd(cluster: &Cluster) -> (Process, String) {
+    let host = unused_host();
+    let etcd = start_etcd(cluster, &host);
     let endpoint = format!("{host}:23790");
     until("etcd", || {
         let health = ["--endpoints", &endpoint, "endpoint", "health"];
@@ -109,7 +105,7 @@ fn a_standby_is_inaccessible_until_it_announces_that_it_serves() {
     until("a run in which no relay loses its lease", || {
         let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
         cluster.relay.stop();
-        let (_etcd, endpoint) = start_etcd(&cluster);
+        let (_etcd, endpoint) = await_etcd(&cluster);
         let mut relays = NAMES.map(|name| {
             cluster.spawn_relay(name, &["--etcd", &endpoint, "--name", name, LISTEN[0], LISTEN[1]])
         });

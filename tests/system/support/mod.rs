@@ -2,6 +2,8 @@
 
 pub(crate) mod cluster;
 pub(crate) mod device;
+#[cfg(feature = "etcd")]
+pub(crate) mod etcd;
 #[cfg(feature = "verbs")]
 pub(crate) mod initiator;
 pub(crate) mod lab;

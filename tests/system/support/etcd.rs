@@ -1,0 +1,23 @@
+//! A real etcd, on a loopback address that no other test has.
+
+use std::process::Command;
+
+use super::cluster::Cluster;
+use super::process::Process;
+
+pub(crate) fn unused_host() -> String {
+    format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
+}
+
+/// Its clients' port is 23790. It may not answer yet.
+pub(crate) fn start_etcd(cluster: &Cluster, host: &str) -> Process {
+    let [clients, peers] = [23790, 23800].map(|port| format!("http://{host}:{port}"));
+    Process::of(Command::new("etcd").args([
+        &format!("--data-dir={}", cluster.scratch.path("etcd")),
+        &format!("--listen-client-urls={clients}"),
+        &format!("--advertise-client-urls={clients}"),
+        &format!("--listen-peer-urls={peers}"),
+        &format!("--initial-advertise-peer-urls={peers}"),
+        &format!("--initial-cluster=default={peers}"),
+    ]))
+}
