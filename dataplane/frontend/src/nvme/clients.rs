@@ -59,8 +59,6 @@ impl Clients {
             queue.transport.add_pool(registered, landing);
             landed < LANDED_QUEUES_MAX
         });
-        #[cfg(not(feature = "verbs"))]
-        let is_landed = false;
         let usage = seat.usage;
         queue.member = Some(Member {
             host,
@@ -68,6 +66,7 @@ impl Clients {
             is_spare,
             is_superseded: false,
             has_lost_writes,
+            #[cfg(feature = "verbs")]
             is_landed,
             usage,
         });

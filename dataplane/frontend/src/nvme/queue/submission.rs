@@ -23,6 +23,7 @@ pub(in super::super) struct Member {
     /// Answered writes are gone, and its host has yet to hear of that.
     pub has_lost_writes: bool,
     /// Its receives lie in the volume's pool.
+    #[cfg(feature = "verbs")]
     pub is_landed: bool,
     pub usage: Arc<Usage>,
 }
