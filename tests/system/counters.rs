@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 use tercet_client::{Client, Options, Request};
 
-use crate::support::cluster::{Cluster, Fabric, await_all_current, up};
+use crate::support::cluster::{Cluster, Fabric, await_all_at_rest, await_all_current, up};
 use crate::support::native::options;
 use crate::support::process::{Process, SHARED_HOST, TERCET, status};
 use crate::support::scratch::Scratch;
@@ -110,6 +110,7 @@ fn idle_volumes_and_connections_rest_and_then_serve() {
         let mut relay = Process::start(
             &[&["serve", "--config", &config, "--poll", poll][..], &SHARED_HOST].concat(),
         );
+        await_all_at_rest(&scratch.path("relay"));
         let names = || (0..8).map(|index| format!("v{}", index % 4));
         let connect =
             |name| Options::new([relay.address("native")]).volume(name).connect_blocking().unwrap();
@@ -127,6 +128,9 @@ fn idle_volumes_and_connections_rest_and_then_serve() {
             native.write(512 << 10, &[mark; 512]).unwrap();
             assert_eq!(nbd.read(512 << 10, 512), [mark; 512]);
         }
+        await_all_at_rest(&scratch.path("relay"));
+        drop((natives, nbds, busy));
+        await_all_at_rest(&scratch.path("relay"));
         relay.stop();
     }
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use fastrand::Rng;
 
-use crate::support::cluster::{Cluster, Fabric, await_all_current};
+use crate::support::cluster::{Cluster, Fabric, await_all_at_rest, await_all_current};
 use crate::support::nvme::code::{
     DO_NOT_RETRY, INTERNAL_ERROR, INVALID_FIELD, INVALID_NAMESPACE, INVALID_OPCODE, OUT_OF_RANGE,
     SGL_LENGTH, SGL_OFFSET, SGL_TYPE, TRANSIENT_TRANSPORT_ERROR, WRITE_FAULT,
@@ -100,6 +100,24 @@ fn pipelined_commands_on_four_queues_match_a_model() {
     for index in 0..3 {
         let image = scratch.read(&format!("up/replica-{index}/vol0.img"));
         assert_same_bytes(&image, &model, "an image");
+    }
+}
+
+#[test]
+fn a_volume_rests_before_beside_and_after_idle_queues() {
+    for poll in ["--poll=adaptive", "--poll=busy"] {
+        let scratch = Scratch::in_memory();
+        let ((_tercet, host, _nbd), dir) =
+            (up(&scratch, &["--size=1MiB", poll]), scratch.path("up"));
+        for round in 0..2 {
+            await_all_at_rest(&dir);
+            let (_controller, mut queue) = host.attach();
+            let content = noise(round, TRANSFER_MAX);
+            await_all_at_rest(&dir);
+            queue.write(0, &content);
+            await_all_at_rest(&dir);
+            assert_same_bytes(&queue.read(0, content.len()), &content, "the volume");
+        }
     }
 }
 

@@ -77,6 +77,11 @@ impl<C> Roster<C> {
         self.entries.is_empty()
     }
 
+    /// Only then may a turn be skipped. An empty roster too needs one before its volume can rest.
+    pub(crate) fn all_rest(&self) -> bool {
+        self.entries.all_rest()
+    }
+
     pub(crate) fn wake_all(&mut self) {
         self.entries.wake_all();
     }
@@ -161,7 +166,7 @@ impl<C> Roster<C> {
     /// Rests those that are idle and quiet. Returns whether all rest.
     pub(crate) fn rest_idle(&mut self, is_quiet: impl Fn(&C) -> bool) -> bool {
         self.entries.rest_idle(|entry| is_quiet(&entry.connection).then_some(u64::MAX));
-        self.entries.all_rest()
+        self.all_rest()
     }
 
     pub(crate) fn awake_count(&self) -> usize {

@@ -130,7 +130,7 @@ impl Clients {
         gate: &mut Gate<'_>,
         report: &mut impl FnMut(QueueId, Report),
     ) -> bool {
-        !self.is_empty() && !self.is_draining && self.take_turns(now, gate, report)
+        !self.roster.all_rest() && !self.is_draining && self.take_turns(now, gate, report)
     }
 
     #[inline(never)]
@@ -216,6 +216,6 @@ impl Clients {
             }
             queue.unless_ended(outcome, report)
         };
-        !self.roster.is_empty() && self.roster.take_turns(send, &mut drop)
+        !self.roster.all_rest() && self.roster.take_turns(send, &mut drop)
     }
 }
