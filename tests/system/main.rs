@@ -30,6 +30,7 @@ mod nvme_connect;
 #[cfg(feature = "etcd")]
 mod nvme_failover;
 mod nvme_io;
+mod nvme_limits;
 #[cfg(feature = "verbs")]
 mod nvme_linux;
 mod nvme_paths;

@@ -2,8 +2,6 @@
 
 use std::io::{Read, Write};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
 use crate::nvme_io::counter;
 use crate::support::nvme::pdu::{self, BOTH_DIGESTS};
 use crate::support::nvme::{
@@ -186,24 +184,4 @@ fn hosts_that_stall_hold_up_no_one_and_can_go_on() {
     }
     drop((controllers, deaf, mute, halting));
     until("their descriptors to close", || (tercet.descriptors() <= before + 2).then_some(()));
-}
-
-#[test]
-fn connections_that_never_send_connect_are_limited() {
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
-    let scratch = Scratch::in_memory();
-    let (tercet, host, _) = up(&scratch, &["--size=1MiB"]);
-    let (mut controller, mut queue) = host.attach();
-    let before = tercet.descriptors();
-    let mut idle: Vec<_> = (0..512).map(|_| host.greet().unwrap()).collect();
-    let extra: Vec<_> = (0..20).map(|_| host.dial().unwrap()).collect();
-    controller.admin.call(Command::keep_alive());
-    assert_eq!(queue.read(0, 512), [0; 512]);
-    assert!(tercet.descriptors() <= before + 512 + 1);
-    idle.clear();
-    drop(extra);
-    until("room for another", || host.greet().ok());
-    assert_eq!(host.named("next").attach().1.read(0, 512), [0; 512]);
-    until("their descriptors to close", || (tercet.descriptors() <= before).then_some(()));
 }

@@ -317,27 +317,6 @@ fn status_lists_each_controller_while_it_lives() {
 }
 
 #[test]
-fn a_volume_and_discovery_each_take_64_controllers() {
-    let scratch = Scratch::in_memory();
-    let (tercet, host, _) = up(&scratch, &["--size=1MiB"]);
-    let before = tercet.descriptors();
-    let mut kept = Vec::new();
-    for host in [host.clone(), host.to(DISCOVERY)] {
-        let mut all: Vec<_> = (0..64).map(|index| host.named(index).connect().unwrap()).collect();
-        assert_eq!(all.iter().map(|controller| controller.id).collect::<BTreeSet<_>>().len(), 64);
-        assert_eq!(host.connect().err(), Some(BUSY));
-        all.pop();
-        all.push(until("the free place", || host.connect().ok()));
-        kept.push(all);
-    }
-    // A host that comes back takes the place of its own controller.
-    assert_eq!(host.named(0).attach().1.read(0, 512), [0; 512]);
-    kept[0][0].admin.assert_closed();
-    drop(kept);
-    until("their descriptors to close", || (tercet.descriptors() <= before).then_some(()));
-}
-
-#[test]
 fn flags_that_could_let_no_host_in_or_keep_none_out_are_refused() {
     let scratch = Scratch::in_memory();
     let up = |flags: &[&str]| refusal(&[&["up", "--dir", &scratch.path("up")], flags].concat());

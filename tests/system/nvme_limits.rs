@@ -1,0 +1,105 @@
+//! How many NVMe controllers and connections a relay takes, and how long it waits for a Connect.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::support::nvme::code::BUSY;
+use crate::support::nvme::{Command, DISCOVERY, Host, LISTEN, up, volume_nqn};
+use crate::support::process::Process;
+use crate::support::scratch::Scratch;
+use crate::support::{pass_over, until};
+
+/// As many as this process may have, which it returns.
+fn allow_descriptors() -> u64 {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    limit.maximum.unwrap_or(u64::MAX)
+}
+
+#[test]
+fn a_volume_and_discovery_each_take_64_controllers() {
+    let scratch = Scratch::in_memory();
+    let (tercet, host, _) = up(&scratch, &["--size=1MiB"]);
+    let before = tercet.descriptors();
+    let mut kept = Vec::new();
+    for host in [host.clone(), host.to(DISCOVERY)] {
+        let mut all: Vec<_> = (0..64).map(|index| host.named(index).connect().unwrap()).collect();
+        assert_eq!(all.iter().map(|controller| controller.id).collect::<BTreeSet<_>>().len(), 64);
+        assert_eq!(host.connect().err(), Some(BUSY));
+        all.pop();
+        all.push(until("the free place", || host.connect().ok()));
+        kept.push(all);
+    }
+    // A host that comes back takes the place of its own controller.
+    assert_eq!(host.named(0).attach().1.read(0, 512), [0; 512]);
+    kept[0][0].admin.assert_closed();
+    drop(kept);
+    until("their descriptors to close", || (tercet.descriptors() <= before).then_some(()));
+}
+
+#[test]
+fn a_relay_takes_4096_controllers() {
+    if allow_descriptors() < 8192 {
+        return pass_over("it needs 8,192 descriptors");
+    }
+    let scratch = Scratch::in_memory();
+    let volume =
+        |index| format!("[[volume]]\nname = 'v{index}'\nsize = '1MiB'\nreplicas = ['local:a']\n");
+    let config = format!("dir = 'relay'\ncores = 'any'\nspin = '0us'\nnvme = ['{}']\n", LISTEN[1]);
+    let config = scratch.write("relay.toml", config + &(0..64).map(volume).collect::<String>());
+    let mut relay = Process::start(&["serve", "--config", &config]);
+    let first = Host::of(&relay);
+    let host = |index: usize| first.named(index % 64).to(&volume_nqn(&format!("v{}", index / 64)));
+    let admit = |host: Host| until("a place", || host.connect().ok());
+    let mut all: Vec<_> = (0..4096).map(host).map(admit).collect();
+    assert_eq!(first.to(DISCOVERY).connect().err(), Some(BUSY));
+    relay.await_log("there are 4096 controllers");
+    assert_eq!(host(0).attach().1.read(0, 512), [0; 512]);
+    all.pop();
+    admit(first.to(DISCOVERY));
+    relay.stop();
+}
+
+#[test]
+fn connections_that_never_send_connect_are_limited() {
+    allow_descriptors();
+    let scratch = Scratch::in_memory();
+    let (tercet, host, _) = up(&scratch, &["--size=1MiB"]);
+    let (mut controller, mut queue) = host.attach();
+    let before = tercet.descriptors();
+    let mut idle: Vec<_> = (0..512).map(|_| host.greet().unwrap()).collect();
+    let extra: Vec<_> = (0..20).map(|_| host.dial().unwrap()).collect();
+    controller.admin.call(Command::keep_alive());
+    assert_eq!(queue.read(0, 512), [0; 512]);
+    assert!(tercet.descriptors() <= before + 512 + 1);
+    idle.clear();
+    drop(extra);
+    until("room for another", || host.greet().ok());
+    assert_eq!(host.named("next").attach().1.read(0, 512), [0; 512]);
+    until("their descriptors to close", || (tercet.descriptors() <= before).then_some(()));
+}
+
+#[test]
+fn a_connection_has_30_seconds_to_connect() {
+    let scratch = Scratch::in_memory();
+    let (tercet, host, _) = up(&scratch, &["--size=1MiB"]);
+    let (_controller, mut bystander) = host.attach();
+    let began = Instant::now();
+    let [mut halfway, mut refused] = [(); 2].map(|()| host.greet().unwrap());
+    let (_, capsule) = halfway.capsule(host.admin_connect());
+    halfway.send(&capsule[..capsule.len() - 1]);
+    assert_ne!(refused.status_of(host.to("nqn.2026-12.test:none").admin_connect()), 0);
+    let late = [host.dial().unwrap(), host.greet().unwrap(), halfway, refused];
+    std::thread::scope(|scope| {
+        for mut queue in late {
+            scope.spawn(move || {
+                queue.assert_closed();
+                assert!(began.elapsed() >= Duration::from_secs(30));
+            });
+        }
+    });
+    tercet.await_log("it did not connect in time");
+    assert_eq!(bystander.read(0, 512), [0; 512]);
+}
