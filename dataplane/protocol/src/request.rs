@@ -48,6 +48,10 @@ pub enum RequestError {
     Lost,
     #[error("another relay has had the volume in the meantime")]
     Interposed,
+    #[error("no member has an undamaged copy of this range")]
+    BadBlock,
+    #[error("the replicas' disks were full for longer than no_quorum_timeout")]
+    NoSpace,
 }
 
 #[derive(Debug)]

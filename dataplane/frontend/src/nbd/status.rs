@@ -33,8 +33,8 @@ impl Status {
     pub(super) fn error_number(self) -> u32 {
         match self {
             Self::Ok | Self::NothingToRead => 0,
+            Self::WritePastTheEnd | Self::Failed(RequestError::NoSpace) => ENOSPC,
             Self::Failed(_) | Self::CutShort => EIO,
-            Self::WritePastTheEnd => ENOSPC,
             Self::PastTheEnd
             | Self::Unaligned
             | Self::TooLong

@@ -20,6 +20,7 @@ impl Status {
     pub(super) const SGL_OFFSET: Self = Self::fatal(0x16);
     pub(super) const TRANSIENT_TRANSPORT_ERROR: Self = Self(0x22);
     pub(super) const OUT_OF_RANGE: Self = Self::fatal(0x80);
+    const CAPACITY_EXCEEDED: Self = Self::fatal(0x81);
     pub(super) const TOO_MANY_EVENT_REQUESTS: Self = Self::fatal(0x105);
     pub(super) const INVALID_LOG_PAGE: Self = Self::fatal(0x109);
     pub(super) const NOT_SAVEABLE: Self = Self::fatal(0x10d);
@@ -29,6 +30,7 @@ impl Status {
     pub(super) const CONNECT_PARAMETER: Self = Self::fatal(0x182);
     pub const CONNECT_HOST: Self = Self::fatal(0x184);
     const WRITE_FAULT: Self = Self::fatal(0x280);
+    const UNRECOVERED_READ: Self = Self::fatal(0x281);
     /// With "do not retry", the host would fail the I/O and not look for another path.
     pub(super) const INACCESSIBLE: Self = Self(0x302);
 
@@ -43,6 +45,8 @@ impl From<RequestError> for Status {
             RequestError::Fenced | RequestError::Interposed => Self::INACCESSIBLE,
             RequestError::NoQuorum => Self::INTERNAL,
             RequestError::Lost => Self::WRITE_FAULT,
+            RequestError::BadBlock => Self::UNRECOVERED_READ,
+            RequestError::NoSpace => Self::CAPACITY_EXCEEDED,
         }
     }
 }
