@@ -20,6 +20,8 @@ const OUTBOX_RETRY: Duration = Duration::from_millis(1);
 const SLEEP_MAX: Duration = Duration::from_secs(1);
 /// A volume or a connection rests once it has been idle for a whole period of this length.
 const REST_PERIOD: Duration = Duration::from_micros(100);
+/// The first pass after a member's work only notes that work, and the second rests the member.
+const PASSES_TO_REST: u8 = 2;
 /// One shared-memory ring is looked at in this time, so resting ones take a fixed small share of it.
 const SWEEP_PERIOD_NS: u64 = 512;
 
@@ -45,6 +47,8 @@ pub(crate) struct Core {
     now: Instant,
     last_work: Instant,
     next_rest: Instant,
+    /// The calls of `rest_idle` that the last work still needs. A sleep must not put them off.
+    passes_owed: u8,
     socket_pace: SocketPace,
     /// What the time since `now` is spent on.
     activity: Activity,
@@ -72,6 +76,7 @@ impl Core {
             now: Instant(0),
             last_work: Instant(0),
             next_rest: Instant(0),
+            passes_owed: 0,
             socket_pace: SocketPace::default(),
             activity: Activity::Idle,
             completions: 0,
@@ -131,6 +136,9 @@ impl Core {
             self.outbox.deliver(&self.shared);
         }
         self.activity = if worked { Activity::Busy } else { Activity::Idle };
+        if worked {
+            self.passes_owed = PASSES_TO_REST;
+        }
         worked
     }
 
@@ -162,6 +170,7 @@ impl Core {
     #[inline(never)]
     fn rest_idle(&mut self) {
         self.next_rest = self.now + REST_PERIOD;
+        self.passes_owed = self.passes_owed.saturating_sub(1);
         let mut clients = self.lobby.as_mut().map_or(0, |lobby| {
             lobby.rest_idle();
             lobby.awake_count()
@@ -180,7 +189,8 @@ impl Core {
         let relays = self.relays.deadline(|relay| relay.deadline().0);
         let replicas = self.replicas.deadline(|replica| replica.deadline().0);
         let longest = if self.outbox.is_empty() { SLEEP_MAX } else { OUTBOX_RETRY };
-        Instant(relays.min(replicas)).since(self.now).min(longest)
+        let rest = if self.passes_owed > 0 { self.next_rest.0 } else { u64::MAX };
+        Instant(relays.min(replicas).min(rest)).since(self.now).min(longest)
     }
 
     /// A command for a volume that has stopped is dropped, which closes its connection.
