@@ -47,8 +47,18 @@ impl Node {
     }
 
     pub(crate) fn relay(dir: &Path, base: &Config, replicas: &[String], native: &str) -> Self {
+        Self::relay_of_size(VOLUME_BYTES, dir, base, replicas, native)
+    }
+
+    pub(crate) fn relay_of_size(
+        bytes: u64,
+        dir: &Path,
+        base: &Config,
+        replicas: &[String],
+        native: &str,
+    ) -> Self {
         let replicas = replicas.iter().map(|address| address.parse().unwrap()).collect();
-        let volume = VolumeConfig::new("vol0".parse().unwrap(), Some(Size(VOLUME_BYTES)), replicas);
+        let volume = VolumeConfig::new("vol0".parse().unwrap(), Some(Size(bytes)), replicas);
         Self::start(dir, base, |config| {
             (config.volumes, config.native) = (vec![volume], Some(vec![native.parse().unwrap()]));
         })

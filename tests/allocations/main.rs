@@ -1,9 +1,10 @@
 //! In steady state, neither a core nor a native client allocates.
 //!
-//! A rare event may, such as the report of a replica that lags on a busy machine. So each case looks
-//! for one round of thousands of operations without any allocation.
+//! Dismissing a replica may allocate, and a busy machine can cause that. So a round counts only if
+//! every replica was current throughout, and every round that counts must be clean.
 
 #[path = "../in_process.rs"]
+#[allow(dead_code, reason = "the fake device's tests use the rest")]
 mod in_process;
 #[path = "../system/support/nvme"]
 #[allow(dead_code, reason = "the system tests use the rest")]
@@ -12,7 +13,7 @@ mod nvme {
     pub(crate) mod host;
     pub(crate) mod queue;
 
-    const PATIENCE: std::time::Duration = std::time::Duration::from_secs(120);
+    use crate::PATIENCE;
 }
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -20,14 +21,23 @@ use std::cell::Cell;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use in_process::{Node, VOLUME_BYTES, at_depth_32};
+use in_process::{Node, at_depth_32};
 use nvme::command::Command;
 use nvme::host::Host;
 use nvme::queue::{Queue, pdu};
 use tercet_client::{Client, Request};
 use tercet_control::config::Config;
+use tercet_control::status::ReplicaState;
+
+const REGION_BYTES: u64 = 64 << 20;
+/// The first is for the round that warms up. Each round after that begins with a region of its own.
+const REGIONS: u64 = 5;
+const VOLUME_BYTES: u64 = REGIONS * REGION_BYTES;
+const PATIENCE: Duration = Duration::from_secs(120);
+/// Far more than the news of a dismissal takes to reach the status.
+const NEWS_DELAY_MAX: Duration = Duration::from_secs(5);
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 static CORES_SEEN: AtomicU64 = AtomicU64::new(0);
@@ -61,11 +71,11 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-fn native_round(client: &mut Client) {
+/// In the first 4 MiB after `base`.
+fn native_round(client: &mut Client, base: u64) {
     at_depth_32(client, 3000, |client, number| {
         let length = [512, 4096, 4096, 16 << 10, 4096, 4096, 128 << 10][number as usize % 7];
-        let (offset, buffer) =
-            (number * 12_800 % (VOLUME_BYTES / 2), client.buffer(length).unwrap());
+        let (offset, buffer) = (base + number * 12_800 % (4 << 20), client.buffer(length).unwrap());
         match number % 500 {
             0 => Request::flush(),
             1 => Request::write(offset, buffer).fua(),
@@ -149,6 +159,28 @@ fn nvme_round(queue: &mut Queue) {
     }
 }
 
+/// When each replica became current and how often it has been dismissed, if all are current.
+fn standing(relay: &Node) -> Option<Vec<(u64, u64)>> {
+    let replicas = relay.status().volumes.remove(0).replicas.into_iter();
+    replicas
+        .map(|replica| {
+            let is_current = replica.state == ReplicaState::Current;
+            is_current.then_some((replica.since_unix_ms, replica.disconnections))
+        })
+        .collect()
+}
+
+fn within<T>(limit: Duration, mut find: impl FnMut() -> Option<T>) -> Option<T> {
+    let began = Instant::now();
+    loop {
+        let found = find();
+        if found.is_some() || began.elapsed() > limit {
+            return found;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
 fn check(parent: &str, store: &str, fabric: &str) {
     let dir = tempfile::tempdir_in(parent).unwrap();
     let base = Config { store: store.parse().unwrap(), ..Config::default() };
@@ -165,7 +197,13 @@ fn check(parent: &str, store: &str, fabric: &str) {
         replicas.last().unwrap().ready.listeners[0].to_string()
     });
     let base = Config { nvme: vec!["tcp:127.0.0.1:0".parse().unwrap()], ..base };
-    let relay = Node::relay(&dir.path().join("relay"), &base, &addresses, &place("native"));
+    let relay = Node::relay_of_size(
+        VOLUME_BYTES,
+        &dir.path().join("relay"),
+        &base,
+        &addresses,
+        &place("native"),
+    );
     assert_eq!(CORES_SEEN.load(Relaxed) - cores_before, replicas.len() as u64 + 1);
     let mut client = relay.client();
     let (mut nbd, mut structured_nbd) = (open_nbd(&relay, false), open_nbd(&relay, true));
@@ -173,24 +211,38 @@ fn check(parent: &str, store: &str, fabric: &str) {
     let mut nvme =
         [0, pdu::BOTH_DIGESTS].map(|digests| host.named(digests).with_digests(digests).attach());
 
-    let (mut counts, began) = (Vec::<(u64, bool)>::new(), Instant::now());
-    while counts.last() != Some(&(0, true)) {
-        // A dismissed replica may stay out for seconds, and those rounds prove nothing.
-        let fair_rounds = counts.iter().filter(|(_, were_current)| *were_current).count();
-        assert!(
-            counts.len() < 40 || (fair_rounds < 40 && began.elapsed().as_secs() < 120),
-            "{store} over {fabric} allocates in every round: {counts:?}"
-        );
-        let (were_current, before) = (relay.are_all_current(), ALLOCATIONS.load(Relaxed));
+    let mut round = |region: u64, client: &mut Client| {
+        let before = ALLOCATIONS.load(Relaxed);
         IS_WATCHED.set(true);
-        native_round(&mut client);
+        native_round(client, region * REGION_BYTES);
         nbd_round(&mut nbd);
         structured_nbd_round(&mut structured_nbd);
         IS_WATCHED.set(false);
         nvme.iter_mut().for_each(|(_, queue)| nvme_round(queue));
-        counts.push((ALLOCATIONS.load(Relaxed) - before, were_current));
+        ALLOCATIONS.load(Relaxed) - before
+    };
+    let all_current = || within(PATIENCE, || standing(&relay)).expect("a replica stays out");
+    all_current();
+    // The store allocates a region's stamps at the first write to it.
+    at_depth_32(&mut client, REGIONS, |client, region| {
+        Request::write(region * REGION_BYTES, client.buffer(512).unwrap()).fua()
+    });
+    round(0, &mut client);
+    let began = Instant::now();
+    for region in 1..REGIONS {
+        loop {
+            let (before, count) = (all_current(), round(region, &mut client));
+            if count == 0 {
+                break;
+            }
+            let has_changed = || (standing(&relay).as_ref() != Some(&before)).then_some(());
+            assert!(
+                within(NEWS_DELAY_MAX, has_changed).is_some(),
+                "{store} over {fabric} allocated {count} times in region {region}"
+            );
+            assert!(began.elapsed() < PATIENCE, "{store} over {fabric} keeps dismissing replicas");
+        }
     }
-    println!("{store} over {fabric}: {counts:?}");
 }
 
 /// One test, since the count is the process's.
