@@ -11,7 +11,7 @@ use crate::support::native::options;
 use crate::support::process::{Process, SHARED_HOST, TERCET, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::have;
-use crate::support::{assert_contains, nbd, until};
+use crate::support::{assert_contains, gate_or_soak, nbd, until};
 use crate::watching::report;
 
 fn number(value: &Value) -> u64 {
@@ -94,6 +94,19 @@ fn a_frozen_replica_shows_as_stalls_and_in_its_own_histogram() {
     });
 }
 
+/// A heartbeat wakes the volume ten times a second, and this core goes to sleep right after each.
+#[test]
+fn a_core_that_does_not_spin_rests_its_volume_between_heartbeats() {
+    let scratch = Scratch::in_memory();
+    let (_up, dir) = (up(&scratch, &["--size=1MiB"]), scratch.path("up"));
+    let mut looks = Vec::new();
+    until("three looks in four to find everything at rest", || {
+        looks.push(status(&dir)["cores"][0]["awake"] == 0);
+        let at_rest = looks.last_chunk::<100>()?.iter().filter(|&&is_at_rest| is_at_rest);
+        (at_rest.count() >= 75).then_some(())
+    });
+}
+
 #[test]
 fn idle_volumes_and_connections_rest_and_then_serve() {
     let scratch = Scratch::in_memory();
@@ -137,7 +150,7 @@ fn idle_volumes_and_connections_rest_and_then_serve() {
 
 #[test]
 fn a_busy_core_makes_no_system_calls_for_native_writes() {
-    const WRITES: u64 = 300_000;
+    let writes = gate_or_soak(100_000, 300_000);
     if !have(&["strace"]) {
         return;
     }
@@ -170,9 +183,9 @@ fn a_busy_core_makes_no_system_calls_for_native_writes() {
         await_all_current(&dir);
         let before = calls().len();
         assert!(before > 0, "strace does not see the core");
-        write_blocks(&mut client, WRITES, 200);
+        write_blocks(&mut client, writes, 200);
         let made = calls().split_off(before);
-        if made.len() as u64 <= WRITES / 100_000 {
+        if made.len() <= 3 {
             break;
         }
         assert!(tries_left > 0, "{made:#?}");

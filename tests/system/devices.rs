@@ -2,55 +2,15 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::process::Command;
 
 use serde_json::Value;
 
+use crate::support::loop_device::{Loop, with_loop_devices};
 use crate::support::nbd::{Client, NO_HOLE, Request, TRIM, WRITE_ZEROES};
 use crate::support::process::{Process, SHARED_HOST, TERCET};
 use crate::support::scratch::Scratch;
-use crate::support::tools::{have, run};
-use crate::support::{MIB, assert_contains, assert_same_bytes, lab, noise, until};
-
-/// Here if this user may make loop devices, and otherwise in the lab.
-fn with_loop_devices(body: impl FnOnce()) {
-    if !have(&["losetup"]) {
-        return;
-    }
-    if !lab::is_inside() && File::options().write(true).open("/dev/loop-control").is_ok() {
-        return body();
-    }
-    lab::run(|| {
-        run("modprobe", &["loop"]);
-        body();
-    });
-}
-
-struct Loop {
-    path: String,
-    backing: String,
-}
-
-impl Loop {
-    fn new(disks: &Scratch, name: &str, content: &[u8], sector_bytes: &str) -> Self {
-        Self::attach(disks.write(name, content), sector_bytes)
-    }
-
-    fn attach(backing: String, sector_bytes: &str) -> Self {
-        let path = run("losetup", &["--find", "--show", "--sector-size", sector_bytes, &backing]);
-        Self { path: path.trim().into(), backing }
-    }
-
-    fn content(&self) -> Vec<u8> {
-        fs::read(&self.backing).unwrap()
-    }
-}
-
-impl Drop for Loop {
-    fn drop(&mut self) {
-        _ = Command::new("/sbin/losetup").args(["--detach", &self.path]).status();
-    }
-}
+use crate::support::tools::run;
+use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
 
 fn spawn_replica(scratch: &Scratch, dir: &str, flags: &[&str]) -> Process {
     let listen = format!("shm:{}", scratch.path(&format!("{dir}.sock")));

@@ -5,19 +5,22 @@ mod conformance;
 
 use conformance::{Effort, conform};
 
+use crate::support::gate_or_soak;
 use crate::support::scratch::Scratch;
 
-const NATIVE_SPEED: Effort = Effort { races: 1_000_000, self_connections: 1000 };
+fn at_native_speed() -> Effort {
+    Effort { races: gate_or_soak(200_000, 1_000_000), self_connections: gate_or_soak(200, 1000) }
+}
 
 #[test]
 fn shm_conforms() {
     let scratch = Scratch::in_memory();
-    conform(&format!("shm:{}", scratch.path("fabric.sock")), &NATIVE_SPEED);
+    conform(&format!("shm:{}", scratch.path("fabric.sock")), &at_native_speed());
 }
 
 #[test]
 fn tcp_conforms() {
-    conform("tcp:127.0.0.1:0", &NATIVE_SPEED);
+    conform("tcp:127.0.0.1:0", &at_native_speed());
 }
 
 #[test]
@@ -25,6 +28,7 @@ fn tcp_conforms() {
 #[ignore = "all_lab_tests_pass runs it"]
 fn verbs_conforms() {
     use crate::support::lab;
-    let effort = Effort { races: 10_000, self_connections: 20 };
+    let effort =
+        Effort { races: gate_or_soak(2000, 10_000), self_connections: gate_or_soak(4, 20) };
     lab::run_despite_stalls(|| conform(&format!("rdma:{}:0", lab::address()), &effort));
 }

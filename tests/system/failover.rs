@@ -1,7 +1,6 @@
 //! Relays that share a real etcd. Pauses are printed, and never judged.
 
 use std::fs;
-use std::io::Write;
 use std::os::unix::fs::symlink;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -14,7 +13,7 @@ use crate::support::native::{Oracle, options};
 use crate::support::nbd::Client;
 use crate::support::process::{Process, SHARED_HOST, command_in, status};
 use crate::support::tools::{have, run};
-use crate::support::{MIB, assert_contains, assert_same_bytes, until};
+use crate::support::{MIB, assert_contains, assert_same_bytes, gate_or_soak, notice, until};
 
 const NAMES: [&str; 2] = ["a", "b"];
 
@@ -87,6 +86,20 @@ impl Pair {
         })
     }
 
+    /// The keys under `/tercet/PREFIX`, each with its revision.
+    fn keys(&self, prefix: &str) -> Value {
+        let endpoint = format!("--endpoints={}:23790", self.host);
+        let get = [&endpoint, "get", "--write-out=json", "--prefix", &format!("/tercet/{prefix}")];
+        serde_json::from_str::<Value>(&run("etcdctl", &get)).unwrap()["kvs"].take()
+    }
+
+    /// A relay that is kept off its CPU loses its session with etcd, and writes its key anew with
+    /// the next. So this gives the same twice only if both relays kept theirs in between.
+    fn sessions(&self) -> Value {
+        self.settle();
+        self.keys("relays/")
+    }
+
     fn oracle(&self) -> Oracle {
         let [a, b] = [0, 1].map(|relay| format!("shm:{}/native.sock", self.dir(relay)));
         let mut oracle = Oracle::new(&options(&[&a, &b]));
@@ -121,17 +134,14 @@ fn show(what: &str, mut pauses: Vec<Duration>) {
     pauses.sort();
     let (count, median, longest) =
         (pauses.len(), pauses[pauses.len() / 2], pauses[pauses.len() - 1]);
-    _ = writeln!(
-        std::io::stderr(),
-        "\n{count} {what}: the median pause is {median:.2?}, the longest {longest:.2?}"
-    );
+    notice(&format!("{count} {what}: the median pause is {median:.2?}, the longest {longest:.2?}"));
 }
 
 #[test]
-fn a_client_loses_nothing_through_20_kills_5_freezes_and_20_handovers() {
+fn a_client_loses_nothing_through_kills_freezes_and_handovers() {
     let Some(mut pair) = Pair::start() else { return };
     let mut oracle = pair.oracle();
-    let kills = (0..20).map(|_| {
+    let kills = (0..gate_or_soak(4, 20)).map(|_| {
         let server = pair.settle();
         oracle.run(50);
         pair.relays[server].kill();
@@ -140,7 +150,7 @@ fn a_client_loses_nothing_through_20_kills_5_freezes_and_20_handovers() {
         pause
     });
     show("kills", kills.collect());
-    let freezes = (0..5).map(|_| {
+    let freezes = (0..gate_or_soak(1, 5)).map(|_| {
         let server = pair.settle();
         oracle.run(50);
         pair.relays[server].freeze();
@@ -150,19 +160,17 @@ fn a_client_loses_nothing_through_20_kills_5_freezes_and_20_handovers() {
         pause
     });
     show("freezes", freezes.collect());
-    let handovers = (0..20).map(|round| {
+    let handovers = (0..gate_or_soak(4, 20)).map(|round| {
         until("a handover", || {
-            let standby = 1 - pair.settle();
+            let (sessions, standby) = (pair.sessions(), 1 - pair.settle());
             oracle.run(50);
             // On either relay.
-            let handover =
+            let mut handover =
                 command_in(&pair.dir(round % 3 % 2), &format!("handover --to {}", NAMES[standby]));
             let pause = longest_pause(&mut oracle, || {
                 handover.output().is_empty() && !handover.log().contains("tercet:")
             });
-            // A relay that is kept off its CPU loses its session with etcd for a moment.
-            let log = handover.log();
-            if log.contains("tercet:") && (log.contains("etcd") || log.contains("try again")) {
+            if !handover.exit_status().success() && pair.sessions() != sessions {
                 return None;
             }
             assert_contains(&handover.succeeds(), &format!("{} serves vol0", NAMES[standby]));
@@ -225,21 +233,46 @@ fn a_relay_that_is_cut_off_from_the_replicas_gives_way() {
 }
 
 #[test]
-fn the_catalogue_spreads_volumes_and_carries_changes_to_the_next_relay() {
+fn a_new_volume_goes_to_the_idlest_relay() {
+    /// How long a busier relay must leave a free volume to the idlest, which may be slow.
+    const CLAIM_TURN: Duration = Duration::from_millis(500);
+    let Some(pair) = Pair::start() else { return };
+    let replicas = pair.cluster.addresses.join(" ");
+    let (mut spread, mut round) = (0, 0);
+    until("the idlest relay to get six volumes", || {
+        round += 1;
+        let (sessions, busiest, began) = (pair.sessions(), pair.settle(), Instant::now());
+        let create = format!("volume create w{round} --size 1M --replica {replicas}");
+        command_in(&pair.dir(round % 2), &create).succeeds();
+        let find_server = || {
+            until("a relay to serve it", || {
+                (0..2).find(|&relay| status(&pair.dir(relay))["volumes"][1]["state"] == "serving")
+            })
+        };
+        let is_spread = find_server() != busiest;
+        assert!(
+            is_spread || began.elapsed() >= CLAIM_TURN || pair.sessions() != sessions,
+            "the busier relay took w{round} at once"
+        );
+        spread += u32::from(is_spread);
+        command_in(&pair.dir(find_server()), &format!("volume delete w{round} --yes")).succeeds();
+        until("both relays to let go of it", || {
+            let is_listed = (0..2).any(|relay| !status(&pair.dir(relay))["volumes"][1].is_null());
+            (!is_listed && pair.keys(&format!("owners/w{round}")).is_null()).then_some(())
+        });
+        (spread == 6).then_some(())
+    });
+}
+
+#[test]
+fn the_catalogue_carries_changes_to_the_next_relay() {
     let Some(mut pair) = Pair::start() else { return };
     let (server, replicas) = (pair.settle(), pair.cluster.addresses.join(" "));
     let (standby, spare) = (1 - server, pair.cluster.add_replica());
     let run = |relay, words: String| command_in(&pair.dir(relay), &words);
     let more = |pair: &Pair, relay| status(&pair.dir(relay))["volumes"][1].clone();
-    // The other relay takes it if the idlest is slow to.
-    until("the idlest relay to get a new volume", || {
-        run(server, format!("volume create more --size 1M --replica {replicas}")).succeeds();
-        let is_spread = more(&pair, standby)["state"] == "serving";
-        if !is_spread {
-            run(server, "volume delete more --yes".into()).succeeds();
-        }
-        is_spread.then_some(())
-    });
+    run(server, format!("volume create more --size 1M --replica {replicas}")).succeeds();
+    run(server, format!("handover --volume more --to {}", NAMES[standby])).succeeds();
     run(server, "volume grow more --size 2M".into())
         .fails_with(&format!("the relay {} serves it", NAMES[standby]));
     run(server, "handover --to nobody".into()).fails_with("there are");

@@ -5,32 +5,44 @@ use std::time::{Duration, Instant};
 
 use tercet_client::Options;
 
+use crate::support::cluster::{await_all_at_rest, await_all_current};
 use crate::support::nbd::Client;
-use crate::support::process::{Process, TERCET, status};
+use crate::support::process::{Process, TERCET};
 use crate::support::scratch::Scratch;
-use crate::support::until;
+use crate::support::{is_soak, until};
 
+/// Counts wake-ups, of which a busy machine can only give fewer. The CPU time that they take
+/// depends on the machine, so only the soak judges that.
 #[test]
-fn an_idle_process_takes_under_two_percent_of_a_cpu() {
+fn an_idle_process_sleeps_between_heartbeats() {
     let scratch = Scratch::in_memory();
     let tercet = Process::start(&["up", "--dir", &scratch.path("up"), "--size", "1MiB"]);
     let mut native = Options::new([tercet.address("native")]).connect_blocking().unwrap();
     let mut nbd = Client::connect(&scratch.path("up/nbd.sock"));
     native.write(0, &[1; 512]).unwrap();
     nbd.flush();
-    let busy = || {
-        let nanoseconds = |line: &String| line.split(' ').next().unwrap().parse::<u64>().unwrap();
-        Duration::from_nanos(tercet.threads("schedstat").iter().map(nanoseconds).sum::<u64>())
+    await_all_current(&scratch.path("up"));
+    await_all_at_rest(&scratch.path("up"));
+    let total = |file: &str, after: &str| -> u64 {
+        let figure = |text: &String| {
+            text.split_once(after).unwrap().1.split_whitespace().next().unwrap().parse::<u64>()
+        };
+        tercet.threads(file).iter().map(|text| figure(text).unwrap()).sum()
     };
-    let (start, before) = (Instant::now(), busy());
-    // The measurement's length, and no wait for anything.
-    std::thread::sleep(Duration::from_secs(3));
-    let used = busy().saturating_sub(before);
-    assert!(used < start.elapsed() / 50, "{used:?}");
-    assert!(
-        before > Duration::ZERO
-            && status(&scratch.path("up"))["cores"][0]["sleeps"].as_u64() > Some(0)
-    );
+    let wake_ups = || total("status", "\nvoluntary_ctxt_switches:");
+    let busy = || Duration::from_nanos(total("schedstat", ""));
+    let (start, woken_before, busy_before) = (Instant::now(), wake_ups(), busy());
+    // A thread that spins is never seen asleep, however little CPU it gets.
+    let mut seen_asleep = 0;
+    until("every thread to sleep, again and again", || {
+        let is_asleep = tercet.threads("status").iter().all(|text| text.contains("State:\tS"));
+        seen_asleep += u32::from(is_asleep);
+        (seen_asleep >= 100 && wake_ups() > woken_before).then_some(())
+    });
+    let (woken, used) = (wake_ups() - woken_before, busy() - busy_before);
+    let elapsed = start.elapsed();
+    assert!((woken as f64) < 100.0 * elapsed.as_secs_f64(), "{woken} wake-ups in {elapsed:?}");
+    assert!(!is_soak() || used < elapsed / 50, "{used:?} of CPU in {elapsed:?}");
 }
 
 /// Root keeps its files, and loses the right to lock memory.
@@ -84,8 +96,9 @@ mod rdma {
     use super::*;
     use crate::support::cluster::{Cluster, Fabric, SECRET};
     use crate::support::native::{Oracle, options, patiently};
+    use crate::support::process::status;
     use crate::support::tools::run;
-    use crate::support::{assert_contains, assert_same_bytes, lab};
+    use crate::support::{assert_contains, assert_same_bytes, gate_or_soak, lab};
 
     fn footprint(cluster: &Cluster) -> Vec<usize> {
         let pairs = run("rdma", &["resource", "show", "qp"]).lines().count();
@@ -96,7 +109,7 @@ mod rdma {
 
     #[test]
     #[ignore = "all_lab_tests_pass runs it"]
-    fn twenty_flaps_lose_nothing_and_leak_nothing() {
+    fn flaps_lose_nothing_and_leak_nothing() {
         lab::run(|| {
             let mut cluster = Cluster::start(Fabric::Rdma, "8MiB");
             let mut oracle = Oracle::new(&options(&[&cluster.native()]).traffic_class(104));
@@ -104,7 +117,8 @@ mod rdma {
             oracle.run(50);
             let before = cluster.with_all_connected(|| footprint(&cluster));
             // With `lab0 down` under load, this kernel's Soft-RoCE never connects again, for any program.
-            for _ in 0..20 {
+            let flaps = gate_or_soak(4, 20);
+            for _ in 0..flaps {
                 let epoch = cluster.volume()["epoch"].as_u64();
                 run("ip", &["link", "set", "lab0", "carrier", "off"]);
                 until("every link to break", || {
@@ -127,7 +141,7 @@ mod rdma {
             assert_contains(&cluster.relay.log(), "port 1 is down");
             let logs = cluster.replicas.iter().chain([&cluster.relay]).map(|process| process.log());
             for log in logs {
-                assert!(log.matches("port 1 is down").count() < 20, "{log}");
+                assert!(log.matches("port 1 is down").count() < flaps, "{log}");
             }
             let content = oracle.finish();
             cluster.await_all_current();

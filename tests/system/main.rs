@@ -44,8 +44,7 @@ mod verify;
 mod volumes;
 mod watching;
 
-/// One machine serves them all, because a boot costs as much as a test. The name sorts first, so
-/// the other tests run beside this long one.
+/// One machine serves them all, because a boot costs as much as a test.
 #[test]
 fn all_lab_tests_pass() {
     support::lab::run(support::lab::run_ignored_tests);

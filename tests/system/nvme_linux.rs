@@ -11,7 +11,7 @@ use crate::support::initiator::{Controller, Disk, KEEP_ALIVE, KernelLog, Port, l
 use crate::support::process::{Process, command_in, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::{file_tree, fio_report, fio_verifies, have, run};
-use crate::support::{MIB, assert_same_bytes, lab, noise, until};
+use crate::support::{MIB, assert_same_bytes, gate_or_soak, lab, noise, until};
 
 const NQN: &str = "nqn.2026-12.io.tercet:vol0";
 const TRANSPORTS: [&str; 2] = ["rdma", "tcp"];
@@ -328,7 +328,7 @@ mod failover {
 
 #[test]
 #[ignore = "all_lab_tests_pass runs it"]
-fn fifty_connections_leave_descriptors_queue_pairs_and_memory_flat() {
+fn connections_leave_descriptors_queue_pairs_and_memory_flat() {
     lab::run(|| {
         // With them, memory grows by 2 MiB whenever the kernel likes.
         let huge_pages = "/sys/kernel/mm/transparent_hugepage/enabled";
@@ -359,7 +359,7 @@ fn fifty_connections_leave_descriptors_queue_pairs_and_memory_flat() {
         let mut limits = footprint();
         // In KiB, for the heap's ups and downs.
         limits[5] += 1024;
-        TRANSPORTS.into_iter().for_each(|transport| visit(transport, 25));
+        TRANSPORTS.into_iter().for_each(|transport| visit(transport, gate_or_soak(5, 25)));
         until(&format!("the footprint to be within {limits:?}"), || {
             let found = footprint();
             println!("{found:?} of {limits:?}");

@@ -83,6 +83,19 @@ impl Cluster {
         cluster
     }
 
+    /// Starts the `count` replicas that `scratch` already holds, over shared memory, and its relay
+    /// with the first three of them. They may not be current yet.
+    pub(crate) fn resume(scratch: Scratch, count: usize, relay_flags: &[&str]) -> Self {
+        scratch.write("secret", SECRET);
+        let address = |index| format!("shm:{}", scratch.path(&format!("replica-{index}.sock")));
+        let addresses: Vec<_> = (0..count).map(address).collect();
+        let replicas = (0..count).map(|index| start_replica(&scratch, index, &addresses[index]));
+        let replicas = replicas.collect();
+        let relay = spawn_relay(&scratch, "relay", &addresses[..3], relay_flags);
+        relay.ready_line();
+        Self { relay, replicas, addresses, scratch }
+    }
+
     /// A relay for these replicas, in the directory of this name. It may not be ready yet.
     pub(crate) fn spawn_relay(&self, name: &str, flags: &[&str]) -> Process {
         spawn_relay(&self.scratch, name, &self.addresses, flags)

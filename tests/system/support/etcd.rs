@@ -4,6 +4,7 @@ use std::process::Command;
 
 use super::cluster::Cluster;
 use super::process::Process;
+use super::scratch::Scratch;
 
 pub(crate) fn unused_host() -> String {
     format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
@@ -11,9 +12,13 @@ pub(crate) fn unused_host() -> String {
 
 /// Its clients' port is 23790. It may not answer yet.
 pub(crate) fn start_etcd(cluster: &Cluster, host: &str) -> Process {
+    start_etcd_in(&cluster.scratch, host)
+}
+
+pub(crate) fn start_etcd_in(scratch: &Scratch, host: &str) -> Process {
     let [clients, peers] = [23790, 23800].map(|port| format!("http://{host}:{port}"));
     Process::of(Command::new("etcd").args([
-        &format!("--data-dir={}", cluster.scratch.path("etcd")),
+        &format!("--data-dir={}", scratch.path("etcd")),
         &format!("--listen-client-urls={clients}"),
         &format!("--advertise-client-urls={clients}"),
         &format!("--listen-peer-urls={peers}"),

@@ -8,6 +8,7 @@ pub(crate) mod etcd;
 pub(crate) mod initiator;
 pub(crate) mod lab;
 pub(crate) mod load;
+pub(crate) mod loop_device;
 pub(crate) mod native;
 pub(crate) mod nbd;
 pub(crate) mod nvme;
@@ -15,6 +16,7 @@ pub(crate) mod process;
 pub(crate) mod scratch;
 pub(crate) mod tools;
 
+use std::fs::File;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -39,7 +41,27 @@ pub(crate) fn until<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// For a test that this machine cannot run. It writes past the harness, which hides `eprintln`.
+pub(crate) fn is_soak() -> bool {
+    std::env::var_os("SOAK").is_some()
+}
+
+/// A short count, or the full one under `tests/soak`.
+pub(crate) fn gate_or_soak<T>(gate: T, soak: T) -> T {
+    if is_soak() { soak } else { gate }
+}
+
+/// Shows a line even if the test passes: `tests/run` prints the file `NOTICES` at its end, and
+/// `cargo test` hides only what the printing macros write.
+pub(crate) fn notice(line: &str) {
+    let line = format!("{line}\n");
+    match std::env::var_os("NOTICES") {
+        Some(path) => File::options().append(true).open(path).unwrap().write_all(line.as_bytes()),
+        None => write!(std::io::stderr(), "\n{line}"),
+    }
+    .unwrap();
+}
+
+/// For a test that this machine cannot run.
 #[track_caller]
 pub(crate) fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "this test must run in CI, but {why}");
@@ -49,7 +71,7 @@ pub(crate) fn skip(why: &str) {
 /// For a test that makes no sense on this machine, even in CI.
 pub(crate) fn pass_over(why: &str) {
     let test = std::thread::current().name().unwrap_or("a test").to_owned();
-    _ = writeln!(std::io::stderr(), "\n{SKIPPED} {test}: {why} !!!");
+    notice(&format!("{SKIPPED} {test}: {why} !!!"));
 }
 
 pub(crate) fn noise(seed: u64, length: usize) -> Vec<u8> {

@@ -7,8 +7,8 @@ use std::thread::{self, JoinHandle};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+use tercet_fabric::Error;
 
-use super::tools::run;
 use super::{assert_contains, until};
 
 pub(crate) const TERCET: &str = env!("CARGO_BIN_EXE_tercet");
@@ -207,13 +207,22 @@ pub(crate) fn refusal(arguments: &[&str]) -> String {
     process.log()
 }
 
-/// The JSON of a benchmark that must succeed. `flags` has no quotes.
+/// The JSON of a benchmark that must succeed. `flags` has no quotes. If a connection timed out,
+/// the panic's payload is that error, which the program can report only as its last words.
 #[track_caller]
 pub(crate) fn bench(kind: &str, flags: &str) -> Value {
     let arguments =
         [&["bench", kind, "--json"][..], &SHARED_HOST, &flags.split(' ').collect::<Vec<_>>()]
             .concat();
-    serde_json::from_str(&run(TERCET, &arguments)).unwrap()
+    let mut process = Process::spawn(&arguments);
+    if !process.exit_status().success() {
+        let log = process.log();
+        let is_cause = |error: &Error| log.trim_end().ends_with(&error.to_string());
+        if let Some(error) = [Error::Timeout, Error::Unreachable].into_iter().find(is_cause) {
+            std::panic::panic_any(error);
+        }
+    }
+    serde_json::from_str(&process.succeeds()).unwrap()
 }
 
 /// What `status --json` would print. Tests ask often, and a process for each time would starve them.

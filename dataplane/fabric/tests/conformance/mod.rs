@@ -12,7 +12,8 @@ use tercet_fabric::{
 };
 
 use rig::{
-    Core, End, PATIENCE, Site, Unattached, header, mixed, noise, run_until, secret, spin_until,
+    Core, End, PATIENCE, Site, Unattached, header, in_time, mixed, noise, run_until, secret,
+    spin_until,
 };
 
 /// How often each of two cases is repeated.
@@ -327,22 +328,22 @@ fn a_wrong_secret_is_refused_on_both_sides(site: &mut Site) {
         let accepting = async { site.listener.accept().await.unwrap().authenticate().await };
         let both = async { tokio::join!(dial(&address, &wrong, b"request"), accepting) };
         let (dialed, accepted) = site.control.block_on(both);
-        assert!(dialed.unwrap_err().to_string().contains("wrong secret"));
-        assert!(accepted.unwrap_err().to_string().contains("wrong secret"));
+        assert!(in_time(dialed).unwrap_err().to_string().contains("wrong secret"));
+        assert!(in_time(accepted).unwrap_err().to_string().contains("wrong secret"));
     }
 }
 
 fn a_request_can_be_answered_or_rejected(site: &mut Site) {
     let (address, secret) = (site.address(), secret());
     let answering = async {
-        let request = site.listener.accept().await.unwrap().authenticate().await.unwrap();
-        request.answer(b"yes").await.unwrap();
-        let request = site.listener.accept().await.unwrap().authenticate().await.unwrap();
+        let request = in_time(site.listener.accept().await.unwrap().authenticate().await).unwrap();
+        in_time(request.answer(b"yes").await).unwrap();
+        let request = in_time(site.listener.accept().await.unwrap().authenticate().await).unwrap();
         request.reject("not today").await;
     };
     let dialing = async {
-        assert_eq!(dial(&address, &secret, b"first").await.unwrap().reply(), b"yes");
-        let error = dial(&address, &secret, b"second").await.unwrap_err();
+        assert_eq!(in_time(dial(&address, &secret, b"first").await).unwrap().reply(), b"yes");
+        let error = in_time(dial(&address, &secret, b"second").await).unwrap_err();
         assert_eq!(error.to_string(), "rejected: not today");
     };
     site.control.block_on(async { tokio::join!(answering, dialing) });

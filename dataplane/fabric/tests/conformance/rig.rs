@@ -34,6 +34,19 @@ pub(crate) fn spin_until<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> 
     }
 }
 
+/// Passes on the result of a handshake, unless that timed out. Then the error is the payload of a
+/// panic, so that a caller on a machine that stalls can tell it from other failures.
+#[track_caller]
+pub(crate) fn in_time<T>(result: Result<T, Error>) -> Result<T, Error> {
+    match result {
+        Err(error @ (Error::Timeout | Error::Unreachable)) => {
+            eprintln!("{error}");
+            std::panic::panic_any(error)
+        }
+        result => result,
+    }
+}
+
 /// A listener, and the control thread of both ends.
 pub(crate) struct Site {
     pub listener: Listener,
@@ -87,14 +100,15 @@ impl Site {
     pub(crate) fn link(&mut self, near: &Owner, far: &Owner) -> [Connection; 2] {
         let address = self.address();
         let dialing = async {
-            let offer = dial(&address, &secret(), b"request").await.unwrap();
+            let offer = in_time(dial(&address, &secret(), b"request").await).unwrap();
             assert_eq!(offer.reply(), b"reply");
-            offer.open(near).await.unwrap()
+            in_time(offer.open(near).await).unwrap()
         };
         let accepting = async {
-            let request = self.listener.accept().await.unwrap().authenticate().await.unwrap();
+            let request =
+                in_time(self.listener.accept().await.unwrap().authenticate().await).unwrap();
             assert_eq!(request.body(), b"request");
-            request.accept(b"reply", far).await.unwrap()
+            in_time(request.accept(b"reply", far).await).unwrap()
         };
         let (dialed, accepted) = self.control.block_on(async { tokio::join!(dialing, accepting) });
         [dialed, accepted]
