@@ -14,6 +14,7 @@ mod fabric;
 #[cfg(feature = "etcd")]
 mod failover;
 mod files;
+mod golden;
 mod hardware;
 mod machines;
 mod members;

@@ -4,6 +4,7 @@ pub(crate) mod cluster;
 pub(crate) mod device;
 #[cfg(feature = "etcd")]
 pub(crate) mod etcd;
+pub(crate) mod golden;
 #[cfg(feature = "verbs")]
 pub(crate) mod initiator;
 pub(crate) mod lab;
