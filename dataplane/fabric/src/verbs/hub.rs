@@ -5,12 +5,12 @@ use std::cell::RefCell;
 use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrayvec::ArrayVec;
 
 use super::berth::{Berth, Vitals};
 use super::frame::WorkId;
+use super::raw::DestroyedFlag;
 use super::resources::CoreQueue;
 use crate::error::During;
 use crate::{Counters, Error, Poller, Remains, Waker, Watch};
@@ -112,12 +112,12 @@ impl Queue {
 /// A closed link's buffers, which the card may still touch.
 struct Quarantine {
     holdings: Option<Box<dyn Any>>,
-    is_over: Arc<AtomicBool>,
+    is_over: Arc<DestroyedFlag>,
 }
 
 impl Drop for Quarantine {
     fn drop(&mut self) {
-        if !self.is_over.load(Ordering::Acquire) {
+        if !self.is_over.is_set() {
             std::mem::forget(self.holdings.take());
         }
     }
@@ -156,7 +156,7 @@ impl Hub {
     fn poll_queues(&mut self, counters: &Counters) -> bool {
         let Graveyard { remains, quarantines } = &mut *self.graveyard.borrow_mut();
         let before = quarantines.len();
-        quarantines.retain(|quarantine| !quarantine.is_over.load(Ordering::Acquire));
+        quarantines.retain(|quarantine| !quarantine.is_over.is_set());
         let mut worked = quarantines.len() < before;
         self.queues.retain_mut(|queue| {
             let result = queue.poll(counters).inspect_err(|error| {

@@ -1,5 +1,7 @@
 //! What each async event does, and what it leaves alone.
 
+use std::time::{Duration, Instant};
+
 use ibverbs_sys as sys;
 use tercet_fabric::dial;
 
@@ -54,7 +56,7 @@ fn a_wake_up_with_nothing_to_read_is_no_error() {
         card.wake_for_nothing();
         for End { poller, .. } in &mut ends {
             poller.try_wait(|poller| poller.poll());
-            poller.sleep(Some(std::time::Duration::ZERO));
+            poller.sleep(Some(Duration::ZERO));
         }
         exchange(&mut ends, 2);
     }
@@ -178,6 +180,26 @@ fn a_core_outlives_its_completion_queue_and_its_devices() {
         poller.poll();
         (pool.buffers_in_use() == 0).then_some(())
     });
+}
+
+#[test]
+fn a_removed_device_keeps_its_buffers_while_the_kernel_may_still_be_stopping_it() {
+    let card = Card::plug();
+    let mut site = Site::new(&card.address());
+    let [mut end, _peer] = connect(&mut site);
+    card.unplug(true);
+    let closed_at = Instant::now();
+    end.endpoint = None;
+    // Its queue pair's destruction fails with EIO.
+    spin_until("the queue pair to be given up", || {
+        end.turn();
+        (card.connections().len() == 1).then_some(())
+    });
+    spin_until("every buffer", || {
+        end.turn();
+        (end.pool.buffers_in_use() == 0).then_some(())
+    });
+    assert!(closed_at.elapsed() >= Duration::from_secs(5), "{:?}", closed_at.elapsed());
 }
 
 #[test]

@@ -11,7 +11,7 @@ pub(super) use cm::{CmEvent, ConnectionId, Parameters};
 pub(super) use completion::CompletionQueue;
 pub(super) use device::{AsyncEvent, Context, check_for_devices};
 pub(super) use memory::{Domain, Exposure, Registration, Span};
-pub(super) use queue_pair::{Depths, QueuePair, ReceiveChain, SendChain, Verb};
+pub(super) use queue_pair::{Depths, DestroyedFlag, QueuePair, ReceiveChain, SendChain, Verb};
 
 use std::io;
 use std::os::fd::BorrowedFd;

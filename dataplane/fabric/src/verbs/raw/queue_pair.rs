@@ -1,8 +1,8 @@
 //! Reliable queue pairs, and the chains of work requests that are posted to them.
 
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::time::{Duration, Instant};
 
 use ibverbs_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as Opcode};
 
@@ -16,6 +16,21 @@ use crate::Error;
 const INLINE_STEPS: [u32; 6] = [236, 216, 96, 80, 48, 0];
 const SPANS_MAX: usize = 2;
 
+/// When a device is removed, Linux first fails every call with EIO, and only then destroys what was
+/// on the device. No call tells when it has finished, so it gets this long.
+const REMOVAL_GRACE: Duration = Duration::from_secs(5);
+
+/// From when the card can touch none of the memory that was posted to a queue pair. That time may
+/// never come.
+#[derive(Debug, Default)]
+pub(crate) struct DestroyedFlag(OnceLock<Instant>);
+
+impl DestroyedFlag {
+    pub(crate) fn is_set(&self) -> bool {
+        self.0.get().is_some_and(|&from| from <= Instant::now())
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Depths {
     pub send: usize,
@@ -26,7 +41,7 @@ pub(crate) struct Depths {
 pub(crate) struct QueuePair {
     raw: NonNull<sys::ibv_qp>,
     inline_bytes: usize,
-    is_destroyed: Arc<AtomicBool>,
+    is_destroyed: Arc<DestroyedFlag>,
     /// No core takes this lock.
     id: Mutex<ConnectionId>,
     _queue: Arc<CompletionQueue>,
@@ -97,8 +112,7 @@ impl QueuePair {
         self.inline_bytes
     }
 
-    /// Turns true once the card can touch none of the memory that was posted. It may never.
-    pub(crate) fn destroyed_flag(&self) -> Arc<AtomicBool> {
+    pub(crate) fn destroyed_flag(&self) -> Arc<DestroyedFlag> {
         self.is_destroyed.clone()
     }
 
@@ -146,9 +160,13 @@ impl Drop for QueuePair {
             (*id.raw()).qp = null_mut();
             sys::ibv_destroy_qp(self.raw.as_ptr())
         };
-        // EIO says that the device is being removed, and the kernel destroys all that was on it. That
-        // may take a moment longer, but keeping the buffers for good could starve the volume.
-        self.is_destroyed.store(matches!(result, 0 | libc::EIO), Ordering::Release);
+        let delay = match result.abs() {
+            0 => Duration::ZERO,
+            // Keeping a removed device's buffers for good could starve the volume.
+            libc::EIO => REMOVAL_GRACE,
+            _ => return,
+        };
+        _ = self.is_destroyed.0.set(Instant::now() + delay);
     }
 }
 
