@@ -45,6 +45,14 @@ pub enum Error {
         /// What is lacking.
         reason: String,
     },
+    /// No replica has an undamaged copy of some block in the range. Other ranges still work, and
+    /// so does this one once it is written again.
+    #[error("no replica has an undamaged copy of this range")]
+    BadBlock,
+    /// The write needs space, and the replicas' disks were full for longer than the relay's
+    /// `no_quorum_timeout`.
+    #[error("the replicas' disks are full")]
+    NoSpace,
 }
 
 impl Error {

@@ -252,6 +252,8 @@ impl Operations {
             Status::Invalid => Err(Error::invalid("the relay refused the request as invalid")),
             Status::NoQuorum => Err(Error::NoQuorum),
             Status::Lost => Err(Error::WritesLost),
+            Status::BadBlock => Err(Error::BadBlock),
+            Status::NoSpace => Err(Error::NoSpace),
         };
         self.end_piece(place, result);
         Some(())
@@ -357,6 +359,15 @@ mod tests {
             assert_eq!(rig.answer(second, Status::Ok, AFTER), Some(LOST));
             assert_eq!(rig.answer(third, Status::Ok, AFTER), Some(Ok(())));
         }
+    }
+
+    #[test]
+    fn a_disk_error_fails_its_request_alone() {
+        let mut rig = Rig::new();
+        let zero = || Request::zero(0, 512);
+        assert_eq!(rig.call(zero(), Status::BadBlock, BEFORE), Err(Error::BadBlock));
+        assert_eq!(rig.call(zero(), Status::NoSpace, BEFORE), Err(Error::NoSpace));
+        assert_eq!(rig.flush_twice(BEFORE), [Ok(()), Ok(())]);
     }
 
     #[test]

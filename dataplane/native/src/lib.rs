@@ -105,6 +105,33 @@ pub enum Status {
     Invalid,
     NoQuorum,
     Lost,
+    /// No member has an undamaged copy of the range.
+    BadBlock,
+    /// The replicas' disks were full for longer than the relay waits.
+    NoSpace,
+}
+
+impl Status {
+    const ALL: [Self; 6] =
+        [Self::Ok, Self::Invalid, Self::NoQuorum, Self::Lost, Self::BadBlock, Self::NoSpace];
+
+    /// An answer's flags, and its cause. Clients know only four values of the flags, and may not
+    /// know a cause, so any further error is a cause that narrows one of those.
+    fn codes(self) -> (u8, u8) {
+        match self {
+            Self::Ok => (0, 0),
+            Self::Invalid => (1, 0),
+            Self::NoQuorum => (2, 0),
+            Self::Lost => (3, 0),
+            Self::BadBlock => (2, 1),
+            Self::NoSpace => (2, 2),
+        }
+    }
+
+    fn from_codes(flags: u8, cause: u8) -> Option<Self> {
+        let find = |codes| Self::ALL.into_iter().find(|status| status.codes() == codes);
+        find((flags, cause)).or_else(|| find((flags, 0)))
+    }
 }
 
 /// What a relay knows of lost writes. A write that no flush covered may be gone if it was answered
@@ -133,7 +160,8 @@ pub enum Reply {
 struct Fields {
     kind: u8,
     flags: u8,
-    unused: [u8; 2],
+    cause: u8,
+    unused: u8,
     length: U32,
     id: U64,
     first: U64,
@@ -208,7 +236,10 @@ impl Reply {
     pub fn encode(self) -> Header {
         match self {
             Self::Answer { id, status, epochs } => {
-                Fields::header(ANSWER, status as u8, 0, [id, epochs.current.0, epochs.last_loss.0])
+                let (flags, cause) = status.codes();
+                let words = [id, epochs.current.0, epochs.last_loss.0];
+                let fields: Fields = transmute!(Fields::header(ANSWER, flags, 0, words));
+                transmute!(Fields { cause, ..fields })
             }
             Self::Heartbeat { is_serving } => {
                 Fields::header(HEARTBEAT_KIND, is_serving.into(), 0, [0; 3])
@@ -217,17 +248,44 @@ impl Reply {
     }
 
     pub fn decode(header: &Header) -> Option<Self> {
-        let Fields { kind, flags, id, first, second, .. } = transmute!(*header);
-        let statuses = [Status::Ok, Status::Invalid, Status::NoQuorum, Status::Lost];
+        let Fields { kind, flags, cause, id, first, second, .. } = transmute!(*header);
         let epochs = Epochs { current: Epoch(first.get()), last_loss: Epoch(second.get()) };
         match kind {
             ANSWER => Some(Self::Answer {
                 id: id.get(),
-                status: *statuses.get(usize::from(flags))?,
+                status: Status::from_codes(flags, cause)?,
                 epochs,
             }),
             HEARTBEAT_KIND => Some(Self::Heartbeat { is_serving: flags & 1 == 1 }),
             _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn answer(status: Status) -> Reply {
+        Reply::Answer { id: 7, status, epochs: Epochs::default() }
+    }
+
+    #[test]
+    fn every_status_survives_the_wire() {
+        for reply in Status::ALL.map(answer) {
+            assert_eq!(Reply::decode(&reply.encode()), Some(reply));
+        }
+    }
+
+    #[test]
+    fn a_client_that_does_not_know_a_cause_still_gets_an_error() {
+        let plain = answer(Status::NoQuorum);
+        for status in [Status::BadBlock, Status::NoSpace] {
+            let mut header = answer(status).encode();
+            header[2] = 0;
+            assert_eq!(header, plain.encode());
+            header[2] = u8::MAX;
+            assert_eq!(Reply::decode(&header), Some(plain));
         }
     }
 }
