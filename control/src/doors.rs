@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::net::sockopt;
 use tercet_engine::Command;
 use tercet_fabric::{PrivateUnixListener, bind_tcp};
 use tercet_frontend::CLIENTS_MAX;
@@ -23,6 +24,11 @@ use crate::node::Node;
 /// For each listener. Further peers wait in its backlog.
 pub(crate) const HANDSHAKES_MAX: usize = 512;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A host that has forgotten a connection answers the next probe with a reset. One that is only cut
+/// off gets two hours, since many clients cannot reconnect.
+const KEEPALIVE_PERIOD: Duration = Duration::from_secs(60);
+const KEEPALIVE_PROBES: u32 = 120;
 
 /// At start, clients wait this long in the backlog before any is told that its volume is not ready.
 const START_PATIENCE: Duration = Duration::from_secs(2);
@@ -102,7 +108,10 @@ impl Door {
                 }
                 stream.set_nodelay(true)?;
                 // A client whose host vanished must not keep its place for ever.
-                rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
+                sockopt::set_socket_keepalive(&stream, true)?;
+                sockopt::set_tcp_keepidle(&stream, KEEPALIVE_PERIOD)?;
+                sockopt::set_tcp_keepintvl(&stream, KEEPALIVE_PERIOD)?;
+                sockopt::set_tcp_keepcnt(&stream, KEEPALIVE_PROBES)?;
                 node.spawn(welcome(node.clone(), stream, permit, |stream| {
                     Ok(stream.into_std()?.into())
                 }));
@@ -146,7 +155,10 @@ async fn welcome<S: AsyncRead + AsyncWrite + Unpin>(
     match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(timed_out) {
         Ok(Some((Choice { name, dialect }, socket))) => {
             let volume = name.parse().and_then(|name| node.open_volume(&name));
-            let Ok(volume) = volume else { return Ok(()) };
+            // The volume may have been started anew since the handshake found it serving.
+            let Some(volume) = volume.ok().filter(|volume| volume.has_served.get()) else {
+                return Ok(());
+            };
             volume.clients.set(volume.clients.get() + 1);
             let command = Command::AddClient { relay: volume.key, client: socket, dialect };
             node.send(volume.core, command).await;

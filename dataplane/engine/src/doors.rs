@@ -118,9 +118,7 @@ impl Doors {
     pub(crate) fn follow(&mut self, state: VolumeState, outbox: &mut Outbox) {
         self.native.is_serving = state == VolumeState::Serving;
         if state == VolumeState::Fenced {
-            self.nbd.drain();
-            self.native.close_all(&mut outbox.closed(self.key));
-            self.nvme.close_all(&mut outbox.nvme());
+            self.close_all(outbox);
         }
     }
 }

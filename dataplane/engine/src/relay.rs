@@ -151,6 +151,9 @@ impl RelayVolume {
         dialect: Dialect,
         poller: &Poller,
     ) -> io::Result<()> {
+        if !self.takes_clients() {
+            return Err(io::Error::other("this relay no longer serves the volume"));
+        }
         self.clients.nbd.add(client, dialect, poller)
     }
 

@@ -110,14 +110,14 @@ impl Endpoint {
         matches!(&self.0, Provider::Shm(endpoint) if endpoint.lacks_buffer.is_on())
     }
 
-    /// Whether it is known to have ended, though messages from before that may still be waiting. A
-    /// TCP endpoint shows that only by failing to send.
+    /// Whether it is known to have ended, though messages from before that may still be waiting.
     pub fn is_severed(&self) -> bool {
         match &self.0 {
             Provider::Shm(endpoint) => endpoint.is_severed(),
+            Provider::Tcp(endpoint) => endpoint.is_severed(),
             #[cfg(feature = "verbs")]
             Provider::Verbs(endpoint) => endpoint.is_severed(),
-            _ => false,
+            Provider::Loopback(_) => false,
         }
     }
 

@@ -11,7 +11,8 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, Event, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendFlags, recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendFlags,
+    recv, recvmsg, sendmsg, sockopt,
 };
 
 use crate::Bell;
@@ -139,13 +140,17 @@ pub struct Socket {
     watch: Watch,
     /// Room to write is watched only while it is missing, since each report wakes the core.
     watches_output: bool,
+    /// The events that show that the peer has closed it.
+    closure: EventFlags,
 }
 
 impl Socket {
     pub(crate) fn new(sources: &Rc<Sources>, fd: OwnedFd) -> io::Result<Self> {
+        let is_unix = sockopt::socket_domain(&fd)? == AddressFamily::UNIX;
+        let closure = if is_unix { HANGUP.difference(EventFlags::RDHUP) } else { HANGUP };
         let watch = Watch::new(sources, fd)?;
         sources.data_sockets.set(sources.data_sockets.get() + 1);
-        Ok(Self { watch, watches_output: false })
+        Ok(Self { watch, watches_output: false, closure })
     }
 
     /// Also when there is room again, or the stream has ended.
@@ -155,6 +160,28 @@ impl Socket {
 
     pub fn may_have_input(&self) -> bool {
         self.watch.has_seen(EventFlags::IN | HANGUP)
+    }
+
+    /// Whether the peer has closed it, though bytes from before that may be unread. Over TCP a peer
+    /// that has only stopped sending looks the same.
+    pub fn is_closed(&self) -> bool {
+        self.watch.has_seen(self.closure)
+    }
+
+    /// Appends all that is unread of a stream that has ended or failed. It allocates, and fails if
+    /// that makes more than `bytes_max`.
+    #[cold]
+    pub fn receive_remainder(&mut self, bytes: &mut Vec<u8>, bytes_max: usize) -> io::Result<()> {
+        let mut piece = [0; 64 << 10];
+        // Linux reports a reset only after the bytes that came before it.
+        while let Ok((count @ 1.., _)) = recv(&self.watch.fd, &mut piece, RecvFlags::DONTWAIT) {
+            if bytes.len() + count > bytes_max {
+                let mebibytes = bytes_max >> 20;
+                return Err(io::Error::other(format!("it left over {mebibytes} MiB unread")));
+            }
+            bytes.extend_from_slice(&piece[..count]);
+        }
+        Ok(())
     }
 
     /// The bytes read, 0 if there are none yet. The end of the stream is `UnexpectedEof`.

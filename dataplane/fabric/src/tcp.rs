@@ -73,6 +73,10 @@ impl Endpoint {
         self.socket.ring_on_input(bell);
     }
 
+    pub(crate) fn is_severed(&self) -> bool {
+        self.socket.is_closed()
+    }
+
     pub(crate) fn is_quiet(&self) -> bool {
         (self.outgoing.is_empty() || !self.socket.may_have_room())
             && self.staged.len() < PREFIX_BYTES

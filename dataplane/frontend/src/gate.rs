@@ -26,6 +26,10 @@ pub struct Traffic {
 pub(crate) enum Stall {
     /// Leave it in the client's connection, which slows the client.
     Full,
+    /// The write needs space that the replicas' disks lack. It waits outside the pool, and what is
+    /// behind it goes on.
+    #[allow(dead_code, reason = "the relay does not report full disks yet")]
+    Space,
     /// Answer with this error.
     Failed(RequestError),
 }
@@ -40,12 +44,20 @@ pub struct Gate<'a> {
 }
 
 impl Gate<'_> {
-    pub(crate) fn admit_write(&mut self, length: usize) -> Result<BufferMut, Stall> {
+    /// Whether the disks can take a write to this range. It may be asked many times for one write.
+    #[inline]
+    pub(crate) fn check_space(&mut self, _offset: u64, _length: u32) -> Result<(), Stall> {
+        self.relay.failure().map_or(Ok(()), |error| Err(Stall::Failed(error)))
+    }
+
+    pub(crate) fn admit_write(&mut self, offset: u64, length: usize) -> Result<BufferMut, Stall> {
+        self.check_space(offset, length as u32)?;
         self.admit(Relay::has_room_for_write, |gate| gate.pool.allocate(length))
     }
 
     /// Returns the payload in the volume's pool, which takes a copy if it is not there yet.
-    pub(crate) fn admit_payload(&mut self, payload: &Buffer) -> Result<Buffer, Stall> {
+    pub(crate) fn admit_payload(&mut self, offset: u64, payload: &Buffer) -> Result<Buffer, Stall> {
+        self.check_space(offset, payload.len() as u32)?;
         self.admit(Relay::has_room_for_write, |gate| {
             if payload.is_in(gate.pool.region()) {
                 return Some(payload.clone());
@@ -62,7 +74,15 @@ impl Gate<'_> {
             .map(BufferMut::freeze)
     }
 
-    pub(crate) fn admit_zero(&mut self) -> Result<(), Stall> {
+    pub(crate) fn admit_zero(
+        &mut self,
+        offset: u64,
+        length: u32,
+        punch: bool,
+    ) -> Result<(), Stall> {
+        if !punch {
+            self.check_space(offset, length)?;
+        }
         self.admit(Relay::has_room_for_write, |_| Some(()))
     }
 

@@ -7,6 +7,7 @@ mod gate;
 pub mod native;
 pub mod nbd;
 pub mod nvme;
+mod parked;
 mod roster;
 
 pub use gate::{Gate, Traffic};

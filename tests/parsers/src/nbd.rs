@@ -1,6 +1,9 @@
 //! An NBD client's bytes: the handshake if the first is odd, and otherwise requests in the
 //! dialect that it picks.
 
+#[cfg(test)]
+mod faults;
+
 use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::ops::Range;

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 
 use tercet_fabric::{Bell, Buffer, BufferMut, Endpoint, Error, Pool};
 use tercet_native::{Caller, Command, Epochs, REQUESTS_MAX, Reply, Request, Status};
-use tercet_protocol::{self as protocol, RequestError};
+use tercet_protocol::{self as protocol, CHUNK_BYTES, RequestError};
 
 use crate::Gate;
 use crate::gate::Stall;
+use crate::parked::Parked;
 use crate::roster::Tickets;
 
 #[derive(Debug, Default)]
@@ -26,6 +27,8 @@ pub(super) struct Connection {
     own: Pool,
     /// Received, and waiting for room in the volume.
     next: Option<(Request, Option<Buffer>)>,
+    /// By id. A vacant slot is kept for each.
+    parked: Parked<u64>,
     open: Box<[Open]>,
     vacant: Vec<usize>,
     replies: VecDeque<(Reply, Option<Buffer>)>,
@@ -47,6 +50,7 @@ impl Connection {
             endpoint,
             own,
             next: None,
+            parked: Parked::new(),
             open: (0..REQUESTS_MAX).map(|_| Open::default()).collect(),
             vacant: (0..REQUESTS_MAX).collect(),
             replies: VecDeque::with_capacity(REQUESTS_MAX),
@@ -60,14 +64,29 @@ impl Connection {
     pub(super) fn is_quiet(&self) -> bool {
         self.is_finished()
             && self.next.is_none()
+            && self.parked.is_empty()
             && !self.owes_heartbeat
             && self.endpoint.is_quiet()
     }
 
     /// At most a window of requests, so that no client can keep the core to itself.
     pub(super) fn take_requests(&mut self, gate: &mut Gate<'_>) -> Result<bool, Error> {
+        // Its client has given up on what it sent here, and may have written newer data since.
+        if self.endpoint.is_severed() {
+            return Err(Error::Closed);
+        }
         let mut worked = false;
-        while self.replies.len() < self.vacant.len() {
+        while let Some((id, admission)) = self.parked.resume(gate) {
+            match admission {
+                Ok(request) => self.open(gate, Open { id, room: None }, request),
+                Err(error) => self.refuse(id, status_of(error)),
+            }
+            worked = true;
+        }
+        // Whatever is received can be parked, so that it never waits for space in the pool.
+        while self.replies.len() + self.parked.len() < self.vacant.len()
+            && self.parked.has_room(CHUNK_BYTES as usize)
+        {
             if self.next.is_none() {
                 let Some(message) = self.endpoint.receive()? else {
                     if self.endpoint.is_starved() {
@@ -86,7 +105,7 @@ impl Connection {
             match self.submit(gate, request, payload.as_ref()) {
                 Ok(()) => {}
                 Err(Stall::Failed(error)) => self.refuse(request.id, status_of(error)),
-                Err(Stall::Full) => {
+                Err(Stall::Full | Stall::Space) => {
                     self.next = Some((request, payload));
                     break;
                 }
@@ -117,18 +136,28 @@ impl Connection {
                 }
             }
             Command::Write { fua } => {
-                let payload = gate.admit_payload(payload.expect("its length was checked"))?;
-                protocol::Request::Write { offset, payload, fua }
+                let data = payload.expect("its length was checked");
+                match gate.admit_payload(offset, data) {
+                    Err(Stall::Space) => return self.parked.park_write(id, offset, data, fua),
+                    admission => protocol::Request::Write { offset, payload: admission?, fua },
+                }
             }
-            Command::Zero { punch, fua } => gate
-                .admit_zero()
-                .map(|()| protocol::Request::Zero { offset, length, punch, fua })?,
+            Command::Zero { punch, fua } => match gate.admit_zero(offset, length, punch) {
+                Err(Stall::Space) => return self.parked.park_zero(id, offset, length, fua),
+                admission => {
+                    admission.map(|()| protocol::Request::Zero { offset, length, punch, fua })?
+                }
+            },
             Command::Flush => gate.admit_flush().map(|()| protocol::Request::Flush)?,
         };
-        let slot = self.vacant.pop().expect("the caller checked");
-        self.open[slot] = Open { id, room };
-        gate.submit(self.tickets.of(slot as u32), request);
+        self.open(gate, Open { id, room }, request);
         Ok(())
+    }
+
+    fn open(&mut self, gate: &mut Gate<'_>, open: Open, request: protocol::Request<Buffer>) {
+        let slot = self.vacant.pop().expect("intake keeps one for each request that it takes");
+        self.open[slot] = open;
+        gate.submit(self.tickets.of(slot as u32), request);
     }
 
     pub(super) fn complete(
@@ -171,7 +200,14 @@ impl Connection {
     }
 }
 
-/// The other errors close the connection before any answer leaves.
 fn status_of(error: RequestError) -> Status {
-    if error == RequestError::Lost { Status::Lost } else { Status::NoQuorum }
+    match error {
+        RequestError::Lost => Status::Lost,
+        RequestError::BadBlock => Status::BadBlock,
+        RequestError::NoSpace => Status::NoSpace,
+        // The last two close the connection before any answer leaves.
+        RequestError::NoQuorum | RequestError::Fenced | RequestError::Interposed => {
+            Status::NoQuorum
+        }
+    }
 }

@@ -8,18 +8,28 @@ use tercet_protocol::Completion;
 
 use super::Dialect;
 use super::connection::Connection;
-use crate::Gate;
-use crate::roster::{Door, Roster};
+use super::departure::means_departure;
+use crate::roster::{Door, Roster, Tickets};
+use crate::{CLIENTS_MAX, Gate};
+
+/// The most connections that have closed after a DISC and still have requests. They do not count
+/// among the volume's clients.
+const DEPARTED_MAX: usize = CLIENTS_MAX;
+/// The most that their requests take together.
+const DEPARTED_BYTES_MAX: usize = 256 << 20;
 
 #[derive(Debug)]
 pub struct Clients {
     roster: Roster<Connection>,
+    /// The oldest departed connection that has writes to begin. Newer connections wait for it, so
+    /// that a client which comes back is not overwritten by its own past.
+    first_in_line: Option<Tickets>,
     is_draining: bool,
 }
 
 impl Clients {
     pub fn new(volume: &Bell) -> Self {
-        Self { roster: Roster::new(Door::Nbd, volume), is_draining: false }
+        Self { roster: Roster::new(Door::Nbd, volume), first_in_line: None, is_draining: false }
     }
 
     /// Takes a socket whose handshake is over.
@@ -50,23 +60,68 @@ impl Clients {
 
     /// Requests that are in flight are carried out, and their answers dropped.
     pub fn close_all(&mut self, closed: &mut impl FnMut(Option<io::Error>)) {
-        self.roster.close_where(|_| true, closed);
+        let holders = self.roster.iter_mut().filter(|connection| connection.holds_place);
+        holders.for_each(|_| closed(None));
+        self.roster.close_where(|_| true, &mut drop);
     }
 
     pub fn fail_next_flushes(&mut self) {
         self.roster.iter_mut().for_each(|connection| connection.has_lost_writes = true);
     }
 
-    /// `closed` hears of each connection that ends, and of the cause if that was not routine.
+    /// `closed` hears once of each connection, when it gives up its place among the volume's
+    /// clients, and of the cause if that was not routine.
     pub fn take_requests(
         &mut self,
         gate: &mut Gate<'_>,
         closed: &mut impl FnMut(Option<io::Error>),
     ) -> bool {
+        let (mut first_in_line, mut has_departures) = (None, false);
         let take = |connection: &mut Connection, gate: &mut Gate<'_>| {
-            connection.take_requests(gate, self.is_draining).map_err(unless_routine)
+            let tickets = connection.tickets;
+            let is_held = self.first_in_line.is_some_and(|first| first < tickets);
+            let outcome = connection.take_requests(gate, self.is_draining, is_held);
+            let worked = outcome.map_err(|cause| end(connection, Some(cause), closed))?;
+            if connection.goes_first() && first_in_line.is_none_or(|first| tickets < first) {
+                first_in_line = Some(tickets);
+            }
+            has_departures |= connection.has_departed() && connection.holds_place;
+            Ok(worked)
         };
-        self.roster.take_requests(gate, take, closed)
+        let worked = self.roster.take_requests(gate, take, &mut drop);
+        if has_departures {
+            self.free_places(closed);
+        }
+        std::mem::replace(&mut self.first_in_line, first_in_line) != first_in_line || worked
+    }
+
+    /// Those that have just departed give up their places, and stay only within the limits.
+    #[cold]
+    fn free_places(&mut self, closed: &mut impl FnMut(Option<io::Error>)) {
+        if self.roster.iter_mut().filter(|other| other.has_departed()).count() > DEPARTED_MAX {
+            // Those that only wait for replies, which they may not even read, make way first.
+            let only_waits = |other: &Connection| !other.holds_place && !other.has_changes_left();
+            self.roster.close_where(only_waits, &mut drop);
+        }
+        let (mut count, mut bytes) = (0, 0);
+        for connection in self.roster.iter_mut().filter(|connection| !connection.holds_place) {
+            (count, bytes) = (count + 1, bytes + connection.input_bytes());
+        }
+        let is_new = |connection: &Connection| connection.has_departed() && connection.holds_place;
+        for connection in self.roster.iter_mut().filter(|connection| is_new(connection)) {
+            if count < DEPARTED_MAX && bytes + connection.input_bytes() <= DEPARTED_BYTES_MAX {
+                (count, bytes) = (count + 1, bytes + connection.input_bytes());
+                connection.holds_place = false;
+                closed(None);
+            } else {
+                closed(connection.has_changes_left().then(|| {
+                    io::Error::other(
+                        "its requests before DISC are dropped: too many closed connections wait",
+                    )
+                }));
+            }
+        }
+        self.roster.close_where(is_new, &mut drop);
     }
 
     pub fn complete(&mut self, Completion { ticket, result }: Completion<Buffer>) {
@@ -76,16 +131,24 @@ impl Clients {
     }
 
     pub fn send_replies(&mut self, closed: &mut impl FnMut(Option<io::Error>)) -> bool {
-        let send = |connection: &mut Connection| {
-            let has_sent = connection.send_replies().map_err(unless_routine)?;
-            if connection.is_finished() { Err(None) } else { Ok(has_sent) }
+        let send = |connection: &mut Connection| match connection.send_replies() {
+            Ok(_) if connection.is_finished() => Err(end(connection, None, closed)),
+            Ok(has_sent) => Ok(has_sent),
+            Err(cause) => Err(end(connection, Some(cause), closed)),
         };
-        self.roster.take_turns(send, closed)
+        self.roster.take_turns(send, &mut drop)
     }
 }
 
-fn unless_routine(cause: io::Error) -> Option<io::Error> {
-    let has_left =
-        matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset);
-    (!has_left).then_some(cause)
+/// Tells `closed` of a connection's end, unless it has given up its place already. Returns the
+/// cause that is left for the roster, which is none.
+fn end(
+    connection: &Connection,
+    cause: Option<io::Error>,
+    closed: &mut impl FnMut(Option<io::Error>),
+) -> Option<io::Error> {
+    if connection.holds_place {
+        closed(cause.filter(|cause| !means_departure(cause)));
+    }
+    None
 }

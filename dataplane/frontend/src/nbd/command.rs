@@ -79,6 +79,22 @@ pub(super) enum Command {
     Disconnect,
 }
 
+impl Command {
+    /// Whether it has an effect even if nobody takes its reply.
+    pub(super) fn is_change(self) -> bool {
+        matches!(self, Self::Write { .. } | Self::Zero { .. } | Self::Flush)
+    }
+
+    /// How much of the stream still belongs to it.
+    pub(super) fn payload_bytes(self) -> usize {
+        match self {
+            Self::Write { extent, .. } => extent.length as usize,
+            Self::Answer { skip, .. } => skip as usize,
+            _ => 0,
+        }
+    }
+}
+
 impl RequestHeader {
     /// `None` for garbage, after which the stream cannot be followed.
     pub(super) fn command(&self, size_bytes: u64, dialect: Dialect) -> Option<Command> {

@@ -12,11 +12,13 @@ use tercet_protocol::{CHUNK_BYTES, REGION_BYTES, Request, RequestError};
 use zerocopy::FromBytes;
 
 use super::command::{Command, Extent, Query, RequestHeader};
+use super::departure::{REMAINDER_BYTES_MAX, find_disconnect, means_departure};
 use super::replies::{COMMANDS_MAX, Piece, Replies};
 use super::status::Status;
 use super::{Dialect, MAP_BYTES_MAX};
 use crate::Gate;
 use crate::gate::Stall;
+use crate::parked::Parked;
 use crate::roster::Tickets;
 
 const INPUT_BYTES: usize = 2 * CHUNK_BYTES as usize;
@@ -36,6 +38,8 @@ struct Open {
 #[derive(Debug)]
 struct WaitingRead {
     cookie: u64,
+    /// What is still to be read as a trial, before `rest`.
+    trial: Extent,
     rest: Extent,
     query: Query,
     has_begun: bool,
@@ -50,7 +54,18 @@ enum Intake {
     Ended,
 }
 
-/// All that a connection needs is allocated when it arrives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Peer {
+    Present,
+    /// It has closed its socket after a DISC, and all its requests are in the input. No write,
+    /// zeroing or flush begins at `changes_end` or later.
+    Departed {
+        changes_end: usize,
+    },
+}
+
+/// All that a connection needs while its client is there and the disks have space is allocated when
+/// it arrives.
 #[derive(Debug)]
 struct State {
     input: Box<[u8]>,
@@ -59,6 +74,8 @@ struct State {
     open: Box<[Open]>,
     vacant: Vec<u16>,
     reads: VecDeque<WaitingRead>,
+    /// Pieces of open commands, by slot. Each has a hold.
+    parked: Parked<u16>,
     /// Parsed, and not yet answered into the output.
     commands_out: usize,
     replies: Replies,
@@ -73,6 +90,7 @@ impl State {
             open: vec![Open::default(); COMMANDS_MAX].into(),
             vacant: (0..COMMANDS_MAX as u16).collect(),
             reads: VecDeque::with_capacity(COMMANDS_MAX),
+            parked: Parked::new(),
             commands_out: 0,
             replies: Replies::new(dialect),
         }
@@ -93,8 +111,16 @@ impl State {
 
 #[derive(Debug)]
 pub(super) struct Connection {
-    tickets: Tickets,
+    pub tickets: Tickets,
     dialect: Dialect,
+    /// It counts among the volume's clients.
+    pub holds_place: bool,
+    peer: Peer,
+    has_parsed_disconnect: bool,
+    /// False once a reply could not be sent.
+    takes_replies: bool,
+    /// Another relay has the volume, so nothing more may leave.
+    must_hang_up: bool,
     /// Answered writes are gone, and its next flush must say so.
     pub has_lost_writes: bool,
     socket: Socket,
@@ -111,11 +137,52 @@ enum Step {
 impl Connection {
     pub(super) fn new(tickets: Tickets, socket: Socket, dialect: Dialect, bell: &Bell) -> Self {
         socket.ring_on_input(bell);
-        Self { tickets, dialect, has_lost_writes: false, socket, state: State::new(dialect) }
+        Self {
+            tickets,
+            dialect,
+            holds_place: true,
+            peer: Peer::Present,
+            has_parsed_disconnect: false,
+            takes_replies: true,
+            must_hang_up: false,
+            has_lost_writes: false,
+            socket,
+            state: State::new(dialect),
+        }
+    }
+
+    pub(super) fn has_departed(&self) -> bool {
+        self.peer != Peer::Present
+    }
+
+    pub(super) fn input_bytes(&self) -> usize {
+        self.state.input.len()
+    }
+
+    /// Whether it has departed, and left a write, zeroing or flush that is not submitted yet.
+    pub(super) fn has_changes_left(&self) -> bool {
+        let Peer::Departed { changes_end } = self.peer else { return false };
+        let State { intake, unparsed, parked, .. } = &self.state;
+        matches!(intake, Intake::Command(command, _) if command.is_change())
+            || unparsed.start < changes_end
+            || !parked.is_empty()
+    }
+
+    /// Whether it has changes left that wait only for what any other request would wait for.
+    pub(super) fn goes_first(&self) -> bool {
+        self.has_changes_left()
+            && self.state.parked.is_empty()
+            && (!self.takes_replies || self.socket.may_have_room())
     }
 
     pub(super) fn is_finished(&self) -> bool {
         let state = &self.state;
+        if self.must_hang_up {
+            return true;
+        }
+        if !self.takes_replies {
+            return self.has_departed() && !self.has_changes_left();
+        }
         state.intake == Intake::Ended && state.commands_out == 0 && state.replies.is_flushed()
     }
 
@@ -127,18 +194,29 @@ impl Connection {
             && !self.socket.may_have_input()
     }
 
-    /// Reads from the socket once at most, so that no client can keep the core to itself.
+    /// Reads from the socket once at most, so that no client can keep the core to itself. One that
+    /// `is_held` only notices whether its client has left.
     #[inline(never)]
     pub(super) fn take_requests(
         &mut self,
         gate: &mut Gate<'_>,
         is_draining: bool,
+        is_held: bool,
     ) -> io::Result<bool> {
         let (mut worked, mut has_received) = (false, false);
+        if self.peer == Peer::Present && (self.socket.is_closed() || !self.takes_replies) {
+            self.depart(gate.relay.size_bytes())?;
+            worked = true;
+        }
+        if is_held {
+            return Ok(worked);
+        }
+        worked |= self.resume_parked(gate);
         loop {
             worked |= self.submit_reads(gate);
             let step = match self.state.intake {
-                Intake::Header if is_draining => self.end(),
+                // Nobody would send a departed client's requests again.
+                Intake::Header if is_draining && !self.has_departed() => self.end(),
                 Intake::Header => self.parse(gate)?,
                 Intake::Command(command, slot) => self.carry_out(gate, command, slot),
                 Intake::Ended => Step::Blocked,
@@ -149,7 +227,7 @@ impl Connection {
                     has_received = true;
                     match self.receive(gate, count) {
                         Ok(has_bytes) => worked |= has_bytes,
-                        // Many clients leave without DISC. One that only half-closed still reads.
+                        // One that has only half-closed a Unix socket still reads.
                         Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
                             self.end();
                             worked = true;
@@ -160,6 +238,46 @@ impl Connection {
                 Step::NeedsBytes(_) | Step::Blocked => return Ok(worked),
             }
         }
+    }
+
+    /// The client has closed its socket. Fails unless it sent a DISC first.
+    #[cold]
+    fn depart(&mut self, size_bytes: u64) -> io::Result<()> {
+        let State { input, unparsed, intake, .. } = &mut self.state;
+        let without_disconnect = || io::Error::from(io::ErrorKind::ConnectionReset);
+        let next_header = match *intake {
+            Intake::Header => 0,
+            Intake::Command(command, _) => command.payload_bytes(),
+            Intake::Ended if self.has_parsed_disconnect => {
+                self.peer = Peer::Departed { changes_end: 0 };
+                return Ok(());
+            }
+            Intake::Ended => return Err(without_disconnect()),
+        };
+        let mut rest = input[unparsed.clone()].to_vec();
+        self.socket.receive_remainder(&mut rest, REMAINDER_BYTES_MAX)?;
+        let changes_end = find_disconnect(&rest, next_header, size_bytes, self.dialect);
+        self.peer = Peer::Departed { changes_end: changes_end.ok_or_else(without_disconnect)? };
+        (*unparsed, *input) = (0..rest.len(), rest.into());
+        Ok(())
+    }
+
+    fn status_of(&mut self, error: RequestError) -> Status {
+        let status = Status::of(error);
+        self.must_hang_up |= status.is_none();
+        status.unwrap_or(Status::CutShort)
+    }
+
+    fn resume_parked(&mut self, gate: &mut Gate<'_>) -> bool {
+        let mut worked = false;
+        while let Some((slot, admission)) = self.state.parked.resume(gate) {
+            match admission {
+                Ok(request) => gate.submit(self.tickets.of(slot.into()), request),
+                Err(error) => self.complete(slot.into(), Err(error)),
+            }
+            worked = true;
+        }
+        worked
     }
 
     fn end(&mut self) -> Step {
@@ -181,7 +299,7 @@ impl Connection {
         if let Intake::Command(Command::Write { extent, fua }, slot) = *intake
             && is_whole_chunk
             && unparsed.end == 0
-            && let Ok(mut buffer) = gate.admit_write(needed)
+            && let Ok(mut buffer) = gate.admit_write(extent.offset, needed)
         {
             let count = self.socket.receive(&mut buffer)?;
             if count == needed {
@@ -214,9 +332,14 @@ impl Connection {
         let cookie = header.cookie.get();
         gate.traffic.nbd_requests.add(1);
         match header.command(gate.relay.size_bytes(), self.dialect).ok_or_else(garbage)? {
-            Command::Disconnect => return Ok(self.end()),
+            Command::Disconnect => {
+                self.has_parsed_disconnect = true;
+                return Ok(self.end());
+            }
+            Command::Read(..) if !self.takes_replies => return Ok(Step::Advanced),
             Command::Read(rest, query) => {
-                state.reads.push_back(WaitingRead { cookie, rest, query, has_begun: false })
+                let trial = state.replies.trial_for(rest);
+                state.reads.push_back(WaitingRead { cookie, trial, rest, query, has_begun: false })
             }
             command => {
                 let slot = state.vacant.pop().expect("a slot for each command that may be out");
@@ -238,20 +361,9 @@ impl Connection {
                     return Step::NeedsBytes(length);
                 }
                 skip = extent.length;
-                gate.admit_write(length).map(|mut buffer| {
-                    buffer
-                        .copy_from_slice(&self.state.input[self.state.unparsed.start..][..length]);
-                    self.state.unparsed.start += length;
-                    self.submit_write(gate, slot, extent, fua, buffer.freeze());
-                })
+                self.write_piece(gate, slot, extent, fua, length)
             }
-            Command::Zero { mut extent, punch, fua } => gate.admit_zero().map(|()| {
-                let to_boundary = REGION_BYTES - (extent.offset % u64::from(REGION_BYTES)) as u32;
-                let Extent { offset, length } = extent.take(extent.length.min(to_boundary));
-                let rest = (extent.length > 0).then_some(Command::Zero { extent, punch, fua });
-                let fua = fua && rest.is_none();
-                self.submit(gate, slot, Request::Zero { offset, length, punch, fua }, rest);
-            }),
+            Command::Zero { extent, punch, fua } => self.zero_piece(gate, slot, extent, punch, fua),
             Command::Flush if std::mem::take(&mut self.has_lost_writes) => {
                 Err(Stall::Failed(RequestError::Lost))
             }
@@ -275,13 +387,64 @@ impl Connection {
         };
         match result {
             Ok(()) => {}
-            Err(Stall::Full) => return Step::Blocked,
+            Err(Stall::Full | Stall::Space) => return Step::Blocked,
             Err(Stall::Failed(error)) => {
-                self.state.intake =
-                    Intake::Command(Command::Answer { status: error.into(), skip }, slot);
+                let status = self.status_of(error);
+                self.state.intake = Intake::Command(Command::Answer { status, skip }, slot);
             }
         }
         Step::Advanced
+    }
+
+    /// Takes the next `length` bytes of a write from the input.
+    fn write_piece(
+        &mut self,
+        gate: &mut Gate<'_>,
+        slot: u16,
+        mut extent: Extent,
+        fua: bool,
+        length: usize,
+    ) -> Result<(), Stall> {
+        let data = &self.state.input[self.state.unparsed.start..][..length];
+        match gate.admit_write(extent.offset, length) {
+            Ok(mut buffer) => {
+                buffer.copy_from_slice(data);
+                self.submit_write(gate, slot, extent, fua, buffer.freeze());
+            }
+            Err(Stall::Space) => {
+                // The last piece may overtake this one, which therefore needs its own FUA.
+                self.state.parked.park_write(slot, extent.take(length as u32).offset, data, fua)?;
+                self.go_on(slot, (extent.length > 0).then_some(Command::Write { extent, fua }));
+            }
+            Err(stall) => return Err(stall),
+        }
+        self.state.unparsed.start += length;
+        Ok(())
+    }
+
+    fn zero_piece(
+        &mut self,
+        gate: &mut Gate<'_>,
+        slot: u16,
+        mut extent: Extent,
+        punch: bool,
+        fua: bool,
+    ) -> Result<(), Stall> {
+        let to_boundary = REGION_BYTES - (extent.offset % u64::from(REGION_BYTES)) as u32;
+        let Extent { offset, length } = extent.take(extent.length.min(to_boundary));
+        let rest = (extent.length > 0).then_some(Command::Zero { extent, punch, fua });
+        match gate.admit_zero(offset, length, punch) {
+            Ok(()) => {
+                let fua = fua && rest.is_none();
+                self.submit(gate, slot, Request::Zero { offset, length, punch, fua }, rest);
+            }
+            Err(Stall::Space) => {
+                self.state.parked.park_zero(slot, offset, length, fua)?;
+                self.go_on(slot, rest);
+            }
+            Err(stall) => return Err(stall),
+        }
+        Ok(())
     }
 
     fn submit_write(
@@ -307,6 +470,11 @@ impl Connection {
         rest: Option<Command>,
     ) {
         gate.submit(self.tickets.of(slot.into()), request);
+        self.go_on(slot, rest);
+    }
+
+    /// After a piece of the command in `slot`, with what is left of it.
+    fn go_on(&mut self, slot: u16, rest: Option<Command>) {
         // The last piece inherits the hold that the intake had.
         self.state.open[usize::from(slot)].holds += u32::from(rest.is_some());
         self.state.intake = rest.map_or(Intake::Header, |rest| Intake::Command(rest, slot));
@@ -316,23 +484,24 @@ impl Connection {
         let State { reads, replies, .. } = &mut self.state;
         let mut worked = false;
         while let Some(read) = reads.front_mut() {
-            let query = read.query;
+            let (query, is_trial) = (read.query, read.trial.length > 0);
+            let source = if is_trial { &mut read.trial } else { &mut read.rest };
             let (length, answer_bytes) = match query {
                 Query::Data => {
-                    let length = read.rest.length.min(CHUNK_BYTES);
+                    let length = source.length.min(CHUNK_BYTES);
                     (length, length as usize)
                 }
-                Query::Allocation { .. } => (read.rest.length, MAP_BYTES_MAX),
+                Query::Allocation { .. } => (source.length, MAP_BYTES_MAX),
             };
             if !replies.has_room_for_piece(query, length) {
                 break;
             }
             let admission = match gate.admit_read(answer_bytes) {
-                Err(Stall::Full) => break,
+                Err(Stall::Full | Stall::Space) => break,
                 Err(Stall::Failed(error)) => Err(error),
                 Ok(reservation) => Ok(reservation),
             };
-            let offset = read.rest.take(length).offset;
+            let offset = source.take(length).offset;
             let is_first = !std::mem::replace(&mut read.has_begun, true);
             let is_last = read.rest.length == 0;
             let number = replies.push_piece(Piece {
@@ -341,6 +510,7 @@ impl Connection {
                 query,
                 is_first,
                 is_last,
+                is_trial,
                 result: None,
             });
             match admission {
@@ -351,7 +521,10 @@ impl Connection {
                     };
                     gate.submit(self.tickets.of(FIRST_READ + u32::from(number)), request);
                 }
-                Err(error) => replies.fill_piece(number, Err(error.into())),
+                Err(error) => match Status::of(error) {
+                    Some(status) => replies.fill_piece(number, Err(status)),
+                    None => self.must_hang_up = true,
+                },
             }
             if is_last {
                 reads.pop_front();
@@ -363,9 +536,10 @@ impl Connection {
 
     #[inline(never)]
     pub(super) fn complete(&mut self, slot: u32, result: Result<Option<Buffer>, RequestError>) {
-        let result = result.map_err(Status::from);
+        let result = result.map_err(|error| self.status_of(error));
         match slot.checked_sub(FIRST_READ) {
             None => self.state.release(slot as u16, result.err().unwrap_or_default()),
+            Some(_) if !self.takes_replies => {}
             Some(number) => {
                 self.state
                     .replies
@@ -376,8 +550,31 @@ impl Connection {
 
     #[inline(never)]
     pub(super) fn send_replies(&mut self) -> io::Result<bool> {
+        if self.must_hang_up {
+            return Ok(false);
+        }
+        if !self.takes_replies {
+            return Ok(self.drop_replies());
+        }
         let answered = self.state.replies.assemble()?;
         self.state.commands_out -= answered;
-        Ok(self.state.replies.send(&mut self.socket)? || answered > 0)
+        match self.state.replies.send(&mut self.socket) {
+            // The next turn looks for a DISC among what it has left.
+            Err(cause) if means_departure(&cause) || self.has_departed() => {
+                self.takes_replies = false;
+                self.drop_replies();
+                Ok(true)
+            }
+            outcome => Ok(outcome? || answered > 0),
+        }
+    }
+
+    /// Forgets all reads, and all other commands that have ended. Returns whether there were any.
+    #[cold]
+    fn drop_replies(&mut self) -> bool {
+        let State { replies, reads, vacant, commands_out, .. } = &mut self.state;
+        replies.clear();
+        reads.clear();
+        std::mem::replace(commands_out, COMMANDS_MAX - vacant.len()) != *commands_out
     }
 }

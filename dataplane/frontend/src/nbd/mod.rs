@@ -4,6 +4,7 @@
 mod clients;
 mod command;
 mod connection;
+mod departure;
 mod handshake;
 mod replies;
 mod status;

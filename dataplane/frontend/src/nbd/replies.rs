@@ -2,6 +2,9 @@
 //!
 //! A piece of a read is asked for only once there is room here for its data, and is copied here
 //! when it comes. So a client that stops reading fills its own buffer and holds none of the pool.
+//!
+//! A simple reply cannot take back its header. So it is held here until its first
+//! [`HELD_BYTES_MAX`] have come, and what lies beyond those is read once beforehand as a trial.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
@@ -15,7 +18,10 @@ use super::status::Status;
 use super::structured::{self, ALLOCATION_BYTES_MAX, DATA_HEADER_BYTES, ENDING_BYTES_MAX};
 
 const SIMPLE_REPLY_MAGIC: u32 = 0x6744_6698;
+const SIMPLE_HEADER_BYTES: usize = 16;
 const READ_BYTES_MAX: usize = 1 << 20;
+/// Whole pieces, and enough for any read that Linux makes by default.
+const HELD_BYTES_MAX: u32 = 4 << 20;
 
 /// The most commands that one connection has open. Further ones wait in its socket.
 pub(super) const COMMANDS_MAX: usize = 256;
@@ -41,6 +47,8 @@ pub(super) struct Piece {
     pub query: Query,
     pub is_first: bool,
     pub is_last: bool,
+    /// It only shows whether the range can be read.
+    pub is_trial: bool,
     pub result: Option<Result<Buffer, Status>>,
 }
 
@@ -49,6 +57,8 @@ pub(super) struct Piece {
 enum Progress {
     /// Between replies, or between the chunks of a structured one.
     Between,
+    /// Its simple reply is the end of the output, and may not leave yet.
+    Holding,
     /// Its simple header is out, so nothing else may go until its last byte has.
     Flowing,
     /// It was answered with an error.
@@ -59,6 +69,9 @@ enum Progress {
 pub(super) struct Replies {
     is_structured: bool,
     output: VecDeque<u8>,
+    capacity: usize,
+    /// The end of the output that may still be taken back.
+    held_bytes: usize,
     /// Room that is kept for `pieces`.
     promised_bytes: usize,
     pieces: VecDeque<Piece>,
@@ -69,9 +82,13 @@ pub(super) struct Replies {
 
 impl Replies {
     pub(super) fn new(dialect: Dialect) -> Self {
+        let is_structured = dialect != Dialect::Simple;
+        let to_hold = if is_structured { 0 } else { SIMPLE_HEADER_BYTES + HELD_BYTES_MAX as usize };
         Self {
-            is_structured: dialect != Dialect::Simple,
-            output: VecDeque::with_capacity(CAPACITY),
+            is_structured,
+            output: VecDeque::with_capacity(CAPACITY + to_hold),
+            capacity: CAPACITY + to_hold,
+            held_bytes: 0,
             promised_bytes: 0,
             pieces: VecDeque::with_capacity(COMMANDS_MAX),
             first_piece_number: 0,
@@ -88,9 +105,27 @@ impl Replies {
         self.without_data.push_back((cookie, status));
     }
 
+    /// The part of a read that needs a trial.
+    pub(super) fn trial_for(&self, mut read: Extent) -> Extent {
+        read.take(if self.is_structured { read.length } else { read.length.min(HELD_BYTES_MAX) });
+        read
+    }
+
+    /// Drops all that has not left. No piece that was pushed before may be filled afterwards.
+    pub(super) fn clear(&mut self) {
+        self.output.clear();
+        self.pieces.clear();
+        self.without_data.clear();
+        (self.held_bytes, self.promised_bytes, self.progress) = (0, 0, Progress::Between);
+    }
+
+    fn ready_bytes(&self) -> usize {
+        self.output.len() - self.held_bytes
+    }
+
     pub(super) fn has_room_for_piece(&self, query: Query, length: u32) -> bool {
         self.pieces.len() < COMMANDS_MAX
-            && self.output.len() + self.promised_bytes + room_for(query, length) <= READ_BYTES_MAX
+            && self.ready_bytes() + self.promised_bytes + room_for(query, length) <= READ_BYTES_MAX
     }
 
     /// Returns the number to give [`fill_piece`](Self::fill_piece).
@@ -109,8 +144,8 @@ impl Replies {
     pub(super) fn assemble(&mut self) -> io::Result<usize> {
         let mut answered = 0;
         loop {
-            while self.progress != Progress::Flowing
-                && self.output.len() + self.promised_bytes + ENDING_BYTES_MAX <= CAPACITY
+            while matches!(self.progress, Progress::Between | Progress::Dropping)
+                && self.output.len() + self.promised_bytes + ENDING_BYTES_MAX <= self.capacity
                 && let Some((cookie, status)) = self.without_data.pop_front()
             {
                 if status != Status::Ok && self.is_structured {
@@ -157,15 +192,30 @@ impl Replies {
 
     fn write_simple(&mut self, piece: &Piece, result: Result<Buffer, Status>) -> io::Result<()> {
         if piece.is_first {
-            let status = result.as_ref().err().copied().unwrap_or_default();
-            self.write_simple_header(piece.cookie, status);
-            self.progress = if result.is_ok() { Progress::Flowing } else { Progress::Dropping };
+            self.write_simple_header(piece.cookie, Status::Ok);
+            (self.held_bytes, self.progress) = (SIMPLE_HEADER_BYTES, Progress::Holding);
         }
-        if self.progress == Progress::Flowing {
-            // A simple reply has no way to take back its header.
-            let data =
-                result.map_err(|_| io::Error::other("a read failed after its reply began"))?;
-            self.output.extend(&data[..]);
+        match (self.progress, result) {
+            (Progress::Holding, Ok(_)) if piece.is_trial => {}
+            (Progress::Holding, Ok(data)) => {
+                self.output.extend(&data[..]);
+                self.held_bytes += data.len();
+                if piece.is_last || self.held_bytes > HELD_BYTES_MAX as usize {
+                    (self.held_bytes, self.progress) = (0, Progress::Flowing);
+                }
+            }
+            (Progress::Holding, Err(status)) => {
+                self.output.truncate(self.ready_bytes());
+                (self.held_bytes, self.progress) = (0, Progress::Dropping);
+                self.write_simple_header(piece.cookie, status);
+            }
+            (Progress::Flowing, Ok(data)) => self.output.extend(&data[..]),
+            (Progress::Flowing, Err(status)) => {
+                return Err(io::Error::other(format!(
+                    "a read failed after its reply began: {status}"
+                )));
+            }
+            (Progress::Between | Progress::Dropping, _) => {}
         }
         Ok(())
     }
@@ -178,10 +228,13 @@ impl Replies {
 
     /// One system call at most. Returns whether any byte left.
     pub(super) fn send(&mut self, socket: &mut Socket) -> io::Result<bool> {
-        if self.output.is_empty() {
+        let ready = self.ready_bytes();
+        if ready == 0 {
             return Ok(false);
         }
         let (older, newer) = self.output.as_slices();
+        let older = &older[..older.len().min(ready)];
+        let newer = &newer[..ready - older.len()];
         let count = socket.send(&[IoSlice::new(older), IoSlice::new(newer)])?;
         if count == self.output.len() {
             // This also returns to the start of the buffer, which is in the cache.

@@ -30,6 +30,13 @@ pub(super) enum Status {
 }
 
 impl Status {
+    /// `None` if the client must get no reply, since another relay can carry out its request.
+    /// Clients send a request again after a hang-up, but pass any error on to their applications.
+    pub(super) fn of(error: RequestError) -> Option<Self> {
+        (!matches!(error, RequestError::Fenced | RequestError::Interposed))
+            .then_some(Self::Failed(error))
+    }
+
     pub(super) fn error_number(self) -> u32 {
         match self {
             Self::Ok | Self::NothingToRead => 0,
@@ -44,12 +51,6 @@ impl Status {
             | Self::NoContext
             | Self::NothingToMap => EINVAL,
         }
-    }
-}
-
-impl From<RequestError> for Status {
-    fn from(error: RequestError) -> Self {
-        Self::Failed(error)
     }
 }
 

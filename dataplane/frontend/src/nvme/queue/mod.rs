@@ -1,5 +1,6 @@
 //! One queue on its core: its open commands, from the capsule to the completion.
 
+mod space;
 mod submission;
 
 use std::collections::VecDeque;
@@ -14,6 +15,7 @@ use super::controller::CONNECT_DATA_BYTES;
 use super::io::Io;
 use super::transport::{Input, Supply, Transport};
 use super::{Answer, Command, DEPTH_MAX, Ending, QueueId, Report, Slot, Status};
+use crate::parked::Parked;
 use crate::roster::Tickets;
 use crate::{Gate, Traffic};
 pub(super) use submission::Member;
@@ -46,7 +48,7 @@ pub(super) struct Turn<'a, 'g> {
     pub report: &'a mut dyn FnMut(QueueId, Report),
 }
 
-/// All that it needs is allocated when it arrives.
+/// All that it needs while the disks have space is allocated when it arrives.
 #[derive(Debug)]
 pub(super) struct Queue {
     pub id: QueueId,
@@ -65,6 +67,13 @@ pub(super) struct Queue {
     promised_bytes: usize,
     /// Received, and waiting for room in the volume.
     pending: Option<Pending>,
+    /// Writes whose data is still with the host, and that wait for their turn to fetch it.
+    writers: VecDeque<Slot>,
+    /// Those that wait for space on the disks as well.
+    writers_without_space: VecDeque<Slot>,
+    /// The data of writes that has been asked for and has not come.
+    fetching_bytes: usize,
+    parked: Parked<Slot>,
     requests_out: usize,
 }
 
@@ -90,6 +99,10 @@ impl Queue {
             readers: VecDeque::with_capacity(DEPTH_MAX),
             promised_bytes: 0,
             pending: None,
+            writers: VecDeque::with_capacity(DEPTH_MAX),
+            writers_without_space: VecDeque::with_capacity(DEPTH_MAX),
+            fetching_bytes: 0,
+            parked: Parked::new(),
             requests_out: 0,
         }
     }
@@ -107,7 +120,10 @@ impl Queue {
 
     /// Whatever answers an open command wakes it.
     pub(super) fn is_quiet(&self) -> bool {
-        self.pending.is_none() && self.readers.is_empty() && self.transport.is_quiet()
+        self.pending.is_none()
+            && self.readers.is_empty()
+            && !self.waits_for_space()
+            && self.transport.is_quiet()
     }
 
     /// A bounded number, so that no host can keep the core to itself.
@@ -116,15 +132,22 @@ impl Queue {
         for _ in 0..DEPTH_MAX {
             worked |= self.start_readers(turn);
             if let Some(gate) = &mut turn.gate {
+                worked |= self.resume_writes(gate);
                 worked |= self.submit_pending(gate);
+                worked |= self.start_writers(gate);
             }
             if self.pending.is_some() {
                 break;
             }
             match self.transport.receive(turn.supply)? {
                 Input::Command(command, data) => self.take(command, data, turn)?,
-                Input::Data(slot, Ok(data)) => self.proceed(slot, data, turn),
-                Input::Data(slot, Err(status)) => self.finish(slot, status, turn.traffic),
+                Input::Data(slot, data) => {
+                    self.note_fetched(slot);
+                    match data {
+                        Ok(data) => self.proceed(slot, data, turn),
+                        Err(status) => self.finish(slot, status, turn.traffic),
+                    }
+                }
                 Input::Part => {}
                 Input::Nothing => break,
                 Input::NoBuffer => {
@@ -185,6 +208,8 @@ impl Queue {
             self.proceed(slot, data.slice(0..sgl.length()), turn);
         } else if (needs_data || command.wants_data()) && !self.transport.reaches(sgl) {
             return Err(Status::SGL_TYPE);
+        } else if matches!(self.open[usize::from(slot.0)].io, Io::Write { .. }) {
+            self.writers.push_back(slot);
         } else if needs_data {
             self.transport.fetch(slot, command);
         } else if command.wants_data() {

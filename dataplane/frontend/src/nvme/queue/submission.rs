@@ -59,7 +59,7 @@ enum Halt {
 impl From<Stall> for Halt {
     fn from(stall: Stall) -> Self {
         match stall {
-            Stall::Full => Self::Full,
+            Stall::Full | Stall::Space => Self::Full,
             Stall::Failed(error) => Self::Failed(error.into()),
         }
     }
@@ -72,7 +72,7 @@ impl From<Status> for Halt {
 }
 
 impl Queue {
-    fn member(&mut self) -> &mut Member {
+    pub(super) fn member(&mut self) -> &mut Member {
         self.member.as_mut().expect("only a member has a gate")
     }
 
@@ -83,7 +83,12 @@ impl Queue {
             && self.pending.as_ref().is_some_and(writes)
     }
 
-    fn submit(&mut self, slot: Slot, request: Request<Buffer>, gate: &mut Gate<'_>) {
+    pub(super) fn submit(&mut self, slot: Slot, request: Request<Buffer>, gate: &mut Gate<'_>) {
+        if let Request::Write { payload, .. } = &request {
+            let usage = &self.member().usage;
+            usage.writes.add(1);
+            usage.bytes_written.add(payload.len() as u64);
+        }
         self.requests_out += 1;
         gate.submit(self.tickets.of(slot.0.into()), request);
     }
@@ -110,7 +115,7 @@ impl Queue {
                 self.submit(slot, Request::Read { offset, length, reservation }, gate);
             }
             Err(Stall::Failed(error)) => self.finish(slot, error.into(), gate.traffic),
-            Err(Stall::Full) => return false,
+            Err(Stall::Full | Stall::Space) => return false,
         }
         true
     }
@@ -141,16 +146,25 @@ impl Queue {
             }
             Io::Flush => gate.admit_flush().map(|()| Request::Flush)?,
             Io::Write { offset, fua } => {
-                let payload =
-                    gate.admit_payload(pending.data.as_ref().expect("it has its data"))?;
-                let usage = &self.member().usage;
-                usage.writes.add(1);
-                usage.bytes_written.add(payload.len() as u64);
-                Request::Write { offset, payload, fua }
+                let data = pending.data.as_ref().expect("it has its data");
+                match gate.admit_payload(offset, data) {
+                    Err(Stall::Space) => {
+                        self.parked.park_write(pending.slot, offset, data, fua)?;
+                        self.hold(pending.slot);
+                        return Ok(());
+                    }
+                    admission => Request::Write { offset, payload: admission?, fua },
+                }
             }
-            Io::Zero { offset, length, punch, fua } => {
-                gate.admit_zero().map(|()| Request::Zero { offset, length, punch, fua })?
-            }
+            Io::Zero { offset, length, punch, fua } => match gate.admit_zero(offset, length, punch)
+            {
+                Err(Stall::Space) => {
+                    self.parked.park_zero(pending.slot, offset, length, fua)?;
+                    self.hold(pending.slot);
+                    return Ok(());
+                }
+                admission => admission.map(|()| Request::Zero { offset, length, punch, fua })?,
+            },
             Io::Deallocate { count } => return self.deallocate(pending, count, gate),
             Io::Read { .. } => unreachable!("it waits among the readers"),
         };
@@ -158,8 +172,12 @@ impl Queue {
         Ok(())
     }
 
-    fn submit_part(&mut self, slot: Slot, request: Request<Buffer>, gate: &mut Gate<'_>) {
+    fn hold(&mut self, slot: Slot) {
         self.open[usize::from(slot.0)].holds += 1;
+    }
+
+    fn submit_part(&mut self, slot: Slot, request: Request<Buffer>, gate: &mut Gate<'_>) {
+        self.hold(slot);
         self.submit(slot, request, gate);
     }
 
@@ -183,9 +201,9 @@ impl Queue {
                     pending.next_range += 1;
                 }
                 (offset, left) => {
-                    gate.admit_zero()?;
                     let length =
                         left.min(u64::from(REGION_BYTES) - offset % u64::from(REGION_BYTES));
+                    gate.admit_zero(offset, length as u32, true)?;
                     pending.rest = (offset + length, left - length);
                     let request =
                         Request::Zero { offset, length: length as u32, punch: true, fua: false };
