@@ -3,19 +3,22 @@
 //! Bytes wait in the connection's own buffer until a whole piece is there. So a client that stops
 //! in the middle of a write holds none of the pool.
 
+mod reads;
+mod writes;
+
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 
 use tercet_fabric::{Bell, Buffer, Socket};
-use tercet_protocol::{CHUNK_BYTES, REGION_BYTES, Request, RequestError};
+use tercet_protocol::{CHUNK_BYTES, Request, RequestError};
 use zerocopy::FromBytes;
 
+use super::Dialect;
 use super::command::{Command, Extent, Query, RequestHeader};
 use super::departure::{REMAINDER_BYTES_MAX, find_disconnect, means_departure};
-use super::replies::{COMMANDS_MAX, Piece, Replies};
+use super::replies::{COMMANDS_MAX, Replies};
 use super::status::Status;
-use super::{Dialect, MAP_BYTES_MAX};
 use crate::Gate;
 use crate::gate::Stall;
 use crate::parked::Parked;
@@ -268,18 +271,6 @@ impl Connection {
         status.unwrap_or(Status::CutShort)
     }
 
-    fn resume_parked(&mut self, gate: &mut Gate<'_>) -> bool {
-        let mut worked = false;
-        while let Some((slot, admission)) = self.state.parked.resume(gate) {
-            match admission {
-                Ok(request) => gate.submit(self.tickets.of(slot.into()), request),
-                Err(error) => self.complete(slot.into(), Err(error)),
-            }
-            worked = true;
-        }
-        worked
-    }
-
     fn end(&mut self) -> Step {
         if let Intake::Command(_, slot) = std::mem::replace(&mut self.state.intake, Intake::Ended) {
             self.state.release(slot, Status::CutShort);
@@ -396,72 +387,6 @@ impl Connection {
         Step::Advanced
     }
 
-    /// Takes the next `length` bytes of a write from the input.
-    fn write_piece(
-        &mut self,
-        gate: &mut Gate<'_>,
-        slot: u16,
-        mut extent: Extent,
-        fua: bool,
-        length: usize,
-    ) -> Result<(), Stall> {
-        let data = &self.state.input[self.state.unparsed.start..][..length];
-        match gate.admit_write(extent.offset, length) {
-            Ok(mut buffer) => {
-                buffer.copy_from_slice(data);
-                self.submit_write(gate, slot, extent, fua, buffer.freeze());
-            }
-            Err(Stall::Space) => {
-                // The last piece may overtake this one, which therefore needs its own FUA.
-                self.state.parked.park_write(slot, extent.take(length as u32).offset, data, fua)?;
-                self.go_on(slot, (extent.length > 0).then_some(Command::Write { extent, fua }));
-            }
-            Err(stall) => return Err(stall),
-        }
-        self.state.unparsed.start += length;
-        Ok(())
-    }
-
-    fn zero_piece(
-        &mut self,
-        gate: &mut Gate<'_>,
-        slot: u16,
-        mut extent: Extent,
-        punch: bool,
-        fua: bool,
-    ) -> Result<(), Stall> {
-        let to_boundary = REGION_BYTES - (extent.offset % u64::from(REGION_BYTES)) as u32;
-        let Extent { offset, length } = extent.take(extent.length.min(to_boundary));
-        let rest = (extent.length > 0).then_some(Command::Zero { extent, punch, fua });
-        match gate.admit_zero(offset, length, punch) {
-            Ok(()) => {
-                let fua = fua && rest.is_none();
-                self.submit(gate, slot, Request::Zero { offset, length, punch, fua }, rest);
-            }
-            Err(Stall::Space) => {
-                self.state.parked.park_zero(slot, offset, length, fua)?;
-                self.go_on(slot, rest);
-            }
-            Err(stall) => return Err(stall),
-        }
-        Ok(())
-    }
-
-    fn submit_write(
-        &mut self,
-        gate: &mut Gate<'_>,
-        slot: u16,
-        mut extent: Extent,
-        fua: bool,
-        payload: Buffer,
-    ) {
-        let offset = extent.take(payload.len() as u32).offset;
-        let rest = (extent.length > 0).then_some(Command::Write { extent, fua });
-        // Durability is cumulative, so FUA on the last piece covers them all.
-        let fua = fua && rest.is_none();
-        self.submit(gate, slot, Request::Write { offset, payload, fua }, rest);
-    }
-
     fn submit(
         &mut self,
         gate: &mut Gate<'_>,
@@ -478,60 +403,6 @@ impl Connection {
         // The last piece inherits the hold that the intake had.
         self.state.open[usize::from(slot)].holds += u32::from(rest.is_some());
         self.state.intake = rest.map_or(Intake::Header, |rest| Intake::Command(rest, slot));
-    }
-
-    fn submit_reads(&mut self, gate: &mut Gate<'_>) -> bool {
-        let State { reads, replies, .. } = &mut self.state;
-        let mut worked = false;
-        while let Some(read) = reads.front_mut() {
-            let (query, is_trial) = (read.query, read.trial.length > 0);
-            let source = if is_trial { &mut read.trial } else { &mut read.rest };
-            let (length, answer_bytes) = match query {
-                Query::Data => {
-                    let length = source.length.min(CHUNK_BYTES);
-                    (length, length as usize)
-                }
-                Query::Allocation { .. } => (source.length, MAP_BYTES_MAX),
-            };
-            if !replies.has_room_for_piece(query, length) {
-                break;
-            }
-            let admission = match gate.admit_read(answer_bytes) {
-                Err(Stall::Full | Stall::Space) => break,
-                Err(Stall::Failed(error)) => Err(error),
-                Ok(reservation) => Ok(reservation),
-            };
-            let offset = source.take(length).offset;
-            let is_first = !std::mem::replace(&mut read.has_begun, true);
-            let is_last = read.rest.length == 0;
-            let number = replies.push_piece(Piece {
-                cookie: read.cookie,
-                extent: Extent { offset, length },
-                query,
-                is_first,
-                is_last,
-                is_trial,
-                result: None,
-            });
-            match admission {
-                Ok(reservation) => {
-                    let request = match query {
-                        Query::Data => Request::Read { offset, length, reservation },
-                        Query::Allocation { .. } => Request::Map { offset, length, reservation },
-                    };
-                    gate.submit(self.tickets.of(FIRST_READ + u32::from(number)), request);
-                }
-                Err(error) => match Status::of(error) {
-                    Some(status) => replies.fill_piece(number, Err(status)),
-                    None => self.must_hang_up = true,
-                },
-            }
-            if is_last {
-                reads.pop_front();
-            }
-            worked = true;
-        }
-        worked
     }
 
     #[inline(never)]
