@@ -63,7 +63,7 @@ fn both_benchmarks_run_over_rdma() {
     use crate::support::cluster::{Cluster, Fabric};
     use crate::support::lab;
 
-    lab::run_despite_stalls(|| {
+    lab::run(|| {
         every_pair_has_a_result(|_| format!("rdma:{}:0", lab::address()));
         let cluster = Cluster::start(Fabric::Rdma, "2MiB");
         let target = format!(

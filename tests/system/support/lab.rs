@@ -53,13 +53,17 @@ pub(crate) fn run_despite_stalls(body: impl Fn() + std::panic::RefUnwindSafe) {
     run(|| {
         for _ in 0..2 {
             let Err(panic) = std::panic::catch_unwind(&body) else { return };
-            let Some(error @ (Timeout | Unreachable)) = panic.downcast_ref() else {
+            let Some(Timeout | Unreachable) = panic.downcast_ref() else {
                 std::panic::resume_unwind(panic);
             };
-            notice(&format!("{VERDICT} starts again: {error}"));
+            note_timeout();
         }
         body();
     });
+}
+
+pub(crate) fn note_timeout() {
+    notice(&format!("{VERDICT} tries again, after a connection that timed out"));
 }
 
 /// Each gets a process of its own, and so lets go of the device when it ends.
@@ -68,14 +72,20 @@ pub(crate) fn run_ignored_tests() {
     let list = tools::run(program.to_str().unwrap(), &["--list", "--ignored"]);
     let tests: Vec<_> = list.lines().filter_map(|line| line.strip_suffix(": test")).collect();
     assert!(!tests.is_empty(), "{list}");
+    let mut failed = Vec::new();
     for test in tests {
         let start = Instant::now();
         restore_device();
         let (output, text) = run_one(&mut Command::new(&program), test);
-        assert!(has_passed(&output, &text), "{test}:\n{text}");
-        show_lines(&text, &[VERDICT, SKIPPED]);
-        println!("\n{VERDICT} {test} ... ok in {} s", start.elapsed().as_secs());
+        if has_passed(&output, &text) {
+            show_lines(&text, &[VERDICT, SKIPPED]);
+            println!("\n{VERDICT} {test} ... ok in {} s", start.elapsed().as_secs());
+        } else {
+            println!("\n{VERDICT} {test} ... FAILED:\n{text}");
+            failed.push(test);
+        }
     }
+    assert!(failed.is_empty(), "{failed:?}");
 }
 
 /// A test may have removed the device. Its name is free once the kernel has finished with that.

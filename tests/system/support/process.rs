@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tercet_fabric::Error;
 
-use super::{assert_contains, until};
+use super::{assert_contains, lab, until};
 
 pub(crate) const TERCET: &str = env!("CARGO_BIN_EXE_tercet");
 
@@ -207,22 +207,27 @@ pub(crate) fn refusal(arguments: &[&str]) -> String {
     process.log()
 }
 
-/// The JSON of a benchmark that must succeed. `flags` has no quotes. If a connection timed out,
-/// the panic's payload is that error, which the program can report only as its last words.
+/// The JSON of a benchmark that must succeed. `flags` has no quotes.
 #[track_caller]
 pub(crate) fn bench(kind: &str, flags: &str) -> Value {
     let arguments =
         [&["bench", kind, "--json"][..], &SHARED_HOST, &flags.split(' ').collect::<Vec<_>>()]
             .concat();
-    let mut process = Process::spawn(&arguments);
-    if !process.exit_status().success() {
-        let log = process.log();
-        let is_cause = |error: &Error| log.trim_end().ends_with(&error.to_string());
-        if let Some(error) = [Error::Timeout, Error::Unreachable].into_iter().find(is_cause) {
-            std::panic::panic_any(error);
+    // A benchmark connects once, and gives up after two seconds, which the lab can take. A program
+    // can report that error only as its last words.
+    until("a benchmark to connect in time", || {
+        let mut process = Process::spawn(&arguments);
+        let has_failed = !process.exit_status().success();
+        let is_cause = |error: &Error| process.log().trim_end().ends_with(&error.to_string());
+        if has_failed
+            && lab::is_inside()
+            && [Error::Timeout, Error::Unreachable].iter().any(is_cause)
+        {
+            lab::note_timeout();
+            return None;
         }
-    }
-    serde_json::from_str(&process.succeeds()).unwrap()
+        Some(serde_json::from_str(&process.succeeds()).unwrap())
+    })
 }
 
 /// What `status --json` would print. Tests ask often, and a process for each time would starve them.
