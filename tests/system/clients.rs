@@ -94,9 +94,10 @@ fn the_kernel_keeps_ext4_on_rdma() {
         return;
     }
     crate::support::lab::run(|| {
+        let (fio_bytes, copies) = crate::support::gate_or_soak(("3m", 2), ("8m", 8));
         let mut cluster = Cluster::start(Fabric::Rdma, "64MiB");
-        fio_verifies_over_nbd(&cluster.socket(), "8m");
-        let (tree, mount) = (file_tree(&cluster.scratch, 8), cluster.scratch.path("mount"));
+        fio_verifies_over_nbd(&cluster.socket(), fio_bytes);
+        let (tree, mount) = (file_tree(&cluster.scratch, copies), cluster.scratch.path("mount"));
         fs::create_dir(&mount).unwrap();
         run("modprobe", &["-a", "nbd", "crc32c_generic", "ext4"]);
         run("nbd-client", &["-unix", &cluster.socket(), "/dev/nbd0", "-name", "vol0", "-C", "2"]);

@@ -117,8 +117,8 @@ mod rdma {
             oracle.run(50);
             let before = cluster.with_all_connected(|| footprint(&cluster));
             // With `lab0 down` under load, this kernel's Soft-RoCE never connects again, for any program.
-            let flaps = gate_or_soak(4, 20);
-            for _ in 0..flaps {
+            let began = Instant::now();
+            for _ in 0..gate_or_soak(4, 20) {
                 let epoch = cluster.volume()["epoch"].as_u64();
                 run("ip", &["link", "set", "lab0", "carrier", "off"]);
                 until("every link to break", || {
@@ -140,8 +140,13 @@ mod rdma {
             });
             assert_contains(&cluster.relay.log(), "port 1 is down");
             let logs = cluster.replicas.iter().chain([&cluster.relay]).map(|process| process.log());
+            // The log has each line once in a period of 30 s.
+            let periods = 2 + began.elapsed().as_secs() as usize / 30;
             for log in logs {
-                assert!(log.matches("port 1 is down").count() < flaps, "{log}");
+                for line in log.lines().filter(|line| line.contains("port 1 is down")) {
+                    let (_time, text) = line.split_once(' ').unwrap();
+                    assert!(log.matches(text).count() <= periods, "{log}");
+                }
             }
             let content = oracle.finish();
             cluster.await_all_current();

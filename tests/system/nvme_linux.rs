@@ -132,7 +132,7 @@ fn nvme_cli_works_and_the_kernel_logs_no_error() {
 }
 
 fn keeps_ext4(disk: &Disk, scratch: &Scratch) {
-    let (tree, mount) = (file_tree(scratch, 2), scratch.path("mount"));
+    let (tree, mount) = (file_tree(scratch, gate_or_soak(1, 2)), scratch.path("mount"));
     fs::create_dir_all(&mount).unwrap();
     run("mkfs.ext4", &["-qF", &disk.path]);
     run("mount", &[&disk.path, &mount]);
@@ -163,12 +163,13 @@ fn fio_and_ext4_pass_over_each_transport() {
         {
             let controller = Port::of(&cluster.relay, transport).connect(NQN, options).unwrap();
             let (disk, before) = (controller.disk(), counter(&cluster, "nvme_commands"));
-            fio_verifies(&["--ioengine=libaio", "--direct=1", "--filename", &disk.path], "12m");
+            let size = gate_or_soak("3m", "12m");
+            fio_verifies(&["--ioengine=libaio", "--direct=1", "--filename", &disk.path], size);
             assert_eq!(counter(&cluster, "nvme_errors"), 0);
             keeps_ext4(&disk, &cluster.scratch);
             // A cached block can change on its way and spoil its digest. The host sends it again.
             assert!(counter(&cluster, "nvme_errors") == 0 || options.contains("digest"));
-            assert!(counter(&cluster, "nvme_commands") > before + 200);
+            assert!(counter(&cluster, "nvme_commands") > before + gate_or_soak(50, 200));
             if transport == "rdma" {
                 assert_eq!(counter(&cluster, "bytes_copied"), 0);
             }
