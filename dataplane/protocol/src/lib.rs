@@ -12,6 +12,7 @@ mod record;
 mod relay;
 mod replica;
 mod request;
+mod space;
 mod step;
 mod storage;
 mod wire;
@@ -28,6 +29,7 @@ pub use relay::{
 };
 pub use replica::{Replica, SESSIONS_MAX};
 pub use request::{Completion, Request, RequestError, Ticket};
+pub use space::Space;
 pub use step::{ChunkHash, Differences, Level, Step, hash_chunk};
 pub use storage::{
     Answer, Fault, FaultKind, Finding, Operation, Progress, Standing, Storage, Terms,
@@ -39,6 +41,12 @@ pub const PROTOCOL_VERSION: u32 = 1;
 
 /// Offsets and lengths are multiples of this.
 pub const SECTOR_BYTES: u32 = 512;
+
+/// What one checksum covers.
+pub const BLOCK_BYTES: u32 = 4096;
+
+/// A set of a chunk's blocks. Bit 0 is the first.
+pub type Blocks = u32;
 
 /// The most that one read or write carries. Front doors split larger requests.
 pub const CHUNK_BYTES: u32 = 128 << 10;

@@ -3,10 +3,15 @@
 use std::io;
 use std::ops::Range;
 
+use tercet_protocol::{Blocks, Space};
+
 use crate::Note;
 
 /// The most data operations that a store runs at once.
 pub(crate) const RUNNING_MAX: usize = 64;
+
+/// The most pages of checksums that a store reads at once.
+pub(crate) const SUMS_READS_MAX: usize = 64;
 
 /// A zeroing runs alone in the aligned blocks of this size that it touches, because freeing space
 /// affects whole pages around its ends.
@@ -21,6 +26,11 @@ pub enum Task {
     Sync,
     /// The one metadata write that is running.
     Metadata,
+    /// The reading of this 4 KiB page of the checksum file. Up to `SUMS_READS_MAX` run, besides the
+    /// `RUNNING_MAX` data operations, and never two for one page.
+    SumsRead(u64),
+    /// The one write to the checksum file that is running.
+    SumsWrite,
 }
 
 /// Pieces of the metadata file, to be written together. A crash may keep any of their sectors.
@@ -67,6 +77,18 @@ pub struct Finished<P> {
     pub task: Task,
     /// The data, for a read.
     pub result: io::Result<Option<P>>,
+    /// For [`Disk::reread`]: the blocks that gave an error. They are zeros in the data.
+    pub unreadable: Blocks,
+}
+
+/// What a disk says of itself, unasked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Condition {
+    pub space: Space,
+    /// Rises whenever something other than this process may have changed the image.
+    pub foreign_changes: u32,
+    /// The image or its metadata is no longer at its path.
+    pub is_missing: bool,
 }
 
 /// No method blocks. Operations that run together may finish in any order.
@@ -77,10 +99,39 @@ pub trait Disk {
     fn zero(&mut self, number: u64, offset: u64, length: u32, punch: bool);
     /// False if there is no buffer for the data at present.
     fn read(&mut self, number: u64, offset: u64, length: u32) -> bool;
-    /// The same, from the image itself, whatever the disk believes that it holds.
-    fn reread(&mut self, number: u64, offset: u64, length: u32) -> bool {
-        self.read(number, offset, length)
-    }
+    /// Reads from the medium, past any cache, at most a chunk from a multiple of `BLOCK_BYTES` (a
+    /// volume's last block may be short). It never fails: see [`Finished::unreadable`]. What lies
+    /// beyond the end of a truncated image is unreadable.
+    fn reread(&mut self, number: u64, offset: u64, length: u32) -> bool;
+    /// Writes the blocks `write` of the payload, which is the chunk at `offset`, and makes holes of
+    /// the blocks `punch`. The others stay as they are. One [`Task::Data`].
+    fn patch(
+        &mut self,
+        number: u64,
+        offset: u64,
+        payload: Self::Payload,
+        write: Blocks,
+        punch: Blocks,
+    );
+    /// The data is a byte for each `unit_bytes` of the range (at most 512 units; the last may be
+    /// short): 1 if the file system has data there. All 0 on a device. False if there is no buffer.
+    fn find_data(&mut self, number: u64, bytes: Range<u64>, unit_bytes: u64) -> bool;
+    /// The data is a byte for each block of the chunk: 1 if a write there may need new space.
+    /// All 0 on a device. False if there is no buffer.
+    fn find_holes(&mut self, number: u64, offset: u64, length: u32) -> bool;
+    /// Changes data that a read has returned and that nobody shares. `change` returns the new
+    /// length, which is no greater.
+    fn edit(data: Self::Payload, change: impl FnOnce(&mut [u8]) -> usize) -> Self::Payload;
+    /// The data is the page, with zeros past the file's end. False if there is no buffer.
+    fn read_sums(&mut self, page: u64) -> bool;
+    /// Up to 64 whole pages of the checksum file. Durable when it finishes.
+    fn write_sums(&mut self, batch: &Batch);
+    /// Whether the disk has given up its reserve, or has none. Asked in every busy turn.
+    fn is_full(&self) -> bool;
+    /// Asked once a heartbeat.
+    fn condition(&self) -> Condition;
+    /// The image's modification time in nanoseconds when its last sync ended; 0 for a device.
+    fn image_time(&self) -> u64;
     /// Lets operations reach this far. What the image gains is durable zeros. Only while no read,
     /// write or zeroing runs.
     fn grow(&mut self, size_bytes: u64) -> io::Result<()>;

@@ -14,6 +14,11 @@ use crate::{Batch, Damage, DirtyLimits, Note, SUPERBLOCKS_BYTES, Stamp, Superblo
 pub trait Medium {
     /// Zeros past the end.
     fn read_metadata(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
+    fn read_image(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
+    /// Zeros past the end.
+    fn read_sums(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
+    /// As [`Disk::image_time`](crate::Disk::image_time), but now.
+    fn image_time(&mut self) -> io::Result<u64>;
     /// Durable when it returns.
     fn write_metadata(&mut self, batch: &Batch) -> io::Result<()>;
     /// As [`Disk::sync_and_drop_cache`](crate::Disk::sync_and_drop_cache).

@@ -111,7 +111,7 @@ impl FileDisk {
     }
 
     fn finish_at_once(&mut self, number: u64, data: Option<Buffer>) {
-        self.done.push_back(Finished { task: Task::Data(number), result: Ok(data) });
+        self.done.push_back(Finished { task: Task::Data(number), result: Ok(data), unreadable: 0 });
     }
 
     fn position_of(&self, number: u64) -> usize {
@@ -145,7 +145,7 @@ impl FileDisk {
         let (task, result) = self.poll_uring().or_else(|| self.workers.poll())?;
         let Task::Data(number) = task else {
             self.is_writing_metadata &= task != Task::Metadata;
-            return Some(Finished { task, result: result.map(|()| None) });
+            return Some(Finished { task, result: result.map(|()| None), unreadable: 0 });
         };
         let is_to_repeat = match &mut self.driver {
             Driver::Mapped(mapped) => mapped.finish(number, &result),
@@ -159,7 +159,7 @@ impl FileDisk {
             Held::Read { buffer, .. } => Some(buffer.freeze()),
             _ => None,
         };
-        Some(Finished { task, result: result.map(|()| data) })
+        Some(Finished { task, result: result.map(|()| data), unreadable: 0 })
     }
 }
 
@@ -205,6 +205,34 @@ impl Disk for FileDisk {
         let job = Job::Read(offset, Lent(buffer.as_raw()));
         self.start(number, Held::Read { offset, buffer }, job);
         true
+    }
+
+    fn patch(&mut self, _: u64, _: u64, _: Buffer, _: u32, _: u32) {
+        todo!()
+    }
+    fn find_data(&mut self, _: u64, _: std::ops::Range<u64>, _: u64) -> bool {
+        todo!()
+    }
+    fn find_holes(&mut self, _: u64, _: u64, _: u32) -> bool {
+        todo!()
+    }
+    fn edit(_: Buffer, _: impl FnOnce(&mut [u8]) -> usize) -> Buffer {
+        todo!()
+    }
+    fn read_sums(&mut self, _: u64) -> bool {
+        todo!()
+    }
+    fn write_sums(&mut self, _: &Batch) {
+        todo!()
+    }
+    fn is_full(&self) -> bool {
+        todo!()
+    }
+    fn condition(&self) -> crate::Condition {
+        todo!()
+    }
+    fn image_time(&self) -> u64 {
+        todo!()
     }
 
     fn grow(&mut self, size_bytes: u64) -> io::Result<()> {

@@ -99,6 +99,18 @@ impl Medium for FileMedium {
         read_padded(&self.files.metadata, offset, bytes)
     }
 
+    fn read_image(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.files.image.read_exact_at(bytes, offset)
+    }
+
+    fn read_sums(&mut self, _: u64, _: &mut [u8]) -> io::Result<()> {
+        todo!()
+    }
+
+    fn image_time(&mut self) -> io::Result<u64> {
+        todo!()
+    }
+
     fn write_metadata(&mut self, batch: &Batch) -> io::Result<()> {
         write_durably(&self.files.metadata, batch)
     }

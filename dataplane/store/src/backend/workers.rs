@@ -67,8 +67,8 @@ impl Workers {
     pub(super) unsafe fn start(&mut self, task: Task, job: Job) {
         let index = match task {
             Task::Sync => 0,
-            Task::Metadata => 1,
-            Task::Data(_) => (FIRST_FOR_DATA..self.workers.len())
+            Task::Metadata | Task::SumsWrite => 1,
+            Task::Data(_) | Task::SumsRead(_) => (FIRST_FOR_DATA..self.workers.len())
                 .min_by_key(|&index| self.workers[index].jobs_out)
                 .expect("at least one"),
         };

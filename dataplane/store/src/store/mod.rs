@@ -78,11 +78,12 @@ impl<D: Disk> Store<D> {
         let mut worked = false;
         loop {
             // Between any two starts, since a store in memory finishes each at once.
-            while let Some(Finished { task, result }) = self.disk.poll() {
+            while let Some(Finished { task, result, .. }) = self.disk.poll() {
                 match task {
                     Task::Data(number) => self.finish_operation(number, result),
                     Task::Sync => self.finish_sync(result.map(drop)),
                     Task::Metadata => self.finish_metadata(result.map(drop)),
+                    Task::SumsRead(_) | Task::SumsWrite => unreachable!("none is started"),
                 }
                 self.note();
                 worked = true;
