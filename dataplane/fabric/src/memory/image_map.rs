@@ -1,49 +1,184 @@
 //! A mapped image, written around the cache with one fence for a batch.
+//!
+//! A copy that meets a page which the file cannot supply returns false. What it was to do must then
+//! be done by a system call, which can say what is wrong.
 
 use std::cell::Cell;
+use std::io;
+use std::os::fd::AsFd;
+use std::ptr::NonNull;
 
+use super::bus_guard::BusGuard;
 use super::{SharedMap, streaming};
 
 const PAGE_BYTES: usize = 4096;
 
 #[derive(Debug)]
-pub struct ImageMap {
+pub struct ImageMap<F: AsFd> {
     map: SharedMap,
+    file: F,
+    guard: BusGuard,
     /// A bit for each page that has been written since the last fence, by its number's remainder.
     unfenced: Cell<u64>,
+    /// Until the file could not be mapped again after a fault. From then on every copy fails.
+    is_whole: bool,
 }
 
-impl ImageMap {
-    pub fn new(map: SharedMap) -> Self {
-        Self { map, unfenced: Cell::new(0) }
+impl<F: AsFd> ImageMap<F> {
+    pub fn new(file: F, length: usize) -> io::Result<Self> {
+        let (map, guard) = (SharedMap::new(&file, length)?, BusGuard::install());
+        Ok(Self { map, file, guard, unfenced: Cell::new(0), is_whole: true })
     }
 
-    /// Until the next [`settled`](Self::settled), other threads and the kernel may see old bytes.
-    pub fn write(&self, offset: usize, bytes: &[u8]) {
-        let target = self.map.address_of(offset, bytes.len()).as_ptr();
+    /// Until the next [`settle`](Self::settle), other threads and the kernel may see old bytes.
+    #[must_use]
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> bool {
         let count = (offset % PAGE_BYTES + bytes.len()).div_ceil(PAGE_BYTES).clamp(1, 64);
         let pages = (u64::MAX >> (64 - count)).rotate_left((offset / PAGE_BYTES % 64) as u32);
         if self.unfenced.get() & pages != 0 {
-            self.settled();
+            self.settle();
         }
         self.unfenced.set(self.unfenced.get() | pages);
-        // SAFETY: the range is mapped, and nothing borrows from it. Each way to these bytes fences
-        // first. Like another process, another thread can only get a copy with old content.
-        unsafe { streaming::copy(bytes, target) }
+        self.guarded(offset, bytes.len(), |map| {
+            // SAFETY: the range is mapped, and nothing borrows from it. Each way to these bytes
+            // fences first. Like another process, another thread can only get old content.
+            unsafe { streaming::copy(bytes, map.address_of(offset, bytes.len()).as_ptr()) }
+        })
     }
 
-    /// The map, with every write in it.
+    #[must_use]
+    pub fn read(&mut self, offset: usize, bytes: &mut [u8]) -> bool {
+        self.settle();
+        self.guarded(offset, bytes.len(), |map| map.copy_out(offset, bytes))
+    }
+
+    #[must_use]
+    pub fn zero(&mut self, offset: usize, length: usize) -> bool {
+        self.settle();
+        self.guarded(offset, length, |map| map.zero(offset, length))
+    }
+
+    /// Addresses to give the kernel advice about.
+    pub fn part(&self, offset: usize, length: usize) -> NonNull<[u8]> {
+        self.settle();
+        self.map.part(offset, length)
+    }
+
+    /// Shows every write so far to other threads and the kernel.
     #[inline]
-    pub fn settled(&self) -> &SharedMap {
+    pub fn settle(&self) {
         if self.unfenced.take() != 0 {
             streaming::fence();
         }
-        &self.map
+    }
+
+    #[inline]
+    fn guarded(&mut self, offset: usize, length: usize, copy: impl FnOnce(&SharedMap)) -> bool {
+        if !self.is_whole {
+            return false;
+        }
+        // SAFETY: the map is ours alone, and lends nothing.
+        let survived =
+            unsafe { self.guard.survive(self.map.part(offset, length), || copy(&self.map)) };
+        if !survived {
+            self.restore(offset, length);
+        }
+        survived
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn restore(&mut self, offset: usize, length: usize) {
+        self.settle();
+        let first = self.guard.pages(offset..offset + length).start;
+        self.is_whole = self.map.map_file(&self.file, first, offset + length - first).is_ok();
     }
 }
 
-impl Drop for ImageMap {
+impl<F: AsFd> Drop for ImageMap<F> {
     fn drop(&mut self) {
-        self.settled();
+        self.settle();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::os::unix::fs::FileExt;
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    use rustix::fs::{MemfdFlags, memfd_create};
+    use rustix::mm::{Advice, madvise};
+
+    use super::*;
+    use crate::{HUGE_PAGE_BYTES, collapse};
+
+    const SIZE: usize = HUGE_PAGE_BYTES;
+
+    fn image() -> File {
+        let file = File::from(memfd_create("image", MemfdFlags::CLOEXEC).unwrap());
+        file.set_len(SIZE as u64).unwrap();
+        file
+    }
+
+    #[test]
+    fn a_copy_past_the_end_fails_and_leaves_the_file_mapped() {
+        let file = image();
+        let mut map = ImageMap::new(&file, SIZE).unwrap();
+        for (offset, length) in [(65536, 4096), (65536 - 512, 1024), (0, 128 << 10), (SIZE - 7, 7)]
+        {
+            let mut bytes = vec![1; length];
+            file.set_len(65536).unwrap();
+            assert!(!map.write(offset, &bytes));
+            assert!(!map.read(offset, &mut bytes));
+            assert!(!map.zero(offset, length));
+
+            file.set_len(SIZE as u64).unwrap();
+            file.write_all_at(&vec![2; length], offset as u64).unwrap();
+            assert!(map.read(offset, &mut bytes) && bytes == vec![2; length]);
+            assert!(map.write(offset, &vec![3; length]));
+            map.settle();
+            file.read_exact_at(&mut bytes, offset as u64).unwrap();
+            assert_eq!(bytes, vec![3; length]);
+        }
+    }
+
+    #[test]
+    fn advice_past_the_end_raises_no_signal() {
+        let file = image();
+        let map = ImageMap::new(&file, SIZE).unwrap();
+        file.set_len(0).unwrap();
+        let part = map.part(0, SIZE);
+        collapse(part);
+        // SAFETY: the range is mapped, and this advice changes no content.
+        unsafe { madvise(part.as_ptr().cast(), SIZE, Advice::LinuxPopulateWrite) }.unwrap_err();
+        assert_eq!(file.metadata().unwrap().len(), 0);
+    }
+
+    /// The test runs itself again, to be the process that dies.
+    #[test]
+    fn any_other_bus_error_still_ends_the_process() {
+        const CAUSE: &str = "TERCET_TEST_BUS_ERROR";
+        let Ok(cause) = std::env::var(CAUSE) else {
+            for cause in ["fault", "signal"] {
+                let mut child = Command::new(std::env::current_exe().unwrap());
+                child.arg("any_other_bus_error_still_ends_the_process").env(CAUSE, cause);
+                assert_eq!(child.output().unwrap().status.signal(), Some(libc::SIGBUS), "{cause}");
+            }
+            return;
+        };
+        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)
+            .unwrap();
+        let file = image();
+        let mut map = ImageMap::new(&file, SIZE).unwrap();
+        file.set_len(0).unwrap();
+        assert!(!map.zero(0, 512));
+        if cause == "fault" {
+            map.map.zero(0, 512);
+        } else {
+            // SAFETY: it touches no memory.
+            unsafe { libc::raise(libc::SIGBUS) };
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Memory that a card, the kernel or another process also touches.
 
+mod bus_guard;
 mod image_map;
 mod lent;
 mod pool;

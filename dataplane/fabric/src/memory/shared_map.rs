@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
@@ -43,11 +43,18 @@ impl SharedMap {
         // SAFETY: there is a huge page of addresses to spare.
         let start = unsafe { base.add(base.addr().get().wrapping_neg() % HUGE_PAGE_BYTES) };
         let map = Self { start, length, reserved: NonNull::slice_from_raw_parts(base, room) };
+        map.map_file(file, 0, length)?;
+        Ok(map)
+    }
+
+    /// Puts the file behind a part that starts at a page. After an error, do not touch that part.
+    pub(super) fn map_file(&self, file: impl AsFd, offset: usize, length: usize) -> io::Result<()> {
+        let start = self.address_of(offset, length).as_ptr().cast();
         let (access, kind) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: this replaces only addresses that were just reserved, and that nothing uses.
-        unsafe { mmap(start.as_ptr().cast(), length, access, kind, file, 0)? };
-        Ok(map)
+        // SAFETY: this replaces only addresses that `new` reserved, and nothing borrows from them.
+        unsafe { mmap(start, length, access, kind, file, offset as u64)? };
+        Ok(())
     }
 
     /// # Panics
@@ -82,9 +89,24 @@ impl SharedMap {
         unsafe { self.address_of(offset, length).write_bytes(0, length) }
     }
 
-    /// The word at this offset. Do not also copy in or out of it.
     #[inline]
-    pub fn word(&self, offset: usize) -> &AtomicU64 {
+    pub fn load(&self, offset: usize, order: Ordering) -> u64 {
+        self.word(offset).load(order)
+    }
+
+    #[inline]
+    pub fn store(&self, offset: usize, value: u64, order: Ordering) {
+        self.word(offset).store(value, order);
+    }
+
+    #[inline]
+    pub fn swap(&self, offset: usize, value: u64, order: Ordering) -> u64 {
+        self.word(offset).swap(value, order)
+    }
+
+    /// Never lent out, since another thread could then use it during a copy to the same bytes.
+    #[inline]
+    fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(size_of::<u64>()));
         // SAFETY: the word is mapped for as long as `self` lives, and aligned, as the mapping is.
         // An atomic may change under a shared reference.

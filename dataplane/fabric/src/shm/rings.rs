@@ -38,15 +38,15 @@ pub(crate) trait Memory {
 
 impl Memory for SharedMap {
     fn load(&self, offset: usize, order: Ordering) -> u64 {
-        self.word(offset).load(order)
+        SharedMap::load(self, offset, order)
     }
 
     fn store(&self, offset: usize, value: u64, order: Ordering) {
-        self.word(offset).store(value, order);
+        SharedMap::store(self, offset, value, order);
     }
 
     fn swap(&self, offset: usize, value: u64, order: Ordering) -> u64 {
-        self.word(offset).swap(value, order)
+        SharedMap::swap(self, offset, value, order)
     }
 
     fn fence(&self) {
