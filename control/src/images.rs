@@ -31,7 +31,8 @@ pub(crate) struct Image {
     pub is_closing: Cell<bool>,
     /// Its disk's last.
     pub fault: RefCell<Option<(Instant, String)>>,
-    room: Room,
+    /// Also tells of its disk's space, and whether its files are still in place.
+    pub room: Room,
 }
 
 /// Opens the image on its core, unless it is open, and makes room for the wanted size. This is never
@@ -107,6 +108,7 @@ async fn attach(node: &Node, host: &Host, volume: &VolumeName, id: VolumeId) -> 
     let settings = OpenSettings {
         kind: node.config.store.0,
         limits: DirtyLimits { max_bytes: node.config.max_dirty.0, quiet: QUIET_BEFORE_CLEAN },
+        pool_bytes: node.config.pool.0,
         memory,
         waker: node.cores[core].poller().waker().clone(),
     };

@@ -16,8 +16,11 @@ use tracing::warn;
 use crate::backend::{FileMedium, Files, write_durably};
 use crate::device::{Claim, Device};
 use crate::error::At;
+use crate::file_system::overwrite_in_place;
 use crate::live::{self, LivePage};
+use crate::monitor::Monitor;
 use crate::paths::{Paths, install, link, names_in, open_if_present, read_superblock, remove};
+use crate::reserve::{Need, Reserve};
 use crate::{DirtyLimits, Holding, Loaded, OpenVolume, StoreError, StoreKind, first_metadata};
 
 /// How long a dead process's I/O may take to leave the kernel.
@@ -29,6 +32,8 @@ const DIRECTORY_LOCK_PATIENCE: Duration = Duration::from_millis(250);
 pub struct OpenSettings {
     pub kind: StoreKind,
     pub limits: DirtyLimits,
+    /// The size of its pool, which bounds the writes in flight.
+    pub pool_bytes: u64,
     /// Where its payloads will lie.
     pub memory: Vec<Arc<Region>>,
     /// Of its core.
@@ -42,6 +47,8 @@ pub struct Directory {
     handle: File,
     /// By volume. Each is held until the process ends.
     devices: Mutex<HashMap<String, Arc<Device>>>,
+    reserve: Arc<Reserve>,
+    monitor: Arc<Monitor>,
 }
 
 impl Directory {
@@ -63,7 +70,9 @@ impl Directory {
         if !try_lock(&handle, DIRECTORY_LOCK_PATIENCE).at(path, "lock the directory")? {
             return Err(StoreError::new(path, "locked: in use by another tercet process"));
         }
-        Ok(Self { path: path.into(), handle, devices: Mutex::default() })
+        let reserve = Arc::new(Reserve::new(path).at(path, "open the directory")?);
+        let monitor = Arc::new(Monitor::new(path, reserve.clone()));
+        Ok(Self { path: path.into(), handle, devices: Mutex::default(), reserve, monitor })
     }
 
     pub fn path(&self) -> &Path {
@@ -76,7 +85,14 @@ impl Directory {
 
     /// Puts a whole file in place, durably. With `replace` false, an existing one is an error.
     pub fn install(&self, path: &Path, content: &[u8], replace: bool) -> Result<(), StoreError> {
-        install(path, replace, |mut file| file.write_all(content))
+        self.with_room(|| install(path, replace, |mut file| file.write_all(content)))
+    }
+
+    fn with_room<T>(
+        &self,
+        attempt: impl FnMut() -> Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
+        self.reserve.with_room(Need::Upkeep, attempt)
     }
 
     /// An error for any file that is in the way and that tercet cannot vouch for.
@@ -116,7 +132,7 @@ impl Directory {
             (claim, _) => {
                 self.refuse_neighbours_disk(volume, &device)?;
                 if claim.as_ref().is_some_and(|claim| claim.erasing > 0) {
-                    remove(&paths.metadata)?;
+                    paths.remove_sums_and_metadata()?;
                 }
                 device.take(claim.as_ref(), overwrite)?;
             }
@@ -170,7 +186,11 @@ impl Directory {
             }
         };
         let (size_bytes, metadata) = (record.geometry.size_bytes, first_metadata(&record));
-        let describe = || install(&paths.metadata, replace, |file| write_durably(file, &metadata));
+        let describe = || {
+            remove(&paths.sums)?;
+            install(&paths.metadata, replace, |file| write_durably(file, &metadata))?;
+            paths.open_sums().map(drop)
+        };
         let device = self.devices().get(volume).cloned();
         if let Some(device) = device {
             device.check_room(size_bytes).at(&paths.image, "create the volume")?;
@@ -192,6 +212,7 @@ impl Directory {
         let create = || {
             let image =
                 OpenOptions::new().write(true).create_new(true).mode(0o600).open(&paths.image)?;
+            overwrite_in_place(&image);
             image.set_len(size_bytes)?;
             image.sync_all()?;
             self.handle.sync_all()
@@ -207,18 +228,22 @@ impl Directory {
         if let Some(device) = self.device(volume)? {
             paths.check_claim(&device.claim(), &record)?;
             live::forget(record.replica, &device.image().at(&paths.image, "open")?);
-            return device.delete_volume(record.geometry.size_bytes);
+            return self.with_room(|| device.delete_volume(record.geometry.size_bytes));
         }
         if let Some(image) = open_if_present(&paths.image)? {
             live::forget(record.replica, &image);
         }
         // The image first: a crash must not leave one that looks like somebody else's.
-        remove(&paths.image)?;
-        remove(&paths.metadata)
+        self.with_room(|| remove(&paths.image))?;
+        let others = names_in(&self.path, ".img")?;
+        if !others.iter().any(|other| self.paths(other).image.is_file()) {
+            self.reserve.remove();
+        }
+        self.with_room(|| paths.remove_sums_and_metadata())
     }
 
     pub fn open(&self, volume: &str, settings: OpenSettings) -> Result<OpenVolume, StoreError> {
-        let OpenSettings { kind, limits, memory, waker } = settings;
+        let OpenSettings { kind, limits, pool_bytes, memory, waker } = settings;
         let (paths, device) = (self.paths(volume), self.device(volume)?);
         let open =
             |path: &Path| OpenOptions::new().read(true).write(true).open(path).at(path, "open");
@@ -243,7 +268,13 @@ impl Directory {
                 warn!("{path}: no page in /dev/shm, so a kill will count as a power loss: {cause}");
             })
             .ok();
-        let mut medium = FileMedium { files: Files { image, metadata, device }, page };
+        let share = device.is_none().then(|| self.reserve.share(pool_bytes));
+        let sums = self.with_room(|| paths.open_sums())?;
+        let reserve = self.reserve.clone();
+        let files = Files::new([image, metadata, sums], device, size_bytes, reserve, share);
+        let files = Arc::new(files.at(&paths.image, "stat")?);
+        self.monitor.watch(&files, paths.clone()).at(&paths.image, "watch")?;
+        let mut medium = FileMedium { files, page };
         let loaded = Loaded::load(&mut medium, limits)
             .map_err(|error| StoreError::new(&paths.metadata, error))?;
         OpenVolume::new(medium, loaded, &paths.image, kind, memory, &waker)

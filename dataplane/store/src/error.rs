@@ -3,16 +3,25 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::reserve::MayLackRoom;
+
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
 pub struct StoreError {
     path: PathBuf,
     problem: String,
+    lacks_room: bool,
 }
 
 impl StoreError {
     pub(crate) fn new(path: &Path, problem: impl ToString) -> Self {
-        Self { path: path.into(), problem: problem.to_string() }
+        Self { path: path.into(), problem: problem.to_string(), lacks_room: false }
+    }
+}
+
+impl MayLackRoom for StoreError {
+    fn lacks_room(&self) -> bool {
+        self.lacks_room
     }
 }
 
@@ -22,6 +31,10 @@ pub(crate) trait At<T> {
 
 impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
     fn at(self, path: &Path, action: &str) -> Result<T, StoreError> {
-        self.map_err(|cause| StoreError::new(path, format!("cannot {action}: {}", cause.into())))
+        self.map_err(|cause| {
+            let cause = cause.into();
+            let error = StoreError::new(path, format!("cannot {action}: {cause}"));
+            StoreError { lacks_room: cause.lacks_room(), ..error }
+        })
     }
 }

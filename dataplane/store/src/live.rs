@@ -113,7 +113,7 @@ impl LivePage {
     pub(crate) fn inherited(&self) -> Option<Note> {
         let mut tag = [0; TAG_BYTES];
         self.map.copy_out(TAG_OFFSET, &mut tag);
-        (tag == self.tag).then(|| decode(|at| self.map.word(at).load(Ordering::Acquire)))
+        (tag == self.tag).then(|| decode(|at| self.map.load(at, Ordering::Acquire)))
     }
 
     /// Writes the first note, and then vouches for it.
@@ -130,7 +130,7 @@ impl LivePage {
     ) {
         let words = [intact.into(), rank.seq.0, rank.epoch.0, generation, is_syncing.into()];
         for (index, word) in words.into_iter().enumerate() {
-            self.map.word(index * 8).store(word, Ordering::Release);
+            self.map.store(index * 8, word, Ordering::Release);
         }
     }
 

@@ -10,6 +10,7 @@ use tercet_protocol::{Epoch, Geometry, Record, VOLUME_BYTES_MAX};
 use crate::backend::{data_after, read_padded};
 use crate::device::Claim;
 use crate::error::At;
+use crate::file_system::overwrite_in_place;
 use crate::zeros::find_data;
 use crate::{Damage, StoreError, Superblock};
 
@@ -27,14 +28,29 @@ pub(crate) struct Paths {
     /// A link to the device, if there is a claim.
     pub image: PathBuf,
     pub metadata: PathBuf,
+    pub sums: PathBuf,
     pub claim: PathBuf,
 }
 
 impl Paths {
     pub(crate) fn new(dir: &Path, volume: &str) -> Self {
-        let [image, metadata, claim] =
-            ["img", "meta", "device"].map(|ending| dir.join(format!("{volume}.{ending}")));
-        Self { image, metadata, claim }
+        let [image, metadata, sums, claim] =
+            ["img", "meta", "sums", "device"].map(|ending| dir.join(format!("{volume}.{ending}")));
+        Self { image, metadata, sums, claim }
+    }
+
+    /// Creates it empty, durably, if it is missing.
+    pub(crate) fn open_sums(&self) -> Result<File, StoreError> {
+        if open_if_present(&self.sums)?.is_none() {
+            install(&self.sums, false, |_| Ok(()))?;
+        }
+        File::options().read(true).write(true).open(&self.sums).at(&self.sums, "open")
+    }
+
+    /// The metadata goes last, as it tells a repeated deletion whose files these are.
+    pub(crate) fn remove_sums_and_metadata(&self) -> Result<(), StoreError> {
+        remove(&self.sums)?;
+        remove(&self.metadata)
     }
 
     pub(crate) fn superblock(&self) -> Result<Option<Superblock>, StoreError> {
@@ -157,6 +173,7 @@ pub(crate) fn install(
 ) -> Result<(), StoreError> {
     let install = || {
         let file = tempfile::Builder::new().prefix(".tercet-").tempfile_in(parent(path))?;
+        overwrite_in_place(file.as_file());
         fill(file.as_file())?;
         file.as_file().sync_all()?;
         if replace { file.persist(path) } else { file.persist_noclobber(path) }?;

@@ -30,7 +30,10 @@ fn new_record(size_bytes: u64) -> Record {
 fn open(directory: &Directory) -> Result<OpenVolume, StoreError> {
     let limits = DirtyLimits { max_bytes: 1 << 30, quiet: Duration::from_secs(10) };
     let waker = PollerHandle::new().unwrap().waker().clone();
-    directory.open(NAME, OpenSettings { kind: StoreKind::Auto, limits, memory: vec![], waker })
+    directory.open(
+        NAME,
+        OpenSettings { kind: StoreKind::Auto, limits, pool_bytes: MIB, memory: vec![], waker },
+    )
 }
 
 /// A replica that has been opened, and has promised.

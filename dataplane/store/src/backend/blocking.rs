@@ -1,13 +1,17 @@
 //! The system calls that helper threads make for a core.
 
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
 use rustix::mm::{Advice, madvise};
+use tercet_protocol::{BLOCK_BYTES, Blocks};
 
-use super::files::{Files, allocate, write_durably};
+use super::files::{Files, allocate, read_padded};
+use super::surface;
 use crate::Batch;
+use crate::reserve::{MayLackRoom, Need};
 use crate::zeros::{zero_device, zero_file};
 
 /// Memory that its owner lends for the length of one job.
@@ -39,57 +43,125 @@ pub(super) struct Reservation {
 pub(super) enum Job {
     Write(u64, Bytes),
     ReserveAndWrite(Reservation, u64, Bytes),
+    Patch { offset: u64, chunk: Bytes, write: Blocks, punch: Blocks },
     Read(u64, Bytes),
+    Reread(u64, Bytes),
     Zero { offset: u64, length: u32, punch: bool },
+    FindData { start: u64, end: u64, unit_bytes: u64, units: Bytes },
+    FindHoles { offset: u64, length: u32, blocks: Bytes },
     SyncImage,
     SyncAndDropCache,
     WriteMetadata(Lent<Batch>),
+    ReadSums(u64, Bytes),
+    WriteSums(Lent<Batch>),
+}
+
+/// How a job succeeded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Done,
+    /// The content is right, but there was no room to allocate all that was asked for.
+    Unallocated,
+    /// Of a reread.
+    Unreadable(Blocks),
 }
 
 impl Job {
-    /// Of the transfer, if it is one.
-    pub(super) fn length(&self) -> usize {
-        if let Self::Write(_, bytes) | Self::Read(_, bytes) = self { bytes.0.len() } else { 0 }
-    }
-
     /// # Safety
     /// The job's memory is valid throughout. Nobody changes it, nor looks at it if it is read into.
-    pub(super) unsafe fn run(self, files: &Files) -> io::Result<()> {
+    pub(super) unsafe fn run(self, files: &Files) -> io::Result<Outcome> {
         let image = &files.image;
         // SAFETY: the caller's promise.
         let source = |bytes: Bytes| unsafe { bytes.0.as_ref() };
+        // SAFETY: the caller's promise.
+        let target = |mut bytes: Bytes| unsafe { bytes.0.as_mut() };
+        // SAFETY: the caller's promise.
+        let batch = |batch: Lent<Batch>| unsafe { batch.0.as_ref() };
         match self {
-            Self::Write(offset, bytes) => image.write_all_at(source(bytes), offset),
-            Self::ReserveAndWrite(
-                Reservation { offset: start, mapped, is_huge },
-                offset,
-                bytes,
-            ) => {
-                if is_huge {
-                    tercet_fabric::collapse(mapped.0);
-                }
-                allocate(image, start, mapped.0.len() as u64)?;
-                // SAFETY: the range is mapped, and this advice changes no content. It spares the
-                // core its page faults; kernels before 5.14 refuse it, which costs only those.
-                _ = unsafe {
-                    madvise(mapped.0.as_ptr().cast(), mapped.0.len(), Advice::LinuxPopulateWrite)
-                };
-                image.write_all_at(source(bytes), offset)
+            Self::Write(offset, bytes) => write(files, offset, source(bytes))?,
+            Self::ReserveAndWrite(reservation, offset, bytes) => {
+                let outcome = reserve(files, reservation);
+                return write(files, offset, source(bytes)).map(|()| outcome);
             }
-            Self::Read(offset, mut bytes) => {
-                // SAFETY: the caller's promise.
-                image.read_exact_at(unsafe { bytes.0.as_mut() }, offset)
+            Self::Patch { offset, chunk, write: written, punch } => {
+                // Holes first, since the writes may need their space.
+                for run in runs(punch & !written, chunk.0.len()) {
+                    zero(files, offset + run.start as u64..offset + run.end as u64, true)?;
+                }
+                for run in runs(written, chunk.0.len()) {
+                    write(files, offset + run.start as u64, &source(chunk)[run])?;
+                }
+            }
+            Self::Read(offset, bytes) => image.read_exact_at(target(bytes), offset)?,
+            Self::Reread(offset, bytes) => {
+                return Ok(Outcome::Unreadable(surface::reread(image, offset, target(bytes))));
             }
             Self::Zero { offset, length, punch } => {
-                let zero = if files.device.is_some() { zero_device } else { zero_file };
-                zero(image, offset..offset + u64::from(length), punch)
+                return zero(files, offset..offset + u64::from(length), punch);
             }
-            Self::SyncImage => image.sync_data(),
-            Self::SyncAndDropCache => files.sync_and_drop_cache(),
-            Self::WriteMetadata(batch) => {
-                // SAFETY: the caller's promise.
-                write_durably(&files.metadata, unsafe { batch.0.as_ref() })
+            Self::FindData { start, end, unit_bytes, units } => {
+                surface::find_data(image, start..end, unit_bytes, target(units))?;
             }
+            Self::FindHoles { offset, length, blocks } => {
+                surface::find_holes(image, offset..offset + u64::from(length), target(blocks))?;
+            }
+            Self::SyncImage => files.sync_image()?,
+            Self::SyncAndDropCache => files.sync_and_drop_cache()?,
+            Self::WriteMetadata(pieces) => files.write_durably(&files.metadata, batch(pieces))?,
+            Self::ReadSums(offset, bytes) => read_padded(&files.sums, offset, target(bytes))?,
+            Self::WriteSums(pieces) => files.write_durably(&files.sums, batch(pieces))?,
+        }
+        Ok(Outcome::Done)
+    }
+}
+
+fn write(files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    let write = || files.image.write_all_at(bytes, offset);
+    if files.device.is_some() { write() } else { files.reserve.with_room(Need::Data, write) }
+}
+
+fn zero(files: &Files, bytes: Range<u64>, punch: bool) -> io::Result<Outcome> {
+    if files.device.is_some() {
+        return zero_device(&files.image, bytes, punch).map(|()| Outcome::Done);
+    }
+    if !punch {
+        match zero_file(&files.image, bytes.clone(), false) {
+            Err(cause) if cause.lacks_room() => files.reserve.give_up(),
+            result => return result.map(|()| Outcome::Done),
         }
     }
+    // A hole in the middle of an extent takes a block to record.
+    files.reserve.with_room(Need::Upkeep, || zero_file(&files.image, bytes.clone(), true))?;
+    Ok(if punch { Outcome::Done } else { Outcome::Unallocated })
+}
+
+fn reserve(files: &Files, Reservation { offset, mapped, is_huge }: Reservation) -> Outcome {
+    if files.is_full() {
+        return Outcome::Unallocated;
+    }
+    if is_huge {
+        tercet_fabric::collapse(mapped.0);
+    }
+    if let Err(cause) = allocate(&files.image, offset, mapped.0.len() as u64) {
+        if cause.lacks_room() {
+            files.reserve.give_up();
+        }
+        return Outcome::Unallocated;
+    }
+    // SAFETY: this advice changes no content, and fails where a touch would raise SIGBUS. It spares
+    // the core its page faults; kernels before 5.14 refuse it, which costs only those.
+    _ = unsafe { madvise(mapped.0.as_ptr().cast(), mapped.0.len(), Advice::LinuxPopulateWrite) };
+    Outcome::Done
+}
+
+/// The bytes of each run of adjacent blocks, in a chunk of this length.
+pub(super) fn runs(blocks: Blocks, length: usize) -> impl Iterator<Item = Range<usize>> {
+    let mut left = u64::from(blocks);
+    let byte = move |block: u32| (block as usize * BLOCK_BYTES as usize).min(length);
+    std::iter::from_fn(move || {
+        let first = (left != 0).then(|| left.trailing_zeros())?;
+        let end = first + (left >> first).trailing_ones();
+        left &= u64::MAX << end;
+        Some(byte(first)..byte(end)).filter(|run| !run.is_empty())
+    })
 }

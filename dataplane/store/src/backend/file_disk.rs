@@ -1,35 +1,57 @@
 //! Sends each operation to the driver or to a helper thread, and keeps its memory meanwhile.
 
 use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::{fmt, io};
+use std::{fmt, mem};
 
 use tercet_fabric::{Buffer, BufferMut, Pool};
+use tercet_protocol::{BLOCK_BYTES, Blocks};
 
-use super::blocking::{Job, Lent};
-use super::workers::Workers;
+use super::blocking::{Bytes, Job, Lent, Outcome, runs};
+use super::workers::{JOBS_MAX, Workers};
 use super::{Driver, Room};
 use crate::disk::RUNNING_MAX;
 use crate::live::LivePage;
-use crate::{Batch, Disk, Finished, Note, Task};
+use crate::reserve::MayLackRoom;
+use crate::{Batch, Condition, Disk, Finished, Note, Task};
 
-/// What an operation that has left the core must keep alive.
-enum Held {
-    Write { offset: u64, payload: Buffer },
-    Read { offset: u64, buffer: BufferMut },
-    Zero,
+const SUMS_PAGE_BYTES: usize = 4096;
+const SUMS_WRITE_BYTES_MAX: usize = 64 * SUMS_PAGE_BYTES;
+
+/// An operation that has left the core.
+struct Running {
+    task: Task,
+    job: Job,
+    held: Held,
 }
 
-impl Held {
-    /// The plain system call for a read or write.
-    fn job(&self) -> Option<Job> {
-        match self {
-            Self::Write { offset, payload } => Some(Job::Write(*offset, Lent(payload[..].into()))),
-            Self::Read { offset, buffer } => Some(Job::Read(*offset, Lent(buffer.as_raw()))),
-            Self::Zero => None,
-        }
+/// The memory that a job names.
+enum Held {
+    Nothing,
+    Source { _payload: Buffer },
+    Target(BufferMut),
+}
+
+/// A copy of a batch, shared with a helper thread by address, so the disk may move meanwhile.
+struct Staging {
+    batch: Arc<Batch>,
+    is_lent: bool,
+}
+
+impl Staging {
+    fn new(batch: Batch) -> Self {
+        Self { batch: batch.into(), is_lent: false }
+    }
+
+    /// The copy stays as it is until `is_lent` is cleared.
+    fn lend(&mut self, batch: &Batch) -> Lent<Batch> {
+        assert!(!mem::replace(&mut self.is_lent, true), "one write runs at a time");
+        Arc::get_mut(&mut self.batch).expect("never cloned").copy_from(batch);
+        Lent(NonNull::from(&*self.batch))
     }
 }
 
@@ -40,12 +62,13 @@ pub struct FileDisk {
     page: Option<LivePage>,
     room: Room,
     pool: Pool,
-    held: Vec<(u64, Held)>,
+    /// A result names its slot here, so no number that a caller picks can free the wrong memory.
+    slots: Box<[Option<Running>]>,
+    free_slots: Vec<usize>,
     /// Operations that finished on the spot.
     done: VecDeque<Finished<Buffer>>,
-    /// Shared with the helper thread by address, so the disk may move meanwhile.
-    metadata_staging: Arc<Batch>,
-    is_writing_metadata: bool,
+    metadata: Staging,
+    sums: Staging,
 }
 
 impl FileDisk {
@@ -62,10 +85,11 @@ impl FileDisk {
             page,
             room,
             pool,
-            held: Vec::with_capacity(RUNNING_MAX),
+            slots: (0..JOBS_MAX).map(|_| None).collect(),
+            free_slots: (0..JOBS_MAX).rev().collect(),
             done: VecDeque::with_capacity(RUNNING_MAX),
-            metadata_staging: Arc::default(),
-            is_writing_metadata: false,
+            metadata: Staging::new(Batch::default()),
+            sums: Staging::new(Batch::with_capacity(SUMS_WRITE_BYTES_MAX)),
         }
     }
 
@@ -85,56 +109,82 @@ impl FileDisk {
         }
     }
 
+    /// The job names no memory but `held`, staging that is lent to it, and the mapping.
     #[inline(never)]
-    fn start(&mut self, number: u64, held: Held, job: Job) {
+    fn start(&mut self, task: Task, job: Job, held: Held) {
         self.settle();
-        // SAFETY: the memory that a job names is in `held`, which is kept, and not looked at,
-        // until `poll` has its result or the driver and the workers are dropped.
+        let slot = self.free_slots.pop().expect("the store bounds what runs");
+        self.slots[slot] = Some(Running { task, job, held });
+        // SAFETY: the job's memory is kept, and not looked at, until `poll` has the result for its
+        // slot or the driver and the workers are dropped.
         unsafe {
-            match (&mut self.driver, job) {
-                (Driver::Uring(uring), Job::Write(offset, bytes)) => {
-                    uring.write(number, offset, bytes.0)
-                }
-                (Driver::Uring(uring), Job::Read(offset, bytes)) => {
-                    uring.read(number, offset, bytes.0)
-                }
-                _ => self.workers.start(Task::Data(number), job),
+            let is_in_ring = match &mut self.driver {
+                Driver::Uring(uring) => uring.start(slot, &job),
+                _ => false,
+            };
+            if !is_in_ring {
+                self.workers.start(slot, task, job);
             }
         }
-        self.held.push((number, held));
     }
 
-    fn start_sync(&mut self, job: Job) {
-        self.settle();
-        // SAFETY: a sync names no memory.
-        unsafe { self.workers.start(Task::Sync, job) }
+    /// Starts a job that fills a buffer. False if there is none.
+    fn start_filling(&mut self, task: Task, length: usize, job: impl FnOnce(Bytes) -> Job) -> bool {
+        let Some(buffer) = self.pool.allocate(length) else { return false };
+        self.start(task, job(Lent(buffer.as_raw())), Held::Target(buffer));
+        true
+    }
+
+    /// The same, for a question about holes, which a device does not have.
+    fn start_finding(
+        &mut self,
+        number: u64,
+        length: usize,
+        job: impl FnOnce(Bytes) -> Job,
+    ) -> bool {
+        if self.room.files().device.is_none() {
+            return self.start_filling(Task::Data(number), length, job);
+        }
+        let Some(mut buffer) = self.pool.allocate(length) else { return false };
+        buffer.fill(0);
+        self.finish_at_once(number, Some(buffer.freeze()));
+        true
     }
 
     fn finish_at_once(&mut self, number: u64, data: Option<Buffer>) {
         self.done.push_back(Finished { task: Task::Data(number), result: Ok(data), unreadable: 0 });
     }
 
-    fn position_of(&self, number: u64) -> usize {
-        self.held.iter().position(|(held, _)| *held == number).expect("each result comes once")
-    }
-
-    fn poll_uring(&mut self) -> Option<(Task, io::Result<()>)> {
+    fn poll_uring(&mut self) -> Option<(usize, io::Result<Outcome>)> {
         loop {
             let Driver::Uring(uring) = &mut self.driver else { return None };
-            let (number, result) = uring.poll()?;
-            let job = self.held[self.position_of(number)].1.job().expect("a read or a write");
-            match result {
-                Ok(count) if count == job.length() => return Some((Task::Data(number), Ok(()))),
-                Err(cause)
-                    if !matches!(
-                        cause.kind(),
-                        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
-                    ) =>
-                {
-                    return Some((Task::Data(number), Err(cause)));
+            let (slot, result) = uring.poll()?;
+            let Running { task, job, held } = self.slots[slot].as_mut().expect("it is running");
+            let (Job::Write(_, bytes)
+            | Job::Read(_, bytes)
+            | Job::Reread(_, bytes)
+            | Job::ReadSums(_, bytes)) = *job
+            else {
+                unreachable!("the ring takes no other job");
+            };
+            let may_pass = |cause: &io::Error| {
+                cause.lacks_room()
+                    || matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+            };
+            match (result, *job, held) {
+                (Ok(count), ..) if count == bytes.0.len() => {
+                    return Some((slot, Ok(Outcome::Done)));
                 }
-                // SAFETY: as in `start`. The plain call finishes a short transfer, or says why not.
-                _ => unsafe { self.workers.start(Task::Data(number), job) },
+                (Ok(0), Job::ReadSums(..), Held::Target(buffer)) => {
+                    buffer.fill(0);
+                    return Some((slot, Ok(Outcome::Done)));
+                }
+                (Err(cause), job, _) if !may_pass(&cause) && !matches!(job, Job::Reread(..)) => {
+                    return Some((slot, Err(cause)));
+                }
+                // SAFETY: as in `start`. The plain call finishes a short transfer, makes room, or
+                // finds the bad blocks.
+                (_, job, _) => unsafe { self.workers.start(slot, *task, job) },
             }
         }
     }
@@ -142,24 +192,21 @@ impl FileDisk {
     /// For what did not finish on the spot.
     #[inline(never)]
     fn poll_others(&mut self) -> Option<Finished<Buffer>> {
-        let (task, result) = self.poll_uring().or_else(|| self.workers.poll())?;
-        let Task::Data(number) = task else {
-            self.is_writing_metadata &= task != Task::Metadata;
-            return Some(Finished { task, result: result.map(|()| None), unreadable: 0 });
-        };
-        let is_to_repeat = match &mut self.driver {
-            Driver::Mapped(mapped) => mapped.finish(number, &result),
-            _ => false,
-        };
-        let data = match self.held.swap_remove(self.position_of(number)).1 {
-            Held::Write { offset, payload } if is_to_repeat => {
-                self.write(number, offset, payload);
-                return self.poll();
-            }
-            Held::Read { buffer, .. } => Some(buffer.freeze()),
-            _ => None,
-        };
-        Some(Finished { task, result: result.map(|()| data), unreadable: 0 })
+        let (slot, result) = self.poll_uring().or_else(|| self.workers.poll())?;
+        let Running { task, job, held } = self.slots[slot].take().expect("each result comes once");
+        self.free_slots.push(slot);
+        let data = if let Held::Target(buffer) = held { Some(buffer.freeze()) } else { None };
+        match (task, &mut self.driver) {
+            (Task::Metadata, _) => self.metadata.is_lent = false,
+            (Task::SumsWrite, _) => self.sums.is_lent = false,
+            (Task::Data(number), Driver::Mapped(mapped)) => match (job, &data) {
+                (Job::Reread(offset, _), Some(bytes)) => mapped.learn(offset, bytes),
+                _ => mapped.finish(number, &result),
+            },
+            _ => {}
+        }
+        let unreadable = if let Ok(Outcome::Unreadable(blocks)) = result { blocks } else { 0 };
+        Some(Finished { task, result: result.map(|_| data), unreadable })
     }
 }
 
@@ -171,11 +218,12 @@ impl Disk for FileDisk {
         let job = match &mut self.driver {
             Driver::Mapped(mapped) => match mapped.write(number, offset, &payload) {
                 Ok(()) => return self.finish_at_once(number, None),
-                Err(reservation) => Job::ReserveAndWrite(reservation, offset, bytes),
+                Err(Some(reservation)) => Job::ReserveAndWrite(reservation, offset, bytes),
+                Err(None) => Job::Write(offset, bytes),
             },
             _ => Job::Write(offset, bytes),
         };
-        self.start(number, Held::Write { offset, payload }, job);
+        self.start(Task::Data(number), job, Held::Source { _payload: payload });
     }
 
     fn zero(&mut self, number: u64, offset: u64, length: u32, punch: bool) {
@@ -184,88 +232,108 @@ impl Disk for FileDisk {
         {
             return self.finish_at_once(number, None);
         }
-        self.start(number, Held::Zero, Job::Zero { offset, length, punch });
+        self.start(Task::Data(number), Job::Zero { offset, length, punch }, Held::Nothing);
     }
 
     fn read(&mut self, number: u64, offset: u64, length: u32) -> bool {
         let Some(mut buffer) = self.pool.allocate(length as usize) else { return false };
-        if let Driver::Mapped(mapped) = &self.driver
+        if let Driver::Mapped(mapped) = &mut self.driver
             && mapped.read(offset, &mut buffer)
         {
             self.finish_at_once(number, Some(buffer.freeze()));
         } else {
             let job = Job::Read(offset, Lent(buffer.as_raw()));
-            self.start(number, Held::Read { offset, buffer }, job);
+            self.start(Task::Data(number), job, Held::Target(buffer));
         }
         true
     }
 
     fn reread(&mut self, number: u64, offset: u64, length: u32) -> bool {
-        let Some(buffer) = self.pool.allocate(length as usize) else { return false };
-        let job = Job::Read(offset, Lent(buffer.as_raw()));
-        self.start(number, Held::Read { offset, buffer }, job);
-        true
+        self.start_filling(Task::Data(number), length as usize, |bytes| Job::Reread(offset, bytes))
     }
 
-    fn patch(&mut self, _: u64, _: u64, _: Buffer, _: u32, _: u32) {
-        todo!()
+    fn patch(&mut self, number: u64, offset: u64, payload: Buffer, write: Blocks, punch: Blocks) {
+        if let Driver::Mapped(mapped) = &mut self.driver {
+            mapped.patch(number, offset, payload.len(), write, punch);
+        }
+        let chunk = Lent(payload[..].into());
+        // A repair of a whole chunk can use the ring.
+        let job = if runs(write, payload.len()).next() == Some(0..payload.len()) {
+            Job::Write(offset, chunk)
+        } else {
+            Job::Patch { offset, chunk, write, punch }
+        };
+        self.start(Task::Data(number), job, Held::Source { _payload: payload });
     }
-    fn find_data(&mut self, _: u64, _: std::ops::Range<u64>, _: u64) -> bool {
-        todo!()
+
+    fn find_data(&mut self, number: u64, bytes: Range<u64>, unit_bytes: u64) -> bool {
+        let Range { start, end } = bytes;
+        let count = end.saturating_sub(start).div_ceil(unit_bytes) as usize;
+        self.start_finding(number, count, |units| Job::FindData { start, end, unit_bytes, units })
     }
-    fn find_holes(&mut self, _: u64, _: u64, _: u32) -> bool {
-        todo!()
+
+    fn find_holes(&mut self, number: u64, offset: u64, length: u32) -> bool {
+        let count = length.div_ceil(BLOCK_BYTES) as usize;
+        self.start_finding(number, count, |blocks| Job::FindHoles { offset, length, blocks })
     }
-    fn edit(_: Buffer, _: impl FnOnce(&mut [u8]) -> usize) -> Buffer {
-        todo!()
+
+    fn edit(data: Buffer, change: impl FnOnce(&mut [u8]) -> usize) -> Buffer {
+        let mut data = data.thaw().expect("nobody shares it");
+        let length = change(&mut data);
+        data.truncate(length);
+        data.freeze()
     }
-    fn read_sums(&mut self, _: u64) -> bool {
-        todo!()
+
+    fn read_sums(&mut self, page: u64) -> bool {
+        let job = |bytes| Job::ReadSums(page * SUMS_PAGE_BYTES as u64, bytes);
+        self.start_filling(Task::SumsRead(page), SUMS_PAGE_BYTES, job)
     }
-    fn write_sums(&mut self, _: &Batch) {
-        todo!()
+
+    fn write_sums(&mut self, batch: &Batch) {
+        let job = Job::WriteSums(self.sums.lend(batch));
+        self.start(Task::SumsWrite, job, Held::Nothing);
     }
+
+    #[inline]
     fn is_full(&self) -> bool {
-        todo!()
+        self.room.is_full()
     }
-    fn condition(&self) -> crate::Condition {
-        todo!()
+
+    fn condition(&self) -> Condition {
+        self.room.condition()
     }
+
     fn image_time(&self) -> u64 {
-        todo!()
+        self.room.files().synced_time()
     }
 
     fn grow(&mut self, size_bytes: u64) -> io::Result<()> {
         if size_bytes > self.room.bytes() {
             return Err(io::Error::other("no room has been made for that yet"));
         }
-        match &mut self.driver {
-            Driver::Mapped(mapped) => {
-                assert!(self.held.is_empty(), "a helper thread may be using the old mapping");
-                mapped.grow(self.room.files(), size_bytes as usize)
-            }
-            _ => Ok(()),
-        }
+        let Driver::Mapped(mapped) = &mut self.driver else { return Ok(()) };
+        let mut jobs = self.slots.iter().flatten().map(|running| running.job);
+        assert!(
+            !jobs.any(|job| matches!(job, Job::ReserveAndWrite(..))),
+            "a helper thread is using the old mapping"
+        );
+        mapped.grow(size_bytes as usize)
     }
 
     fn sync_image(&mut self) {
-        self.start_sync(Job::SyncImage);
+        self.start(Task::Sync, Job::SyncImage, Held::Nothing);
     }
 
     fn sync_and_drop_cache(&mut self) {
         if let Driver::Mapped(mapped) = &self.driver {
             mapped.release_pages();
         }
-        self.start_sync(Job::SyncAndDropCache);
+        self.start(Task::Sync, Job::SyncAndDropCache, Held::Nothing);
     }
 
     fn write_metadata(&mut self, batch: &Batch) {
-        assert!(!std::mem::replace(&mut self.is_writing_metadata, true));
-        Arc::get_mut(&mut self.metadata_staging).expect("never cloned").copy_from(batch);
-        let job = Job::WriteMetadata(Lent(NonNull::from(&*self.metadata_staging)));
-        // SAFETY: the assertion keeps everyone else from the staging memory until `poll` has the
-        // result, and the workers are dropped before it.
-        unsafe { self.workers.start(Task::Metadata, job) }
+        let job = Job::WriteMetadata(self.metadata.lend(batch));
+        self.start(Task::Metadata, job, Held::Nothing);
     }
 
     fn copy_of(&mut self, bytes: &[u8]) -> Option<Buffer> {
@@ -294,7 +362,7 @@ impl Disk for FileDisk {
         if let Some(finished) = self.done.pop_front() {
             return Some(finished);
         }
-        if self.held.is_empty() && self.workers.is_idle() { None } else { self.poll_others() }
+        if self.free_slots.len() == JOBS_MAX { None } else { self.poll_others() }
     }
 }
 

@@ -1,46 +1,161 @@
-//! A replica's two files, and the calls on them that block.
+//! A replica's open files, and the calls on them that block.
 
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
 
 use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, seek};
 use rustix::io::{Errno, retry_on_intr};
+use tercet_protocol::ReplicaId;
 
 use super::writeback;
 use crate::device::Device;
 use crate::live::LivePage;
+use crate::monitor::Findings;
+use crate::reserve::{Need, Reserve, Share};
+use crate::zeros::zero_file;
 use crate::{Batch, Medium, Note};
 
 #[derive(Debug)]
 pub(crate) struct Files {
-    pub image: File,
     pub metadata: File,
+    pub sums: File,
+    _share: Option<Share>,
+    /// Closed after those, so that whoever gets its lock next does not see them close.
+    pub image: File,
     /// If the image is one.
     pub device: Option<Arc<Device>>,
+    pub reserve: Arc<Reserve>,
+    pub findings: Findings,
+    room_bytes: AtomicU64,
+    /// What the image file's length should be. Locked while that changes.
+    length: Mutex<u64>,
+    synced_time: AtomicU64,
 }
 
 impl Files {
+    pub(crate) fn new(
+        [image, metadata, sums]: [File; 3],
+        device: Option<Arc<Device>>,
+        size_bytes: u64,
+        reserve: Arc<Reserve>,
+        share: Option<Share>,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            length: image.metadata()?.len().max(size_bytes).into(),
+            metadata,
+            sums,
+            _share: share,
+            image,
+            device,
+            reserve,
+            findings: Findings::default(),
+            room_bytes: size_bytes.into(),
+            synced_time: 0.into(),
+        })
+    }
+
+    /// As [`Room::bytes`](crate::Room::bytes).
+    pub(crate) fn room_bytes(&self) -> u64 {
+        self.room_bytes.load(Ordering::Acquire)
+    }
+
+    /// A device's writes need no room in the directory.
+    #[inline]
+    pub(super) fn is_full(&self) -> bool {
+        self.device.is_none() && self.reserve.is_full()
+    }
+
     /// Makes the image at least this long, durably. What it gains reads as zeros.
-    pub(super) fn extend_image(&self, size_bytes: u64) -> io::Result<()> {
-        if self.image.metadata()?.len() < size_bytes {
+    pub(super) fn make_room(&self, replica: ReplicaId, size_bytes: u64) -> io::Result<()> {
+        let mut length = self.length.lock().expect("a panic aborts the process");
+        if size_bytes > self.room_bytes() {
+            self.reserve.with_room(Need::Upkeep, || match &self.device {
+                Some(device) => device.fit(replica, size_bytes),
+                None => self.extend_image(&mut length, size_bytes),
+            })?;
+            self.room_bytes.store(size_bytes, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    fn extend_image(&self, length: &mut u64, size_bytes: u64) -> io::Result<()> {
+        self.check_length(length)?;
+        // Another process may have appended to it.
+        let gained = self.room_bytes()..size_bytes.min(*length);
+        let data = data_after(&self.image, gained.start)?;
+        if !gained.is_empty() && !data.is_empty() && data.start < gained.end {
+            zero_file(&self.image, gained, true)?;
+        }
+        if *length < size_bytes {
             self.image.set_len(size_bytes)?;
+            *length = size_bytes;
         }
         // Not through the image's own descriptor, which must be the one to hear of a failed write.
         reopen(&self.image, false)?.sync_all()
     }
 
+    /// If another process has changed the image's length: counts that, undoes a truncation, and
+    /// returns true.
+    pub(crate) fn restore_length(&self) -> bool {
+        // A growth that is running checks for itself.
+        let Ok(mut length) = self.length.try_lock() else { return false };
+        self.device.is_none() && self.check_length(&mut length).unwrap_or(false)
+    }
+
+    fn check_length(&self, length: &mut u64) -> io::Result<bool> {
+        let found = self.image.metadata()?.len();
+        let (has_changed, is_short) = (found != *length, found < self.room_bytes());
+        let restored = if is_short { self.image.set_len(self.room_bytes()) } else { Ok(()) };
+        *length = if is_short && restored.is_ok() { self.room_bytes() } else { found };
+        if has_changed {
+            self.findings.count_foreign_change();
+        }
+        restored.map(|()| has_changed)
+    }
+
+    /// As [`Disk::image_time`](crate::Disk::image_time).
+    pub(super) fn synced_time(&self) -> u64 {
+        self.synced_time.load(Ordering::Acquire)
+    }
+
+    fn image_time(&self) -> io::Result<u64> {
+        if self.device.is_some() {
+            return Ok(0);
+        }
+        let time = self.image.metadata()?.modified()?.duration_since(UNIX_EPOCH);
+        Ok(time.map_or(0, |time| time.as_nanos() as u64))
+    }
+
+    pub(super) fn sync_image(&self) -> io::Result<()> {
+        self.image.sync_data()?;
+        self.synced_time.store(self.image_time()?, Ordering::Release);
+        Ok(())
+    }
+
     /// Linux marks a page clean when its writeback fails, and goes on serving it from the cache.
     pub(super) fn sync_and_drop_cache(&self) -> io::Result<()> {
-        let results = [&self.image, &self.metadata].map(|file| {
-            let synced = file.sync_data();
-            synced.and(fadvise(file, 0, None, Advice::DontNeed).map_err(Into::into))
-        });
-        results.into_iter().collect()
+        let synced = [self.sync_image(), self.metadata.sync_data(), self.sums.sync_data()];
+        let dropped = [&self.image, &self.metadata, &self.sums]
+            .map(|file| Ok(fadvise(file, 0, None, Advice::DontNeed)?));
+        synced.into_iter().chain(dropped).collect()
+    }
+
+    /// To the metadata or the checksums.
+    pub(super) fn write_durably(&self, file: &File, batch: &Batch) -> io::Result<()> {
+        self.reserve.with_room(Need::Upkeep, || write_durably(file, batch))
+    }
+}
+
+/// The image's.
+impl AsFd for Files {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.image.as_fd()
     }
 }
 
@@ -50,7 +165,7 @@ pub(crate) fn reopen(file: &File, write: bool) -> io::Result<File> {
 }
 
 /// On tmpfs a signal may end the call, even one that only stops the process.
-pub(super) fn allocate(file: &File, offset: u64, length: u64) -> io::Result<()> {
+pub(crate) fn allocate(file: &File, offset: u64, length: u64) -> io::Result<()> {
     Ok(retry_on_intr(|| fallocate(file, FallocateFlags::empty(), offset, length))?)
 }
 
@@ -90,7 +205,7 @@ pub(crate) fn read_padded(file: &File, offset: u64, bytes: &mut [u8]) -> io::Res
 }
 
 pub(crate) struct FileMedium {
-    pub files: Files,
+    pub files: Arc<Files>,
     pub page: Option<LivePage>,
 }
 
@@ -103,16 +218,16 @@ impl Medium for FileMedium {
         self.files.image.read_exact_at(bytes, offset)
     }
 
-    fn read_sums(&mut self, _: u64, _: &mut [u8]) -> io::Result<()> {
-        todo!()
+    fn read_sums(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        read_padded(&self.files.sums, offset, bytes)
     }
 
     fn image_time(&mut self) -> io::Result<u64> {
-        todo!()
+        self.files.image_time()
     }
 
     fn write_metadata(&mut self, batch: &Batch) -> io::Result<()> {
-        write_durably(&self.files.metadata, batch)
+        self.files.write_durably(&self.files.metadata, batch)
     }
 
     fn sync_and_drop_cache(&mut self) -> io::Result<()> {

@@ -1,19 +1,22 @@
 //! Reads and writes as plain copies, for an image in memory.
 //!
-//! Touching a page that the file system cannot supply raises SIGBUS. So the core touches only
-//! grains that are known to be allocated, and the first write to any other goes to a helper thread,
-//! which allocates it by a call that can fail. A sparse image stays sparse, but where it is
-//! dense it gets huge pages, since a TLB miss costs about as much as copying a block.
+//! The core touches only grains that are known to be allocated, and the first write to any other
+//! goes to a helper thread, which allocates it by a call that may block. So does a copy that fails
+//! because another process has cut the image. A sparse image stays sparse, but where it is dense it
+//! gets huge pages, since a TLB miss costs about as much as copying a block.
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
 use rustix::mm::{Advice, madvise};
-use tercet_fabric::{HUGE_PAGE_BYTES, ImageMap, SharedMap};
+use tercet_fabric::{HUGE_PAGE_BYTES, ImageMap};
+use tercet_protocol::Blocks;
 
-use super::blocking::{Lent, Reservation};
+use super::blocking::{Lent, Outcome, Reservation, runs};
 use super::files::{Files, allocate, data_after};
 use crate::disk::{RUNNING_MAX, ZEROING_GRAIN_BYTES};
+use crate::reserve::MayLackRoom;
 
 const GRAIN: usize = ZEROING_GRAIN_BYTES as usize;
 
@@ -26,27 +29,35 @@ const ONLY_ZEROS: u8 = 0;
 const ALLOCATED: u8 = 1;
 const MAY_HAVE_HOLES: u8 = 2;
 
+/// What a helper thread is doing to the grains' states.
+struct Change {
+    number: u64,
+    /// These may have holes if it does not succeed in full.
+    touched: Range<usize>,
+    /// These get `state` if it does.
+    whole: Range<usize>,
+    state: u8,
+}
+
 pub(super) struct Mapped {
-    map: ImageMap,
-    /// Until the file system has had no room for one.
+    map: ImageMap<Arc<Files>>,
+    files: Arc<Files>,
     takes_huge_pages: bool,
-    /// The writes that reserve one.
-    huge_writes: Vec<u64>,
     size: usize,
     grains: Vec<u8>,
-    /// Grains whose state a helper thread's success will change, and to what.
-    changing: Vec<(u64, Range<usize>, u8)>,
+    changing: Vec<Change>,
 }
 
 impl Mapped {
     /// The image may be longer than `size`, after a growth that was cut short.
-    pub(super) fn new(files: &Files, size: usize, is_in_memory: bool) -> io::Result<Self> {
+    pub(super) fn new(files: &Arc<Files>, size: usize, is_in_memory: bool) -> io::Result<Self> {
         // Refuses a file system that cannot reserve space.
-        allocate(&files.metadata, 0, 1)?;
+        allocate(&files.metadata, 0, 1)
+            .or_else(|cause| cause.lacks_room().then_some(()).ok_or(cause))?;
         let mut mapped = Self {
-            map: ImageMap::new(SharedMap::new(&files.image, size)?),
+            map: ImageMap::new(files.clone(), size)?,
+            files: files.clone(),
             takes_huge_pages: is_in_memory,
-            huge_writes: Vec::with_capacity(RUNNING_MAX),
             size,
             grains: vec![ONLY_ZEROS; size.div_ceil(GRAIN)],
             changing: Vec::with_capacity(RUNNING_MAX),
@@ -65,10 +76,10 @@ impl Mapped {
     }
 
     /// Only while no helper thread uses the mapping.
-    pub(super) fn grow(&mut self, files: &Files, size: usize) -> io::Result<()> {
+    pub(super) fn grow(&mut self, size: usize) -> io::Result<()> {
         if size > self.size {
             self.settle();
-            self.map = ImageMap::new(SharedMap::new(&files.image, size)?);
+            self.map = ImageMap::new(self.files.clone(), size)?;
             let was_short = !self.size.is_multiple_of(GRAIN);
             if let Some(last) =
                 self.grains.last_mut().filter(|last| **last == ALLOCATED && was_short)
@@ -83,12 +94,12 @@ impl Mapped {
 
     /// Call before a helper thread starts on the image, and before any vote.
     pub(super) fn settle(&self) {
-        self.map.settled();
+        self.map.settle();
     }
 
     /// The kernel cannot drop a page from its cache while it is mapped.
     pub(super) fn release_pages(&self) {
-        let start = self.map.settled().address_of(0, self.size).as_ptr().cast();
+        let start = self.map.part(0, self.size).as_ptr().cast();
         // SAFETY: the range is a shared mapping of a file, whose content this advice leaves alone.
         _ = unsafe { madvise(start, self.size, Advice::LinuxDontNeed) };
     }
@@ -105,41 +116,55 @@ impl Mapped {
         self.grains[grains].iter().all(|&grain| grain == state)
     }
 
-    /// Writes now, or says what a helper thread must reserve before it writes.
+    fn replace(&mut self, grains: Range<usize>, old: u8, new: u8) {
+        self.grains[grains]
+            .iter_mut()
+            .filter(|grain| **grain == old)
+            .for_each(|grain| *grain = new);
+    }
+
+    /// Passes on whether a copy succeeded. If not, the grains are left to the helper thread.
+    #[inline]
+    fn check_copy(&mut self, grains: Range<usize>, is_copied: bool) -> bool {
+        if !is_copied {
+            self.grains[grains].fill(MAY_HAVE_HOLES);
+        }
+        is_copied
+    }
+
+    /// Writes now, or says what a helper thread should reserve before it writes.
     pub(super) fn write(
         &mut self,
         number: u64,
         offset: u64,
         bytes: &[u8],
-    ) -> Result<(), Reservation> {
+    ) -> Result<(), Option<Reservation>> {
         let (grains, _) = self.grains_of(offset, bytes.len());
         if self.all_are(grains.clone(), ALLOCATED) {
-            self.map.write(offset as usize, bytes);
-            return Ok(());
+            let is_copied = self.map.write(offset as usize, bytes);
+            if self.check_copy(grains.clone(), is_copied) {
+                return Ok(());
+            }
         }
         Err(self.reserve(number, grains))
     }
 
     #[cold]
     #[inline(never)]
-    fn reserve(&mut self, number: u64, grains: Range<usize>) -> Reservation {
-        for grain in self.grains[grains.clone()].iter_mut().filter(|grain| **grain == ONLY_ZEROS) {
-            *grain = MAY_HAVE_HOLES;
+    fn reserve(&mut self, number: u64, grains: Range<usize>) -> Option<Reservation> {
+        self.replace(grains.clone(), ONLY_ZEROS, MAY_HAVE_HOLES);
+        if self.files.is_full() {
+            return None;
         }
         let huge_page = self.dense_huge_page(&grains);
         // While its pages are being replaced, touching one would block the core.
-        for grain in self.grains[huge_page.clone().unwrap_or(0..0)]
-            .iter_mut()
-            .filter(|grain| **grain == ALLOCATED)
-        {
-            *grain = MAY_HAVE_HOLES;
-        }
+        self.replace(huge_page.clone().unwrap_or(0..0), ALLOCATED, MAY_HAVE_HOLES);
         let (is_huge, grains) = (huge_page.is_some(), huge_page.unwrap_or(grains));
         let (start, end) = (grains.start * GRAIN, (grains.end * GRAIN).min(self.size));
-        self.changing.push((number, grains, ALLOCATED));
-        self.huge_writes.extend(is_huge.then_some(number));
-        let mapped = Lent(self.map.settled().part(start, end - start));
-        Reservation { offset: start as u64, mapped, is_huge }
+        let (touched, whole) = (grains.clone(), grains);
+        self.changing.push(Change { number, touched, whole, state: ALLOCATED });
+        let mapped = Lent(self.map.part(start, end - start));
+        Some(Reservation { offset: start as u64, mapped, is_huge })
     }
 
     /// The grains of the huge page that holds these, if it is time to allocate it.
@@ -156,32 +181,39 @@ impl Mapped {
         (in_use.count() >= DENSE_GRAINS).then_some(page)
     }
 
-    /// Hears of every result from the one helper thread, in the order of their starts. True for a
-    /// write that must be started again, since it asked for more room than it needs.
-    pub(super) fn finish(&mut self, number: u64, result: &io::Result<()>) -> bool {
-        if let Some(index) = self.changing.iter().position(|(task, ..)| *task == number) {
-            let (_, grains, state) = self.changing.swap_remove(index);
-            if result.is_ok() {
-                self.grains[grains].fill(state);
+    /// Hears of every result from the one helper thread, in the order of their starts.
+    pub(super) fn finish(&mut self, number: u64, result: &io::Result<Outcome>) {
+        if let Some(index) = self.changing.iter().position(|change| change.number == number) {
+            let Change { touched, whole, state, .. } = self.changing.swap_remove(index);
+            match result {
+                Ok(Outcome::Done) => self.grains[whole].fill(state),
+                _ => self.grains[touched].fill(MAY_HAVE_HOLES),
             }
         }
-        let was_huge = self.huge_writes.extract_if(.., |task| *task == number).count() > 0;
-        let asked_too_much = was_huge && result.is_err();
-        self.takes_huge_pages &= !asked_too_much;
-        asked_too_much
+    }
+
+    /// Hears of bytes that came from the file itself, where another process may have put them.
+    pub(super) fn learn(&mut self, offset: u64, bytes: &[u8]) {
+        let (grains, _) = self.grains_of(offset, bytes.len());
+        if self.grains[grains.clone()].contains(&ONLY_ZEROS)
+            && bytes.iter().fold(0, |all, byte| all | byte) != 0
+        {
+            self.replace(grains, ONLY_ZEROS, MAY_HAVE_HOLES);
+        }
     }
 
     /// False if a helper thread must do it.
-    pub(super) fn read(&self, offset: u64, bytes: &mut [u8]) -> bool {
+    pub(super) fn read(&mut self, offset: u64, bytes: &mut [u8]) -> bool {
         let (grains, _) = self.grains_of(offset, bytes.len());
         if self.all_are(grains.clone(), ALLOCATED) {
-            self.map.settled().copy_out(offset as usize, bytes);
-        } else if self.all_are(grains, ONLY_ZEROS) {
-            bytes.fill(0);
-        } else {
-            return false;
+            let is_copied = self.map.read(offset as usize, bytes);
+            return self.check_copy(grains, is_copied);
         }
-        true
+        let is_zeros = self.all_are(grains, ONLY_ZEROS);
+        if is_zeros {
+            bytes.fill(0);
+        }
+        is_zeros
     }
 
     /// False if a helper thread must do it.
@@ -191,20 +223,45 @@ impl Mapped {
             return true;
         }
         if (length as usize) < GRAIN && self.all_are(touched.clone(), ALLOCATED) {
-            self.map.settled().zero(offset as usize, length as usize);
-            return true;
+            let is_copied = self.map.zero(offset as usize, length as usize);
+            if self.check_copy(touched.clone(), is_copied) {
+                return true;
+            }
         }
-        // A huge page that is being allocated reaches beyond its write, and may get a hole now.
-        self.changing
-            .retain(|(_, other, _)| other.end <= touched.start || touched.end <= other.start);
         // Zeros that must not be a hole take space, which a later punch has to free.
-        let (spoiled, result) =
+        let (spoiled, state) =
             if punch { (ALLOCATED, ONLY_ZEROS) } else { (ONLY_ZEROS, ALLOCATED) };
-        for grain in self.grains[touched].iter_mut().filter(|grain| **grain == spoiled) {
-            *grain = MAY_HAVE_HOLES;
-        }
-        self.changing.push((number, whole, result));
+        self.replace(touched.clone(), spoiled, MAY_HAVE_HOLES);
+        self.begin(Change { number, touched, whole, state });
         false
+    }
+
+    /// Hears of a patch, which a helper thread always does, so that it keeps the holes it is given.
+    pub(super) fn patch(
+        &mut self,
+        number: u64,
+        offset: u64,
+        length: usize,
+        write: Blocks,
+        punch: Blocks,
+    ) {
+        let (touched, whole) = self.grains_of(offset, length);
+        let punch = punch & !write;
+        self.replace(touched.clone(), ONLY_ZEROS, MAY_HAVE_HOLES);
+        if punch != 0 {
+            self.replace(touched.clone(), ALLOCATED, MAY_HAVE_HOLES);
+        }
+        let (blocks, state) = if punch == 0 { (write, ALLOCATED) } else { (punch, ONLY_ZEROS) };
+        let whole = if runs(blocks, length).next() == Some(0..length) { whole } else { 0..0 };
+        self.begin(Change { number, touched, whole, state });
+    }
+
+    fn begin(&mut self, change: Change) {
+        // A huge page that is being allocated reaches beyond its write, and may get a hole now.
+        self.changing.retain(|other| {
+            other.touched.end <= change.touched.start || change.touched.end <= other.touched.start
+        });
+        self.changing.push(change);
     }
 }
 
@@ -213,11 +270,17 @@ mod tests {
     use rustix::io::Errno;
 
     use super::*;
+    use crate::reserve::Reserve;
+
+    const DONE: io::Result<Outcome> = Ok(Outcome::Done);
 
     fn empty_image() -> Mapped {
-        let [image, metadata] = [(); 2].map(|()| tempfile::tempfile_in("/dev/shm").unwrap());
-        image.set_len(2 * HUGE_PAGE_BYTES as u64).unwrap();
-        Mapped::new(&Files { image, metadata, device: None }, 2 * HUGE_PAGE_BYTES, true).unwrap()
+        let (files, size) =
+            ([(); 3].map(|()| tempfile::tempfile_in("/dev/shm").unwrap()), 2 * HUGE_PAGE_BYTES);
+        files[0].set_len(size as u64).unwrap();
+        let reserve = Reserve::new("/dev/shm".as_ref()).unwrap().into();
+        let files = Files::new(files, None, size as u64, reserve, None).unwrap();
+        Mapped::new(&files.into(), size, true).unwrap()
     }
 
     /// Starts a first write to each of the first grains, and returns how much each reserves.
@@ -226,6 +289,7 @@ mod tests {
             mapped
                 .write(grain as u64, (grain * GRAIN) as u64, &[1; 512])
                 .unwrap_err()
+                .unwrap()
                 .mapped
                 .0
                 .len()
@@ -237,7 +301,7 @@ mod tests {
     fn only_a_dense_part_gets_a_whole_huge_page() {
         let mut mapped = empty_image();
         assert_eq!(touch(&mut mapped, 4), [GRAIN, GRAIN, GRAIN, HUGE_PAGE_BYTES]);
-        (0..4).for_each(|number| assert!(!mapped.finish(number, &Ok(()))));
+        (0..4).for_each(|number| mapped.finish(number, &DONE));
         assert!(mapped.all_are(0..16, ALLOCATED) && mapped.all_are(16..32, ONLY_ZEROS));
     }
 
@@ -245,23 +309,42 @@ mod tests {
     fn a_hole_that_follows_a_huge_page_is_never_taken_for_allocated() {
         let mut mapped = empty_image();
         touch(&mut mapped, 3);
-        (0..3).for_each(|number| assert!(!mapped.finish(number, &Ok(()))));
-        assert!(mapped.write(3, 9 * GRAIN as u64, &[1; 512]).unwrap_err().is_huge);
+        (0..3).for_each(|number| mapped.finish(number, &DONE));
+        assert!(mapped.write(3, 9 * GRAIN as u64, &[1; 512]).unwrap_err().unwrap().is_huge);
         assert!(!mapped.zero(4, 4096, GRAIN as u32, true));
-        (3..5).for_each(|number| assert!(!mapped.finish(number, &Ok(()))));
+        (3..5).for_each(|number| mapped.finish(number, &DONE));
         assert!(mapped.all_are(0..2, MAY_HAVE_HOLES));
     }
 
     #[test]
-    fn a_write_without_room_for_a_huge_page_reserves_only_its_grain() {
-        let (mut mapped, full) = (empty_image(), Err(Errno::NOSPC.into()));
-        touch(&mut mapped, 3);
-        (0..3).for_each(|number| assert!(!mapped.finish(number, &Ok(()))));
-        assert!(mapped.write(3, 3 * GRAIN as u64, &[1; 512]).unwrap_err().is_huge);
-        assert!(mapped.finish(3, &full));
-        assert_eq!(touch(&mut mapped, 4), [GRAIN; 4]);
-        (0..3).for_each(|number| assert!(!mapped.finish(number, &Ok(()))));
-        assert!(!mapped.finish(3, &full));
-        assert!(mapped.all_are(0..3, ALLOCATED) && mapped.all_are(3..4, MAY_HAVE_HOLES));
+    fn what_could_not_be_allocated_is_left_to_the_helper_thread() {
+        for result in [Ok(Outcome::Unallocated), Err(Errno::NOSPC.into())] {
+            let mut mapped = empty_image();
+            touch(&mut mapped, 2);
+            mapped.finish(0, &result);
+            mapped.finish(1, &DONE);
+            assert_eq!(mapped.grains[..2], [MAY_HAVE_HOLES, ALLOCATED]);
+            assert!(!mapped.zero(2, GRAIN as u64, GRAIN as u32, false));
+            mapped.finish(2, &result);
+            assert_eq!(mapped.grains[1], MAY_HAVE_HOLES);
+        }
+    }
+
+    #[test]
+    fn only_a_patch_of_a_whole_grain_settles_its_state() {
+        let mut mapped = empty_image();
+        let steps = [
+            (1, 0, MAY_HAVE_HOLES),
+            (!0, 0, ALLOCATED),
+            (1, 0, ALLOCATED),
+            (!1, 1, MAY_HAVE_HOLES),
+            (0, !1, MAY_HAVE_HOLES),
+            (0, !0, ONLY_ZEROS),
+        ];
+        for (write, punch, state) in steps {
+            mapped.patch(0, 0, GRAIN, write, punch);
+            mapped.finish(0, &DONE);
+            assert_eq!(mapped.grains[0], state, "{write:x} {punch:x}");
+        }
     }
 }

@@ -5,6 +5,7 @@ mod file_disk;
 mod files;
 mod mapped;
 mod room;
+mod surface;
 mod uring;
 mod workers;
 mod writeback;
@@ -21,7 +22,9 @@ use crate::error::At;
 use crate::live::LivePage;
 use crate::{Loaded, Store, StoreError};
 pub use file_disk::FileDisk;
-pub(crate) use files::{FileMedium, Files, births, data_after, read_padded, reopen, write_durably};
+pub(crate) use files::{
+    FileMedium, Files, allocate, births, data_after, read_padded, reopen, write_durably,
+};
 use mapped::Mapped;
 pub use room::Room;
 use uring::Uring;
@@ -85,8 +88,7 @@ impl Driver {
             StoreKind::Mmap => {
                 if !is_in_memory {
                     warn!(
-                        "{}: mmap is for tmpfs; here a page fault stalls the core, and a disk error \
-                         kills the process",
+                        "{}: mmap is for tmpfs; here a page fault stalls the core",
                         path.display()
                     );
                 }
@@ -123,14 +125,13 @@ impl OpenVolume {
         memory: Vec<Arc<Region>>,
         waker: &Arc<Waker>,
     ) -> Result<Self, StoreError> {
-        let files = Arc::new(files);
         let driver = Driver::new(&files, loaded.record().geometry.size_bytes, path, kind, memory)?;
         let detail = if let Driver::Uring(uring) = &driver { uring.describe() } else { "" };
         info!("{}: store {}{detail}", path.display(), driver.kind().name());
         let data_threads = if driver.kind() == StoreKind::Threads { 8 } else { 1 };
         let workers =
             Workers::spawn(&files, data_threads, waker).at(path, "start helper threads")?;
-        let room = Room::new(files, loaded.record());
+        let room = Room::new(files, loaded.record().replica);
         Ok(Self { workers, driver, loaded, page, room })
     }
 

@@ -1,50 +1,49 @@
-//! The space that an image has for a larger volume.
+//! Control's handle on an open image: the space that it has, and the making of more.
 
 use std::io::{self, ErrorKind};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use tercet_protocol::{Record, ReplicaId};
+use tercet_protocol::ReplicaId;
 
 use super::Files;
-use crate::live;
+use crate::{Condition, live};
 
 /// Control makes room, which blocks. A core grows its replica only into room that has been made.
+/// Nothing else here blocks.
 #[derive(Clone, Debug)]
 pub struct Room {
     files: Arc<Files>,
-    /// Never below the volume's size. What lies between the two is durable zeros.
-    bytes: Arc<AtomicU64>,
     replica: ReplicaId,
-    /// Of two calls at once, the smaller could cut off what the larger has made.
-    making: Arc<Mutex<()>>,
 }
 
 impl Room {
-    pub(super) fn new(files: Arc<Files>, record: &Record) -> Self {
-        let bytes = Arc::new(record.geometry.size_bytes.into());
-        Self { files, bytes, replica: record.replica, making: Arc::default() }
+    pub(super) fn new(files: Arc<Files>, replica: ReplicaId) -> Self {
+        Self { files, replica }
     }
 
+    /// Never below the volume's size. What lies between the two is durable zeros.
     pub fn bytes(&self) -> u64 {
-        self.bytes.load(Ordering::Acquire)
+        self.files.room_bytes()
+    }
+
+    /// As [`Disk::condition`](crate::Disk::condition).
+    pub fn condition(&self) -> Condition {
+        self.files.findings.condition()
+    }
+
+    /// As [`Disk::is_full`](crate::Disk::is_full).
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.files.is_full()
     }
 
     pub fn make(&self, size_bytes: u64) -> io::Result<()> {
-        let _turn = self.making.lock();
-        if size_bytes > self.bytes() {
-            let made = match &self.files.device {
-                Some(device) => device.fit(self.replica, size_bytes),
-                None => self.files.extend_image(size_bytes),
-            };
-            // Its sync may have met a failed write, of which a later process would not be told.
-            if made.as_ref().is_err_and(|cause| cause.kind() != ErrorKind::FileTooLarge) {
-                live::forget(self.replica, &self.files.image);
-            }
-            made?;
-            self.bytes.store(size_bytes, Ordering::Release);
+        let made = self.files.make_room(self.replica, size_bytes);
+        // Its sync may have met a failed write, of which a later process would not be told.
+        if made.as_ref().is_err_and(|cause| cause.kind() != ErrorKind::FileTooLarge) {
+            live::forget(self.replica, &self.files.image);
         }
-        Ok(())
+        made
     }
 
     pub(super) fn files(&self) -> &Files {

@@ -6,12 +6,15 @@ use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use io_uring::{IoUring, Probe, opcode, squeue, types};
+use io_uring::{IoUring, Probe, opcode, types};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, ioctl_blksszget};
 use tercet_fabric::Region;
 
 use super::Files;
-use crate::disk::RUNNING_MAX;
+use super::blocking::Job;
+use crate::disk::{RUNNING_MAX, SUMS_READS_MAX};
+
+const ENTRIES: u32 = (RUNNING_MAX + SUMS_READS_MAX) as u32;
 
 pub(super) struct Uring {
     ring: IoUring,
@@ -25,7 +28,7 @@ pub(super) struct Uring {
 }
 
 fn open_ring() -> io::Result<IoUring> {
-    let ring = IoUring::new(RUNNING_MAX as u32)?;
+    let ring = IoUring::new(ENTRIES)?;
     let mut probe = Probe::new();
     ring.submitter().register_probe(&mut probe)?;
     if !probe.is_supported(opcode::Write::CODE) {
@@ -91,39 +94,36 @@ impl Uring {
         self.registered.iter().position(holds).map(|index| index as u16)
     }
 
+    /// False if it is not a job for the ring. Its result bears `slot`.
+    ///
     /// # Safety
-    /// The memory is valid and unchanged until `poll` returns this number or `self` is dropped.
-    pub(super) unsafe fn write(&mut self, number: u64, offset: u64, bytes: NonNull<[u8]>) {
-        let fd = types::Fd(self.files.image.as_raw_fd());
-        let (start, length) = (bytes.as_ptr().cast(), bytes.len() as u32);
-        let entry = match self.index_of(bytes) {
-            Some(index) => opcode::WriteFixed::new(fd, start, length, index).offset(offset).build(),
-            None => opcode::Write::new(fd, start, length).offset(offset).build(),
+    /// As for [`Job::run`], until `poll` returns its result or `self` is dropped.
+    pub(super) unsafe fn start(&mut self, slot: usize, job: &Job) -> bool {
+        let Files { image, sums, .. } = &*self.files;
+        let (file, offset, bytes) = match *job {
+            Job::Write(offset, bytes) | Job::Read(offset, bytes) => (image, offset, bytes.0),
+            Job::Reread(offset, bytes) if self.is_direct => (image, offset, bytes.0),
+            Job::ReadSums(offset, bytes) => (sums, offset, bytes.0),
+            _ => return false,
         };
-        // SAFETY: the caller's promise.
-        unsafe { self.push(entry.user_data(number)) }
-    }
-
-    /// # Safety
-    /// The memory is valid and unused until `poll` returns this number or `self` is dropped.
-    pub(super) unsafe fn read(&mut self, number: u64, offset: u64, bytes: NonNull<[u8]>) {
-        let fd = types::Fd(self.files.image.as_raw_fd());
-        let (start, length) = (bytes.as_ptr().cast(), bytes.len() as u32);
-        let entry = match self.index_of(bytes) {
-            Some(index) => opcode::ReadFixed::new(fd, start, length, index).offset(offset).build(),
-            None => opcode::Read::new(fd, start, length).offset(offset).build(),
+        let fd = types::Fd(file.as_raw_fd());
+        let (start, length) = (bytes.as_ptr().cast::<u8>(), bytes.len() as u32);
+        let entry = match (job, self.index_of(bytes)) {
+            (Job::Write(..), Some(index)) => {
+                opcode::WriteFixed::new(fd, start, length, index).offset(offset).build()
+            }
+            (Job::Write(..), None) => opcode::Write::new(fd, start, length).offset(offset).build(),
+            (_, Some(index)) => {
+                opcode::ReadFixed::new(fd, start, length, index).offset(offset).build()
+            }
+            (_, None) => opcode::Read::new(fd, start, length).offset(offset).build(),
         };
-        // SAFETY: the caller's promise.
-        unsafe { self.push(entry.user_data(number)) }
-    }
-
-    /// # Safety
-    /// The entry's memory is valid until its completion.
-    unsafe fn push(&mut self, entry: squeue::Entry) {
+        let entry = entry.user_data(slot as u64);
         // SAFETY: the caller's promise; `files` keeps the descriptor open.
         unsafe { self.ring.submission().push(&entry) }.expect("the store bounds what runs");
         self.in_flight += 1;
         self.unsubmitted += 1;
+        true
     }
 
     /// A batch grows with what the disk has to do meanwhile. If all went in one, the disk and the core
@@ -145,7 +145,7 @@ impl Uring {
         }
     }
 
-    pub(super) fn poll(&mut self) -> Option<(u64, io::Result<usize>)> {
+    pub(super) fn poll(&mut self) -> Option<(usize, io::Result<usize>)> {
         if self.in_flight == 0 {
             return None;
         }
@@ -153,7 +153,7 @@ impl Uring {
         self.in_flight -= 1;
         let result = completion.result();
         Some((
-            completion.user_data(),
+            completion.user_data() as usize,
             result.try_into().map_err(|_| io::Error::from_raw_os_error(-result)),
         ))
     }

@@ -9,17 +9,20 @@ use crossbeam_queue::ArrayQueue;
 use tercet_fabric::Waker;
 
 use super::Files;
-use super::blocking::Job;
+use super::blocking::{Job, Outcome};
 use crate::Task;
-use crate::disk::RUNNING_MAX;
+use crate::disk::{RUNNING_MAX, SUMS_READS_MAX};
+
+/// Of all kinds: besides data and reads of checksums, a sync and two writes.
+pub(super) const JOBS_MAX: usize = RUNNING_MAX + SUMS_READS_MAX + 3;
 
 /// The first threads do one thing each, so that neither data nor a flag waits behind a sync.
 const NAMES: [&str; 3] = ["store-sync", "store-meta", "store-io"];
 const FIRST_FOR_DATA: usize = 2;
 
 struct Shared {
-    jobs: Vec<ArrayQueue<(Task, Job)>>,
-    results: ArrayQueue<(usize, Task, io::Result<()>)>,
+    jobs: Vec<ArrayQueue<(usize, Job)>>,
+    results: ArrayQueue<(usize, usize, io::Result<Outcome>)>,
     is_closing: AtomicBool,
 }
 
@@ -44,9 +47,9 @@ impl Workers {
     ) -> io::Result<Self> {
         let shared = Arc::new(Shared {
             jobs: (0..FIRST_FOR_DATA + data_threads)
-                .map(|_| ArrayQueue::new(RUNNING_MAX))
+                .map(|index| ArrayQueue::new(if index < FIRST_FOR_DATA { 2 } else { JOBS_MAX }))
                 .collect(),
-            results: ArrayQueue::new(RUNNING_MAX + FIRST_FOR_DATA),
+            results: ArrayQueue::new(JOBS_MAX),
             is_closing: AtomicBool::new(false),
         });
         let mut workers = Self { shared, workers: Vec::new(), jobs_out: 0 };
@@ -60,11 +63,11 @@ impl Workers {
         Ok(workers)
     }
 
-    /// It runs after the next [`wake`](Self::wake) at the latest.
+    /// It runs after the next [`wake`](Self::wake) at the latest. Its result bears `slot`.
     ///
     /// # Safety
     /// As for [`Job::run`], until `poll` returns its result or `self` is dropped.
-    pub(super) unsafe fn start(&mut self, task: Task, job: Job) {
+    pub(super) unsafe fn start(&mut self, slot: usize, task: Task, job: Job) {
         let index = match task {
             Task::Sync => 0,
             Task::Metadata | Task::SumsWrite => 1,
@@ -72,14 +75,10 @@ impl Workers {
                 .min_by_key(|&index| self.workers[index].jobs_out)
                 .expect("at least one"),
         };
-        self.shared.jobs[index].push((task, job)).expect("the store bounds what runs");
+        self.shared.jobs[index].push((slot, job)).expect("the store bounds what runs");
         self.workers[index].jobs_out += 1;
         self.workers[index].needs_waking = true;
         self.jobs_out += 1;
-    }
-
-    pub(super) fn is_idle(&self) -> bool {
-        self.jobs_out == 0
     }
 
     pub(super) fn wake(&mut self) {
@@ -91,26 +90,26 @@ impl Workers {
         }
     }
 
-    pub(super) fn poll(&mut self) -> Option<(Task, io::Result<()>)> {
+    pub(super) fn poll(&mut self) -> Option<(usize, io::Result<Outcome>)> {
         if self.jobs_out == 0 {
             return None;
         }
-        let (index, task, result) = self.shared.results.pop()?;
+        let (index, slot, result) = self.shared.results.pop()?;
         self.workers[index].jobs_out -= 1;
         self.jobs_out -= 1;
-        Some((task, result))
+        Some((slot, result))
     }
 }
 
 fn serve(index: usize, shared: &Shared, files: &Files, waker: &Waker) {
     while !shared.is_closing.load(Ordering::Acquire) {
-        let Some((task, job)) = shared.jobs[index].pop() else {
+        let Some((slot, job)) = shared.jobs[index].pop() else {
             thread::park();
             continue;
         };
         // SAFETY: whoever started the job promised this, until it sees the result below.
         let result = unsafe { job.run(files) };
-        shared.results.push((index, task, result)).expect("the store bounds what runs");
+        shared.results.push((index, slot, result)).expect("the store bounds what runs");
         waker.wake();
     }
 }

@@ -86,8 +86,8 @@ impl Claim {
             "it lacks the replica's label, so it is another disk or has been overwritten".into()
         };
         let advice = "nothing was written to it; name the right device, best by its link in \
-                      /dev/disk/by-id, or if that is lost, remove the volume's .img, .meta and \
-                      .device files and replace the member";
+                      /dev/disk/by-id, or if that is lost, remove the volume's .img, .meta, \
+                      .sums and .device files and replace the member";
         Err(StoreError::new(path, format!("{problem}; {advice}")))
     }
 

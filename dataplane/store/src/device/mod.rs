@@ -24,7 +24,8 @@ use crate::StoreError;
 use crate::backend::reopen;
 use crate::directory::{IMAGE_LOCK_PATIENCE, patiently};
 use crate::error::At;
-use crate::paths::{Paths, install, remove};
+use crate::paths::{Paths, install};
+use crate::reserve::MayLackRoom;
 use crate::zeros::{find_data, pieces, zero_device};
 pub(crate) use claim::Claim;
 use sysfs::Probe;
@@ -195,7 +196,10 @@ impl Device {
             }
             self.move_label(&mut claim, wanted)
         };
-        fit().map_err(io::Error::other)
+        fit().map_err(|error| {
+            let kind = if error.lacks_room() { ErrorKind::StorageFull } else { ErrorKind::Other };
+            io::Error::new(kind, error)
+        })
     }
 
     /// Wherever a crash comes, the saved claim names a label that is there, and any other as stale.
@@ -234,13 +238,13 @@ impl Device {
         Ok(())
     }
 
-    /// Removes the metadata, and leaves the erasing to a thread, or else to the next start.
+    /// Removes the metadata and checksums, and leaves the erasing to a thread, or else to the next start.
     pub(crate) fn delete_volume(self: &Arc<Self>, size_bytes: u64) -> Result<(), StoreError> {
         let mut claim = self.claim();
         let next = Claim { erasing: size_bytes.min(claim.bytes), ..claim.clone() };
         self.save(&mut claim, next)?;
         drop(claim);
-        remove(&self.paths.metadata)?;
+        self.paths.remove_sums_and_metadata()?;
         self.keep_erasing()
     }
 
@@ -256,7 +260,7 @@ impl Device {
     }
 
     pub(crate) fn finish_erasing(&self) -> Result<(), StoreError> {
-        remove(&self.paths.metadata)?;
+        self.paths.remove_sums_and_metadata()?;
         let size_bytes = self.claim().erasing;
         self.erase(0..size_bytes)?;
         let mut claim = self.claim();

@@ -1,0 +1,96 @@
+//! What is really on the medium: its bytes past any cache, and where it has holes. It all blocks.
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::num::NonZero;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+
+use rustix::fs::{Advice, OFlags, SeekFrom, fadvise, fcntl_getfl, seek};
+use rustix::io::Errno;
+use tercet_protocol::{BLOCK_BYTES, Blocks};
+
+use crate::file_system::copies_on_write;
+
+const BLOCK: usize = BLOCK_BYTES as usize;
+
+/// As [`Disk::reread`](crate::Disk::reread). Returns the blocks that cannot be read.
+pub(super) fn reread(image: &File, offset: u64, bytes: &mut [u8]) -> Blocks {
+    let is_direct = fcntl_getfl(image).is_ok_and(|flags| flags.contains(OFlags::DIRECT));
+    let direct = (!is_direct).then(|| {
+        _ = fadvise(image, offset, NonZero::new(bytes.len() as u64), Advice::DontNeed);
+        // That advice spares pages that are mapped, or part of a larger folio.
+        let path = format!("/proc/self/fd/{}", image.as_raw_fd());
+        OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(path).ok()
+    });
+    let direct = direct.flatten();
+    let read = |bytes: &mut [u8], offset| {
+        match direct.as_ref().map(|direct| direct.read_exact_at(bytes, offset)) {
+            // A volume's last block may be too short for the disk's sectors.
+            Some(Err(cause)) if cause.kind() == ErrorKind::InvalidInput => {}
+            Some(result) => return result,
+            None => {}
+        }
+        image.read_exact_at(bytes, offset)
+    };
+    if read(bytes, offset).is_ok() {
+        return 0;
+    }
+    let mut unreadable = 0;
+    for (index, block) in bytes.chunks_mut(BLOCK).enumerate() {
+        if read(block, offset + (index * BLOCK) as u64).is_err() {
+            block.fill(0);
+            unreadable |= 1 << index;
+        }
+    }
+    unreadable
+}
+
+/// SEEK_HOLE is not used here, as it walks all the data up to the next hole, however far that is.
+fn next_data(image: &File, offset: u64) -> io::Result<u64> {
+    match seek(image, SeekFrom::Data(offset)) {
+        Err(Errno::NXIO) => Ok(u64::MAX),
+        found => Ok(found?),
+    }
+}
+
+/// As [`Disk::find_data`](crate::Disk::find_data), for a regular file.
+pub(super) fn find_data(
+    image: &File,
+    bytes: Range<u64>,
+    unit_bytes: u64,
+    units: &mut [u8],
+) -> io::Result<()> {
+    units.fill(0);
+    let mut position = bytes.start;
+    while position < bytes.end {
+        let found = next_data(image, position)?;
+        if found >= bytes.end {
+            break;
+        }
+        let unit = (found - bytes.start) / unit_bytes;
+        units[unit as usize] = 1;
+        position = bytes.start + (unit + 1) * unit_bytes;
+    }
+    Ok(())
+}
+
+/// As [`Disk::find_holes`](crate::Disk::find_holes), for a regular file.
+pub(super) fn find_holes(image: &File, bytes: Range<u64>, blocks: &mut [u8]) -> io::Result<()> {
+    if copies_on_write(image) {
+        blocks.fill(1);
+        return Ok(());
+    }
+    blocks.fill(0);
+    // A small file system has blocks of 1 KiB.
+    let step = (image.metadata()?.blksize() as usize).clamp(512, BLOCK);
+    let mut data = None;
+    for position in bytes.clone().step_by(step) {
+        if data.is_none_or(|data| data < position) {
+            data = Some(next_data(image, position)?);
+        }
+        blocks[(position - bytes.start) as usize / BLOCK] |= u8::from(data != Some(position));
+    }
+    Ok(())
+}
