@@ -15,6 +15,10 @@ use super::blocking::Job;
 use crate::disk::{RUNNING_MAX, SUMS_READS_MAX};
 
 const ENTRIES: u32 = (RUNNING_MAX + SUMS_READS_MAX) as u32;
+/// All rings of one thread share the kernel's workers, by default at most four for each CPU, so a
+/// hung disk would take them all from the others. They start only as requests need them, and only
+/// the first ring that a thread uses sets their limit, so it is enough for a thousand full rings.
+const KERNEL_WORKERS_MAX: u32 = 1024 * ENTRIES;
 
 pub(super) struct Uring {
     ring: IoUring,
@@ -34,6 +38,8 @@ fn open_ring() -> io::Result<IoUring> {
     if !probe.is_supported(opcode::Write::CODE) {
         return Err(io::ErrorKind::Unsupported.into());
     }
+    // From Linux 5.15. Zero leaves the limit for sockets as it is.
+    _ = ring.submitter().register_iowq_max_workers(&mut [KERNEL_WORKERS_MAX, 0]);
     Ok(ring)
 }
 
@@ -186,4 +192,25 @@ fn takes_direct_sectors(files: &Files) -> bool {
         result
     };
     attempt().is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_thread_that_submits_gets_more_workers_than_one_ring_can_take() {
+        let Ok(mut ring) = open_ring() else { return };
+        let core = std::thread::spawn(move || {
+            // SAFETY: the entry names no memory.
+            unsafe { ring.submission().push(&opcode::Nop::new().build()) }.unwrap();
+            ring.submit_and_wait(1).unwrap();
+            let mut limits = [0; 2];
+            ring.submitter().register_iowq_max_workers(&mut limits).map(|()| limits[0])
+        });
+        match core.join().unwrap() {
+            Ok(limit) => assert!(limit > ENTRIES, "{limit}"),
+            Err(cause) => assert_eq!(cause.raw_os_error(), Some(libc::EINVAL), "before Linux 5.15"),
+        }
+    }
 }
