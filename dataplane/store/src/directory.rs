@@ -79,6 +79,11 @@ impl Directory {
         &self.path
     }
 
+    #[cfg(test)]
+    pub(crate) fn monitor(&self) -> &Monitor {
+        &self.monitor
+    }
+
     fn paths(&self, volume: &str) -> Paths {
         Paths::new(&self.path, volume)
     }

@@ -95,6 +95,12 @@ impl Monitor {
         self.state.lock().expect("a panic aborts the process")
     }
 
+    /// The thread does nothing until the result is dropped.
+    #[cfg(test)]
+    pub(crate) fn pause(&self) -> impl Sized {
+        self.state()
+    }
+
     /// Watches the files for as long as they are open. Their findings are there when it returns.
     pub(crate) fn watch(self: &Arc<Self>, files: &Arc<Files>, paths: Paths) -> io::Result<()> {
         let identities =

@@ -1,21 +1,31 @@
 //! Growth and deletion on real files and loop devices, with the states that a crash leaves.
 
+mod full;
+mod operations;
+mod rig;
+mod watching;
+
 use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::FileExt;
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
 use tempfile::{NamedTempFile, TempDir};
 use tercet_fabric::PollerHandle;
-use tercet_protocol::{Epoch, Geometry, Record, ReplicaId, VolumeId};
+use tercet_protocol::{Epoch, Geometry, Record, ReplicaId, Space, VolumeId};
 
 use super::*;
 use crate::directory::patiently;
 
 const MIB: u64 = 1 << 20;
 const NAME: &str = "vol0";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn skip(lacking: &str) {
+    _ = writeln!(io::stderr(), "\n!!! SKIPPED a test of the store: no use of {lacking} !!!");
+}
 
 fn scratch() -> TempDir {
     tempfile::tempdir_in("/dev/shm").unwrap()
@@ -27,13 +37,14 @@ fn new_record(size_bytes: u64) -> Record {
     Record::new(VolumeId(volume), ReplicaId(replica), Geometry::standard(size_bytes), members)
 }
 
-fn open(directory: &Directory) -> Result<OpenVolume, StoreError> {
+fn settings() -> OpenSettings {
     let limits = DirtyLimits { max_bytes: 1 << 30, quiet: Duration::from_secs(10) };
     let waker = PollerHandle::new().unwrap().waker().clone();
-    directory.open(
-        NAME,
-        OpenSettings { kind: StoreKind::Auto, limits, pool_bytes: MIB, memory: vec![], waker },
-    )
+    OpenSettings { kind: StoreKind::Auto, limits, pool_bytes: MIB, memory: vec![], waker }
+}
+
+fn open(directory: &Directory) -> Result<OpenVolume, StoreError> {
+    directory.open(NAME, settings())
 }
 
 /// A replica that has been opened, and has promised.
@@ -92,10 +103,7 @@ impl Loop {
         let output =
             Command::new("/sbin/losetup").args(["-f", "--show"]).arg(backing.path()).output();
         let Some(output) = output.ok().filter(|output| output.status.success()) else {
-            _ = writeln!(
-                std::io::stderr(),
-                "\n!!! SKIPPED a test of the store: no loop device !!!"
-            );
+            skip("a loop device");
             return None;
         };
         Some(Self { path: str::from_utf8(&output.stdout).unwrap().trim().into(), backing })
@@ -170,6 +178,19 @@ fn a_device_is_zeros_wherever_a_volume_grows_or_is_made_again() {
     fs::write(&claim, text).unwrap();
     let directory = device.start(&dir, false);
     assert!(matches!(directory.inspect(NAME), Ok(Holding::Nothing)));
+    assert!(!dir.path().join("vol0.sums").exists());
     assert!(device.used_pages().is_empty());
     directory.create(NAME, new_record(4 * MIB)).unwrap();
+}
+
+#[test]
+fn overwriting_spares_the_replica_of_another_directory() {
+    let (Some(device), dir, mistyped) = (Loop::new(2 * MIB), scratch(), scratch()) else { return };
+    let record = create_used(&device.start(&dir, false), MIB);
+    live::forget(record.replica, &File::open(&device.path).unwrap());
+    device.scribble(0);
+    let stranger = Directory::lock(mistyped.path()).unwrap();
+    let error = stranger.use_device(NAME, &device.path, true).unwrap_err().to_string();
+    assert!(error.contains(&format!("it holds replica {}", record.replica)), "{error}");
+    assert_eq!(device.used_pages(), [0, 511]);
 }
