@@ -1,7 +1,7 @@
 //! A host's sysfs, procfs and /dev, under any root.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 
@@ -43,6 +43,12 @@ impl Machine {
         let mut names: Vec<_> = entries.flat_map(|entry| entry.file_name().into_string()).collect();
         names.sort_by(|left, right| (left.len(), left).cmp(&(right.len(), right)));
         names
+    }
+
+    /// The name of the file that a path leads to, through any links.
+    pub(super) fn target_name(&self, path: &Path) -> Option<String> {
+        let target = self.path(std::path::absolute(path).ok()?.to_str()?).canonicalize().ok()?;
+        Some(target.file_name()?.to_str()?.into())
     }
 
     pub(super) fn may_use(&self, path: &str) -> std::io::Result<()> {

@@ -1,6 +1,7 @@
 //! What `tercet doctor` examines. It changes nothing, here or on a peer.
 
 mod cpus;
+mod devices;
 mod kernel;
 mod machine;
 mod nvme;
@@ -160,7 +161,7 @@ pub fn examine(config: &Config) -> Result<Vec<Finding>> {
 }
 
 fn examine_machine(machine: &Machine, needs: &Needs<'_>) -> Vec<Finding> {
-    [rdma::examine, kernel::examine, cpus::examine, nvme::examine]
+    [rdma::examine, kernel::examine, cpus::examine, nvme::examine, devices::examine]
         .iter()
         .flat_map(|examine| examine(machine, needs))
         .collect()

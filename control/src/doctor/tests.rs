@@ -194,6 +194,15 @@ fn each_fault_of_a_kernel_is_named_with_its_fix() {
 }
 
 #[test]
+fn a_device_that_cannot_zero_itself_gets_a_warning() {
+    let config = format!("{TCP_REPLICA}\ndevices = {{ vol0 = '/dev/sda' }}");
+    let (node, limit) = (("dev/sda", ""), "sys/class/block/sda/queue/write_zeroes_max_bytes");
+    assert_eq!(faults(&config, &[node, (limit, "33550336")]), [""; 0]);
+    assert_one_fault(&config, &[node, (limit, "0")], &["Warning device", "/dev/sda", "Zeroes"]);
+    assert_one_fault(&config, &[node], &["Warning device", "no such block device"]);
+}
+
+#[test]
 fn a_host_without_proc_or_sys_gets_only_warnings() {
     let faults = faults("", &[("proc", GONE), ("sys", GONE)]);
     assert!(
