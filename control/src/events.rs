@@ -183,7 +183,7 @@ fn log(node: &Node, volume: &Volume, notice: Notice) {
                 findings.partly_compared_chunks = Some(partly);
             }
         }
-        Notice::Recovered { .. } | Notice::HungUp { .. } => {}
+        Notice::Recovered { .. } | Notice::HungUp { .. } | Notice::WentBack { .. } => {}
     }
 }
 

@@ -118,6 +118,7 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
         // An epoch belongs to one run, and a later term knows nothing of this one's.
         run: RunId(random_id()?),
         last_served: node.ledger.last_served(volume.name()),
+        floors: Vec::new(),
         takeover,
         durability: volume.config.durability,
         no_quorum_timeout: volume.config.no_quorum_timeout.map(|timeout| timeout.0),

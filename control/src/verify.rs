@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use tercet_engine::Order;
 pub use tercet_protocol::Outcome;
-use tercet_protocol::{CHUNK_BYTES, Mismatch, ReplicaState};
+use tercet_protocol::{CHUNK_BYTES, Mismatch, Pass, ReplicaState};
 
 use crate::admin::Caller;
 use crate::config::{Rate, Size};
@@ -126,7 +126,10 @@ async fn pass(
     };
     caller.wait_with(node, volume, repair).await?;
     volume
-        .order(node, Order::Verify { mends, bytes_per_second: rate.bytes_per_second() })
+        .order(
+            node,
+            Order::Verify(Pass { mends, bytes_per_second: rate.bytes_per_second(), offset: 0 }),
+        )
         .await??;
     let progress = || {
         let findings = volume.findings.borrow();
@@ -157,8 +160,14 @@ mod tests {
     fn neighbours_join_in_any_order_unless_they_differ_in_other_ways() {
         let mut findings = Findings::default();
         for (offset, replica) in [(20, "a"), (0, "a"), (10, "a"), (30, "b"), (50, "b")] {
-            let mismatch =
-                Mismatch { offset, length: 10, links: Links::default(), outcome: Outcome::Differs };
+            let mismatch = Mismatch {
+                offset,
+                length: 10,
+                links: Links::default(),
+                outcome: Outcome::Differs,
+                is_verified: true,
+                is_news: true,
+            };
             findings.add(mismatch, vec![replica.into()]);
         }
         let ranges: Vec<_> =

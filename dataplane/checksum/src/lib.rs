@@ -9,6 +9,11 @@ pub fn checksum(bytes: &[u8]) -> u32 {
     if bytes.is_empty() { 0 } else { of_payload(bytes) }
 }
 
+/// The checksum of the bytes that had `sum`, and then these.
+pub fn append(sum: u32, bytes: &[u8]) -> u32 {
+    crc32c::crc32c_append(sum, bytes)
+}
+
 fn of_payload(bytes: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
     if let Some(append) = pages::kernels().next() {

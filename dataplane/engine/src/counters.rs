@@ -1,7 +1,9 @@
 //! Totals that one core writes and anyone reads, without stopping it.
 
+use crossbeam_queue::ArrayQueue;
 use tercet_fabric::Counter;
 use tercet_frontend::Traffic;
+use tercet_protocol::{Floor, Space};
 
 /// On cache lines of their own.
 #[derive(Debug, Default)]
@@ -21,12 +23,49 @@ pub struct Counters {
     pub awake: Counter,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct LinkCounters {
     /// From a write's arrival until the replica has confirmed it.
     pub latency: Histogram,
     /// The writes that it was not known to have, at the last heartbeat.
     pub lag_writes: Counter,
+    space: [Counter; 4],
+    /// A queue, since a rank that was read while it changed could be one that never was.
+    floor: ArrayQueue<Floor>,
+}
+
+impl Default for LinkCounters {
+    fn default() -> Self {
+        let (latency, lag_writes, space) = Default::default();
+        Self { latency, lag_writes, space, floor: ArrayQueue::new(1) }
+    }
+}
+
+impl LinkCounters {
+    pub(crate) fn publish(
+        &self,
+        Space { used, promised, free, capacity }: Space,
+        floor: Option<Floor>,
+    ) {
+        self.space
+            .iter()
+            .zip([used, promised, free, capacity])
+            .for_each(|(counter, bytes)| counter.set(bytes));
+        if let Some(floor) = floor {
+            self.floor.force_push(floor);
+        }
+    }
+
+    /// As the replica last said. All 0 until it has.
+    pub fn space(&self) -> Space {
+        let [used, promised, free, capacity] = self.space.each_ref().map(Counter::get);
+        Space { used, promised, free, capacity }
+    }
+
+    /// What it had reached at the last heartbeat at which it was current, unless that was taken.
+    pub fn take_floor(&self) -> Option<Floor> {
+        self.floor.pop()
+    }
 }
 
 /// Each doubling has 2^this buckets, so none is wider than an eighth of its values.

@@ -109,6 +109,7 @@ impl Doors {
             Notice::Interposed => self.close_all(outbox),
             Notice::HungUp { .. }
             | Notice::Repaired { .. }
+            | Notice::WentBack { .. }
             | Notice::Mismatch(_)
             | Notice::Verified { .. } => {}
         }

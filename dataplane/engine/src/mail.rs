@@ -12,7 +12,7 @@ use tercet_frontend::nbd::Dialect;
 use tercet_frontend::nvme::{self, QueueId};
 use tercet_native::Caller;
 use tercet_protocol::{
-    LINKS_MAX, MemberChange, MemberError, Notice, RelayConfig, RelayStatus, ReplicaId,
+    LINKS_MAX, MemberChange, MemberError, Notice, Pass, RelayConfig, RelayStatus, ReplicaId,
 };
 use tercet_store::OpenVolume;
 
@@ -117,10 +117,8 @@ pub enum Order {
     /// It is answered once the change is durable.
     ChangeMembers(MemberChange),
     Grow(u64),
-    Verify {
-        mends: bool,
-        bytes_per_second: u64,
-    },
+    Verify(Pass),
+    Inspect(u64),
     EndVerification,
     /// As a client's. It is answered once it is done.
     Flush,

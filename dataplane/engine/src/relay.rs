@@ -21,7 +21,7 @@ use crate::clock::Clock;
 use crate::core::Stop;
 use crate::doors::Doors;
 use crate::mail::Outbox;
-use crate::wire::{RECEIVE_BATCH, sender};
+use crate::wire::{RECEIVE_BATCH, path_of, sender};
 use crate::{Event, LinkCounters, Order, RelayKey};
 
 /// At a stop, how long clients get to finish the requests that they have begun.
@@ -114,7 +114,8 @@ impl RelayVolume {
             Order::Grow(size_bytes) => {
                 result = self.relay.grow(size_bytes).then_some(()).ok_or(MemberError::NotNow);
             }
-            Order::Verify { mends, bytes_per_second } => self.relay.verify(mends, bytes_per_second),
+            Order::Verify(pass) => self.relay.verify(pass),
+            Order::Inspect(offset) => self.relay.inspect(offset),
             Order::EndVerification => self.relay.end_verification(),
             Order::Flush if self.relay.failure().is_none() && self.relay.has_room_for_flush() => {
                 return self.relay.submit(Ticket(ORDER_TICKETS + number), Request::Flush);
@@ -138,10 +139,15 @@ impl RelayVolume {
 
     #[cold]
     #[inline(never)]
-    fn sample_lags(&mut self, now: Instant) {
+    fn sample_links(&mut self, now: Instant) {
         self.next_sample = now.next_multiple_of(HEARTBEAT);
         for (counters, lag) in self.counters.iter().zip(self.relay.lags()) {
             counters.lag_writes.set(lag);
+        }
+        for (counters, (space, floor)) in
+            self.counters.iter().zip(self.relay.spaces().zip(self.relay.floors()))
+        {
+            counters.publish(space, floor);
         }
     }
 
@@ -238,11 +244,11 @@ impl RelayVolume {
         self.turn_began = now;
         self.relay.handle_time(now);
         if self.next_sample <= now {
-            self.sample_lags(now);
+            self.sample_links(now);
         }
         self.act_on_notices(outbox);
         let reserve = |length| self.pool_for_clients.allocate(length).map(BufferMut::freeze);
-        let mut worked = self.relay.drive_repairs(reserve);
+        let mut worked = self.relay.drive_background(reserve);
         // Replicas on this core work one after the other. Those that a majority does not need get
         // each write a turn later, when its answer is already on the way.
         let majority = self.relay.majority();
@@ -312,9 +318,10 @@ impl RelayVolume {
     fn hear(&mut self, link: usize, now: impl Fn() -> Instant) -> Result<bool, Error> {
         let endpoint = self.links[link].as_mut().filter(|endpoint| !endpoint.is_idle_loopback());
         let Some(endpoint) = endpoint else { return Ok(false) };
+        let path = path_of(endpoint);
         for count in 0..RECEIVE_BATCH {
             let Some(message) = endpoint.receive()? else { return Ok(count > 0) };
-            self.relay.handle_message(link, &message.header, message.payload, |submitted| {
+            self.relay.handle_message(link, &message.header, message.payload, path, |submitted| {
                 self.counters[link].latency.record(now().0.saturating_sub(submitted.0));
             });
         }
@@ -346,6 +353,7 @@ impl RelayVolume {
 
     /// Lets clients finish, flushes, and lets the streaming replicas catch up.
     pub(crate) fn stop(&mut self, now: Instant, outbox: &mut Outbox) -> Stop {
+        self.relay.announce_durable();
         let backlog = self.relay.backlog();
         let replicas = Stopping::Replicas { until: now + REPLICA_PATIENCE, backlog };
         self.stopping = Some(match self.stopping {
@@ -363,6 +371,7 @@ impl RelayVolume {
                 if backlog > 0 || unflushed_writes > 0 {
                     outbox.push(Event::DrainIncomplete { relay: self.key, unflushed_writes });
                 }
+                self.sample_links(now);
                 return Stop::Done;
             }
             Some(Stopping::Replicas { backlog: before, .. }) if backlog < before => replicas,

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use tercet_fabric::{Arena, Bell, Endpoint, Error, Poller, Pool, SMALL_BUFFER_BYTES, Watch};
-use tercet_protocol::{FaultKind, Instant, Replica, ReplicaId, SESSIONS_MAX, Storage};
+use tercet_protocol::{FaultKind, Instant, Path, Replica, ReplicaId, SESSIONS_MAX, Storage};
 use tercet_store::{FileDisk, OpenVolume, Store};
 
 use crate::core::Stop;
 use crate::mail::Outbox;
-use crate::wire::{RECEIVE_BATCH, sender};
+use crate::wire::{RECEIVE_BATCH, path_of, sender};
 use crate::{Event, ReplicaKey};
 
 /// A relay on this core lends its own buffers, and has few large ones. A hung disk may keep this
@@ -161,7 +161,8 @@ impl ReplicaVolume {
     }
 
     fn hear(&mut self, session: usize, outbox: &mut Outbox) -> Result<bool, Error> {
-        let is_borrowing = self.sessions[session].as_ref().is_some_and(Endpoint::is_loopback);
+        let path = self.sessions[session].as_ref().map_or(Path::Wire, path_of);
+        let is_borrowing = path == Path::Memory;
         let mut may_be_saturated = is_borrowing && self.replica.owner() == Some(session);
         for count in 0..RECEIVE_BATCH {
             if may_be_saturated
@@ -177,7 +178,7 @@ impl ReplicaVolume {
             may_be_saturated = is_borrowing
                 && message.payload.as_ref().is_some_and(|data| data.len() > SMALL_BUFFER_BYTES);
             if let Err(objection) =
-                self.replica.handle_message(session, &message.header, message.payload)
+                self.replica.handle_message(session, &message.header, message.payload, path)
             {
                 self.notice(objection.to_string(), false, outbox);
             }

@@ -28,7 +28,6 @@ pub(crate) enum Stall {
     Full,
     /// The write needs space that the replicas' disks lack. It waits outside the pool, and what is
     /// behind it goes on.
-    #[allow(dead_code, reason = "the relay does not report full disks yet")]
     Space,
     /// Answer with this error.
     Failed(RequestError),
@@ -46,8 +45,10 @@ pub struct Gate<'a> {
 impl Gate<'_> {
     /// Whether the disks can take a write to this range. It may be asked many times for one write.
     #[inline]
-    pub(crate) fn check_space(&mut self, _offset: u64, _length: u32) -> Result<(), Stall> {
-        self.relay.failure().map_or(Ok(()), |error| Err(Stall::Failed(error)))
+    pub(crate) fn check_space(&mut self, offset: u64, length: u32) -> Result<(), Stall> {
+        let has_space =
+            self.relay.failure().map_or_else(|| self.relay.has_space_for(offset, length), Err);
+        has_space.map_err(Stall::Failed)?.then_some(()).ok_or(Stall::Space)
     }
 
     pub(crate) fn admit_write(&mut self, offset: u64, length: usize) -> Result<BufferMut, Stall> {

@@ -6,47 +6,54 @@
 
 #![forbid(unsafe_code)]
 
+mod bitmap;
+mod blocks;
+mod condition;
 mod geometry;
 mod ids;
+mod lineage;
 mod record;
 mod relay;
 mod replica;
 mod request;
-mod space;
 mod step;
 mod storage;
 mod wire;
 
 use std::time::Duration;
 
+pub use bitmap::Bitmap;
+pub use blocks::{
+    BlockSums, Blocks, CHUNK_BLOCKS_MAX, ChunkReport, NO_SUM, ZEROS, each_block, has_marker,
+    lost_sum, mark_lost, sum_block,
+};
+pub use condition::{CheckReason, ReplicaCondition, Space};
 pub use geometry::{FANOUT_MAX, Geometry};
 pub use ids::{Epoch, Instant, Rank, RelayName, ReplicaId, RunId, Seq, VolumeId};
-pub use record::{Durability, Members, Promise, Record, StoredRecord};
+pub use lineage::{LINEAGE_MAX, Lineage, Origin};
+pub use record::{Durability, Members, Promise, Record};
 pub use relay::{
-    Basis, Cause, LINKS_MAX, Links, MemberChange, MemberError, Mismatch, Notice, Outcome,
-    READS_MAX, Relay, RelayConfig, RelayStatus, RepairStatus, ReplicaState, ReplicaStatus,
-    VolumeState,
+    Basis, Cause, DamageStatus, Floor, LINKS_MAX, Links, MemberChange, MemberError, Mismatch,
+    Notice, Outcome, Pass, READS_MAX, Relay, RelayConfig, RelayStatus, RepairStatus, ReplicaState,
+    ReplicaStatus, VolumeState,
 };
 pub use replica::{Replica, SESSIONS_MAX};
 pub use request::{Completion, Request, RequestError, Ticket};
-pub use space::Space;
-pub use step::{ChunkHash, Differences, Level, Step, hash_chunk};
+pub use step::{ChunkHash, Contents, Differences, Level, Step, hash_chunk};
 pub use storage::{
     Answer, Fault, FaultKind, Finding, Operation, Progress, Standing, Storage, Terms,
 };
-pub use wire::{Body, Header, Violation};
+pub use tercet_checksum::checksum;
+pub use wire::{Body, Header, Path, Violation};
 
 /// The version of the messages in this crate. Peers compare it in their handshake.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// Offsets and lengths are multiples of this.
 pub const SECTOR_BYTES: u32 = 512;
 
 /// What one checksum covers.
 pub const BLOCK_BYTES: u32 = 4096;
-
-/// A set of a chunk's blocks. Bit 0 is the first.
-pub type Blocks = u32;
 
 /// The most that one read or write carries. Front doors split larger requests.
 pub const CHUNK_BYTES: u32 = 128 << 10;

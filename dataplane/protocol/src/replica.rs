@@ -2,10 +2,11 @@
 
 use zerocopy::IntoBytes;
 
-use crate::wire::{Envelope, Message, Refusal, Report, checksum};
+use crate::wire::{Envelope, Message, Refusal, Report, payload_checksum};
 use crate::{
-    Answer, Body, CHUNK_BYTES, Epoch, Fault, FaultKind, Finding, HEARTBEAT, Header, Instant,
-    Operation, Progress, Promise, REGION_BYTES, Seq, Storage, Violation, is_valid_range,
+    Answer, BlockSums, Blocks, Body, CHUNK_BYTES, Epoch, Fault, FaultKind, Finding, Geometry,
+    HEARTBEAT, Header, Instant, Level, Operation, Path, Progress, Promise, REGION_BYTES,
+    ReplicaCondition, Seq, Step, Storage, Violation, checksum, is_valid_range,
 };
 
 /// Connections that one replica keeps at a time. One owns it; the others are asking to.
@@ -45,6 +46,9 @@ pub struct Replica<S> {
     round: u32,
     /// With the round that it echoed.
     last_told: Option<(Progress, u32)>,
+    /// As the relay last heard it.
+    condition: ReplicaCondition,
+    is_condition_due: bool,
     next_heartbeat: Instant,
     is_heartbeat_due: bool,
 }
@@ -60,6 +64,8 @@ impl<S: Storage> Replica<S> {
             received: Seq(0),
             round: 0,
             last_told: None,
+            condition: ReplicaCondition::default(),
+            is_condition_due: false,
             next_heartbeat: Instant(0),
             is_heartbeat_due: false,
         }
@@ -93,7 +99,7 @@ impl<S: Storage> Replica<S> {
     pub fn handle_time(&mut self, now: Instant) {
         if self.next_heartbeat <= now {
             self.next_heartbeat = now.next_multiple_of(HEARTBEAT);
-            self.is_heartbeat_due = true;
+            (self.is_heartbeat_due, self.is_condition_due) = (true, true);
         }
     }
 
@@ -106,6 +112,7 @@ impl<S: Storage> Replica<S> {
         let has_told_all = |(_, stage)| {
             stage == Stage::Streaming
                 && !self.is_heartbeat_due
+                && !self.is_condition_due
                 && self.last_told == Some((self.storage.progress(), self.round))
         };
         self.owner.is_none_or(has_told_all)
@@ -124,9 +131,10 @@ impl<S: Storage> Replica<S> {
         session: usize,
         header: &Header,
         payload: Option<S::Payload>,
+        path: Path,
     ) -> Result<(), Violation> {
         if matches!(self.sessions[session], Session::Open) {
-            self.dispatch(session, header, payload).inspect_err(|violation| {
+            self.dispatch(session, header, payload, path).inspect_err(|violation| {
                 let fault = Fault { kind: FaultKind::Protocol, text: violation.to_string() };
                 self.give_up(session, fault);
             })?;
@@ -150,9 +158,10 @@ impl<S: Storage> Replica<S> {
         session: usize,
         header: &Header,
         payload: Option<S::Payload>,
+        path: Path,
     ) -> Result<(), Violation> {
         let (envelope, message) =
-            Message::decode(header, payload.as_ref().map_or(&[], AsRef::as_ref))?;
+            Message::decode(header, payload.as_ref().map_or(&[], AsRef::as_ref), path)?;
         let stage = self.owner.filter(|&(owner, _)| owner == session).map(|(_, stage)| stage);
         let is_current = envelope.is_of(self.promise.epoch);
         match (stage, message) {
@@ -162,11 +171,12 @@ impl<S: Storage> Replica<S> {
             (Some(Stage::Reported), Message::Begin { position }) if is_current => {
                 self.storage.begin(position);
                 (self.received, self.last_told) = (position, None);
+                (self.condition, self.is_condition_due) = (ReplicaCondition::default(), true);
                 self.owner = Some((session, Stage::Streaming));
                 self.round = envelope.round;
             }
             (Some(Stage::Streaming), message) if is_current => {
-                self.follow(message, payload)?;
+                self.follow(message, payload, payload_checksum(header))?;
                 self.round = envelope.round;
             }
             (_, message) => return Err(message.unexpected()),
@@ -200,7 +210,12 @@ impl<S: Storage> Replica<S> {
         self.owner = Some((session, Stage::FinishingOldStream));
     }
 
-    fn follow(&mut self, message: Message, payload: Option<S::Payload>) -> Result<(), Violation> {
+    fn follow(
+        &mut self,
+        message: Message,
+        payload: Option<S::Payload>,
+        checksum: u32,
+    ) -> Result<(), Violation> {
         let geometry = self.storage.record().geometry;
         // Only a current replica may be believed, and it must not be repaired.
         let is_current = self.storage.progress().durable.is_some();
@@ -209,7 +224,7 @@ impl<S: Storage> Replica<S> {
                 let length = payload.as_ref().len().try_into().unwrap_or(u32::MAX);
                 self.check_range(offset, length, CHUNK_BYTES)?;
                 self.advance_to(seq)?;
-                self.storage.push(Operation::Write { seq, offset, payload });
+                self.storage.push(Operation::Write { seq, offset, payload, checksum });
                 flush.then_some(seq)
             }
             (Message::Zero { seq, offset, length, punch, flush }, _) => {
@@ -236,13 +251,15 @@ impl<S: Storage> Replica<S> {
                 None
             }
             (Message::Describe(step), _)
-                if is_current && step.description_bytes(geometry).is_some() =>
+                if (is_current || !step.level.is_of_repair())
+                    && step.description_bytes(geometry).is_some() =>
             {
                 self.storage.push(Operation::Describe(step));
                 None
             }
             (Message::Match { step, stamp }, description)
                 if !is_current
+                    && step.level.is_of_repair()
                     && step.fits(geometry, description.as_ref().map_or(&[], AsRef::as_ref)) =>
             {
                 self.storage.push(Operation::Match { step, stamp, description });
@@ -250,6 +267,29 @@ impl<S: Storage> Replica<S> {
             }
             (Message::Join(terms), _) if !is_current => {
                 self.storage.push(Operation::Join(terms));
+                None
+            }
+            (Message::Mend { chunk, blocks }, payload)
+                if has_blocks(geometry, chunk, blocks)
+                    && Step { id: 0, level: Level::Raw, index: chunk }
+                        .fits(geometry, payload.as_ref().map_or(&[], AsRef::as_ref)) =>
+            {
+                self.storage.push(Operation::Mend { chunk, blocks, payload });
+                None
+            }
+            (Message::SetSums { chunk, blocks, is_zeros }, Some(sums))
+                if has_blocks(geometry, chunk, blocks)
+                    && sums.as_ref().len() == size_of::<BlockSums>() =>
+            {
+                self.storage.push(Operation::SetSums { chunk, blocks, sums, is_zeros });
+                None
+            }
+            (Message::Committed { seq }, _) if is_current => {
+                self.storage.note_committed(seq);
+                None
+            }
+            (Message::Verified { changes }, _) if is_current => {
+                self.storage.note_verified(changes);
                 None
             }
             (message, _) => return Err(message.unexpected()),
@@ -321,6 +361,8 @@ impl<S: Storage> Replica<S> {
                         record: self.storage.record().clone(),
                         standing: self.storage.standing(),
                         unknown_chunks: self.storage.unknown_chunks(),
+                        has_doubts: self.storage.has_doubts(),
+                        is_changed: self.storage.condition().is_changed,
                     };
                     if Message::Report(Box::new(report)).send(self.envelope(), &mut send) {
                         self.owner = Some((session, Stage::Reported));
@@ -332,6 +374,12 @@ impl<S: Storage> Replica<S> {
     }
 
     fn answer(&mut self, send: &mut impl FnMut(&Header, Body<'_, S::Payload>) -> bool) {
+        // Before the vote for a write that has taken from the reserve.
+        if (self.is_condition_due || self.storage.is_full() != self.condition.is_full)
+            && !self.tell_condition(send)
+        {
+            return;
+        }
         let (envelope, progress) = (self.envelope(), self.storage.progress());
         let news = Some((progress, self.round));
         // Data echoes the round too, so a read alone needs no acknowledgement.
@@ -344,23 +392,57 @@ impl<S: Storage> Replica<S> {
             self.last_told = news;
         }
         while let Some(answer) = self.storage.answer() {
-            let (message, body) = match *answer {
-                Answer::Read { id, ref data } => (Message::Data { id }, Body::Shared(data)),
-                Answer::Step { id, stamp, ref finding } => (
-                    Message::Stepped { id, stamp },
-                    match finding {
-                        Finding::Nothing => Body::Empty,
-                        Finding::Bytes(bytes) => Body::Shared(bytes),
-                        Finding::Hash(hash) => Body::Bytes(hash),
-                        Finding::Differences(differences) => Body::Bytes(differences.as_bytes()),
-                    },
-                ),
+            let was_taken = match *answer {
+                Answer::Read { id, ref data, checksum } => {
+                    send(&Message::Data { id }.header(envelope, checksum), Body::Shared(data))
+                }
+                Answer::Bad { id, offset, length, is_unsummed } => {
+                    Message::Bad { id, offset, length, is_unsummed }.send(envelope, send)
+                }
+                Answer::Step { id, stamp, ref finding } => {
+                    let is_damaged = matches!(finding, Finding::Damaged);
+                    let (message, body) =
+                        (Message::Stepped { id, stamp, is_damaged }, body_of(finding));
+                    send(&message.header(envelope, checksum(body.bytes())), body)
+                }
             };
-            if !send(&message.header(envelope, checksum(body.bytes())), body) {
+            if !was_taken {
                 return;
             }
             self.storage.discard_answer();
             self.last_told = news;
         }
+    }
+
+    /// False if there was no room.
+    #[cold]
+    #[inline(never)]
+    fn tell_condition(
+        &mut self,
+        send: &mut impl FnMut(&Header, Body<'_, S::Payload>) -> bool,
+    ) -> bool {
+        let condition = self.storage.condition();
+        let is_told = condition == self.condition
+            || Message::Condition(condition).send(self.envelope(), send);
+        if is_told {
+            (self.condition, self.is_condition_due) = (condition, false);
+        }
+        is_told
+    }
+}
+
+fn has_blocks(geometry: Geometry, chunk: u64, blocks: Blocks) -> bool {
+    chunk < geometry.chunks() && blocks & !geometry.blocks_of(chunk) == 0
+}
+
+fn body_of<P>(finding: &Finding<P>) -> Body<'_, P> {
+    match finding {
+        Finding::Nothing | Finding::Damaged => Body::Empty,
+        Finding::Bytes(bytes) => Body::Shared(bytes),
+        Finding::Hash(hash) => Body::Bytes(hash),
+        Finding::Differences(differences) => Body::Bytes(differences.as_bytes()),
+        Finding::Contents(contents) => Body::Bytes(contents.as_bytes()),
+        Finding::Report(report) => Body::Bytes(report.as_bytes()),
+        Finding::Holes(blocks) => Body::Bytes(blocks),
     }
 }

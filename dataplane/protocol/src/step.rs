@@ -1,9 +1,12 @@
-//! One step of a repair: the source describes something, and the target matches it.
+//! The questions that a relay asks about a part of an image, and their answers. In a repair, the
+//! source describes something and the target matches it.
+
+use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{FANOUT_MAX, Geometry, RunId};
+use crate::{Bitmap, Blocks, ChunkReport, Geometry, RunId};
 
 pub type ChunkHash = [u8; 16];
 
@@ -22,6 +25,35 @@ pub enum Level {
     Hash,
     /// A chunk's bytes and stamp, or no bytes for zeros. The target takes both.
     Bytes,
+    /// As `Bytes`, with markers in place of the blocks that the source lacks. The target keeps those
+    /// of its own blocks that have the checksum which a marker names.
+    Salvage,
+    /// The [`Contents`] of an overview.
+    Regions,
+    /// The [`Contents`] of a region.
+    Chunks,
+    /// A [`ChunkReport`].
+    Sums,
+    /// A chunk's bytes, unchecked, or no bytes if its stamp says zeros.
+    Raw,
+    /// The [`Blocks`] of a chunk in which a write may need new space.
+    Holes,
+}
+
+impl Level {
+    pub(crate) const ALL: [Self; 10] = {
+        use Level::*;
+        [Digests, Stamps, Hash, Bytes, Salvage, Regions, Chunks, Sums, Raw, Holes]
+    };
+
+    /// Whether only a current replica may describe it, and only a repair's target match it.
+    pub(crate) fn is_of_repair(self) -> bool {
+        matches!(self, Self::Digests | Self::Stamps | Self::Hash) || self.is_copy()
+    }
+
+    pub fn is_copy(self) -> bool {
+        matches!(self, Self::Bytes | Self::Salvage)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,26 +66,29 @@ pub struct Step {
 }
 
 impl Step {
-    /// How long the source's description is. `None` if the step lies outside the volume.
+    /// How long the description is. `None` if the step lies outside the volume.
     pub fn description_bytes(self, geometry: Geometry) -> Option<usize> {
-        let (count, length): (_, fn(Geometry, u64) -> u64) = match self.level {
-            Level::Digests => (geometry.overviews(), |geometry, index| {
-                geometry.regions_of(index).count() as u64 * 8
-            }),
-            Level::Stamps => {
-                (geometry.regions(), |geometry, index| geometry.chunks_of(index).count() as u64 * 8)
-            }
-            Level::Hash => (geometry.chunks(), |_, _| size_of::<ChunkHash>() as u64),
-            Level::Bytes => {
-                (geometry.chunks(), |geometry, index| geometry.bytes_of(index).count() as u64)
-            }
+        let count = match self.level {
+            Level::Digests | Level::Regions => geometry.overviews(),
+            Level::Stamps | Level::Chunks => geometry.regions(),
+            _ => geometry.chunks(),
         };
-        (self.index < count).then(|| length(geometry, self.index) as usize)
+        let length = |range: Range<u64>| (range.end - range.start) as usize;
+        (self.index < count).then(|| match self.level {
+            Level::Digests => length(geometry.regions_of(self.index)) * 8,
+            Level::Stamps => length(geometry.chunks_of(self.index)) * 8,
+            Level::Hash => size_of::<ChunkHash>(),
+            Level::Bytes | Level::Salvage | Level::Raw => length(geometry.bytes_of(self.index)),
+            Level::Regions | Level::Chunks => size_of::<Contents>(),
+            Level::Sums => size_of::<ChunkReport>(),
+            Level::Holes => size_of::<Blocks>(),
+        })
     }
 
     pub(crate) fn fits(self, geometry: Geometry, description: &[u8]) -> bool {
+        let may_be_zeros = self.level.is_copy() || self.level == Level::Raw;
         self.description_bytes(geometry).is_some_and(|length| {
-            description.len() == length || (description.is_empty() && self.level == Level::Bytes)
+            description.len() == length || (description.is_empty() && may_be_zeros)
         })
     }
 }
@@ -64,31 +99,30 @@ impl Step {
 )]
 #[repr(C)]
 pub struct Differences {
-    suspect: [u8; FANOUT_MAX / 8],
+    pub suspect: Bitmap,
     /// Of those, the ones that may well be equal, and so are worth a hash before a copy.
-    unsure: [u8; FANOUT_MAX / 8],
+    pub unsure: Bitmap,
+    /// Of those, the ones that are zeros on the source. They free space, and so go first.
+    pub zeros: Bitmap,
 }
 
 impl Differences {
-    pub const NONE: Self = Self { suspect: [0; _], unsure: [0; _] };
+    pub const NONE: Self =
+        Self { suspect: Bitmap::EMPTY, unsure: Bitmap::EMPTY, zeros: Bitmap::EMPTY };
+}
 
-    pub fn insert(&mut self, index: usize, is_unsure: bool) {
-        self.suspect[index / 8] |= 1 << (index % 8);
-        self.unsure[index / 8] |= u8::from(is_unsure) << (index % 8);
-    }
+/// What the members of an overview or a region hold.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned,
+)]
+#[repr(C)]
+pub struct Contents {
+    /// Those that may hold anything but zeros, by their stamps or by the file system.
+    pub data: Bitmap,
+    /// Those whose checksums a crash has left in doubt.
+    pub doubt: Bitmap,
+}
 
-    /// Each index, and whether it is unsure.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (u64, bool)> {
-        let has = |bits: &[u8], index: usize| bits[index / 8] >> (index % 8) & 1 == 1;
-        (0..FANOUT_MAX)
-            .filter(move |&index| has(&self.suspect, index))
-            .map(move |index| (index as u64, has(&self.unsure, index)))
-    }
-
-    pub(crate) fn take_first(&mut self) -> Option<(u64, bool)> {
-        let byte = self.suspect.iter().position(|&bits| bits != 0)?;
-        let bit = self.suspect[byte].trailing_zeros();
-        self.suspect[byte] &= !(1 << bit);
-        Some((byte as u64 * 8 + u64::from(bit), self.unsure[byte] >> bit & 1 == 1))
-    }
+impl Contents {
+    pub const NONE: Self = Self { data: Bitmap::EMPTY, doubt: Bitmap::EMPTY };
 }

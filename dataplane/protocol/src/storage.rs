@@ -1,6 +1,9 @@
 //! What a [`Replica`](crate::Replica) needs from the store beneath it.
 
-use crate::{ChunkHash, Differences, Durability, Members, Promise, Rank, Record, Seq, Step};
+use crate::{
+    Blocks, ChunkHash, ChunkReport, Contents, Differences, Durability, Lineage, Members, Promise,
+    Rank, Record, ReplicaCondition, Seq, Step,
+};
 
 /// One item of the stream.
 #[derive(Debug)]
@@ -9,6 +12,8 @@ pub enum Operation<P> {
         seq: Seq,
         offset: u64,
         payload: P,
+        /// Of the payload, as the relay took it.
+        checksum: u32,
     },
     Zero {
         seq: Seq,
@@ -32,13 +37,29 @@ pub enum Operation<P> {
         seq: Seq,
         members: Box<Members>,
     },
-    /// The source's half of a repair step.
+    /// A question about the image. In a repair, it is the source's half of a step.
     Describe(Step),
     /// The target's half.
     Match {
         step: Step,
         stamp: u64,
         description: Option<P>,
+    },
+    /// Replaces bad blocks with those of the payload, which is the whole chunk, or with zeros.
+    Mend {
+        chunk: u64,
+        blocks: Blocks,
+        payload: Option<P>,
+    },
+    /// Gives blocks the checksums that they must have. `sums` holds [`BlockSums`](crate::BlockSums).
+    /// A replica that is not current also adopts the chunk, as part of the image that the epoch
+    /// starts from.
+    SetSums {
+        chunk: u64,
+        blocks: Blocks,
+        sums: P,
+        /// The chunk holds only zeros.
+        is_zeros: bool,
     },
     /// Sync, store the rank reached with these terms, and be current from then on.
     Join(Box<Terms>),
@@ -48,6 +69,7 @@ pub enum Operation<P> {
 pub struct Terms {
     pub members: Members,
     pub durability: Durability,
+    pub lineage: Lineage,
     /// The epoch starts from this replica's image, whatever that holds.
     pub is_source: bool,
 }
@@ -57,13 +79,19 @@ pub enum Answer<P> {
     Read {
         id: u64,
         data: P,
+        /// Of the data.
+        checksum: u32,
+    },
+    /// The read, or with no id a write, met a block that this replica cannot vouch for.
+    Bad {
+        id: Option<u64>,
+        offset: u64,
+        length: u32,
+        /// The block has no checksum yet, which is no sign of damage.
+        is_unsummed: bool,
     },
     /// `stamp` is the chunk's, if the step is about one.
-    Step {
-        id: u32,
-        stamp: u64,
-        finding: Finding<P>,
-    },
+    Step { id: u32, stamp: u64, finding: Finding<P> },
 }
 
 #[derive(Debug)]
@@ -72,6 +100,11 @@ pub enum Finding<P> {
     Bytes(P),
     Hash(ChunkHash),
     Differences(Differences),
+    Contents(Contents),
+    Report(ChunkReport),
+    Holes([u8; size_of::<Blocks>()]),
+    /// The source of a repair cannot vouch for all of the chunk.
+    Damaged,
 }
 
 /// What a replica can vouch for.
@@ -99,6 +132,8 @@ pub enum FaultKind {
     Disk,
     /// The relay's message was refused.
     Protocol,
+    /// Its files are no longer in its directory, so a restart would lose them.
+    Missing,
 }
 
 /// Why a replica stopped following its stream.
@@ -119,6 +154,11 @@ pub trait Storage {
     fn progress(&self) -> Progress;
     /// How many chunks a repair from this replica would have to hash.
     fn unknown_chunks(&self) -> u64;
+    /// Whether a crash or a disk error has left it unsure what some blocks should hold.
+    fn has_doubts(&self) -> bool;
+    fn is_full(&self) -> bool;
+    /// Up to a heartbeat old, but for `is_full`.
+    fn condition(&self) -> ReplicaCondition;
     fn fault(&self) -> Option<&Fault>;
     /// Whether everything that was asked for has ended, well or badly.
     fn is_idle(&self) -> bool;
@@ -134,6 +174,10 @@ pub trait Storage {
     fn push(&mut self, operation: Operation<Self::Payload>);
     /// If current, raises the stored rank to `seq` or beyond, once that is applied and synced.
     fn flush(&mut self, seq: Seq);
+    /// A majority has made the stream durable up to here. It is stored within a second.
+    fn note_committed(&mut self, seq: Seq);
+    /// All its data has been verified since its condition had this count of changes.
+    fn note_verified(&mut self, changes: u32);
     /// The oldest that is ready.
     fn answer(&self) -> Option<&Answer<Self::Payload>>;
     fn discard_answer(&mut self);

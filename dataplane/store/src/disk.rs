@@ -146,6 +146,10 @@ pub trait Disk {
     /// Takes effect at once. Outlives the process, but not the power.
     fn note(&mut self, note: Note);
 
+    /// On a device a punch may have to write its zeros, and frees nothing.
+    fn is_device(&self) -> bool {
+        false
+    }
     /// Whether the disk would rather start what it has than be given more in this turn.
     fn has_full_batch(&self) -> bool {
         false

@@ -1,7 +1,7 @@
 //! Dirty flags, and the saving of stamps that clears them.
 //!
 //! Saved stamps are believed after a crash. So a region's flag is durable before its bytes change,
-//! and its bytes are durable before its stamps are saved.
+//! and its bytes and their checksums are durable before its stamps are saved.
 
 use std::time::Duration;
 
@@ -111,6 +111,17 @@ impl Flags {
     /// Only these can hold bytes that are not durable.
     pub(crate) fn raised(&self) -> Vec<u64> {
         self.unsaved.iter().copied().filter(|&region| self.is_up(region)).collect()
+    }
+
+    pub(crate) fn quiet(&self) -> Duration {
+        self.quiet
+    }
+
+    pub(crate) fn chosen(&self) -> impl Iterator<Item = u64> {
+        self.unsaved
+            .iter()
+            .copied()
+            .filter(|&region| self.regions[region as usize].saving == Saving::Chosen)
     }
 
     pub(crate) fn is_at_limit(&self) -> bool {

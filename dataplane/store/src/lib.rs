@@ -18,9 +18,12 @@ mod offline;
 mod paths;
 mod queue;
 mod reserve;
+mod spot_check;
 mod stamps;
 mod startup;
 mod store;
+mod stored_record;
+mod sums;
 mod superblock;
 #[cfg(test)]
 mod tests;

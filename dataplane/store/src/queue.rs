@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use tercet_protocol::{Answer, ChunkHash, Operation, Seq, Step};
+use tercet_protocol::{Answer, Blocks, ChunkHash, Operation, Seq, Step};
 
 use crate::Stamp;
 use crate::disk::{RUNNING_MAX, ZEROING_GRAIN_BYTES};
@@ -14,15 +14,69 @@ const CAPACITY: usize = 256;
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Purpose {
     Change(Seq),
-    Read {
-        id: u64,
-    },
-    /// A source reads a chunk, to hash it or send it.
-    Describe(Step, Stamp),
+    /// A change that has yet to check the blocks which it covers in part.
+    Edges(Edges),
+    Read(Reading),
+    Describe(Step),
     /// A target reads a chunk, and takes the stamp if it has this hash.
     Verify(Step, Stamp, ChunkHash),
     /// A target overwrites a chunk.
     Copy(Step, Stamp),
+    /// A target reads a chunk, to see which of its blocks a copy must spare.
+    Salvage(Step, Stamp),
+    Mend,
+}
+
+impl Purpose {
+    /// Whether its I/O is a write that must not fail.
+    pub(crate) fn is_writing(self) -> bool {
+        matches!(
+            self,
+            Self::Change(_) | Self::Copy(..) | Self::Edges(Edges { stage: EdgeStage::Marking, .. })
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reading {
+    pub id: u64,
+    /// Where the blocks begin that are being read, and how many bytes of them have been checked.
+    pub start: u64,
+    pub checked: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Edges {
+    pub seq: Seq,
+    /// What the first and the last block must have before the change, until each has been checked.
+    pub sums: [Option<u32>; 2],
+    pub punch: bool,
+    pub stage: EdgeStage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum EdgeStage {
+    Reading,
+    /// After an I/O error, which may have been a passing one.
+    Rereading,
+    /// The block was bad, and is being written with markers around the change.
+    Marking,
+}
+
+/// A running operation that has no I/O under way.
+#[derive(Debug)]
+pub(crate) enum Parked<P> {
+    /// With what its read has brought.
+    ForSums {
+        number: u64,
+        data: Option<P>,
+        unreadable: Blocks,
+    },
+    ForBuffer {
+        number: u64,
+        bytes: Range<u64>,
+        is_thorough: bool,
+    },
 }
 
 /// What an operation keeps others from.
@@ -60,11 +114,13 @@ struct Started {
 }
 
 #[derive(Debug)]
-pub(crate) struct Running {
+pub(crate) struct Running<P> {
     number: u64,
     claim: Claim,
     pub bytes: Range<u64>,
     pub purpose: Purpose,
+    /// Data that a later stage needs.
+    pub held: Option<P>,
 }
 
 #[derive(Debug)]
@@ -73,7 +129,8 @@ pub(crate) struct Queue<P> {
     /// In stream order. The first has the number `first_number`.
     started: VecDeque<Started>,
     first_number: u64,
-    running: Vec<Running>,
+    running: Vec<Running<P>>,
+    pub parked: VecDeque<Parked<P>>,
     pub answers: VecDeque<Answer<P>>,
 }
 
@@ -84,6 +141,7 @@ impl<P> Queue<P> {
             started: VecDeque::with_capacity(CAPACITY),
             first_number: 0,
             running: Vec::with_capacity(RUNNING_MAX),
+            parked: VecDeque::with_capacity(RUNNING_MAX),
             answers: VecDeque::with_capacity(CAPACITY),
         }
     }
@@ -108,7 +166,7 @@ impl<P> Queue<P> {
             _ => false,
         });
         let running = self.running.iter().filter(|Running { purpose, bytes, .. }| {
-            matches!(purpose, Purpose::Change(_) | Purpose::Copy(..))
+            matches!(purpose, Purpose::Change(_) | Purpose::Edges(_) | Purpose::Copy(..))
                 && bytes.end - bytes.start > length as u64
         });
         waiting.count() + running.count()
@@ -133,12 +191,24 @@ impl<P> Queue<P> {
         let number = self.next_number();
         let seq = if let Purpose::Change(seq) = purpose { Some(seq) } else { None };
         self.started.push_back(Started { seq, is_done: false });
-        self.running.push(Running { number, claim, bytes, purpose });
+        self.running.push(Running { number, claim, bytes, purpose, held: None });
         number
     }
 
+    #[inline]
+    pub(crate) fn get_mut(&mut self, number: u64) -> &mut Running<P> {
+        self.running.iter_mut().find(|running| running.number == number).expect("it is running")
+    }
+
+    /// For news that nobody has asked for, and that a later read would bring too.
+    pub(crate) fn report_damage(&mut self, answer: Answer<P>) {
+        if self.has_room() {
+            self.answers.push_back(answer);
+        }
+    }
+
     /// Unless [`complete`](Self::complete) follows, nothing behind it ever counts as applied.
-    pub(crate) fn stop(&mut self, number: u64) -> Running {
+    pub(crate) fn stop(&mut self, number: u64) -> Running<P> {
         let index = self.running.iter().position(|running| running.number == number);
         self.running.swap_remove(index.expect("the disk finishes each operation once"))
     }

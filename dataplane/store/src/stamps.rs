@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tercet_protocol::{Geometry, Rank};
+use tercet_protocol::{Epoch, Geometry, Rank, Seq};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,6 +18,12 @@ impl Stamp {
     /// room for 2^41 writes each before two stamps could meet.
     pub(crate) fn of_write(Rank { epoch, seq }: Rank) -> Self {
         Self(epoch.0.wrapping_mul(0x4f1b_bcdc_bfa5_3e0b).wrapping_add(seq.0) << 1)
+    }
+
+    /// The write that it names, if that was one of this epoch.
+    pub(crate) fn rank_in(self, epoch: Epoch) -> Option<Rank> {
+        let seq = self.0.wrapping_sub(Self::of_write(Rank { epoch, seq: Seq(0) }).0) >> 1;
+        (seq < 1 << 41).then_some(Rank { epoch, seq: Seq(seq) })
     }
 
     /// For bytes of unknown origin, which an epoch's source makes the truth.
@@ -42,8 +48,8 @@ impl Stamp {
 
 #[derive(Clone, Debug, Default)]
 struct Region {
-    /// Empty until the region holds anything but zeros.
-    stamps: Box<[Stamp]>,
+    /// Its place among the regions that have ever held anything but zeros, from 1; or 0.
+    place: u32,
     digest: u64,
     unknown: u32,
 }
@@ -52,17 +58,25 @@ struct Region {
 pub(crate) struct Stamps {
     geometry: Geometry,
     regions: Vec<Region>,
+    /// Reserved for all regions at the start, and touched only as they come into use.
+    stamps: Vec<Stamp>,
     unknown: u64,
 }
 
 impl Stamps {
     pub(crate) fn of_zeros(geometry: Geometry) -> Self {
-        Self { geometry, regions: vec![Region::default(); geometry.regions() as usize], unknown: 0 }
+        let mut stamps = Self { geometry, regions: Vec::new(), stamps: Vec::new(), unknown: 0 };
+        stamps.grow(geometry);
+        stamps
     }
 
     pub(crate) fn grow(&mut self, geometry: Geometry) {
         self.geometry = geometry;
         self.regions.resize(geometry.regions() as usize, Region::default());
+        // Where addresses are scarce, the list grows as it is used instead.
+        _ = self.stamps.try_reserve_exact(
+            (geometry.regions() * geometry.fanout()) as usize - self.stamps.len(),
+        );
     }
 
     fn place(&self, chunk: u64) -> (usize, usize) {
@@ -71,7 +85,10 @@ impl Stamps {
 
     pub(crate) fn get(&self, chunk: u64) -> Stamp {
         let (region, index) = self.place(chunk);
-        self.regions[region].stamps.get(index).copied().unwrap_or(Stamp::ZEROS)
+        let place = self.regions[region].place.checked_sub(1);
+        place.map_or(Stamp::ZEROS, |place| {
+            self.stamps[((place as usize) << self.geometry.fanout_shift) + index]
+        })
     }
 
     /// Returns whether that changed it.
@@ -82,10 +99,11 @@ impl Stamps {
         }
         let (region, index) = self.place(chunk);
         let region = &mut self.regions[region];
-        if region.stamps.is_empty() {
-            region.stamps = vec![Stamp::ZEROS; self.geometry.fanout() as usize].into();
+        if region.place == 0 {
+            self.stamps.resize(self.stamps.len() + self.geometry.fanout() as usize, Stamp::ZEROS);
+            region.place = (self.stamps.len() >> self.geometry.fanout_shift) as u32;
         }
-        region.stamps[index] = stamp;
+        self.stamps[((region.place as usize - 1) << self.geometry.fanout_shift) + index] = stamp;
         region.digest = (region.digest.wrapping_sub(old.share_of_digest(chunk)))
             .wrapping_add(stamp.share_of_digest(chunk));
         if stamp == Stamp::UNKNOWN {
@@ -98,6 +116,15 @@ impl Stamps {
 
     pub(crate) fn are_zeros(&self, mut chunks: Range<u64>) -> bool {
         chunks.all(|chunk| self.get(chunk) == Stamp::ZEROS)
+    }
+
+    /// The chunks that hold data and whose stamps are known, in order.
+    pub(crate) fn known_data(&self) -> impl Iterator<Item = (u64, Stamp)> {
+        let regions = (0..self.geometry.regions()).filter(|&region| self.digest(region) != 0);
+        let chunks = regions.flat_map(|region| self.geometry.chunks_of(region));
+        chunks
+            .map(|chunk| (chunk, self.get(chunk)))
+            .filter(|(_, stamp)| ![Stamp::ZEROS, Stamp::UNKNOWN].contains(stamp))
     }
 
     /// 0 for a region of zeros.
@@ -121,8 +148,6 @@ impl Stamps {
 
 #[cfg(test)]
 mod tests {
-    use tercet_protocol::{Epoch, Seq};
-
     use super::*;
 
     #[test]

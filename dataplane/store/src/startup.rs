@@ -8,7 +8,8 @@ use tercet_protocol::{Record, Standing};
 use crate::flags::Flags;
 use crate::layout::{self, DIRTY, GROUP_REGIONS, PAGE_BYTES};
 use crate::stamps::Stamps;
-use crate::{Batch, Damage, DirtyLimits, Note, SUPERBLOCKS_BYTES, Stamp, Superblock};
+use crate::sums::{Pages, SumCache};
+use crate::{Batch, Damage, DirtyLimits, Note, SUPERBLOCKS_BYTES, Stamp, Superblock, spot_check};
 
 /// A replica's files, for calls that may block. A simulator can stand in for it.
 pub trait Medium {
@@ -17,6 +18,8 @@ pub trait Medium {
     fn read_image(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
     /// Zeros past the end.
     fn read_sums(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
+    /// False if nothing has ever been written to the file of checksums.
+    fn has_sums(&mut self) -> io::Result<bool>;
     /// As [`Disk::image_time`](crate::Disk::image_time), but now.
     fn image_time(&mut self) -> io::Result<u64>;
     /// Durable when it returns.
@@ -49,13 +52,16 @@ pub struct Loaded {
     pub(crate) standing: Standing,
     pub(crate) stamps: Stamps,
     pub(crate) flags: Flags,
+    pub(crate) sums: SumCache,
+    /// In order, the regions whose holes are taken for zeros since their stamps were not saved.
+    pub(crate) guessed: Vec<u64>,
 }
 
 /// The metadata of a replica that holds only zeros.
 pub fn first_metadata(record: &Record) -> Batch {
     let mut batch = Batch::default();
     for generation in [0, 1] {
-        Superblock { generation, record: record.clone(), stopped_intact: true, births: [0; 2] }
+        Superblock { generation, stopped_intact: true, ..Superblock::new(record.clone()) }
             .write_to(&mut batch);
     }
     layout::write_new_groups(0, record, &mut batch);
@@ -75,15 +81,27 @@ impl Loaded {
         // A clean stop must not be believed twice, so from here on the note speaks for it.
         let note = Note { generation: found.generation, standing, is_syncing: false };
         medium.note(note);
-        let (stored, mut batch) = (Superblock { births, ..found.successor() }, Batch::default());
+        // This is all that the migration from format 1 takes: its replicas have no checksums.
+        let is_unsummed =
+            found.is_unsummed || (stamps.known_data().next().is_some() && !medium.has_sums()?);
+        let is_changed = found.is_changed
+            || match found.image_time {
+                0 => !is_unsummed && !spot_check::passes(medium, &found.record, &stamps),
+                stopped_at => stopped_at != medium.image_time()?,
+            };
+        let stored = Superblock { births, is_unsummed, is_changed, ..found.successor() };
+        let mut batch = Batch::default();
         stored.write_to(&mut batch);
         medium.write_metadata(&batch)?;
         medium.note(Note { generation: stored.generation, ..note });
 
         let Record { replica, geometry, .. } = stored.record;
-        let flags =
-            Flags::new(replica, entries, geometry.chunk_bytes() * geometry.fanout(), limits);
-        Ok(Self { stored, standing, stamps, flags })
+        let is_guessed =
+            |&region: &u64| entries[region as usize] == DIRTY || stamps.has_unknown(region);
+        let guessed = (0..geometry.regions()).filter(is_guessed).collect();
+        let flags = Flags::new(replica, entries, geometry.region_bytes(), limits);
+        let sums = SumCache::new(Pages::new(replica, geometry), geometry, limits.max_bytes);
+        Ok(Self { stored, standing, stamps, flags, sums, guessed })
     }
 
     pub fn record(&self) -> &Record {

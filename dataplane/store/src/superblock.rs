@@ -3,15 +3,16 @@
 //! One copy could not tell a torn write, after which the older superblock is right, from damage,
 //! after which it would take back a promise or a vote.
 
-use tercet_protocol::{Record, Standing, StoredRecord};
+use tercet_protocol::{Record, Standing};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::layout::{PAGE_BYTES, SUPERBLOCK_PAGES, Sector};
+use crate::stored_record::{StoredAdditions, StoredRecord};
 use crate::{Batch, Note};
 
 const MAGIC: [u8; 16] = *b"tercet metadata\n";
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 pub(crate) const SUPERBLOCKS_BYTES: usize = (SUPERBLOCK_PAGES * PAGE_BYTES) as usize;
 
 /// The magic, the version and the checksum keep their places in every format.
@@ -26,6 +27,15 @@ struct Stored {
     record: StoredRecord,
     stopped_intact: u8,
     births: [U64; 2],
+    // Format 1 has zeros from here on, which mean the same in it as in format 2.
+    /// A program refuses a replica that has one of these which it does not know.
+    required_features: U64,
+    /// It ignores these, and clears those that it does not know, since it does not keep them up.
+    optional_features: U64,
+    image_time: U64,
+    is_unsummed: u8,
+    is_changed: u8,
+    additions: StoredAdditions,
 }
 
 fn checksum(sector: &Sector) -> u32 {
@@ -47,8 +57,12 @@ pub enum Damage {
          true copy of it, replace the metadata with a copy of itself too"
     )]
     ImageReplaced,
-    #[error("it has format version {0}, and this tercet knows only {FORMAT_VERSION}")]
+    #[error(
+        "it has format version {0}, and this tercet knows only up to {FORMAT_VERSION}; use a later one"
+    )]
     Version(u32),
+    #[error("it needs features that this tercet lacks (bits {0:#x}); use a later one")]
+    Features(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,9 +74,28 @@ pub(crate) struct Superblock {
     pub stopped_intact: bool,
     /// Of the two files, as they were last opened. Zeros until then.
     pub births: [u64; 2],
+    /// The image's modification time as the last process stopped cleanly. Otherwise 0.
+    pub image_time: u64,
+    /// Some of the data has no checksums yet.
+    pub is_unsummed: bool,
+    /// The image may have been changed behind the replica's back, and has not been verified since.
+    pub is_changed: bool,
 }
 
 impl Superblock {
+    pub(crate) fn new(record: Record) -> Self {
+        let (stopped_intact, is_unsummed, is_changed) = Default::default();
+        Self {
+            generation: 0,
+            record,
+            stopped_intact,
+            births: [0; 2],
+            image_time: 0,
+            is_unsummed,
+            is_changed,
+        }
+    }
+
     pub(crate) fn write_to(&self, batch: &mut Batch) {
         let mut sector: Sector = [0; _];
         let mut stored = Stored {
@@ -73,6 +106,12 @@ impl Superblock {
             record: StoredRecord::encode(&self.record),
             stopped_intact: self.stopped_intact.into(),
             births: self.births.map(U64::new),
+            required_features: 0.into(),
+            optional_features: 0.into(),
+            image_time: self.image_time.into(),
+            is_unsummed: self.is_unsummed.into(),
+            is_changed: self.is_changed.into(),
+            additions: StoredAdditions::encode(&self.record),
         };
         stored.write_to_prefix(&mut sector).expect("a superblock fits a sector");
         stored.checksum = checksum(&sector).into();
@@ -87,8 +126,10 @@ impl Superblock {
         let found = [0, 1, 2, 3].map(|page| Self::decode(pages[page].first_chunk().expect("fits")));
         let damage = || found.iter().filter_map(|page| page.as_ref().err().copied());
         // A later tercet has written here, so the other pages are out of date.
-        if let Some(version) = damage().find(|damage| matches!(damage, Damage::Version(_))) {
-            return Err(version);
+        if let Some(later) =
+            damage().find(|damage| matches!(damage, Damage::Version(_) | Damage::Features(_)))
+        {
+            return Err(later);
         }
         if damage().filter(|&damage| damage == Damage::Foreign).count() == found.len() {
             return Err(Damage::Foreign);
@@ -105,14 +146,19 @@ impl Superblock {
             Err(Damage::Foreign)
         } else if stored.checksum != checksum(sector) {
             Err(Damage::Corrupt)
-        } else if stored.version != FORMAT_VERSION {
+        } else if !(1..=FORMAT_VERSION).contains(&stored.version.get()) {
             Err(Damage::Version(stored.version.get()))
+        } else if stored.required_features != 0 {
+            Err(Damage::Features(stored.required_features.get()))
         } else {
             Ok(Self {
                 generation: stored.generation.get(),
-                record: stored.record.decode().ok_or(Damage::Corrupt)?,
+                record: stored.record.decode(&stored.additions).ok_or(Damage::Corrupt)?,
                 stopped_intact: stored.stopped_intact != 0,
                 births: stored.births.map(U64::get),
+                image_time: stored.image_time.get(),
+                is_unsummed: stored.is_unsummed != 0,
+                is_changed: stored.is_changed != 0,
             })
         }
     }
@@ -143,13 +189,13 @@ impl Superblock {
     #[must_use]
     pub(crate) fn successor(&self) -> Self {
         let generation = self.generation.wrapping_add(1);
-        Self { generation, record: self.record.clone(), stopped_intact: false, births: self.births }
+        Self { generation, stopped_intact: false, image_time: 0, ..self.clone() }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use tercet_protocol::{Epoch, Geometry, Rank, ReplicaId, Seq, VolumeId};
+    use tercet_protocol::{Epoch, Geometry, Lineage, Origin, Rank, ReplicaId, Seq, VolumeId};
 
     use super::*;
 
@@ -162,11 +208,19 @@ mod tests {
     fn block(generation: u64) -> Superblock {
         let (id, geometry) = (ReplicaId([2; 16]), Geometry::standard(1 << 20));
         let record = Record::new(VolumeId([1; 16]), id, geometry, [id].into_iter().collect());
+        let origin = Origin {
+            epoch: Epoch(3),
+            run: 0x0a0b_0c0d,
+            rank: Rank { epoch: Epoch(2), seq: Seq(5) },
+        };
+        let lineage = Lineage([origin].into_iter().collect());
+        let record = Record { rank: rank(10), committed: Some(Seq(9)), lineage, ..record };
         Superblock {
             generation,
-            record: Record { rank: rank(10), ..record },
-            stopped_intact: false,
             births: [1, 2],
+            image_time: 77,
+            is_changed: true,
+            ..Superblock::new(record)
         }
     }
 
@@ -193,12 +247,28 @@ mod tests {
     #[test]
     fn each_kind_of_unusable_file_is_named() {
         assert_eq!(Superblock::newest(&[7; _]), Err(Damage::Foreign));
-        let mut newer = file();
-        let sector: &mut Sector = newer[PAGE..].first_chunk_mut().unwrap();
-        sector[20] = 2;
-        let sum = checksum(sector);
-        sector[16..20].copy_from_slice(&sum.to_le_bytes());
-        assert_eq!(Superblock::newest(&newer), Err(Damage::Version(2)));
+        let with = |place: usize, byte: u8| {
+            let mut newer = file();
+            let sector: &mut Sector = newer[PAGE..].first_chunk_mut().unwrap();
+            sector[place] = byte;
+            let sum = checksum(sector);
+            sector[16..20].copy_from_slice(&sum.to_le_bytes());
+            Superblock::newest(&newer)
+        };
+        assert_eq!(with(20, 3), Err(Damage::Version(3)));
+        assert_eq!(with(269, 4), Err(Damage::Features(4)));
+        assert_eq!(with(277, 4), Ok(block(7)));
+    }
+
+    #[test]
+    fn format_2_keeps_its_fields_in_their_places() {
+        let sector = &file()[PAGE..][..512];
+        assert_eq!(
+            (sector[20], sector[24], sector[285], &sector[293..295]),
+            (2, 7, 77, &[0, 1][..])
+        );
+        assert_eq!(sector[295..309], [0, 10, 0, 0, 0, 0, 0, 0, 0, 1, 3, 0, 0, 0]);
+        assert_eq!((sector[313], sector[317], sector[325]), (0x0d, 2, 5));
     }
 
     #[test]

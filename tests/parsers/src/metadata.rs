@@ -9,8 +9,8 @@ use tercet_store::{Loaded, Stamp, Store};
 use crate::rig::{GEOMETRY, LIMITS, MemoryDisk, Rig, on_core};
 
 const PAGE: usize = 4096;
-/// Within a superblock: the volume's size and its two shifts, which `Directory` checks.
-const GEOMETRY_BYTES: [std::ops::Range<usize>; 2] = [64..72, 250..252];
+/// Within a superblock: the volume's size and its three shifts, which `Directory` checks.
+const GEOMETRY_BYTES: [std::ops::Range<usize>; 3] = [64..72, 250..252, 295..296];
 
 fn used_metadata(pool: &Pool) -> Vec<u8> {
     let mut rig = Rig::serving(pool);

@@ -8,15 +8,16 @@ use std::time::Duration;
 
 use tercet_fabric::{Arena, Buffer, POOL_BYTES_MIN, Poller, PollerHandle, Pool};
 use tercet_protocol::{
-    Body, Geometry, Header, Instant, Members, Record, Relay, RelayConfig, Replica, ReplicaId,
-    VolumeId,
+    Blocks, Body, Geometry, Header, Instant, Members, Path, Record, Relay, RelayConfig, Replica,
+    ReplicaId, VolumeId,
 };
 use tercet_store::{
-    Batch, DirtyLimits, Disk, Finished, Loaded, Medium, Note, Store, Task, first_metadata,
+    Batch, Condition, DirtyLimits, Disk, Finished, Loaded, Medium, Note, Store, Task,
+    first_metadata,
 };
 
 pub(crate) const GEOMETRY: Geometry =
-    Geometry { size_bytes: 256 << 10, chunk_shift: 14, fanout_shift: 2 };
+    Geometry { size_bytes: 256 << 10, block_shift: 12, chunk_shift: 14, fanout_shift: 2 };
 pub(crate) const LIMITS: DirtyLimits =
     DirtyLimits { max_bytes: 128 << 10, quiet: Duration::from_secs(10) };
 const METADATA_BYTES: usize = 9 * 4096;
@@ -40,6 +41,7 @@ pub(crate) fn on_core<T>(work: impl FnOnce(&mut Poller, &Pool) -> T) -> T {
 pub(crate) struct MemoryDisk {
     image: Vec<u8>,
     pub metadata: Vec<u8>,
+    sums: Vec<u8>,
     finished: VecDeque<Finished<Buffer>>,
     pool: Pool,
 }
@@ -49,13 +51,34 @@ impl MemoryDisk {
         Self {
             image: vec![0; GEOMETRY.size_bytes as usize],
             metadata,
+            sums: Vec::new(),
             finished: VecDeque::new(),
             pool: pool.clone(),
         }
     }
 
     fn finish(&mut self, task: Task, data: Option<Buffer>) {
-        self.finished.push_back(Finished { task, result: Ok(data) });
+        self.finished.push_back(Finished { task, result: Ok(data), unreadable: 0 });
+    }
+
+    /// False if there is no buffer.
+    fn finish_with(&mut self, task: Task, bytes: &[u8]) -> bool {
+        self.pool.copy_of(bytes).map(|data| self.finish(task, Some(data))).is_some()
+    }
+}
+
+/// Zeros past the end.
+fn read_padded(file: &[u8], offset: u64, bytes: &mut [u8]) {
+    let found = file.get(offset as usize..).unwrap_or_default();
+    let count = found.len().min(bytes.len());
+    bytes[..count].copy_from_slice(&found[..count]);
+    bytes[count..].fill(0);
+}
+
+fn write_batch(file: &mut Vec<u8>, batch: &Batch) {
+    file.resize(METADATA_BYTES, 0);
+    for (offset, bytes) in batch.pieces() {
+        file[offset as usize..][..bytes.len()].copy_from_slice(bytes);
     }
 }
 
@@ -75,6 +98,60 @@ impl Disk for MemoryDisk {
     fn read(&mut self, number: u64, offset: u64, length: u32) -> bool {
         let data = self.pool.copy_of(&self.image[offset as usize..][..length as usize]);
         data.map(|data| self.finish(Task::Data(number), Some(data))).is_some()
+    }
+
+    fn reread(&mut self, number: u64, offset: u64, length: u32) -> bool {
+        self.read(number, offset, length)
+    }
+
+    fn patch(&mut self, number: u64, offset: u64, payload: Buffer, write: Blocks, punch: Blocks) {
+        let blocks = self.image[offset as usize..].chunks_mut(4096).zip(payload.chunks(4096));
+        for (index, (old, new)) in blocks.enumerate() {
+            if write >> index & 1 == 1 {
+                old.copy_from_slice(new);
+            } else if punch >> index & 1 == 1 {
+                old.fill(0);
+            }
+        }
+        self.finish(Task::Data(number), None);
+    }
+
+    fn find_data(&mut self, number: u64, bytes: Range<u64>, unit_bytes: u64) -> bool {
+        self.finish_with(Task::Data(number), &vec![0; bytes.step_by(unit_bytes as usize).count()])
+    }
+
+    fn find_holes(&mut self, number: u64, _: u64, length: u32) -> bool {
+        self.finish_with(Task::Data(number), &vec![0; length.div_ceil(4096) as usize])
+    }
+
+    fn edit(data: Buffer, change: impl FnOnce(&mut [u8]) -> usize) -> Buffer {
+        let mut data = data.thaw().unwrap();
+        let length = change(&mut data);
+        data.truncate(length);
+        data.freeze()
+    }
+
+    fn read_sums(&mut self, page: u64) -> bool {
+        let mut bytes = [0; 4096];
+        read_padded(&self.sums, page * 4096, &mut bytes);
+        self.finish_with(Task::SumsRead(page), &bytes)
+    }
+
+    fn write_sums(&mut self, batch: &Batch) {
+        write_batch(&mut self.sums, batch);
+        self.finish(Task::SumsWrite, None);
+    }
+
+    fn is_full(&self) -> bool {
+        false
+    }
+
+    fn condition(&self) -> Condition {
+        Condition::default()
+    }
+
+    fn image_time(&self) -> u64 {
+        0
     }
 
     fn grow(&mut self, _: u64) -> io::Result<()> {
@@ -109,18 +186,30 @@ impl Disk for MemoryDisk {
 
 impl Medium for MemoryDisk {
     fn read_metadata(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        let found = self.metadata.get(offset as usize..).unwrap_or_default();
-        let count = found.len().min(bytes.len());
-        bytes[..count].copy_from_slice(&found[..count]);
-        bytes[count..].fill(0);
+        read_padded(&self.metadata, offset, bytes);
         Ok(())
     }
 
+    fn read_image(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        read_padded(&self.image, offset, bytes);
+        Ok(())
+    }
+
+    fn read_sums(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        read_padded(&self.sums, offset, bytes);
+        Ok(())
+    }
+
+    fn has_sums(&mut self) -> io::Result<bool> {
+        Ok(!self.sums.is_empty())
+    }
+
+    fn image_time(&mut self) -> io::Result<u64> {
+        Ok(0)
+    }
+
     fn write_metadata(&mut self, batch: &Batch) -> io::Result<()> {
-        self.metadata.resize(METADATA_BYTES, 0);
-        for (offset, bytes) in batch.pieces() {
-            self.metadata[offset as usize..][..bytes.len()].copy_from_slice(bytes);
-        }
+        write_batch(&mut self.metadata, batch);
         Ok(())
     }
 
@@ -186,6 +275,7 @@ impl Rig {
             name: Default::default(),
             run: Default::default(),
             last_served: Default::default(),
+            floors: Vec::new(),
             takeover: false,
             durability: Default::default(),
             no_quorum_timeout: None,
@@ -226,7 +316,7 @@ impl Rig {
     pub(crate) fn turn(&mut self, tamper: &mut impl FnMut(&mut Header, &mut Vec<u8>)) -> bool {
         self.now = self.now + Duration::from_micros(1);
         self.relay.handle_time(self.now);
-        let mut worked = self.relay.drive_repairs(|_| self.pool.copy_of(&[]));
+        let mut worked = self.relay.drive_background(|_| self.pool.copy_of(&[]));
         let mut arrive = |(mut header, mut bytes): (Header, Vec<u8>)| {
             tamper(&mut header, &mut bytes);
             (header, self.pool.copy_of(&bytes).filter(|_| !bytes.is_empty()))
@@ -237,14 +327,14 @@ impl Rig {
             worked |= !there.is_empty();
             for (header, payload) in there.into_iter().map(&mut arrive) {
                 if replica.wants_input(0) {
-                    _ = replica.handle_message(0, &header, payload);
+                    _ = replica.handle_message(0, &header, payload, Path::Wire);
                 }
             }
             worked |= replica.storage_mut().poll(self.now) | replica.handle_storage();
             replica.transmit(0, collect(&mut back));
             worked |= !back.is_empty();
             back.into_iter().map(&mut arrive).for_each(|(header, payload)| {
-                self.relay.handle_message(link, &header, payload, drop)
+                self.relay.handle_message(link, &header, payload, Path::Wire, drop)
             });
         }
         worked

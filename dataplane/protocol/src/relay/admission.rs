@@ -41,6 +41,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
         self.handle_disconnect(link);
         self.links[link] = super::Link::new();
+        self.damage.forget_link(link);
         self.review();
     }
 
@@ -65,11 +66,16 @@ impl<P: AsRef<[u8]>> Relay<P> {
     /// Takes a link out of the stream. Repairs from it start again, and keep what they have done.
     pub(super) fn withdraw(&mut self, link: usize, state: LinkState) {
         self.links[link].writes_held = self.writes_held_by(&self.links[link]);
+        self.keep_floor(link);
+        if self.links[link].state == LinkState::Reconciling {
+            self.end_reconciliation();
+        }
         self.links[link].leave(state);
-        self.restart_checks_of(link);
-        for target in &mut self.links {
-            if target.repair.as_ref().is_some_and(|repair| repair.source == link) {
-                target.leave(LinkState::PromiseDue);
+        self.restart_queries_of(link);
+        for target in 0..self.links.len() {
+            if self.links[target].repair.as_ref().is_some_and(|repair| repair.source == link) {
+                self.links[target].leave(LinkState::PromiseDue);
+                self.restart_queries_of(target);
             }
         }
         self.reroute_reads(link);
@@ -124,6 +130,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         } else if record.geometry != self.config.geometry {
             self.handle_other_size(link, record.geometry);
         } else {
+            self.check_floor(link, &report);
             let link = &mut self.links[link];
             link.claimed_in = None;
             link.health.owes_since = None;
@@ -143,9 +150,20 @@ impl<P: AsRef<[u8]>> Relay<P> {
         for index in 0..self.links.len() {
             let link = &mut self.links[index];
             if link.is_member || link.is_candidate {
-                if let Some(source) = source.filter(|_| link.report().is_some()) {
-                    link.follow(LinkState::Repairing, position);
-                    link.repair = Some(Box::new(Repair::new(source)));
+                match (&link.state, source) {
+                    (LinkState::Reported(report), _) if self.lineage.excludes(&report.record) => {
+                        let rank = report.standing.rank;
+                        self.hang_up(index, Cause::Fork(rank));
+                    }
+                    (LinkState::Reported(_), None) if link.is_member => self.consult(index),
+                    (LinkState::Reported(_) | LinkState::Consulted, Some(source)) => {
+                        if link.report().is_some() {
+                            link.follow(LinkState::Repairing, position);
+                        }
+                        (link.state, link.repair) =
+                            (LinkState::Repairing, Some(Box::new(Repair::new(source))));
+                    }
+                    _ => {}
                 }
             } else if is_list_settled && (link.is_following() || link.report().is_some()) {
                 let replica = link.replica.expect("it is connected");

@@ -92,11 +92,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let is_eventful = |relay: &Self| {
             relay.without_majority_since.is_some()
                 || relay.verification.is_some()
+                || relay.has_findings
                 || relay.count(|link| link.repair.is_some() || link.health.is_lagging()) > 0
         };
         let was_eventful = is_eventful(self);
         for index in 0..self.links.len() {
-            let owes_a_step = self.owes_a_step(index) || self.owes_a_finding(index);
+            let owes_a_step = self.owes_an_answer(index);
             if self.links[index].is_connected() {
                 self.links[index].check(owes_a_step);
             }
@@ -119,6 +120,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
         }
         self.measure_repairs();
+        self.review_damage();
+        self.announce_durable();
+        self.has_findings = false;
         // A healthy volume sends the control thread nothing.
         let has_strangers = self.count(|link| link.is_connected() && !link.is_member) > 0;
         if was_eventful

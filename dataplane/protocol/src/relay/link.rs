@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
+use super::damage::Tally;
 use super::health::Health;
 use super::repair::Repair;
 use super::{Cause, READS_MAX};
 use crate::wire::Report;
-use crate::{Epoch, Instant, ReplicaId, Seq};
+use crate::{Epoch, Instant, ReplicaCondition, ReplicaId, Seq};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum LinkState {
@@ -15,6 +16,10 @@ pub(super) enum LinkState {
     PromiseSent,
     /// Has promised, and waits for a source.
     Reported(Box<Report>),
+    /// The epoch's source, while what a crash has left in doubt is being settled.
+    Reconciling,
+    /// Answers questions about its image meanwhile, and is repaired afterwards.
+    Consulted,
     /// Gets the stream, but neither votes nor serves reads.
     Repairing,
     /// Holds everything, and is to make that durable.
@@ -41,6 +46,10 @@ pub(super) struct Link<P> {
     pub health: Health,
     pub repair: Option<Box<Repair<P>>>,
     pub repair_bytes: u64,
+    pub tally: Tally,
+    pub condition: ReplicaCondition,
+    /// It has reported less than it once voted for, and has not been current since.
+    pub went_back: bool,
     /// How many of this run's writes it had when it was last current.
     pub writes_held: u64,
 
@@ -50,6 +59,12 @@ pub(super) struct Link<P> {
     pub applied: Seq,
     pub durable: Seq,
     pub flush_sent: Seq,
+    /// What it has been told that a majority has made durable.
+    pub committed: Option<Seq>,
+    /// A verification that it is to be told of, by its count of changes.
+    pub verified_due: Option<u32>,
+    /// Either of those two is to be sent.
+    pub has_news: bool,
     pub round_sent: u64,
     pub round_heard: u64,
 
@@ -71,6 +86,9 @@ impl<P> Link<P> {
             health: Health::default(),
             repair: None,
             repair_bytes: 0,
+            tally: Tally::default(),
+            condition: ReplicaCondition::default(),
+            went_back: false,
             writes_held: 0,
             is_begin_due: false,
             began_at: Seq(0),
@@ -78,6 +96,9 @@ impl<P> Link<P> {
             applied: Seq(0),
             durable: Seq(0),
             flush_sent: Seq(0),
+            committed: None,
+            verified_due: None,
+            has_news: false,
             round_sent: 0,
             round_heard: 0,
             reads_queued: VecDeque::with_capacity(READS_MAX),
@@ -96,12 +117,18 @@ impl<P> Link<P> {
 
     /// The window keeps what such a link has not applied.
     pub(super) fn is_following(&self) -> bool {
-        matches!(self.state, LinkState::Repairing) || self.is_whole()
+        matches!(self.state, LinkState::Consulted | LinkState::Repairing) || self.is_whole()
     }
 
     /// Has the epoch's whole history, or will have from the window alone.
     pub(super) fn is_whole(&self) -> bool {
-        matches!(self.state, LinkState::JoinDue { .. } | LinkState::JoinSent | LinkState::Current)
+        matches!(
+            self.state,
+            LinkState::Reconciling
+                | LinkState::JoinDue { .. }
+                | LinkState::JoinSent
+                | LinkState::Current
+        )
     }
 
     pub(super) fn is_current(&self) -> bool {
@@ -117,6 +144,7 @@ impl<P> Link<P> {
         self.state = state;
         self.dismissal = None;
         self.is_begin_due = true;
+        self.condition = ReplicaCondition::default();
         self.began_at = position;
         self.sent = position;
         self.applied = position;
@@ -129,6 +157,7 @@ impl<P> Link<P> {
     pub(super) fn leave(&mut self, state: LinkState) {
         self.state = state;
         self.repair = None;
+        (self.committed, self.verified_due, self.has_news) = (None, None, false);
         self.health.restart();
         self.reads_queued.clear();
         self.reads_unanswered = 0;

@@ -1,18 +1,27 @@
 //! The relay's side: number the writes, stream them to every replica, answer at the majority.
 
 mod admission;
+mod background;
+mod damage;
 mod growth;
 mod health;
+mod inspection;
 mod link;
 mod membership;
 mod notice;
+mod query;
 mod reads;
+mod reconciliation;
 mod recovery;
 mod repair;
+mod rollback;
+mod space;
 mod status;
 mod stream;
+mod verdict;
 mod verification;
 mod votes;
+mod walk;
 mod window;
 
 use std::collections::VecDeque;
@@ -20,24 +29,35 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
-use crate::wire::checksum;
 use crate::{
-    CHUNK_BYTES, Completion, Durability, Epoch, Geometry, HEARTBEAT, Instant, MEMBERS_MAX, Members,
-    REGION_BYTES, RelayName, Request, RequestError, RunId, Seq, Ticket, VolumeId, is_valid_range,
+    CHUNK_BYTES, Completion, Durability, Epoch, Geometry, HEARTBEAT, Instant, Lineage, MEMBERS_MAX,
+    Members, REGION_BYTES, RelayName, Request, RequestError, RunId, Seq, Ticket, VolumeId,
+    checksum, is_valid_range,
 };
+use damage::Damage;
+pub use damage::{DamageStatus, Mismatch, Outcome};
+use inspection::Inspection;
 use link::{Link, LinkState};
 pub use membership::{MemberChange, MemberError};
 pub use notice::{Basis, Cause, Notice};
+pub use query::Links;
 pub use reads::READS_MAX;
 use reads::Reads;
+use reconciliation::Reconciliation;
 use recovery::History;
+pub use rollback::Floor;
+use space::Shortage;
 pub use status::{RelayStatus, RepairStatus, ReplicaState, ReplicaStatus, VolumeState};
+pub use verification::Pass;
 use verification::Verification;
-pub use verification::{Links, Mismatch, Outcome};
 use window::{Change, Entry, Window};
 
 /// One more than the members, for a replica that is to replace one.
 pub const LINKS_MAX: usize = MEMBERS_MAX + 1;
+
+/// The most that waits to be zeroed by the majority. On a disk that has to write the zeros, later
+/// writes wait behind it.
+const ZEROING_BYTES_MAX: u64 = 256 << 20;
 
 type PerLink<T> = ArrayVec<T, LINKS_MAX>;
 
@@ -51,6 +71,8 @@ pub struct RelayConfig {
     pub name: RelayName,
     pub run: RunId,
     pub last_served: Epoch,
+    /// What the members had reached when this relay last heard of them.
+    pub floors: Vec<Floor>,
     pub takeover: bool,
     pub durability: Durability,
     pub no_quorum_timeout: Option<Duration>,
@@ -92,6 +114,9 @@ pub struct Relay<P> {
     source_failed_at: Option<Instant>,
     accepts_loss: bool,
     history: History,
+    lineage: Lineage,
+    /// When it last chose a source.
+    led_at: Instant,
 
     members: Members,
     members_changed_at: Seq,
@@ -108,6 +133,8 @@ pub struct Relay<P> {
     acknowledged: Seq,
     /// A majority has made the stream durable up to here. `None` until one holds the epoch.
     durable: Option<Seq>,
+    /// In the zeroings beyond `acknowledged`.
+    zeroing_bytes: u64,
     /// The last write that somebody wants durable.
     flush_to: Seq,
     flush_waiters: VecDeque<(Seq, Ticket)>,
@@ -117,9 +144,17 @@ pub struct Relay<P> {
     tickets_out: usize,
     last_submitted: Instant,
 
-    /// A repair or a verification is under way.
+    /// There is work in the background: a repair, a walk, an inspection or a question about space.
     has_steps: bool,
-    verification: Option<Box<Verification<P>>>,
+    verification: Option<Box<Verification>>,
+    reconciliation: Option<Box<Reconciliation>>,
+    inspections: VecDeque<Inspection<P>>,
+    /// An inspection has a chunk's buffer, or is about to take one.
+    is_fetching: bool,
+    damage: Damage,
+    /// The status is to show them at the next heartbeat.
+    has_findings: bool,
+    shortage: Option<Box<Shortage>>,
     /// For a moment, so that a chunk that is written without pause can be mended.
     is_holding_writes: bool,
     last_repaired: usize,
@@ -151,6 +186,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             source_failed_at: None,
             accepts_loss: false,
             history: History::default(),
+            lineage: Lineage::default(),
+            led_at: now,
             members: Members::new(),
             members_changed_at: Seq(0),
             member_ticket: None,
@@ -160,6 +197,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             carried_over: Seq(0),
             acknowledged: Seq(0),
             durable: None,
+            zeroing_bytes: 0,
             flush_to: Seq(0),
             flush_waiters: VecDeque::with_capacity(tickets_max),
             reads: Reads::new(),
@@ -168,6 +206,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
             last_submitted: Instant(0),
             has_steps: false,
             verification: None,
+            reconciliation: None,
+            inspections: VecDeque::new(),
+            is_fetching: false,
+            damage: Damage::default(),
+            has_findings: false,
+            shortage: None,
             is_holding_writes: false,
             last_repaired: 0,
             next_step_id: 0,
@@ -199,7 +243,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// For a write or a zeroing.
     pub fn has_room_for_write(&self) -> bool {
-        self.has_room_for_flush() && self.window.has_room() && !self.is_holding_writes
+        self.has_room_for_flush()
+            && self.window.has_room()
+            && !self.is_holding_writes
+            && self.zeroing_bytes < ZEROING_BYTES_MAX
     }
 
     pub fn has_room_for_read(&self) -> bool {
@@ -222,6 +269,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             Request::Zero { offset, length, punch, fua } => {
                 assert!(is_valid_range(offset, length, REGION_BYTES, size_bytes));
+                if punch && self.shortage.is_some() {
+                    self.note_punch(offset, length);
+                }
+                self.zeroing_bytes += u64::from(length);
                 self.append(ticket, offset, length, Change::Zero { punch }, fua);
             }
             Request::Read { offset, length, reservation } => {
@@ -240,7 +291,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     fn append(&mut self, ticket: Ticket, offset: u64, length: u32, change: Change<P>, fua: bool) {
         let fua = fua || self.config.durability == Durability::Always;
-        if self.has_steps {
+        if self.has_steps || !self.damage.is_empty() {
             self.note_overwrite(offset, length);
         }
         let waiter = (!fua).then_some(ticket);
@@ -284,10 +335,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.completions.pop_front().inspect(|_| self.tickets_out -= 1)
     }
 
-    /// How many writes the whole replicas have yet to apply, plus how many to make durable.
+    /// How many writes the whole replicas have yet to apply, plus how many to make durable, plus
+    /// how many of them have yet to hear what is durable.
     pub fn backlog(&self) -> u64 {
         let head = self.window.head().0;
-        let behind = |link: &Link<P>| (head - link.applied.0) + (head - link.durable.0);
+        let behind = |link: &Link<P>| {
+            (head - link.applied.0) + (head - link.durable.0) + u64::from(link.has_news)
+        };
         self.links.iter().filter(|link| link.is_whole()).map(behind).sum()
     }
 
@@ -341,8 +395,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             self.reads.next_hedge(),
             self.review_deadline(),
             self.pause_deadline(),
-            self.repair_deadline(),
-            self.verification_deadline(),
+            self.has_steps.then(|| self.background_deadline()).flatten(),
         ];
         others.into_iter().flatten().fold(self.next_check, Instant::min)
     }
@@ -378,8 +431,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.phase == Phase::Leading {
             self.place_links();
         }
-        self.has_steps =
-            self.verification.is_some() || self.count(|link| link.repair.is_some()) > 0;
+        self.review_space();
+        self.note_steps();
 
         // A majority that fails the same write in every epoch is not back.
         if !self.has_working_majority() {

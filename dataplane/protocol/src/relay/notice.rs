@@ -14,7 +14,9 @@ pub enum Notice {
     Interposed,
     /// A link is current. `hashed` and `copied` count chunks.
     Repaired { link: usize, hashed: u64, copied: u64 },
-    /// A verification found a chunk that differs.
+    /// A link has reported this rank, though it had reached a higher one.
+    WentBack { link: usize, rank: Rank, reached: Rank },
+    /// An inspection found bad blocks.
     Mismatch(Mismatch),
     /// A verification has ended. `partly` counts the chunks that it compared without some member.
     Verified { partly: u64 },
@@ -66,6 +68,12 @@ pub enum Cause {
     WrongVolume { held: VolumeId, wanted: VolumeId },
     #[error("it has {held} bytes, and could not grow to the volume's {wanted}")]
     Size { held: u64, wanted: u64 },
+    #[error(
+        "its history has forked from the volume's: it holds flushed writes, up to {0}, that the \
+         other members lost when one went back in time; it is left as it is, so save its image, \
+         and then replace it"
+    )]
+    Fork(Rank),
     #[error("this relay is fenced")]
     Fenced,
 }

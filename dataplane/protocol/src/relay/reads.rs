@@ -1,11 +1,15 @@
 //! Reads: each goes to one replica, and is answered only when no other relay can have served
-//! since it arrived and no write that it may have seen can still be lost.
+//! since it arrived and no write that it may have seen can still be lost. A read that meets a
+//! bad block goes to the next replica. It fails only if all refuse it, before and after an inspection.
 
 use std::time::Duration;
 
-use super::{LINKS_MAX, Relay};
+use super::{LINKS_MAX, Links, Relay};
 use crate::wire::{Envelope, Message};
-use crate::{Body, Completion, Header, Instant, Seq, Ticket, Violation};
+use crate::{
+    Body, Completion, Header, Instant, REGION_BYTES, RequestError, Seq, Ticket, Violation,
+    is_valid_range,
+};
 
 /// The most reads that one volume has in flight.
 pub const READS_MAX: usize = 256;
@@ -17,6 +21,16 @@ const HEDGE_AFTER_MIN: Duration = Duration::from_millis(2);
 const HEDGE_AFTER_MAX: Duration = Duration::from_millis(25);
 /// So a replica that stalls again and again delays a few reads in this time, and no more.
 const SHUN_FOR: Duration = Duration::from_secs(2);
+
+/// What has been tried for a read that every current replica has refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Salvage {
+    Untried,
+    /// It waits for the demand with this number.
+    Inspecting(u64),
+    Inspected,
+    Failed,
+}
 
 #[derive(Debug)]
 struct Read<P> {
@@ -33,7 +47,12 @@ struct Read<P> {
     arrived_at: Instant,
     hedge_at: Instant,
     first_asked: Option<usize>,
-    asked: [bool; LINKS_MAX],
+    asked: Links,
+    /// Those of them that met a bad block.
+    refused: Links,
+    /// One of those had a wrong checksum or an I/O error, and did not merely lack a checksum.
+    has_met_damage: bool,
+    salvage: Salvage,
     /// For each link that it left on, the last write that it can see there and that was not yet
     /// settled.
     sees: [Option<Seq>; LINKS_MAX],
@@ -41,6 +60,12 @@ struct Read<P> {
     buffer: P,
     /// Set with the data: what must be settled before the client may have it.
     awaits: Option<Seq>,
+}
+
+impl<P> Read<P> {
+    fn bytes(&self) -> std::ops::Range<u64> {
+        self.offset..self.offset + u64::from(self.length)
+    }
 }
 
 #[derive(Debug)]
@@ -100,7 +125,7 @@ impl<P> Reads<P> {
     pub(super) fn restart(&mut self, head: Seq) {
         self.arrived.clear();
         for read in self.slots.iter_mut().flatten() {
-            (read.after, read.awaits) = (head, None);
+            (read.after, read.awaits, read.salvage) = (head, None, Salvage::Untried);
         }
     }
 
@@ -148,7 +173,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
             arrived_at: self.now,
             hedge_at,
             first_asked: None,
-            asked: [false; LINKS_MAX],
+            asked: Links::default(),
+            refused: Links::default(),
+            has_met_damage: false,
+            salvage: Salvage::Untried,
             sees: [None; LINKS_MAX],
             buffer: reservation,
             awaits: None,
@@ -156,11 +184,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.ask_one_more(slot);
     }
 
-    /// Queues the read for the least busy current replica that has not been asked.
-    fn ask_one_more(&mut self, slot: usize) {
+    /// Queues the read for the least busy current replica that has not been asked. False if there is
+    /// none.
+    fn ask_one_more(&mut self, slot: usize) -> bool {
         let read = self.reads.slots[slot].as_mut().expect("a live read");
         let best = (self.links.iter_mut().enumerate())
-            .filter(|(index, link)| link.is_current() && !read.asked[*index])
+            .filter(|(index, link)| link.is_current() && !read.asked.contains(*index))
             .min_by_key(|(_, link)| {
                 let lag = read.after.0.saturating_sub(link.applied.0) as usize;
                 (
@@ -168,14 +197,15 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     lag + link.reads_queued.len() + link.reads_unanswered,
                 )
             });
-        let Some((index, link)) = best else { return };
-        read.asked[index] = true;
+        let Some((index, link)) = best else { return false };
+        read.asked.insert(index);
         read.first_asked.get_or_insert(index);
         let id = read.id;
         if link.reads_queued.len() == READS_MAX {
             link.reads_queued.retain(|&id| self.reads.waiting(id).is_some());
         }
         link.reads_queued.push_back(id);
+        true
     }
 
     /// Sends the reads whose place in the link's stream has come. False if `send` ran out of room.
@@ -224,8 +254,51 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 self.links[overtaken].shunned_until = self.now + SHUN_FOR;
             }
             let wait = self.now.since(read.arrived_at);
+            if !read.refused.is_empty() {
+                let (bytes, damaged) =
+                    (read.bytes(), Some(read.refused).filter(|_| read.has_met_damage));
+                self.suggest_inspection(&bytes, damaged.unwrap_or_default());
+            }
             self.reads.note_wait(wait);
             self.reads.arrived.push(slot_of(id));
+        }
+        Ok(())
+    }
+
+    /// With no id, it was a write that met the block.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn handle_bad_block(
+        &mut self,
+        index: usize,
+        id: Option<u64>,
+        offset: u64,
+        length: u32,
+        is_unsummed: bool,
+    ) -> Result<(), Violation> {
+        if !is_valid_range(offset, length, REGION_BYTES, self.size_bytes()) {
+            return Err(Violation::Range { offset, length });
+        }
+        let link = &mut self.links[index];
+        if id.is_some() {
+            link.reads_unanswered =
+                link.reads_unanswered.checked_sub(1).ok_or(Violation::NeverSent)?;
+            link.tally.bad_reads += u64::from(!is_unsummed);
+            self.has_findings |= !is_unsummed;
+        }
+        match id.and_then(|id| self.reads.waiting(id)) {
+            Some(read) => {
+                read.sees[index].take().ok_or(Violation::NeverSent)?;
+                read.refused.insert(index);
+                read.has_met_damage |= !is_unsummed;
+                let slot = slot_of(read.id);
+                self.pursue_read(slot);
+            }
+            None if is_unsummed => {}
+            None => self.suggest_inspection(
+                &(offset..offset + u64::from(length)),
+                Links::from_iter([index]),
+            ),
         }
         Ok(())
     }
@@ -241,7 +314,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
             let is_safe =
                 |read: &mut Read<P>| read.round <= confirmed && read.awaits <= Some(settled);
             let Some(read) = slots[slot].take_if(is_safe) else { return true };
-            let result = Ok(Some(read.buffer));
+            let result = if read.salvage == Salvage::Failed {
+                Err(RequestError::BadBlock)
+            } else {
+                Ok(Some(read.buffer))
+            };
             self.completions.push_back(Completion { ticket: read.ticket, result });
             vacant.push(slot);
             false
@@ -270,19 +347,42 @@ impl<P: AsRef<[u8]>> Relay<P> {
     /// Takes back the reads of a link that is gone.
     pub(super) fn reroute_reads(&mut self, link: usize) {
         for read in self.reads.slots.iter_mut().flatten() {
-            read.asked[link] = false;
+            read.asked.remove(link);
+            read.refused.remove(link);
             read.sees[link] = None;
             read.first_asked.take_if(|first| *first == link);
         }
-        self.reroute_reads_without_replica();
+        self.pursue_reads();
     }
 
-    pub(super) fn reroute_reads_without_replica(&mut self) {
-        for slot in 0..READS_MAX {
-            let is_orphan = |read: &Read<P>| read.awaits.is_none() && !read.asked.contains(&true);
-            if self.reads.slots[slot].as_ref().is_some_and(is_orphan) {
-                self.ask_one_more(slot);
-            }
+    pub(super) fn pursue_reads(&mut self) {
+        (0..READS_MAX).for_each(|slot| self.pursue_read(slot));
+    }
+
+    /// Takes the next step for a read that no replica is working on.
+    fn pursue_read(&mut self, slot: usize) {
+        let is_idle = |read: &&Read<P>| read.awaits.is_none() && read.asked == read.refused;
+        let Some(read) = self.reads.slots[slot].as_ref().filter(is_idle) else { return };
+        let (bytes, salvage) = (read.bytes(), read.salvage);
+        let is_inspected =
+            matches!(salvage, Salvage::Inspecting(demand) if self.is_inspected(demand));
+        let salvage = match salvage {
+            _ if is_inspected => Salvage::Inspected,
+            _ if self.ask_one_more(slot) || !self.has_majority() => return,
+            Salvage::Untried => Salvage::Inspecting(self.demand_inspection(&bytes)),
+            Salvage::Inspected => Salvage::Failed,
+            Salvage::Inspecting(_) | Salvage::Failed => return,
+        };
+        let read = self.reads.slots[slot].as_mut().expect("a live read");
+        read.salvage = salvage;
+        if salvage == Salvage::Inspected {
+            (read.asked, read.refused, read.first_asked) =
+                (Links::default(), Links::default(), None);
+            self.ask_one_more(slot);
+        } else if salvage == Salvage::Failed {
+            // A deposed relay must not answer with an error either.
+            read.awaits = Some(Seq(0));
+            self.reads.arrived.push(slot);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::window::Change;
-use super::{Basis, Link, LinkState, Notice, Phase, Relay};
+use super::{Basis, Cause, Link, LinkState, Notice, Phase, Relay};
 use crate::wire::Report;
 use crate::{Durability, Epoch, Rank, RequestError, Seq};
 
@@ -59,9 +59,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
             (0..).zip(&self.links).filter_map(|(index, link)| Some((index, link.report()?)));
         reports.filter(|(_, report)| !report.record.members.is_empty()).max_by_key(
             |(index, report)| {
-                let Report { record, standing, unknown_chunks } = report;
+                let Report { record, standing, unknown_chunks, is_changed, .. } = report;
                 (
                     standing.rank,
+                    !is_changed,
                     standing.intact,
                     record.mixed.is_none(),
                     Reverse((*unknown_chunks, *index)),
@@ -70,21 +71,34 @@ impl<P: AsRef<[u8]>> Relay<P> {
         )
     }
 
-    /// How many members have reported, and how many of those are intact.
-    pub(super) fn count_reports(&self) -> (usize, usize) {
-        let is_intact = |link: &Link<P>| link.report().map(|report| report.standing.intact);
+    /// How many members have reported something that matches, and share the history of `best`.
+    pub(super) fn count_reports(
+        &self,
+        best: &Report,
+        matches: impl Fn(&Link<P>, &Report) -> bool,
+    ) -> usize {
+        self.count(|link| {
+            let report =
+                link.report().filter(|report| !best.record.lineage.excludes(&report.record));
+            link.is_member && report.is_some_and(|report| matches(link, report))
+        })
+    }
+
+    /// How many members remember their votes, and how many of those are intact.
+    pub(super) fn count_present(&self, best: &Report) -> (usize, usize) {
         (
-            self.count(|link| link.is_member && link.report().is_some()),
-            self.count(|link| link.is_member && is_intact(link) == Some(true)),
+            self.count_reports(best, |link, _| !link.went_back),
+            self.count_reports(best, |link, report| !link.went_back && report.standing.intact),
         )
     }
 
-    /// How many members can have lost no vote that matters. One that never joined `epoch` cast none
-    /// in it, and the image that it started from holds all earlier writes.
-    fn count_reliable(&self, epoch: Epoch) -> usize {
-        let is_reliable =
-            |Report { standing, .. }: &Report| standing.intact || standing.rank.epoch < epoch;
-        self.count(|link| link.is_member && link.report().is_some_and(is_reliable))
+    /// How many members can have lost no vote that matters. One that never joined the source's epoch
+    /// cast none in it, and the image that it started from holds all earlier writes.
+    fn count_reliable(&self, best: &Report) -> usize {
+        let epoch = best.standing.rank.epoch;
+        self.count_reports(best, |link, Report { standing, .. }| {
+            !link.went_back && (standing.intact || standing.rank.epoch < epoch)
+        })
     }
 
     pub(super) fn lead_if_safe(&mut self) {
@@ -95,7 +109,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let best = best.clone();
         self.members.clone_from(&best.record.members);
         self.mark_members();
-        let ((present, intact), majority) = (self.count_reports(), self.majority());
+        let (reported, majority) = (self.count_reports(&best, |_, _| true), self.majority());
+        // Of two histories, the one that a majority shares goes on.
+        if self.count(|link| link.is_member && link.report().is_some()) - reported >= majority {
+            self.hang_up(source, Cause::Fork(best.standing.rank));
+            return self.lead_if_safe();
+        }
+        let (present, intact) = self.count_present(&best);
         let Phase::Gathering { grace_ends } = &mut self.phase else { return };
         let has_lost_power = present - intact >= majority;
         let waits_since = self.source_failed_at.unwrap_or(self.now);
@@ -106,12 +126,19 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.durable.is_some() {
             self.history.exposed = Rank { epoch: self.window_epoch, seq: self.settled() };
         }
-        let basis = if present < majority {
+        let basis = if reported < majority {
             return;
-        } else if self.count_reliable(best.standing.rank.epoch) >= majority {
+        } else if self.count_reliable(&best) >= majority {
             Basis::IntactMajority
-        } else if present == self.members.len() {
+        } else if reported == self.members.len()
+            && (present >= majority || best.standing.rank >= self.highest_floor())
+        {
             Basis::AllMembers
+        } else if present < majority {
+            if !self.accepts_loss {
+                return;
+            }
+            Basis::Accepted
         } else if best.record.durability == Durability::Always {
             Basis::AlwaysDurable
         } else if self.has_served
@@ -130,8 +157,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.notices.push_back(Notice::Recovered { epoch, source, rank, basis });
         self.carry_over(&best);
         self.phase = Phase::Leading;
-        self.accepts_loss = false;
-        self.links[source].follow(LinkState::JoinDue { is_source: true }, Seq(0));
+        (self.accepts_loss, self.led_at) = (false, self.now);
+        self.lineage.clone_from(&best.record.lineage);
+        self.lineage.begin_epoch(epoch, self.config.run, rank);
+        if best.has_doubts {
+            self.begin_reconciliation(source, &best);
+        } else {
+            self.links[source].follow(LinkState::JoinDue { is_source: true }, Seq(0));
+        }
     }
 
     /// Numbers what the source may lack from 1, as the start of the new epoch's stream.
@@ -161,7 +194,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
         let dropped = self.window.renumber();
         self.earlier_writes += dropped.0;
+        self.zeroing_bytes = 0;
         for entry in self.window.entries_mut() {
+            self.zeroing_bytes += entry.zeroing_bytes();
             if let Change::Members(members) = &mut entry.change {
                 self.members.clone_into(members);
             }

@@ -3,6 +3,9 @@
 //! Each step has one position in the stream. The source describes its image there, and the target's
 //! stream waits there until the description has come. So the two always compare the same moment,
 //! and no client waits.
+//!
+//! A source sends only what has the right checksums. If a chunk has not, it is inspected, which
+//! mends it from the other members, and is then sent with markers for whatever is still bad.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,8 +13,10 @@ use std::time::Duration;
 use zerocopy::FromBytes;
 
 use super::{LinkState, Relay};
-use crate::wire::{Envelope, Message, checksum};
-use crate::{Body, Differences, Geometry, HEARTBEAT, Header, Level, Seq, Step, Violation};
+use crate::wire::{Envelope, Message};
+use crate::{
+    Bitmap, Body, Differences, Geometry, HEARTBEAT, Header, Level, Seq, Step, Violation, checksum,
+};
 
 /// Steps in flight for each target: with no client to yield to, with one, and when the target has
 /// half a window to catch up. There is always one, so a repair ends under any load.
@@ -51,7 +56,11 @@ pub(super) struct Repair<P> {
     flights: VecDeque<Flight<P>>,
     next_overview: u64,
     regions: VecDeque<u64>,
+    /// Each list has the number that its first bit stands for. These are zeros on the source.
+    holes: VecDeque<(u64, Bitmap)>,
     chunks: VecDeque<(u64, Differences)>,
+    /// Chunks that are damaged on the source, each with the number of its inspection's demand.
+    damaged: VecDeque<(u64, u64)>,
     /// Chunks whose hashes differed.
     copies: VecDeque<u64>,
     pub found: u64,
@@ -69,7 +78,9 @@ impl<P> Repair<P> {
             flights: VecDeque::with_capacity(STEPS_IDLE),
             next_overview: 0,
             regions: VecDeque::new(),
+            holes: VecDeque::new(),
             chunks: VecDeque::new(),
+            damaged: VecDeque::new(),
             copies: VecDeque::with_capacity(STEPS_IDLE),
             found: 0,
             done: 0,
@@ -101,17 +112,32 @@ impl<P> Repair<P> {
         self.regions.pop_front().map(|region| (Level::Stamps, region))
     }
 
-    fn next_chunk(&mut self) -> Option<(Level, u64)> {
-        if let Some(chunk) = self.copies.pop_front() {
+    /// `can_salvage` says that the first damaged chunk has been inspected.
+    fn next_chunk(&mut self, can_salvage: bool) -> Option<(Level, u64)> {
+        if can_salvage {
+            return self.damaged.pop_front().map(|(chunk, _)| (Level::Salvage, chunk));
+        } else if self.damaged.len() >= STEPS_IDLE {
+            return None;
+        } else if let Some(chunk) = self.copies.pop_front() {
             return Some((Level::Bytes, chunk));
         }
-        loop {
-            let (first, differences) = self.chunks.front_mut()?;
-            match differences.take_first() {
-                Some((index, true)) => return Some((Level::Hash, *first + index)),
-                Some((index, false)) => return Some((Level::Bytes, *first + index)),
-                None => self.chunks.pop_front(),
+        // Holes go first, since a target with a full disk needs the space that they free.
+        while let Some((first, holes)) = self.holes.front_mut() {
+            match holes.take_first() {
+                Some(index) => return Some((Level::Bytes, *first + index)),
+                None => self.holes.pop_front(),
             };
+        }
+        loop {
+            let (first, Differences { suspect, unsure, zeros }) = self.chunks.front_mut()?;
+            match suspect.take_first() {
+                Some(index) if zeros.contains(index) => {}
+                Some(index) if unsure.contains(index) => {
+                    return Some((Level::Hash, *first + index));
+                }
+                Some(index) => return Some((Level::Bytes, *first + index)),
+                None => _ = self.chunks.pop_front(),
+            }
         }
     }
 
@@ -126,24 +152,25 @@ impl<P> Repair<P> {
         let listed = |range: std::ops::Range<u64>| {
             let differences = Differences::read_from_bytes(answer).ok()?;
             let is_inside =
-                differences.iter().all(|(index, _)| range.contains(&(range.start + index)));
+                differences.suspect.iter().all(|index| range.contains(&(range.start + index)));
             is_inside.then_some((range.start, differences))
         };
         match step.level {
             Level::Digests => {
                 let (first, differences) = listed(geometry.regions_of(step.index))?;
-                self.regions.extend(differences.iter().map(|(index, _)| first + index));
+                self.regions.extend(differences.suspect.iter().map(|index| first + index));
             }
             Level::Stamps => {
                 let (first, differences) = listed(geometry.chunks_of(step.index))?;
-                self.found += differences.iter().count() as u64;
+                self.found += differences.suspect.iter().count() as u64;
+                self.holes.push_back((first, differences.suspect & differences.zeros));
                 self.chunks.push_back((first, differences));
             }
             Level::Hash if !is_equal => self.copies.push_back(step.index),
-            Level::Hash | Level::Bytes => self.done += 1,
+            _ => self.done += 1,
         }
         self.hashed += u64::from(step.level == Level::Hash);
-        self.copied += u64::from(step.level == Level::Bytes);
+        self.copied += u64::from(step.level.is_copy());
         Some(())
     }
 }
@@ -162,17 +189,17 @@ impl<P: AsRef<[u8]>> Relay<P> {
         )
     }
 
-    /// Starts the steps that are due. Call it each turn, before clients take the buffers.
-    pub fn drive_repairs(&mut self, mut reserve: impl FnMut(usize) -> Option<P>) -> bool {
-        let mut worked = self.has_steps && self.drive_verification(&mut reserve);
-        while self.has_steps {
+    /// Starts the steps that are due.
+    pub(super) fn drive_repairs(&mut self, reserve: &mut impl FnMut(usize) -> Option<P>) -> bool {
+        let mut worked = false;
+        loop {
             let count = self.links.len();
             // The last target to get a step goes to the back of the line.
             let targets = (1..=count).map(|turn| (self.last_repaired + turn) % count);
             let Some(target) = targets
                 .collect::<super::PerLink<_>>()
                 .into_iter()
-                .find(|&target| self.start_step(target, &mut reserve))
+                .find(|&target| self.start_step(target, reserve))
             else {
                 break;
             };
@@ -186,6 +213,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
     fn start_step(&mut self, target: usize, reserve: &mut impl FnMut(usize) -> Option<P>) -> bool {
         let (geometry, head, cost) = (self.config.geometry, self.stream_end(), self.chunk_cost());
         let is_serving = self.has_majority();
+        let damaged = self.links[target].repair.as_ref().and_then(|repair| repair.damaged.front());
+        let can_salvage = damaged.is_some_and(|&(_, demand)| self.is_inspected(demand));
         let link = &mut self.links[target];
         let Some(repair) = link.repair.as_mut().filter(|_| link.state == LinkState::Repairing)
         else {
@@ -218,8 +247,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if reservation.is_none() && !repair.flights.is_empty() {
             return false;
         }
-        let next =
-            if is_comparing { repair.next_comparison(geometry) } else { repair.next_chunk() };
+        let next = if is_comparing {
+            repair.next_comparison(geometry)
+        } else {
+            repair.next_chunk(can_salvage)
+        };
         let Some((level, index)) = next else { return false };
         if is_capped {
             self.next_chunk_at = self.next_chunk_at.max(self.now - BURST) + cost;
@@ -238,8 +270,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let waits = |link: &super::Link<P>| {
             link.repair.as_ref().is_some_and(|repair| repair.has_chunks_waiting())
         };
-        (self.has_steps && self.now < self.next_chunk_at && self.links.iter().any(waits))
-            .then_some(self.next_chunk_at)
+        self.links.iter().any(waits).then_some(self.next_chunk_at)
     }
 
     /// Sends the steps whose place in the link's stream has come. False if the stream must wait.
@@ -271,7 +302,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                         if !send(&header, description.as_ref().map_or(Body::Empty, Body::Shared)) {
                             return false;
                         }
-                        if flight.step.level == Level::Bytes {
+                        if flight.step.level.is_copy() {
                             link.repair_bytes += bytes.len() as u64;
                         }
                         Stage::Delivered { stamp }
@@ -283,7 +314,6 @@ impl<P: AsRef<[u8]>> Relay<P> {
         true
     }
 
-    /// An answer that fits no step belongs to a repair that has ended.
     #[cold]
     #[inline(never)]
     pub(super) fn handle_step(
@@ -291,6 +321,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         from: usize,
         id: u32,
         stamp: u64,
+        is_damaged: bool,
         payload: Option<P>,
     ) -> Result<(), Violation> {
         let (geometry, cost) = (self.config.geometry, self.chunk_cost());
@@ -303,6 +334,20 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let (flight, bytes) =
             (&mut repair.flights[index], payload.as_ref().map_or(&[][..], P::as_ref));
         match flight.stage {
+            Stage::Asked(_)
+                if from == repair.source
+                    && is_damaged
+                    && matches!(flight.step.level, Level::Hash | Level::Bytes) =>
+            {
+                let chunk = flight.step.index;
+                repair.flights.remove(index);
+                let demand = self.demand_inspection(&geometry.bytes_of(chunk));
+                self.links[target]
+                    .repair
+                    .iter_mut()
+                    .for_each(|repair| repair.damaged.push_back((chunk, demand)));
+                Ok(())
+            }
             Stage::Asked(_) if from == repair.source && flight.step.fits(geometry, bytes) => {
                 // Zeros are neither read nor sent.
                 if bytes.is_empty() {

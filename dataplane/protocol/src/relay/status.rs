@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cause, Link, LinkState, Phase, Relay};
-use crate::{Epoch, ReplicaId};
+use super::{Cause, DamageStatus, Link, LinkState, Phase, Relay};
+use crate::{CheckReason, Epoch, ReplicaId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -49,6 +49,19 @@ pub struct ReplicaStatus {
     pub oldest_write: Option<Duration>,
     pub repair: Option<RepairStatus>,
     pub repair_bytes_copied: u64,
+    /// The reads that it could not answer, for a wrong checksum or an I/O error.
+    pub bad_reads: u64,
+    /// The bad blocks that have been found on it, and how many of them have been rewritten.
+    pub bad_blocks: u64,
+    pub mended_blocks: u64,
+    /// Those that are known to be bad now.
+    pub damaged_blocks: u64,
+    /// A verification from offset 0 ends this, if the replica is current throughout.
+    pub needs_check: Option<CheckReason>,
+    /// Its disk has only the reserve left.
+    pub is_full: bool,
+    /// It has reported less than it once voted for, and has not been repaired yet.
+    pub went_back: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,8 +80,11 @@ pub struct RelayStatus {
     pub wanted_bytes: u64,
     /// Empty until a replica has reported.
     pub members: Vec<ReplicaId>,
-    /// How far a verification has got.
+    /// The offset up to which a verification has got.
     pub verified_bytes: Option<u64>,
+    pub damage: DamageStatus,
+    /// Writes that need space are held back.
+    pub is_full: bool,
     pub replicas: Vec<ReplicaStatus>,
 }
 
@@ -93,6 +109,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             wanted_bytes: self.size_bytes(),
             members: self.members.to_vec(),
             verified_bytes: self.verified_bytes(),
+            damage: self.damage_status(),
+            is_full: self.shortage.is_some(),
             replicas: (0..self.links.len()).map(|link| self.link_status(link)).collect(),
         }
     }
@@ -119,10 +137,18 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 NoQuorum,
                 format!("it needs {majority} of its {total} members, and has {answering}"),
             ),
+            Phase::Leading if self.reconciliation.is_some() => (
+                Recovering,
+                "its members are comparing what they were writing when they crashed".into(),
+            ),
             Phase::Leading => (Recovering, "a repair is bringing a majority up to date".into()),
             Phase::Gathering { grace_ends } => {
-                let (present, intact) = self.count_reports();
+                let best = self.best_report().map(|(_, best)| best);
+                let (present, intact) = best.map_or((0, 0), |best| self.count_present(best));
                 let absent = self.list_absent();
+                if present < majority && best.is_some() {
+                    return (Recovering, Some(self.explain_rollback(&absent)));
+                }
                 let outlook = match grace_ends {
                     Some(end) => format!(
                         "it goes on without them in {} s",
@@ -141,6 +167,28 @@ impl<P: AsRef<[u8]>> Relay<P> {
         (state, Some(reason))
     }
 
+    fn explain_rollback(&self, absent: &str) -> String {
+        let went_back = self.links.iter().filter(|link| link.went_back && link.report().is_some());
+        let ids: Vec<_> =
+            went_back.filter_map(|link| link.replica).map(|id| id.to_string()).collect();
+        if ids.is_empty() {
+            return format!(
+                "the histories of the members that answer have forked, since one went back in time; \
+                 bring back the absent ones ({absent}), so that a majority shares one"
+            );
+        }
+        let remedy = if absent.is_empty() {
+            "put their newer files back".into()
+        } else {
+            format!("bring back the absent members ({absent})")
+        };
+        format!(
+            "members went back in time and have forgotten writes ({}), as after a restored snapshot; \
+             {remedy}, or run `tercet volume accept-loss`",
+            ids.join(", ")
+        )
+    }
+
     fn list_absent(&self) -> String {
         let has_reported =
             |id| self.links.iter().any(|link| link.replica == Some(id) && link.report().is_some());
@@ -149,10 +197,17 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     fn at_stake(&self) -> Option<String> {
-        let (_, best) = self.best_report().filter(|_| {
+        let (_, best) = self.best_report().filter(|(_, best)| {
             matches!(self.phase, Phase::Gathering { .. })
-                && self.count_reports().0 >= self.majority()
+                && self.count_reports(best, |_, _| true) >= self.majority()
         })?;
+        if self.count_present(best).0 < self.majority() {
+            return Some(format!(
+                "from {} on member {}. Any later write is lost, even if it was flushed, since members \
+                 went back in time. An absent member that has one will be left as it is.",
+                best.standing.rank, best.record.replica
+            ));
+        }
         Some(format!(
             "from {} on member {}. Any later write that was answered but not flushed is lost, even if \
              it is on the absent members ({}). No flushed write is lost.",
@@ -181,6 +236,15 @@ impl<P: AsRef<[u8]>> Relay<P> {
             oldest_write: oldest_write.map(|since| self.now.since(since)),
             repair: self.repair_status(link),
             repair_bytes_copied: link.repair_bytes,
+            bad_reads: link.tally.bad_reads,
+            bad_blocks: link.tally.bad_blocks,
+            mended_blocks: link.tally.mended_blocks,
+            damaged_blocks: self.damage.bad_blocks_of(index),
+            needs_check: (link.tally.wants_verification().then_some(CheckReason::Damaged))
+                .or(link.condition.is_changed.then_some(CheckReason::Changed))
+                .or(link.condition.is_unsummed.then_some(CheckReason::Unsummed)),
+            is_full: link.condition.is_full,
+            went_back: link.went_back,
         }
     }
 

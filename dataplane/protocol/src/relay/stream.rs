@@ -2,7 +2,9 @@
 
 use super::{Cause, Change, LinkState, Notice, Relay};
 use crate::wire::{Envelope, Message};
-use crate::{Body, Header, Instant, Progress, Promise, Seq, Terms, Violation};
+use crate::{
+    Body, Header, Instant, Path, Progress, Promise, ReplicaCondition, Seq, Terms, Violation,
+};
 
 impl<P: AsRef<[u8]>> Relay<P> {
     /// Offers the link's outgoing messages to `send`, until it returns false.
@@ -20,6 +22,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         link.sent == self.window.head()
             && link.is_current()
             && !self.has_steps
+            && !link.has_news
             && link.reads_queued.is_empty()
             && link.flush_sent >= self.flush_to
             && link.round_sent >= self.reads.round()
@@ -82,13 +85,37 @@ impl<P: AsRef<[u8]>> Relay<P> {
             return;
         }
         state.is_begin_due = false;
+        if state.has_news && !self.send_news(link, envelope, send) {
+            return;
+        }
         while (!self.has_steps
-            || (self.send_due_checks(link, envelope, send)
+            || (self.send_due_queries(link, envelope, send)
                 && self.send_due_steps(link, envelope, send)))
             && self.send_due_reads(link, envelope, send)
             && self.send_due_sync(link, envelope, send)
             && self.send_entry(link, envelope, send)
         {}
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn send_news(
+        &mut self,
+        link: usize,
+        envelope: Envelope,
+        send: &mut impl FnMut(&Header, Body<'_, P>) -> bool,
+    ) -> bool {
+        let link = &mut self.links[link];
+        if let Some(seq) = self.durable.filter(|_| link.committed < self.durable) {
+            if !(Message::Committed { seq }).send(envelope, send) {
+                return false;
+            }
+            link.committed = Some(seq);
+        }
+        link.verified_due
+            .take_if(|&mut changes| Message::Verified { changes }.send(envelope, send));
+        link.has_news = link.verified_due.is_some();
+        !link.has_news
     }
 
     fn send_due_sync(
@@ -111,6 +138,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 let terms = Terms {
                     members: self.members.clone(),
                     durability: self.config.durability,
+                    lineage: self.lineage.clone(),
                     is_source,
                 };
                 if !Message::Join(Box::new(terms)).send(envelope, send) {
@@ -161,13 +189,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
         link: usize,
         header: &Header,
         payload: Option<P>,
+        path: Path,
         confirmed: impl FnMut(Instant),
     ) {
         if !self.links[link].is_connected() {
             return;
         }
         self.links[link].health.silent_checks = 0;
-        if let Err(violation) = self.dispatch(link, header, payload, confirmed) {
+        if let Err(violation) = self.dispatch(link, header, payload, path, confirmed) {
             self.hang_up(link, Cause::Violation(violation));
             self.review();
         }
@@ -178,9 +207,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         link: usize,
         header: &Header,
         payload: Option<P>,
+        path: Path,
         confirmed: impl FnMut(Instant),
     ) -> Result<(), Violation> {
-        let (envelope, message) = Message::decode(header, payload.as_ref().map_or(&[], P::as_ref))?;
+        let (envelope, message) =
+            Message::decode(header, payload.as_ref().map_or(&[], P::as_ref), path)?;
         let state = &mut self.links[link];
         let is_of_stream = envelope.is_of(self.epoch) && state.is_following();
         let is_asked = state.state == LinkState::PromiseSent;
@@ -195,12 +226,17 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 self.handle_data(link, id, data)?;
                 self.answer_reads();
             }
-            (Message::Stepped { id, stamp }, payload) if is_of_stream => {
+            (Message::Bad { id, offset, length, is_unsummed }, _) if is_of_stream => {
                 state.health.has_answered = true;
-                match self.flight_with(id) {
-                    Some(flight) => self.handle_finding(link, flight, payload)?,
-                    None => self.handle_step(link, id, stamp, payload)?,
-                }
+                self.handle_bad_block(link, id, offset, length, is_unsummed)?;
+                self.answer_reads();
+            }
+            (Message::Stepped { id, stamp, is_damaged }, payload) if is_of_stream => {
+                state.health.has_answered = true;
+                self.handle_answer(link, id, stamp, is_damaged, payload)?;
+            }
+            (Message::Condition(condition), _) if is_of_stream => {
+                self.handle_condition(link, condition)
             }
             (Message::Heartbeat, _) => {}
             (Message::Fault(fault), _) => {
@@ -226,6 +262,17 @@ impl<P: AsRef<[u8]>> Relay<P> {
             (message, _) => return Err(message.unexpected()),
         }
         Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn handle_condition(&mut self, link: usize, condition: ReplicaCondition) {
+        let before = std::mem::replace(&mut self.links[link].condition, condition);
+        // Space changes all the time, and is no part of the status.
+        if (ReplicaCondition { space: condition.space, ..before }) != condition {
+            self.shortage.iter_mut().for_each(|shortage| shortage.forget_answers());
+            self.review();
+        }
     }
 
     fn hear_round(&mut self, link: usize, envelope: Envelope) -> Result<(), Violation> {
@@ -255,7 +302,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         link.applied = applied;
         link.durable = durable.unwrap_or(Seq(0));
         if has_joined {
-            link.state = LinkState::Current;
+            (link.state, link.went_back) = (LinkState::Current, false);
             if let Some(repair) = link.repair.take() {
                 self.notices.push_back(Notice::Repaired {
                     link: index,
@@ -263,7 +310,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     copied: repair.copied,
                 });
             }
-            self.reroute_reads_without_replica();
+            self.pursue_reads();
+            // It may have what the others lack.
+            self.damage.outdate(0..u64::MAX);
+            self.review_damage();
             self.review();
         } else if self.acknowledged < self.carried_over {
             // The majority counts as back once it has these.

@@ -52,6 +52,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 self.acknowledged = self.acknowledged.next();
                 let entry =
                     self.window.get_mut(self.acknowledged).expect("kept until acknowledged");
+                self.zeroing_bytes -= entry.zeroing_bytes();
                 if let Some(ticket) = entry.waiter.take() {
                     self.history.answered = Rank { epoch: self.epoch, seq: self.acknowledged };
                     self.completions.push_back(Completion { ticket, result: Ok(None) });

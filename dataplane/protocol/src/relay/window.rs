@@ -25,6 +25,12 @@ pub(super) struct Entry<P> {
     pub submitted: Instant,
 }
 
+impl<P> Entry<P> {
+    pub(super) fn zeroing_bytes(&self) -> u64 {
+        if matches!(self.change, Change::Zero { .. }) { self.length.into() } else { 0 }
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Window<P> {
     entries: VecDeque<Entry<P>>,

@@ -346,6 +346,10 @@ impl Disk for FileDisk {
         }
     }
 
+    fn is_device(&self) -> bool {
+        self.room.files().device.is_some()
+    }
+
     fn has_full_batch(&self) -> bool {
         matches!(&self.driver, Driver::Uring(uring) if uring.has_full_batch())
     }

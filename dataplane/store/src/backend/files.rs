@@ -222,6 +222,10 @@ impl Medium for FileMedium {
         read_padded(&self.files.sums, offset, bytes)
     }
 
+    fn has_sums(&mut self) -> io::Result<bool> {
+        Ok(self.files.sums.metadata()?.len() > 0)
+    }
+
     fn image_time(&mut self) -> io::Result<u64> {
         self.files.image_time()
     }

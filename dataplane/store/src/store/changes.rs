@@ -1,75 +1,32 @@
-//! Starts the stream's operations in order, which is also when their stamps change.
+//! Writes and zeroings. Their stamps and checksums change as they start, and so in stream order.
+//!
+//! One that covers only part of a block first reads that block and checks it, so that its new
+//! checksum does not vouch for damage in the rest.
 
-use std::io;
 use std::ops::Range;
 
-use arrayvec::ArrayVec;
-use tercet_protocol::{Answer, FANOUT_MAX, Level, Operation, Seq, Step};
+use tercet_protocol::{
+    Answer, BLOCK_BYTES, Blocks, Level, NO_SUM, Operation, Seq, each_block, has_marker, mark_lost,
+    sum_block,
+};
 
-use super::{Store, fault_kind};
-use crate::queue::{Claim, Purpose, Running};
+use super::{Store, extent};
+use crate::queue::{Claim, EdgeStage, Edges, Purpose};
 use crate::{Disk, Stamp};
 
-fn extent(offset: u64, length: u32) -> Range<u64> {
-    offset..offset + u64::from(length)
+/// Copies into a block at `offset` what a change of `bytes` puts there: its payload, or zeros.
+fn overlay(block: &mut [u8], offset: u64, bytes: &Range<u64>, payload: Option<&[u8]>) {
+    let (start, end) = (bytes.start.max(offset), bytes.end.min(offset + block.len() as u64));
+    let target = &mut block[(start - offset) as usize..(end - offset) as usize];
+    match payload {
+        Some(payload) => {
+            target.copy_from_slice(&payload[(start - bytes.start) as usize..][..target.len()])
+        }
+        None => target.fill(0),
+    }
 }
 
 impl<D: Disk> Store<D> {
-    /// False if there is none, or it must wait.
-    pub(super) fn start_next(&mut self) -> bool {
-        let Some(next) = self.queue.waiting.front() else { return false };
-        if self.commits.is_holding_stream() {
-            return false;
-        }
-        match *next {
-            Operation::Write { seq, offset, ref payload } => {
-                let bytes = extent(offset, payload.as_ref().len() as u32);
-                self.start_change(seq, Claim::exclusive(bytes.clone()), bytes)
-            }
-            Operation::Zero { seq, offset, length, .. } => {
-                let bytes = extent(offset, length);
-                self.start_change(seq, Claim::for_zeroing(bytes.clone()), bytes)
-            }
-            Operation::Read { id, offset, length } => {
-                let bytes = extent(offset, length);
-                self.start_read(Claim::shared(bytes.clone()), bytes, Purpose::Read { id })
-            }
-            Operation::Map { id, offset, length } => self.map(id, &extent(offset, length)),
-            Operation::Describe(step) => self.describe(step),
-            Operation::Match { step, stamp, .. } => self.start_match(step, Stamp(stamp)),
-            Operation::Members { .. } | Operation::Join(_) => self.start_barrier(),
-        }
-    }
-
-    pub(super) fn start_read(&mut self, claim: Claim, bytes: Range<u64>, purpose: Purpose) -> bool {
-        let length = (bytes.end - bytes.start) as u32;
-        // A hash must show what has become of the image, also where it should hold only zeros.
-        let read = match purpose {
-            Purpose::Describe(Step { level: Level::Hash, .. }, _) => D::reread,
-            _ => D::read,
-        };
-        let has_started = self.queue.can_grant(&claim)
-            && read(&mut self.disk, self.queue.next_number(), bytes.start, length);
-        if has_started {
-            self.queue.waiting.pop_front();
-            self.queue.start(claim, bytes, purpose);
-        }
-        has_started
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn map(&mut self, id: u64, bytes: &Range<u64>) -> bool {
-        let may_hold_data = |chunk| u8::from(self.stamps.get(chunk) != Stamp::ZEROS);
-        // A region's length touches one chunk more if it does not start with one.
-        let map: ArrayVec<u8, { FANOUT_MAX + 1 }> =
-            self.geometry.chunks_touching(bytes).map(may_hold_data).collect();
-        let Some(data) = self.disk.copy_of(&map) else { return false };
-        self.queue.waiting.pop_front();
-        self.queue.answers.push_back(Answer::Read { id, data });
-        true
-    }
-
     /// The regions whose flags must be up before the operation starts.
     pub(super) fn regions_changed_by(&self, operation: &Operation<D::Payload>) -> Range<u64> {
         let bytes = match *operation {
@@ -84,54 +41,120 @@ impl<D: Disk> Store<D> {
             {
                 extent(offset, length)
             }
-            Operation::Match { step, .. } if step.level == Level::Bytes => {
+            // A new stamp alone needs the flag too, since the checksums are saved apart from it.
+            Operation::Match { step, .. } if step.level.is_copy() || step.level == Level::Hash => {
                 self.geometry.bytes_of(step.index)
+            }
+            Operation::Mend { chunk, .. } | Operation::SetSums { chunk, .. }
+                if !self.is_current =>
+            {
+                self.geometry.bytes_of(chunk)
             }
             _ => return 0..0,
         };
         self.geometry.regions_touching(&bytes)
     }
 
-    /// Whether the next operation may change the image yet. If not, that is being seen to.
+    /// Whether the next operation may change stamps and checksums yet. If not, that is being seen to.
+    #[inline]
+    pub(super) fn may_restamp(&mut self, claim: &Claim) -> bool {
+        let mut regions = self.regions_changed_by(&self.queue.waiting[0]);
+        self.has_pages_for_next()
+            && regions.all(|region| self.flags.is_up(region))
+            && self.queue.can_grant(claim)
+    }
+
+    /// The same, for one that changes the image too.
+    #[inline]
     pub(super) fn may_change(&mut self, claim: &Claim) -> bool {
         let epoch = self.stored.record.promise.epoch;
         if !self.is_current && self.stored.record.mixed != Some(epoch) {
             self.commit_mixed(epoch);
             return false;
         }
-        let mut regions = self.regions_changed_by(&self.queue.waiting[0]);
-        regions.all(|region| self.flags.is_up(region)) && self.queue.can_grant(claim)
+        self.may_restamp(claim)
     }
 
-    fn start_change(&mut self, seq: Seq, claim: Claim, bytes: Range<u64>) -> bool {
+    /// Whether zeroing these bytes leaves the chunk all zeros.
+    pub(super) fn makes_zeros(&self, chunk: u64, bytes: &Range<u64>) -> bool {
+        let whole = self.geometry.bytes_of(chunk);
+        (bytes.start <= whole.start && whole.end <= bytes.end)
+            || self.stamps.get(chunk) == Stamp::ZEROS
+    }
+
+    pub(super) fn start_change(&mut self, seq: Seq, bytes: Range<u64>, is_zeroing: bool) -> bool {
+        let claim = if is_zeroing {
+            Claim::for_zeroing(bytes.clone())
+        } else {
+            Claim::exclusive(self.geometry.whole_blocks(&bytes))
+        };
         if !self.may_change(&claim) {
             return false;
         }
         let number = self.queue.start(claim, bytes.clone(), Purpose::Change(seq));
-        match self.queue.waiting.pop_front() {
-            Some(Operation::Write { offset, payload, .. }) => {
-                self.stamp_change(seq, &bytes, false);
-                self.disk.write(number, offset, payload);
+        let mut edges = Edges { sums: [None; 2], punch: false, stage: EdgeStage::Reading, seq };
+        let payload = match self.queue.waiting.pop_front() {
+            Some(Operation::Write { payload, checksum, .. }) => {
+                self.record_change(&bytes, Some((payload.as_ref(), checksum)), &mut edges);
+                Some(payload)
             }
-            Some(Operation::Zero { offset, length, punch, .. }) => {
-                self.stamp_change(seq, &bytes, true);
-                self.disk.zero(number, offset, length, punch);
+            Some(Operation::Zero { punch, .. }) => {
+                // Where a punch writes zeros and frees nothing, zeros need none.
+                if punch
+                    && self.disk.is_device()
+                    && self.stamps.are_zeros(self.geometry.chunks_touching(&bytes))
+                {
+                    self.end_operation(number);
+                    self.note();
+                    return true;
+                }
+                edges.punch = punch;
+                self.record_change(&bytes, None, &mut edges);
+                None
             }
             _ => unreachable!("only these have a place in the stream and bytes"),
+        };
+        if edges.sums == [None; 2] {
+            self.change_image(number, &bytes, payload, edges.punch);
+        } else {
+            self.queue.get_mut(number).held = payload;
+            self.next_edge(number, edges);
         }
         true
     }
 
-    fn stamp_change(&mut self, seq: Seq, bytes: &Range<u64>, is_zeroing: bool) {
-        let written = Stamp::of_write(self.rank_at(seq));
-        for chunk in self.geometry.chunks_touching(bytes) {
-            let (whole, old) = (self.geometry.bytes_of(chunk), self.stamps.get(chunk));
+    #[inline]
+    fn change_image(
+        &mut self,
+        number: u64,
+        bytes: &Range<u64>,
+        payload: Option<D::Payload>,
+        punch: bool,
+    ) {
+        match payload {
+            Some(payload) => self.disk.write(number, bytes.start, payload),
+            None => self.disk.zero(number, bytes.start, (bytes.end - bytes.start) as u32, punch),
+        }
+    }
+
+    /// `written` is the payload with its checksum. The old checksums of blocks that must be read go to
+    /// `edges`.
+    #[inline]
+    fn record_change(
+        &mut self,
+        bytes: &Range<u64>,
+        written: Option<(&[u8], u32)>,
+        edges: &mut Edges,
+    ) {
+        let (geometry, stamp_of_write) = (self.geometry, Stamp::of_write(self.rank_at(edges.seq)));
+        for chunk in geometry.chunks_touching(bytes) {
+            let (whole, old) = (geometry.bytes_of(chunk), self.stamps.get(chunk));
             let is_covered = bytes.start <= whole.start && whole.end <= bytes.end;
-            let region = self.geometry.region_of(chunk);
-            let stamp = if is_zeroing && (is_covered || old == Stamp::ZEROS) {
+            let region = geometry.region_of(chunk);
+            let stamp = if written.is_none() && self.makes_zeros(chunk, bytes) {
                 Stamp::ZEROS
             } else if is_covered || (old != Stamp::UNKNOWN && self.survey.covers(region)) {
-                written
+                stamp_of_write
             } else {
                 // The rest of the chunk may not be what the other replicas have there.
                 Stamp::UNKNOWN
@@ -139,32 +162,140 @@ impl<D: Disk> Store<D> {
             if self.stamps.set(chunk, stamp) || stamp != Stamp::ZEROS {
                 self.flags.note_change(region, self.now, self.queue.next_number());
             }
+            match written {
+                _ if stamp == Stamp::ZEROS => {}
+                // The relay has summed a write of exactly one block already.
+                Some((payload, checksum))
+                    if payload.len() as u64 == geometry.block_bytes()
+                        && geometry.whole_blocks(bytes) == *bytes =>
+                {
+                    let index = geometry.block_at(bytes.start).1;
+                    let record = self.change_sums(chunk, old, stamp);
+                    record.set(index, Some(checksum));
+                    if record.forget_bad(1 << index) {
+                        self.sums.hurry(&(chunk..chunk + 1));
+                    }
+                }
+                _ => self.sum_change(
+                    chunk,
+                    [old, stamp],
+                    bytes,
+                    written.map(|(payload, _)| payload),
+                    edges,
+                ),
+            }
         }
     }
 
-    pub(super) fn finish_operation(&mut self, number: u64, result: io::Result<Option<D::Payload>>) {
-        let Running { purpose, bytes, .. } = self.queue.stop(number);
-        let data = match result {
-            Ok(data) => data,
-            // The copy that follows may well mend a sector that cannot be read.
-            Err(_) if matches!(purpose, Purpose::Verify(..)) => None,
-            Err(cause) => {
-                for chunk in self.geometry.chunks_touching(&bytes) {
-                    self.set_stamp(chunk, Stamp::UNKNOWN);
-                }
-                return self.fail_io(fault_kind(&cause), "using the image", &cause);
+    #[inline(never)]
+    fn sum_change(
+        &mut self,
+        chunk: u64,
+        [old, new]: [Stamp; 2],
+        bytes: &Range<u64>,
+        payload: Option<&[u8]>,
+        edges: &mut Edges,
+    ) {
+        let (geometry, zero_sum) = (self.geometry, self.sums_of_zeros.sums[0].get());
+        let (whole, blocks) = (geometry.bytes_of(chunk), geometry.blocks_touching(chunk, bytes));
+        let record = self.change_sums(chunk, old, new);
+        for index in each_block(blocks) {
+            let start = whole.start + index as u64 * geometry.block_bytes();
+            let end = whole.end.min(start + geometry.block_bytes());
+            let sum = if bytes.start <= start && end <= bytes.end {
+                let block = payload.map(|payload| {
+                    &payload[(start - bytes.start) as usize..(end - bytes.start) as usize]
+                });
+                Some(block.map_or(zero_sum, |block| sum_block(geometry, block)))
+            } else if old == Stamp::ZEROS {
+                let block = &mut [0; BLOCK_BYTES as usize][..(end - start) as usize];
+                overlay(block, start, bytes, payload);
+                Some(sum_block(geometry, block))
+            } else {
+                let is_known = record.known(new) >> index & 1 == 1;
+                edges.sums[usize::from(start > bytes.start)] =
+                    is_known.then(|| record.sums[index].get());
+                None
+            };
+            record.set(index, sum);
+        }
+        if record.forget_bad(blocks) {
+            self.sums.hurry(&(chunk..chunk + 1));
+        }
+    }
+
+    /// The first or the last block of a change, whichever is due.
+    fn edge_of(&self, bytes: &Range<u64>, edges: &Edges) -> Range<u64> {
+        let inside = if edges.sums[0].is_some() { bytes.start } else { bytes.end - 1 };
+        self.geometry.whole_blocks(&(inside..inside + 1))
+    }
+
+    /// Reads the next block that the change covers in part. After the last it makes the change.
+    #[inline(never)]
+    fn next_edge(&mut self, number: u64, edges: Edges) {
+        let running = self.queue.get_mut(number);
+        let bytes = running.bytes.clone();
+        if edges.sums == [None; 2] {
+            running.purpose = Purpose::Change(edges.seq);
+            let payload = running.held.take();
+            self.change_image(number, &bytes, payload, edges.punch);
+        } else {
+            running.purpose = Purpose::Edges(edges);
+            self.read_more(
+                number,
+                self.edge_of(&bytes, &edges),
+                edges.stage == EdgeStage::Rereading,
+            );
+        }
+    }
+
+    /// `data` is `None` after an I/O error. It comes back if the change must wait.
+    pub(super) fn finish_edge(
+        &mut self,
+        number: u64,
+        mut edges: Edges,
+        data: Option<D::Payload>,
+        unreadable: Blocks,
+    ) -> Result<(), Option<D::Payload>> {
+        let data = match (edges.stage, data) {
+            (EdgeStage::Marking, _) => {
+                return Ok(self.next_edge(number, Edges { stage: EdgeStage::Reading, ..edges }));
             }
+            (_, None) => {
+                return Ok(self.next_edge(number, Edges { stage: EdgeStage::Rereading, ..edges }));
+            }
+            (_, Some(data)) => data,
         };
-        if let Some(applied) = self.queue.complete(number) {
-            self.advance(applied);
+        let (geometry, bytes) = (self.geometry, self.queue.get_mut(number).bytes.clone());
+        let edge = self.edge_of(&bytes, &edges);
+        let (chunk, index) = geometry.block_at(edge.start);
+        if !self.has_page_of(chunk) {
+            return Err(Some(data));
         }
-        match (purpose, data) {
-            (Purpose::Change(_), _) => {}
-            _ if self.fault.is_some() => {}
-            (Purpose::Read { id }, Some(data)) => {
-                self.queue.answers.push_back(Answer::Read { id, data });
+        let expected = edges.sums.iter_mut().find_map(Option::take);
+        let is_bad = unreadable != 0 || Some(sum_block(geometry, data.as_ref())) != expected;
+        let payload = self.queue.get_mut(number).held.as_ref().map(AsRef::as_ref);
+        let data = D::edit(data, |block| {
+            if is_bad {
+                mark_lost(block, edge.start, NO_SUM);
             }
-            (purpose, data) => self.finish_step(purpose, data),
+            overlay(block, edge.start, &bytes, payload);
+            block.len()
+        });
+        let stamp = self.stamps.get(chunk);
+        self.change_sums(chunk, stamp, stamp).set(index, Some(sum_block(geometry, data.as_ref())));
+        if has_marker(data.as_ref(), edge.start) {
+            let (offset, length) = (edge.start, (edge.end - edge.start) as u32);
+            self.queue.report_damage(Answer::Bad { id: None, offset, length, is_unsummed: false });
         }
+        if is_bad {
+            // All of the block is written, which also mends a sector that could not be read.
+            self.queue.get_mut(number).purpose =
+                Purpose::Edges(Edges { stage: EdgeStage::Marking, ..edges });
+            self.disk.write(number, edge.start, data);
+        } else {
+            self.next_edge(number, Edges { stage: EdgeStage::Reading, ..edges });
+        }
+        Ok(())
     }
 }

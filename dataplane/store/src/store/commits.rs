@@ -1,7 +1,8 @@
 //! What must reach the disk before what: data, then the sync, then the metadata that vouches for it.
 //!
 //! A new superblock and a saving of stamps each go through those stages, and share the disk's one
-//! sync and one metadata write at a time. Flags need only the write, and go first.
+//! sync and one metadata write at a time. Flags need only the write, and go first. A saving
+//! begins with its regions' checksums.
 
 use std::io;
 
@@ -16,6 +17,7 @@ use crate::{Batch, Disk, Superblock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
+    Sums,
     SyncDue,
     Syncing,
     WriteDue,
@@ -30,6 +32,7 @@ enum Reason {
     Retry,
     Members,
     Join,
+    Stop,
 }
 
 #[derive(Debug)]
@@ -99,6 +102,10 @@ impl Commits {
         self.saving.take_if(|stage| *stage != Stage::Writing);
     }
 
+    pub(super) fn abandon_saving(&mut self) {
+        self.saving.take_if(|stage| *stage == Stage::Sums);
+    }
+
     fn advance(&mut self, from: Stage, to: Stage) -> bool {
         let stages = self.commit.iter_mut().map(|commit| &mut commit.stage).chain(&mut self.saving);
         stages.filter(|stage| **stage == from).map(|stage| *stage = to).count() > 0
@@ -107,29 +114,45 @@ impl Commits {
 
 impl<D: Disk> Store<D> {
     pub fn deadline(&self) -> Option<Instant> {
-        self.flags.next_look().filter(|_| self.commits.saving.is_none() && self.fault.is_none())
+        let saving = self.flags.next_look().filter(|_| self.commits.saving.is_none());
+        let news = self.integrity.save_at.filter(|_| self.commits.commit.is_none());
+        [saving, news, self.sums_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+            .filter(|_| self.fault.is_none())
     }
 
     /// Whether it has nothing to do, to wait for or to say before its deadline.
     pub fn is_quiet(&self) -> bool {
+        self.is_at_rest() && self.answer().is_none()
+    }
+
+    fn is_at_rest(&self) -> bool {
         let Commits { saving, is_syncing, is_writing, .. } = self.commits;
-        self.is_idle() && saving.is_none() && !is_syncing && !is_writing && self.answer().is_none()
+        let has_sums_io = self.pages_loading > 0 || self.sums.is_writing();
+        self.is_idle() && saving.is_none() && !is_syncing && !is_writing && !has_sums_io
     }
 
     /// Call after each poll until it returns true. Unless there is a fault then, all is durable
     /// and the next start needs no note. A full disk is a fault too.
     pub fn stop(&mut self) -> bool {
-        let Commits { saving, is_syncing, is_writing, .. } = self.commits;
-        if !self.is_idle() || saving.is_some() || is_syncing || is_writing {
+        if !self.is_at_rest() {
             return false;
         }
         if self.has_failed() || std::mem::replace(&mut self.commits.is_stopping, true) {
             return true;
         }
         self.fault = None;
-        self.commits.saving = self.flags.choose_all().then_some(Stage::SyncDue);
+        self.look_at_disk();
+        if self.fault.is_some() {
+            return true;
+        }
+        if self.flags.choose_all() {
+            self.start_saving();
+        }
         let Standing { rank, intact } = self.standing;
-        self.commit(Reason::Plain, Stage::SyncDue, |next| {
+        self.commit(Reason::Stop, Stage::SyncDue, |next| {
             (next.record.rank, next.stopped_intact) = (rank, intact);
         });
         self.drive_commits();
@@ -142,6 +165,7 @@ impl<D: Disk> Store<D> {
     fn commit(&mut self, reason: Reason, stage: Stage, change: impl FnOnce(&mut Superblock)) {
         assert!(self.commits.commit.is_none());
         let mut next = self.stored.successor();
+        self.integrity.write_to(&mut next);
         change(&mut next);
         self.commits.commit = Some(Commit { next, reason, stage });
     }
@@ -188,7 +212,7 @@ impl<D: Disk> Store<D> {
         true
     }
 
-    fn join(&mut self, Terms { members, durability, is_source }: Terms) {
+    fn join(&mut self, Terms { members, durability, lineage, is_source }: Terms) {
         if is_source {
             self.adopt_image();
         }
@@ -196,9 +220,13 @@ impl<D: Disk> Store<D> {
             let text = "the relay called a repair finished that was not";
             return self.fail(FaultKind::Protocol, text.into());
         }
+        for region in std::mem::take(&mut self.guessed) {
+            self.flags.note_change(region, self.now, self.queue.next_number());
+        }
         let rank = self.rank_at(self.applied);
         self.commit(Reason::Join, Stage::SyncDue, |Superblock { record, .. }| {
-            (record.rank, record.mixed) = (rank, None);
+            record.committed.take_if(|_| record.rank.epoch != rank.epoch);
+            (record.rank, record.mixed, record.lineage) = (rank, None, lineage);
             (record.members, record.durability) = (members, durability);
         });
     }
@@ -208,7 +236,9 @@ impl<D: Disk> Store<D> {
         let is_needed = !self.commits.is_idle()
             || self.commits.saving.is_some()
             || !self.queue.waiting.is_empty()
-            || self.flags.next_look().is_some_and(|due| due <= self.now);
+            || self.flags.next_look().is_some_and(|due| due <= self.now)
+            || self.integrity.save_at.is_some_and(|due| due <= self.now)
+            || self.has_sums_to_write();
         is_needed && self.fault.is_none() && self.advance_commits()
     }
 
@@ -216,7 +246,17 @@ impl<D: Disk> Store<D> {
     fn advance_commits(&mut self) -> bool {
         let mut worked = self.start_flush();
         if self.commits.saving.is_none() && self.choose_regions_to_save() {
-            self.commits.saving = Some(Stage::SyncDue);
+            self.start_saving();
+        }
+        if self.has_sums_to_write() {
+            self.write_sums();
+            worked = true;
+        }
+        let has_news = self.commits.commit.is_none()
+            && self.integrity.save_at.take_if(|due| *due <= self.now).is_some();
+        // Nothing may follow the superblock that says that it stopped cleanly.
+        if has_news && !self.commits.is_stopping {
+            self.commit(Reason::Plain, Stage::WriteDue, |_| {});
         }
         if !self.commits.is_syncing && self.commits.advance(Stage::SyncDue, Stage::Syncing) {
             (self.commits.is_syncing, worked) = (true, true);
@@ -227,6 +267,20 @@ impl<D: Disk> Store<D> {
             }
         }
         worked | (!self.commits.is_writing && self.start_metadata_write())
+    }
+
+    fn start_saving(&mut self) {
+        self.flags.chosen().for_each(|region| self.sums.hurry(&self.geometry.chunks_of(region)));
+        self.commits.saving = Some(Stage::Sums);
+        self.follow_sums();
+    }
+
+    /// Lets whatever waits for checksums to be written go on, if they are.
+    pub(super) fn follow_sums(&mut self) {
+        if !self.sums.has_urgent() && !self.sums.is_writing() {
+            self.commits.advance(Stage::Sums, Stage::SyncDue);
+            self.follow_verification();
+        }
     }
 
     fn start_flush(&mut self) -> bool {
@@ -282,6 +336,9 @@ impl<D: Disk> Store<D> {
         }
         let Commits { commit, saving, batch, is_writing, .. } = &mut self.commits;
         if let Some(commit) = commit.as_mut().filter(|commit| commit.stage == Stage::WriteDue) {
+            if commit.reason == Reason::Stop {
+                commit.next.image_time = self.disk.image_time();
+            }
             commit.next.write_to(batch);
             layout::write_new_groups(self.geometry.regions(), &commit.next.record, batch);
             commit.stage = Stage::Writing;
@@ -331,6 +388,7 @@ impl<D: Disk> Store<D> {
         if self.geometry != self.stored.record.geometry {
             self.geometry = self.stored.record.geometry;
             self.stamps.grow(self.geometry);
+            self.sums.grow(self.geometry);
             self.flags.grow(self.geometry.regions() as usize);
             self.survey = Survey::new(self.geometry);
         }

@@ -2,21 +2,30 @@
 
 mod changes;
 mod commits;
-mod steps;
+mod descriptions;
+mod integrity;
+mod matches;
+mod mends;
+mod operations;
+mod reads;
+mod sum_io;
 
 use std::io;
+use std::ops::Range;
 
 use tercet_protocol::{
-    Answer, Fault, FaultKind, Geometry, Instant, Operation, Progress, Promise, Rank, Record, Seq,
-    Standing, Storage,
+    Answer, Fault, FaultKind, Geometry, Instant, Operation, Progress, Promise, Rank, Record,
+    ReplicaCondition, Seq, Standing, Storage, ZEROS, sum_block,
 };
 
 use crate::flags::Flags;
-use crate::queue::Queue;
+use crate::queue::{Parked, Queue};
 use crate::stamps::Stamps;
-use crate::{Disk, Finished, Loaded, Note, Stamp, Superblock, Task};
+use crate::sums::{ChunkSums, SumCache};
+use crate::{Batch, Disk, Finished, Loaded, Note, Stamp, Superblock, Task};
 use commits::Commits;
-use steps::Survey;
+use integrity::Integrity;
+use matches::Survey;
 
 #[derive(Debug)]
 pub struct Store<D: Disk> {
@@ -25,7 +34,15 @@ pub struct Store<D: Disk> {
     stored: Superblock,
     standing: Standing,
     stamps: Stamps,
+    /// In order, the regions whose holes have been taken for zeros since the start.
+    guessed: Vec<u64>,
     flags: Flags,
+    sums: SumCache,
+    sums_of_zeros: ChunkSums,
+    pages_loading: usize,
+    sums_changed_at: Option<Instant>,
+    sums_batch: Batch,
+    integrity: Integrity,
     queue: Queue<D::Payload>,
     commits: Commits,
     fault: Option<Fault>,
@@ -38,15 +55,22 @@ pub struct Store<D: Disk> {
 }
 
 impl<D: Disk> Store<D> {
-    pub fn new(disk: D, Loaded { stored, standing, stamps, flags }: Loaded) -> Self {
+    pub fn new(disk: D, Loaded { stored, standing, stamps, flags, sums, guessed }: Loaded) -> Self {
         let geometry = stored.record.geometry;
         Self {
             disk,
             geometry,
+            integrity: Integrity::new(&stored),
             stored,
             standing,
             stamps,
+            guessed,
             flags,
+            sums,
+            sums_of_zeros: ChunkSums::of_zeros(sum_block(geometry, &[])),
+            pages_loading: 0,
+            sums_changed_at: None,
+            sums_batch: Batch::with_capacity(SumCache::WRITE_BYTES_MAX),
             queue: Queue::new(),
             commits: Commits::new(),
             fault: None,
@@ -75,15 +99,22 @@ impl<D: Disk> Store<D> {
     /// later than [`deadline`](Self::deadline).
     pub fn poll(&mut self, now: Instant) -> bool {
         self.now = now;
-        let mut worked = false;
+        if self.integrity.next_look <= now {
+            self.look_at_disk();
+        }
+        let mut worked = !self.queue.parked.is_empty() && self.resume_parked();
+        if worked {
+            self.note();
+        }
         loop {
             // Between any two starts, since a store in memory finishes each at once.
-            while let Some(Finished { task, result, .. }) = self.disk.poll() {
+            while let Some(Finished { task, result, unreadable }) = self.disk.poll() {
                 match task {
-                    Task::Data(number) => self.finish_operation(number, result),
+                    Task::Data(number) => self.finish_operation(number, result, unreadable),
                     Task::Sync => self.finish_sync(result.map(drop)),
                     Task::Metadata => self.finish_metadata(result.map(drop)),
-                    Task::SumsRead(_) | Task::SumsWrite => unreachable!("none is started"),
+                    Task::SumsRead(page) => self.finish_loading(page, result),
+                    Task::SumsWrite => self.finish_writing_sums(result.map(drop)),
                 }
                 self.note();
                 worked = true;
@@ -144,6 +175,12 @@ impl<D: Disk> Store<D> {
         }
         self.queue.waiting.clear();
         self.commits.abandon();
+        self.integrity.verified = None;
+        while let Some(Parked::ForSums { number, .. } | Parked::ForBuffer { number, .. }) =
+            self.queue.parked.pop_front()
+        {
+            self.abort(number);
+        }
         if kind == FaultKind::Disk {
             self.standing = Standing { rank: self.stored.record.rank, intact: false };
             self.is_current = false;
@@ -154,6 +191,14 @@ impl<D: Disk> Store<D> {
             }
         }
     }
+}
+
+fn extent(offset: u64, length: u32) -> Range<u64> {
+    offset..offset + u64::from(length)
+}
+
+fn is_zeros(block: &[u8]) -> bool {
+    *block == ZEROS[..block.len()]
 }
 
 fn fault_kind(cause: &io::Error) -> FaultKind {
@@ -183,13 +228,27 @@ impl<D: Disk> Storage for Store<D> {
         self.stamps.unknown_chunks()
     }
 
+    fn has_doubts(&self) -> bool {
+        self.stamps.unknown_chunks() > 0 || !self.guessed.is_empty()
+    }
+
+    fn is_full(&self) -> bool {
+        self.disk.is_full()
+    }
+
+    fn condition(&self) -> ReplicaCondition {
+        let Integrity { space, is_unsummed, is_changed, changes, .. } = self.integrity;
+        ReplicaCondition { space, is_full: self.is_full(), is_unsummed, is_changed, changes }
+    }
+
     fn fault(&self) -> Option<&Fault> {
         self.fault.as_ref()
     }
 
     fn is_idle(&self) -> bool {
         // A retry syncs the metadata too, and of two syncs at once only one is told of an error.
-        let can_retry = !(self.has_failed() && self.commits.is_writing());
+        let can_retry =
+            !(self.has_failed() && (self.commits.is_writing() || self.sums.is_writing()));
         self.queue.waiting.is_empty()
             && !self.queue.is_running()
             && self.commits.is_idle()
@@ -206,7 +265,9 @@ impl<D: Disk> Storage for Store<D> {
             self.geometry.grown_to(size_bytes).filter(|_| self.disk.grow(size_bytes).is_ok());
         self.commit_promise(promise, grown.unwrap_or(self.geometry));
         self.queue.reset();
-        (self.fault, self.is_current) = (None, false);
+        (self.fault, self.is_current, self.integrity.committed) = (None, false, None);
+        self.sums.protected = 0..0;
+        self.look_at_disk();
     }
 
     fn begin(&mut self, position: Seq) {
@@ -225,6 +286,16 @@ impl<D: Disk> Storage for Store<D> {
         if self.fault.is_none() && self.is_current && seq > self.stored.record.rank.seq {
             self.commits.want_flush(seq);
         }
+    }
+
+    fn note_committed(&mut self, seq: Seq) {
+        self.integrity.committed = Some(seq);
+        self.integrity.save_soon(self.now);
+    }
+
+    fn note_verified(&mut self, changes: u32) {
+        self.integrity.verified = Some(changes);
+        self.follow_verification();
     }
 
     fn answer(&self) -> Option<&Answer<D::Payload>> {

@@ -1,15 +1,26 @@
 //! Messages as bytes: a 40-byte header that is inline on every card, and an optional payload.
 
-pub(crate) use tercet_checksum::checksum;
-use zerocopy::little_endian::{U16, U32, U64};
+mod payloads;
+
+use tercet_checksum::checksum;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
 
 use crate::{
-    Durability, Epoch, Fault, FaultKind, Level, Members, Progress, Promise, Rank, Record,
-    RelayName, ReplicaId, RunId, Seq, Standing, Step, StoredRecord, Terms,
+    Blocks, Epoch, Fault, FaultKind, Level, Members, Progress, Promise, Rank, Record,
+    ReplicaCondition, ReplicaId, Seq, Space, Standing, Step, Terms,
 };
+use payloads::{Candidate, SentRecord, SentTerms};
 
 pub type Header = [u8; 40];
+
+/// How a message has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Wire,
+    /// As a buffer of this very process, whose payload needs no second check.
+    Memory,
+}
 
 /// What follows a header.
 #[derive(Debug)]
@@ -65,14 +76,20 @@ pub(crate) enum Message {
     Describe(Step),
     Match { step: Step, stamp: u64 },
     Join(Box<Terms>),
+    Mend { chunk: u64, blocks: Blocks },
+    SetSums { chunk: u64, blocks: Blocks, is_zeros: bool },
+    Committed { seq: Seq },
+    Verified { changes: u32 },
     // From a replica.
     Report(Box<Report>),
     Refusal(Refusal),
     Ack(Progress),
     Data { id: u64 },
     Fault(Fault),
-    Stepped { id: u32, stamp: u64 },
+    Stepped { id: u32, stamp: u64, is_damaged: bool },
     Heartbeat,
+    Bad { id: Option<u64>, offset: u64, length: u32, is_unsummed: bool },
+    Condition(ReplicaCondition),
 }
 
 /// A replica's answer to a promise that it has stored.
@@ -81,6 +98,9 @@ pub(crate) struct Report {
     pub record: Record,
     pub standing: Standing,
     pub unknown_chunks: u64,
+    pub has_doubts: bool,
+    /// Its image may have been changed behind its back.
+    pub is_changed: bool,
 }
 
 /// A replica's answer to a promise that it will not give.
@@ -115,7 +135,8 @@ impl Envelope {
 struct Fields {
     kind: u8,
     flags: u8,
-    reserved: U16,
+    level: u8,
+    reserved: u8,
     epoch: U32,
     first: U64,
     second: U64,
@@ -125,12 +146,18 @@ struct Fields {
     header_checksum: U32,
 }
 
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
-#[repr(C)]
-struct Candidate {
-    name: RelayName,
-    run: RunId,
-    size_bytes: U64,
+impl Fields {
+    /// With the level and the reserved byte, as [`Message::parts`] gives them.
+    #[inline(always)]
+    fn all_flags(&self) -> u32 {
+        u32::from_le_bytes([self.flags, self.level, self.reserved, 0])
+    }
+}
+
+/// The checksum that the sender gave for the payload.
+pub(crate) fn payload_checksum(header: &Header) -> u32 {
+    let fields: Fields = transmute!(*header);
+    fields.payload_checksum.get()
 }
 
 const PROMISE: u8 = 1;
@@ -145,6 +172,10 @@ const DESCRIBE: u8 = 9;
 const MATCH: u8 = 10;
 const JOIN: u8 = 11;
 const MAP: u8 = 12;
+const MEND: u8 = 13;
+const SET_SUMS: u8 = 14;
+const COMMITTED: u8 = 15;
+const VERIFIED: u8 = 16;
 const REPORT: u8 = 65;
 const REFUSAL: u8 = 66;
 const ACK: u8 = 67;
@@ -152,9 +183,11 @@ const DATA: u8 = 68;
 const FAULT: u8 = 69;
 const STEPPED: u8 = 70;
 const HEARTBEAT: u8 = 71;
+const BAD: u8 = 72;
+const CONDITION: u8 = 73;
 
-const FAULT_KINDS: [FaultKind; 3] = [FaultKind::Full, FaultKind::Disk, FaultKind::Protocol];
-const LEVELS: [Level; 4] = [Level::Digests, Level::Stamps, Level::Hash, Level::Bytes];
+const FAULT_KINDS: [FaultKind; 4] =
+    [FaultKind::Full, FaultKind::Disk, FaultKind::Protocol, FaultKind::Missing];
 const FAULT_TEXT_BYTES_MAX: usize = 1024;
 
 impl Message {
@@ -174,8 +207,13 @@ impl Message {
                 send_with(Candidate { name, run, size_bytes: size_bytes.into() }.as_bytes())
             }
             Self::Members { members, .. } => send_with(members.as_bytes()),
-            Self::Join(terms) => send_with(terms.members.as_bytes()),
-            Self::Report(report) => send_with(StoredRecord::encode(&report.record).as_bytes()),
+            Self::Join(terms) => send_with(
+                SentTerms::encode(&terms.members, terms.durability, &terms.lineage).as_bytes(),
+            ),
+            Self::Report(report) => send_with(SentRecord::encode(&report.record).as_bytes()),
+            Self::Condition(ReplicaCondition { space, .. }) => {
+                send_with([space.promised, space.capacity].map(U64::new).as_bytes())
+            }
             Self::Fault(Fault { text, .. }) => {
                 send_with(&text.as_bytes()[..text.len().min(FAULT_TEXT_BYTES_MAX)])
             }
@@ -188,7 +226,7 @@ impl Message {
     pub(crate) fn header(&self, envelope: Envelope, payload_checksum: u32) -> Header {
         let (kind, flags, first, second, length) = self.parts();
         let halves = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let start = u32::from(kind) | u32::from(flags[0]) << 8 | u32::from(flags[1]) << 9;
+        let start = u32::from(kind) | flags << 8;
         let (start, end) = (halves(start, envelope.epoch), halves(length, envelope.round));
         let sum = tercet_checksum::of_header([start, first, second, end], payload_checksum);
         transmute!([start, first, second, end, halves(payload_checksum, sum)].map(u64::to_le_bytes))
@@ -200,49 +238,77 @@ impl Message {
         Violation::Unexpected(self.parts().0)
     }
 
+    /// The kind; the flags, with the level above them; and the three numbers.
     #[inline(always)]
-    fn parts(&self) -> (u8, [bool; 2], u64, u64, u32) {
-        const NONE: [bool; 2] = [false; 2];
-        let level = |step: Step| [step.level as u8 & 1 != 0, step.level as u8 & 2 != 0];
+    fn parts(&self) -> (u8, u32, u64, u64, u32) {
+        let bits =
+            |flags: &[bool]| flags.iter().rfold(0, |bits, &flag| bits << 1 | u32::from(flag));
+        let level = |step: Step| (step.level as u32) << 8;
         match *self {
             Self::Promise { promise, last_served, takeover, .. } => {
-                (PROMISE, [takeover, false], promise.epoch.0, last_served.0, 0)
+                (PROMISE, takeover.into(), promise.epoch.0, last_served.0, 0)
             }
-            Self::Begin { position } => (BEGIN, NONE, position.0, 0, 0),
-            Self::Write { seq, offset, flush } => (WRITE, [flush, false], seq.0, offset, 0),
+            Self::Begin { position } => (BEGIN, 0, position.0, 0, 0),
+            Self::Write { seq, offset, flush } => (WRITE, flush.into(), seq.0, offset, 0),
             Self::Zero { seq, offset, length, punch, flush } => {
-                (ZERO, [flush, punch], seq.0, offset, length)
+                (ZERO, bits(&[flush, punch]), seq.0, offset, length)
             }
-            Self::Flush { seq } => (FLUSH, NONE, seq.0, 0, 0),
-            Self::Read { id, offset, length } => (READ, NONE, id, offset, length),
-            Self::Map { id, offset, length } => (MAP, NONE, id, offset, length),
-            Self::Probe => (PROBE, NONE, 0, 0, 0),
-            Self::Members { seq, .. } => (MEMBERS, NONE, seq.0, 0, 0),
+            Self::Flush { seq } => (FLUSH, 0, seq.0, 0, 0),
+            Self::Read { id, offset, length } => (READ, 0, id, offset, length),
+            Self::Map { id, offset, length } => (MAP, 0, id, offset, length),
+            Self::Probe => (PROBE, 0, 0, 0, 0),
+            Self::Members { seq, .. } => (MEMBERS, 0, seq.0, 0, 0),
             Self::Describe(step) => (DESCRIBE, level(step), step.index, 0, step.id),
             Self::Match { step, stamp } => (MATCH, level(step), step.index, stamp, step.id),
-            Self::Join(ref terms) => {
-                (JOIN, [terms.durability == Durability::Always, terms.is_source], 0, 0, 0)
+            Self::Join(ref terms) => (JOIN, terms.is_source.into(), 0, 0, 0),
+            Self::Mend { chunk, blocks } => (MEND, 0, chunk, 0, blocks),
+            Self::SetSums { chunk, blocks, is_zeros } => {
+                (SET_SUMS, is_zeros.into(), chunk, 0, blocks)
             }
+            Self::Committed { seq } => (COMMITTED, 0, seq.0, 0, 0),
+            Self::Verified { changes } => (VERIFIED, 0, 0, 0, changes),
             Self::Report(ref report) => {
-                let Standing { rank, intact } = report.standing;
-                (REPORT, [intact, false], rank.seq.0, report.unknown_chunks, 0)
+                let Report { standing, unknown_chunks, has_doubts, is_changed, .. } = **report;
+                let flags = bits(&[standing.intact, has_doubts, is_changed]);
+                (REPORT, flags, standing.rank.seq.0, unknown_chunks, 0)
             }
-            Self::Stepped { id, stamp } => (STEPPED, NONE, 0, stamp, id),
-            Self::Heartbeat => (HEARTBEAT, NONE, 0, 0, 0),
+            Self::Stepped { id, stamp, is_damaged } => (STEPPED, is_damaged.into(), 0, stamp, id),
+            Self::Heartbeat => (HEARTBEAT, 0, 0, 0, 0),
             Self::Refusal(Refusal { promised, claimed }) => {
-                (REFUSAL, [claimed, false], promised.0, 0, 0)
+                (REFUSAL, claimed.into(), promised.0, 0, 0)
             }
             Self::Ack(Progress { applied, durable }) => {
-                (ACK, [durable.is_some(), false], applied.0, durable.unwrap_or_default().0, 0)
+                (ACK, durable.is_some().into(), applied.0, durable.unwrap_or_default().0, 0)
             }
-            Self::Data { id } => (DATA, NONE, id, 0, 0),
-            Self::Fault(Fault { kind, .. }) => (FAULT, NONE, kind as u64, 0, 0),
+            Self::Data { id } => (DATA, 0, id, 0, 0),
+            Self::Fault(Fault { kind, .. }) => (FAULT, 0, kind as u64, 0, 0),
+            Self::Bad { id, offset, length, is_unsummed } => {
+                (BAD, bits(&[id.is_some(), is_unsummed]), id.unwrap_or(0), offset, length)
+            }
+            Self::Condition(ReplicaCondition {
+                space,
+                is_full,
+                is_unsummed,
+                is_changed,
+                changes,
+            }) => (
+                CONDITION,
+                bits(&[is_full, is_unsummed, is_changed]),
+                space.used,
+                space.free,
+                changes,
+            ),
         }
     }
 
-    /// Checks both checksums. A `Write` or `Data` that comes out has a payload that is not empty.
+    /// Checks the checksums, and refuses a flag that it does not know, since it could not obey that.
+    /// A `Write` or `Data` that comes out has a payload that is not empty.
     #[inline(always)]
-    pub(crate) fn decode(header: &Header, payload: &[u8]) -> Result<(Envelope, Self), Violation> {
+    pub(crate) fn decode(
+        header: &Header,
+        payload: &[u8],
+        path: Path,
+    ) -> Result<(Envelope, Self), Violation> {
         let fields: Fields = transmute!(*header);
         let [words @ .., _]: [U64; 5] = transmute!(*header);
         if fields.header_checksum
@@ -250,7 +316,7 @@ impl Message {
         {
             return Err(Violation::HeaderChecksum);
         }
-        if fields.payload_checksum != checksum(payload) {
+        if path == Path::Wire && fields.payload_checksum != checksum(payload) {
             return Err(Violation::PayloadChecksum);
         }
         let message = Self::parse(&fields, payload).ok_or(Violation::Malformed(fields.kind))?;
@@ -260,16 +326,20 @@ impl Message {
     /// The kinds that every operation needs are apart, so that their code stays small.
     #[inline(always)]
     fn parse(fields: &Fields, payload: &[u8]) -> Option<Self> {
-        let (first, second, flag) =
-            (fields.first.get(), fields.second.get(), fields.flags & 1 != 0);
-        Some(match (fields.kind, payload.is_empty()) {
-            (WRITE, false) => Self::Write { seq: Seq(first), offset: second, flush: flag },
-            (ACK, true) => {
-                Self::Ack(Progress { applied: Seq(first), durable: flag.then_some(Seq(second)) })
+        let (first, second, flags) = (fields.first.get(), fields.second.get(), fields.all_flags());
+        Some(match (fields.kind, flags, payload.is_empty()) {
+            (WRITE, 0 | 1, false) => {
+                Self::Write { seq: Seq(first), offset: second, flush: flags == 1 }
             }
-            (READ, true) => Self::Read { id: first, offset: second, length: fields.length.get() },
-            (DATA, false) => Self::Data { id: first },
-            (PROBE, true) => Self::Probe,
+            (ACK, 0 | 1, true) => Self::Ack(Progress {
+                applied: Seq(first),
+                durable: (flags == 1).then_some(Seq(second)),
+            }),
+            (READ, 0, true) => {
+                Self::Read { id: first, offset: second, length: fields.length.get() }
+            }
+            (DATA, 0, false) => Self::Data { id: first },
+            (PROBE, 0, true) => Self::Probe,
             _ => return Self::parse_rare(fields, payload),
         })
     }
@@ -279,12 +349,16 @@ impl Message {
     fn parse_rare(fields: &Fields, payload: &[u8]) -> Option<Self> {
         let (first, second, length) =
             (fields.first.get(), fields.second.get(), fields.length.get());
-        let flags = [fields.flags & 1 != 0, fields.flags & 2 != 0];
+        let flags = [1, 2, 4].map(|bit| fields.flags & bit != 0);
         let seq = Seq(first);
-        let step =
-            || Step { id: length, level: LEVELS[usize::from(fields.flags & 3)], index: first };
-        let members = || Members::try_from(<[ReplicaId]>::ref_from_bytes(payload).ok()?).ok();
-        Some(match (fields.kind, payload.is_empty()) {
+        let step = || {
+            Some(Step {
+                id: length,
+                level: *Level::ALL.get(usize::from(fields.level))?,
+                index: first,
+            })
+        };
+        let message = match (fields.kind, payload.is_empty()) {
             (FLUSH, true) => Self::Flush { seq },
             (ZERO, true) => {
                 Self::Zero { seq, offset: second, length, punch: flags[1], flush: flags[0] }
@@ -302,35 +376,68 @@ impl Message {
             }
             (MAP, true) => Self::Map { id: first, offset: second, length },
             (BEGIN, true) => Self::Begin { position: seq },
-            (MEMBERS, false) => Self::Members { seq, members: Box::new(members()?) },
-            (DESCRIBE, true) => Self::Describe(step()),
-            (MATCH, _) => Self::Match { step: step(), stamp: second },
-            (JOIN, false) => Self::Join(Box::new(Terms {
-                members: members()?,
-                durability: if flags[0] { Durability::Always } else { Durability::Flush },
-                is_source: flags[1],
-            })),
-            (STEPPED, _) => Self::Stepped { id: length, stamp: second },
+            (MEMBERS, false) => {
+                let members =
+                    Members::try_from(<[ReplicaId]>::ref_from_bytes(payload).ok()?).ok()?;
+                Self::Members { seq, members: Box::new(members) }
+            }
+            (DESCRIBE, true) => Self::Describe(step()?),
+            (MATCH, _) => Self::Match { step: step()?, stamp: second },
+            (JOIN, false) => {
+                Self::Join(Box::new(SentTerms::ref_from_bytes(payload).ok()?.decode(flags[0])?))
+            }
+            (MEND, _) => Self::Mend { chunk: first, blocks: length },
+            (SET_SUMS, false) => Self::SetSums { chunk: first, blocks: length, is_zeros: flags[0] },
+            (COMMITTED, true) => Self::Committed { seq },
+            (VERIFIED, true) => Self::Verified { changes: length },
+            (STEPPED, _) => Self::Stepped { id: length, stamp: second, is_damaged: flags[0] },
             (HEARTBEAT, true) => Self::Heartbeat,
             (REPORT, false) => {
-                let record = StoredRecord::ref_from_bytes(payload).ok()?.decode()?;
-                let standing = Standing { rank: Rank { seq, ..record.rank }, intact: flags[0] };
-                Self::Report(Box::new(Report { record, standing, unknown_chunks: second }))
+                let record = SentRecord::ref_from_bytes(payload).ok()?.decode()?;
+                let [intact, has_doubts, is_changed] = flags;
+                let standing = Standing { rank: Rank { seq, ..record.rank }, intact };
+                let unknown_chunks = second;
+                Self::Report(Box::new(Report {
+                    record,
+                    standing,
+                    unknown_chunks,
+                    has_doubts,
+                    is_changed,
+                }))
             }
             (REFUSAL, true) => Self::Refusal(Refusal { promised: Epoch(first), claimed: flags[0] }),
             (FAULT, _) if payload.len() <= FAULT_TEXT_BYTES_MAX => Self::Fault(Fault {
                 kind: FAULT_KINDS.into_iter().find(|&kind| kind as u64 == first)?,
                 text: String::from_utf8_lossy(payload).replace(char::is_control, " "),
             }),
+            (BAD, true) => Self::Bad {
+                id: flags[0].then_some(first),
+                offset: second,
+                length,
+                is_unsummed: flags[1],
+            },
+            (CONDITION, false) => {
+                let [promised, capacity] = <[U64; 2]>::read_from_bytes(payload).ok()?.map(U64::get);
+                let space = Space { used: first, promised, free: second, capacity };
+                let [is_full, is_unsummed, is_changed] = flags;
+                Self::Condition(ReplicaCondition {
+                    space,
+                    is_full,
+                    is_unsummed,
+                    is_changed,
+                    changes: length,
+                })
+            }
             _ => return None,
-        })
+        };
+        (message.parts().1 == fields.all_flags()).then_some(message)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Geometry, VolumeId};
+    use crate::{Durability, Geometry, Lineage, RelayName, RunId, VolumeId};
 
     const ENVELOPE: Envelope = Envelope { epoch: 7, round: 9 };
 
@@ -349,12 +456,16 @@ mod tests {
 
     fn one_of_each() -> Vec<Message> {
         let members = Members::from_iter([ReplicaId([2; 16]), ReplicaId([3; 16])]);
+        let mut lineage = Lineage::default();
+        lineage.begin_epoch(Epoch(3), RunId([4; 16]), Rank { epoch: Epoch(2), seq: Seq(11) });
         let record = Record::new(
             VolumeId([1; 16]),
             members[0],
             Geometry::standard(1 << 30),
             members.clone(),
         );
+        let record = Record { lineage: lineage.clone(), committed: Some(Seq(0)), ..record };
+        let space = Space { used: 1, promised: 2, free: 3, capacity: 4 };
         let standing = Standing { rank: Rank { seq: Seq(4), ..record.rank }, intact: true };
         let step = |level| Step { id: 5, level, index: 1 << 33 };
         let promise = Promise { epoch: Epoch(7), name: RelayName([8; 16]), run: RunId([9; 16]) };
@@ -372,9 +483,22 @@ mod tests {
             Message::Join(Box::new(Terms {
                 members,
                 durability: Durability::Always,
+                lineage,
                 is_source: false,
             })),
-            Message::Stepped { id: 5, stamp: 12 },
+            Message::Describe(step(Level::Holes)),
+            Message::Mend { chunk: 3, blocks: 5 },
+            Message::Committed { seq: Seq(8) },
+            Message::Verified { changes: 2 },
+            Message::Stepped { id: 5, stamp: 12, is_damaged: true },
+            Message::Bad { id: Some(0), offset: 512, length: 1024, is_unsummed: false },
+            Message::Bad { id: None, offset: 512, length: 1024, is_unsummed: true },
+            Message::Condition(ReplicaCondition {
+                space,
+                is_full: true,
+                changes: 3,
+                ..Default::default()
+            }),
             Message::Heartbeat,
             Message::Write { seq: Seq(1), offset: 1 << 40, flush: true },
             Message::Zero { seq: Seq(2), offset: 512, length: 4096, punch: true, flush: false },
@@ -382,7 +506,13 @@ mod tests {
             Message::Read { id: 77, offset: 1024, length: 512 },
             Message::Map { id: 78, offset: 512, length: 1 << 20 },
             Message::Probe,
-            Message::Report(Box::new(Report { record, standing, unknown_chunks: 6 })),
+            Message::Report(Box::new(Report {
+                record,
+                standing,
+                unknown_chunks: 6,
+                has_doubts: true,
+                is_changed: false,
+            })),
             Message::Refusal(Refusal { promised: Epoch(8), claimed: true }),
             Message::Ack(Progress { applied: Seq(2), durable: Some(Seq(1)) }),
             Message::Ack(Progress { applied: Seq(2), durable: None }),
@@ -395,7 +525,21 @@ mod tests {
     fn every_kind_survives_a_round_trip() {
         for message in one_of_each() {
             let (header, payload) = encoded(&message);
-            assert_eq!(Message::decode(&header, &payload), Ok((ENVELOPE, message)));
+            assert_eq!(Message::decode(&header, &payload, Path::Wire), Ok((ENVELOPE, message)));
+        }
+    }
+
+    #[test]
+    fn a_flag_that_is_not_known_is_refused() {
+        for message in one_of_each() {
+            for (byte, bit) in [(1, 8), (1, 0x80), (2, 0x40), (3, 1)] {
+                let (mut header, payload) = encoded(&message);
+                header[byte] |= bit;
+                let sum = checksum(&header[..36]);
+                header[36..].copy_from_slice(&sum.to_le_bytes());
+                let refusal = Err(Violation::Malformed(header[0]));
+                assert_eq!(Message::decode(&header, &payload, Path::Wire), refusal, "{message:?}");
+            }
         }
     }
 
@@ -406,12 +550,18 @@ mod tests {
             for bit in 0..header.len() * 8 {
                 let mut header = header;
                 header[bit / 8] ^= 1 << (bit % 8);
-                assert_eq!(Message::decode(&header, &payload), Err(Violation::HeaderChecksum));
+                assert_eq!(
+                    Message::decode(&header, &payload, Path::Wire),
+                    Err(Violation::HeaderChecksum)
+                );
             }
             for bit in 0..payload.len() * 8 {
                 let mut payload = payload.clone();
                 payload[bit / 8] ^= 1 << (bit % 8);
-                assert_eq!(Message::decode(&header, &payload), Err(Violation::PayloadChecksum));
+                assert_eq!(
+                    Message::decode(&header, &payload, Path::Wire),
+                    Err(Violation::PayloadChecksum)
+                );
             }
         }
     }

@@ -1,0 +1,116 @@
+//! Settles what a crash has left in doubt on an epoch's source, before any copy is overwritten.
+//!
+//! A block that does not match its saved checksum was written since, or has rotted. The source alone
+//! cannot tell which, so each such chunk is inspected on all the members that have promised.
+
+use std::time::Duration;
+
+use super::inspection::Purpose;
+use super::repair::STEPS_IDLE;
+use super::verdict::Age;
+use super::walk::Walk;
+use super::{LINKS_MAX, Link, LinkState, PerLink, Relay};
+use crate::wire::Report;
+use crate::{Durability, Epoch, Instant, Seq, Standing};
+
+/// How long the members beyond the first majority get to promise, since they may break a tie.
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(200);
+
+#[derive(Debug)]
+pub(super) struct Reconciliation {
+    source: usize,
+    is_always_durable: bool,
+    /// What each link reported, and the repair that its image is in the middle of.
+    standings: [Option<(Standing, Option<Epoch>)>; LINKS_MAX],
+    pub walk: Walk,
+}
+
+impl<P: AsRef<[u8]>> Relay<P> {
+    /// The source joins once this has ended.
+    pub(super) fn begin_reconciliation(&mut self, source: usize, report: &Report) {
+        let mut standings = [None; LINKS_MAX];
+        standings[source] = Some((report.standing, report.record.mixed));
+        self.reconciliation = Some(Box::new(Reconciliation {
+            source,
+            is_always_durable: report.record.durability == Durability::Always,
+            standings,
+            walk: Walk::new(self.config.geometry, 0, Some(source)),
+        }));
+        self.links[source].follow(LinkState::Reconciling, Seq(0));
+    }
+
+    pub(super) fn end_reconciliation(&mut self) {
+        self.reconciliation = None;
+        self.inspections.retain(|inspection| inspection.purpose != Purpose::Reconciliation);
+    }
+
+    /// Lets a member that has promised be asked about its image.
+    pub(super) fn consult(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        if let (Some(reconciliation), Some(report)) = (&mut self.reconciliation, link.report()) {
+            // One that went back in time may have voted for anything.
+            reconciliation.standings[index] =
+                (!link.went_back).then_some((report.standing, report.record.mixed));
+            link.follow(LinkState::Consulted, Seq(0));
+        }
+    }
+
+    pub(super) fn age_of(&self, link: usize) -> Age {
+        let Reconciliation { source, is_always_durable, standings, .. } =
+            self.reconciliation.as_deref().expect("its inspections end with it");
+        let (best, best_mixed) = standings[*source].expect("set at its start");
+        // Another relay's repair may have taken back writes that the rank still claims.
+        let believed = standings[link].filter(|&(_, mixed)| mixed.is_none() || mixed == best_mixed);
+        let Some((Standing { rank, .. }, _)) = believed else { return Age::Old };
+        if rank == best.rank {
+            return Age::Newest;
+        }
+        let members = (self.links.iter().zip(standings))
+            .filter(|(link, _)| link.is_member && link.is_following());
+        let members: PerLink<Standing> =
+            members.filter_map(|(_, standing)| Some(standing.as_ref()?.0)).collect();
+        // Once a majority has lost power, only what was flushed is owed.
+        let owes_only_durable = *is_always_durable
+            || members.iter().filter(|member| !member.intact).count() >= self.majority();
+        // Each answered write is on one of any majority that has lost no vote.
+        let behind = members
+            .iter()
+            .filter(|member| member.rank <= rank && (member.intact || owes_only_durable));
+        let is_sufficient =
+            behind.count() >= self.majority() && rank < best.rank && rank >= self.history.answered;
+        if is_sufficient { Age::Sufficient } else { Age::Old }
+    }
+
+    pub(super) fn reconciliation_deadline(&self) -> Option<Instant> {
+        let has_all =
+            self.count(|link| link.is_member && link.is_following()) >= self.members.len();
+        self.reconciliation.as_ref().filter(|_| !has_all).map(|_| self.led_at + STRAGGLER_TIMEOUT)
+    }
+
+    pub(super) fn drive_reconciliation(&mut self) -> bool {
+        if self.reconciliation_deadline().is_some_and(|due| due > self.now) {
+            return false;
+        }
+        let Some(mut reconciliation) = self.reconciliation.take() else { return false };
+        let (walk, mut worked) = (&mut reconciliation.walk, false);
+        let count_open =
+            |relay: &Self| relay.count_inspections(|purpose| purpose == Purpose::Reconciliation);
+        while let Some(chunk) = walk.peek()
+            && count_open(self) < STEPS_IDLE
+        {
+            self.start_inspection(chunk, Purpose::Reconciliation);
+            walk.advance();
+            worked = true;
+        }
+        worked |= self.drive_walk(walk, self.links_where(Link::is_following));
+        if walk.position(self.config.geometry) < self.config.geometry.chunks()
+            || count_open(self) > 0
+        {
+            self.reconciliation = Some(reconciliation);
+            return worked;
+        }
+        self.links[reconciliation.source].state = LinkState::JoinDue { is_source: true };
+        self.review();
+        true
+    }
+}
