@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use tercet_control::config::{
     Config, Cores, EtcdAddress, HostNqn, ListenAddress, MEMBERS_MAX, MetricsAddress, NbdAddress,
-    Network, NvmeAddress, Poll, Rate, ReplicaAddress, ReplicaConfig, Size, Span, Store,
-    VolumeConfig, VolumeName,
+    Network, NvmeAddress, Poll, Rate, ReplicaAddress, ReplicaConfig, ScrubPeriod, Size, Span,
+    Store, VolumeConfig, VolumeName,
 };
 use tercet_control::known_replica_count;
 
@@ -145,6 +145,13 @@ pub(crate) struct RelayFlags {
     /// The most that a volume's repairs compare or copy in a second [default: 512MiB]
     #[arg(long, value_name = "SIZE")]
     repair_rate: Option<Rate>,
+    /// How long after a scrub the next one starts, from 1s to 366d [default: 7d]
+    #[arg(long, value_name = "TIME|never")]
+    scrub_every: Option<ScrubPeriod>,
+    /// The most that a scrub reads in a second, on each replica [default: 32MiB, or what ends it
+    /// within half of --scrub-every]
+    #[arg(long, value_name = "SIZE")]
+    scrub_rate: Option<Rate>,
     /// Share volumes with the other relays of this etcd, and fail over; may be repeated
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     etcd: Vec<EtcdAddress>,
@@ -224,6 +231,8 @@ impl Role {
         );
         for volume in &mut config.volumes {
             volume.repair_rate = relay.repair_rate.unwrap_or(volume.repair_rate);
+            volume.scrub_every = relay.scrub_every.unwrap_or(volume.scrub_every);
+            volume.scrub_rate = relay.scrub_rate.or(volume.scrub_rate);
             if !relay.nvme_host.is_empty() {
                 volume.nvme_hosts.clone_from(&relay.nvme_host);
             }

@@ -23,6 +23,7 @@ use crate::{failover, service};
 
 pub(crate) async fn set_repair_rate(node: &Node, volume: &Volume, rate: Rate) -> Result<String> {
     volume.repair_rate.set(rate);
+    node.announce_change_of(volume);
     if volume.status.borrow().is_some() {
         volume.order(node, Order::SetRepairRate(rate.bytes_per_second())).await??;
     }
@@ -42,13 +43,24 @@ pub(crate) async fn accept_loss(node: &Node, volume: &Volume, dry_run: bool) -> 
     let name = volume.name();
     let at_stake = volume.reported(|status| status.at_stake.clone()).flatten();
     let at_stake = at_stake.with_context(|| {
-        format!("{name} has no majority that waits for absent members, so there is no loss to accept; see `tercet status`")
+        format!("{name} has no majority that waits for absent members or went back in time, so there is no loss to accept; see `tercet status`")
     })?;
     if dry_run {
         return Ok(format!("{name} would go on {at_stake}\nNothing has been changed."));
     }
+    let went_back = |status: &RelayStatus| status.replicas.iter().any(|replica| replica.went_back);
+    let is_rollback = volume.reported(went_back) == Some(true);
     volume.order(node, Order::AcceptLoss).await??;
     volume.record(node, None, "loss-accepted", Some(at_stake.clone()));
+    if is_rollback {
+        let count = |known: &mut Known| {
+            known.rollbacks_accepted = known.rollbacks_accepted.wrapping_add(1);
+        };
+        // The volume goes on either way. At worst, a later term asks again.
+        if let Err(error) = volume.amend(node, Publish::Later, count).await {
+            node.throttle.warn(format!("{name}: {error:#}"));
+        }
+    }
     Ok(format!("{name} goes on {at_stake}"))
 }
 
@@ -101,7 +113,8 @@ pub(crate) async fn create(
 
     // From here on it is carried through, by whichever relay gets it and after any crash.
     let version = node.known(&name).version;
-    let known = Known { version, settings: Some(settings), is_commanded: true, ..Known::default() };
+    let known =
+        Known { version, settings: Some(settings.into()), is_commanded: true, ..Known::default() };
     let remembered = node.remember(&name, known, Publish::Unowned).await;
     if node.has_etcd() {
         remembered?;

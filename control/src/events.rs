@@ -6,7 +6,7 @@ use std::time::{Instant, SystemTime};
 use anyhow::anyhow;
 use tercet_engine::{Event, RelayKey, ReplicaKey};
 use tercet_fabric::Readiness;
-use tercet_protocol::{Basis, CHUNK_BYTES, Epoch, Notice, RelayStatus, VolumeState};
+use tercet_protocol::{Basis, CHUNK_BYTES, Cause, Epoch, Notice, RelayStatus, VolumeState};
 use tracing::{error, info, warn};
 
 use crate::config::{Durability, Size};
@@ -14,7 +14,7 @@ use crate::journal::Entry;
 use crate::node::Node;
 use crate::status::word;
 use crate::volume::{Life, Volume};
-use crate::{nvme, service};
+use crate::{integrity, nvme, service};
 
 pub(crate) async fn follow(node: Rc<Node>, core: usize, bell: Readiness) {
     while bell.changed().await.is_ok() {
@@ -134,7 +134,13 @@ fn log(node: &Node, volume: &Volume, notice: Notice) {
             .link_in(slot)
             .map_or_else(|| "a former replica".into(), |link| link.address.to_string())
     };
+    let went_back = || volume.links().iter().any(|link| link.reported.get().went_back);
     match notice {
+        Notice::Recovered { source, rank, basis, .. }
+            if basis != Basis::PowerLoss && went_back() =>
+        {
+            warn!("{name}: going on from {rank} on {}, after a rollback", address(source));
+        }
         Notice::Recovered {
             source,
             rank,
@@ -174,16 +180,28 @@ fn log(node: &Node, volume: &Volume, notice: Notice) {
             }
         }
         Notice::Mismatch(mismatch) => {
-            if let Some(findings) = &mut *volume.findings.borrow_mut() {
-                findings.add(mismatch, mismatch.links.iter().map(address).collect());
+            let replicas: Vec<_> = mismatch.links.iter().map(address).collect();
+            if mismatch.is_news {
+                integrity::note_mismatch(node, volume, mismatch, &replicas);
+            }
+            if let Some(findings) =
+                volume.findings.borrow_mut().as_mut().filter(|_| mismatch.is_verified)
+            {
+                findings.add(mismatch, replicas);
             }
         }
-        Notice::Verified { partly } => {
-            if let Some(findings) = &mut *volume.findings.borrow_mut() {
-                findings.partly_compared_chunks = Some(partly);
+        Notice::Verified { partly } => volume.pass_result.set(Some(partly)),
+        Notice::WentBack { link, rank, reached } => {
+            if let Some(link) = volume.link_in(link) {
+                integrity::note_rollback(node, volume, &link, rank, reached);
             }
         }
-        Notice::Recovered { .. } | Notice::HungUp { .. } | Notice::WentBack { .. } => {}
+        Notice::HungUp { link, cause: cause @ Cause::Fork(_) } => {
+            if let Some(link) = volume.link_in(link) {
+                integrity::note_fork(node, volume, &link, &cause);
+            }
+        }
+        Notice::Recovered { .. } | Notice::HungUp { .. } => {}
     }
 }
 
@@ -195,7 +213,10 @@ fn update(node: &Node, volume: &Volume, status: RelayStatus) {
     if volume.life.get() == Life::Retiring {
         return;
     }
-    volume.links().iter().for_each(|link| link.note_state(node, volume));
+    for link in volume.links() {
+        link.note_state(node, volume);
+        integrity::note_condition(node, volume, &link);
+    }
     if before.as_ref().is_some_and(|before| before.size_bytes < status.size_bytes) {
         info!("{name}: grown to {}", Size(status.size_bytes));
         volume.record(node, None, "grown", Some(format!("to {}", Size(status.size_bytes))));

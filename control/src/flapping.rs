@@ -12,8 +12,8 @@ use crate::node::Node;
 const PERIOD: Duration = Duration::from_secs(30);
 const CHANGES_MAX: u32 = 20;
 
-/// A volume, and perhaps one of its replicas.
-type Subject = (Option<String>, Option<String>);
+/// What changes, of which volume, and perhaps of which of its replicas.
+type Subject = (&'static str, Option<String>, Option<String>);
 
 struct Period {
     began: Instant,
@@ -26,8 +26,8 @@ struct Period {
 pub(crate) struct Flapping(HashMap<Subject, Period>);
 
 impl Flapping {
-    fn admit(&mut self, entry: Entry, now: Instant) -> Option<Entry> {
-        let subject = (entry.volume.clone(), entry.replica.clone());
+    fn admit(&mut self, topic: &'static str, entry: Entry, now: Instant) -> Option<Entry> {
+        let subject = (topic, entry.volume.clone(), entry.replica.clone());
         let period = self.0.entry(subject).or_insert(Period { began: now, changes: 0, held: None });
         period.changes += 1;
         if period.changes <= CHANGES_MAX {
@@ -59,7 +59,12 @@ impl Flapping {
 
 impl Node {
     pub(crate) fn record_state(&self, entry: Entry) {
-        if let Some(entry) = self.flapping.borrow_mut().admit(entry, Instant::now()) {
+        self.record_change("state", entry);
+    }
+
+    /// Each topic has its own allowance, and its own last entry.
+    pub(crate) fn record_change(&self, topic: &'static str, entry: Entry) {
+        if let Some(entry) = self.flapping.borrow_mut().admit(topic, entry, Instant::now()) {
             self.journal.record(entry);
         }
     }
@@ -93,16 +98,19 @@ mod tests {
     fn a_flood_becomes_one_entry_a_period_and_ends_in_its_last_state() {
         let (mut flapping, start) = (Flapping::default(), Instant::now());
         let entry = |number: u32| Entry { event: number.to_string(), ..Entry::default() };
-        assert_eq!((0..100).filter_map(|number| flapping.admit(entry(number), start)).count(), 20);
+        assert_eq!(
+            (0..100).filter_map(|number| flapping.admit("", entry(number), start)).count(),
+            20
+        );
         let other = Entry { volume: Some("other".into()), ..entry(0) };
-        assert!(flapping.admit(other, start).is_some() && flapping.release(start).is_empty());
+        assert!(flapping.admit("", other, start).is_some() && flapping.release(start).is_empty());
         let [last] = &flapping.release(start + PERIOD)[..] else { panic!("not one entry") };
         assert_eq!(
             (&*last.event, last.cause.as_deref()),
             ("99", Some("the last of 80 changes in 30s"))
         );
-        assert!(flapping.admit(entry(100), start + PERIOD).is_none());
+        assert!(flapping.admit("", entry(100), start + PERIOD).is_none());
         assert_eq!([2, 3].map(|periods| flapping.release(start + PERIOD * periods).len()), [1, 0]);
-        assert!(flapping.admit(entry(101), start + PERIOD * 3).is_some());
+        assert!(flapping.admit("", entry(101), start + PERIOD * 3).is_some());
     }
 }

@@ -4,12 +4,15 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
-use tercet_fabric::{Address, dial};
+use tercet_fabric::{Address, Error, Offer, Secret, dial};
 use tercet_protocol::{PROTOCOL_VERSION, ReplicaId, RunId, VolumeId};
 
 use crate::config::VolumeName;
 use crate::host::{self, Host};
 use crate::node::Node;
+
+const UPGRADE_STEP: &str =
+    "stop the relay, upgrade and restart all replicas, and then upgrade and start the relay";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Greeting {
@@ -73,8 +76,17 @@ impl Greeting {
         Self { protocol: PROTOCOL_VERSION, volume: volume.clone(), wish }
     }
 
-    pub(crate) fn encode(&self) -> Vec<u8> {
-        serde_json::to_vec(self).expect("plain data")
+    /// A replica of protocol 1 names both versions when it refuses, but not what to do.
+    pub(crate) async fn send(&self, address: &Address, secret: &Secret) -> Result<Offer, Error> {
+        let bytes = serde_json::to_vec(self).expect("plain data");
+        dial(address, secret, &bytes).await.map_err(|error| match error {
+            Error::Rejected(reason)
+                if reason.starts_with("wrong version") && !reason.contains(UPGRADE_STEP) =>
+            {
+                Error::Rejected(format!("{reason}; {UPGRADE_STEP}"))
+            }
+            error => error,
+        })
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
@@ -88,7 +100,8 @@ impl Greeting {
             .map_err(|_| anyhow!("this is a replica, and only relays may connect to it"))?;
         ensure!(
             protocol == PROTOCOL_VERSION,
-            "wrong version: the relay speaks protocol {protocol}, the replica {PROTOCOL_VERSION}"
+            "wrong version: the relay speaks protocol {protocol}, the replica {PROTOCOL_VERSION}; \
+             {UPGRADE_STEP}"
         );
         serde_json::from_slice(bytes).context("a malformed request")
     }
@@ -113,8 +126,7 @@ impl Peer {
             Self::Local(host) => host::fulfil(node, host, volume, wish).await,
             Self::Unusable(reason) => Err(anyhow!("{reason}")),
             Self::Remote(address) => {
-                let greeting = Greeting::new(volume, wish).encode();
-                Ok(dial(address, &node.secret, &greeting).await?.reply().into())
+                Ok(Greeting::new(volume, wish).send(address, &node.secret).await?.reply().into())
             }
         }
     }

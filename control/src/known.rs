@@ -7,6 +7,8 @@ use tercet_protocol::ReplicaId;
 
 use crate::config::{Durability, ReplicaAddress, VolumeConfig};
 use crate::greeting::Identity;
+use crate::scrub::ScrubRecord;
+use crate::settings::Settings;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Known {
@@ -16,13 +18,19 @@ pub(crate) struct Known {
     /// `None` until the volume is created or found. Its size may lag behind the replicas'.
     pub identity: Option<Identity>,
     /// For relays whose config does not name it.
-    pub settings: Option<VolumeConfig>,
+    pub settings: Option<Settings>,
     /// `volume create` made it, and not a config.
     pub is_commanded: bool,
     pub edits: Edits,
     /// It is deleted, and these replicas have yet to hear of that. It stays known, or an old config
     /// would create it again.
     pub deleted: Option<Vec<ReplicaAddress>>,
+    /// For the next relay that etcd elects. It lags behind the serving relay's own.
+    pub scrub: Option<ScrubRecord>,
+    /// How often an operator has accepted that members went back in time. Each time voids the floors
+    /// that any relay has kept.
+    #[serde(default)]
+    pub rollbacks_accepted: u64,
 }
 
 /// What commands have done to the list of replicas. Applied to the old list or to one that an
@@ -48,7 +56,7 @@ impl Known {
 
     /// `configured` is what this relay's config says of the volume.
     pub(crate) fn config(&self, configured: Option<&VolumeConfig>) -> Option<VolumeConfig> {
-        let mut config = configured.or(self.settings.as_ref())?.clone();
+        let mut config = configured.cloned().or_else(|| self.settings.clone().map(Into::into))?;
         if let Some(created) = self.settings.as_ref().filter(|_| self.is_commanded) {
             (config.size, config.replicas) = (created.size, created.replicas.clone());
             if created.durability == Durability::Always {
@@ -65,9 +73,9 @@ impl Known {
     /// What the catalogue is to say while a relay with this config serves, so that one without it
     /// does not fail over to weaker settings.
     #[cfg(feature = "etcd")]
-    pub(crate) fn settings_under(&self, configured: Option<&VolumeConfig>) -> Option<VolumeConfig> {
-        let VolumeConfig { size, replicas, core, .. } = self.settings.clone()?;
-        Some(VolumeConfig { size, replicas, core, ..self.config(configured)? })
+    pub(crate) fn settings_under(&self, configured: Option<&VolumeConfig>) -> Option<Settings> {
+        let Settings { size, replicas, .. } = self.settings.clone()?;
+        Some(VolumeConfig { size, replicas, ..self.config(configured)? }.into())
     }
 
     /// Whether the list of replicas is still the config's own.
@@ -127,9 +135,10 @@ mod tests {
     fn a_config_does_not_weaken_what_a_command_asked_for() {
         let configured = VolumeConfig::new("db".parse().unwrap(), None, Vec::new());
         let (durability, nvme_hosts) = (Durability::Always, vec!["nqn.a".parse().unwrap()]);
-        let settings = Some(VolumeConfig { durability, nvme_hosts, ..configured.clone() });
-        let known = Known { settings: settings.clone(), is_commanded: true, ..Known::default() };
-        assert_eq!(known.config(Some(&configured)), settings);
+        let created = VolumeConfig { durability, nvme_hosts, ..configured.clone() };
+        let settings = Some(created.clone().into());
+        let known = Known { settings, is_commanded: true, ..Known::default() };
+        assert_eq!(known.config(Some(&configured)), Some(created));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! What a relay remembers between runs, in `relay.json`. The data is safe without it; it keeps a
-//! relay from creating a volume twice and from outbidding its successor.
+//! relay from creating a volume twice and from outbidding its successor, and shows when a replica has
+//! gone back in time.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -19,6 +20,7 @@ use tokio::time::Instant;
 use crate::config::{ReplicaAddress, VolumeConfig, VolumeName};
 use crate::known::Known;
 use crate::node::{off_thread, random_id};
+use crate::notes::Notes;
 
 const FILE_NAME: &str = "relay.json";
 const FORMAT_VERSION: u32 = 1;
@@ -31,6 +33,8 @@ const SAVE_PAUSE_MAX: Duration = Duration::from_millis(100);
 struct Line {
     known: Known,
     last_served: Epoch,
+    #[serde(default)]
+    notes: Notes,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -96,6 +100,8 @@ pub(crate) struct Ledger {
     content: RefCell<Content>,
     /// Since the last save began.
     has_changed: Cell<bool>,
+    /// They have changed, and `save_notes` has yet to succeed.
+    has_new_notes: Cell<bool>,
     next_save: Cell<Option<Instant>>,
     /// What the file is known to hold.
     written: Mutex<String>,
@@ -116,6 +122,7 @@ impl Ledger {
             directory,
             content: content.into(),
             has_changed: Cell::new(true),
+            has_new_notes: Cell::new(false),
             next_save: Cell::new(None),
             written: Mutex::default(),
         })
@@ -139,7 +146,9 @@ impl Ledger {
         let line = content.volumes.entry(volume.clone()).or_default();
         let id = |known: &Known| known.identity.map(|identity| identity.id);
         if id(&line.known) != id(&known) {
-            line.last_served = Epoch(0);
+            (line.last_served, line.notes) = (Epoch(0), Notes::default());
+        } else if line.known.rollbacks_accepted != known.rollbacks_accepted {
+            line.notes.forget_floors();
         }
         line.known = known;
         self.has_changed.set(true);
@@ -149,6 +158,31 @@ impl Ledger {
     pub(crate) fn set_last_served(&self, volume: &VolumeName, epoch: Epoch) {
         self.content.borrow_mut().volumes.entry(volume.clone()).or_default().last_served = epoch;
         self.has_changed.set(true);
+    }
+
+    pub(crate) fn notes(&self, volume: &VolumeName) -> Notes {
+        self.content.borrow().volumes.get(volume).map(|line| line.notes.clone()).unwrap_or_default()
+    }
+
+    /// Durable once `save_notes` has succeeded. `change` must not use the ledger.
+    pub(crate) fn change_notes(&self, volume: &VolumeName, change: impl FnOnce(&mut Notes)) {
+        let mut content = self.content.borrow_mut();
+        let Some(Line { notes, .. }) = content.volumes.get_mut(volume) else { return };
+        let before = notes.clone();
+        change(notes);
+        if *notes != before {
+            self.has_changed.set(true);
+            self.has_new_notes.set(true);
+        }
+    }
+
+    /// Does nothing unless they have changed.
+    pub(crate) async fn save_notes(self: &Rc<Self>) -> Result<()> {
+        if self.has_new_notes.get() {
+            self.save().await?;
+            self.has_new_notes.set(self.has_changed.get());
+        }
+        Ok(())
     }
 
     /// Volumes that change together share a write.

@@ -6,12 +6,12 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use tercet_engine::{Command, Order};
-use tercet_fabric::dial;
 use tercet_protocol::{LINKS_MAX, ReplicaState, VolumeState};
 
 use crate::config::ReplicaAddress;
 use crate::greeting::{Greeting, Opened, Peer, Wish};
 use crate::images::{close_image, open_image};
+use crate::integrity::Reported;
 use crate::node::Node;
 use crate::service::is_vital;
 use crate::status::word;
@@ -65,6 +65,10 @@ pub(crate) struct Link {
     /// The state that the journal last heard of.
     pub recorded: Cell<Option<ReplicaState>>,
     pub since: Cell<SystemTime>,
+    pub reported: Cell<Reported>,
+    /// How often it was found to have gone back in time, and to have a changed image.
+    pub rollbacks: Cell<u64>,
+    pub image_changes: Cell<u64>,
     /// The core has been told to repair it though it is no member.
     pub is_nominated: Cell<bool>,
     is_dropped: Cell<bool>,
@@ -85,6 +89,9 @@ impl Link {
             store: RefCell::default(),
             recorded: Cell::new(None),
             since: Cell::new(SystemTime::now()),
+            reported: Cell::default(),
+            rollbacks: Cell::new(0),
+            image_changes: Cell::new(0),
             is_nominated: Cell::new(false),
             is_dropped: Cell::new(false),
         }
@@ -227,8 +234,8 @@ async fn connect(node: &Rc<Node>, volume: &Volume, link: &Link) -> Result<Comman
         }
         Peer::Unusable(reason) => bail!("{reason}; restart the relay when it works again"),
         Peer::Remote(address) => {
-            let greeting = Greeting::new(name, Wish::Open { identity });
-            let offer = dial(address, &node.secret, &greeting.encode()).await?;
+            let offer =
+                Greeting::new(name, Wish::Open { identity }).send(address, &node.secret).await?;
             let Opened { replica, store } =
                 serde_json::from_slice(offer.reply()).context("a malformed reply")?;
             link.store.replace(Some(store));

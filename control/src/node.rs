@@ -23,6 +23,7 @@ use crate::images::Image;
 use crate::journal::Journal;
 use crate::ledger::Ledger;
 use crate::nvme::Target;
+use crate::scrub::Permits;
 use crate::throttle::Throttle;
 use crate::volume::Volume;
 use crate::waiting::Waiters;
@@ -46,6 +47,7 @@ pub(crate) struct Node {
     pub images: RefCell<BTreeMap<usize, Rc<Image>>>,
     /// Held while a volume is created or deleted.
     pub creating: Mutex<()>,
+    pub scrub_permits: Permits,
     pub throttle: Throttle,
     pub journal: Journal,
     pub flapping: RefCell<Flapping>,
@@ -88,6 +90,7 @@ impl Node {
             listening_hosts: Vec::new(),
             images: RefCell::default(),
             creating: Mutex::default(),
+            scrub_permits: Permits::default(),
             throttle: Throttle::new(),
             journal: Journal::open(&config.dir)?,
             flapping: RefCell::default(),

@@ -18,8 +18,8 @@ use crate::journal::Entry;
 use crate::node::Node;
 use crate::status::Status;
 use crate::{
-    admin, devices, events, failover, flapping, host, metrics, native, nvme, service, stop_signal,
-    systemd,
+    admin, devices, events, failover, flapping, host, metrics, native, notes, nvme, service,
+    stop_signal, systemd,
 };
 
 /// What a process serves, once it does. Addresses have their real ports.
@@ -93,6 +93,9 @@ async fn serve(
     node.announce_change();
     node.journal.record(Entry { event: "started".into(), ..Entry::default() });
     node.spawn(flapping::release_periodically(node.clone()));
+    if node.config.is_relay() {
+        node.spawn(notes::keep(node.clone()));
+    }
     node.spawn(start_volumes(node.clone()));
 
     let serving = async {
@@ -106,6 +109,7 @@ async fn serve(
         () = end => {}
     }
     stop(&node).await;
+    notes::save_last(&node).await;
     node.record_held_states();
     node.journal.finish().await;
     node.failure.take().map_or(Ok(()), Err)
@@ -226,7 +230,10 @@ async fn open_listeners(node: &Rc<Node>) -> Result<Bound> {
 async fn stop(node: &Node) {
     node.begin_to_stop();
     tell_all_cores(node, || Command::StopRelays).await;
-    node.volumes.borrow().values().for_each(|volume| _ = volume.status.take());
+    for volume in node.volumes.borrow().values() {
+        service::wind_up(node, volume);
+        volume.status.take();
+    }
     failover::resign(node).await;
     // An image that is being opened must reach its core, and none may follow.
     let (hosts, mut locks) = (node.hosts(), Vec::new());

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use tercet_engine::{Command, RelayKey};
+use tercet_engine::{Command, Order, RelayKey};
 use tercet_fabric::{Address, Arena, LANDING_SMALL_BUFFERS};
 use tercet_frontend::nvme;
 use tercet_protocol::{Geometry, LINKS_MAX, READS_MAX, RelayConfig, ReplicaState, RunId};
@@ -16,8 +16,9 @@ use crate::greeting::{Identity, Peer};
 use crate::known::Known;
 use crate::links::{self, Link};
 use crate::node::{Node, random_id};
+use crate::scrub::{self, Scrub};
 use crate::volume::{LANDING_CLIENTS, Life, Volume};
-use crate::{members, provision};
+use crate::{integrity, members, notes, provision};
 
 /// Small buffers that a relay's RDMA links may keep posted or in their send queues.
 const LINK_BUFFERS: usize = 512;
@@ -57,11 +58,13 @@ pub(crate) async fn begin(
     let core = node.core_of(name);
     let (arena, owner) = node.new_pool(core, node.config.volume_pool())?;
     let key = RelayKey(node.next_number());
-    let volume = Rc::new(Volume::new(key, config, core, arena.region().clone(), owner));
-    volume.links.replace(links);
+    let shared_record = known.scrub;
     if known.version > 0 {
         node.ledger.set(name, known);
     }
+    let scrub = Scrub::new(config.scrub_every, [node.ledger.notes(name).scrub, shared_record]);
+    let volume = Rc::new(Volume::new(key, config, core, arena.region().clone(), owner, scrub));
+    volume.links.replace(links);
     node.volumes.borrow_mut().insert(name.clone(), volume.clone());
     volume.spawn(node, bring_up(node.clone(), volume.clone(), arena, takeover));
     node.announce_change_of(&volume);
@@ -80,7 +83,14 @@ pub(crate) async fn end(node: &Node, volume: &Volume) {
     node.until(|| volume.life.get() == Life::Over || node.is_stopping.get()).await;
 }
 
+/// Once the core has said its last about the volume.
+pub(crate) fn wind_up(node: &Node, volume: &Volume) {
+    notes::take(node, volume);
+    integrity::report_last_sums(node, volume);
+}
+
 pub(crate) fn close(node: &Node, volume: &Volume) {
+    wind_up(node, volume);
     volume.life.set(Life::Over);
     node.volumes.borrow_mut().remove(volume.name());
     node.failover.standby_since.borrow_mut().insert(volume.name().clone(), SystemTime::now());
@@ -110,6 +120,7 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
         node.config.native.iter().flatten().any(|door| matches!(door.0, Address::Rdma(_)));
     let landed = if has_rdma_door { LANDING_CLIENTS * LANDING_SMALL_BUFFERS } else { 0 }
         + if node.config.has_nvme_over_rdma() { nvme::LANDING_BUFFERS } else { 0 };
+    let notes = node.ledger.notes(volume.name());
     let config = RelayConfig {
         volume: identity.id,
         geometry: Geometry::standard(identity.size_bytes),
@@ -118,7 +129,7 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
         // An epoch belongs to one run, and a later term knows nothing of this one's.
         run: RunId(random_id()?),
         last_served: node.ledger.last_served(volume.name()),
-        floors: Vec::new(),
+        floors: notes.floors(),
         takeover,
         durability: volume.config.durability,
         no_quorum_timeout: volume.config.no_quorum_timeout.map(|timeout| timeout.0),
@@ -129,9 +140,18 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
     let (key, counters) = (volume.key, volume.counters.clone());
     node.send(volume.core, Command::AddRelay { key, config, arena, counters }).await;
     volume.life.set(Life::OnCore);
+    volume.scrub.has_forgotten_damage.set(notes.has_more_damage);
+    for &offset in &notes.damaged_chunks {
+        // The term has ended already.
+        if volume.order(&node, Order::Inspect(offset)).await.is_err() {
+            return Ok(());
+        }
+    }
+    volume.has_recalled_damage.set(true);
     volume.links().into_iter().for_each(|link| links::start(&node, &volume, link));
-    volume.spawn(&node, take_notes(node.clone(), volume.clone()));
+    volume.spawn(&node, keep_learning(node.clone(), volume.clone()));
     volume.spawn(&node, members::drive(node.clone(), volume.clone()));
+    volume.spawn(&node, integrity::report_sums(node.clone(), volume.clone()));
 
     volume.until(|| volume.has_served.get()).await;
     let is_settled = |link: &Rc<Link>| {
@@ -141,6 +161,10 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
     _ = tokio::time::timeout(STRAGGLER_PATIENCE, all_settled).await;
     volume.has_started.set(true);
     node.announce_change_of(&volume);
+    volume.spawn(&node, scrub::run(node.clone(), volume.clone()));
+    if node.has_etcd() {
+        volume.spawn(&node, scrub::share(node.clone(), volume.clone()));
+    }
     Ok(())
 }
 
@@ -200,7 +224,7 @@ fn learn(volume: &Volume, known: &mut Known) {
     }
 }
 
-async fn take_notes(node: Rc<Node>, volume: Rc<Volume>) -> Result<()> {
+async fn keep_learning(node: Rc<Node>, volume: Rc<Volume>) -> Result<()> {
     let has_learnt = || {
         let (known, mut learnt) = (volume.known(&node), volume.known(&node));
         learn(&volume, &mut learnt);
@@ -221,7 +245,7 @@ async fn take_notes(node: Rc<Node>, volume: Rc<Volume>) -> Result<()> {
         if has_learnt() {
             saved = volume.amend(&node, Publish::Later, |known| learn(&volume, known)).await;
         }
-        // Old notes can only make a later start too modest, so this is no reason to stop.
+        // An old ledger can only make a later start too modest, so this is no reason to stop.
         if let Err(error) = saved {
             node.throttle.warn(format!("{error:#}"));
         }

@@ -35,7 +35,7 @@ pub struct Report {
 pub struct Range {
     pub offset: u64,
     pub length: u64,
-    /// Those that differed from the majority, or all if there is none.
+    /// Those whose copy was bad.
     pub replicas: Vec<String>,
     pub outcome: Outcome,
 }
@@ -45,8 +45,6 @@ pub(crate) struct Findings {
     ranges: BTreeMap<u64, Range>,
     mended_bytes: u64,
     differing_bytes: u64,
-    /// Set when the pass has ended.
-    pub partly_compared_chunks: Option<u64>,
 }
 
 impl Findings {
@@ -87,13 +85,24 @@ pub(crate) async fn run(
     rate: Option<Rate>,
 ) -> Result<Report> {
     volume.check_serving()?;
-    ensure!(volume.findings.borrow().is_none(), "{} is being verified already", volume.name());
+    ensure!(!volume.is_verify_wanted.replace(true), "{} is being verified already", volume.name());
+    node.announce_change_of(volume);
+    let verifying = volume.verifying.lock().await;
+    volume.pass_result.take();
     volume.findings.replace(Some(Findings::default()));
     let passed =
         pass(node, caller, volume, mends, rate.unwrap_or_else(|| volume.repair_rate.get())).await;
     _ = volume.order(node, Order::EndVerification).await;
-    let Findings { ranges, mended_bytes, differing_bytes, partly_compared_chunks } =
+    let Findings { ranges, mended_bytes, differing_bytes } =
         volume.findings.take().unwrap_or_default();
+    let partly_compared_chunks = volume.pass_result.take();
+    if mends && partly_compared_chunks == Some(0) {
+        volume.scrub.has_forgotten_damage.set(false);
+        volume.scrub.note_finished();
+    }
+    drop(verifying);
+    volume.is_verify_wanted.set(false);
+    node.announce_change_of(volume);
     for Range { offset, length, replicas, outcome } in ranges.values().take(RANGES_RECORDED_MAX) {
         let cause =
             format!("{length} bytes at {offset} on {}: {}", replicas.join(", "), word(outcome));
@@ -133,8 +142,7 @@ async fn pass(
         .await??;
     let progress = || {
         let findings = volume.findings.borrow();
-        let findings =
-            findings.as_ref().filter(|findings| findings.partly_compared_chunks.is_none())?;
+        let findings = findings.as_ref().filter(|_| volume.pass_result.get().is_none())?;
         let (done, all) = volume
             .reported(|status| (status.verified_bytes.unwrap_or(0), status.size_bytes))
             .unwrap_or_default();

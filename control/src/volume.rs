@@ -17,10 +17,12 @@ use tokio::sync::{Mutex, oneshot};
 use crate::catalogue::Publish;
 use crate::config::{Rate, ReplicaAddress, VolumeConfig, VolumeName};
 use crate::greeting::Identity;
+use crate::integrity::BadBlocks;
 use crate::journal::Entry;
 use crate::known::Known;
 use crate::links::Link;
 use crate::node::Node;
+use crate::scrub::Scrub;
 use crate::verify::Findings;
 use crate::waiting::Waiters;
 
@@ -64,8 +66,18 @@ pub(crate) struct Volume {
     pub has_started: Cell<bool>,
     pub repair_rate: Cell<Rate>,
     pub clients: Cell<usize>,
-    /// Of the verification that is under way.
+    /// Held for each pass over its data, since the core runs one at a time.
+    pub verifying: Mutex<()>,
+    /// A `verify` runs, or waits for a scrub to give way.
+    pub is_verify_wanted: Cell<bool>,
+    /// Of the `verify` that is under way.
     pub findings: RefCell<Option<Findings>>,
+    /// Set when a pass has reached the end: the chunks that it compared without some member.
+    pub pass_result: Cell<Option<u64>>,
+    pub scrub: Scrub,
+    pub bad_blocks: BadBlocks,
+    /// The core has been told of the damage that an earlier term found.
+    pub has_recalled_damage: Cell<bool>,
     /// Held for each step of a change of members, of size or of existence.
     pub changing: Mutex<()>,
     /// Held while what is known of it is being changed.
@@ -82,6 +94,7 @@ impl Volume {
         core: usize,
         memory: Arc<Region>,
         owner: Owner,
+        scrub: Scrub,
     ) -> Self {
         Self {
             key,
@@ -102,7 +115,13 @@ impl Volume {
             is_logged_as_out: Cell::new(true),
             has_started: Cell::new(false),
             clients: Cell::new(0),
+            verifying: Mutex::default(),
+            is_verify_wanted: Cell::new(false),
             findings: RefCell::default(),
+            pass_result: Cell::new(None),
+            scrub,
+            bad_blocks: BadBlocks::default(),
+            has_recalled_damage: Cell::new(false),
             changing: Mutex::default(),
             amending: Mutex::default(),
             waiters: Waiters::default(),

@@ -9,6 +9,8 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
         json!({
             "address": format!("tcp:replica-{index}:7400"), "state": "current", "member": true,
             "since_unix_ms": 0, "lag_writes": 0, "repair_bytes_copied": 0, "disconnections": 0,
+            "bad_reads": 0, "bad_blocks": 0, "mended_blocks": 0, "damaged_blocks": 0,
+            "full": false, "went_back": false, "forked": false, "rollbacks": 0, "image_changes": 0,
             "latency_ns": {
                 "count": 0, "sum": 0, "p50": 0, "p99": 0, "p999": 0, "max": 0, "buckets": [],
             },
@@ -18,8 +20,10 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
         json!({
             "name": format!("v{index}"), "state": "serving", "since_unix_ms": 0, "members": 3,
             "failures_tolerated": 1, "epoch": 1, "size_bytes": 1 << 30, "core": 0,
-            "nvme_hosts": [], "nvme_controllers": [],
-             "durability": "flush", "repair_rate_bytes": 1 << 20, "replicas": ([0, 1, 2].map(replica)),
+            "nvme_hosts": [], "nvme_controllers": [], "full": false, "lost_bytes": 0,
+            "lost_ranges": [], "damaged_chunks": 0, "has_more_damage": false,
+            "scrub": { "running": false, "bytes_done": 0 },
+            "durability": "flush", "repair_rate_bytes": 1 << 20, "replicas": ([0, 1, 2].map(replica)),
         })
     };
     let core = |index: usize| {

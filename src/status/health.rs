@@ -2,8 +2,11 @@
 
 use std::cmp::Reverse;
 
-use tercet_control::status::{ReplicaState, ReplicaStatus, Status, VolumeState, VolumeStatus};
+use tercet_control::status::{
+    ImageStatus, ReplicaState, ReplicaStatus, Status, VolumeState, VolumeStatus,
+};
 
+use super::concerns;
 use super::words::{counted, printable, word};
 
 /// The numbers are the exit codes of `status`.
@@ -16,15 +19,24 @@ pub(crate) enum Health {
 
 impl Health {
     pub(crate) fn of(status: &Status) -> Self {
-        let has_fault = status.images.iter().any(|image| image.fault.is_some());
-        let own = if lacks_etcd(status) || has_fault { Self::Degraded } else { Self::Healthy };
-        status.volumes.iter().map(Self::of_volume).fold(own, Self::max)
+        let own = if lacks_etcd(status) { Self::Degraded } else { Self::Healthy };
+        let images = status.images.iter().map(Self::of_image);
+        status.volumes.iter().map(Self::of_volume).chain(images).fold(own, Self::max)
+    }
+
+    pub(crate) fn of_image(image: &ImageStatus) -> Self {
+        if concerns::of_image(image).is_some() { Self::Degraded } else { Self::Healthy }
     }
 
     pub(crate) fn of_volume(volume: &VolumeStatus) -> Self {
         match volume.state {
             VolumeState::Standby if volume.served_by.is_some() => Self::Healthy,
-            VolumeState::Serving if sound_members(volume) >= volume.members => Self::Healthy,
+            VolumeState::Serving
+                if sound_members(volume) >= volume.members
+                    && concerns::of_volume(volume).is_empty() =>
+            {
+                Self::Healthy
+            }
             VolumeState::Serving => Self::Degraded,
             _ => Self::Down,
         }
@@ -32,7 +44,7 @@ impl Health {
 
     pub(crate) fn of_replica(replica: &ReplicaStatus) -> Self {
         match replica.state {
-            ReplicaState::Current if replica.oldest_write_ms.is_none() => Self::Healthy,
+            _ if keeps_up(replica) && concerns::of_replica(replica).is_empty() => Self::Healthy,
             ReplicaState::Down => Self::Down,
             _ => Self::Degraded,
         }
@@ -43,10 +55,13 @@ fn lacks_etcd(status: &Status) -> bool {
     status.etcd.as_ref().is_some_and(|etcd| !etcd.connected)
 }
 
+fn keeps_up(replica: &ReplicaStatus) -> bool {
+    replica.state == ReplicaState::Current && replica.oldest_write_ms.is_none()
+}
+
 /// Those that are current, and not stalled.
 pub(crate) fn sound_members(volume: &VolumeStatus) -> usize {
-    let members = volume.replicas.iter().filter(|replica| replica.member);
-    members.filter(|replica| Health::of_replica(replica) == Health::Healthy).count()
+    volume.replicas.iter().filter(|replica| replica.member && keeps_up(replica)).count()
 }
 
 pub(crate) fn worst_first(status: &Status) -> Vec<&VolumeStatus> {
@@ -70,6 +85,7 @@ pub(crate) fn headline(status: &Status) -> String {
         (count(|one| one.state == VolumeState::Standby && one.served_by.is_some()), "on standby"),
         (count(|volume| Health::of_volume(volume) == Health::Down), "down"),
         (status.images.iter().filter(|image| image.fault.is_some()).count(), "with a disk fault"),
+        (status.images.iter().filter(|image| image.full).count(), "on a full disk"),
     ];
     let mut line = match status.volumes.len() as u64 {
         0 => format!("{verdict}: no volume, {} open", counted(status.images.len() as u64, "image")),

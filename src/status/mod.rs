@@ -1,5 +1,6 @@
 //! `tercet status`.
 
+pub(crate) mod concerns;
 #[cfg(test)]
 pub(crate) mod examples;
 pub(crate) mod health;

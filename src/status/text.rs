@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tercet_control::config::Size;
 use tercet_control::status::{
-    CoreStatus, EtcdStatus, HardwareCount, ImageStatus, NvmeController, RepairStatus,
-    ReplicaStatus, Stalls, Status, VolumeState, VolumeStatus,
+    CheckReason, CoreStatus, EtcdStatus, HardwareCount, ImageStatus, NvmeController, RepairStatus,
+    ReplicaStatus, ScrubStatus, SpaceStatus, Stalls, Status, VolumeState, VolumeStatus,
 };
 
+use super::concerns;
 use super::health::{headline, outlook, worst_first};
 use super::words::{age, counted, printable, span, time, word};
 
@@ -17,6 +18,7 @@ pub(super) fn text(status: &Status) -> String {
     let mut summary = headline(status) + "\n";
     for volume in &volumes {
         summary += &(printable(&format!("volume {}: {}", volume.name, outlook(volume))) + "\n");
+        summary.extend(concerns::of_volume(volume).iter().map(|concern| format!("  {concern}\n")));
     }
     summary.extend(status.etcd.iter().map(etcd));
     let rest = status.images.iter().map(image).chain(status.cores.iter().map(core)).collect();
@@ -54,7 +56,36 @@ fn volume(volume: &VolumeStatus) -> String {
     let nqn: String = volume.nqn.iter().map(nqn).collect();
     let hosts: String = volume.nvme_controllers.iter().map(controller).collect();
     let since = since(volume.since_unix_ms);
-    format!("{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{nqn}{hosts}")
+    let scrub = format!("  {:<9} {}\n", "scrub", scrub(&volume.scrub));
+    format!(
+        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{scrub}{nqn}{hosts}"
+    )
+}
+
+fn scrub(scrub: &ScrubStatus) -> String {
+    let progress = match (scrub.running, Size(scrub.bytes_done)) {
+        (true, done) => format!("running, at {done}; "),
+        (false, Size(0)) => String::new(),
+        (false, done) => format!("paused at {done}; "),
+    };
+    let every =
+        scrub.every_ms.map_or("turned off".into(), |ms| format!("every {}", span(ms / 1000)));
+    let last = scrub.last_finished_unix_ms;
+    let last = last
+        .map_or("none has finished yet".into(), |ms| format!("the last finished {} ago", age(ms)));
+    format!("{progress}{every}; {last}")
+}
+
+fn space(space: SpaceStatus) -> String {
+    let [used, promised, free, capacity] =
+        [space.used_bytes, space.promised_bytes, space.free_bytes, space.capacity_bytes].map(Size);
+    format!("{used} used, {promised} promised, {free} free of {capacity}")
+}
+
+fn blocks(replica: &ReplicaStatus) -> String {
+    let (bad, reads) =
+        (counted(replica.bad_blocks, "bad block"), counted(replica.bad_reads, "bad read"));
+    format!("{bad} found, {} mended; {reads}", replica.mended_blocks)
 }
 
 fn controller(controller: &NvmeController) -> String {
@@ -80,6 +111,12 @@ fn replica(replica: &ReplicaStatus) -> String {
         replica.reason.as_deref().map(printable),
         replica.repair.as_ref().map(repair),
         Some(figures.into_iter().flatten().collect::<Vec<_>>().join(", ")),
+        replica.space.map(space),
+        Some(blocks(replica)),
+        (replica.needs_check == Some(CheckReason::Unsummed)).then(|| {
+            "unsummed: the relay is taking its first checksums from a comparison of the copies"
+                .into()
+        }),
     ];
     let details: String =
         details.into_iter().flatten().map(|detail| format!("{:12}{detail}\n", "")).collect();
@@ -93,9 +130,11 @@ fn repair(repair: &RepairStatus) -> String {
     format!("repaired {} of {}{left}", Size(repair.bytes_done), Size(repair.bytes_total))
 }
 
-fn image(ImageStatus { path, store, core, fault, .. }: &ImageStatus) -> String {
-    let fault = fault.as_ref().map_or_else(String::new, |fault| format!("; {}", printable(fault)));
-    format!("image {}: store {store}, core {core}{fault}\n", printable(path))
+fn image(image: &ImageStatus) -> String {
+    let ImageStatus { path, store, core, .. } = image;
+    let details = [concerns::of_image(image), image.space.map(space)].into_iter().flatten();
+    let details: String = details.map(|detail| format!("; {detail}")).collect();
+    format!("image {}: store {store}, core {core}{details}\n", printable(path))
 }
 
 fn core(status: &CoreStatus) -> String {
@@ -175,6 +214,24 @@ mod tests {
             |connected| Some(EtcdStatus { connected, reason: None, relays: vec!["a".into()] });
         check(|status| status.etcd = etcd(true), 0, "etcd: connected; relays: a");
         check(|status| status.etcd = etcd(false), 1, "no volume can fail over");
+    }
+
+    #[test]
+    fn damage_and_full_disks_are_not_healthy_and_name_their_replica() {
+        let with = |change: fn(&mut ReplicaStatus), code, part: &str| {
+            check(|status| change(&mut status.volumes[1].replicas[2]), code, part);
+        };
+        with(|it| it.damaged_blocks = 2, 1, "replica-2:7400 has 2 damaged blocks; run");
+        with(|it| it.needs_check = Some(CheckReason::Damaged), 1, "replica-2:7400 has many bad");
+        with(|it| it.needs_check = Some(CheckReason::Changed), 1, "replica-2:7400 may have been");
+        with(|it| it.went_back = true, 1, "replica-2:7400 went back in time");
+        with(|it| it.full = true, 1, "replica-2:7400 has a full disk; trim");
+        with(|it| it.needs_check = Some(CheckReason::Unsummed), 0, "its first checksums");
+        with(|it| (it.bad_blocks, it.mended_blocks) = (3, 3), 0, "3 bad blocks found, 3 mended");
+        check(|status| status.volumes[1].lost_bytes = 4096, 1, "4.0 KiB are lost");
+        check(|status| status.volumes[1].has_more_damage = true, 1, "more bad blocks");
+        check(|status| status.volumes[1].damaged_chunks = 1, 1, "1 chunk may have");
+        check(|status| status.volumes[1].full = true, 1, "are held back");
     }
 
     #[test]

@@ -12,6 +12,7 @@ use tercet_control::status::{Status, VolumeStatus};
 
 use super::rates::{Rates, Sample};
 use super::tables::{self, colour};
+use crate::status::concerns;
 use crate::status::health::{Health, headline, outlook, worst_first};
 use crate::status::words::printable;
 
@@ -139,6 +140,9 @@ impl Screen {
         };
         let others = [core_rows, replica_rows, note_rows].into_iter().filter(|&rows| rows > 0);
         let room = height.saturating_sub(others.map(|rows| rows + 1).sum());
+        // The disks give way where the list would have no row left.
+        let disk_rows = if room > replica_rows + 2 { replica_rows } else { 0 };
+        let room = room - disk_rows - usize::from(disk_rows > 0);
         let list_rows = (length(status, list) + 1).min(room.max(2));
 
         let mut show = |frame: &mut Frame, list: List, table: Table, area| {
@@ -151,6 +155,7 @@ impl Screen {
         if let Some(volume) = volume {
             let replicas = tables::replicas(volume, &self.rates, width);
             frame.render_widget(replicas, take(&mut area, replica_rows));
+            frame.render_widget(tables::disks(volume, width), take(&mut area, disk_rows));
             let notes = Paragraph::new(notes).wrap(Wrap { trim: false });
             frame.render_widget(notes, take(&mut area, note_rows));
         }
@@ -158,14 +163,15 @@ impl Screen {
     }
 }
 
-/// The volume's outlook, and why each of its replicas is out.
+/// The volume's outlook, why each of its replicas is out, and what else is wrong.
 fn notes(volume: &VolumeStatus) -> Vec<Line<'static>> {
     let own = (format!("{}: {}", volume.name, outlook(volume)), Health::of_volume(volume));
     let reasons = volume.replicas.iter().filter_map(|replica| {
         let reason = replica.reason.as_ref()?;
         Some((format!("{}: {reason}", replica.address), Health::of_replica(replica)))
     });
-    let notes = [own].into_iter().chain(reasons);
+    let concerns = concerns::of_volume(volume).into_iter().map(|text| (text, Health::Degraded));
+    let notes = [own].into_iter().chain(reasons).chain(concerns);
     notes.map(|(text, health)| Line::styled(printable(&text), colour(health))).collect()
 }
 
@@ -175,7 +181,7 @@ mod tests {
 
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
-    use tercet_control::status::{ReplicaState, VolumeState};
+    use tercet_control::status::{ReplicaState, SpaceStatus, VolumeState};
 
     use super::*;
     use crate::status::examples::healthy;
@@ -223,6 +229,21 @@ mod tests {
         assert_shows(&mut screen, &["39 on CPU 41"]);
         screen.update(Ok(Sample { status: healthy(1, 1), taken: Instant::now() }));
         assert_shows(&mut screen, &["v0: serving", "0 on CPU 2"]);
+    }
+
+    #[test]
+    fn a_replica_shows_its_space_and_its_bad_blocks() {
+        let mut status = healthy(1, 1);
+        let replica = &mut status.volumes[0].replicas[1];
+        (replica.bad_blocks, replica.mended_blocks, replica.damaged_blocks) = (5, 3, 2);
+        replica.space = Some(SpaceStatus {
+            used_bytes: 1 << 20,
+            promised_bytes: 1 << 30,
+            free_bytes: 2 << 30,
+            capacity_bytes: 4 << 30,
+        });
+        let parts = ["replica-1:7400 1.0 MiB 1.0 GiB 2.0 GiB 5 3 2", "has 2 damaged blocks"];
+        assert_shows(&mut showing(status, Instant::now()), &parts);
     }
 
     #[test]

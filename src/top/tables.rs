@@ -7,7 +7,9 @@ use ratatui::style::{Color, Style};
 use ratatui::text::Line;
 use ratatui::widgets::{Row, Table};
 use tercet_control::config::Size;
-use tercet_control::status::{CoreStatus, ImageStatus, ReplicaStatus, VolumeState, VolumeStatus};
+use tercet_control::status::{
+    CoreStatus, ImageStatus, ReplicaStatus, SpaceStatus, VolumeState, VolumeStatus,
+};
 
 use super::rates::Rates;
 use crate::status::health::{Health, sound_members};
@@ -88,11 +90,33 @@ pub(super) fn replicas(volume: &VolumeStatus, rates: &Rates, width: u16) -> Tabl
     table("REPLICA", columns, rows, width)
 }
 
-pub(super) fn images(images: &[ImageStatus], width: u16) -> Table<'static> {
-    let rows = images.iter().map(|image| {
-        (image.path.clone(), [image.store.clone(), image.core.to_string()], Health::Healthy)
+/// The same replicas' space, and their counts of blocks.
+pub(super) fn disks(volume: &VolumeStatus, width: u16) -> Table<'static> {
+    let columns =
+        [("USED", 10), ("PROMISED", 10), ("FREE", 10), ("BAD", 6), ("MENDED", 6), ("DAMAGED", 7)];
+    let rows = volume.replicas.iter().map(|replica| {
+        let [used, promised, free] = space(replica.space);
+        let counts = [replica.bad_blocks, replica.mended_blocks, replica.damaged_blocks];
+        let [bad, mended, damaged] = counts.map(|count| number(count as f64));
+        let cells = [used, promised, free, bad, mended, damaged];
+        (replica.address.clone(), cells, Health::of_replica(replica))
     });
-    table("IMAGE", [("STORE", 7), ("CORE", 4)], rows, width)
+    table("DISK OF", columns, rows, width)
+}
+
+pub(super) fn images(images: &[ImageStatus], width: u16) -> Table<'static> {
+    let columns = [("STORE", 7), ("CORE", 4), ("USED", 10), ("PROMISED", 10), ("FREE", 10)];
+    let rows = images.iter().map(|image| {
+        let [used, promised, free] = space(image.space);
+        let cells = [image.store.clone(), image.core.to_string(), used, promised, free];
+        (image.path.clone(), cells, Health::of_image(image))
+    });
+    table("IMAGE", columns, rows, width)
+}
+
+fn space(space: Option<SpaceStatus>) -> [String; 3] {
+    let bytes = space.map(|space| [space.used_bytes, space.promised_bytes, space.free_bytes]);
+    std::array::from_fn(|index| dash(bytes.map(|bytes| Size(bytes[index]))))
 }
 
 pub(super) fn cores(cores: &[CoreStatus], rates: &Rates, width: u16) -> Table<'static> {

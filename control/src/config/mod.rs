@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 pub use tercet_fabric::Address;
 use tercet_fabric::{POOL_BYTES_MIN, Secret};
 use tercet_frontend::nvme::TransportKind;
@@ -26,7 +26,7 @@ pub use addresses::{
     ReplicaAddress,
 };
 pub(crate) use check::{VOLUMES_MAX, check_volume_size};
-pub use values::{Cores, Poll, Rate, Size, Span, Store, VolumeName};
+pub use values::{Cores, Poll, Rate, ScrubPeriod, Size, Span, Store, VolumeName};
 
 const CONFIG_BYTES_MAX: u64 = 1 << 20;
 /// Its small buffers are enough for the receives that NVMe hosts keep in a volume's pool.
@@ -116,7 +116,7 @@ pub struct ReplicaConfig {
     pub devices: BTreeMap<VolumeName, PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct VolumeConfig {
     pub name: VolumeName,
@@ -132,6 +132,10 @@ pub struct VolumeConfig {
     pub recovery_grace: Span,
     #[serde(default)]
     pub repair_rate: Rate,
+    #[serde(default)]
+    pub scrub_every: ScrubPeriod,
+    /// By default, a gentle rate that ends a scrub within half its period.
+    pub scrub_rate: Option<Rate>,
     /// With none, any host that `allow` lets in.
     #[serde(default)]
     pub nvme_hosts: Vec<HostNqn>,
@@ -152,6 +156,8 @@ impl VolumeConfig {
             no_quorum_timeout: None,
             recovery_grace: default_recovery_grace(),
             repair_rate: Rate::default(),
+            scrub_every: ScrubPeriod::default(),
+            scrub_rate: None,
             nvme_hosts: Vec::new(),
         }
     }

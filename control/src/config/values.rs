@@ -67,7 +67,7 @@ fn string_or_numbers<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::E
 
 deserialize_from_text! {
     string: VolumeName, Span, Poll, Store, ListenAddress, ReplicaAddress, NbdAddress, Network;
-    string: MetricsAddress, EtcdAddress, NvmeAddress, HostNqn;
+    string: MetricsAddress, EtcdAddress, NvmeAddress, HostNqn, ScrubPeriod;
     string_or_numbers: Size, Rate, Cores;
 }
 
@@ -180,6 +180,49 @@ impl Serialize for Span {
     }
 }
 
+/// From the end of one scrub to the start of the next, or `never`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ScrubPeriod(Option<Duration>);
+
+impl ScrubPeriod {
+    const DAY: Duration = Duration::from_secs(24 * 3600);
+    const MIN: Duration = Duration::from_secs(1);
+    const MAX: Duration = Self::DAY.saturating_mul(366);
+
+    pub fn get(self) -> Option<Duration> {
+        self.0
+    }
+}
+
+impl Default for ScrubPeriod {
+    fn default() -> Self {
+        Self(Some(Self::DAY * 7))
+    }
+}
+
+impl FromStr for ScrubPeriod {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(Span(period)) if (Self::MIN..=Self::MAX).contains(&period) => Ok(Self(Some(period))),
+            _ if text == "never" => Ok(Self(None)),
+            _ => {
+                Err(format!("{text:?} is neither \"never\" nor a time from 1s to 366d, such as 7d"))
+            }
+        }
+    }
+}
+
+impl Serialize for ScrubPeriod {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Some(period) => Span(period).serialize(output),
+            None => output.serialize_str("never"),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cores {
     /// One unpinned core.
@@ -265,6 +308,18 @@ mod tests {
         }
         for text in ["", "G", "-1G", "ten", "1,5G", "1 000"] {
             assert!(text.parse::<Size>().unwrap_err().contains("not a size"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_scrub_period_has_limits_and_is_stored_as_it_is() {
+        for text in ["1s", "7d", "366d", "never"] {
+            let period: ScrubPeriod = text.parse().unwrap();
+            let stored = serde_json::to_string(&period).unwrap();
+            assert_eq!(serde_json::from_str::<ScrubPeriod>(&stored).unwrap(), period);
+        }
+        for text in ["", "0s", "999ms", "367d", "7", "off"] {
+            assert!(text.parse::<ScrubPeriod>().unwrap_err().contains("1s to 366d"), "{text}");
         }
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde_json::Value;
-use tercet_fabric::{Address, Error, HostPort, Secret, dial};
+use tercet_fabric::{Address, Error, HostPort, Secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::spawn_local;
@@ -83,7 +83,7 @@ async fn ask(address: Address, volumes: Vec<VolumeName>, secret: Secret) -> Answ
         // These two only keep the replica from refusing or warning. An inquiry changes nothing.
         let greeting = Greeting::new(&volume, Wish::Inquire { takeover: true, may_create: true });
         let start = Instant::now();
-        let survey = dial(&address, &secret, &greeting.encode()).await.and_then(|offer| {
+        let survey = greeting.send(&address, &secret).await.and_then(|offer| {
             serde_json::from_slice::<Survey>(offer.reply())
                 .map_err(|_| Error::Malformed("a malformed reply"))
         });

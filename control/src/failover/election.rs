@@ -189,9 +189,9 @@ impl Look<'_> {
         let mut known = self.node.known(self.name);
         known.version = known.version.max(Known::FIRST_VERSION);
         if let Some(configured) = self.node.configured(self.name).filter(|_| !known.is_commanded) {
-            // Another relay has other cores, and another working directory.
+            // Another relay has another working directory.
             let replicas = configured.replicas.iter().map(|address| address.absolute()).collect();
-            known.settings = Some(VolumeConfig { core: None, replicas, ..configured.clone() });
+            known.settings = Some(VolumeConfig { replicas, ..configured.clone() }.into());
         }
         self.session.publish(self.node, self.name, known.version - 1, &known, false).await.map(drop)
     }

@@ -7,8 +7,8 @@ use prometheus::proto::{
 };
 
 use crate::status::{
-    CoreStatus, HardwareCount, Latency, ReplicaState, ReplicaStatus, Stalls, Status, VolumeState,
-    VolumeStatus, word,
+    CheckReason, CoreStatus, HardwareCount, Latency, ReplicaState, ReplicaStatus, ScrubStatus,
+    SpaceStatus, Stalls, Status, VolumeState, VolumeStatus, word,
 };
 
 /// Buckets end at these powers of two of a nanosecond, where the cores' own buckets end too.
@@ -23,6 +23,9 @@ const VOLUME_STATES: [VolumeState; 5] = [
 ];
 const REPLICA_STATES: [ReplicaState; 4] =
     [ReplicaState::Current, ReplicaState::Repairing, ReplicaState::Stale, ReplicaState::Down];
+
+const CHECK_REASONS: [CheckReason; 3] =
+    [CheckReason::Damaged, CheckReason::Changed, CheckReason::Unsummed];
 
 type Families = BTreeMap<&'static str, MetricFamily>;
 
@@ -48,6 +51,16 @@ pub(super) fn of(status: &Status) -> Vec<MetricFamily> {
         let mut series = process.with(&[("volume", &image.volume), ("path", &image.path)]);
         let details = [("core", &*image.core.to_string()), ("store", &image.store)];
         series.with(&details).gauge("image_info", "1 for each open image.", 1.0);
+        let help = "Whether its files are missing, or its disk has just failed.";
+        series.gauge("image_fault", help, image.fault.is_some());
+        series.gauge("image_full", "Whether its disk has only the reserve left.", image.full);
+        let names = [
+            "image_used_bytes",
+            "image_promised_bytes",
+            "image_free_bytes",
+            "image_capacity_bytes",
+        ];
+        add_space(&mut series, names, image.space);
     }
     for core in &status.cores {
         add_core(&mut process.with(&[("core", &core.core.to_string())]), core);
@@ -83,8 +96,103 @@ fn add_volume(series: &mut Labelled, volume: &VolumeStatus) {
     if let Some(bytes) = volume.size_bytes {
         series.gauge("volume_size_bytes", "Its size.", bytes as f64);
     }
+    series.gauge("volume_full", "Whether writes that need space are held back.", volume.full);
+    let help = "What no reachable member has a good copy of.";
+    series.gauge("volume_lost_bytes", help, volume.lost_bytes as f64);
+    add_scrub(series, &volume.scrub);
     for replica in &volume.replicas {
-        add_replica(&mut series.with(&[("replica", &replica.address)]), replica);
+        let mut series = series.with(&[("replica", &replica.address)]);
+        add_replica(&mut series, replica);
+        add_integrity(&mut series, replica);
+    }
+}
+
+fn add_scrub(series: &mut Labelled, scrub: &ScrubStatus) {
+    series.gauge("volume_scrub_running", "Whether a scrub or a check is under way.", scrub.running);
+    let help = "The offset that the present scrub has reached.";
+    series.gauge("volume_scrub_offset_bytes", help, scrub.bytes_done as f64);
+    for (name, help, milliseconds) in [
+        (
+            "volume_scrub_period_seconds",
+            "From one scrub's end to the next one's start.",
+            scrub.every_ms,
+        ),
+        (
+            "volume_scrub_due_timestamp_seconds",
+            "When the next scrub is to start.",
+            scrub.due_unix_ms,
+        ),
+        (
+            "volume_scrub_finished_timestamp_seconds",
+            "When the last scrub finished.",
+            scrub.last_finished_unix_ms,
+        ),
+    ] {
+        if let Some(milliseconds) = milliseconds {
+            series.gauge(name, help, milliseconds as f64 / 1e3);
+        }
+    }
+}
+
+fn add_integrity(series: &mut Labelled, replica: &ReplicaStatus) {
+    for (name, help, count) in [
+        (
+            "replica_bad_reads_total",
+            "Reads that met a wrong checksum or an I/O error.",
+            replica.bad_reads,
+        ),
+        ("replica_bad_blocks_total", "Bad blocks that were found on it.", replica.bad_blocks),
+        ("replica_mended_blocks_total", "Bad blocks that were rewritten.", replica.mended_blocks),
+        ("replica_rollbacks_total", "How often it has gone back in time.", replica.rollbacks),
+        (
+            "replica_image_changes_total",
+            "How often its image was changed behind its back.",
+            replica.image_changes,
+        ),
+    ] {
+        series.counter(name, help, count as f64);
+    }
+    let help = "Blocks that are known to be bad now.";
+    series.gauge("replica_damaged_blocks", help, replica.damaged_blocks as f64);
+    for reason in CHECK_REASONS {
+        let (name, help) =
+            ("replica_needs_check", "1 for the reason why all its data is to be checked.");
+        series.with(&[("reason", &word(reason))]).gauge(
+            name,
+            help,
+            replica.needs_check == Some(reason),
+        );
+    }
+    series.gauge(
+        "replica_went_back",
+        "Whether it has forgotten writes, and is not repaired yet.",
+        replica.went_back,
+    );
+    series.gauge(
+        "replica_forked",
+        "Whether it holds another history than the volume.",
+        replica.forked,
+    );
+    series.gauge("replica_full", "Whether its disk has only the reserve left.", replica.full);
+    let names = [
+        "replica_used_bytes",
+        "replica_promised_bytes",
+        "replica_free_bytes",
+        "replica_capacity_bytes",
+    ];
+    add_space(series, names, replica.space);
+}
+
+fn add_space(series: &mut Labelled, names: [&'static str; 4], space: Option<SpaceStatus>) {
+    let Some(space) = space else { return };
+    let gauges = [
+        ("What the image has allocated.", space.used_bytes),
+        ("The sizes of all the images in its directory.", space.promised_bytes),
+        ("What its process could still allocate.", space.free_bytes),
+        ("The size of its file system or device.", space.capacity_bytes),
+    ];
+    for (name, (help, bytes)) in names.into_iter().zip(gauges) {
+        series.gauge(name, help, bytes as f64);
     }
 }
 

@@ -5,7 +5,7 @@ mod snapshot;
 
 use serde::{Deserialize, Serialize};
 use tercet_protocol::Durability;
-pub use tercet_protocol::{ReplicaState, VolumeState};
+pub use tercet_protocol::{CheckReason, ReplicaState, VolumeState};
 
 pub use counters::{CoreStatus, HardwareCount, Latency, Stalls};
 pub(crate) use snapshot::unix_ms;
@@ -52,12 +52,53 @@ pub struct VolumeStatus {
     pub core: usize,
     pub durability: Durability,
     pub repair_rate_bytes: u64,
+    /// Writes that need space are held back.
+    pub full: bool,
+    /// What no reachable member has a good copy of, and so reads as an error.
+    pub lost_bytes: u64,
+    /// The first of those, in order.
+    pub lost_ranges: Vec<ByteRange>,
+    /// The chunks that have bad blocks, or wait to be inspected for them. It counts up to 256.
+    pub damaged_chunks: usize,
+    /// There are bad blocks that these figures leave out.
+    pub has_more_damage: bool,
+    pub scrub: ScrubStatus,
     pub replicas: Vec<ReplicaStatus>,
     /// Its NVMe name, if this relay has an NVMe listener.
     pub nqn: Option<String>,
     /// Those that may connect to this relay for it. With none, any.
     pub nvme_hosts: Vec<String>,
     pub nvme_controllers: Vec<NvmeController>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ByteRange {
+    pub offset: u64,
+    pub length: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ScrubStatus {
+    /// A scrub is under way, or a check that a replica needed.
+    pub running: bool,
+    /// The offset that it has reached, or from which it will go on.
+    pub bytes_done: u64,
+    pub last_finished_unix_ms: Option<u64>,
+    /// When the next one is to start, or the present one was.
+    pub due_unix_ms: Option<u64>,
+    /// `None` if scrubs are turned off.
+    pub every_ms: Option<u64>,
+}
+
+/// Of the file system or device that holds an image.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SpaceStatus {
+    /// By this image.
+    pub used_bytes: u64,
+    /// The sizes of all the images in its directory.
+    pub promised_bytes: u64,
+    pub free_bytes: u64,
+    pub capacity_bytes: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -91,6 +132,25 @@ pub struct ReplicaStatus {
     /// The age of the oldest write that it has not applied, if it has stood still.
     pub oldest_write_ms: Option<u64>,
     pub repair: Option<RepairStatus>,
+    /// The reads that it could not answer, for a wrong checksum or an I/O error.
+    pub bad_reads: u64,
+    /// Those that have been found on it in this term, and how many of them were rewritten.
+    pub bad_blocks: u64,
+    pub mended_blocks: u64,
+    /// Those that are known to be bad now.
+    pub damaged_blocks: u64,
+    pub needs_check: Option<CheckReason>,
+    /// Its disk has only the reserve left.
+    pub full: bool,
+    /// It has forgotten writes, and has not been repaired yet.
+    pub went_back: bool,
+    /// It holds flushed writes that the volume's history lacks, and is left as it is.
+    pub forked: bool,
+    /// How often in this term it was found to have gone back, and to have a changed image.
+    pub rollbacks: u64,
+    pub image_changes: u64,
+    /// `None` until it has said.
+    pub space: Option<SpaceStatus>,
     /// How often its connection has ended.
     pub disconnections: u64,
     /// From a write's arrival at the relay until this replica has confirmed it.
@@ -110,7 +170,10 @@ pub struct ImageStatus {
     pub volume: String,
     pub path: String,
     pub store: String,
-    /// What its disk has failed at in the last 15 s.
+    /// That its files are missing, or what its disk has failed at in the last 15 s.
     pub fault: Option<String>,
+    /// Its disk has only the reserve left.
+    pub full: bool,
+    pub space: Option<SpaceStatus>,
     pub core: usize,
 }

@@ -5,19 +5,24 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
 use tercet_frontend::nvme::nqn_of;
+use tercet_protocol::{Cause, Space};
 
 use super::{
-    CoreStatus, ImageStatus, Latency, RepairStatus, ReplicaState, ReplicaStatus, Status,
-    VolumeState, VolumeStatus,
+    ByteRange, CoreStatus, ImageStatus, Latency, RepairStatus, ReplicaState, ReplicaStatus,
+    SpaceStatus, Status, VolumeState, VolumeStatus,
 };
 use crate::config::VolumeName;
 use crate::failover;
+use crate::images::Image;
 use crate::links::Link;
 use crate::node::Node;
+use crate::scrub::Scrub;
 use crate::volume::Volume;
 
 /// A relay tries a failed disk again every 5 s at the least.
 const FAULT_SHOWN_FOR: Duration = Duration::from_secs(15);
+const MISSING: &str = "its image or its metadata has been removed or replaced; put the same \
+                       file back, or restart this replica and replace the member";
 const STOPPING: &str = "the process is stopping";
 
 /// A state as the JSON spells it.
@@ -34,29 +39,39 @@ pub(crate) fn unix_ms(time: SystemTime) -> u64 {
 
 impl Status {
     pub(crate) fn of(node: &Node) -> Self {
-        let images = node.images.borrow();
-        let images = images.values().map(|image| ImageStatus {
-            volume: image.volume.to_string(),
-            path: image.path.clone(),
-            store: image.store.name().into(),
-            fault: image
-                .fault
-                .borrow()
-                .clone()
-                .filter(|(at, _)| at.elapsed() < FAULT_SHOWN_FOR)
-                .map(|(_, text)| text),
-            core: image.core,
-        });
         let volume = |name: &VolumeName| match node.open_volume(name) {
             Ok(volume) => relayed(node, &volume),
             Err(reason) => standby(node, name, reason),
         };
         Self {
             volumes: node.names().iter().map(volume).collect(),
-            images: images.collect(),
+            images: node.images.borrow().values().map(|open| image(open)).collect(),
             cores: node.cores.iter().map(CoreStatus::of).collect(),
             etcd: node.has_etcd().then(|| node.failover.status()),
         }
+    }
+}
+
+fn space(Space { used, promised, free, capacity }: Space) -> Option<SpaceStatus> {
+    (capacity > 0).then_some(SpaceStatus {
+        used_bytes: used,
+        promised_bytes: promised,
+        free_bytes: free,
+        capacity_bytes: capacity,
+    })
+}
+
+fn image(image: &Image) -> ImageStatus {
+    let condition = image.room.condition();
+    let recent = image.fault.borrow().clone().filter(|(at, _)| at.elapsed() < FAULT_SHOWN_FOR);
+    ImageStatus {
+        volume: image.volume.to_string(),
+        path: image.path.clone(),
+        store: image.store.name().into(),
+        fault: condition.is_missing.then(|| MISSING.into()).or(recent.map(|(_, text)| text)),
+        full: image.room.is_full(),
+        space: space(condition.space),
+        core: image.core,
     }
 }
 
@@ -73,6 +88,7 @@ fn standby(node: &Node, name: &VolumeName, reason: String) -> VolumeStatus {
     let (known, failover) = (node.known(name), &node.failover);
     let config = known.config(node.configured(name));
     let since = failover.standby_since.borrow().get(name).copied().unwrap_or(failover.started);
+    let period = config.as_ref().map(|config| config.scrub_every).unwrap_or_default();
     VolumeStatus {
         name: name.to_string(),
         state: if node.has_etcd() { VolumeState::Standby } else { VolumeState::NoQuorum },
@@ -89,6 +105,12 @@ fn standby(node: &Node, name: &VolumeName, reason: String) -> VolumeStatus {
             .map(|config| config.repair_rate)
             .unwrap_or_default()
             .bytes_per_second(),
+        full: false,
+        lost_bytes: 0,
+        lost_ranges: Vec::new(),
+        damaged_chunks: 0,
+        has_more_damage: false,
+        scrub: Scrub::new(period, [None, known.scrub]).status(None),
         replicas: Vec::new(),
         nqn: nqn(node, name),
         nvme_hosts: nvme_hosts(node, name),
@@ -107,6 +129,8 @@ fn relayed(node: &Node, volume: &Volume) -> VolumeStatus {
     let state = status.map_or(VolumeState::NoQuorum, |status| status.state);
     let members = status.map_or(0, |status| status.members.len());
     let current = links.iter().filter(|link| volume.is_current_member(link)).count();
+    let damage = status.map(|status| status.damage.clone()).unwrap_or_default();
+    let lost = damage.lost.iter();
     let stored_size = || Some(volume.identity(node)?.size_bytes);
     VolumeStatus {
         name: volume.name().to_string(),
@@ -126,6 +150,14 @@ fn relayed(node: &Node, volume: &Volume) -> VolumeStatus {
         core: volume.core,
         durability: volume.config.durability,
         repair_rate_bytes: volume.repair_rate.get().bytes_per_second(),
+        full: status.is_some_and(|status| status.is_full),
+        lost_bytes: damage.lost_bytes,
+        lost_ranges: lost
+            .map(|lost| ByteRange { offset: lost.start, length: lost.end - lost.start })
+            .collect(),
+        damaged_chunks: damage.chunks.len(),
+        has_more_damage: damage.has_more || volume.scrub.has_forgotten_damage.get(),
+        scrub: volume.scrub.status(status.and_then(|status| status.verified_bytes)),
         replicas: links.iter().map(|link| replica(node, volume, link)).collect(),
         nqn: nqn(node, volume.name()),
         nvme_hosts: nvme_hosts(node, volume.name()),
@@ -167,6 +199,17 @@ fn replica(node: &Node, volume: &Volume, link: &Link) -> ReplicaStatus {
             bytes_total: repair.bytes_total,
             seconds_left: repair.time_left.map(|left| left.as_secs_f64().ceil() as u64),
         }),
+        bad_reads: reported.map_or(0, |replica| replica.bad_reads),
+        bad_blocks: reported.map_or(0, |replica| replica.bad_blocks),
+        mended_blocks: reported.map_or(0, |replica| replica.mended_blocks),
+        damaged_blocks: reported.map_or(0, |replica| replica.damaged_blocks),
+        needs_check: reported.and_then(|replica| replica.needs_check),
+        full: reported.is_some_and(|replica| replica.is_full),
+        went_back: reported.is_some_and(|replica| replica.went_back),
+        forked: reported.is_some_and(|replica| matches!(replica.dismissal, Some(Cause::Fork(_)))),
+        rollbacks: link.rollbacks.get(),
+        image_changes: link.image_changes.get(),
+        space: space(counters.space()),
         disconnections: link.disconnections.get(),
         latency_ns: Latency::of(&counters.latency),
     }
