@@ -3,11 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use tercet_protocol::{Durability, Geometry, Instant, MemberChange, VolumeState};
+use tercet_protocol::{Durability, Geometry, Instant, MemberChange, Pass, Rank, VolumeState};
 use tercet_store::DirtyLimits;
 
 use crate::context::{Context, SECTOR};
-use crate::disk::{Health, Kind};
+use crate::damage::ROT;
+use crate::hardware::{Files, Health, Kind, Mishap};
 use crate::relay_host::Action;
 use crate::world::{RELAYS, Setup, World};
 
@@ -33,9 +34,15 @@ enum Fault {
     Wipe,
     Grow,
     Verify,
+    Rot,
+    BadSector,
+    BadWrite,
+    BadSums,
+    FullDisks,
+    GoBack,
 }
 
-const FAULTS: [Fault; 20] = {
+const FAULTS: [Fault; 26] = {
     use Fault::*;
     [
         Block,
@@ -58,6 +65,12 @@ const FAULTS: [Fault; 20] = {
         Wipe,
         Grow,
         Verify,
+        Rot,
+        BadSector,
+        BadWrite,
+        BadSums,
+        FullDisks,
+        GoBack,
     ]
 };
 
@@ -73,12 +86,15 @@ pub(crate) struct Chaos {
     sync_probability: f64,
     hot_sectors: usize,
     longest_pause_micros: u64,
+    /// A replica, and its files and rank at some moment.
+    snapshot: Option<(usize, Files, Rank)>,
 }
 
 fn random_setup(context: &Context, spares: usize, grows: bool) -> Setup {
     let (chunk_shift, sectors) = (context.pick(&[9, 10, 10, 11]), 3 + context.below(38));
     let geometry = Geometry {
         size_bytes: (sectors * SECTOR) as u64,
+        block_shift: context.pick(&[9, 10, 10]).min(chunk_shift),
         chunk_shift,
         fanout_shift: context.pick(&[1, 1, 2]),
     };
@@ -106,6 +122,20 @@ impl Chaos {
         let share = context.pick(&[0.2, 0.4, 0.8]);
         let mut faults: Vec<_> = FAULTS.into_iter().filter(|_| context.chance(share)).collect();
         faults.push(context.pick(&FAULTS));
+        // Harm that a crash excuses would hide other mistakes, so half of the seeds have none.
+        if context.chance(0.5) {
+            let harms =
+                [Fault::Rot, Fault::BadSector, Fault::BadWrite, Fault::BadSums, Fault::GoBack];
+            faults
+                .iter_mut()
+                .filter(|fault| harms.contains(fault))
+                .for_each(|fault| *fault = Fault::Cut);
+        }
+        // Only the relay that has the floors is a witness, and only for members that it has seen.
+        if faults.contains(&Fault::GoBack) {
+            use Fault::{ChangeMembers, SecondRelay, SplitBrain, Wipe};
+            faults.retain(|fault| ![ChangeMembers, SecondRelay, SplitBrain, Wipe].contains(fault));
+        }
         let spares = if faults.contains(&Fault::ChangeMembers) { 1 + context.below(2) } else { 0 };
         let setup = random_setup(&context, spares, faults.contains(&Fault::Grow));
         context.trace(format_args!("{setup:#?} {faults:?}"));
@@ -123,6 +153,7 @@ impl Chaos {
             world,
             faults,
             remedies: Vec::new(),
+            snapshot: None,
             sync_probability: context.pick(&[0.0, 0.03, 0.15]),
             longest_pause_micros: context.pick(&[6_400, 102_400, 3_276_800]),
             context,
@@ -265,6 +296,18 @@ impl Chaos {
                     .for_each(|relay| self.kill_relay(relay));
             }
             Fault::SickDisk | Fault::FailingDisk => self.sicken(replica, fault),
+            Fault::Rot | Fault::BadSector | Fault::BadWrite | Fault::BadSums => {
+                self.harm(replica, fault)
+            }
+            Fault::FullDisks => {
+                for replica in (0..self.world.replicas.len()).filter(|_| context.chance(0.8)) {
+                    self.world.replicas[replica].hardware().health = Health::Tight;
+                    self.later(move |world| {
+                        world.replicas[replica].hardware().health = Health::Sound
+                    });
+                }
+            }
+            Fault::GoBack => self.go_back(replica),
             Fault::SecondRelay => {
                 if context.chance(0.1) {
                     self.world.setup.durability =
@@ -279,6 +322,7 @@ impl Chaos {
                     .iter_mut()
                     .filter(|fault| **fault == Fault::Wipe)
                     .for_each(|fault| *fault = Fault::Kill);
+                self.world.judge.harm_of_the_wiped |= self.world.replicas[replica].harm().any();
                 self.world.replicas[replica] = self.world.new_stranger();
             }
             _ if running.is_empty() => {}
@@ -299,10 +343,48 @@ impl Chaos {
                 self.world.relay_mut(relay).relay.grow((sectors * SECTOR) as u64);
             }
             Fault::Verify => {
-                let rate = self.world.setup.repair_rate;
-                self.world.relay_mut(relay).relay.verify(context.chance(0.5), rate);
+                let (mends, bytes_per_second) = (context.chance(0.5), self.world.setup.repair_rate);
+                let offset = (context.pick(&[0, 0, 1]) * context.below(50) * SECTOR) as u64;
+                self.world.relay_mut(relay).relay.verify(Pass { mends, bytes_per_second, offset });
             }
             Fault::ChangeMembers => self.change_members(relay, replica),
+        }
+    }
+
+    fn harm(&mut self, replica: usize, fault: Fault) {
+        let (context, total) = (self.context.clone(), self.world.sectors());
+        let sector = context.below(if context.chance(0.5) { self.hot_sectors } else { total });
+        let mishap = context.pick(&[Mishap::Lost, Mishap::Misdirected(1 + context.below(5))]);
+        context.trace(format_args!("its sector is {sector}, or its write is {mishap:?}"));
+        let mut hardware = self.world.replicas[replica].hardware();
+        match fault {
+            Fault::Rot => hardware.rot(sector, context.pick(&[0, ROT, ROT + context.now().0])),
+            Fault::BadSector => hardware.make_unreadable(sector),
+            Fault::BadWrite => hardware.mishaps[usize::from(context.chance(0.3))] = Some(mishap),
+            _ => hardware
+                .rot_sums(sector * SECTOR / self.world.setup.geometry.region_bytes() as usize),
+        }
+    }
+
+    /// Takes a snapshot of a replica, or returns to it once the relay has noted a later rank.
+    fn go_back(&mut self, replica: usize) {
+        let Some((replica, _, rank)) = self.snapshot else {
+            let host = &self.world.replicas[replica];
+            // With a superblock on its way, the files could be ahead of the record.
+            let is_settled = host.store().is_some_and(|store| store.is_quiet())
+                && host.hardware().health == Health::Sound;
+            self.snapshot =
+                is_settled.then(|| (replica, host.hardware().files.clone(), host.record.rank));
+            return;
+        };
+        let id = self.world.replicas[replica].record.replica;
+        let is_witnessed =
+            self.world.floors[0].iter().any(|floor| floor.replica == id && floor.durable > rank);
+        let is_minority = self.world.setup.members >= 3 && !self.world.judge.has_gone_back;
+        if let Some((_, files, _)) = self.snapshot.take_if(|_| is_witnessed && is_minority) {
+            self.world.judge.has_gone_back = true;
+            self.world.replicas[replica].restore(files);
+            self.restart_later(replica);
         }
     }
 

@@ -16,22 +16,32 @@ pub(crate) type Payload = Rc<[u8]>;
 /// What a sector holds: the number of the write, or 0.
 pub(crate) type Value = u64;
 
+/// A sector's first bytes, which are all that a write or a marker uses. The value comes first.
+pub(crate) type Content = [u64; 4];
+
 /// How often each path was reached.
 pub(crate) type Paths = BTreeMap<&'static str, u64>;
 
 pub(crate) fn encode(values: &[Value]) -> Payload {
-    let mut bytes = vec![0; values.len() * SECTOR];
-    for (sector, value) in bytes.chunks_mut(SECTOR).zip(values) {
-        sector[..8].copy_from_slice(&value.to_le_bytes());
+    expand(&values.iter().map(|&value| [value, 0, 0, 0]).collect::<Vec<_>>())
+}
+
+pub(crate) fn expand(contents: &[Content]) -> Payload {
+    let mut bytes = vec![0; contents.len() * SECTOR];
+    for (sector, content) in bytes.chunks_mut(SECTOR).zip(contents) {
+        sector[..32].copy_from_slice(content.map(u64::to_le_bytes).as_flattened());
     }
     bytes.into()
 }
 
-pub(crate) fn decode(bytes: &[u8]) -> Vec<Value> {
+pub(crate) fn condense(bytes: &[u8]) -> impl Iterator<Item = Content> {
     bytes
         .chunks(SECTOR)
-        .map(|sector| Value::from_le_bytes(*sector.first_chunk().unwrap()))
-        .collect()
+        .map(|sector| std::array::from_fn(|word| u64::from_le_bytes(sector.as_chunks().0[word])))
+}
+
+pub(crate) fn decode(bytes: &[u8]) -> Vec<Value> {
+    condense(bytes).map(|content| content[0]).collect()
 }
 
 pub(crate) struct Context {

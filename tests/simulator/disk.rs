@@ -1,219 +1,18 @@
-//! A replica's disk, and what else outlives its process.
+//! The store's two ways to a simulated disk: one for its core, and one that blocks.
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::rc::Rc;
 
-use tercet_protocol::{Geometry, Instant, Record};
-use tercet_store::{Batch, Disk, Finished, Medium, Note, Task, first_metadata};
+use tercet_protocol::Blocks;
+use tercet_store::{Batch, Condition, Disk, Finished, Medium, Note, Task};
 
-use crate::context::{Context, Payload, SECTOR, Value, decode, encode};
-use crate::file::File;
+use crate::context::{Payload, SECTOR, condense, expand};
+use crate::hardware::{Hardware, Health, Work, read_sectors};
 
-const PAGE_SECTORS: usize = 8;
-/// The superblocks, and one page of entries.
-const FIXED_PAGES: usize = 5;
-
-type MetadataSector = Option<Rc<[u8]>>;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Health {
-    #[default]
-    Sound,
-    /// Each operation takes this many times as long.
-    Slow(u32),
-    /// Each operation fails with this probability.
-    Failing(f64),
-    FailingSyncs,
-    FailingReads,
-    Full,
-    Hung,
-    HungIn(Kind),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Kind {
-    Read,
-    Write,
-    Sync,
-    Metadata,
-}
-
-enum Work {
-    Read {
-        first: usize,
-        count: usize,
-    },
-    Write(Vec<(usize, Value)>),
-    /// Covers only the writes that had finished when it began.
-    Sync {
-        writes: usize,
-        drops_cache: bool,
-    },
-    Metadata(Vec<(usize, MetadataSector)>),
-}
-
-impl Work {
-    fn kind(&self) -> Kind {
-        match self {
-            Self::Read { .. } => Kind::Read,
-            Self::Write(_) => Kind::Write,
-            Self::Sync { .. } => Kind::Sync,
-            Self::Metadata(_) => Kind::Metadata,
-        }
-    }
-
-    fn metadata(batch: &Batch) -> Self {
-        let sector = |(offset, bytes): (u64, &[u8])| {
-            assert!(bytes.len() <= SECTOR && offset.is_multiple_of(SECTOR as u64));
-            (offset as usize / SECTOR, Some(bytes.into()))
-        };
-        Self::Metadata(batch.pieces().map(sector).collect())
-    }
-}
-
-pub(crate) struct Hardware {
-    context: Rc<Context>,
-    pub health: Health,
-    /// For the next operation of this kind, whatever the health.
-    pub next_error: Option<(Kind, ErrorKind)>,
-    pub image: File<Value>,
-    metadata: File<MetadataSector>,
-    pub note: Option<Note>,
-    running: Vec<(Instant, Task, Work)>,
-    /// It has reported an I/O error since this was last cleared.
-    pub has_erred: bool,
-    /// A sync has failed, and only a process that was being killed was told.
-    has_hidden_error: bool,
-    /// It refused a buffer, so the store must be polled again.
-    pub was_short: bool,
-}
-
-impl Hardware {
-    pub(crate) fn formatted(context: Rc<Context>, record: &Record, room: Geometry) -> Self {
-        let pages = FIXED_PAGES + room.regions() as usize;
-        let mut hardware = Self {
-            context,
-            health: Health::Sound,
-            next_error: None,
-            image: File::new(room.size_bytes as usize / SECTOR),
-            metadata: File::new(pages * PAGE_SECTORS),
-            note: None,
-            running: Vec::new(),
-            has_erred: false,
-            has_hidden_error: false,
-            was_short: false,
-        };
-        hardware.perform(Work::metadata(&first_metadata(record))).unwrap();
-        hardware
-    }
-
-    fn start(&mut self, task: Task, work: Work) {
-        let time =
-            self.context.span(if matches!(task, Task::Data(_)) { 10..640 } else { 40..5120 });
-        let factor = if let Health::Slow(factor) = self.health { factor } else { 1 };
-        self.running.push((self.context.now() + time * factor, task, work));
-    }
-
-    fn next(&self) -> Option<(Instant, usize)> {
-        let moves =
-            |work: &Work| ![Health::Hung, Health::HungIn(work.kind())].contains(&self.health);
-        let running = self.running.iter().enumerate().filter(|(_, (_, _, work))| moves(work));
-        running.map(|(index, (due, ..))| (*due, index)).min()
-    }
-
-    pub(crate) fn next_due(&self) -> Option<Instant> {
-        self.next().map(|(due, _)| due)
-    }
-
-    pub(crate) fn is_running(&self, kind: Kind) -> bool {
-        self.running.iter().any(|(_, _, work)| work.kind() == kind)
-    }
-
-    fn perform(&mut self, work: Work) -> io::Result<Option<Payload>> {
-        let context = self.context.clone();
-        let scripted = self.next_error.take_if(|(kind, _)| *kind == work.kind());
-        let error = match (self.health, work.kind()) {
-            _ if scripted.is_some() => scripted.map(|(_, error)| error),
-            (Health::Failing(probability), _) if context.chance(probability) => {
-                Some(ErrorKind::Other)
-            }
-            (Health::FailingSyncs, Kind::Sync) | (Health::FailingReads, Kind::Read) => {
-                Some(ErrorKind::Other)
-            }
-            (Health::Full, Kind::Write) => Some(ErrorKind::StorageFull),
-            (Health::Full, Kind::Metadata) if context.chance(0.2) => Some(ErrorKind::StorageFull),
-            _ => None,
-        };
-        self.has_erred |= error == Some(ErrorKind::Other);
-        let health = self.health;
-        let lands = || error.is_none() || (health != Health::FailingSyncs && context.chance(0.5));
-        let mut data = None;
-        match work {
-            Work::Read { first, count } => {
-                data = Some(encode(&self.image.cached[first..][..count]))
-            }
-            Work::Write(sectors) => {
-                let sectors = sectors.into_iter().filter(|_| lands());
-                sectors.for_each(|(sector, value)| self.image.write(sector, value));
-            }
-            Work::Sync { writes, drops_cache } => {
-                self.image.write_back(writes, lands);
-                if drops_cache {
-                    // Linux tells only one of two syncs of a file that its pages were lost.
-                    assert!(!self.is_running(Kind::Metadata), "two syncs of the metadata at once");
-                    self.metadata.write_back_all(lands);
-                    self.image.drop_clean_pages();
-                    self.metadata.drop_clean_pages();
-                }
-                error.inspect(|_| context.reach("a sync failed"));
-            }
-            Work::Metadata(sectors) => {
-                sectors.into_iter().for_each(|(sector, bytes)| self.metadata.write(sector, bytes));
-                self.metadata.write_back_all(lands);
-            }
-        }
-        error.map_or(Ok(data), |kind| Err(kind.into()))
-    }
-
-    /// The process is gone. Each sector that it was writing reaches the cache with this probability.
-    pub(crate) fn abandon_running(&mut self, probability: f64) {
-        for (_, _, work) in std::mem::take(&mut self.running) {
-            let lands = || self.context.chance(probability);
-            match work {
-                Work::Write(sectors) => (sectors.into_iter().filter(|_| lands()))
-                    .for_each(|(sector, value)| self.image.write(sector, value)),
-                Work::Metadata(sectors) => (sectors.into_iter().filter(|_| lands()))
-                    .for_each(|(sector, bytes)| self.metadata.write(sector, bytes)),
-                Work::Sync { .. } if lands() => {
-                    self.has_hidden_error |= self.perform(work).is_err()
-                }
-                Work::Read { .. } | Work::Sync { .. } => {}
-            }
-        }
-    }
-
-    /// Each unsynced sector survives with this probability.
-    pub(crate) fn lose_power(&mut self, probability: f64) {
-        self.image.write_back_all(|| self.context.chance(probability));
-        self.metadata.write_back_all(|| self.context.chance(probability));
-        self.image.drop_clean_pages();
-        self.metadata.drop_clean_pages();
-        (self.note, self.has_hidden_error) = (None, false);
-    }
-
-    /// Flips a bit in any page but the superblocks' second copies.
-    pub(crate) fn rot_metadata(&mut self) {
-        let page = self.context.below(self.metadata.durable.len() / PAGE_SECTORS - 2);
-        let sector = (if page < 2 { page } else { page + 2 }) * PAGE_SECTORS;
-        if let Some(mut bytes) = self.metadata.durable[sector].as_deref().map(<[u8]>::to_vec) {
-            let index = self.context.below(bytes.len());
-            bytes[index] ^= 1 << self.context.below(8);
-            self.metadata.durable[sector] = Some(bytes.into());
-            self.context.reach("a metadata page was damaged");
-        }
-    }
+fn sectors(bytes: Range<u64>) -> Range<usize> {
+    bytes.start as usize / SECTOR..bytes.end as usize / SECTOR
 }
 
 #[derive(Clone)]
@@ -228,13 +27,25 @@ impl SimulatedDisk {
     }
 
     fn sync(&self, drops_cache: bool) -> Work {
-        Work::Sync { writes: self.0.borrow().image.unsynced_writes(), drops_cache }
+        Work::Sync { writes: self.0.borrow().files.image.unsynced_writes(), drops_cache }
     }
 
     fn start(&self, task: Task, work: Work) {
-        let hardware = &mut *self.0.borrow_mut();
-        assert!(hardware.running.iter().all(|(_, other, _)| *other != task), "a second {task:?}");
-        hardware.start(task, work);
+        self.0.borrow_mut().start(task, work);
+    }
+
+    /// False if there is no buffer.
+    fn start_reading(&self, task: Task, work: Work) -> bool {
+        self.has_buffer().then(|| self.start(task, work)).is_some()
+    }
+
+    /// Whether each unit of the range holds only zeros, as a hole does.
+    fn are_zeros(&self, bytes: Range<u64>, unit_bytes: u64) -> Vec<bool> {
+        let image = &self.0.borrow().files.image.cached[sectors(bytes)];
+        image
+            .chunks(unit_bytes as usize / SECTOR)
+            .map(|unit| unit.iter().all(|content| content[0] == 0))
+            .collect()
     }
 }
 
@@ -242,7 +53,7 @@ impl Disk for SimulatedDisk {
     type Payload = Payload;
 
     fn write(&mut self, number: u64, offset: u64, payload: Payload) {
-        let sectors = (offset as usize / SECTOR..).zip(decode(&payload));
+        let sectors = (offset as usize / SECTOR..).zip(condense(&payload));
         self.start(Task::Data(number), Work::Write(sectors.collect()));
     }
 
@@ -251,13 +62,75 @@ impl Disk for SimulatedDisk {
     }
 
     fn read(&mut self, number: u64, offset: u64, length: u32) -> bool {
-        let work = Work::Read { first: offset as usize / SECTOR, count: length as usize / SECTOR };
-        self.has_buffer().then(|| self.start(Task::Data(number), work)).is_some()
+        let sectors = sectors(offset..offset + u64::from(length));
+        self.start_reading(Task::Data(number), Work::Read { sectors, is_thorough: false })
+    }
+
+    fn reread(&mut self, number: u64, offset: u64, length: u32) -> bool {
+        let sectors = sectors(offset..offset + u64::from(length));
+        self.start_reading(Task::Data(number), Work::Read { sectors, is_thorough: true })
+    }
+
+    fn patch(&mut self, number: u64, offset: u64, payload: Payload, write: Blocks, punch: Blocks) {
+        let per_block = self.0.borrow().geometry.block_bytes() as usize / SECTOR;
+        let sectors = condense(&payload).enumerate().filter_map(|(index, content)| {
+            let [is_written, is_punched] =
+                [write, punch].map(|blocks| blocks >> (index / per_block) & 1 == 1);
+            let content = if is_written { content } else { [0; _] };
+            (is_written || is_punched).then_some((offset as usize / SECTOR + index, content))
+        });
+        self.start(Task::Data(number), Work::Write(sectors.collect()));
+    }
+
+    fn find_data(&mut self, number: u64, bytes: Range<u64>, unit_bytes: u64) -> bool {
+        let list = self
+            .are_zeros(bytes, unit_bytes)
+            .into_iter()
+            .map(|is_hole| (!is_hole && !self.is_device()).into());
+        self.start_reading(Task::Data(number), Work::List(list.collect()))
+    }
+
+    fn find_holes(&mut self, number: u64, offset: u64, length: u32) -> bool {
+        let block_bytes = self.0.borrow().geometry.block_bytes();
+        let list = self
+            .are_zeros(offset..offset + u64::from(length), block_bytes)
+            .into_iter()
+            .map(u8::from);
+        self.start_reading(Task::Data(number), Work::List(list.collect()))
+    }
+
+    fn edit(mut data: Payload, change: impl FnOnce(&mut [u8]) -> usize) -> Payload {
+        let length = change(Rc::get_mut(&mut data).expect("nobody shares it"));
+        data[..length].into()
+    }
+
+    fn read_sums(&mut self, page: u64) -> bool {
+        self.start_reading(Task::SumsRead(page), Work::ReadSums(page))
+    }
+
+    fn write_sums(&mut self, batch: &Batch) {
+        self.start(Task::SumsWrite, Work::sums(batch));
+    }
+
+    fn is_full(&self) -> bool {
+        matches!(self.0.borrow().health, Health::Tight | Health::Full)
+    }
+
+    fn is_device(&self) -> bool {
+        self.0.borrow().is_device
+    }
+
+    fn condition(&self) -> Condition {
+        self.0.borrow().condition
+    }
+
+    fn image_time(&self) -> u64 {
+        0
     }
 
     fn grow(&mut self, size_bytes: u64) -> io::Result<()> {
         let hardware = self.0.borrow();
-        let has_room = size_bytes as usize <= hardware.image.cached.len() * SECTOR
+        let has_room = size_bytes as usize <= hardware.files.image.cached.len() * SECTOR
             && !hardware.context.chance(0.1);
         has_room.then_some(()).ok_or_else(|| ErrorKind::StorageFull.into())
     }
@@ -285,22 +158,35 @@ impl Disk for SimulatedDisk {
     fn submit(&mut self) {}
 
     fn poll(&mut self) -> Option<Finished<Payload>> {
-        let hardware = &mut *self.0.borrow_mut();
-        let (_, index) = hardware.next().filter(|(due, _)| *due <= hardware.context.now())?;
-        let (_, task, work) = hardware.running.remove(index);
-        Some(Finished { task, result: hardware.perform(work) })
+        self.0.borrow_mut().poll()
     }
 }
 
 impl Medium for SimulatedDisk {
     fn read_metadata(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        let hardware = self.0.borrow();
-        bytes.fill(0);
-        let sectors = &hardware.metadata.cached[offset as usize / SECTOR..];
-        for (bytes, sector) in bytes.chunks_mut(SECTOR).zip(sectors) {
-            sector.iter().for_each(|sector| bytes[..sector.len()].copy_from_slice(sector));
-        }
+        read_sectors(&self.0.borrow().files.metadata, offset, bytes);
         Ok(())
+    }
+
+    fn read_image(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let image = &self.0.borrow().files.image.cached;
+        bytes.copy_from_slice(&expand(&image[sectors(offset..offset + bytes.len() as u64)]));
+        Ok(())
+    }
+
+    fn read_sums(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        read_sectors(&self.0.borrow().files.sums, offset, bytes);
+        Ok(())
+    }
+
+    /// A file whose writes were lost is not empty.
+    fn has_sums(&mut self) -> io::Result<bool> {
+        let hardware = self.0.borrow();
+        Ok(hardware.harm.unchecked != 0 || hardware.files.sums.cached.iter().any(Option::is_some))
+    }
+
+    fn image_time(&mut self) -> io::Result<u64> {
+        Ok(0)
     }
 
     fn write_metadata(&mut self, batch: &Batch) -> io::Result<()> {
@@ -325,9 +211,10 @@ impl Medium for SimulatedDisk {
     /// Any zeros may be a hole, and need not be.
     fn data_after(&mut self, offset: u64) -> io::Result<Range<u64>> {
         let hardware = self.0.borrow();
-        let mut sectors = offset as usize / SECTOR..hardware.image.cached.len();
-        let first = sectors
-            .find(|&sector| hardware.image.cached[sector] != 0 || hardware.context.chance(0.1));
+        let image = &hardware.files.image.cached;
+        let first = (offset as usize / SECTOR..image.len()).find(|&sector| {
+            image[sector][0] != 0 || hardware.is_device || hardware.context.chance(0.1)
+        });
         Ok(first.map_or(0..0, |first| (first * SECTOR) as u64..((first + 1) * SECTOR) as u64))
     }
 

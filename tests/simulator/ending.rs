@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use tercet_protocol::{Cause, ReplicaState, ReplicaStatus, VolumeState};
+use tercet_protocol::{Cause, DamageStatus, Pass, ReplicaStatus, RequestError, VolumeState};
 
-use crate::disk::{Health, Kind};
+use crate::context::SECTOR;
+use crate::hardware::{Health, Kind};
 use crate::relay_host::{Action, Outcome};
 use crate::world::{RELAYS, World};
 
@@ -87,7 +88,7 @@ impl World {
         {
             let has_worked = (0..5).any(|_| {
                 self.serve(relay, false);
-                self.call(relay, action.clone()).is_ok()
+                matches!(self.call(relay, action.clone()), Ok(_) | Err(RequestError::BadBlock))
             });
             assert!(has_worked, "{action:?} fails though a majority works");
         }
@@ -114,17 +115,13 @@ impl World {
         }
         for host in &mut self.replicas {
             (host.hardware().health, host.is_frozen) = (Health::Sound, false);
+            host.hardware().mishaps = [None; 2];
         }
         // What was under way, a stop included, has time to end.
         self.run_for(Duration::from_millis(600));
         for index in (0..self.replicas.len()).filter(|&index| Some(index) != except) {
             self.replicas[index].start();
         }
-    }
-
-    fn is_converged(&self, relay: usize) -> bool {
-        let mut hosts = self.relay(relay).relay.members().iter().filter_map(|&id| self.host_of(id));
-        hosts.all(|host| self.state_of(relay, host) == ReplicaState::Current)
     }
 
     /// It must do so unaided, unless another relay has claimed its replicas or a member is gone for good.
@@ -155,8 +152,36 @@ impl World {
         self.expect("the volume to come back", is_done);
     }
 
+    /// Runs a whole verification.
+    pub(crate) fn verify(&mut self, relay: usize, mends: bool) {
+        let ended = self.context.count("a verification ended");
+        self.relay_mut(relay).relay.verify(Pass { mends, bytes_per_second: 1 << 30, offset: 0 });
+        self.expect("its end", |world| world.relay(relay).relay.status().verified_bytes.is_none());
+        self.expect("its notice", |world| world.context.count("a verification ended") > ended);
+    }
+
+    /// Writes each block anew that no member has. A verification must then mend all the rest.
+    fn mend_all(&mut self, relay: usize) {
+        let per_block = self.setup.geometry.block_bytes() as usize / SECTOR;
+        for first in (0..self.sectors()).step_by(per_block) {
+            let sectors = first..self.sectors().min(first + per_block);
+            if self.call(relay, Action::Read(sectors.clone())).is_err() {
+                self.call(relay, Action::Write { sectors, fua: false }).unwrap();
+            }
+        }
+        // A device has no holes, so only a read can find rot in what should be zeros.
+        self.replicas.iter().for_each(|host| host.hardware().is_device = false);
+        self.verify(relay, true);
+        self.expect("no damage", |world| {
+            world.relay(relay).status.damage == DamageStatus::default()
+        });
+    }
+
     fn converge(&mut self, relay: usize) {
         self.serve(relay, true);
+        if self.harmed_anywhere() != 0 {
+            self.mend_all(relay);
+        }
         let values = self.call(relay, Action::Read(0..self.sectors())).unwrap();
         self.call(relay, Action::Flush).unwrap();
         self.run_for(Duration::from_millis(100));
@@ -165,8 +190,9 @@ impl World {
             assert_eq!(*self.replicas[host].record.members, *members, "the list of replica {host}");
             let image = self.replicas[host].image();
             assert_eq!(image[..values.len()], values, "the image of replica {host}");
+            let is_astray = |sector: usize| self.replicas[host].harm().wrong >> sector & 1 == 1;
             assert!(
-                image[values.len()..].iter().all(|&value| value == 0),
+                (values.len()..image.len()).all(|sector| image[sector] == 0 || is_astray(sector)),
                 "replica {host} has more"
             );
         }

@@ -1,5 +1,6 @@
 //! A file of sectors behind a page cache, which behaves as badly as Linux's may.
 
+#[derive(Clone)]
 pub(crate) struct File<T> {
     pub cached: Vec<T>,
     pub durable: Vec<T>,
@@ -16,6 +17,11 @@ impl<T: Clone + Default> File<T> {
     pub(crate) fn write(&mut self, sector: usize, content: T) {
         self.cached[sector] = content.clone();
         self.unsynced.push((sector, content));
+    }
+
+    /// Changes the medium and the cache alike, behind the process's back.
+    pub(crate) fn overwrite(&mut self, sector: usize, content: T) {
+        (self.cached[sector], self.durable[sector]) = (content.clone(), content);
     }
 
     pub(crate) fn unsynced_writes(&self) -> usize {

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tercet_protocol::{
-    Basis, Cause, Completion, Durability, FaultKind, Instant, MemberChange, Notice, Relay,
-    RelayConfig, RelayStatus, Request, RequestError, Ticket, VolumeState,
+    Basis, Cause, Completion, Durability, FaultKind, Instant, MemberChange, Notice, Path, Relay,
+    RelayConfig, RelayStatus, ReplicaState, Request, RequestError, Ticket, VolumeState,
 };
 
 use crate::context::{Context, Payload, SECTOR, Value, decode, encode};
@@ -51,6 +51,9 @@ pub(crate) struct RelayHost {
     recovered: u64,
     planned: VecDeque<(Instant, Ticket, Action)>,
     unanswered: BTreeMap<u64, (Action, Invocation)>,
+    /// For each link that is current, the first ticket that was submitted since.
+    current_from: Vec<Option<u64>>,
+    last_ticket: u64,
     is_full: bool,
     pub wake_at: Option<Instant>,
 }
@@ -75,6 +78,8 @@ impl RelayHost {
             recovered: 0,
             planned: VecDeque::new(),
             unanswered: BTreeMap::new(),
+            current_from: vec![None; link_count],
+            last_ticket: 0,
             is_full: false,
             wake_at: None,
         }
@@ -121,7 +126,7 @@ impl RelayHost {
         let context = self.context.clone();
         let mut worked = self.take_news(judge);
         let mut was_short = false;
-        worked |= self.relay.drive_repairs(|_| {
+        worked |= self.relay.drive_background(|_| {
             was_short |= context.chance(0.1);
             (!was_short).then(Payload::default)
         });
@@ -139,7 +144,7 @@ impl RelayHost {
             while let Some(arrival) = self.links[link].as_ref().and_then(End::receive) {
                 match arrival {
                     Arrival::Message(header, payload) => {
-                        self.relay.handle_message(link, &header, payload, drop)
+                        self.relay.handle_message(link, &header, payload, Path::Wire, drop)
                     }
                     Arrival::Closed => {
                         context.trace(format_args!("relay {} lost link {link}", self.index));
@@ -167,13 +172,30 @@ impl RelayHost {
                 Action::Flush => self.relay.has_room_for_flush(),
                 _ => self.relay.has_room_for_write(),
             };
+            let space = match action {
+                Action::Write { sectors, .. } if self.relay.failure().is_none() => {
+                    self.relay.has_space_for(
+                        (sectors.start * SECTOR) as u64,
+                        (sectors.len() * SECTOR) as u32,
+                    )
+                }
+                _ => Ok(true),
+            };
+            if space == Ok(false) {
+                self.context.reach("a write waited for space");
+                // The relay asks its question in the next turn.
+                (self.is_full, worked) = (true, worked | self.relay.drive_background(|_| None));
+                break;
+            }
             if self.relay.failure().is_none() && !has_room {
                 self.relay.note_full();
                 self.is_full = true;
                 break;
             }
             let (_, ticket, action) = self.planned.pop_front().unwrap();
-            match self.relay.failure() {
+            space.err().inspect(|_| self.context.reach("a write found no space"));
+            self.last_ticket = ticket.0;
+            match self.relay.failure().or(space.err()) {
                 Some(error) => _ = judge.outcomes.insert(ticket.0, Err(error)),
                 None => self.submit_one(judge, ticket, action),
             }
@@ -232,6 +254,7 @@ impl RelayHost {
     }
 
     fn take_news(&mut self, judge: &mut Judge) -> bool {
+        self.relay.check_invariants();
         let mut worked = false;
         let mut completions: Vec<_> = std::iter::from_fn(|| self.relay.poll_completion()).collect();
         // Failures first: a recovery drops those writes before it chooses its source.
@@ -265,6 +288,10 @@ impl RelayHost {
             if status.size_bytes > self.status.size_bytes {
                 self.context.reach("a relay served a larger size");
             }
+            for (from, replica) in self.current_from.iter_mut().zip(&status.replicas) {
+                let is_current = replica.state == ReplicaState::Current;
+                *from = is_current.then(|| from.unwrap_or(self.last_ticket + 1));
+            }
             self.status = status;
         }
         worked |= !completions.is_empty();
@@ -287,6 +314,9 @@ impl RelayHost {
                     Cause::Fault(fault) if fault.kind == FaultKind::Disk => {
                         "a failed disk was dropped"
                     }
+                    Cause::Fault(fault) if fault.kind == FaultKind::Missing => {
+                        "a replica without its files was dropped"
+                    }
                     Cause::Fault(fault) => {
                         assert!(
                             is_excused || fault.text.contains("CRC32C"),
@@ -302,10 +332,15 @@ impl RelayHost {
                     Cause::Twin { .. } => "a twin was turned away",
                     Cause::WrongVolume { .. } => "another volume was turned away",
                     Cause::Size { .. } => "a replica had no room to grow",
+                    Cause::Fork(_) => {
+                        assert!(is_excused || judge.has_gone_back, "a false fork");
+                        "a fork was left alone"
+                    }
                     Cause::Fenced => "a relay was fenced",
                 }
             }
-            Notice::Recovered { basis, .. } => {
+            Notice::Recovered { basis, source, .. } => {
+                judge.sources.push(source);
                 self.recovered = judge.oracle.tick();
                 judge.may_lose |= basis == Basis::Accepted;
                 match basis {
@@ -333,9 +368,16 @@ impl RelayHost {
             Notice::Repaired { copied: 0, .. } => "a repair found equal hashes",
             Notice::Repaired { .. } => "a repair copied",
             Notice::Mismatch(mismatch) => {
-                assert!(is_excused || judge.has_rot, "a false {mismatch:?}");
-                judge.mismatches.push(mismatch);
-                "a mismatch was found"
+                judge.mismatches.extend((!is_excused).then_some(mismatch));
+                match mismatch.outcome {
+                    tercet_protocol::Outcome::Mended => "a bad block was mended",
+                    tercet_protocol::Outcome::Differs => "a bad block was left",
+                    tercet_protocol::Outcome::NoMajority => "a block had no good copy",
+                }
+            }
+            Notice::WentBack { .. } => {
+                assert!(is_excused || judge.has_gone_back, "a false {notice:?}");
+                "a replica had gone back in time"
             }
             Notice::Verified { .. } => "a verification ended",
         };
@@ -351,6 +393,8 @@ impl RelayHost {
         let outcome = result.map(|data| data.map(values).unwrap_or_default());
         self.context.trace(format_args!("relay {} answers #{}: {outcome:?}", self.index, ticket.0));
         let (oracle, epoch) = (&mut judge.oracle, self.client.epoch);
+        let excused = judge.excused;
+        let is_judged = |sector: &usize| excused.checked_shr(*sector as u32).unwrap_or(0) & 1 == 0;
         match (action, &outcome) {
             _ if !self.context.are_peers_honest() => {}
             (Action::Write { fua, .. } | Action::Zero { fua, .. }, Ok(_)) => {
@@ -361,14 +405,30 @@ impl RelayHost {
                 );
             }
             (Action::Write { .. } | Action::Zero { .. }, Err(_)) => oracle.fail(&invocation),
-            (Action::Read(_), Ok(values)) => {
+            (Action::Read(_), Ok(values)) if excused == 0 => {
                 self.context.reach("a read was judged");
                 oracle.read(&invocation, epoch, values);
+            }
+            (Action::Read(sectors), Ok(values)) => {
+                for (sector, &value) in sectors.zip(values).filter(|(sector, _)| is_judged(sector))
+                {
+                    oracle.read(&invocation.of_sector(sector), epoch, &[value]);
+                }
+            }
+            (Action::Read(sectors), Err(RequestError::BadBlock)) => {
+                self.context.reach("a read failed for a bad block");
+                let was_current =
+                    |&link: &usize| self.current_from[link].is_some_and(|from| from <= ticket.0);
+                judge
+                    .failed_reads
+                    .push((sectors, (0..self.links.len()).filter(was_current).collect()));
             }
             (Action::Map(sectors), Ok(flags)) => {
                 let chunk_of = |sector| sector / self.chunk_sectors;
                 let first = chunk_of(sectors.start);
-                for sector in sectors.filter(|&sector| flags[chunk_of(sector) - first] == 0) {
+                for sector in
+                    sectors.filter(is_judged).filter(|&sector| flags[chunk_of(sector) - first] == 0)
+                {
                     self.context.reach("a map was judged");
                     oracle.read(&invocation.of_sector(sector), epoch, &[0]);
                 }

@@ -1,15 +1,17 @@
 //! A replica's machine and process. Its turn is the engine's.
 
-use std::cell::{Ref, RefCell, RefMut};
+use std::cell::{RefCell, RefMut};
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tercet_protocol::{Geometry, Instant, Record, Replica, SESSIONS_MAX, Storage};
+use tercet_protocol::{Geometry, Instant, Path, Record, Replica, SESSIONS_MAX, Storage};
 use tercet_store::{DirtyLimits, LoadError, Loaded, Stamp, Store};
 
 use crate::context::{Context, SECTOR, Value};
-use crate::disk::{Hardware, SimulatedDisk};
+use crate::damage::{Harm, Sectors, blocks_around};
+use crate::disk::SimulatedDisk;
+use crate::hardware::{Files, Hardware};
 use crate::network::{Arrival, End};
 use crate::world::Setup;
 
@@ -58,8 +60,23 @@ impl ReplicaHost {
         self.disk.0.borrow_mut()
     }
 
-    pub(crate) fn image(&self) -> Ref<'_, [Value]> {
-        Ref::map(self.disk.0.borrow(), |hardware| &hardware.image.cached[..])
+    pub(crate) fn image(&self) -> Vec<Value> {
+        self.hardware().files.image.cached.iter().map(|content| content[0]).collect()
+    }
+
+    pub(crate) fn harm(&self) -> Harm {
+        self.hardware().harm
+    }
+
+    pub(crate) fn has_doubts(&self) -> bool {
+        self.store().is_some_and(Storage::has_doubts)
+    }
+
+    /// Its machine is stopped, and returns to a snapshot.
+    pub(crate) fn restore(&mut self, files: Files) {
+        self.lose_power(0.0);
+        self.hardware().files = files;
+        self.hardware().lose_power(1.0);
     }
 
     pub(crate) fn store(&self) -> Option<&Store<SimulatedDisk>> {
@@ -170,7 +187,8 @@ impl ReplicaHost {
         }
     }
 
-    pub(crate) fn check_stamps(&self, index: usize, meanings: &mut Meanings) {
+    /// Outside the chunks that any disk has harmed.
+    pub(crate) fn check_stamps(&self, index: usize, meanings: &mut Meanings, harmed: Sectors) {
         if !self.context.are_peers_honest() {
             return;
         }
@@ -186,7 +204,11 @@ impl ReplicaHost {
             // With the zeros that a short last chunk gains when the volume grows.
             let bytes =
                 Geometry { size_bytes: (image.len() * SECTOR) as u64, ..geometry }.bytes_of(chunk);
-            let held = &image[bytes.start as usize / SECTOR..bytes.end as usize / SECTOR];
+            let sectors = bytes.start as usize / SECTOR..bytes.end as usize / SECTOR;
+            if harmed != 0 && blocks_around(geometry, sectors.clone()) & harmed != 0 {
+                continue;
+            }
+            let held = &image[sectors];
             let first_seen =
                 || if stamp == Stamp::ZEROS { vec![0; held.len()] } else { held.into() };
             let meant = meanings.entry((chunk, stamp)).or_insert_with(first_seen);
@@ -215,7 +237,9 @@ impl Process {
                     self.close(session);
                     break;
                 };
-                if let Err(violation) = self.replica.handle_message(session, &header, payload) {
+                if let Err(violation) =
+                    self.replica.handle_message(session, &header, payload, Path::Wire)
+                {
                     context.trace(format_args!("replica {index} objects: {violation}"));
                     crate::world::expect_only_corruption(context, &violation);
                 }

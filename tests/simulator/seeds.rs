@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 37] = [
+const REQUIRED_PATHS: [&str; 49] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",
@@ -49,6 +49,18 @@ const REQUIRED_PATHS: [&str; 37] = [
     "a relay served a larger size",
     "a replica had no room to grow",
     "a verification ended",
+    "a write was lost",
+    "a write went astray",
+    "a write of checksums was lost",
+    "a page of checksums was damaged",
+    "a read gave an I/O error",
+    "a bad block was mended",
+    "a bad block was left",
+    "a block had no good copy",
+    "a read failed for a bad block",
+    "a replica had gone back in time",
+    "a write waited for space",
+    "a write found no space",
 ];
 
 fn run(seed: u64, is_tracing: bool) -> (Paths, u64) {

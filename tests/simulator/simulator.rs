@@ -5,10 +5,12 @@
 
 mod chaos;
 mod context;
+mod damage;
 mod disk;
 mod ending;
 mod file;
 mod forgery;
+mod hardware;
 mod network;
 mod oracle;
 mod relay_host;

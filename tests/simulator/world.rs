@@ -1,16 +1,18 @@
 //! The hosts, the routes between them, and the loop that gives a turn to whichever is due.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use tercet_protocol::{
-    Durability, Epoch, Geometry, Members, Mismatch, Record, RelayConfig, RelayName, ReplicaId,
-    ReplicaState, RunId, Ticket, Violation, VolumeId, VolumeState,
+    Durability, Epoch, Floor, Geometry, Members, Mismatch, Record, RelayConfig, RelayName,
+    ReplicaId, ReplicaState, RunId, Ticket, Violation, VolumeId, VolumeState,
 };
 use tercet_store::DirtyLimits;
 
 use crate::context::{Context, SECTOR};
+use crate::damage::Sectors;
 use crate::network::{self, Route};
 use crate::oracle::{Client, Oracle};
 use crate::relay_host::{Action, Outcome, RelayHost};
@@ -69,11 +71,23 @@ pub(crate) struct Judge {
     /// A majority has been damaged since the last epoch that is known to have kept everything.
     pub may_lose: bool,
     pub is_always_durable: bool,
-    /// An image was changed behind its replica's back.
-    pub has_rot: bool,
+    /// The links that were chosen as sources, for as long as they are in doubt.
+    pub sources: Vec<usize>,
+    /// Reads of these are not judged.
+    pub excused: Sectors,
+    /// These could not be checked while a source was in doubt, and so may have no checksums.
+    pub was_in_doubt: Sectors,
+    /// A script knows that the copies can tell, so nothing is excused.
+    pub is_strict: bool,
+    pub harm_of_the_wiped: Sectors,
+    /// Each with the links that were current throughout.
+    pub failed_reads: Vec<(Range<usize>, Vec<usize>)>,
+    pub has_gone_back: bool,
     /// The largest that any relay has served.
     pub size_bytes: u64,
     pub mismatches: Vec<Mismatch>,
+    /// How many of those have been judged.
+    pub mismatches_judged: usize,
     are_peers_honest: bool,
     last_damaged: u64,
     last_served: Epoch,
@@ -102,6 +116,7 @@ pub(crate) struct World {
     pub relays: [Option<RelayHost>; RELAYS],
     /// What each relay's directory holds.
     pub ledgers: [(RelayName, Epoch); RELAYS],
+    pub floors: [Vec<Floor>; RELAYS],
     /// By relay and replica: there, and back.
     pub routes: [Vec<[Rc<Route>; 2]>; RELAYS],
     /// The replica that each link leads to.
@@ -124,9 +139,16 @@ impl World {
                 members_min: 1,
                 may_lose: false,
                 is_always_durable: true,
-                has_rot: false,
+                sources: Vec::new(),
+                excused: 0,
+                was_in_doubt: 0,
+                is_strict: false,
+                harm_of_the_wiped: 0,
+                failed_reads: Vec::new(),
+                has_gone_back: false,
                 size_bytes: setup.first_geometry().size_bytes,
                 mismatches: Vec::new(),
+                mismatches_judged: 0,
                 are_peers_honest: context.are_peers_honest(),
                 last_damaged: 0,
                 last_served: Epoch(0),
@@ -134,6 +156,7 @@ impl World {
             replicas: Vec::new(),
             relays: Default::default(),
             ledgers: [(); RELAYS].map(|()| (RelayName(context.id()), Epoch(0))),
+            floors: Default::default(),
             routes: [(); RELAYS].map(|()| (0..count).map(|_| Default::default()).collect()),
             addresses: (0..count).collect(),
             has_had_rivals: false,
@@ -189,6 +212,7 @@ impl World {
             name,
             run: RunId(self.context.id()),
             last_served,
+            floors: self.floors[index].clone(),
             takeover,
             durability: setup.durability,
             no_quorum_timeout: setup.no_quorum_timeout,
@@ -244,9 +268,12 @@ impl World {
     }
 
     pub(crate) fn check_stamps(&mut self) {
-        for (index, host) in self.replicas.iter().enumerate().filter(|_| !self.judge.has_rot) {
-            host.check_stamps(index, &mut self.meanings);
-        }
+        (0..self.replicas.len()).for_each(|index| self.check_stamps_of(index));
+    }
+
+    fn check_stamps_of(&mut self, index: usize) {
+        let harmed = self.harmed_anywhere();
+        self.replicas[index].check_stamps(index, &mut self.meanings, harmed);
     }
 
     /// Returns whether the condition came to hold in time.
@@ -258,6 +285,7 @@ impl World {
         let end = self.context.now() + patience;
         loop {
             self.assess_damage();
+            self.excuse_the_undecidable();
             if holds(self) {
                 return true;
             }
@@ -275,8 +303,8 @@ impl World {
                 None => self.relay_turn(actor),
                 Some(index) => {
                     self.replicas[index].turn(index);
-                    if self.turns.is_multiple_of(8) && !self.judge.has_rot {
-                        self.replicas[index].check_stamps(index, &mut self.meanings);
+                    if self.turns.is_multiple_of(8) {
+                        self.check_stamps_of(index);
                     }
                 }
             }
@@ -318,6 +346,16 @@ impl World {
         // The control thread writes it down a little later.
         if self.context.chance(0.05) {
             self.ledgers[index].1 = host.status.last_served;
+            self.save_floors(index);
+        }
+        self.judge_failed_reads();
+        self.judge_mismatches();
+    }
+
+    pub(crate) fn save_floors(&mut self, relay: usize) {
+        for floor in self.relays[relay].iter().flat_map(|host| host.relay.floors()).flatten() {
+            self.floors[relay].retain(|other| other.replica != floor.replica);
+            self.floors[relay].push(floor);
         }
     }
 }

@@ -1,20 +1,27 @@
 //! Scripted cases, each with the faults that one rule exists for. The oracle judges them too.
 
+mod bad_blocks;
+mod crashes;
 mod growth;
 mod identity;
 mod recovery;
 mod repair;
+mod rollback;
+mod space;
 mod stragglers;
 mod verification;
 
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use tercet_protocol::{Durability, Geometry, ReplicaState, Standing, Storage};
+use tercet_protocol::{
+    Durability, Geometry, RelayStatus, ReplicaState, RequestError, Standing, Storage,
+};
 use tercet_store::DirtyLimits;
 
 use crate::context::{Context, SECTOR, Value};
-use crate::disk::{Health, Kind};
+use crate::damage::ROT;
+use crate::hardware::{Health, Kind};
 use crate::relay_host::Action;
 use crate::world::{Setup, World};
 
@@ -31,7 +38,12 @@ fn setup(members: usize) -> Setup {
     Setup {
         members,
         spares: 0,
-        geometry: Geometry { size_bytes: 64 * SECTOR as u64, chunk_shift: 10, fanout_shift: 2 },
+        geometry: Geometry {
+            size_bytes: 64 * SECTOR as u64,
+            block_shift: 9,
+            chunk_shift: 10,
+            fanout_shift: 2,
+        },
         growth_sectors: 0,
         limits: DirtyLimits { max_bytes: u64::MAX, quiet: Duration::from_secs(10) },
         durability: Durability::Flush,
@@ -52,6 +64,25 @@ fn play(setup: &Setup, script: impl Fn(&mut World)) {
         script(&mut world);
         world.finish();
     }
+}
+
+/// The same, from a volume that is written and flushed, and with no read excused. The script gets
+/// the sectors' values.
+fn play_filled(setup: &Setup, script: impl Fn(&mut World, &[Value])) {
+    play(setup, |world| {
+        let values = world.fill();
+        world.flush();
+        world.run_for(MOMENT);
+        world.judge.is_strict = true;
+        script(world, &values);
+        world.judge.is_strict = false;
+    });
+}
+
+/// 16 chunks of two blocks of two sectors.
+fn setup_with_large_blocks(members: usize) -> Setup {
+    let setup = setup(members);
+    Setup { geometry: Geometry { block_shift: 10, chunk_shift: 11, ..setup.geometry }, ..setup }
 }
 
 /// Unless they take one, these act on relay 0.
@@ -82,6 +113,25 @@ impl World {
     fn read(&mut self, relay: usize, sector: usize) -> Value {
         self.await_serving(relay);
         self.call(relay, Action::Read(sector..sector + 1)).unwrap()[0]
+    }
+
+    #[track_caller]
+    fn assert_lost(&mut self, sector: usize) {
+        self.await_serving(0);
+        assert_eq!(self.call(0, Action::Read(sector..sector + 1)), Err(RequestError::BadBlock));
+    }
+
+    fn rot(&self, replica: usize, sector: usize) {
+        self.replicas[replica].hardware().rot(sector, ROT);
+    }
+
+    #[track_caller]
+    fn await_copy(&mut self, replica: usize, sector: usize, value: Value) {
+        self.expect("a good copy", |world| world.replicas[replica].image()[sector] == value);
+    }
+
+    fn status(&self) -> RelayStatus {
+        self.relay(0).relay.status()
     }
 
     #[track_caller]

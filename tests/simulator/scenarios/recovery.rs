@@ -7,7 +7,7 @@ use tercet_protocol::{Epoch, MemberChange, RelayName, ReplicaState, RequestError
 
 use super::{A, AGES, B, C, MOMENT, play, setup};
 use crate::context::Value;
-use crate::disk::{Health, Kind};
+use crate::hardware::{Health, Kind};
 use crate::relay_host::Action;
 use crate::world::{Setup, World};
 
@@ -53,7 +53,7 @@ fn a_flush_waits_for_the_stored_rank() {
             .for_each(|replica| world.set_health(replica, Health::HungIn(Kind::Metadata)));
         let flush = world.send(Action::Flush);
         world.run_for(Duration::from_secs(1));
-        assert_eq!(world.replicas[A].hardware().image.durable[0], value);
+        assert_eq!(world.replicas[A].hardware().files.image.durable[0][0], value);
         assert!(!world.is_answered(flush));
 
         [A, B].into_iter().for_each(|replica| world.set_health(replica, Health::Sound));

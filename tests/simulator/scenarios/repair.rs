@@ -7,7 +7,7 @@ use tercet_protocol::{ReplicaState, Storage};
 use tercet_store::DirtyLimits;
 
 use super::{A, AGES, B, C, MOMENT, play, setup};
-use crate::disk::{Health, Kind};
+use crate::hardware::{Health, Kind};
 use crate::relay_host::Action;
 use crate::world::{Setup, World};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tercet_protocol::{Cause, FaultKind, ReplicaState, VolumeState};
 
 use super::{A, B, C, MOMENT, play, setup};
-use crate::disk::{Health, Kind};
+use crate::hardware::{Health, Kind};
 use crate::relay_host::Action;
 use crate::world::{Setup, World};
 

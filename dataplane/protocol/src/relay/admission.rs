@@ -168,6 +168,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             } else if is_list_settled && (link.is_following() || link.report().is_some()) {
                 let replica = link.replica.expect("it is connected");
                 self.hang_up(index, Cause::Stranger { replica, members: self.list_members() });
+                self.damage.forget_link(index);
             }
         }
     }

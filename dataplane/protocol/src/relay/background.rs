@@ -26,12 +26,16 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub(super) fn note_steps(&mut self) {
-        self.has_steps = self.verification.is_some()
+        self.has_steps = self.has_background_work();
+    }
+
+    pub(super) fn has_background_work(&self) -> bool {
+        self.verification.is_some()
             || self.reconciliation.is_some()
             || !self.inspections.is_empty()
             || self.damage.has_demands()
             || self.shortage.as_ref().is_some_and(|shortage| shortage.has_questions())
-            || self.count(|link| link.repair.is_some()) > 0;
+            || self.count(|link| link.repair.is_some()) > 0
     }
 
     pub(super) fn count_inspections(&self, matches: impl Fn(Purpose) -> bool) -> usize {

@@ -119,7 +119,9 @@ impl Damage {
     }
 
     pub(super) fn forget_link(&mut self, link: usize) {
-        self.listed.values_mut().for_each(|listed| (listed.bad[link], listed.is_due) = (0, true));
+        for listed in self.listed.values_mut() {
+            listed.is_due |= std::mem::take(&mut listed.bad[link]) != 0;
+        }
     }
 
     pub(super) fn bad_blocks_of(&self, link: usize) -> u64 {

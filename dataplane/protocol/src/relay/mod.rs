@@ -6,6 +6,7 @@ mod damage;
 mod growth;
 mod health;
 mod inspection;
+mod invariants;
 mod link;
 mod membership;
 mod notice;

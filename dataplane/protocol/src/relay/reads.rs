@@ -100,6 +100,21 @@ impl<P> Reads<P> {
         !self.vacant.is_empty()
     }
 
+    pub(super) fn len(&self) -> usize {
+        READS_MAX - self.vacant.len()
+    }
+
+    pub(super) fn check_invariants(&self, current: Links) {
+        // The slots are taken from the end, so that few need a look.
+        for read in self.slots.iter().rev().flatten().take(self.len()) {
+            assert!(
+                read.refused.without(read.asked).is_empty()
+                    && read.asked.without(current).is_empty()
+            );
+            assert_eq!(read.awaits.is_some(), self.arrived.contains(&slot_of(read.id)));
+        }
+    }
+
     pub(super) fn round(&self) -> u64 {
         self.round
     }
@@ -290,6 +305,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             Some(read) => {
                 read.sees[index].take().ok_or(Violation::NeverSent)?;
                 read.refused.insert(index);
+                // It was not slow, so it is not shunned.
+                read.first_asked.take_if(|first| *first == index);
                 read.has_met_damage |= !is_unsummed;
                 let slot = slot_of(read.id);
                 self.pursue_read(slot);

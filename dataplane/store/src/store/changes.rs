@@ -59,9 +59,13 @@ impl<D: Disk> Store<D> {
     #[inline]
     pub(super) fn may_restamp(&mut self, claim: &Claim) -> bool {
         let mut regions = self.regions_changed_by(&self.queue.waiting[0]);
-        self.has_pages_for_next()
+        let may_start = self.has_pages_for_next()
             && regions.all(|region| self.flags.is_up(region))
-            && self.queue.can_grant(claim)
+            && self.queue.can_grant(claim);
+        if may_start {
+            self.sums.protected = 0..0;
+        }
+        may_start
     }
 
     /// The same, for one that changes the image too.

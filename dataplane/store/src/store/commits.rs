@@ -86,6 +86,10 @@ impl Commits {
         self.is_writing
     }
 
+    pub(super) fn is_retrying(&self) -> bool {
+        self.commit.as_ref().is_some_and(|commit| commit.reason == Reason::Retry)
+    }
+
     pub(super) fn is_holding_stream(&self) -> bool {
         self.commit.as_ref().is_some_and(|commit| commit.reason == Reason::Members)
     }

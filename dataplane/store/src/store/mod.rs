@@ -12,6 +12,7 @@ mod sum_io;
 
 use std::io;
 use std::ops::Range;
+use std::time::Duration;
 
 use tercet_protocol::{
     Answer, Fault, FaultKind, Geometry, Instant, Operation, Progress, Promise, Rank, Record,
@@ -40,7 +41,9 @@ pub struct Store<D: Disk> {
     sums: SumCache,
     sums_of_zeros: ChunkSums,
     pages_loading: usize,
-    sums_changed_at: Option<Instant>,
+    /// How long changes must pause before all checksums are written, and when they will have.
+    sums_idle_time: Duration,
+    sums_idle_at: Option<Instant>,
     sums_batch: Batch,
     integrity: Integrity,
     queue: Queue<D::Payload>,
@@ -61,6 +64,7 @@ impl<D: Disk> Store<D> {
             disk,
             geometry,
             integrity: Integrity::new(&stored),
+            sums_idle_time: flags.quiet() / sum_io::IDLE_SHARE,
             stored,
             standing,
             stamps,
@@ -69,7 +73,7 @@ impl<D: Disk> Store<D> {
             sums,
             sums_of_zeros: ChunkSums::of_zeros(sum_block(geometry, &[])),
             pages_loading: 0,
-            sums_changed_at: None,
+            sums_idle_at: None,
             sums_batch: Batch::with_capacity(SumCache::WRITE_BYTES_MAX),
             queue: Queue::new(),
             commits: Commits::new(),

@@ -12,7 +12,7 @@ use crate::{Disk, Stamp};
 
 /// Once changes have paused for this share of the time that makes a region clean, their checksums
 /// are written, so that a crash leaves less in doubt.
-const IDLE_SHARE: u32 = 10;
+pub(super) const IDLE_SHARE: u32 = 10;
 
 impl<D: Disk> Store<D> {
     /// Whether the chunk's page is in the cache. If not, that is being seen to.
@@ -41,13 +41,17 @@ impl<D: Disk> Store<D> {
         is_blank
     }
 
-    /// A page that cannot be read is as good as a damaged one.
+    /// A page that cannot be read is as good as a damaged one, but is tried again the next time.
     #[inline(never)]
     pub(super) fn finish_loading(&mut self, page: u64, result: io::Result<Option<D::Payload>>) {
         self.pages_loading -= 1;
-        self.sums.fill(page, result.ok().flatten().as_ref().map_or(&[], AsRef::as_ref));
+        let bytes = result.ok().flatten();
+        self.sums.fill(page, bytes.as_ref().map_or(&[], AsRef::as_ref));
         // Before anything else can push the page out again.
         self.resume_parked();
+        if bytes.is_none() {
+            self.sums.evict(page);
+        }
     }
 
     /// The chunks whose records an operation changes as it starts.
@@ -95,9 +99,6 @@ impl<D: Disk> Store<D> {
                 self.has_page_of(chunk);
             }
         }
-        if has_all {
-            self.sums.protected = 0..0;
-        }
         has_all
     }
 
@@ -113,7 +114,7 @@ impl<D: Disk> Store<D> {
     /// The record of a chunk whose stamp was `old` and is to be `new`. Its page must be there.
     #[inline]
     pub(super) fn change_sums(&mut self, chunk: u64, old: Stamp, new: Stamp) -> &mut ChunkSums {
-        self.sums_changed_at = Some(self.now);
+        self.sums_idle_at = Some(self.now + self.sums_idle_time);
         let record = self.sums.get_mut(chunk);
         if old == Stamp::ZEROS {
             *record = self.sums_of_zeros;
@@ -122,27 +123,31 @@ impl<D: Disk> Store<D> {
         record
     }
 
+    /// A retry syncs the checksums too, and of two syncs at once only one is told of an error.
+    fn may_write_sums(&self) -> bool {
+        !self.sums.is_writing() && !self.commits.is_retrying()
+    }
+
+    #[inline]
     pub(super) fn sums_deadline(&self) -> Option<Instant> {
-        let changed_at =
-            self.sums_changed_at.filter(|_| self.sums.has_dirty() && !self.sums.is_writing());
-        Some(changed_at? + self.flags.quiet() / IDLE_SHARE)
+        self.sums_idle_at.filter(|_| self.sums.has_dirty() && self.may_write_sums())
     }
 
     #[inline]
     pub(super) fn has_sums_to_write(&self) -> bool {
-        !self.sums.is_writing()
-            && (self.sums.has_urgent()
-                || self.sums.is_crowded()
-                || self.sums_deadline().is_some_and(|due| due <= self.now))
+        (self.sums.has_urgent() || self.takes_any_sums()) && self.may_write_sums()
+    }
+
+    #[inline]
+    fn takes_any_sums(&self) -> bool {
+        self.sums.is_crowded() || self.sums_deadline().is_some_and(|due| due <= self.now)
     }
 
     #[cold]
     #[inline(never)]
     pub(super) fn write_sums(&mut self) {
-        let takes_any =
-            self.sums.is_crowded() || self.sums_deadline().is_some_and(|due| due <= self.now);
         self.sums_batch.clear();
-        self.sums.start_writing(takes_any, &mut self.sums_batch);
+        self.sums.start_writing(self.takes_any_sums(), &mut self.sums_batch);
         if self.sums_batch.is_empty() {
             self.sums.finish_writing(true);
         } else {
@@ -158,7 +163,7 @@ impl<D: Disk> Store<D> {
         let Err(cause) = result else { return self.follow_sums() };
         // Without space, the regions merely stay dirty for as long as nothing waits for them.
         self.commits.abandon_saving();
-        (self.sums_changed_at, self.integrity.verified) = (None, None);
+        (self.sums_idle_at, self.integrity.verified) = (None, None);
         if is_needed || self.sums.is_crowded() || fault_kind(&cause) != FaultKind::Full {
             self.fail_io(fault_kind(&cause), "writing checksums", &cause);
         }

@@ -15,6 +15,7 @@ use crate::layout::PAGE_BYTES;
 
 /// The most pages in one write.
 const WRITES_MAX: usize = 64;
+const NO_PAGE: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Slot {
@@ -167,12 +168,7 @@ impl SumCache {
         }
         for _ in 0..2 * self.slots.len() {
             self.hand = (self.hand + 1) % self.slots.len();
-            let slot = &mut self.slots[self.hand];
-            let is_busy = slot.is_loading
-                || slot.is_dirty
-                || slot.is_writing
-                || self.protected.contains(&slot.page);
-            if !is_busy && !std::mem::take(&mut slot.is_recent) {
+            if !self.is_busy(self.hand) && !std::mem::take(&mut self.slots[self.hand].is_recent) {
                 return Some(self.hand);
             }
         }
@@ -201,6 +197,18 @@ impl SumCache {
             *record = pages.decode(chunk, bytes);
         }
         self.slots[slot].is_loading = false;
+    }
+
+    /// Unless it is dirty or needed.
+    pub(crate) fn evict(&mut self, page: u64) {
+        if let Some(slot) = self.find(page).filter(|&slot| !self.is_busy(slot)) {
+            self.insert(slot, NO_PAGE, false);
+        }
+    }
+
+    fn is_busy(&self, slot: usize) -> bool {
+        let Slot { page, is_loading, is_dirty, is_writing, .. } = self.slots[slot];
+        is_loading || is_dirty || is_writing || self.protected.contains(&page)
     }
 
     /// The dirty pages of these chunks are to be written next.

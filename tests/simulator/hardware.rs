@@ -1,0 +1,414 @@
+//! A replica's disk, and what else outlives its process.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::rc::Rc;
+
+use tercet_protocol::{Blocks, Geometry, Instant, Record};
+use tercet_store::{Batch, Condition, Finished, Note, Task, first_metadata};
+
+use crate::context::{Content, Context, Payload, SECTOR, Value, expand};
+use crate::damage::{Harm, Sectors, blocks_around};
+use crate::file::File;
+
+const PAGE_SECTORS: usize = 8;
+/// The superblocks, and one page of entries.
+const FIXED_PAGES: usize = 5;
+
+type MetadataSector = Option<Rc<[u8]>>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Health {
+    #[default]
+    Sound,
+    /// Each operation takes this many times as long.
+    Slow(u32),
+    /// Each operation fails with this probability.
+    Failing(f64),
+    FailingSyncs,
+    FailingReads,
+    /// It has only its reserve left, which is enough.
+    Tight,
+    Full,
+    Hung,
+    HungIn(Kind),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Kind {
+    Read,
+    Write,
+    Sync,
+    Metadata,
+}
+
+/// What the next write to a file does, though it reports success.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Mishap {
+    Lost,
+    /// It lands this many blocks, or pages, further on.
+    Misdirected(usize),
+}
+
+pub(crate) enum Work {
+    Read {
+        sectors: Range<usize>,
+        /// It says which blocks failed, rather than fail.
+        is_thorough: bool,
+    },
+    /// An answer about the file's allocation.
+    List(Vec<u8>),
+    ReadSums(u64),
+    Write(Vec<(usize, Content)>),
+    Sums(Vec<(usize, MetadataSector)>),
+    /// Covers only the writes that had finished when it began.
+    Sync {
+        writes: usize,
+        drops_cache: bool,
+    },
+    Metadata(Vec<(usize, MetadataSector)>),
+}
+
+impl Work {
+    fn kind(&self) -> Kind {
+        match self {
+            Self::Read { .. } | Self::List(_) | Self::ReadSums(_) => Kind::Read,
+            Self::Write(_) => Kind::Write,
+            Self::Sync { .. } => Kind::Sync,
+            Self::Metadata(_) | Self::Sums(_) => Kind::Metadata,
+        }
+    }
+
+    pub(crate) fn metadata(batch: &Batch) -> Self {
+        Self::Metadata(sectors_of(batch))
+    }
+
+    pub(crate) fn sums(batch: &Batch) -> Self {
+        Self::Sums(sectors_of(batch))
+    }
+}
+
+fn sectors_of(batch: &Batch) -> Vec<(usize, MetadataSector)> {
+    let sectors = batch.pieces().flat_map(|(offset, bytes)| {
+        assert!(offset.is_multiple_of(SECTOR as u64));
+        (offset as usize / SECTOR..).zip(bytes.chunks(SECTOR).map(|bytes| Some(bytes.into())))
+    });
+    sectors.collect()
+}
+
+pub(crate) fn read_sectors(file: &File<MetadataSector>, offset: u64, bytes: &mut [u8]) {
+    bytes.fill(0);
+    for (bytes, sector) in bytes.chunks_mut(SECTOR).zip(&file.cached[offset as usize / SECTOR..]) {
+        sector.iter().for_each(|sector| bytes[..sector.len()].copy_from_slice(sector));
+    }
+}
+
+/// What a snapshot of its machine would keep.
+#[derive(Clone)]
+pub(crate) struct Files {
+    pub image: File<Content>,
+    pub metadata: File<MetadataSector>,
+    pub sums: File<MetadataSector>,
+}
+
+pub(crate) struct Hardware {
+    pub context: Rc<Context>,
+    pub geometry: Geometry,
+    pub health: Health,
+    /// For the next operation of this kind, whatever the health.
+    pub next_error: Option<(Kind, ErrorKind)>,
+    /// For the image, and for the checksums.
+    pub mishaps: [Option<Mishap>; 2],
+    pub files: Files,
+    /// Until they are written again.
+    pub unreadable: Sectors,
+    pub harm: Harm,
+    pub condition: Condition,
+    pub is_device: bool,
+    pub note: Option<Note>,
+    running: Vec<(Instant, Task, Work)>,
+    /// It has reported an I/O error since this was last cleared.
+    pub has_erred: bool,
+    /// A sync has failed, and only a process that was being killed was told.
+    pub has_hidden_error: bool,
+    /// It refused a buffer, so the store must be polled again.
+    pub was_short: bool,
+}
+
+impl Hardware {
+    pub(crate) fn formatted(context: Rc<Context>, record: &Record, room: Geometry) -> Self {
+        let regions = room.regions() as usize;
+        let mut hardware = Self {
+            is_device: context.chance(0.2),
+            context,
+            geometry: room,
+            health: Health::Sound,
+            next_error: None,
+            mishaps: [None; 2],
+            files: Files {
+                image: File::new(room.size_bytes as usize / SECTOR),
+                metadata: File::new((FIXED_PAGES + regions) * PAGE_SECTORS),
+                // With so small a fanout, a page has the checksums of one region.
+                sums: File::new(regions * PAGE_SECTORS),
+            },
+            unreadable: 0,
+            harm: Harm::default(),
+            condition: Condition::default(),
+            note: None,
+            running: Vec::new(),
+            has_erred: false,
+            has_hidden_error: false,
+            was_short: false,
+        };
+        hardware.perform(Work::metadata(&first_metadata(record))).unwrap();
+        hardware
+    }
+
+    pub(crate) fn start(&mut self, task: Task, work: Work) {
+        assert!(self.running.iter().all(|(_, other, _)| *other != task), "a second {task:?}");
+        let is_quick = matches!(task, Task::Data(_) | Task::SumsRead(_));
+        let time = self.context.span(if is_quick { 10..640 } else { 40..5120 });
+        let factor = if let Health::Slow(factor) = self.health { factor } else { 1 };
+        self.running.push((self.context.now() + time * factor, task, work));
+    }
+
+    fn next(&self) -> Option<(Instant, usize)> {
+        let moves =
+            |work: &Work| ![Health::Hung, Health::HungIn(work.kind())].contains(&self.health);
+        let running = self.running.iter().enumerate().filter(|(_, (_, _, work))| moves(work));
+        running.map(|(index, (due, ..))| (*due, index)).min()
+    }
+
+    pub(crate) fn next_due(&self) -> Option<Instant> {
+        self.next().map(|(due, _)| due)
+    }
+
+    pub(crate) fn poll(&mut self) -> Option<Finished<Payload>> {
+        let (_, index) = self.next().filter(|(due, _)| *due <= self.context.now())?;
+        let (_, task, work) = self.running.remove(index);
+        Some(match self.perform(work) {
+            Ok((data, unreadable)) => Finished { task, result: Ok(data), unreadable },
+            Err(cause) => Finished { task, result: Err(cause), unreadable: 0 },
+        })
+    }
+
+    pub(crate) fn is_running(&self, kind: Kind) -> bool {
+        self.running.iter().any(|(_, _, work)| work.kind() == kind)
+    }
+
+    fn error_for(&mut self, work: Kind) -> Option<ErrorKind> {
+        let scripted = self.next_error.take_if(|(kind, _)| *kind == work);
+        match (self.health, work) {
+            _ if scripted.is_some() => scripted.map(|(_, error)| error),
+            (Health::Failing(probability), _) if self.context.chance(probability) => {
+                Some(ErrorKind::Other)
+            }
+            (Health::FailingSyncs, Kind::Sync) | (Health::FailingReads, Kind::Read) => {
+                Some(ErrorKind::Other)
+            }
+            (Health::Full, Kind::Write) => Some(ErrorKind::StorageFull),
+            (Health::Full, Kind::Metadata) if self.context.chance(0.2) => {
+                Some(ErrorKind::StorageFull)
+            }
+            _ => None,
+        }
+    }
+
+    /// Returns the data of a read, and its unreadable blocks.
+    pub(crate) fn perform(&mut self, work: Work) -> io::Result<(Option<Payload>, Blocks)> {
+        let (context, error, health) =
+            (self.context.clone(), self.error_for(work.kind()), self.health);
+        self.has_erred |= error == Some(ErrorKind::Other) && work.kind() != Kind::Read;
+        let lands = || error.is_none() || (health != Health::FailingSyncs && context.chance(0.5));
+        let mut data = None;
+        match work {
+            Work::Read { sectors, is_thorough } => {
+                return self.read(sectors, is_thorough, error.is_some());
+            }
+            Work::List(bytes) => data = Some(bytes.into()),
+            Work::ReadSums(page) => {
+                let mut bytes = [0; 2 * SECTOR];
+                read_sectors(&self.files.sums, page * (PAGE_SECTORS * SECTOR) as u64, &mut bytes);
+                data = Some(bytes.into());
+                error.inspect(|_| self.spoil_sums(page as usize * PAGE_SECTORS));
+            }
+            Work::Write(sectors) => {
+                self.harm.has_failed_a_write |= error.is_some();
+                self.write_image(sectors.into_iter().filter(|_| lands()).collect());
+            }
+            Work::Sums(sectors) => {
+                self.write_sums(sectors);
+                self.files.sums.write_back_all(lands);
+            }
+            Work::Sync { writes, drops_cache } => {
+                self.files.image.write_back(writes, lands);
+                if drops_cache {
+                    // Linux tells only one of two syncs of a file that its pages were lost.
+                    assert!(!self.is_running(Kind::Metadata), "two syncs of the metadata at once");
+                    self.write_back_the_rest(lands);
+                }
+                error.inspect(|_| context.reach("a sync failed"));
+            }
+            Work::Metadata(sectors) => {
+                sectors
+                    .into_iter()
+                    .for_each(|(sector, bytes)| self.files.metadata.write(sector, bytes));
+                self.files.metadata.write_back_all(lands);
+            }
+        }
+        error.map_or(Ok((data, 0)), |kind| Err(kind.into()))
+    }
+
+    /// All but the image's. Then it drops the cache.
+    fn write_back_the_rest(&mut self, lands: impl Fn() -> bool + Copy) {
+        for file in [&mut self.files.metadata, &mut self.files.sums] {
+            file.write_back_all(lands);
+            file.drop_clean_pages();
+        }
+        self.files.image.drop_clean_pages();
+    }
+
+    fn read(
+        &mut self,
+        sectors: Range<usize>,
+        is_thorough: bool,
+        fails: bool,
+    ) -> io::Result<(Option<Payload>, Blocks)> {
+        let (mut contents, mut unreadable) = (self.files.image.cached[sectors.clone()].to_vec(), 0);
+        let per_block = self.geometry.block_bytes() as usize / SECTOR;
+        for (index, block) in
+            contents.chunks_mut(per_block).enumerate().filter(|_| fails || self.unreadable != 0)
+        {
+            let first = sectors.start + index * per_block;
+            let around = blocks_around(self.geometry, first..first + 1);
+            if fails || self.unreadable & around != 0 {
+                self.harm.unchecked |= around;
+                if !is_thorough {
+                    self.context.reach("a read gave an I/O error");
+                    self.harm.unchecked |=
+                        if fails { blocks_around(self.geometry, sectors) } else { 0 };
+                    return Err(ErrorKind::Other.into());
+                }
+                block.fill(Content::default());
+                unreadable |= 1 << index;
+            }
+        }
+        Ok((Some(expand(&contents)), unreadable))
+    }
+
+    fn write_image(&mut self, sectors: Vec<(usize, Content)>) {
+        let (mishap, total) = (self.mishaps[0].take(), self.files.image.cached.len());
+        for (mut sector, content) in sectors {
+            if let Some(mishap) = mishap {
+                self.context.reach(if mishap == Mishap::Lost {
+                    "a write was lost"
+                } else {
+                    "a write went astray"
+                });
+                self.harm.has_failed_a_write = true;
+                self.harm.wrong |= blocks_around(self.geometry, sector..sector + 1);
+                let Mishap::Misdirected(blocks) = mishap else { continue };
+                sector = (sector + blocks * self.geometry.block_bytes() as usize / SECTOR) % total;
+                self.harm.wrong |= blocks_around(self.geometry, sector..sector + 1);
+            }
+            if content[1] != 0 {
+                self.harm.marked |= blocks_around(self.geometry, sector..sector + 1);
+            }
+            self.unreadable &= !Sectors::checked_shl(1, sector as u32).unwrap_or(0);
+            self.files.image.write(sector, content);
+        }
+    }
+
+    fn write_sums(&mut self, sectors: Vec<(usize, MetadataSector)>) {
+        let mishap = self.mishaps[1].take();
+        for (mut sector, bytes) in sectors {
+            if let Some(mishap) = mishap {
+                self.context.reach("a write of checksums was lost");
+                self.spoil_sums(sector);
+                let Mishap::Misdirected(pages) = mishap else { continue };
+                sector = (sector + pages * PAGE_SECTORS) % self.files.sums.cached.len();
+                self.spoil_sums(sector);
+            }
+            self.files.sums.write(sector, bytes);
+        }
+    }
+
+    /// Notes that the page with this sector of the checksums may be useless.
+    pub(crate) fn spoil_sums(&mut self, sector: usize) {
+        let (page, length) =
+            (sector / PAGE_SECTORS, self.geometry.region_bytes() as usize / SECTOR);
+        self.harm.unchecked |= blocks_around(self.geometry, page * length..(page + 1) * length);
+    }
+
+    pub(crate) fn rot(&mut self, sector: usize, value: Value) {
+        self.harm.wrong |= blocks_around(self.geometry, sector..sector + 1);
+        self.files.image.overwrite(sector, [value, 0, 0, 0]);
+    }
+
+    pub(crate) fn make_unreadable(&mut self, sector: usize) {
+        self.harm.unchecked |= blocks_around(self.geometry, sector..sector + 1);
+        self.unreadable |= 1 << sector;
+    }
+
+    /// As in format 1.
+    pub(crate) fn remove_sums(&mut self) {
+        self.files.sums = File::new(self.files.sums.cached.len());
+    }
+
+    /// Flips a bit in a page of checksums, if it has been written.
+    pub(crate) fn rot_sums(&mut self, page: usize) {
+        if let Some(bytes) = self.with_a_flipped_bit(&self.files.sums.durable[page * PAGE_SECTORS])
+        {
+            self.files.sums.overwrite(page * PAGE_SECTORS, Some(bytes));
+            self.spoil_sums(page * PAGE_SECTORS);
+            self.context.reach("a page of checksums was damaged");
+        }
+    }
+
+    fn with_a_flipped_bit(&self, sector: &MetadataSector) -> MetadataSector {
+        let mut bytes = sector.as_deref()?.to_vec();
+        let index = self.context.below(bytes.len());
+        bytes[index] ^= 1 << self.context.below(8);
+        Some(bytes.into())
+    }
+
+    /// The process is gone. Each sector that it was writing reaches the cache with this probability.
+    pub(crate) fn abandon_running(&mut self, probability: f64) {
+        let context = self.context.clone();
+        let lands = || context.chance(probability);
+        for (_, _, work) in std::mem::take(&mut self.running) {
+            match work {
+                Work::Write(sectors) => {
+                    self.write_image(sectors.into_iter().filter(|_| lands()).collect())
+                }
+                Work::Sums(sectors) => {
+                    self.write_sums(sectors.into_iter().filter(|_| lands()).collect())
+                }
+                Work::Metadata(sectors) => (sectors.into_iter().filter(|_| lands()))
+                    .for_each(|(sector, bytes)| self.files.metadata.write(sector, bytes)),
+                Work::Sync { .. } if lands() => {
+                    self.has_hidden_error |= self.perform(work).is_err()
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Each unsynced sector survives with this probability.
+    pub(crate) fn lose_power(&mut self, probability: f64) {
+        let context = self.context.clone();
+        self.files.image.write_back_all(|| context.chance(probability));
+        self.write_back_the_rest(|| context.chance(probability));
+        (self.note, self.has_hidden_error) = (None, false);
+    }
+
+    /// Flips a bit in any page but the superblocks' second copies.
+    pub(crate) fn rot_metadata(&mut self) {
+        let page = self.context.below(self.files.metadata.durable.len() / PAGE_SECTORS - 2);
+        let sector = (if page < 2 { page } else { page + 2 }) * PAGE_SECTORS;
+        if let Some(bytes) = self.with_a_flipped_bit(&self.files.metadata.durable[sector]) {
+            self.files.metadata.durable[sector] = Some(bytes);
+            self.context.reach("a metadata page was damaged");
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Damage to a source that has crashed, and so cannot tell it from its own last writes.
+
+use tercet_protocol::ReplicaState;
+
+use super::{A, AGES, B, C, MOMENT, play_filled, setup};
+use crate::relay_host::Action;
+use crate::world::World;
+
+impl World {
+    fn crash_all(&mut self, meanwhile: impl FnOnce(&mut Self)) {
+        self.run_for(MOMENT);
+        self.relays[0] = None;
+        self.replicas.iter_mut().for_each(|host| host.kill());
+        meanwhile(self);
+        self.replicas.iter_mut().for_each(|host| host.start());
+        self.start_relay(0, false);
+    }
+}
+
+#[test]
+fn copies_of_the_same_rank_outvote_a_source_that_has_rotted_or_been_erased() {
+    play_filled(&setup(3), |world, values| {
+        world.crash_all(|world| {
+            [A, B, C].into_iter().for_each(|replica| world.rot(replica, replica));
+            (8..64).for_each(|sector| world.replicas[A].hardware().rot(sector, 0));
+        });
+        world.await_serving(0);
+        assert_eq!(world.call(0, Action::Read(0..64)).unwrap(), values);
+        [A, B, C].into_iter().for_each(|link| world.await_replica(link, ReplicaState::Current));
+        assert!(world.replicas.iter().all(|host| host.image() == values));
+    });
+}
+
+#[test]
+fn of_two_copies_the_one_that_matches_its_saved_checksum_is_believed() {
+    play_filled(&setup(3), |world, values| {
+        world.run_for(AGES);
+        world.write(0);
+        world.crash_all(|world| {
+            [(A, 2), (B, 3)].into_iter().for_each(|(replica, sector)| world.rot(replica, sector));
+            world.set_blocked(0, C, true);
+        });
+        assert_eq!([2, 3].map(|sector| world.read(0, sector)), values[2..4]);
+    });
+}
+
+#[test]
+fn an_older_copy_that_matches_its_checksum_takes_back_no_write() {
+    play_filled(&setup(3), |world, _| {
+        world.run_for(AGES);
+        world.cut_off(C);
+        let [kept, _] = [2, 4].map(|sector| world.write(sector));
+        world.crash_all(|world| {
+            world.replicas[A].hardware().make_unreadable(4);
+            world.set_blocked(0, B, true);
+            world.rejoin(C);
+        });
+        assert_eq!(world.read(0, 2), kept);
+        world.assert_lost(4);
+    });
+}
+
+#[test]
+fn a_majority_supplies_what_a_source_that_was_ahead_has_lost() {
+    play_filled(&setup(3), |world, values| {
+        world.run_for(AGES);
+        [B, C].into_iter().for_each(|replica| world.cut_off(replica));
+        world.send_write(0);
+        world.crash_all(|world| {
+            world.rot(A, 2);
+            world.replicas[A].hardware().make_unreadable(3);
+            [B, C].into_iter().for_each(|replica| world.rejoin(replica));
+        });
+        assert_eq!([2, 3].map(|sector| world.read(0, sector)), values[2..4]);
+    });
+}
+
+#[test]
+fn a_block_that_was_seen_to_be_bad_is_still_bad_after_a_crash() {
+    play_filled(&setup(1), |world, _| {
+        world.rot(A, 2);
+        world.assert_lost(2);
+        let neighbour = world.write(3);
+        world.crash_all(|_| {});
+        assert_eq!(world.read(0, 3), neighbour);
+        world.assert_lost(2);
+        let written = world.write(2);
+        world.crash_all(|_| {});
+        assert_eq!(world.read(0, 2), written);
+    });
+}

@@ -1,0 +1,58 @@
+//! Disks that have only their reserves left.
+
+use std::time::Duration;
+
+use tercet_protocol::{Epoch, RequestError};
+
+use super::{A, AGES, B, C, play, play_filled, setup};
+use crate::hardware::Health;
+use crate::relay_host::Action;
+use crate::world::{Setup, World};
+
+impl World {
+    /// Sector 8 is a hole.
+    fn fill_disks(&mut self, replicas: &[usize]) {
+        self.call(0, Action::Zero { sectors: 8..9, fua: false }).unwrap();
+        replicas.iter().for_each(|&replica| self.set_health(replica, Health::Tight));
+        self.run_for(Duration::from_millis(300));
+    }
+}
+
+#[test]
+fn only_the_writes_that_need_space_wait_for_it() {
+    play_filled(&setup(3), |world, values| {
+        world.fill_disks(&[A, B]);
+        assert_eq!(world.read(0, 0), values[0]);
+        world.write(9);
+        world.write(20);
+        world.call(0, Action::Zero { sectors: 20..21, fua: true }).unwrap();
+        let waiting = world.send_write(20);
+        world.run_for(AGES);
+        assert!(!world.is_answered(waiting) && world.status().is_full);
+        assert!(world.replicas.iter().all(|host| host.image()[20] == 0));
+        world.set_health(A, Health::Sound);
+        world.answer_to(waiting).unwrap();
+        assert_eq!(world.status().epoch, Epoch(1));
+    });
+}
+
+#[test]
+fn a_full_minority_holds_back_no_write() {
+    play_filled(&setup(3), |world, _| {
+        world.fill_disks(&[C]);
+        world.write(8);
+    });
+}
+
+#[test]
+fn the_wait_for_space_ends_with_the_timeout() {
+    play(&Setup { no_quorum_timeout: Some(Duration::from_secs(2)), ..setup(3) }, |world| {
+        world.write(9);
+        world.fill_disks(&[A, B, C]);
+        assert_eq!(
+            world.call(0, Action::Write { sectors: 8..10, fua: false }),
+            Err(RequestError::NoSpace)
+        );
+        world.write(9);
+    });
+}
