@@ -10,8 +10,10 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
-from . import faults, latency, page, profile, scaling, targets
+from . import checksums, faults, latency, page, profile, scaling, targets
 from .rig import ROOT, Rig
 
 SECTIONS = {
@@ -22,6 +24,8 @@ SECTIONS = {
     "frozen": faults.frozen_replica,
     "takeover": faults.takeover,
 }
+# These need --earlier.
+BESIDE_EARLIER = {"checksums": checksums.rates, "checksum-memory": checksums.memory}
 PROGRAMS = [
     "cargo",
     "cc",
@@ -36,9 +40,19 @@ PROGRAMS = [
 
 def main() -> None:
     parser = argparse.ArgumentParser("bench/compare", description=__doc__)
-    parser.add_argument("--only", choices=SECTIONS, action="append", help="may be repeated")
+    names = [*SECTIONS, *BESIDE_EARLIER]
+    parser.add_argument("--only", choices=names, action="append", help="may be repeated")
+    parser.add_argument(
+        "--earlier", type=Path, metavar="BINARY", help=f"a release build of {checksums.RELEASE}"
+    )
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=9, metavar="N")
     flags = parser.parse_args()
+    sections = dict(SECTIONS)
+    if flags.earlier:
+        earlier = flags.earlier.resolve()
+        sections |= {name: partial(way, earlier=earlier) for name, way in BESIDE_EARLIER.items()}
+    if not set(flags.only or []) <= set(sections):
+        sys.exit("that section needs --earlier")
     if missing := [program for program in PROGRAMS if not shutil.which(program)]:
         sys.exit(f"{', '.join(missing)} not found; run `deploy/install-packages bench`")
     if len(os.sched_getaffinity(0)) < 2:
@@ -49,10 +63,10 @@ def main() -> None:
 
     # So that every process and file is cleaned up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    for name in flags.only or SECTIONS:
+    for name in flags.only or sections:
         print(f"measuring: {name}", flush=True)
         with Rig(flags.rounds) as rig:
-            text = page.table(SECTIONS[name](rig))
+            text = page.table(sections[name](rig))
         print(text, flush=True)
         page.replace(name, text)
     page.replace("machine", page.machine())

@@ -10,7 +10,7 @@ from .rig import Node, Rig, run
 # A sample belongs to the first part whose pattern its function's name matches.
 PARTS = {
     "Copy out of the client's ring": r"memmove|memcpy",
-    "CRC32C: the relay's, and each replica's check": r"checksum|crc32c",
+    "CRC32C: the relay's, which the replicas store": r"checksum|crc32c",
     "Copies into three images": r"streaming",
     "Replicas: messages, stamps, votes, fences": r"[Rr]eplica|tercet_store|Message::send",
     "Relay: requests, stream, votes, answers, idle turns": r"",

@@ -59,6 +59,7 @@ class Node:
     process: Process
     directory: Path
     ready: str
+    binary: Path
 
     @property
     def nbd(self) -> Path:
@@ -66,7 +67,8 @@ class Node:
 
     def status(self) -> Any:
         """Whatever its exit code says of the process's health."""
-        return json.loads(run(TERCET, "status", "--dir", self.directory, "--json", any_exit=True))
+        command = [self.binary, "status", "--dir", self.directory, "--json"]
+        return json.loads(run(*command, any_exit=True))
 
     def bench_command(self, *flags: object) -> list[object]:
         return [
@@ -108,9 +110,10 @@ class Node:
 
 
 class Rig(contextlib.ExitStack):
-    def __init__(self, rounds: int) -> None:
+    def __init__(self, rounds: int, binary: Path = TERCET) -> None:
+        """`binary` is the tercet that serves. Clients are always this checkout's."""
         super().__init__()
-        self.rounds = rounds
+        self.rounds, self.binary = rounds, binary
         self.client_cpu, *_, self.server_cpu = sorted(os.sched_getaffinity(0))
 
     def folder(self, parent: str = "/dev/shm") -> Path:
@@ -127,7 +130,7 @@ class Rig(contextlib.ExitStack):
         return process
 
     def announced(self, *arguments: object) -> tuple[Process, str]:
-        process = self.spawn(TERCET, *arguments)
+        process = self.spawn(self.binary, *arguments)
         ready = process.stdout.readline() if process.stdout else ""
         if not ready:
             raise SystemExit(f"this did not start: tercet {' '.join(map(str, arguments))}")
@@ -135,7 +138,7 @@ class Rig(contextlib.ExitStack):
 
     def tercet(self, role: str, directory: Path, *flags: object) -> Node:
         process, ready = self.announced(role, "--dir", directory, *flags)
-        return Node(process, directory, ready)
+        return Node(process, directory, ready, self.binary)
 
     def up(self, *flags: object, parent: str = "/dev/shm") -> Node:
         """With every block written, so that no run is timed allocating."""
