@@ -131,6 +131,26 @@ fn a_member_that_is_still_being_repaired_supplies_a_block() {
 }
 
 #[test]
+fn a_member_whose_repair_has_not_begun_has_no_vote() {
+    play_filled(&setup(3), |world, _| {
+        world.cut_off(C);
+        world.write(10);
+        world.run_for(MOMENT);
+        [A, B].into_iter().for_each(|replica| world.rot(replica, 10));
+        // Its source takes so long over each step that the inspection finds its old stamps.
+        [A, B].into_iter().for_each(|replica| world.routes[0][replica][1].is_slow.set(true));
+        let read = world.send(Action::Read(10..11));
+        world.expect("a refusal", |world| world.status().replicas[A].bad_reads > 0);
+        world.rejoin(C);
+        assert_eq!(world.answer_to(read), Err(RequestError::BadBlock));
+        for _ in 0..10 {
+            world.relay(0).links[C].iter().for_each(|end| end.cut());
+            world.assert_lost(10);
+        }
+    });
+}
+
+#[test]
 fn a_target_keeps_its_good_block_where_the_source_cannot_be_mended() {
     play_filled(&setup(3), |world, values| {
         world.cut_off(C);

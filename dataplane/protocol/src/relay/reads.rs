@@ -105,7 +105,7 @@ impl<P> Reads<P> {
     }
 
     pub(super) fn check_invariants(&self, current: Links) {
-        // The slots are taken from the end, so that few need a look.
+        // The last slots are used first, so this ends early.
         for read in self.slots.iter().rev().flatten().take(self.len()) {
             assert!(
                 read.refused.without(read.asked).is_empty()

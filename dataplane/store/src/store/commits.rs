@@ -118,13 +118,11 @@ impl Commits {
 
 impl<D: Disk> Store<D> {
     pub fn deadline(&self) -> Option<Instant> {
-        let saving = self.flags.next_look().filter(|_| self.commits.saving.is_none());
-        let news = self.integrity.save_at.filter(|_| self.commits.commit.is_none());
-        [saving, news, self.sums_deadline()]
-            .into_iter()
-            .flatten()
-            .min()
-            .filter(|_| self.fault.is_none())
+        let or_never = |due: Option<Instant>| due.unwrap_or(Instant(u64::MAX));
+        let saving = or_never(self.flags.next_look().filter(|_| self.commits.saving.is_none()));
+        let news = or_never(self.integrity.save_at.filter(|_| self.commits.commit.is_none()));
+        let due = saving.min(news).min(or_never(self.sums_deadline()));
+        (due.0 < u64::MAX && self.fault.is_none()).then_some(due)
     }
 
     /// Whether it has nothing to do, to wait for or to say before its deadline.
