@@ -38,6 +38,7 @@ pub(crate) struct SumCache {
     records: Vec<ChunkSums>,
     /// The first slot of each bucket, plus one; or 0. Its length is a power of two.
     buckets: Vec<u32>,
+    /// No more than the volume has pages.
     slots_max: usize,
     hand: usize,
     /// The pages that the next change needs, which must not give way to each other.
@@ -64,7 +65,7 @@ impl SumCache {
             slots: Vec::new(),
             records: Vec::new(),
             buckets: Vec::new(),
-            slots_max: dirty_max + 2 * geometry.fanout() as usize,
+            slots_max: 0,
             hand: 0,
             protected: 0..0,
             dirty_list: VecDeque::new(),
@@ -79,7 +80,9 @@ impl SumCache {
     }
 
     pub(crate) fn grow(&mut self, geometry: Geometry) {
-        let count = self.slots_max.min(self.pages.place_of(geometry.chunks()).0 as usize + 1);
+        let pages = self.pages.place_of(geometry.chunks()).0 as usize + 1;
+        let count = pages.min(self.dirty_max + 2 * geometry.fanout() as usize);
+        self.slots_max = count;
         // Where addresses are scarce, the lists grow as they are used instead.
         _ = self
             .records
@@ -203,6 +206,7 @@ impl SumCache {
     pub(crate) fn evict(&mut self, page: u64) {
         if let Some(slot) = self.find(page).filter(|&slot| !self.is_busy(slot)) {
             self.insert(slot, NO_PAGE, false);
+            self.slots[slot].is_recent = false;
         }
     }
 
