@@ -71,11 +71,20 @@ fn rows(state: &State) -> Vec<(&'static str, String)> {
     };
     let intact = if state.intact { "yes" } else { "no: it may have lost writes after its rank" };
     let mixed = if state.mixed { "yes: a repair has changed it, and not ended" } else { "no" };
+    let sums = if state.unsummed {
+        "not yet: it gets them from a comparison of the copies"
+    } else {
+        "yes"
+    };
+    let changed =
+        if state.changed { "yes: something else may have written to its image" } else { "no" };
     rows.extend([
         ("rank", format!("{rank}{synced}")),
         ("promise", promise),
         ("intact", intact.into()),
         ("mixed", mixed.into()),
+        ("summed", sums.into()),
+        ("changed", changed.into()),
         ("dirty", Size(state.dirty_bytes).to_string()),
     ]);
     for (index, member) in state.members.iter().enumerate() {

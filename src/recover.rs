@@ -80,6 +80,13 @@ fn risks(Survivor { name, state, .. }: &Survivor, dir: &Path) -> Vec<String> {
                 .into(),
         );
     }
+    if state.changed {
+        lines.push(
+            "WARNING: something else may have written to its image. Blocks that no longer match \
+             their checksums will fail to read, since no other copy can mend them."
+                .into(),
+        );
+    }
     if state.members.is_empty() {
         lines.push(
             "WARNING: it was never a member. What had not been copied to it yet reads as zeros."

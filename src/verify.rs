@@ -20,10 +20,10 @@ pub(crate) struct Flags {
     /// [default: each that this relay serves]
     #[arg(long, value_name = "NAME")]
     volume: Option<VolumeName>,
-    /// Mend what differs from a majority of the members
+    /// Rewrite each bad block from a good copy
     #[arg(long)]
     repair: bool,
-    /// The most to read in a second, on each replica [default: the volume's repair rate]
+    /// The most data to read in a second, on each replica [default: the volume's repair rate]
     #[arg(long, value_name = "SIZE")]
     rate: Option<Rate>,
     /// Print one JSON object
@@ -72,14 +72,15 @@ fn text(report: &Report, was_repairing: bool) -> String {
     let line = |Range { offset, length, replicas, outcome }: &Range| {
         let (end, replicas) = (offset + length - 1, replicas.join(", "));
         let verdict = match outcome {
-            Outcome::Mended => format!("differed on {replicas}, and are mended"),
+            Outcome::Mended => format!("were bad on {replicas}, and are mended"),
             Outcome::Differs if was_repairing => format!(
-                "still differ on {replicas}, which does not keep what it is given; replace it"
+                "are still bad on {replicas}, which does not keep what it is given; replace it"
             ),
-            Outcome::Differs => format!("differ on {replicas}"),
+            Outcome::Differs => format!("are bad on {replicas}"),
             Outcome::NoMajority => {
                 format!(
-                    "differ among {replicas}, with no majority to mend from; bring back any absent member, or restore them from a backup"
+                    "are bad on {replicas}, and reads of them fail, since no reachable copy is good; \
+                     bring back any absent member, or write them again from a backup"
                 )
             }
         };
@@ -101,7 +102,7 @@ fn text(report: &Report, was_repairing: bool) -> String {
         (0, 0) => format!("{volume}: compared {size}; the replicas agree"),
         (0, _) => format!("{volume}: compared {size}, and mended {mended}; the replicas agree"),
         _ if can_mend => format!(
-            "{volume}: compared {size}, and {differing} differ; --repair mends from the majority"
+            "{volume}: compared {size}, and {differing} differ; --repair mends them from a good copy"
         ),
         _ => format!("{volume}: compared {size}, mended {mended}, and {differing} differ"),
     };

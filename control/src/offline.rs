@@ -52,6 +52,10 @@ pub struct State {
     pub intact: bool,
     pub mixed: bool,
     pub dirty_bytes: u64,
+    /// Some of its data has no checksums yet.
+    pub unsummed: bool,
+    /// Something other than the replica may have written to its image.
+    pub changed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -73,7 +77,8 @@ impl std::fmt::Display for Rank {
 }
 
 impl State {
-    fn of(Examined { record, standing, dirty_bytes, device }: Examined) -> Self {
+    fn of(examined: Examined) -> Self {
+        let Examined { record, standing, dirty_bytes, device, is_unsummed, is_changed } = examined;
         let [rank, durable_rank] =
             [standing.rank, record.rank].map(|rank| Rank { epoch: rank.epoch.0, seq: rank.seq.0 });
         Self {
@@ -89,6 +94,8 @@ impl State {
             intact: standing.intact,
             mixed: record.mixed.is_some(),
             dirty_bytes,
+            unsummed: is_unsummed,
+            changed: is_changed,
         }
     }
 
@@ -151,7 +158,7 @@ impl Comparison {
     fn choose_newest(&mut self) {
         let ranked = self.states().rev().filter(|(_, state)| !state.members.is_empty());
         let Some((dir, newest)) = ranked.max_by_key(|(_, state)| {
-            (state.rank, state.intact, !state.mixed, Reverse(state.dirty_bytes))
+            (state.rank, !state.changed, state.intact, !state.mixed, Reverse(state.dirty_bytes))
         }) else {
             return;
         };

@@ -140,3 +140,106 @@ tests:
         exp_samples:
           - {labels: '{alertname="TercetEtcdUnreachable", instance="cut off"}', value: 1}
           - {labels: '{alertname="TercetCoreSaturated", core="0", mode="busy"}', value: 1}
+
+  - name: bad blocks and lost data, but not blocks that were mended long ago
+    interval: 1m
+    input_series:
+      - {series: 'tercet_replica_bad_blocks_total{replica="rots"}', values: 3x80 4x9}
+      - {series: 'tercet_replica_bad_blocks_total{replica="from the start"}', values: _x80 2x10}
+      - {series: 'tercet_replica_bad_blocks_total{replica="long ago"}', values: 0 5x89}
+      - {series: 'tercet_replica_damaged_blocks{replica="long ago"}', values: 0x90}
+      - {series: 'tercet_replica_bad_blocks_total{replica="unmended"}', values: 5x90}
+      - {series: 'tercet_replica_damaged_blocks{replica="unmended"}', values: 5x90}
+      - {series: 'tercet_replica_bad_blocks_total{replica="sound"}', values: 0x90}
+      - {series: 'tercet_volume_lost_bytes{volume="lost"}', values: 0x88 4096x1}
+      - {series: 'tercet_volume_lost_bytes{volume="rewritten"}', values: 4096x80 0x9}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 90m
+        exp_samples:
+          - {labels: '{alertname="TercetBadBlocks", replica="rots"}', value: 1}
+          - {labels: '{alertname="TercetBadBlocks", replica="from the start"}', value: 1}
+          - {labels: '{alertname="TercetBadBlocks", replica="unmended"}', value: 1}
+          - {labels: '{alertname="TercetDataLost", volume="lost"}', value: 1}
+
+  - name: changed images, rollbacks and forks, also when they were mended between two scrapes
+    interval: 1m
+    input_series:
+      - {series: 'tercet_replica_image_changes_total{replica="changed"}', values: 0x80 1x9}
+      - {series: 'tercet_replica_image_changes_total{replica="stays changed"}', values: 1x90}
+      - {series: 'tercet_replica_needs_check{replica="stays changed", reason="changed"}', values: 1x90}
+      - {series: 'tercet_replica_image_changes_total{replica="upgraded"}', values: 0x90}
+      - {series: 'tercet_replica_needs_check{replica="upgraded", reason="unsummed"}', values: 1x90}
+      - {series: 'tercet_replica_rollbacks_total{replica="repaired"}', values: 0x80 1x9}
+      - {series: 'tercet_replica_rollbacks_total{replica="waits"}', values: 1x90}
+      - {series: 'tercet_replica_went_back{replica="waits"}', values: 1x90}
+      - {series: 'tercet_replica_rollbacks_total{replica="long ago"}', values: 1x90}
+      - {series: 'tercet_replica_went_back{replica="long ago"}', values: 0x90}
+      - {series: 'tercet_replica_forked{replica="forked"}', values: 1x90}
+      - {series: 'tercet_replica_forked{replica="long ago"}', values: 0x90}
+      - {series: 'tercet_image_fault{path="removed"}', values: 1x90}
+      - {series: 'tercet_image_fault{path="sound"}', values: 0x90}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 90m
+        exp_samples:
+          - {labels: '{alertname="TercetImageChanged", replica="changed"}', value: 1}
+          - {labels: '{alertname="TercetImageChanged", replica="stays changed"}', value: 1}
+          - {labels: '{alertname="TercetReplicaWentBack", replica="repaired"}', value: 1}
+          - {labels: '{alertname="TercetReplicaWentBack", replica="waits"}', value: 1}
+          - {labels: '{alertname="TercetReplicaForked", replica="forked"}', value: 1}
+          - {labels: '{alertname="TercetImageFault", path="removed"}', value: 1}
+
+  - name: a disk before and at its end, but not a device that its volume fills
+    interval: 1m
+    input_series:
+      - {series: 'tercet_replica_free_bytes{replica="low"}', values: 50x30}
+      - {series: 'tercet_replica_capacity_bytes{replica="low"}', values: 1000x30}
+      - {series: 'tercet_replica_promised_bytes{replica="low"}', values: 2000x30}
+      - {series: 'tercet_replica_used_bytes{replica="low"}', values: 950x30}
+      - {series: 'tercet_replica_full{replica="low"}', values: 0x30}
+      - {series: 'tercet_replica_free_bytes{replica="fills fast"}', values: 900-10x30}
+      - {series: 'tercet_replica_capacity_bytes{replica="fills fast"}', values: 1000x30}
+      - {series: 'tercet_replica_promised_bytes{replica="fills fast"}', values: 2000x30}
+      - {series: 'tercet_replica_used_bytes{replica="fills fast"}', values: 100+10x30}
+      - {series: 'tercet_replica_full{replica="fills fast"}', values: 0x30}
+      - {series: 'tercet_replica_free_bytes{replica="half"}', values: 500x30}
+      - {series: 'tercet_replica_capacity_bytes{replica="half"}', values: 1000x30}
+      - {series: 'tercet_replica_promised_bytes{replica="half"}', values: 2000x30}
+      - {series: 'tercet_replica_used_bytes{replica="half"}', values: 500x30}
+      - {series: 'tercet_replica_full{replica="half"}', values: 0x30}
+      - {series: 'tercet_replica_free_bytes{replica="device"}', values: 10x30}
+      - {series: 'tercet_replica_capacity_bytes{replica="device"}', values: 1000x30}
+      - {series: 'tercet_replica_promised_bytes{replica="device"}', values: 990x30}
+      - {series: 'tercet_replica_used_bytes{replica="device"}', values: 990x30}
+      - {series: 'tercet_replica_full{replica="device"}', values: 0x30}
+      - {series: 'tercet_replica_free_bytes{replica="full"}', values: 0x30}
+      - {series: 'tercet_replica_capacity_bytes{replica="full"}', values: 1000x30}
+      - {series: 'tercet_replica_promised_bytes{replica="full"}', values: 2000x30}
+      - {series: 'tercet_replica_used_bytes{replica="full"}', values: 1000x30}
+      - {series: 'tercet_replica_full{replica="full"}', values: 1x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="TercetDiskNearlyFull", replica="low"}', value: 1}
+          - {labels: '{alertname="TercetDiskNearlyFull", replica="fills fast"}', value: 1}
+          - {labels: '{alertname="TercetDiskFull", replica="full"}', value: 1}
+
+  - name: a scrub that is a period late, but not one under way or on a standby
+    interval: 1m
+    input_series:
+      - {series: 'tercet_volume_scrub_due_timestamp_seconds{volume="overdue"}', values: 0x90}
+      - {series: 'tercet_volume_scrub_period_seconds{volume="overdue"}', values: 600x90}
+      - {series: 'tercet_volume_state{volume="overdue", state="serving"}', values: 1x90}
+      - {series: 'tercet_volume_scrub_due_timestamp_seconds{volume="under way"}', values: 0x90}
+      - {series: 'tercet_volume_scrub_period_seconds{volume="under way"}', values: 86400x90}
+      - {series: 'tercet_volume_state{volume="under way", state="serving"}', values: 1x90}
+      - {series: 'tercet_volume_scrub_due_timestamp_seconds{volume="standby"}', values: 0x90}
+      - {series: 'tercet_volume_scrub_period_seconds{volume="standby"}', values: 600x90}
+      - {series: 'tercet_volume_state{volume="standby", state="serving"}', values: 0x90}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 90m
+        exp_samples:
+          - {labels: '{alertname="TercetScrubOverdue", volume="overdue"}', value: 1}

@@ -92,6 +92,91 @@ groups:
           summary: "The repair of {{ $labels.replica }} for {{ $labels.volume }} makes no progress"
           description: Check its disk, and those of the current replicas.
 
+      - alert: TercetDataLost
+        expr: tercet_volume_lost_bytes > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} bytes of {{ $labels.volume }} have no good copy"
+          description: Reads of them fail. `tercet status` lists the ranges.
+
+      # A count that is above 0 at its first scrape has risen too, which `increase` does not see.
+      - alert: TercetBadBlocks
+        expr: >
+          increase(tercet_replica_bad_blocks_total[1h]) > 0
+          or (tercet_replica_bad_blocks_total > 0 unless tercet_replica_bad_blocks_total offset 1h)
+          or tercet_replica_damaged_blocks > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} has had bad blocks of {{ $labels.volume }}"
+          description: "`tercet events` says whether they were mended. Check its disk."
+
+      - alert: TercetImageChanged
+        expr: >
+          increase(tercet_replica_image_changes_total[1h]) > 0
+          or (tercet_replica_image_changes_total > 0 unless tercet_replica_image_changes_total offset 1h)
+          or max without (reason) (tercet_replica_needs_check{reason="changed"}) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Another program may have written to the image of {{ $labels.volume }} on {{ $labels.replica }}"
+          description: The relay checks and mends it. Find that program, and stop it.
+
+      - alert: TercetImageFault
+        expr: tercet_image_fault == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.path }} is missing, or its disk fails"
+          description: Run `tercet status` on that host.
+
+      - alert: TercetReplicaWentBack
+        expr: >
+          increase(tercet_replica_rollbacks_total[1h]) > 0
+          or (tercet_replica_rollbacks_total > 0 unless tercet_replica_rollbacks_total offset 1h)
+          or tercet_replica_went_back == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} has gone back in time, and forgotten writes of {{ $labels.volume }}"
+          description: It does not count until it is repaired. Find out what restored it.
+
+      - alert: TercetReplicaForked
+        expr: tercet_replica_forked == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.replica }} holds flushed writes that {{ $labels.volume }} has lost"
+          description: Save its image, and then replace it.
+
+      # A device, or a disk with room for all that it has promised, cannot be filled by its volumes.
+      - alert: TercetDiskNearlyFull
+        expr: >
+          (
+            tercet_replica_free_bytes < 0.1 * tercet_replica_capacity_bytes
+            or predict_linear(tercet_replica_free_bytes[1h], 4 * 3600) < 0
+          )
+          and tercet_replica_free_bytes < tercet_replica_promised_bytes - tercet_replica_used_bytes
+          unless tercet_replica_full == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The disk of {{ $labels.replica }} is running out of space for {{ $labels.volume }}"
+          description: Trim, delete a volume or enlarge the disk, before writes have to wait.
+
+      - alert: TercetDiskFull
+        expr: tercet_replica_full == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The disk of {{ $labels.replica }} is full for {{ $labels.volume }}"
+          description: Writes that need space may wait or fail. Trim, delete a volume or enlarge the disk.
+
+      - alert: TercetScrubOverdue
+        expr: >
+          time() - tercet_volume_scrub_due_timestamp_seconds > tercet_volume_scrub_period_seconds
+          and ignoring (state) tercet_volume_state{state="serving"} == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The scrub of {{ $labels.volume }} is a whole period late"
+          description: A repair may hold it up, or `scrub_rate` or `repair_rate` may be too low.
+
       - alert: TercetEtcdUnreachable
         expr: tercet_etcd_unreachable == 1
         for: 2m

@@ -40,6 +40,12 @@ fn status_has_the_documented_fields() {
         json!([format!("local:{dir}/replica-0"), "current", 0])
     );
     assert_eq!(json!([core["bytes_written"], core["bytes_read"]]), json!([4096, 512]));
+    let manual = include_str!("../../docs/configuration.md");
+    let image = &found["images"][0];
+    for object in [volume, &volume["scrub"], replica, image, &image["space"]] {
+        let fields = object.as_object().unwrap().keys();
+        fields.for_each(|field| assert_contains(manual, &format!("`{field}`")));
+    }
     assert_contains(&report(&dir).1, "volume vol0: serving");
     tercet.stop();
     assert_contains(&refusal(&["status", "--dir", &dir]), "no tercet process is running");
@@ -117,6 +123,8 @@ fn a_mistake_in_a_config_is_named_before_anything_is_made() {
         (ONE_VOLUME.replace("'local:r'", ""), &["1 to 7 replicas"]),
         (ONE_VOLUME.replace("dir = 'data'", ""), &["`dir` is missing"]),
         (format!("{ONE_VOLUME}core = 1\n"), &["`core` is 1"]),
+        (format!("{ONE_VOLUME}scrub_every = '0s'\n"), &["line 6", "from 1s to 366d"]),
+        (format!("{ONE_VOLUME}scrub_rate = '1K'\n"), &["line 6", "a rate is from"]),
         (format!("cores = [1023]\n{ONE_VOLUME}"), &["CPU 1023"]),
         (format!("pool = '1M'\n{ONE_VOLUME}"), &["`pool` must be"]),
         ("dir = 'data'".into(), &["nothing to serve"]),

@@ -14,6 +14,7 @@ mod fabric;
 #[cfg(feature = "etcd")]
 mod failover;
 mod files;
+mod floors;
 mod golden;
 mod hardware;
 mod machines;
@@ -43,6 +44,7 @@ mod peers;
 mod recovery;
 mod repair;
 mod replication;
+mod scrub;
 mod support;
 mod verify;
 mod volumes;

@@ -6,11 +6,12 @@ use std::net::{TcpListener, TcpStream};
 
 use serde_json::{Value, json};
 
+use crate::scrub::{filled, rot};
 use crate::support::cluster::{Cluster, Fabric, up};
-use crate::support::process::{Process, SHARED_HOST, refusal, status};
+use crate::support::process::{Process, SHARED_HOST, command_in, refusal, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::{have, run};
-use crate::support::{PATIENCE, assert_contains, until};
+use crate::support::{MIB, PATIENCE, assert_contains, noise, until};
 
 const ALERTS: &str = include_str!("../../deploy/monitoring/alerts.yml");
 const ALERT_TESTS: &str = include_str!("../../deploy/monitoring/alerts.test.yml");
@@ -63,7 +64,12 @@ fn every_metric_is_well_formed_and_documented_and_none_is_made_up() {
     );
     let serve = ["serve", "--config", &scratch.write("tercet.toml", config)];
     let tercet = Process::start(&[&serve[..], &SHARED_HOST].concat());
-    let metrics = scrape(&tercet.address("metrics"));
+    let metrics = until("a scrub, and the replicas' space", || {
+        command_in(&scratch.path("relay"), "verify --repair").outcome();
+        let metrics = scrape(&tercet.address("metrics"));
+        let has = |name| metrics.contains(name);
+        (has("scrub_finished") && has("replica_free_bytes")).then_some(metrics)
+    });
     assert_eq!(value(&metrics, r#"volume_size_bytes{volume="a \"b\" \\n {é}"}"#), 1_048_576.0);
 
     let mut exported = names(&metrics);
@@ -119,6 +125,36 @@ fn a_replica_that_the_majority_hides_shows_in_the_metrics() {
             value(&metrics, &series),
             below.map(|bucket| bucket[1].as_f64().unwrap()).sum::<f64>()
         );
+    }
+}
+
+#[test]
+fn bad_blocks_are_counted_for_their_replica_and_lost_ones_for_the_volume() {
+    let mut cluster = filled(Scratch::in_memory(), "4MiB", &noise(1, MIB));
+    cluster.relay.stop();
+    cluster.relay = cluster.spawn_relay("relay", &LISTEN);
+    let address = cluster.relay.address("metrics");
+    cluster.await_all_current();
+    let _images = [(1, 0), (0, 8192), (1, 8192), (2, 8192)]
+        .map(|(index, offset)| rot(&cluster.scratch.path(&format!("replica-{index}")), offset));
+    assert_eq!(cluster.command("verify --repair").outcome().0, Some(1));
+    let of = |name: &str, index: usize| {
+        format!("replica_{name}{{volume=\"vol0\",replica=\"{}\"}}", cluster.addresses[index])
+    };
+    let expected = [
+        (of("bad_blocks_total", 0), 1),
+        (of("bad_blocks_total", 1), 2),
+        (of("mended_blocks_total", 0), 0),
+        (of("mended_blocks_total", 1), 1),
+        (of("damaged_blocks", 1), 1),
+        (of("promised_bytes", 2), 4 * MIB),
+        ("volume_lost_bytes{volume=\"vol0\"}".into(), 4096),
+    ];
+    let metrics = until("the space", || {
+        Some(scrape(&address)).filter(|metrics| metrics.contains(&of("promised_bytes", 2)))
+    });
+    for (series, wanted) in expected {
+        assert_eq!(value(&metrics, &series), wanted as f64, "{series}");
     }
 }
 

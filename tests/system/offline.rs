@@ -6,8 +6,9 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::cluster::{Cluster, Fabric, up};
-use crate::support::nbd::Client;
+use crate::scrub::rot;
+use crate::support::cluster::{Cluster, Fabric, await_all_current, up};
+use crate::support::nbd::{Client, EIO, READ, Request};
 use crate::support::process::{Process, SHARED_HOST, TERCET, refusal};
 use crate::support::scratch::{Scratch, remove_notes};
 use crate::support::tools::run;
@@ -109,4 +110,31 @@ fn a_lone_survivor_becomes_a_volume_that_the_old_members_cannot_join() {
     assert_same_bytes(&client.read(0, MIB), &data, "the recovered volume");
     client.write(0, &[2; 512]);
     client.flush();
+}
+
+#[test]
+fn inspect_and_recover_know_of_checksums_and_of_changed_images() {
+    let scratch = Scratch::in_memory();
+    let (mut tercet, mut client) = up(&scratch, &["--size", "1MiB"]);
+    client.write(0, &noise(1, MIB));
+    await_all_current(&scratch.path("up"));
+    tercet.stop();
+    let dirs = [0, 1, 2].map(|index| scratch.path(&format!("up/replica-{index}")));
+    drop(rot(&dirs[0], 4096));
+    fs::remove_file(format!("{}/vol0.sums", dirs[1])).unwrap();
+    let (_, volume) = inspect(&[&scratch.path("up")]);
+    let field = |name: &str| [0, 1, 2].map(|index| volume["copies"][index][name].clone());
+    assert_eq!([field("changed"), field("unsummed")], [[true, false, false], [false, true, false]]);
+    assert_ne!(volume["newest"], dirs[0]);
+    assert_contains(&run(TERCET, &["inspect", "--dir", &dirs[1]]), "summed   not yet");
+
+    let text = run(TERCET, &["recover", "--dir", &dirs[0], "--yes"]);
+    assert_contains(&text, "something else may have written to its image");
+    assert_eq!(inspect(&[&dirs[0]]).1["copies"][0]["changed"], true);
+    let (relay, replica) = (scratch.path("new"), format!("local:{}", dirs[0]));
+    let role = ["relay", "--dir", &relay, "--replica", &replica, "--takeover"];
+    let _relay = Process::start(&[&role[..], &SHARED_HOST].concat());
+    let mut client = Client::connect(&scratch.path("new/nbd.sock"));
+    assert_same_bytes(&client.read(0, 4096), &noise(1, MIB)[..4096], "the sound block");
+    assert_eq!(client.call(Request::new(READ, 4096, 4096), &[]), EIO);
 }

@@ -1,6 +1,6 @@
 //! `tercet verify`.
 
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
@@ -8,20 +8,19 @@ use std::time::Instant;
 use serde_json::{Value, json};
 use tercet_client::Request;
 
+use crate::scrub::{filled, rot};
 use crate::support::cluster::{Cluster, Fabric};
 use crate::support::load::{Load, OnClose};
 use crate::support::native::options;
 use crate::support::scratch::Scratch;
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
 
+const BLOCK: usize = 4096;
 const CHUNK: usize = 128 << 10;
 
-fn flip(cluster: &Cluster, replica: usize, offset: usize) {
-    let path = cluster.scratch.path(&format!("replica-{replica}/vol0.img"));
-    let (image, mut byte) = (OpenOptions::new().read(true).write(true).open(path).unwrap(), [0]);
-    image.read_exact_at(&mut byte, offset as u64).unwrap();
-    image.write_all_at(&[byte[0] ^ 1 << replica], offset as u64).unwrap();
-    image.sync_all().unwrap();
+/// The relay would mend it by itself once the result is dropped.
+fn flip(cluster: &Cluster, replica: usize, offset: usize) -> File {
+    rot(&cluster.scratch.path(&format!("replica-{replica}")), offset)
 }
 
 /// The exit code and the report.
@@ -43,17 +42,17 @@ fn assert_no_mismatch(cluster: &Cluster) {
 #[test]
 fn a_flipped_byte_in_any_image_is_found_and_mended() {
     for scratch in [Scratch::in_memory(), Scratch::on_disk()] {
-        let mut cluster = Cluster::start_in(scratch, Fabric::Shm, "2MiB");
-        let (mut client, data) = (cluster.client(), noise(1, MIB));
-        client.write(0, &data);
+        let data = noise(1, MIB);
+        let mut cluster = filled(scratch, "2MiB", &data);
         assert_no_mismatch(&cluster);
-        // In data, across two chunks, and in a hole.
-        let flips = [(0, 5), (1, 3 * CHUNK - 1), (1, 3 * CHUNK), (2, 2 * MIB - 1)];
-        flips.into_iter().for_each(|(replica, offset)| flip(&cluster, replica, offset));
+        // In one block, across two chunks, and the same on a majority.
+        let flips = [(0, 5), (1, 3 * CHUNK - 1), (1, 3 * CHUNK), (0, MIB - 1), (2, MIB - 1)];
+        let _images = flips.map(|(replica, offset)| flip(&cluster, replica, offset));
         for (flags, code, outcome) in [("", 1, "differs"), ("--repair", 0, "mended")] {
-            let ranges = [(0, 0, 1), (1, 2, 2), (2, 15, 1)].map(|(replica, first, count)| {
-                let replicas = [&cluster.addresses[replica]];
-                json!({"offset": first * CHUNK, "length": count * CHUNK, "replicas": replicas, "outcome": outcome})
+            let ranges = [(&[0][..], 0, 1), (&[1], 95, 2), (&[0, 2], 255, 1)];
+            let ranges = ranges.map(|(replicas, first, count)| {
+                let replicas: Vec<_> = replicas.iter().map(|&index| &cluster.addresses[index]).collect();
+                json!({"offset": first * BLOCK, "length": count * BLOCK, "replicas": replicas, "outcome": outcome})
             });
             let (found, report) = verify(&cluster, flags);
             assert_eq!((found, &report["ranges"]), (Some(code), &json!(ranges)));
@@ -68,23 +67,28 @@ fn a_flipped_byte_in_any_image_is_found_and_mended() {
 }
 
 #[test]
-fn without_a_majority_nothing_is_guessed() {
-    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+fn one_good_copy_is_enough_and_without_one_nothing_is_guessed() {
+    let mut cluster = filled(Scratch::in_memory(), "1MiB", &[1; 2 * BLOCK]);
     cluster.replicas[2].kill();
     cluster.await_replica(2, "down");
     let (code, text) = cluster.command("verify").outcome();
     assert_eq!(code, Some(1));
     assert_contains(&text, "compared without some member");
-    flip(&cluster, 0, 0);
+    let _images = [(0, 0), (0, BLOCK), (1, BLOCK)].map(|(index, at)| flip(&cluster, index, at));
     let (code, text) = cluster.command("verify --repair").outcome();
     assert_eq!(code, Some(1));
-    assert_contains(&text, "bytes 0 to 131071 differ among");
-    assert_eq!([cluster.image(0)[0], cluster.image(1)[0]], [1, 0]);
+    assert_contains(
+        &text,
+        &format!("bytes 0 to 4095 were bad on {}, and are", cluster.addresses[0]),
+    );
+    assert_contains(&text, "bytes 4096 to 8191 are bad on");
+    assert_contains(&text, "no reachable copy is good");
+    assert_eq!([cluster.image(0)[0], cluster.image(0)[BLOCK]], [1, !1]);
 }
 
 #[test]
 fn the_rate_is_capped_and_a_pass_ends_with_its_command() {
-    let cluster = Cluster::start(Fabric::Shm, "256MiB");
+    let cluster = filled(Scratch::in_memory(), "256MiB", &noise(1, 32 * MIB));
     let (began, mut slow) = (Instant::now(), cluster.command("verify --rate 1MiB"));
     slow.await_log("of 256.0 MiB");
     cluster.command("verify").fails_with("being verified already");

@@ -9,7 +9,7 @@ use rustix::process::{Pid, Resource, Signal, getrlimit, kill_process, prlimit};
 use serde_json::{Value, json};
 
 use crate::support::cluster::{Cluster, Fabric, up};
-use crate::support::nbd::{Request, WRITE};
+use crate::support::nbd::{Client, Request, TRIM, WRITE};
 use crate::support::process::{Process, SHARED_HOST, TERCET, refusal};
 use crate::support::scratch::{Scratch, remove_notes};
 use crate::support::tools::{have, run};
@@ -31,7 +31,7 @@ pub(crate) fn report(dir: &str) -> (i32, String) {
 }
 
 #[track_caller]
-fn await_report(dir: &str, code: i32, part: &str) -> String {
+pub(crate) fn await_report(dir: &str, code: i32, part: &str) -> String {
     until(&format!("status to exit with {code} and say {part:?}"), || {
         let (found, text) = report(dir);
         (found == code && text.contains(part)).then_some(text)
@@ -129,7 +129,15 @@ fn top_follows_a_process_in_a_terminal_and_restores_it() {
             read -r _
         done"#;
     let tmux = Tmux::start(&scratch, script);
-    let whole = ["healthy: 1 of 1", "vol0", "CORE", "replica-2   current", "REPAIR", "MAX TURN"];
+    let whole = [
+        "healthy: 1 of 1",
+        "vol0",
+        "CORE",
+        "replica-2   current",
+        "REPAIR",
+        "PROMISED",
+        "MAX TURN",
+    ];
     tmux.await_screen(&[&whole[..], &["0 B", "q quit"]].concat());
     tercet.stop();
     tmux.await_screen(&["no tercet process is running in up"]);
@@ -167,7 +175,17 @@ fn lone_replica(scratch: &Scratch, wrapper: &[&str]) -> Process {
 }
 
 fn events(scratch: &Scratch, word: &str) -> Vec<Value> {
-    let text = run(TERCET, &["events", "--json", "--dir", &scratch.path("dir")]);
+    events_in(&scratch.path("dir"), word)
+}
+
+/// The first of its kind.
+#[track_caller]
+pub(crate) fn await_event(dir: &str, word: &str) -> Value {
+    until(&format!("the event {word}"), || events_in(dir, word).into_iter().next())
+}
+
+pub(crate) fn events_in(dir: &str, word: &str) -> Vec<Value> {
+    let text = run(TERCET, &["events", "--json", "--dir", dir]);
     let all = text.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     all.filter(|event| event["event"] == word).collect()
 }
@@ -264,4 +282,44 @@ fn a_power_loss_on_every_host_leaves_an_event_and_a_kill_does_not() {
         assert_eq!(cluster.command("events").succeeds().contains("power-loss"), loses_power);
         cluster.restart_relay();
     }
+}
+
+#[test]
+fn a_replica_is_not_healthy_while_its_image_is_missing() {
+    let cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let dir = cluster.scratch.path("replica-0");
+    await_report(&dir, 0, "1.0 MiB promised");
+    let [image, aside] = ["vol0.img", "aside"].map(|name| format!("{dir}/{name}"));
+    fs::rename(&image, &aside).unwrap();
+    await_report(&dir, 1, "has been removed or replaced");
+    fs::rename(&aside, &image).unwrap();
+    await_report(&cluster.scratch.path("relay"), 0, "healthy");
+}
+
+#[test]
+fn a_full_disk_shows_until_a_trim_has_freed_it() {
+    let scratch = Scratch::in_memory();
+    let (dir, disk) = (scratch.path("relay"), scratch.path("disk"));
+    fs::create_dir(&disk).unwrap();
+    let config = "dir = 'relay'\n[[volume]]\nname = 'vol0'\nsize = '128MiB'\n\
+                  replicas = ['local:disk']\nno_quorum_timeout = '1s'";
+    let script = r#"mount -t tmpfs -o size=64m tmpfs "$0" && exec "$@""#;
+    let serve = [TERCET, "serve", "--config", &scratch.write("tercet.toml", config)];
+    let mut command = Command::new("unshare");
+    let mut tercet =
+        Process::of(command.args(["-rm", "sh", "-c", script, &disk]).args(serve).args(SHARED_HOST));
+    tercet.ready_line();
+    await_report(&dir, 0, "128.0 MiB promised");
+    let mut client = Client::connect(&scratch.path("relay/nbd.sock"));
+    let data = vec![1; MIB];
+    assert!((0..128).any(|index| client.call(Request::new(WRITE, index * MIB, MIB), &data) != 0));
+
+    let text = await_report(&dir, 1, &format!("replica local:{disk} has a full disk"));
+    assert_contains(&text, "1 on a full disk");
+    assert_contains(&text, "writes that need space are held back");
+    assert_eq!(await_event(&dir, "disk-full")["replica"], format!("local:{disk}"));
+    assert_eq!(client.call(Request::new(TRIM, 0, 128 * MIB), &[]), 0);
+    await_event(&dir, "disk-has-room");
+    await_report(&dir, 0, "healthy");
+    tercet.stop();
 }

@@ -1,8 +1,10 @@
 //! A replica that no process has open: what a start would find, and making a new volume of it.
 
 use std::fs::{File, OpenOptions, TryLockError};
+use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
 
 use tercet_protocol::{Record, Standing, VolumeId};
 
@@ -21,6 +23,11 @@ pub struct Examined {
     /// Of the regions that are flagged dirty.
     pub dirty_bytes: u64,
     pub device: Option<PathBuf>,
+    /// Some of its data has no checksums yet.
+    pub is_unsummed: bool,
+    /// Its image may have been changed behind its back. Of a change since a crash, only a start can
+    /// tell.
+    pub is_changed: bool,
 }
 
 /// The names under which the directory may hold something, in order.
@@ -63,7 +70,8 @@ impl Directory {
         let members = [replica].into_iter().collect();
         // The promise stays, so that no later epoch repeats a stamp.
         next.record = Record { volume: id, members, rank, mixed: None, ..next.record };
-        next.stopped_intact = true;
+        // The next start must still notice a change to the image since the last stop.
+        (next.stopped_intact, next.image_time) = (true, found.image_time);
         next.write_to(&mut batch);
         write_durably(metadata, &batch).at(&paths.metadata, "write")?;
         live::forget(replica, image);
@@ -113,15 +121,29 @@ impl Stopped {
         self.found.standing(note.filter(|note| !note.is_syncing || self.device.is_none()))
     }
 
+    fn has_sums(&self) -> Result<bool, StoreError> {
+        match self.paths.sums.metadata() {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(false),
+            status => Ok(status.at(&self.paths.sums, "stat")?.len() > 0),
+        }
+    }
+
+    fn has_changed_since_stop(&self) -> Result<bool, StoreError> {
+        let modified = self.image.metadata().and_then(|status| status.modified());
+        let time = modified.at(&self.paths.image, "stat")?.duration_since(UNIX_EPOCH);
+        Ok(![0, time.map_or(0, |time| time.as_nanos() as u64)].contains(&self.found.image_time))
+    }
+
     fn examine(self) -> Result<Examined, StoreError> {
         let Record { replica, geometry, .. } = self.found.record;
-        let mut dirty_bytes = 0;
+        let (mut dirty_bytes, mut has_clean_data) = (0, false);
         for group in 0..geometry.regions().div_ceil(GROUP_REGIONS) {
             let mut sector = [0; _];
             read_padded(&self.metadata, layout::entries_offset(group), &mut sector)
                 .at(&self.paths.metadata, "read")?;
             let entries = layout::decode_entries(replica, group, &sector);
             for (region, entry) in layout::regions_of(group, geometry.regions()).zip(entries) {
+                has_clean_data |= entry != DIRTY && entry != 0;
                 if entry == DIRTY {
                     let chunks = geometry.chunks_of(region);
                     let start = geometry.bytes_of(chunks.start).start;
@@ -129,7 +151,13 @@ impl Stopped {
                 }
             }
         }
-        let standing = self.standing();
-        Ok(Examined { record: self.found.record, standing, dirty_bytes, device: self.device })
+        Ok(Examined {
+            standing: self.standing(),
+            is_unsummed: self.found.is_unsummed || (has_clean_data && !self.has_sums()?),
+            is_changed: self.found.is_changed || self.has_changed_since_stop()?,
+            record: self.found.record,
+            dirty_bytes,
+            device: self.device,
+        })
     }
 }
