@@ -40,7 +40,7 @@ enum Command {
     /// Add, remove and replace the replicas of a volume that is being served
     #[command(subcommand)]
     Member(member::Command),
-    /// Compare the replicas under load; exit 0 when they agree, or were mended
+    /// Check all data on every replica under load; exit 0 when it is sound, or was mended
     Verify(verify::Flags),
     /// Move volumes to another relay of the same etcd
     Handover {

@@ -74,7 +74,7 @@ pub(crate) enum Command {
         #[arg(long, value_name = "SIZE")]
         repair_rate: Rate,
     },
-    /// Stop waiting for absent members; writes that were not flushed may be lost
+    /// Go on without absent members, or after a rollback; --dry-run says what may be lost
     AcceptLoss {
         #[command(flatten)]
         target: Target,

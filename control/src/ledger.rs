@@ -37,6 +37,18 @@ struct Line {
     notes: Notes,
 }
 
+impl Line {
+    fn set(&mut self, known: Known) {
+        let id = |known: &Known| known.identity.map(|identity| identity.id);
+        if id(&self.known) != id(&known) {
+            *self = Self::default();
+        } else if self.known.rollbacks_accepted != known.rollbacks_accepted {
+            self.notes.forget_floors();
+        }
+        self.known = known;
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 struct Content {
     tercet_relay: u32,
@@ -142,15 +154,7 @@ impl Ledger {
 
     /// Durable once `save` has succeeded.
     pub(crate) fn set(&self, volume: &VolumeName, known: Known) {
-        let mut content = self.content.borrow_mut();
-        let line = content.volumes.entry(volume.clone()).or_default();
-        let id = |known: &Known| known.identity.map(|identity| identity.id);
-        if id(&line.known) != id(&known) {
-            (line.last_served, line.notes) = (Epoch(0), Notes::default());
-        } else if line.known.rollbacks_accepted != known.rollbacks_accepted {
-            line.notes.forget_floors();
-        }
-        line.known = known;
+        self.content.borrow_mut().volumes.entry(volume.clone()).or_default().set(known);
         self.has_changed.set(true);
     }
 
@@ -213,5 +217,32 @@ impl Ledger {
             Ok(())
         });
         saving.await?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+    use tercet_protocol::VolumeId;
+
+    use super::*;
+    use crate::greeting::Identity;
+
+    #[test]
+    fn floors_end_with_their_volume_and_with_an_accepted_rollback() {
+        let known = |id, size_bytes, rollbacks_accepted| {
+            let identity = Some(Identity { id: VolumeId([id; 16]), size_bytes, replica_count: 1 });
+            Known { identity, rollbacks_accepted, ..Known::default() }
+        };
+        let left_after = |next| {
+            let floor = json!({"replica": "07".repeat(16), "epoch": 3, "durable": 1, "applied": 2});
+            let notes = from_value(json!({"floors": [floor], "damaged_chunks": [0]})).unwrap();
+            let mut line = Line { known: known(1, 512, 0), last_served: Epoch(3), notes };
+            line.set(next);
+            (line.notes.floors().len(), line.notes.damaged_chunks.len(), line.last_served.0)
+        };
+        assert_eq!(left_after(known(1, 1024, 0)), (1, 1, 3));
+        assert_eq!(left_after(known(1, 512, 1)), (0, 1, 3));
+        assert_eq!(left_after(known(2, 512, 0)), (0, 0, 0));
     }
 }
