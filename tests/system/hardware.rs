@@ -137,12 +137,12 @@ fn writes_that_fit_need_no_room_for_a_huge_page() {
     let (scratch, content) = (Scratch::in_memory(), noise(2, 3 * MIB / 4));
     let small = scratch.path("up/replica-0");
     fs::create_dir_all(&small).unwrap();
-    run("mount", &["-t", "tmpfs", "-o", "size=1m", "small", &small]);
+    run("mount", &["-t", "tmpfs", "-o", "size=1536k", "small", &small]);
     let (mut tercet, mut client) = up(&scratch, &["--size", "16MiB", "--replicas", "1"]);
     client.write(0, &content);
     assert_same_bytes(&client.read(0, content.len()), &content, "the volume");
     tercet.stop();
-    assert!(!tercet.log().contains("No space"));
+    assert!(!tercet.log().contains("No space") && !tercet.log().contains("is full"));
     run("umount", &[&small]);
 }
 
@@ -169,14 +169,34 @@ fn a_full_disk_goes_out_and_comes_back() {
                 status(&dir)["images"].to_string().contains("No space left").then_some(())
             });
 
-            // With a second one full there is no majority, and the write waits.
-            client.send(Request::new(WRITE, 4 * MIB, 4 * MIB), &content).unwrap();
-            tercet.await_log("no quorum");
+            // With a second one full, a write that needs space waits. Reads go on, in the same epoch.
+            let (volume, piece) = (|| status(&dir)["volumes"][0].take(), MIB / 4);
+            let (epoch, mut end) = (volume()["epoch"].take(), 4 * MIB);
+            let (connect, mut writers) =
+                (|| Client::connect(&scratch.path("up/nbd.sock")), Vec::new());
+            while volume()["full"] != true {
+                let mut writer = connect();
+                writer
+                    .send(Request::new(WRITE, end, piece), &content[end - 4 * MIB..][..piece])
+                    .unwrap();
+                end += piece;
+                until("an answer or a full disk", || {
+                    (writer.has_input() || volume()["full"] == true).then_some(())
+                });
+                writers.push(writer);
+            }
+            client
+                .send(Request::new(WRITE, end, 8 * MIB - end), &content[end - 4 * MIB..])
+                .unwrap();
+            assert_same_bytes(&connect().read(0, 4 * MIB), &content, store);
             assert!(!client.has_input());
+            assert_eq!(volume()["epoch"], epoch);
             for small in [&first, &second] {
                 run("mount", &["-o", "remount,size=64m", small]);
             }
-            assert_eq!(client.reply().unwrap(), (0, 0), "{store}");
+            for writer in writers.iter_mut().chain([&mut client]) {
+                assert_eq!(writer.reply().unwrap(), (0, 0), "{store}");
+            }
             await_all_current(&dir);
             tercet.stop();
             for small in [&first, &second] {

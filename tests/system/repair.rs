@@ -4,9 +4,9 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
-use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::cluster::{Cluster, Fabric, await_all_current, up};
 use crate::support::load::{Load, OnClose};
-use crate::support::process::{Process, TERCET, refusal};
+use crate::support::process::{Process, TERCET, refusal, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::run;
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
@@ -190,7 +190,14 @@ fn holes_are_not_reread_after_a_kill() {
     let (mut tercet, mut client) = up(&scratch, &["--size", "64GiB", "--replicas", "2"]);
     (0..64).for_each(|index| client.write(index << 30, &[1; 4096]));
     tercet.kill();
-    let (tercet, mut client) = up(&scratch, &[]);
-    tercet.await_log("compared 8.0 MiB, replaced 0 B");
+    // The kernel counts the bytes of this store's reads, also those from holes.
+    let (tercet, mut client) = up(&scratch, &["--store", "threads"]);
+    await_all_current(&scratch.path("up"));
+    let counts = fs::read_to_string(tercet.proc_path("io")).unwrap();
+    let read: usize = counts.split_whitespace().nth(1).unwrap().parse().unwrap();
+    // Each replica has 8 MiB in chunks with data.
+    assert!((16 * MIB..40 * MIB).contains(&read), "{read} bytes were read");
+    let replicas = status(&scratch.path("up"))["volumes"][0]["replicas"].take();
+    assert_eq!([0, 1].map(|index| &replicas[index]["repair_bytes_copied"]), [0, 0]);
     assert_eq!(client.read(63 << 30, 8192), [[1; 4096], [0; 4096]].concat());
 }
