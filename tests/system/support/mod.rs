@@ -1,15 +1,19 @@
 //! What the tests share.
 
 pub(crate) mod cluster;
+pub(crate) mod damage;
 pub(crate) mod device;
 #[cfg(feature = "etcd")]
 pub(crate) mod etcd;
+pub(crate) mod failing_disk;
 pub(crate) mod golden;
 #[cfg(feature = "verbs")]
 pub(crate) mod initiator;
 pub(crate) mod lab;
 pub(crate) mod load;
 pub(crate) mod loop_device;
+pub(crate) mod model;
+pub(crate) mod mount;
 pub(crate) mod native;
 pub(crate) mod nbd;
 pub(crate) mod nvme;

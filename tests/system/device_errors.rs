@@ -1,0 +1,134 @@
+//! Sectors that a replica's disk cannot read.
+
+use std::fs::File;
+
+use rustix::fs::{Advice, fadvise};
+
+use crate::support::cluster::Cluster;
+use crate::support::failing_disk::{FailingDisk, with_failing_disks};
+use crate::support::model::{BLOCK, CHUNK, Model, SECTOR};
+use crate::support::mount::{Mount, scratch_on};
+use crate::support::{MIB, until};
+
+/// In the order in which they must end.
+struct Rig {
+    cluster: Cluster,
+    model: Model,
+    _mounts: Vec<Mount>,
+    disks: [FailingDisk; 3],
+    store: &'static str,
+}
+
+impl Rig {
+    fn new(has_files: bool, store: &'static str) -> Self {
+        let disks = [(); 3].map(|()| FailingDisk::new(if has_files { 16 * MIB } else { 2 * MIB }));
+        let formatted = disks.iter().filter(|_| has_files);
+        let mounts: Vec<_> = formatted.map(|disk| Mount::ext4_on(&disk.device.path)).collect();
+        let flags = disks.each_ref().map(|disk| ["--store", store, "--device", &disk.device.path]);
+        let flags = flags.each_ref().map(|flags| if has_files { &flags[..2] } else { flags });
+        let cluster = Cluster::with_replica_flags(scratch_on(&mounts), MIB, &flags);
+        let model = cluster.fill(MIB);
+        Self { cluster, model, _mounts: mounts, disks, store }
+    }
+
+    /// Makes the sector at this offset of the volume unreadable on one replica.
+    fn spoil(&mut self, index: usize, offset: usize) {
+        self.model.client.flush();
+        let (disk, sector) = (&self.disks[index], &self.model.content[offset..][..SECTOR]);
+        disk.spoil(until("the sector to reach the disk", || disk.find(sector)));
+        self.drop_cache(index);
+    }
+
+    fn drop_cache(&self, index: usize) {
+        let image = File::open(self.cluster.file(index, "img")).unwrap();
+        image.sync_all().unwrap();
+        fadvise(&image, 0, None, Advice::DontNeed).unwrap();
+    }
+
+    /// Nothing that was mapped or cached outlasts this.
+    fn restart(&mut self, end: fn(&mut Cluster)) {
+        end(&mut self.cluster);
+        (0..3).for_each(|index| self.drop_cache(index));
+        self.cluster.start_all(&mut self.model, &["--store", self.store]);
+        self.cluster.await_all_current();
+    }
+}
+
+fn each_layout(test: fn(Rig)) {
+    with_failing_disks(|| {
+        for (has_files, store) in
+            [(false, "auto"), (false, "threads"), (true, "auto"), (true, "threads")]
+        {
+            println!("with files: {has_files}, store: {store}");
+            test(Rig::new(has_files, store));
+        }
+    });
+}
+
+#[test]
+fn a_sector_that_one_replica_cannot_read_is_written_again() {
+    each_layout(|mut rig| {
+        let before = rig.cluster.upheavals();
+        for index in 0..3 {
+            let block = index * CHUNK + BLOCK;
+            rig.spoil(index, block + SECTOR);
+            until("the mend", || {
+                rig.model.assert_reads(block, BLOCK);
+                (!rig.disks[index].has_bad_sectors()).then_some(())
+            });
+            assert!(rig.disks[index].failed_reads() > 0);
+
+            // A write of the sector beside it must read the block.
+            rig.spoil(index, block + 4 * CHUNK + SECTOR);
+            rig.model.write(block + 4 * CHUNK, SECTOR);
+            rig.model.assert_reads(block + 4 * CHUNK, BLOCK);
+            rig.cluster.settle(&mut rig.model);
+        }
+        assert_eq!(rig.cluster.upheavals(), before);
+        rig.cluster.await_verified("");
+    });
+}
+
+#[test]
+fn a_sector_that_no_replica_can_read_fails_its_block_alone_until_that_is_written() {
+    each_layout(|mut rig| {
+        let before = rig.cluster.upheavals();
+        for (block, step) in [(CHUNK + BLOCK, BLOCK), (3 * CHUNK, SECTOR)] {
+            (0..3).for_each(|index| rig.spoil(index, block + 2 * SECTOR));
+            for offset in (block..block + BLOCK).step_by(step) {
+                rig.model.assert_lost(offset..block + BLOCK);
+                rig.model.write(block + BLOCK, BLOCK);
+                rig.model.write(offset, step);
+            }
+            rig.model.assert_reads_all();
+            rig.cluster.settle(&mut rig.model);
+        }
+        assert_eq!(rig.cluster.upheavals(), before);
+        rig.cluster.await_verified("");
+        assert!(!rig.disks.iter().any(FailingDisk::has_bad_sectors));
+    });
+}
+
+fn recovers_around_unreadable_sectors(mut rig: Rig) {
+    (0..3).for_each(|index| rig.spoil(index, index * BLOCK));
+    (0..3).for_each(|index| rig.spoil(index, CHUNK));
+    rig.restart(Cluster::kill_all);
+    let before = rig.cluster.upheavals();
+    rig.model.assert_lost(CHUNK..CHUNK + BLOCK);
+    rig.model.write(CHUNK, BLOCK);
+    assert_eq!(rig.cluster.upheavals(), before);
+    rig.cluster.await_verified("--repair");
+    rig.restart(Cluster::stop_all);
+    rig.model.assert_reads_all();
+    assert!(!rig.disks.iter().any(FailingDisk::has_bad_sectors));
+}
+
+#[test]
+fn recovery_after_a_crash_goes_around_unreadable_sectors() {
+    each_layout(recovers_around_unreadable_sectors);
+}
+
+#[test]
+fn an_unreadable_sector_under_a_mapping_kills_no_process() {
+    with_failing_disks(|| recovers_around_unreadable_sectors(Rig::new(true, "mmap")));
+}

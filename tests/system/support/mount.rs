@@ -1,0 +1,68 @@
+//! Small file systems for replicas. Use them within `with_loop_devices`.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use super::lab;
+use super::loop_device::Loop;
+use super::scratch::{Scratch, remove_notes};
+use super::tools::run;
+
+/// Keep it until its replica has ended.
+pub(crate) struct Mount {
+    pub path: String,
+    _device: Option<Loop>,
+    _scratch: Scratch,
+}
+
+impl Mount {
+    pub(crate) fn tmpfs(bytes: usize) -> Self {
+        Self::new(Scratch::in_memory(), &["-t", "tmpfs", "-o", &format!("size={bytes}"), "small"])
+    }
+
+    pub(crate) fn ext4(bytes: usize) -> Self {
+        let scratch = Scratch::in_memory();
+        let backing = scratch.path("disk");
+        fs::File::create(&backing).unwrap().set_len(bytes as u64).unwrap();
+        let device = Loop::attach(backing, "512");
+        let mut mount = Self::format(scratch, &device.path);
+        mount._device = Some(device);
+        mount
+    }
+
+    pub(crate) fn ext4_on(device: &str) -> Self {
+        Self::format(Scratch::in_memory(), device)
+    }
+
+    fn format(scratch: Scratch, device: &str) -> Self {
+        if lab::is_inside() {
+            run("modprobe", &["-a", "crc32c_generic", "ext4"]);
+        }
+        run("mkfs.ext4", &["-q", "-b", "4096", "-N", "64", "-E", "nodiscard", device]);
+        Self::new(scratch, &[device])
+    }
+
+    fn new(scratch: Scratch, source: &[&str]) -> Self {
+        let path = scratch.path("mount");
+        fs::create_dir(&path).unwrap();
+        run("mount", &[source, &[&path]].concat());
+        Self { path, _device: None, _scratch: scratch }
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        remove_notes(self.path.as_ref());
+        _ = Command::new("umount").args(["--lazy", &self.path]).status();
+    }
+}
+
+/// A cluster's directory, in which each replica has one of these mounts.
+pub(crate) fn scratch_on(mounts: &[Mount]) -> Scratch {
+    let scratch = Scratch::in_memory();
+    for (index, mount) in mounts.iter().enumerate() {
+        symlink(&mount.path, scratch.path(&format!("replica-{index}"))).unwrap();
+    }
+    scratch
+}
