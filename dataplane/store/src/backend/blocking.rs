@@ -143,7 +143,8 @@ fn reserve(files: &Files, Reservation { offset, mapped, is_huge }: Reservation) 
         tercet_fabric::collapse(mapped.0);
     }
     if let Err(cause) = allocate(&files.image, offset, mapped.0.len() as u64) {
-        if cause.lacks_room() {
+        // The write may fit where a huge page does not.
+        if cause.lacks_room() && !is_huge {
             files.reserve.give_up();
         }
         return Outcome::Unallocated;

@@ -23,6 +23,8 @@ const GRAIN: usize = ZEROING_GRAIN_BYTES as usize;
 const HUGE_PAGE_GRAINS: usize = HUGE_PAGE_BYTES / GRAIN;
 /// When this many grains of a huge page are in use, all of it is allocated.
 const DENSE_GRAINS: usize = HUGE_PAGE_GRAINS / 4;
+/// A huge page that finds no room costs time, so this many allocations after it ask for none.
+const SMALL_ALLOCATIONS: u8 = 64;
 
 // Bytes and not an enum, so that the table starts as untouched zero pages.
 const ONLY_ZEROS: u8 = 0;
@@ -43,6 +45,7 @@ pub(super) struct Mapped {
     map: ImageMap<Arc<Files>>,
     files: Arc<Files>,
     takes_huge_pages: bool,
+    small_allocations_due: u8,
     size: usize,
     grains: Vec<u8>,
     changing: Vec<Change>,
@@ -58,6 +61,7 @@ impl Mapped {
             map: ImageMap::new(files.clone(), size)?,
             files: files.clone(),
             takes_huge_pages: is_in_memory,
+            small_allocations_due: 0,
             size,
             grains: vec![ONLY_ZEROS; size.div_ceil(GRAIN)],
             changing: Vec::with_capacity(RUNNING_MAX),
@@ -156,7 +160,8 @@ impl Mapped {
         if self.files.is_full() {
             return None;
         }
-        let huge_page = self.dense_huge_page(&grains);
+        self.small_allocations_due = self.small_allocations_due.saturating_sub(1);
+        let huge_page = self.dense_huge_page(&grains).filter(|_| self.small_allocations_due == 0);
         // While its pages are being replaced, touching one would block the core.
         self.replace(huge_page.clone().unwrap_or(0..0), ALLOCATED, MAY_HAVE_HOLES);
         let (is_huge, grains) = (huge_page.is_some(), huge_page.unwrap_or(grains));
@@ -185,6 +190,9 @@ impl Mapped {
     pub(super) fn finish(&mut self, number: u64, result: &io::Result<Outcome>) {
         if let Some(index) = self.changing.iter().position(|change| change.number == number) {
             let Change { touched, whole, state, .. } = self.changing.swap_remove(index);
+            if matches!(result, Ok(Outcome::Unallocated)) {
+                self.small_allocations_due = SMALL_ALLOCATIONS;
+            }
             match result {
                 Ok(Outcome::Done) => self.grains[whole].fill(state),
                 _ => self.grains[touched].fill(MAY_HAVE_HOLES),
