@@ -97,7 +97,9 @@ impl World {
     fn keep_one_relay(&mut self) -> usize {
         let served =
             |&relay: &usize| self.relays[relay].as_ref().map(|host| host.status.last_served);
-        let relay = (0..RELAYS).max_by_key(served).unwrap();
+        // Only the first has the floors that show a replica which went back.
+        let relay =
+            (0..if self.judge.has_gone_back { 1 } else { RELAYS }).max_by_key(served).unwrap();
         self.relays[1 - relay] = None;
         if self.relays[relay].is_none() {
             self.start_relay(relay, false);
@@ -161,7 +163,8 @@ impl World {
     }
 
     /// Writes each block anew that no member has. A verification must then mend all the rest.
-    fn mend_all(&mut self, relay: usize) {
+    /// Returns whether all is well.
+    fn mend_all(&mut self, relay: usize) -> bool {
         let per_block = self.setup.geometry.block_bytes() as usize / SECTOR;
         for first in (0..self.sectors()).step_by(per_block) {
             let sectors = first..self.sectors().min(first + per_block);
@@ -172,15 +175,16 @@ impl World {
         // A device has no holes, so only a read can find rot in what should be zeros.
         self.replicas.iter().for_each(|host| host.hardware().is_device = false);
         self.verify(relay, true);
-        self.expect("no damage", |world| {
-            world.relay(relay).status.damage == DamageStatus::default()
-        });
+        let is_whole = |world: &Self| world.relay(relay).status.damage == DamageStatus::default();
+        self.run_until(Duration::from_secs(2), is_whole)
+            && self.call(relay, Action::Read(0..self.sectors())).is_ok()
     }
 
     fn converge(&mut self, relay: usize) {
         self.serve(relay, true);
         if self.harmed_anywhere() != 0 {
-            self.mend_all(relay);
+            // A page of checksums that is damaged on the disk shows only once it has left the cache.
+            assert!((0..5).any(|_| self.mend_all(relay)), "damage remains");
         }
         let values = self.call(relay, Action::Read(0..self.sectors())).unwrap();
         self.call(relay, Action::Flush).unwrap();

@@ -94,6 +94,7 @@ impl ReplicaHost {
         }
         match Loaded::load(&mut self.disk.clone(), self.limits) {
             Ok(loaded) => {
+                self.record.geometry = loaded.record().geometry;
                 self.process = Some(Process {
                     replica: Replica::new(Store::new(self.disk.clone(), loaded)),
                     sessions: Default::default(),

@@ -41,7 +41,7 @@ pub use replica::{Replica, SESSIONS_MAX};
 pub use request::{Completion, Request, RequestError, Ticket};
 pub use step::{ChunkHash, Contents, Differences, Level, Step, hash_chunk};
 pub use storage::{
-    Answer, Fault, FaultKind, Finding, Operation, Progress, Standing, Storage, Terms,
+    Adoption, Answer, Fault, FaultKind, Finding, Operation, Progress, Standing, Storage, Terms,
 };
 pub use tercet_checksum::checksum;
 pub use wire::{Body, Header, Path, Violation};

@@ -277,11 +277,11 @@ impl<S: Storage> Replica<S> {
                 self.storage.push(Operation::Mend { chunk, blocks, payload });
                 None
             }
-            (Message::SetSums { chunk, blocks, is_zeros }, Some(sums))
+            (Message::SetSums { chunk, blocks, adoption }, Some(sums))
                 if has_blocks(geometry, chunk, blocks)
                     && sums.as_ref().len() == size_of::<BlockSums>() =>
             {
-                self.storage.push(Operation::SetSums { chunk, blocks, sums, is_zeros });
+                self.storage.push(Operation::SetSums { chunk, blocks, sums, adoption });
                 None
             }
             (Message::Committed { seq }, _) if is_current => {
@@ -362,6 +362,7 @@ impl<S: Storage> Replica<S> {
                         standing: self.storage.standing(),
                         unknown_chunks: self.storage.unknown_chunks(),
                         has_doubts: self.storage.has_doubts(),
+                        is_exact: self.storage.is_exact(),
                         is_changed: self.storage.condition().is_changed,
                     };
                     if Message::Report(Box::new(report)).send(self.envelope(), &mut send) {
@@ -441,8 +442,6 @@ fn body_of<P>(finding: &Finding<P>) -> Body<'_, P> {
         Finding::Bytes(bytes) => Body::Shared(bytes),
         Finding::Hash(hash) => Body::Bytes(hash),
         Finding::Differences(differences) => Body::Bytes(differences.as_bytes()),
-        Finding::Contents(contents) => Body::Bytes(contents.as_bytes()),
-        Finding::Report(report) => Body::Bytes(report.as_bytes()),
         Finding::Holes(blocks) => Body::Bytes(blocks),
     }
 }

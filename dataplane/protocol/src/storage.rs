@@ -1,8 +1,8 @@
 //! What a [`Replica`](crate::Replica) needs from the store beneath it.
 
 use crate::{
-    Blocks, ChunkHash, ChunkReport, Contents, Differences, Durability, Lineage, Members, Promise,
-    Rank, Record, ReplicaCondition, Seq, Step,
+    Blocks, ChunkHash, Differences, Durability, Lineage, Members, Promise, Rank, Record,
+    ReplicaCondition, Seq, Step,
 };
 
 /// One item of the stream.
@@ -58,11 +58,20 @@ pub enum Operation<P> {
         chunk: u64,
         blocks: Blocks,
         sums: P,
-        /// The chunk holds only zeros.
-        is_zeros: bool,
+        adoption: Adoption,
     },
     /// Sync, store the rank reached with these terms, and be current from then on.
     Join(Box<Terms>),
+}
+
+/// What a chunk is adopted as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Adoption {
+    /// Blocks that get no checksum could not be read. They are believed once they can.
+    Plain,
+    Zeros,
+    /// Blocks that get no checksum differ between the copies, so none is believed alone.
+    Disputed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,8 +109,6 @@ pub enum Finding<P> {
     Bytes(P),
     Hash(ChunkHash),
     Differences(Differences),
-    Contents(Contents),
-    Report(ChunkReport),
     Holes([u8; size_of::<Blocks>()]),
     /// The source of a repair cannot vouch for all of the chunk.
     Damaged,
@@ -156,6 +163,9 @@ pub trait Storage {
     fn unknown_chunks(&self) -> u64;
     /// Whether a crash or a disk error has left it unsure what some blocks should hold.
     fn has_doubts(&self) -> bool;
+    /// Whether it is intact, and no change has begun beyond its rank. Two such replicas of one rank
+    /// hold the same bytes, unless a disk has done harm.
+    fn is_exact(&self) -> bool;
     fn is_full(&self) -> bool;
     /// Up to a heartbeat old, but for `is_full`.
     fn condition(&self) -> ReplicaCondition;

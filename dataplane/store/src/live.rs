@@ -31,6 +31,8 @@ pub struct Note {
     pub standing: Standing,
     /// A sync was running. If it failed, the process may have died with the only news of that.
     pub is_syncing: bool,
+    /// No change had begun beyond the rank.
+    pub is_exact: bool,
 }
 
 #[derive(Debug)]
@@ -68,13 +70,14 @@ fn locate(replica: ReplicaId, image: &File) -> io::Result<(PathBuf, [u8; TAG_BYT
 }
 
 fn decode(word_at: impl Fn(usize) -> u64) -> Note {
-    let [intact, seq, epoch, generation, is_syncing] =
+    let [intact, seq, epoch, generation, is_syncing, is_exact] =
         std::array::from_fn(|index| word_at(index * 8));
     let rank = Rank { epoch: Epoch(epoch), seq: Seq(seq) };
     Note {
         generation,
         standing: Standing { rank, intact: intact == 1 },
         is_syncing: is_syncing != 0,
+        is_exact: is_exact == 1,
     }
 }
 
@@ -126,9 +129,16 @@ impl LivePage {
     /// with it, so that the old count is never read under the new epoch.
     pub(crate) fn write(
         &self,
-        Note { generation, standing: Standing { rank, intact }, is_syncing }: Note,
+        Note { generation, standing: Standing { rank, intact }, is_syncing, is_exact }: Note,
     ) {
-        let words = [intact.into(), rank.seq.0, rank.epoch.0, generation, is_syncing.into()];
+        let words = [
+            intact.into(),
+            rank.seq.0,
+            rank.epoch.0,
+            generation,
+            is_syncing.into(),
+            is_exact.into(),
+        ];
         for (index, word) in words.into_iter().enumerate() {
             self.map.store(index * 8, word, Ordering::Release);
         }

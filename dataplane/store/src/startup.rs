@@ -50,6 +50,7 @@ pub enum LoadError {
 pub struct Loaded {
     pub(crate) stored: Superblock,
     pub(crate) standing: Standing,
+    pub(crate) is_exact: bool,
     pub(crate) stamps: Stamps,
     pub(crate) flags: Flags,
     pub(crate) sums: SumCache,
@@ -76,10 +77,12 @@ impl Loaded {
         let (found, births) = (Superblock::newest(&superblocks)?, medium.births()?);
         found.check_births(births)?;
         let standing = found.standing(note);
+        let is_exact = found.stopped_exact
+            || note.is_some_and(|note| note.is_exact && note.standing == standing);
         let (stamps, entries) = read_stamps(medium, &found.record)?;
 
         // A clean stop must not be believed twice, so from here on the note speaks for it.
-        let note = Note { generation: found.generation, standing, is_syncing: false };
+        let note = Note { generation: found.generation, standing, is_syncing: false, is_exact };
         medium.note(note);
         // This is all that the migration from format 1 takes: its replicas have no checksums.
         let is_unsummed =
@@ -101,7 +104,7 @@ impl Loaded {
         let guessed = (0..geometry.regions()).filter(is_guessed).collect();
         let flags = Flags::new(replica, entries, geometry.region_bytes(), limits);
         let sums = SumCache::new(Pages::new(replica, geometry), geometry, limits.max_bytes);
-        Ok(Self { stored, standing, stamps, flags, sums, guessed })
+        Ok(Self { stored, standing, is_exact, stamps, flags, sums, guessed })
     }
 
     pub fn record(&self) -> &Record {
@@ -112,7 +115,8 @@ impl Loaded {
 /// The dead process may have left either file unsynced, and an error that is reported only once.
 /// Returns its note, if that still holds.
 fn sync_what_was_left(medium: &mut impl Medium) -> io::Result<Option<Note>> {
-    let void = Note { generation: 0, standing: Standing::default(), is_syncing: false };
+    let void =
+        Note { generation: 0, standing: Standing::default(), is_syncing: false, is_exact: false };
     let note = medium
         .inherited_note()
         .filter(|note| !note.is_syncing || medium.check_file_system().is_ok());

@@ -36,6 +36,7 @@ struct Stored {
     is_unsummed: u8,
     is_changed: u8,
     additions: StoredAdditions,
+    stopped_exact: u8,
 }
 
 fn checksum(sector: &Sector) -> u32 {
@@ -72,6 +73,8 @@ pub(crate) struct Superblock {
     pub record: Record,
     /// The last process stopped cleanly, and was intact.
     pub stopped_intact: bool,
+    /// It stopped cleanly, with no change begun beyond its rank.
+    pub stopped_exact: bool,
     /// Of the two files, as they were last opened. Zeros until then.
     pub births: [u64; 2],
     /// The image's modification time as the last process stopped cleanly. Otherwise 0.
@@ -84,11 +87,12 @@ pub(crate) struct Superblock {
 
 impl Superblock {
     pub(crate) fn new(record: Record) -> Self {
-        let (stopped_intact, is_unsummed, is_changed) = Default::default();
+        let (stopped_intact, stopped_exact, is_unsummed, is_changed) = Default::default();
         Self {
             generation: 0,
             record,
             stopped_intact,
+            stopped_exact,
             births: [0; 2],
             image_time: 0,
             is_unsummed,
@@ -112,6 +116,7 @@ impl Superblock {
             is_unsummed: self.is_unsummed.into(),
             is_changed: self.is_changed.into(),
             additions: StoredAdditions::encode(&self.record),
+            stopped_exact: self.stopped_exact.into(),
         };
         stored.write_to_prefix(&mut sector).expect("a superblock fits a sector");
         stored.checksum = checksum(&sector).into();
@@ -155,6 +160,7 @@ impl Superblock {
                 generation: stored.generation.get(),
                 record: stored.record.decode(&stored.additions).ok_or(Damage::Corrupt)?,
                 stopped_intact: stored.stopped_intact != 0,
+                stopped_exact: stored.stopped_exact != 0,
                 births: stored.births.map(U64::get),
                 image_time: stored.image_time.get(),
                 is_unsummed: stored.is_unsummed != 0,
@@ -189,7 +195,13 @@ impl Superblock {
     #[must_use]
     pub(crate) fn successor(&self) -> Self {
         let generation = self.generation.wrapping_add(1);
-        Self { generation, stopped_intact: false, image_time: 0, ..self.clone() }
+        Self {
+            generation,
+            stopped_intact: false,
+            stopped_exact: false,
+            image_time: 0,
+            ..self.clone()
+        }
     }
 }
 
@@ -274,7 +286,8 @@ mod tests {
     #[test]
     fn only_a_clean_stop_or_a_matching_note_makes_a_replica_intact() {
         let standing = Standing { rank: rank(12), intact: true };
-        let note = |generation| Some(Note { generation, standing, is_syncing: false });
+        let note =
+            |generation| Some(Note { generation, standing, is_syncing: false, is_exact: false });
         let lost = Standing { rank: rank(10), intact: false };
         assert_eq!(block(7).standing(note(7)), standing);
         assert_eq!(block(7).standing(note(6)), standing);

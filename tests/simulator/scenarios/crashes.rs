@@ -3,6 +3,7 @@
 use tercet_protocol::ReplicaState;
 
 use super::{A, AGES, B, C, MOMENT, play_filled, setup};
+use crate::damage::ROT;
 use crate::relay_host::Action;
 use crate::world::World;
 
@@ -41,6 +42,41 @@ fn of_two_copies_the_one_that_matches_its_saved_checksum_is_believed() {
             world.set_blocked(0, C, true);
         });
         assert_eq!([2, 3].map(|sector| world.read(0, sector)), values[2..4]);
+    });
+}
+
+#[test]
+fn two_copies_that_should_be_equal_and_differ_wait_for_the_third() {
+    for (victim, value) in [(A, ROT), (B, ROT), (A, 0)] {
+        play_filled(&setup(3), |world, values| {
+            world.crash_all(|world| {
+                world.replicas[victim].hardware().rot(2, value);
+                world.set_blocked(0, C, true);
+            });
+            assert_eq!(world.read(0, 3), values[3]);
+            world.judge.excused |= 1 << 2;
+            world.assert_lost(2);
+            world.write(3);
+            world.rejoin(C);
+            [A, B].into_iter().for_each(|replica| world.await_copy(replica, 2, values[2]));
+            world.await_replica(C, ReplicaState::Current);
+            assert_eq!([world.read(0, 2), world.replicas[C].image()[2]], [values[2]; 2]);
+        });
+    }
+}
+
+#[test]
+fn a_copy_that_is_known_to_have_been_changed_loses_a_tie() {
+    play_filled(&setup(3), |world, values| {
+        world.replicas[B].hardware().condition.foreign_changes = 1;
+        world.run_for(AGES);
+        // B has lost this write, and so matches its saved checksum.
+        let written = world.write(2);
+        world.crash_all(|world| {
+            world.replicas[B].hardware().rot(2, values[2]);
+            world.set_blocked(0, C, true);
+        });
+        assert_eq!(world.read(0, 2), written);
     });
 }
 

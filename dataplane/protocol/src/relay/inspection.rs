@@ -13,8 +13,8 @@ use super::verdict::{Age, Copy, Rule, Verdict, judge};
 use super::{LINKS_MAX, Link, Links, PerLink, Relay};
 use crate::wire::{Envelope, Message};
 use crate::{
-    Blocks, Body, ChunkReport, Geometry, Header, Instant, Level, Seq, Violation, ZEROS, checksum,
-    each_block, sum_block,
+    Adoption, Blocks, Body, ChunkReport, Geometry, Header, Instant, Level, Seq, Violation, ZEROS,
+    checksum, each_block, sum_block,
 };
 
 /// How long writes may wait for a mend after one has spoiled it. That doubles if it was too short.
@@ -86,7 +86,7 @@ pub(super) struct Inspection<P> {
     mends: [Blocks; LINKS_MAX],
     payload: Option<P>,
     sums_due: [Option<Blocks>; LINKS_MAX],
-    is_zeros: bool,
+    adoption: Adoption,
 }
 
 impl<P: AsRef<[u8]>> Inspection<P> {
@@ -112,7 +112,7 @@ impl<P: AsRef<[u8]>> Inspection<P> {
             mends: [0; _],
             payload: None,
             sums_due: [None; _],
-            is_zeros: false,
+            adoption: Adoption::Plain,
         }
     }
 
@@ -180,7 +180,7 @@ impl<P: AsRef<[u8]>> Inspection<P> {
         }
         if let Some(blocks) = self.sums_due[link].filter(|_| is_due) {
             let sums = self.verdict.sums.as_bytes();
-            let message = Message::SetSums { chunk, blocks, is_zeros: self.is_zeros };
+            let message = Message::SetSums { chunk, blocks, adoption: self.adoption };
             if !send(&message.header(envelope, checksum(sums)), Body::Bytes(sums)) {
                 return false;
             }
@@ -299,9 +299,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     () if inspection.patients.contains(link) => Age::Newest,
                     () if is_after_crash => self.age_of(link),
                     () if Some(*stamp) == newest_stamp => Age::Newest,
+                    () if self.links[link].was_level => Age::Level,
                     () => Age::Old,
                 };
-                Some(Copy { link, age, is_zeros: *stamp == 0, report })
+                let witness = self.witness(link).unwrap_or_default();
+                let (is_exact, is_changed) = (witness.is_exact, witness.is_changed);
+                Some(Copy { link, age, is_zeros: *stamp == 0, is_exact, is_changed, report })
             })
             .collect();
         let rule = if is_after_crash {
@@ -413,10 +416,20 @@ impl<P: AsRef<[u8]>> Relay<P> {
             let is_equal = |other: &ChunkReport| {
                 other.hash == own.hash && other.unreadable | own.unreadable == 0
             };
-            for (link, due) in due.iter_mut().enumerate() {
-                *due = (link == source || report_of(link).is_some_and(is_equal)).then_some(decided);
+            let is_disputed = inspection.verdict.disputed != 0;
+            for link in inspection.surveyed().iter() {
+                // Each side of a dispute keeps its bytes, until another member returns.
+                let is_party = is_disputed
+                    && self.age_of(link) == Age::Newest
+                    && self.witness(link).is_some_and(|witness| witness.is_exact);
+                due[link] = (link == source || is_party || report_of(link).is_some_and(is_equal))
+                    .then_some(decided);
             }
-            inspection.is_zeros = own.zeros.get() & inspection.verdict.held[source] == all;
+            inspection.adoption = match () {
+                () if is_disputed => Adoption::Disputed,
+                () if own.zeros.get() & inspection.verdict.held[source] == all => Adoption::Zeros,
+                () => Adoption::Plain,
+            };
         } else {
             for link in inspection.patients.iter() {
                 let lacking = report_of(link).map_or(0, |report| decided & !report.known.get());

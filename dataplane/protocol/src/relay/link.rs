@@ -50,6 +50,8 @@ pub(super) struct Link<P> {
     pub condition: ReplicaCondition,
     /// It has reported less than it once voted for, and has not been current since.
     pub went_back: bool,
+    /// It reported the very rank that the epoch began from.
+    pub was_level: bool,
     /// How many of this run's writes it had when it was last current.
     pub writes_held: u64,
 
@@ -89,6 +91,7 @@ impl<P> Link<P> {
             tally: Tally::default(),
             condition: ReplicaCondition::default(),
             went_back: false,
+            was_level: false,
             writes_held: 0,
             is_begin_due: false,
             began_at: Seq(0),

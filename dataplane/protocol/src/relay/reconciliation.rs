@@ -16,24 +16,38 @@ use crate::{Durability, Epoch, Instant, Seq, Standing};
 /// How long the members beyond the first majority get to promise, since they may break a tie.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(200);
 
+/// What a member has reported.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Witness {
+    standing: Standing,
+    mixed: Option<Epoch>,
+    pub is_exact: bool,
+    pub is_changed: bool,
+}
+
+impl Witness {
+    fn of(&Report { ref record, standing, is_exact, is_changed, .. }: &Report) -> Self {
+        Self { standing, mixed: record.mixed, is_exact, is_changed }
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Reconciliation {
     source: usize,
     is_always_durable: bool,
-    /// What each link reported, and the repair that its image is in the middle of.
-    standings: [Option<(Standing, Option<Epoch>)>; LINKS_MAX],
+    witnesses: [Option<Witness>; LINKS_MAX],
     pub walk: Walk,
 }
 
 impl<P: AsRef<[u8]>> Relay<P> {
     /// The source joins once this has ended.
     pub(super) fn begin_reconciliation(&mut self, source: usize, report: &Report) {
-        let mut standings = [None; LINKS_MAX];
-        standings[source] = Some((report.standing, report.record.mixed));
+        let mut witnesses = [None; LINKS_MAX];
+        witnesses[source] = Some(Witness::of(report));
         self.reconciliation = Some(Box::new(Reconciliation {
             source,
             is_always_durable: report.record.durability == Durability::Always,
-            standings,
+            witnesses,
             walk: Walk::new(self.config.geometry, 0, Some(source)),
         }));
         self.links[source].follow(LinkState::Reconciling, Seq(0));
@@ -49,35 +63,41 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let link = &mut self.links[index];
         if let (Some(reconciliation), Some(report)) = (&mut self.reconciliation, link.report()) {
             // One that went back in time may have voted for anything.
-            reconciliation.standings[index] =
-                (!link.went_back).then_some((report.standing, report.record.mixed));
+            reconciliation.witnesses[index] = (!link.went_back).then(|| Witness::of(report));
             link.follow(LinkState::Consulted, Seq(0));
         }
     }
 
+    pub(super) fn witness(&self, link: usize) -> Option<Witness> {
+        self.reconciliation.as_ref()?.witnesses[link].filter(|_| self.links[link].is_following())
+    }
+
     pub(super) fn age_of(&self, link: usize) -> Age {
-        let Reconciliation { source, is_always_durable, standings, .. } =
+        let &Reconciliation { source, is_always_durable, .. } =
             self.reconciliation.as_deref().expect("its inspections end with it");
-        let (best, best_mixed) = standings[*source].expect("set at its start");
+        let best = self.witness(source).expect("set at its start");
         // Another relay's repair may have taken back writes that the rank still claims.
-        let believed = standings[link].filter(|&(_, mixed)| mixed.is_none() || mixed == best_mixed);
-        let Some((Standing { rank, .. }, _)) = believed else { return Age::Old };
-        if rank == best.rank {
+        let believed = self
+            .witness(link)
+            .filter(|witness| witness.mixed.is_none() || witness.mixed == best.mixed);
+        let Some(Standing { rank, .. }) = believed.map(|witness| witness.standing) else {
+            return Age::Old;
+        };
+        if rank == best.standing.rank {
             return Age::Newest;
         }
-        let members = (self.links.iter().zip(standings))
-            .filter(|(link, _)| link.is_member && link.is_following());
+        let members = self.links_where(|link| link.is_member).iter();
         let members: PerLink<Standing> =
-            members.filter_map(|(_, standing)| Some(standing.as_ref()?.0)).collect();
+            members.filter_map(|link| Some(self.witness(link)?.standing)).collect();
         // Once a majority has lost power, only what was flushed is owed.
-        let owes_only_durable = *is_always_durable
+        let owes_only_durable = is_always_durable
             || members.iter().filter(|member| !member.intact).count() >= self.majority();
         // Each answered write is on one of any majority that has lost no vote.
         let behind = members
             .iter()
             .filter(|member| member.rank <= rank && (member.intact || owes_only_durable));
-        let is_sufficient =
-            behind.count() >= self.majority() && rank < best.rank && rank >= self.history.answered;
+        let is_sufficient = behind.count() >= self.majority()
+            && (self.history.answered..best.standing.rank).contains(&rank);
         if is_sufficient { Age::Sufficient } else { Age::Old }
     }
 

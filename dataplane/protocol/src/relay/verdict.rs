@@ -14,6 +14,8 @@ pub(super) enum Age {
     Newest,
     /// It is behind the source, but has every write that may have been answered.
     Sufficient,
+    /// It had the source's rank when the epoch began, and so can break a tie that arose then.
+    Level,
     /// It may only supply bytes that have the right checksum.
     Old,
 }
@@ -24,6 +26,10 @@ pub(super) struct Copy<'a> {
     pub age: Age,
     /// Its stamp says zeros, so it can supply those whatever its disk holds.
     pub is_zeros: bool,
+    /// After a crash: no write had begun on it beyond its rank.
+    pub is_exact: bool,
+    /// After a crash: its image may have been changed behind its back.
+    pub is_changed: bool,
     pub report: &'a ChunkReport,
 }
 
@@ -43,6 +49,8 @@ pub(super) struct Verdict {
     pub decided: Blocks,
     /// Those that rest on the word of one copy.
     pub unconfirmed: Blocks,
+    /// Those that are undecided since copies differ which should be equal.
+    pub disputed: Blocks,
     /// For each link, the blocks that are right on its disk.
     pub held: [Blocks; LINKS_MAX],
     /// For each link, the blocks that it can give to others.
@@ -67,10 +75,12 @@ struct Block {
     /// The checksum that it had when it was last saved.
     saved: Option<u32>,
     is_zeros: bool,
+    is_exact: bool,
+    is_changed: bool,
 }
 
 impl Block {
-    fn of(Copy { age, report, .. }: Copy<'_>, index: usize) -> Self {
+    fn of(Copy { age, report, is_exact, is_changed, .. }: Copy<'_>, index: usize) -> Self {
         let has = |blocks: Blocks| blocks >> index & 1 == 1;
         let (found, recorded) = (report.found[index].get(), report.recorded[index].get());
         // The checksum of markers says nothing about the data that they stand for.
@@ -81,12 +91,20 @@ impl Block {
             known: (has(report.known.get()) && !is_of_markers).then_some(recorded),
             saved: (recorded != NO_SUM).then_some(recorded),
             is_zeros: has(report.zeros.get()),
+            is_exact,
+            is_changed,
         }
     }
 }
 
-/// A checksum, and whether anything but one copy's bytes speaks for it.
-type Choice = Option<(u32, bool)>;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Choice {
+    Sure(u32),
+    /// One more copy could change it.
+    Unconfirmed(u32),
+    Disputed,
+    None,
+}
 
 /// The value with the highest score, the first among equals; and whether no other has that score.
 fn best<S: Ord>(
@@ -112,79 +130,102 @@ fn known_sum(blocks: &[Block], age: Age) -> Option<(u32, bool)> {
 
 fn choose_exactly(blocks: &[Block], is_unsummed: bool) -> Choice {
     if let Some((sum, is_clear)) = known_sum(blocks, Age::Newest) {
-        return is_clear.then_some((sum, true));
+        return if is_clear { Choice::Sure(sum) } else { Choice::Disputed };
     }
     let found =
         blocks.iter().filter(|block| block.age == Age::Newest).filter_map(|block| block.found);
-    let votes = |sum| found.clone().filter(|&other| other == sum).count();
-    let (sum, is_clear) = best(found.clone(), votes)?;
-    // One copy that has lost its checksums may have lost more.
-    (is_clear && (votes(sum) > 1 || is_unsummed)).then_some((sum, votes(sum) > 1))
+    let votes = |age, sum| count(blocks, |block| block.age == age && block.found == Some(sum));
+    match best(found.clone(), |sum| (votes(Age::Newest, sum), votes(Age::Level, sum))) {
+        Some((_, false)) => Choice::Disputed,
+        Some((sum, _)) if found.count() > 1 => Choice::Sure(sum),
+        // One copy that has lost its checksums may have lost more.
+        Some((sum, _)) if is_unsummed => Choice::Unconfirmed(sum),
+        _ => Choice::None,
+    }
 }
 
 fn choose_among(blocks: &[Block], age: Age) -> Choice {
-    if let Some((sum, _)) = known_sum(blocks, age) {
-        return Some((sum, true));
-    }
     let peers = blocks.iter().filter(|block| block.age == age);
-    let holders = |sum| peers.clone().filter(move |block| block.found == Some(sum));
+    let voters = peers.clone().filter(|block| block.known.is_none() && block.found.is_some());
+    if let Some((sum, _)) = known_sum(blocks, age) {
+        // A copy that has lost a write beyond its rank does not take the others' bytes with it.
+        let binds = blocks[0].known == Some(sum)
+            || peers.clone().any(|block| block.is_exact && block.known == Some(sum));
+        if binds
+            || voters.clone().count() == 0
+            || blocks.iter().any(|block| block.found == Some(sum))
+        {
+            return Choice::Sure(sum);
+        }
+    }
+    let holders = |sum| voters.clone().filter(move |block| block.found == Some(sum));
     let is_as_saved = |sum| holders(sum).any(|block| block.saved == Some(sum));
+    let evidence =
+        |sum| (holders(sum).count(), holders(sum).any(|block| !block.is_changed), is_as_saved(sum));
     // Zeros are what an erased image or a lost first write leaves.
-    let score =
-        |sum| (holders(sum).count(), is_as_saved(sum), holders(sum).any(|block| !block.is_zeros));
-    let (sum, _) = best(peers.clone().filter_map(|block| block.found), score)?;
-    Some((sum, is_as_saved(sum) || count(blocks, |block| block.found == Some(sum)) > 1))
+    let score = |sum| (evidence(sum), holders(sum).any(|block| !block.is_zeros));
+    let Some((sum, _)) = best(voters.clone().filter_map(|block| block.found), score) else {
+        return Choice::None;
+    };
+    let rivals = voters.clone().filter(|block| block.found != Some(sum));
+    let is_even =
+        |rival: &Block| rival.is_exact && rival.found.map(evidence) == Some(evidence(sum));
+    let is_backed = is_as_saved(sum) || count(blocks, |block| block.found == Some(sum)) > 1;
+    if holders(sum).any(|block| block.is_exact) && rivals.clone().any(is_even) {
+        Choice::Disputed
+    } else if holders(sum).count() > 1 || (is_backed && rivals.count() == 0) {
+        Choice::Sure(sum)
+    } else {
+        Choice::Unconfirmed(sum)
+    }
 }
 
 fn choose_after_crash(blocks: &[Block], majority: usize) -> Choice {
     match (choose_among(blocks, Age::Newest), blocks[0].saved) {
         // If a majority still has what the source last saved, then the source's new bytes have
         // rotted or were never answered for.
-        (Some((_, false)), Some(saved))
+        (Choice::Unconfirmed(_), Some(saved))
             if count(blocks, |block| block.found == Some(saved)) >= majority
                 && blocks
                     .iter()
-                    .any(|block| block.age != Age::Old && block.found == Some(saved)) =>
+                    .any(|block| block.age == Age::Sufficient && block.found == Some(saved)) =>
         {
-            Some((saved, true))
+            Choice::Sure(saved)
         }
-        (None, _) => choose_among(blocks, Age::Sufficient),
+        (Choice::None, _) => choose_among(blocks, Age::Sufficient),
         (choice, _) => choice,
     }
 }
 
 /// `all` are the chunk's blocks.
 pub(super) fn judge(copies: &[Copy<'_>], all: Blocks, rule: Rule) -> Verdict {
-    let mut verdict = Verdict::default();
+    let (mut verdict, first) = (Verdict::default(), copies[0].report);
     for index in each_block(all) {
         let blocks: PerLink<Block> = copies.iter().map(|&copy| Block::of(copy, index)).collect();
-        let choice = match rule {
-            Rule::Exact => {
-                let mut newest =
-                    copies.iter().zip(&blocks).filter(|(copy, _)| copy.age == Age::Newest);
-                let is_unsummed = newest
-                    .any(|(copy, block)| copy.report.is_unsummed == 1 && block.found.is_some());
-                choose_exactly(&blocks, is_unsummed)
-            }
-            // A source's markers stay, and so do the sectors that have been written among them.
-            Rule::AfterCrash { majority } => choose_after_crash(&blocks, majority).or_else(|| {
-                let source = copies[0].report;
-                (source.marked.get() >> index & 1 == 1).then(|| (source.found[index].get(), false))
-            }),
+        let is_unsummed = |(copy, block): (&Copy<'_>, &Block)| {
+            copy.age == Age::Newest && copy.report.is_unsummed == 1 && block.found.is_some()
         };
-        let Some((sum, is_confirmed)) = choice else { continue };
+        let choice = match rule {
+            Rule::Exact => choose_exactly(&blocks, copies.iter().zip(&blocks).any(is_unsummed)),
+            Rule::AfterCrash { majority } => match choose_after_crash(&blocks, majority) {
+                // A source's markers stay, and so do the sectors that have been written among them.
+                Choice::None if first.marked.get() >> index & 1 == 1 => {
+                    Choice::Unconfirmed(first.found[index].get())
+                }
+                choice => choice,
+            },
+        };
+        verdict.disputed |= Blocks::from(choice == Choice::Disputed) << index;
+        let (Choice::Sure(sum) | Choice::Unconfirmed(sum)) = choice else { continue };
         verdict.sums[index] = sum.into();
         verdict.decided |= 1 << index;
-        verdict.unconfirmed |= Blocks::from(!is_confirmed) << index;
+        verdict.unconfirmed |= Blocks::from(choice != Choice::Sure(sum)) << index;
         for (copy, block) in copies.iter().zip(&blocks) {
             let is_held = block.found == Some(sum);
+            let has_zeros = block.known == Some(sum) || (is_held && block.is_zeros);
             verdict.held[copy.link] |= Blocks::from(is_held) << index;
-            let is_supplied = if copy.is_zeros {
-                block.known == Some(sum) || (is_held && block.is_zeros)
-            } else {
-                is_held
-            };
-            verdict.supplied[copy.link] |= Blocks::from(is_supplied) << index;
+            verdict.supplied[copy.link] |=
+                Blocks::from(if copy.is_zeros { has_zeros } else { is_held }) << index;
         }
     }
     if matches!(rule, Rule::Exact) {
@@ -225,13 +266,18 @@ mod tests {
 
     /// The sum, and the links that hold it.
     fn decide(rule: Rule, copies: &[(Age, ChunkReport)]) -> Option<(u32, Vec<usize>)> {
-        let copy = |(link, (age, report)): (usize, &(Age, _))| (link, *age, *report);
-        let copies: Vec<(usize, Age, ChunkReport)> = copies.iter().enumerate().map(copy).collect();
-        let copies: Vec<_> = copies
-            .iter()
-            .map(|(link, age, report)| Copy { link: *link, age: *age, is_zeros: false, report })
-            .collect();
-        let verdict = judge(&copies, 1, rule);
+        let mut listed = Vec::new();
+        for (link, &(age, ref report)) in copies.iter().enumerate() {
+            listed.push(Copy {
+                link,
+                age,
+                is_zeros: false,
+                is_exact: false,
+                is_changed: false,
+                report,
+            });
+        }
+        let verdict = judge(&listed, 1, rule);
         let holders = (0..LINKS_MAX).filter(|&link| verdict.held[link] == 1).collect();
         (verdict.decided == 1).then_some((verdict.sums[0].get(), holders))
     }
@@ -254,6 +300,11 @@ mod tests {
         let copy = |found| (Age::Newest, report(Some(found), NO_SUM, false));
         assert_eq!(decide(Rule::Exact, &[copy(9), copy(5), copy(5)]), Some((5, vec![1, 2])));
         assert_eq!(decide(Rule::Exact, &[copy(9), copy(5)]), None);
+        assert_eq!(
+            decide(Rule::Exact, &[copy(9), copy(5), (Age::Level, copy(5).1)]),
+            Some((5, vec![1, 2]))
+        );
+        assert_eq!(decide(Rule::Exact, &[copy(5), (Age::Level, copy(5).1)]), None);
         assert_eq!(decide(Rule::Exact, &[copy(5), (Age::Old, copy(5).1)]), None);
         let migrated = (Age::Newest, ChunkReport { is_unsummed: 1, ..copy(5).1 });
         assert_eq!(decide(Rule::Exact, &[migrated]), Some((5, vec![0])));

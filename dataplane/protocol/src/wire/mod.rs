@@ -7,7 +7,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
 
 use crate::{
-    Blocks, Epoch, Fault, FaultKind, Level, Members, Progress, Promise, Rank, Record,
+    Adoption, Blocks, Epoch, Fault, FaultKind, Level, Members, Progress, Promise, Rank, Record,
     ReplicaCondition, ReplicaId, Seq, Space, Standing, Step, Terms,
 };
 use payloads::{Candidate, SentRecord, SentTerms};
@@ -77,7 +77,7 @@ pub(crate) enum Message {
     Match { step: Step, stamp: u64 },
     Join(Box<Terms>),
     Mend { chunk: u64, blocks: Blocks },
-    SetSums { chunk: u64, blocks: Blocks, is_zeros: bool },
+    SetSums { chunk: u64, blocks: Blocks, adoption: Adoption },
     Committed { seq: Seq },
     Verified { changes: u32 },
     // From a replica.
@@ -99,6 +99,7 @@ pub(crate) struct Report {
     pub standing: Standing,
     pub unknown_chunks: u64,
     pub has_doubts: bool,
+    pub is_exact: bool,
     /// Its image may have been changed behind its back.
     pub is_changed: bool,
 }
@@ -188,6 +189,7 @@ const CONDITION: u8 = 73;
 
 const FAULT_KINDS: [FaultKind; 4] =
     [FaultKind::Full, FaultKind::Disk, FaultKind::Protocol, FaultKind::Missing];
+const ADOPTIONS: [Adoption; 3] = [Adoption::Plain, Adoption::Zeros, Adoption::Disputed];
 const FAULT_TEXT_BYTES_MAX: usize = 1024;
 
 impl Message {
@@ -262,14 +264,15 @@ impl Message {
             Self::Match { step, stamp } => (MATCH, level(step), step.index, stamp, step.id),
             Self::Join(ref terms) => (JOIN, terms.is_source.into(), 0, 0, 0),
             Self::Mend { chunk, blocks } => (MEND, 0, chunk, 0, blocks),
-            Self::SetSums { chunk, blocks, is_zeros } => {
-                (SET_SUMS, is_zeros.into(), chunk, 0, blocks)
+            Self::SetSums { chunk, blocks, adoption } => {
+                (SET_SUMS, adoption as u32, chunk, 0, blocks)
             }
             Self::Committed { seq } => (COMMITTED, 0, seq.0, 0, 0),
             Self::Verified { changes } => (VERIFIED, 0, 0, 0, changes),
             Self::Report(ref report) => {
-                let Report { standing, unknown_chunks, has_doubts, is_changed, .. } = **report;
-                let flags = bits(&[standing.intact, has_doubts, is_changed]);
+                let Report { standing, unknown_chunks, has_doubts, is_changed, is_exact, .. } =
+                    **report;
+                let flags = bits(&[standing.intact, has_doubts, is_changed, is_exact]);
                 (REPORT, flags, standing.rank.seq.0, unknown_chunks, 0)
             }
             Self::Stepped { id, stamp, is_damaged } => (STEPPED, is_damaged.into(), 0, stamp, id),
@@ -349,7 +352,7 @@ impl Message {
     fn parse_rare(fields: &Fields, payload: &[u8]) -> Option<Self> {
         let (first, second, length) =
             (fields.first.get(), fields.second.get(), fields.length.get());
-        let flags = [1, 2, 4].map(|bit| fields.flags & bit != 0);
+        let flags = [1, 2, 4, 8].map(|bit| fields.flags & bit != 0);
         let seq = Seq(first);
         let step = || {
             Some(Step {
@@ -387,14 +390,18 @@ impl Message {
                 Self::Join(Box::new(SentTerms::ref_from_bytes(payload).ok()?.decode(flags[0])?))
             }
             (MEND, _) => Self::Mend { chunk: first, blocks: length },
-            (SET_SUMS, false) => Self::SetSums { chunk: first, blocks: length, is_zeros: flags[0] },
+            (SET_SUMS, false) => Self::SetSums {
+                chunk: first,
+                blocks: length,
+                adoption: *ADOPTIONS.get(usize::from(fields.flags))?,
+            },
             (COMMITTED, true) => Self::Committed { seq },
             (VERIFIED, true) => Self::Verified { changes: length },
             (STEPPED, _) => Self::Stepped { id: length, stamp: second, is_damaged: flags[0] },
             (HEARTBEAT, true) => Self::Heartbeat,
             (REPORT, false) => {
                 let record = SentRecord::ref_from_bytes(payload).ok()?.decode()?;
-                let [intact, has_doubts, is_changed] = flags;
+                let [intact, has_doubts, is_changed, is_exact] = flags;
                 let standing = Standing { rank: Rank { seq, ..record.rank }, intact };
                 let unknown_chunks = second;
                 Self::Report(Box::new(Report {
@@ -403,6 +410,7 @@ impl Message {
                     unknown_chunks,
                     has_doubts,
                     is_changed,
+                    is_exact,
                 }))
             }
             (REFUSAL, true) => Self::Refusal(Refusal { promised: Epoch(first), claimed: flags[0] }),
@@ -419,7 +427,7 @@ impl Message {
             (CONDITION, false) => {
                 let [promised, capacity] = <[U64; 2]>::read_from_bytes(payload).ok()?.map(U64::get);
                 let space = Space { used: first, promised, free: second, capacity };
-                let [is_full, is_unsummed, is_changed] = flags;
+                let [is_full, is_unsummed, is_changed, _] = flags;
                 Self::Condition(ReplicaCondition {
                     space,
                     is_full,
@@ -511,6 +519,7 @@ mod tests {
                 standing,
                 unknown_chunks: 6,
                 has_doubts: true,
+                is_exact: true,
                 is_changed: false,
             })),
             Message::Refusal(Refusal { promised: Epoch(8), claimed: true }),
@@ -532,7 +541,7 @@ mod tests {
     #[test]
     fn a_flag_that_is_not_known_is_refused() {
         for message in one_of_each() {
-            for (byte, bit) in [(1, 8), (1, 0x80), (2, 0x40), (3, 1)] {
+            for (byte, bit) in [(1, 0x10), (1, 0x80), (2, 0x40), (3, 1)] {
                 let (mut header, payload) = encoded(&message);
                 header[byte] |= bit;
                 let sum = checksum(&header[..36]);

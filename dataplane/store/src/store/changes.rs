@@ -95,6 +95,10 @@ impl<D: Disk> Store<D> {
         if !self.may_change(&claim) {
             return false;
         }
+        self.begun = seq;
+        if std::mem::take(&mut self.is_exact) {
+            self.note();
+        }
         let number = self.queue.start(claim, bytes.clone(), Purpose::Change(seq));
         let mut edges = Edges { sums: [None; 2], punch: false, stage: EdgeStage::Reading, seq };
         let payload = match self.queue.waiting.pop_front() {

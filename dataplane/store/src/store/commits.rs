@@ -153,9 +153,9 @@ impl<D: Disk> Store<D> {
         if self.flags.choose_all() {
             self.start_saving();
         }
-        let Standing { rank, intact } = self.standing;
+        let (Standing { rank, intact }, is_exact) = (self.standing, self.is_exact);
         self.commit(Reason::Stop, Stage::SyncDue, |next| {
-            (next.record.rank, next.stopped_intact) = (rank, intact);
+            (next.record.rank, next.stopped_intact, next.stopped_exact) = (rank, intact, is_exact);
         });
         self.drive_commits();
         self.disk.submit();

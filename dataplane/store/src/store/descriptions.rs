@@ -5,7 +5,7 @@ use tercet_protocol::{
     Answer, Blocks, ChunkHash, ChunkReport, Contents, FANOUT_MAX, Finding, Level, NO_SUM, Step,
     each_block, has_marker, hash_chunk, lost_sum, mark_lost, sum_block,
 };
-use zerocopy::FromZeros;
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::{Store, is_zeros};
 use crate::queue::{Claim, Purpose};
@@ -85,23 +85,26 @@ impl<D: Disk> Store<D> {
         unreadable: Blocks,
     ) -> Result<(), Option<D::Payload>> {
         let (chunk, bytes) = (step.index, data.as_ref().map_or(&[][..], AsRef::as_ref));
-        let (stamp, finding) = match step.level {
-            Level::Regions | Level::Chunks => {
-                (Stamp::ZEROS, Finding::Contents(self.contents(step, bytes)))
+        let is_list = matches!(step.level, Level::Regions | Level::Chunks);
+        let finding = match step.level {
+            _ if is_list => {
+                let contents = self.contents(step, bytes);
+                let Some(contents) = self.disk.copy_of(contents.as_bytes()) else {
+                    return Err(data);
+                };
+                Finding::Bytes(contents)
             }
             Level::Holes => {
                 let holes = (0..).zip(bytes).fold(0, |holes: Blocks, (index, &is_hole)| {
                     holes | Blocks::from(is_hole != 0) << index
                 });
-                (
-                    Stamp::ZEROS,
-                    Finding::Holes(if data.is_some() { holes } else { Blocks::MAX }.to_le_bytes()),
-                )
+                Finding::Holes(if data.is_some() { holes } else { Blocks::MAX }.to_le_bytes())
             }
-            Level::Raw => (self.stamps.get(chunk), data.map_or(Finding::Nothing, Finding::Bytes)),
+            Level::Raw => data.map_or(Finding::Nothing, Finding::Bytes),
             _ if !self.has_sums_of(chunk) => return Err(data),
-            _ => (self.stamps.get(chunk), self.describe_chunk(step, data, unreadable)),
+            _ => self.describe_chunk(step, data, unreadable)?,
         };
+        let stamp = if is_list { Stamp::ZEROS } else { self.stamps.get(chunk) };
         self.answer_step(step, stamp, finding);
         self.end_operation(number);
         Ok(())
@@ -148,7 +151,7 @@ impl<D: Disk> Store<D> {
         step: Step,
         data: Option<D::Payload>,
         unreadable: Blocks,
-    ) -> Finding<D::Payload> {
+    ) -> Result<Finding<D::Payload>, Option<D::Payload>> {
         let (geometry, chunk) = (self.geometry, step.index);
         let (bytes, unreadable) =
             data.as_ref().map_or((&[][..], Blocks::MAX), |data| (data.as_ref(), unreadable));
@@ -157,8 +160,10 @@ impl<D: Disk> Store<D> {
         if matches!(step.level, Level::Sums | Level::Hash) {
             report.hash = self.hash(bytes);
         }
-        match (step.level, data) {
-            (Level::Sums, _) => Finding::Report(report),
+        Ok(match (step.level, data) {
+            (Level::Sums, data) => {
+                Finding::Bytes(self.disk.copy_of(report.as_bytes()).ok_or(data)?)
+            }
             (Level::Salvage, Some(data)) if all & !report.good() != 0 => {
                 Finding::Bytes(D::edit(data, |bytes| {
                     let (known, start) = (report.known.get(), geometry.bytes_of(chunk).start);
@@ -183,7 +188,7 @@ impl<D: Disk> Store<D> {
             (_, data) => {
                 data.filter(|_| report.zeros != all).map_or(Finding::Nothing, Finding::Bytes)
             }
-        }
+        })
     }
 
     /// All but the hash. It also keeps a note of the bad blocks that it finds.

@@ -1,6 +1,6 @@
 //! What an inspection orders: good bytes for bad blocks, and checksums for blocks that lack them.
 
-use tercet_protocol::{BlockSums, Blocks, Operation, Seq, ZEROS, each_block, sum_block};
+use tercet_protocol::{Adoption, BlockSums, Blocks, Operation, Seq, ZEROS, each_block, sum_block};
 use zerocopy::FromBytes;
 
 use super::Store;
@@ -54,7 +54,7 @@ impl<D: Disk> Store<D> {
         if !self.may_restamp(&Claim::exclusive(self.geometry.bytes_of(chunk))) {
             return false;
         }
-        let Some(Operation::SetSums { blocks, sums, is_zeros, .. }) =
+        let Some(Operation::SetSums { blocks, sums, adoption, .. }) =
             self.queue.waiting.pop_front()
         else {
             unreachable!("the caller found one");
@@ -63,7 +63,7 @@ impl<D: Disk> Store<D> {
         let (old, is_adopted) = (self.stamps.get(chunk), !self.is_current);
         let new = match () {
             () if !is_adopted => old,
-            () if is_zeros => Stamp::ZEROS,
+            () if adoption == Adoption::Zeros => Stamp::ZEROS,
             () => Stamp::adopted_at(self.rank_at(Seq(0))),
         };
         if new != Stamp::ZEROS {
@@ -71,7 +71,7 @@ impl<D: Disk> Store<D> {
             let record =
                 self.change_sums(chunk, if is_adopted { Stamp::UNKNOWN } else { old }, new);
             if is_adopted {
-                record.restamp(Stamp::UNKNOWN, new, true);
+                record.restamp(Stamp::UNKNOWN, new, adoption == Adoption::Plain);
             }
             for index in each_block(blocks & !record.known(new)) {
                 record.set(index, Some(sums[index].get()));

@@ -34,6 +34,8 @@ pub struct Store<D: Disk> {
     geometry: Geometry,
     stored: Superblock,
     standing: Standing,
+    /// No change has begun beyond the standing's rank.
+    is_exact: bool,
     stamps: Stamps,
     /// In order, the regions whose holes have been taken for zeros since the start.
     guessed: Vec<u64>,
@@ -52,13 +54,17 @@ pub struct Store<D: Disk> {
     now: Instant,
 
     // Of the present stream, or the last.
+    begun: Seq,
     applied: Seq,
     is_current: bool,
     survey: Survey,
 }
 
 impl<D: Disk> Store<D> {
-    pub fn new(disk: D, Loaded { stored, standing, stamps, flags, sums, guessed }: Loaded) -> Self {
+    pub fn new(
+        disk: D,
+        Loaded { stored, standing, is_exact, stamps, flags, sums, guessed }: Loaded,
+    ) -> Self {
         let geometry = stored.record.geometry;
         Self {
             disk,
@@ -67,6 +73,7 @@ impl<D: Disk> Store<D> {
             sums_idle_time: flags.quiet() / sum_io::IDLE_SHARE,
             stored,
             standing,
+            is_exact,
             stamps,
             guessed,
             flags,
@@ -79,6 +86,7 @@ impl<D: Disk> Store<D> {
             commits: Commits::new(),
             fault: None,
             now: Instant(0),
+            begun: Seq(0),
             applied: Seq(0),
             is_current: false,
             survey: Survey::new(geometry),
@@ -139,6 +147,7 @@ impl<D: Disk> Store<D> {
             generation: self.stored.generation,
             standing: self.standing,
             is_syncing: self.commits.is_syncing(),
+            is_exact: self.is_exact,
         });
     }
 
@@ -152,6 +161,7 @@ impl<D: Disk> Store<D> {
             self.applied = applied;
             if self.is_current {
                 self.standing.rank = self.rank_at(applied);
+                self.is_exact = self.begun <= applied;
             }
         }
     }
@@ -236,6 +246,10 @@ impl<D: Disk> Storage for Store<D> {
         self.stamps.unknown_chunks() > 0 || !self.guessed.is_empty()
     }
 
+    fn is_exact(&self) -> bool {
+        self.is_exact && self.standing.intact && self.stored.record.mixed.is_none()
+    }
+
     fn is_full(&self) -> bool {
         self.disk.is_full()
     }
@@ -275,7 +289,7 @@ impl<D: Disk> Storage for Store<D> {
     }
 
     fn begin(&mut self, position: Seq) {
-        self.applied = position;
+        (self.begun, self.applied) = (position, position);
         self.survey.restart();
     }
 
