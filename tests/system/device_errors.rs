@@ -1,6 +1,7 @@
 //! Sectors that a replica's disk cannot read.
 
 use std::fs::File;
+use std::io::Read;
 
 use rustix::fs::{Advice, fadvise};
 
@@ -106,6 +107,28 @@ fn a_sector_that_no_replica_can_read_fails_its_block_alone_until_that_is_written
         assert_eq!(rig.cluster.upheavals(), before);
         rig.cluster.await_verified("");
         assert!(!rig.disks.iter().any(FailingDisk::has_bad_sectors));
+    });
+}
+
+#[test]
+fn an_unreadable_sector_of_checksums_is_written_again() {
+    with_failing_disks(|| {
+        let mut rig = Rig::new(true, "auto");
+        rig.cluster.stop_all();
+        let mut sums = File::open(rig.cluster.file(0, "sums")).unwrap();
+        let mut sector = [0; SECTOR];
+        sums.read_exact(&mut sector).unwrap();
+        rig.disks[0].spoil(rig.disks[0].find(&sector).unwrap());
+        fadvise(sums, 0, None, Advice::DontNeed).unwrap();
+        rig.cluster.start_all(&mut rig.model, &[]);
+        rig.cluster.await_all_current();
+        let before = rig.cluster.upheavals();
+        rig.model.assert_reads_all();
+        rig.model.write(SECTOR, BLOCK);
+        rig.cluster.await_verified("--repair");
+        assert_eq!(rig.cluster.upheavals(), before);
+        rig.cluster.stop_and_expect(&rig.model);
+        assert!(rig.disks[0].failed_reads() > 0 && !rig.disks[0].has_bad_sectors());
     });
 }
 

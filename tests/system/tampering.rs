@@ -170,6 +170,27 @@ fn an_image_that_is_changed_after_a_crash_of_all_overwrites_no_other() {
 }
 
 #[test]
+fn an_image_that_is_changed_after_a_crash_does_not_overwrite_the_only_other() {
+    for harm in [Harm::Overwritten, Harm::Erased] {
+        for victim in 0..2 {
+            println!("{harm:?}, replica {victim}");
+            let (mut cluster, mut model, _) = start(Scratch::in_memory(), "auto", 3, "img");
+            model.write(0, MIB / 2);
+            cluster.settle(&mut model);
+            cluster.kill_all();
+            harm.befall(&cluster.file(victim, "img"), &[]);
+            (0..2).for_each(|index| cluster.restart_replica(index));
+            cluster.restart_relay();
+            model.client = cluster.client();
+            (0..MIB).step_by(CHUNK).for_each(|offset| _ = model.can_read(offset, CHUNK));
+            cluster.restart_replica(2);
+            cluster.await_verified("--repair");
+            cluster.stop_and_expect(&model);
+        }
+    }
+}
+
+#[test]
 fn a_device_that_is_erased_gives_errors_and_no_zeros() {
     with_loop_devices(|| {
         for is_running in [true, false] {
@@ -255,6 +276,45 @@ fn checksums_that_are_damaged_come_back_from_the_other_replicas_and_bless_no_rot
         cluster.replicas[0].stop();
         cluster.restart_replica(0);
         model.assert_reads_all();
+    }
+}
+
+#[test]
+fn an_old_image_with_its_own_old_checksums_is_not_believed() {
+    for count in [1, 3] {
+        let mut cluster = Cluster::with_store(Scratch::in_memory(), "auto", count, MIB);
+        let mut model = cluster.fill(MIB);
+        cluster.stop_all();
+        let paths = ["img", "sums"].map(|ending| cluster.file(0, ending));
+        let older = paths.each_ref().map(|path| fs::read(path).unwrap());
+        cluster.start_all(&mut model, &[]);
+        cluster.await_all_current();
+        model.write(CHUNK, BLOCK);
+        cluster.settle(&mut model);
+        cluster.stop_all();
+        paths.iter().zip(older).for_each(|(path, older)| Harm::Restored.befall(path, &older));
+        cluster.start_all(&mut model, &[]);
+        assert_eq!(model.can_read(CHUNK, BLOCK), count == 3);
+        model.assert_reads(0, CHUNK);
+        model.write(CHUNK, CHUNK);
+        cluster.await_verified("--repair");
+        cluster.stop_and_expect(&model);
+    }
+}
+
+#[test]
+fn the_only_replica_blesses_no_rot_when_its_checksums_are_damaged() {
+    for harm in [Harm::Truncated, Harm::Overwritten, Harm::Restored, Harm::Erased] {
+        println!("{harm:?}");
+        let (mut cluster, mut model, older) = start(Scratch::in_memory(), "auto", 1, "sums");
+        cluster.stop_all();
+        harm.befall(&cluster.file(0, "sums"), &older);
+        cluster.platters()[0].rot(CHUNK);
+        cluster.start_all(&mut model, &[]);
+        assert!(!model.can_read(CHUNK, BLOCK));
+        model.write(0, MIB);
+        model.assert_reads_all();
+        cluster.stop_and_expect(&model);
     }
 }
 

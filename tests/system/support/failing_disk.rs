@@ -153,6 +153,8 @@ impl FailingDisk {
         assert!(mounting.wait().unwrap().success());
         let served = surface.clone();
         std::thread::spawn(move || serve(kernel, &served));
+        // Older loop drivers take the size that the kernel has last heard.
+        assert_eq!(std::fs::metadata(&file).unwrap().len(), bytes as u64);
         let device = Loop::attach(file.clone(), "512");
         // The loop device keeps it open, and nothing is left mounted if the test is killed.
         run("umount", &["--lazy", &file]);
