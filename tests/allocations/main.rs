@@ -223,10 +223,6 @@ fn check(parent: &str, store: &str, fabric: &str) {
     };
     let all_current = || within(PATIENCE, || standing(&relay)).expect("a replica stays out");
     all_current();
-    // The store allocates a region's stamps at the first write to it.
-    at_depth_32(&mut client, REGIONS, |client, region| {
-        Request::write(region * REGION_BYTES, client.buffer(512).unwrap()).fua()
-    });
     round(0, &mut client);
     let began = Instant::now();
     for region in 1..REGIONS {
