@@ -89,9 +89,11 @@ fn a_flush_reports_a_power_loss_even_to_a_client_of_an_earlier_relay() {
         let options = options(&[&cluster.native()]);
         let (mut writer, mut flusher) =
             (options.connect_blocking().unwrap(), options.connect().unwrap());
+        // A replica that lags could make both writes durable with the first one's sync.
+        cluster.replicas[2].kill();
         writer.write_fua(0, &[1; 512]).unwrap();
         writer.write(512, &[2; 512]).unwrap();
-        cluster.replicas.iter_mut().for_each(Process::kill);
+        cluster.replicas[..2].iter_mut().for_each(Process::kill);
         remove_notes(cluster.scratch.path("").as_ref());
         if !relay_survives {
             cluster.relay.kill();

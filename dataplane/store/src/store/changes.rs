@@ -267,10 +267,12 @@ impl<D: Disk> Store<D> {
     ) -> Result<(), Option<D::Payload>> {
         let data = match (edges.stage, data) {
             (EdgeStage::Marking, _) => {
-                return Ok(self.next_edge(number, Edges { stage: EdgeStage::Reading, ..edges }));
+                self.next_edge(number, Edges { stage: EdgeStage::Reading, ..edges });
+                return Ok(());
             }
             (_, None) => {
-                return Ok(self.next_edge(number, Edges { stage: EdgeStage::Rereading, ..edges }));
+                self.next_edge(number, Edges { stage: EdgeStage::Rereading, ..edges });
+                return Ok(());
             }
             (_, Some(data)) => data,
         };

@@ -60,7 +60,10 @@ impl<D: Disk> Store<D> {
         let result = match self.queue.get_mut(number).purpose {
             Purpose::Read(reading) => self.finish_read(number, reading, data),
             Purpose::Edges(edges) => self.finish_edge(number, edges, data, unreadable),
-            Purpose::Mend => Ok(self.end_operation(number)),
+            Purpose::Mend => {
+                self.end_operation(number);
+                Ok(())
+            }
             Purpose::Describe(step) => self.finish_description(number, step, data, unreadable),
             purpose => self.finish_match(number, purpose, data, unreadable),
         };
