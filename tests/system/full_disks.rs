@@ -125,6 +125,24 @@ fn a_burst_that_is_larger_than_the_disks_costs_no_epoch() {
 }
 
 #[test]
+fn a_read_and_a_trim_pass_many_waiting_writes_on_their_own_connection() {
+    each_layout(|cluster, _| {
+        let mut model = cluster.fill(12 * MIB);
+        let writers = fill_disks(&cluster, &mut model, 12 * MIB);
+        let (data, count) = (noise(1, MIB), 40);
+        for _ in 0..count {
+            let request = Request { cookie: 1, ..Request::new(WRITE, SIZE - MIB, MIB) };
+            model.client.send(request, &data).unwrap();
+        }
+        model.assert_reads(0, BLOCK);
+        model.client.send(Request::new(TRIM, 0, 12 * MIB), &[]).unwrap();
+        assert!((0..=count).all(|_| model.client.reply().unwrap().1 == 0));
+        assert_resume(writers);
+        assert_same_bytes(&model.client.read(SIZE - MIB, MIB), &data, "the writes that waited");
+    });
+}
+
+#[test]
 fn other_volumes_are_overwritten_and_a_deletion_lets_waiting_writes_resume() {
     each_layout(|cluster, _| {
         let replicas = cluster.addresses.join(" --replica ");

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::io::Read;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tercet_fabric::Buffer;
 use tercet_protocol::{Request, RequestError};
@@ -12,8 +13,32 @@ use tercet_protocol::{Request, RequestError};
 use crate::Gate;
 use crate::gate::Stall;
 
-pub(crate) const PARKED_BYTES_MAX: usize = 6 << 20;
-const PARKED_WRITES_MAX: usize = 256;
+/// What every connection can park.
+pub(crate) const PARKED_BYTES_ASSURED: usize = 6 << 20;
+/// What a few at a time can, which bounds the memory of all.
+const PARKED_BYTES_MAX: usize = 64 << 20;
+const LARGE_BUFFERS_MAX: usize = 8;
+/// Each of an NBD connection's commands may have a piece beside the whole chunks.
+const PARKED_WRITES_MAX: usize = 1024;
+
+static LARGE_BUFFERS: AtomicUsize = AtomicUsize::new(0);
+
+/// The right to one of the process's large buffers.
+#[derive(Debug)]
+struct Permit;
+
+impl Permit {
+    fn take() -> Option<Self> {
+        let add_one = |count| (count < LARGE_BUFFERS_MAX).then_some(count + 1);
+        LARGE_BUFFERS.fetch_update(Relaxed, Relaxed, add_one).ok().map(|_| Self)
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        LARGE_BUFFERS.fetch_sub(1, Relaxed);
+    }
+}
 
 /// A write of at most a chunk, or a zeroing that keeps its space.
 #[derive(Clone, Copy, Debug)]
@@ -30,17 +55,18 @@ impl Write {
     }
 }
 
-/// The writes, oldest first, each with the door's own name `K` for it. Its memory is allocated once
-/// when the first write comes, and freed when the last has left.
+/// The writes, oldest first, each with the door's own name `K` for it. Its memory is allocated
+/// when the first write comes, and kept until the disks have room again.
 #[derive(Debug)]
 pub(crate) struct Parked<K> {
     writes: VecDeque<(K, Write)>,
     data: VecDeque<u8>,
+    permit: Option<Permit>,
 }
 
 impl<K> Parked<K> {
     pub(crate) fn new() -> Self {
-        Self { writes: VecDeque::new(), data: VecDeque::new() }
+        Self { writes: VecDeque::new(), data: VecDeque::new(), permit: None }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -55,8 +81,19 @@ impl<K> Parked<K> {
         self.data.len()
     }
 
-    pub(crate) fn has_room(&self, data_bytes: usize) -> bool {
-        self.len() < PARKED_WRITES_MAX && self.data.len() + data_bytes <= PARKED_BYTES_MAX
+    /// Whether one more write with this much data can be parked.
+    #[inline]
+    pub(crate) fn make_room(&mut self, data_bytes: usize) -> bool {
+        let bytes = self.data.len() + data_bytes;
+        self.len() < PARKED_WRITES_MAX
+            && (bytes <= PARKED_BYTES_ASSURED || (bytes <= PARKED_BYTES_MAX && self.enlarge()))
+    }
+
+    #[cold]
+    fn enlarge(&mut self) -> bool {
+        self.permit = self.permit.take().or_else(Permit::take);
+        self.permit.is_some()
+            && self.data.try_reserve_exact(PARKED_BYTES_MAX - self.data.len()).is_ok()
     }
 
     /// Fails with [`Stall::Full`] if there is no room here either.
@@ -83,16 +120,25 @@ impl<K> Parked<K> {
 
     #[cold]
     fn park(&mut self, key: K, write: Write, data: &[u8]) -> Result<(), Stall> {
-        if !self.has_room(data.len()) {
+        if !self.make_room(data.len()) {
             return Err(Stall::Full);
         }
         if self.is_empty() {
             self.writes.reserve_exact(PARKED_WRITES_MAX);
-            self.data.reserve_exact(PARKED_BYTES_MAX);
+            self.data.reserve_exact(PARKED_BYTES_ASSURED);
         }
         self.writes.push_back((key, write));
         self.data.extend(data);
         Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn free_if_needless(&mut self, gate: &Gate<'_>) {
+        let is_unused = self.is_empty() && self.writes.capacity() > 0;
+        // Others may be waiting for a large buffer.
+        if is_unused && (self.permit.is_some() || !gate.relay.lacks_space()) {
+            *self = Self::new();
+        }
     }
 
     /// The oldest write, once the gate has admitted or refused it. The caller submits it at once.
@@ -101,6 +147,7 @@ impl<K> Parked<K> {
         &mut self,
         gate: &mut Gate<'_>,
     ) -> Option<(K, Result<Request<Buffer>, RequestError>)> {
+        self.free_if_needless(gate);
         let &(_, Write { offset, length, fua, has_data }) = self.writes.front()?;
         let admission = if has_data {
             gate.admit_write(offset, length as usize).map(|mut buffer| {
@@ -127,8 +174,33 @@ impl<K> Parked<K> {
     fn pop(&mut self) -> Option<K> {
         let (key, _) = self.writes.pop_front()?;
         if self.is_empty() {
-            *self = Self::new();
+            // That starts the ring anew, so that small writes keep to a few of its pages.
+            self.data.clear();
         }
         Some(key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tercet_protocol::CHUNK_BYTES;
+
+    use super::*;
+
+    fn fill(parked: &mut Parked<()>) -> usize {
+        while parked.park_write((), 0, &[1; CHUNK_BYTES as usize], false).is_ok() {}
+        parked.data_bytes()
+    }
+
+    #[test]
+    fn memory_is_bounded_and_is_not_allocated_for_each_write() {
+        let mut large: Vec<Parked<()>> = (0..LARGE_BUFFERS_MAX).map(|_| Parked::new()).collect();
+        assert!(large.iter_mut().all(|parked| parked.make_room(PARKED_BYTES_MAX)));
+        let mut last = Parked::new();
+        assert_eq!(fill(&mut last), PARKED_BYTES_ASSURED);
+        while last.discard().is_some() {}
+        assert_eq!(last.data.capacity(), PARKED_BYTES_ASSURED);
+        large.pop();
+        assert_eq!(fill(&mut last), PARKED_BYTES_MAX);
     }
 }

@@ -85,7 +85,7 @@ impl Connection {
         }
         // Whatever is received can be parked, so that it never waits for space in the pool.
         while self.replies.len() + self.parked.len() < self.vacant.len()
-            && self.parked.has_room(CHUNK_BYTES as usize)
+            && self.parked.make_room(CHUNK_BYTES as usize)
         {
             if self.next.is_none() {
                 let Some(message) = self.endpoint.receive()? else {

@@ -93,6 +93,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
     }
 
+    /// Whether writes are being held back for space.
+    pub fn lacks_space(&self) -> bool {
+        self.shortage.is_some()
+    }
+
     #[cold]
     #[inline(never)]
     fn is_allocated(&mut self, bytes: &Range<u64>) -> Result<bool, RequestError> {

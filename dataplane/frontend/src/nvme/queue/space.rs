@@ -9,12 +9,12 @@ use super::super::{DEPTH_MAX, Slot, Status, TRANSFER_BYTES_MAX};
 use super::Queue;
 use crate::Gate;
 use crate::gate::Stall;
-use crate::parked::PARKED_BYTES_MAX;
+use crate::parked::PARKED_BYTES_ASSURED;
 
 /// As much as either transport moves at a time.
 const FETCHING_BYTES_MAX: usize = 16 * TRANSFER_BYTES_MAX;
 /// Leaves room to park a whole queue of capsules, of which TCP's are the largest.
-const FETCHED_BYTES_MAX: usize = PARKED_BYTES_MAX - DEPTH_MAX * CAPSULE_DATA_BYTES;
+const FETCHED_BYTES_MAX: usize = PARKED_BYTES_ASSURED - DEPTH_MAX * CAPSULE_DATA_BYTES;
 
 impl Queue {
     pub(super) fn waits_for_space(&self) -> bool {
@@ -60,6 +60,7 @@ impl Queue {
     /// Says whether any write has stopped waiting for space.
     #[inline]
     pub(super) fn resume_writes(&mut self, gate: &mut Gate<'_>) -> bool {
+        self.parked.free_if_needless(gate);
         self.waits_for_space() && self.resume_waiting_writes(gate)
     }
 
