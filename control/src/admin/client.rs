@@ -28,6 +28,9 @@ fn connect(path: &Path) -> io::Result<UnixStream> {
     Ok(stream)
 }
 
+const OTHER_RELEASE: &str = "the process's answer is malformed, so it may be of another release; \
+    ask it with the tercet that it runs, /proc/PID/exe, or restart it with this one";
+
 pub fn ask<T: DeserializeOwned>(
     dir: &Path,
     request: &Request,
@@ -50,9 +53,7 @@ pub fn ask<T: DeserializeOwned>(
     stream.set_read_timeout(Some(SILENCE_MAX))?;
     stream.write_all(request.as_bytes()).map_err(explain)?;
     for line in BufReader::new(stream).lines() {
-        match serde_json::from_str(&line.map_err(explain)?)
-            .context("the process's answer is malformed")?
-        {
+        match serde_json::from_str(&line.map_err(explain)?).context(OTHER_RELEASE)? {
             Line::Progress(text) => progress(&text),
             Line::Ok(answer) => return Ok(answer),
             Line::Err(error) => bail!(error),
