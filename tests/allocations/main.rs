@@ -3,6 +3,7 @@
 //! Dismissing a replica may allocate, and a busy machine can cause that. So a round counts only if
 //! every replica was current throughout, and every round that counts must be clean.
 
+mod counting;
 #[path = "../in_process.rs"]
 #[allow(dead_code, reason = "the fake device's tests use the rest")]
 mod in_process;
@@ -16,13 +17,12 @@ mod nvme {
     use crate::PATIENCE;
 }
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use counting::{ALLOCATIONS, CORES_SEEN, IS_WATCHED};
 use in_process::{Node, at_depth_32};
 use nvme::command::Command;
 use nvme::host::Host;
@@ -38,38 +38,6 @@ const VOLUME_BYTES: u64 = REGIONS * REGION_BYTES;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Far more than the news of a dismissal takes to reach the status.
 const NEWS_DELAY_MAX: Duration = Duration::from_secs(5);
-
-static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
-static CORES_SEEN: AtomicU64 = AtomicU64::new(0);
-
-thread_local! {
-    static IS_WATCHED: Cell<bool> = const { Cell::new(false) };
-}
-
-struct Counting;
-
-// SAFETY: every call goes on to the system's allocator unchanged, and the counting allocates nothing.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let mut name = [0_u8; 16];
-        // SAFETY: a thread's name has at most 16 bytes.
-        unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
-        if name.starts_with(b"core-") && !IS_WATCHED.replace(true) {
-            CORES_SEEN.fetch_add(1, Relaxed);
-        }
-        ALLOCATIONS.fetch_add(IS_WATCHED.get().into(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 /// In the first 4 MiB after `base`.
 fn native_round(client: &mut Client, base: u64) {

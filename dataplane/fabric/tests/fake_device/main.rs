@@ -8,6 +8,8 @@ mod card;
 mod completion_errors;
 #[path = "../conformance/mod.rs"]
 mod conformance;
+#[path = "../../../../tests/allocations/counting.rs"]
+mod counting;
 #[path = "../../../../tests/in_process.rs"]
 mod in_process;
 mod nvme;

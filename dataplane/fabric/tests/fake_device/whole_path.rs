@@ -1,12 +1,14 @@
 //! A client, a relay and three replicas, all on the card, which says what each write costs.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tercet_client::{Client, Request};
 use tercet_control::config::Config;
 
 use crate::card::{Card, Log};
 use crate::conformance::rig::spin_until;
+use crate::counting::{ALLOCATIONS, CORES_SEEN, IS_WATCHED};
 use crate::in_process::{Node, VOLUME_BYTES, at_depth_32};
 
 const FIRST_TAG: u64 = 0x7461_6700_0000_0000;
@@ -27,19 +29,16 @@ impl Cluster {
         Self { relay, _replicas: replicas, _dir: dir }
     }
 
+    fn absences(&self) -> u64 {
+        self.relay.status().volumes[0].replicas.iter().map(|replica| replica.disconnections).sum()
+    }
+
     /// The log of so many writes, from a try in which every replica was sent each of them.
     fn log_of(&self, card: &Card, client: &mut Client, count: u64, length: usize) -> Log {
         // On a busy machine a replica can be kept off its CPU for long enough to be dismissed.
         spin_until("a try with every replica", || {
             spin_until("every replica", || self.relay.are_all_current().then_some(()));
-            let absences = || {
-                self.relay.status().volumes[0]
-                    .replicas
-                    .iter()
-                    .map(|replica| replica.disconnections)
-                    .sum::<u64>()
-            };
-            let before = absences();
+            let before = self.absences();
             card.with(|card| card.log = Some(Log::default()));
             at_depth_32(client, count, |client, number| {
                 let mut buffer = client.buffer(length).unwrap();
@@ -48,8 +47,10 @@ impl Cluster {
             });
             let last = FIRST_TAG + count - 1;
             let has_all = || card.with(|card| card.log.as_ref().unwrap().targets[&last].len() >= 4);
-            spin_until("the last replica", || (has_all() || absences() != before).then_some(()));
-            card.with(|card| card.log.take()).filter(|_| absences() == before)
+            spin_until("the last replica", || {
+                (has_all() || self.absences() != before).then_some(())
+            });
+            card.with(|card| card.log.take()).filter(|_| self.absences() == before)
         })
     }
 }
@@ -95,6 +96,37 @@ fn at_depth_32_writes_share_doorbells_and_signals_and_are_not_copied() {
         core.signalled_sends > 0 && core.inline_sends > 0 && core.doorbells < core.sends,
         "{core:?}"
     );
+}
+
+#[test]
+fn no_operation_allocates() {
+    let card = Card::plug();
+    let cluster = Cluster::on(&card);
+    assert_eq!(CORES_SEEN.load(Relaxed), 4);
+    let mut client = cluster.relay.client();
+    let mut round = || {
+        spin_until("every replica", || cluster.relay.are_all_current().then_some(()));
+        let before = ALLOCATIONS.load(Relaxed);
+        IS_WATCHED.set(true);
+        at_depth_32(&mut client, 500, |client, number| {
+            let length = [512, 4096, 16 << 10, 128 << 10][number as usize % 4];
+            let (offset, buffer) = (number * 12_800, client.buffer(length).unwrap());
+            match number % 7 {
+                0 => Request::flush(),
+                1..4 => Request::read(offset, buffer),
+                _ => Request::write(offset, buffer),
+            }
+        });
+        IS_WATCHED.set(false);
+        ALLOCATIONS.load(Relaxed) - before
+    };
+    round();
+    for _ in 0..4 {
+        let (before, count) = (cluster.absences(), round());
+        // Dismissing a replica may allocate, and a busy machine can cause that.
+        let what = format!("a dismissal to explain {count} allocations");
+        spin_until(&what, || (count == 0 || cluster.absences() > before).then_some(()));
+    }
 }
 
 #[test]

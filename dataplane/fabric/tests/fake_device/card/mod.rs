@@ -13,12 +13,14 @@ mod wire;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard};
 
 use ibverbs_sys as sys;
 
 use crate::conformance::rig::spin_until;
+use crate::counting::IS_EXEMPT;
 pub(crate) use cm::bindings as rdma_cm;
 use events::Events;
 pub(crate) use wire::{Kind, Step};
@@ -110,9 +112,33 @@ struct World {
     cm: cm::State,
 }
 
-fn world() -> MutexGuard<'static, World> {
+/// What the card allocates while this lives does not count as its caller's.
+struct Locked(MutexGuard<'static, World>);
+
+impl Deref for Locked {
+    type Target = World;
+
+    fn deref(&self) -> &World {
+        &self.0
+    }
+}
+
+impl DerefMut for Locked {
+    fn deref_mut(&mut self) -> &mut World {
+        &mut self.0
+    }
+}
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        IS_EXEMPT.set(false);
+    }
+}
+
+fn world() -> Locked {
     static WORLD: std::sync::LazyLock<Mutex<World>> = std::sync::LazyLock::new(Mutex::default);
-    WORLD.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    IS_EXEMPT.set(true);
+    Locked(WORLD.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
 }
 
 impl World {
