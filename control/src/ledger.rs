@@ -1,6 +1,5 @@
-//! What a relay remembers between runs, in `relay.json`. The data is safe without it; it keeps a
-//! relay from creating a volume twice and from outbidding its successor, and shows when a replica has
-//! gone back in time.
+//! What a relay remembers between runs, in `relay.json`. It keeps a relay from creating a volume
+//! twice and from outbidding its successor, and shows when a replica has gone back in time.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;

@@ -243,7 +243,8 @@ impl Survivor {
 
     /// Returns the id of the volume that it is the only member of.
     pub fn recover(&self) -> Result<VolumeId> {
-        let (directory, id) = (Directory::lock(&self.dir)?, VolumeId(random_id()?));
+        let (directory, id) =
+            (Directory::lock(&self.dir)?, self.state.volume_id.successor(random_id()?));
         directory.secede(self.name.as_str(), id)?;
         Ok(id)
     }

@@ -112,6 +112,11 @@ fn the_last_copy_of_a_history_that_a_new_relay_never_saw_is_left_as_it_is() {
         cluster.relay = cluster.spawn_relay("relay", &["--takeover"]);
         cluster.relay.ready_line();
         cluster.client().write(BLOCK, &[7; BLOCK]);
+        // More epochs than a superblock has room for.
+        for _ in 0..8 {
+            cluster.relay.stop();
+            cluster.restart_relay();
+        }
 
         cluster.restart_replica(1);
         for _ in 0..2 {

@@ -9,7 +9,7 @@ use crate::support::cluster::{Cluster, Fabric};
 use crate::support::damage::{Platter, STORES};
 use crate::support::model::{BLOCK, CHUNK};
 use crate::support::nbd::{Request, TRIM};
-use crate::support::{MIB, assert_same_bytes, noise};
+use crate::support::{MIB, assert_same_bytes, noise, until};
 
 fn data_bytes(path: &str) -> usize {
     let (file, mut end, mut bytes) = (File::open(path).unwrap(), 0, 0);
@@ -18,6 +18,22 @@ fn data_bytes(path: &str) -> usize {
         bytes += (end - start) as usize;
     }
     bytes
+}
+
+#[test]
+fn only_256_mib_of_zeroings_wait_for_the_majority() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1GiB");
+    let mut client = cluster.client();
+    let count = |cluster: &Cluster, path: &str| {
+        cluster.status()["cores"][0].pointer(path).unwrap().as_u64().unwrap()
+    };
+    cluster.replicas[..2].iter_mut().for_each(|replica| replica.kill());
+    client.send(Request::new(TRIM, 0, 1024 * MIB), &[]).unwrap();
+    until("a stall", || (count(&cluster, "/stalls/window") > 0).then_some(()));
+    // Each is of one region.
+    assert_eq!(count(&cluster, "/operations"), 4);
+    cluster.restart_replica(0);
+    assert_eq!(client.reply().unwrap(), (0, 0));
 }
 
 #[test]

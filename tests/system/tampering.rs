@@ -138,6 +138,52 @@ fn a_stopped_replica_whose_image_is_changed_gives_no_wrong_byte_and_is_not_healt
 }
 
 #[test]
+fn one_byte_is_noticed_while_its_writer_keeps_the_image_open_and_after_a_kill() {
+    for (store, scratch) in STORES {
+        let (mut cluster, model, _) = start(scratch(), store, 3, "img");
+        let file = File::options().write(true).open(cluster.file(0, "img")).unwrap();
+        for is_killed in [false, true] {
+            println!("{store}, killed: {is_killed}");
+            until("health", || cluster.is_healthy().then_some(()));
+            if is_killed {
+                cluster.replicas[0].kill();
+                cluster.await_replica(0, "down");
+            }
+            // The sample that a start reads leaves this chunk out.
+            let offset = CHUNK + 7;
+            file.write_all_at(&[!model.content[offset]], offset as u64).unwrap();
+            if is_killed {
+                cluster.respawn_replica(0, &["--store", store]);
+            }
+            until("the mend", || is_right(&cluster, &model).then_some(()));
+        }
+    }
+}
+
+#[test]
+fn a_replicas_own_writes_and_growth_raise_no_alarm_even_across_a_kill() {
+    for (store, scratch) in STORES {
+        let mut cluster = Cluster::with_store(scratch(), store, 3, MIB);
+        let crash = |cluster: &mut Cluster| {
+            cluster.replicas[0].kill();
+            cluster.await_replica(0, "down");
+            cluster.respawn_replica(0, &["--store", store]);
+            cluster.await_all_current();
+        };
+        let load = Load::start(&cluster.socket(), MIB, OnClose::Fail);
+        load.await_answers(200);
+        crash(&mut cluster);
+        load.finish();
+        crash(&mut cluster);
+        cluster.command("volume grow --size 2MiB").succeeds();
+        crash(&mut cluster);
+        assert!(cluster.is_healthy());
+        let events = cluster.command("events").succeeds();
+        assert!(!events.contains("check-needed"), "{events}");
+    }
+}
+
+#[test]
 fn a_mapped_image_that_is_cut_under_load_is_mended_unasked() {
     let mut cluster = Cluster::with_store(Scratch::in_memory(), "mmap", 3, MIB);
     let load = Load::start(&cluster.socket(), MIB, OnClose::Fail);
@@ -171,14 +217,15 @@ fn an_image_that_is_changed_after_a_crash_of_all_overwrites_no_other() {
 
 #[test]
 fn an_image_that_is_changed_after_a_crash_does_not_overwrite_the_only_other() {
-    for harm in [Harm::Overwritten, Harm::Erased] {
+    for harm in [Harm::Overwritten, Harm::Restored, Harm::Erased] {
         for victim in 0..2 {
             println!("{harm:?}, replica {victim}");
             let (mut cluster, mut model, _) = start(Scratch::in_memory(), "auto", 3, "img");
+            let older = cluster.image(victim);
             model.write(0, MIB / 2);
             cluster.settle(&mut model);
             cluster.kill_all();
-            harm.befall(&cluster.file(victim, "img"), &[]);
+            harm.befall(&cluster.file(victim, "img"), &older);
             (0..2).for_each(|index| cluster.restart_replica(index));
             cluster.restart_relay();
             model.client = cluster.client();
@@ -259,6 +306,9 @@ fn checksums_that_are_damaged_come_back_from_the_other_replicas_and_bless_no_rot
             harm.befall(&cluster.file(0, "sums"), &older);
             cluster.platters()[0].rot(CHUNK);
             if is_running {
+                if harm == Harm::Removed {
+                    cluster.replicas[0].await_log("vol0.sums: it has been removed");
+                }
                 model.assert_reads_all();
                 cluster.replicas[0].kill();
             }

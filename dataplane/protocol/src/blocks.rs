@@ -7,7 +7,7 @@ use tercet_checksum::{append, checksum};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{BLOCK_BYTES, CHUNK_BYTES, ChunkHash, Geometry, SECTOR_BYTES};
+use crate::{BLOCK_BYTES, CHUNK_BYTES, ChunkHash, Geometry, SECTOR_BYTES, VolumeId};
 
 /// A set of a chunk's blocks. Bit 0 is the first.
 pub type Blocks = u32;
@@ -24,7 +24,7 @@ pub const NO_SUM: u32 = 0;
 pub static ZEROS: [u8; CHUNK_BYTES as usize] = [0; _];
 
 const SECTOR: usize = SECTOR_BYTES as usize;
-const MARKER: [u8; 16] = *b"tercet lost data";
+const TEXT: [u8; 16] = *b"tercet lost data";
 
 pub fn each_block(blocks: Blocks) -> impl Iterator<Item = usize> {
     (0..CHUNK_BLOCKS_MAX).filter(move |index| blocks >> index & 1 == 1)
@@ -40,36 +40,50 @@ pub fn sum_block(geometry: Geometry, block: &[u8]) -> u32 {
     }
 }
 
-/// Makes each sector of `bytes`, which lie at `offset`, a marker. `lost_sum` is the checksum that
-/// their block should have, or [`NO_SUM`].
-pub fn mark_lost(bytes: &mut [u8], offset: u64, lost_sum: u32) {
-    for (sector, offset) in bytes.chunks_mut(SECTOR).zip((offset..).step_by(SECTOR)) {
-        sector.fill(0);
-        sector[..16].copy_from_slice(&MARKER);
-        sector[16..24].copy_from_slice(&offset.to_le_bytes());
-        sector[24..28].copy_from_slice(&lost_sum.to_le_bytes());
+/// One volume's marker. It names the volume and its own offset, so that no file which a client
+/// stores, not even another volume's image, is taken for one.
+#[derive(Clone, Copy, Debug)]
+pub struct Marker([u8; 8]);
+
+impl Marker {
+    pub fn of(volume: VolumeId) -> Self {
+        Self(volume.heritage())
     }
-}
 
-/// A marker names its own offset, so one that a client stores elsewhere is plain data.
-#[inline]
-fn markers(bytes: &[u8], offset: u64) -> impl Iterator<Item = Option<u32>> {
-    let sectors = bytes.as_chunks::<SECTOR>().0.iter().zip((offset..).step_by(SECTOR));
-    sectors.map(|(sector, offset)| {
-        (sector[..16] == MARKER && sector[16..24] == offset.to_le_bytes())
-            .then(|| u32::from_le_bytes([sector[24], sector[25], sector[26], sector[27]]))
-    })
-}
+    /// Makes each sector of `bytes`, which lie at `offset`, a marker. `lost_sum` is the checksum that
+    /// their block should have, or [`NO_SUM`].
+    pub fn fill(self, bytes: &mut [u8], offset: u64, lost_sum: u32) {
+        for (sector, offset) in bytes.chunks_mut(SECTOR).zip((offset..).step_by(SECTOR)) {
+            sector.fill(0);
+            sector[..16].copy_from_slice(&TEXT);
+            sector[16..24].copy_from_slice(&offset.to_le_bytes());
+            sector[24..32].copy_from_slice(&self.0);
+            sector[32..36].copy_from_slice(&lost_sum.to_le_bytes());
+        }
+    }
 
-#[inline]
-pub fn has_marker(bytes: &[u8], offset: u64) -> bool {
-    markers(bytes, offset).any(|marker| marker.is_some())
-}
+    /// For each sector, the checksum that it names if it is a marker.
+    #[inline]
+    fn find(self, bytes: &[u8], offset: u64) -> impl Iterator<Item = Option<u32>> {
+        let sectors = bytes.as_chunks::<SECTOR>().0.iter().zip((offset..).step_by(SECTOR));
+        sectors.map(move |(sector, offset)| {
+            (sector[..16] == TEXT
+                && sector[16..24] == offset.to_le_bytes()
+                && sector[24..32] == self.0)
+                .then(|| u32::from_le_bytes([sector[32], sector[33], sector[34], sector[35]]))
+        })
+    }
 
-/// The checksum that a block should have, if it holds only markers that name one.
-pub fn lost_sum(block: &[u8], offset: u64) -> Option<u32> {
-    let first = markers(block, offset).next()?.filter(|&sum| sum != NO_SUM)?;
-    markers(block, offset).all(|marker| marker == Some(first)).then_some(first)
+    #[inline]
+    pub fn is_in(self, bytes: &[u8], offset: u64) -> bool {
+        self.find(bytes, offset).any(|marker| marker.is_some())
+    }
+
+    /// The checksum that a block should have, if it holds only markers that name one.
+    pub fn lost_sum(self, block: &[u8], offset: u64) -> Option<u32> {
+        let first = self.find(block, offset).next()?.filter(|&sum| sum != NO_SUM)?;
+        self.find(block, offset).all(|marker| marker == Some(first)).then_some(first)
+    }
 }
 
 /// What a replica finds when it reads a chunk from its disk.
@@ -119,14 +133,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_marker_counts_only_in_its_own_place() {
-        let mut block = [7; 4096];
-        mark_lost(&mut block, 8192, 0xabcd);
-        assert_eq!((has_marker(&block, 8192), lost_sum(&block, 8192)), (true, Some(0xabcd)));
-        assert_eq!((has_marker(&block, 4096), lost_sum(&block, 4096)), (false, None));
+    fn a_marker_counts_only_in_its_own_place_and_volume() {
+        let (volume, mut block) = (VolumeId([1; 16]), [7; 4096]);
+        let find = |volume, block: &[u8], offset| {
+            (Marker::of(volume).is_in(block, offset), Marker::of(volume).lost_sum(block, offset))
+        };
+        Marker::of(volume).fill(&mut block, 8192, 0xabcd);
+        assert_eq!(find(volume, &block, 8192), (true, Some(0xabcd)));
+        assert_eq!(find(volume.successor([2; 16]), &block, 8192), (true, Some(0xabcd)));
+        assert_eq!(find(volume, &block, 4096), (false, None));
+        assert_eq!(find(VolumeId([2; 16]), &block, 8192), (false, None));
         block[512..1024].fill(1);
-        assert_eq!((has_marker(&block, 8192), lost_sum(&block, 8192)), (true, None));
-        assert!(!has_marker(&block[512..1024], 8192 + 512));
+        assert_eq!(find(volume, &block, 8192), (true, None));
+        assert_eq!(find(volume, &block[512..1024], 8192 + 512), (false, None));
     }
 
     #[test]

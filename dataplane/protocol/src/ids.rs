@@ -40,6 +40,20 @@ identity! {
     RunId
 }
 
+impl VolumeId {
+    /// The half that a recovered volume keeps, since the markers in its image name it.
+    pub(crate) fn heritage(self) -> [u8; 8] {
+        *self.0.last_chunk().expect("it is longer")
+    }
+
+    /// The id of a volume that is recovered from a copy of this one.
+    #[must_use]
+    pub fn successor(self, mut random: [u8; 16]) -> Self {
+        random[8..].copy_from_slice(&self.heritage());
+        Self(random)
+    }
+}
+
 /// One relay's term of service. Replicas obey only the highest that they have promised.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Epoch(pub u64);

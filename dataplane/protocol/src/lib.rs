@@ -24,8 +24,7 @@ use std::time::Duration;
 
 pub use bitmap::Bitmap;
 pub use blocks::{
-    BlockSums, Blocks, CHUNK_BLOCKS_MAX, ChunkReport, NO_SUM, ZEROS, each_block, has_marker,
-    lost_sum, mark_lost, sum_block,
+    BlockSums, Blocks, CHUNK_BLOCKS_MAX, ChunkReport, Marker, NO_SUM, ZEROS, each_block, sum_block,
 };
 pub use condition::{CheckReason, ReplicaCondition, Space};
 pub use geometry::{FANOUT_MAX, Geometry};

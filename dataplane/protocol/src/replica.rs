@@ -142,6 +142,29 @@ impl<S: Storage> Replica<S> {
         Ok(())
     }
 
+    /// # Panics
+    /// If the replica's state contradicts itself. The simulator checks that after each event.
+    pub fn check_invariants(&self) {
+        let (record, standing) = (self.storage.record(), self.storage.standing());
+        assert!(
+            record.rank.epoch <= record.promise.epoch && record.promise.epoch <= self.promise.epoch
+        );
+        assert!(record.rank <= standing.rank && standing.rank.epoch == record.rank.epoch);
+        let joined = record.lineage.origins.last();
+        assert!(joined.is_none_or(|origin| origin.epoch == record.rank.epoch));
+        let Some((session, stage)) = self.owner else { return };
+        assert!(matches!(self.sessions[session], Session::Open));
+        if matches!(stage, Stage::Reported | Stage::Streaming) {
+            assert_eq!(record.promise, self.promise, "a promise is stored before it is given");
+        }
+        if stage == Stage::Streaming {
+            let Progress { applied, durable } = self.storage.progress();
+            assert!(durable <= Some(applied) && applied <= self.received);
+            let may_vote = record.rank.epoch == self.promise.epoch && record.mixed.is_none();
+            assert!(durable.is_none() || may_vote);
+        }
+    }
+
     #[cold]
     #[inline(never)]
     fn give_up(&mut self, session: usize, fault: Fault) {
@@ -286,6 +309,10 @@ impl<S: Storage> Replica<S> {
             }
             (Message::Committed { seq }, _) if is_current => {
                 self.storage.note_committed(seq);
+                None
+            }
+            (Message::Joined { member }, _) if is_current => {
+                self.storage.note_joined(member);
                 None
             }
             (Message::Verified { changes }, _) if is_current => {

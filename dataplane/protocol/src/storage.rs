@@ -2,7 +2,7 @@
 
 use crate::{
     Blocks, ChunkHash, Differences, Durability, Lineage, Members, Promise, Rank, Record,
-    ReplicaCondition, Seq, Step,
+    ReplicaCondition, ReplicaId, Seq, Step,
 };
 
 /// One item of the stream.
@@ -186,6 +186,8 @@ pub trait Storage {
     fn flush(&mut self, seq: Seq);
     /// A majority has made the stream durable up to here. It is stored within a second.
     fn note_committed(&mut self, seq: Seq);
+    /// The member has joined the present epoch. That is stored within a second too.
+    fn note_joined(&mut self, member: ReplicaId);
     /// All its data has been verified since its condition had this count of changes.
     fn note_verified(&mut self, changes: u32);
     /// The oldest that is ready.

@@ -16,7 +16,7 @@ use tracing::warn;
 use crate::backend::{FileMedium, Files, write_durably};
 use crate::device::{Claim, Device};
 use crate::error::At;
-use crate::file_system::overwrite_in_place;
+use crate::file_system::{has_prompt_times, overwrite_in_place};
 use crate::live::{self, LivePage};
 use crate::monitor::Monitor;
 use crate::paths::{Paths, install, link, names_in, open_if_present, read_superblock, remove};
@@ -282,6 +282,11 @@ impl Directory {
         let mut medium = FileMedium { files, page };
         let loaded = Loaded::load(&mut medium, limits)
             .map_err(|error| StoreError::new(&paths.metadata, error))?;
+        let Files { image, device, mtime, .. } = &*medium.files;
+        if device.is_none() && has_prompt_times(image) {
+            let page = LivePage::open(record.replica, image).ok();
+            mtime.start(image, page).at(&paths.image, "stat")?;
+        }
         OpenVolume::new(medium, loaded, &paths.image, kind, memory, &waker)
     }
 }

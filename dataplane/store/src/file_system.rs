@@ -1,4 +1,4 @@
-//! File systems that write every change to a new place.
+//! What differs between the kinds of file system.
 
 use std::fs::File;
 
@@ -6,6 +6,11 @@ use rustix::fs::{IFlags, fstatfs, ioctl_getflags, ioctl_setflags};
 
 const BTRFS: u32 = 0x9123_683e;
 const BCACHEFS: u32 = 0xca45_1a4e;
+const EXT4: u32 = 0xef53;
+const F2FS: u32 = 0xf2f5_2010;
+const OVERLAY: u32 = 0x794c_7630;
+const TMPFS: u32 = 0x0102_1994;
+const XFS: u32 = 0x5846_5342;
 const ZFS: u32 = 0x2fc1_2fc1;
 
 fn kind(file: &File) -> Option<u32> {
@@ -20,8 +25,15 @@ pub(crate) fn copies_on_write(file: &File) -> bool {
     }
 }
 
+/// Whether a write sets the modification time before it ends, and by this host's clock.
+pub(crate) fn has_prompt_times(file: &File) -> bool {
+    matches!(kind(file), Some(BTRFS | EXT4 | F2FS | OVERLAY | TMPFS | XFS))
+}
+
 /// Asks btrfs to overwrite a file in place, so that it does not fragment without end, and can be
 /// written on a full disk. It works only on an empty file, and a refusal costs only those.
+///
+/// XFS gets no extent size hint, since each scattered write would then allocate a whole extent.
 pub(crate) fn overwrite_in_place(file: &File) {
     if kind(file) == Some(BTRFS) {
         _ = ioctl_getflags(file).and_then(|flags| ioctl_setflags(file, flags | IFlags::NOCOW));

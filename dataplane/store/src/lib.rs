@@ -14,6 +14,7 @@ mod flags;
 mod layout;
 mod live;
 mod monitor;
+mod mtime;
 mod offline;
 mod paths;
 mod queue;

@@ -21,6 +21,7 @@ const PAGE_BYTES: usize = 4096;
 const VERSION: &str = "tercet note 1";
 const TAG_OFFSET: usize = 64;
 const TAG_BYTES: usize = 128;
+const TIMES_OFFSET: usize = TAG_OFFSET + TAG_BYTES;
 /// From Linux 6.8. Older kernels ignore it and give an id that may be reused.
 const STATX_MNT_ID_UNIQUE: u32 = 0x4000;
 
@@ -33,6 +34,15 @@ pub struct Note {
     pub is_syncing: bool,
     /// No change had begun beyond the rank.
     pub is_exact: bool,
+}
+
+/// What a [`Watch`](crate::mtime::Watch) keeps in the page, each in nanoseconds since 1970.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Time {
+    Written,
+    Grown,
+    Seen,
+    Looked,
 }
 
 #[derive(Debug)]
@@ -142,6 +152,14 @@ impl LivePage {
         for (index, word) in words.into_iter().enumerate() {
             self.map.store(index * 8, word, Ordering::Release);
         }
+    }
+
+    pub(crate) fn time(&self, time: Time) -> u64 {
+        self.map.load(TIMES_OFFSET + time as usize * 8, Ordering::Acquire)
+    }
+
+    pub(crate) fn set_time(&self, time: Time, value: u64) {
+        self.map.store(TIMES_OFFSET + time as usize * 8, value, Ordering::Release);
     }
 
     pub(crate) fn remove(self) {

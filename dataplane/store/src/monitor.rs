@@ -1,6 +1,7 @@
 //! One thread for each directory, which looks at its disk's space and at what other processes do to
 //! its open images. Cores and control read the findings without waiting for it.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
@@ -84,6 +85,7 @@ struct Watched {
     identities: [(u64, u64); 2],
     device_bytes: Option<u64>,
     watches: Vec<i32>,
+    has_lost_sums: Cell<bool>,
 }
 
 impl Monitor {
@@ -125,8 +127,14 @@ impl Monitor {
                 paths.image.display()
             );
         }
-        let image =
-            Watched { files: Arc::downgrade(files), paths, identities, device_bytes, watches };
+        let image = Watched {
+            files: Arc::downgrade(files),
+            paths,
+            identities,
+            device_bytes,
+            watches,
+            has_lost_sums: Cell::new(false),
+        };
         state.usage = self.reserve.tend().unwrap_or(state.usage);
         image.publish(files, image.examine(files), state.promised, state.usage);
         state.images.push(image);
@@ -206,7 +214,7 @@ impl State {
             for files in self.images.iter().filter(concerns).filter_map(|it| it.files.upgrade()) {
                 // Whoever hears of a truncation then finds an image that can be written.
                 if !files.restore_length() {
-                    files.findings.count_foreign_change();
+                    files.count_foreign_change();
                 }
             }
         }
@@ -241,7 +249,17 @@ impl Watched {
             let path = if lacks_image { &self.paths.image } else { &self.paths.metadata };
             warn!("{}: it has been removed or replaced while in use", path.display());
         }
-        files.restore_length();
+        let lacks_sums = files.sums.metadata().is_ok_and(|status| status.nlink() == 0);
+        if lacks_sums && !is_missing && !self.has_lost_sums.replace(true) {
+            warn!(
+                "{}: it has been removed while in use; restart the replica while the other members \
+                 are current, so that it gets its checksums from them",
+                self.paths.sums.display()
+            );
+        }
+        if !files.restore_length() && files.mtime.look(&files.image) {
+            files.findings.count_foreign_change();
+        }
         let status = image.ok().filter(|_| !lacks_image).or_else(|| files.image.metadata().ok());
         status.map(|status| status.blocks() * 512)
     }

@@ -15,7 +15,7 @@ const SAMPLES: usize = 4;
 pub(crate) fn passes(medium: &mut impl Medium, record: &Record, stamps: &Stamps) -> bool {
     let epochs = || {
         std::iter::once(record.rank.epoch)
-            .chain(record.lineage.0.iter().map(|origin| origin.rank.epoch))
+            .chain(record.lineage.origins.iter().map(|origin| origin.rank.epoch))
     };
     let (mut newest, mut count) = (Vec::new(), 0);
     for (chunk, stamp) in stamps.known_data() {

@@ -34,6 +34,10 @@ pub trait Medium {
     fn births(&mut self) -> io::Result<[u64; 2]>;
     /// The last process's, if neither the power nor the mount has gone since.
     fn inherited_note(&mut self) -> Option<Note>;
+    /// Whether the image is known to have been written since that process died.
+    fn has_changed_since_kill(&mut self) -> io::Result<bool> {
+        Ok(false)
+    }
     fn note(&mut self, note: Note);
 }
 
@@ -71,6 +75,7 @@ pub fn first_metadata(record: &Record) -> Batch {
 
 impl Loaded {
     pub fn load(medium: &mut impl Medium, limits: DirtyLimits) -> Result<Self, LoadError> {
+        let has_changed_since_kill = medium.has_changed_since_kill()?;
         let note = sync_what_was_left(medium)?;
         let mut superblocks = [0; SUPERBLOCKS_BYTES];
         medium.read_metadata(0, &mut superblocks)?;
@@ -88,6 +93,7 @@ impl Loaded {
         let is_unsummed =
             found.is_unsummed || (stamps.known_data().next().is_some() && !medium.has_sums()?);
         let is_changed = found.is_changed
+            || has_changed_since_kill
             || match found.image_time {
                 0 => !is_unsummed && !spot_check::passes(medium, &found.record, &stamps),
                 stopped_at => stopped_at != medium.image_time()?,

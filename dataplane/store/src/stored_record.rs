@@ -38,6 +38,7 @@ pub(crate) struct StoredAdditions {
     committed: U64,
     origin_count: u8,
     origins: [StoredOrigin; 6],
+    absences: [u8; 7],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -70,11 +71,12 @@ impl StoredAdditions {
         let mut stored = Self {
             block_halvings: BLOCK_SHIFT - record.geometry.block_shift,
             committed: record.committed.map_or(0, |seq| seq.0.wrapping_add(1)).into(),
-            origin_count: record.lineage.0.len() as u8,
+            origin_count: record.lineage.origins.len() as u8,
+            absences: record.lineage.absences_of(&record.members),
             ..Self::new_zeroed()
         };
         for (place, &Origin { epoch, run, rank }) in
-            stored.origins.iter_mut().zip(&record.lineage.0)
+            stored.origins.iter_mut().zip(&record.lineage.origins)
         {
             *place = StoredOrigin {
                 epoch: epoch.0.into(),
@@ -121,6 +123,8 @@ impl StoredRecord {
             run: stored.run.get(),
             rank: stored.rank.decode(),
         };
+        let members = self.members.get(..self.member_count.into())?;
+        let members = members.iter().copied().map(ReplicaId).collect();
         Some(Record {
             volume: VolumeId(self.volume),
             replica: ReplicaId(self.replica),
@@ -131,16 +135,10 @@ impl StoredRecord {
                 run: RunId(self.promise_run),
             },
             rank: self.rank.decode(),
-            members: self
-                .members
-                .get(..self.member_count.into())?
-                .iter()
-                .copied()
-                .map(ReplicaId)
-                .collect(),
+            lineage: Lineage::new(origins.map(origin).collect(), &members, additions.absences)?,
+            members,
             durability: *[Durability::Flush, Durability::Always]
                 .get(usize::from(self.durability))?,
-            lineage: Lineage(origins.map(origin).collect()),
             committed: additions.committed.get().checked_sub(1).map(Seq),
             mixed: (self.mixed != 0).then_some(Epoch(self.mixed.get())),
         })

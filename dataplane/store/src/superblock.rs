@@ -225,7 +225,8 @@ mod tests {
             run: 0x0a0b_0c0d,
             rank: Rank { epoch: Epoch(2), seq: Seq(5) },
         };
-        let lineage = Lineage([origin].into_iter().collect());
+        let origins = [origin].into_iter().collect();
+        let lineage = Lineage::new(origins, &record.members, [1; _]).unwrap();
         let record = Record { rank: rank(10), committed: Some(Seq(9)), lineage, ..record };
         Superblock {
             generation,

@@ -1,5 +1,7 @@
 //! Damage to a source that has crashed, and so cannot tell it from its own last writes.
 
+use std::time::Duration;
+
 use tercet_protocol::ReplicaState;
 
 use super::{A, AGES, B, C, MOMENT, play_filled, setup};
@@ -33,16 +35,58 @@ fn copies_of_the_same_rank_outvote_a_source_that_has_rotted_or_been_erased() {
 }
 
 #[test]
-fn of_two_copies_the_one_that_matches_its_saved_checksum_is_believed() {
+fn after_a_power_loss_the_copy_that_matches_its_saved_checksum_is_believed() {
     play_filled(&setup(3), |world, values| {
         world.run_for(AGES);
         world.write(0);
+        world.flush();
         world.crash_all(|world| {
+            world.replicas.iter_mut().for_each(|host| host.lose_power(0.0));
             [(A, 2), (B, 3)].into_iter().for_each(|(replica, sector)| world.rot(replica, sector));
             world.set_blocked(0, C, true);
         });
         assert_eq!([2, 3].map(|sector| world.read(0, sector)), values[2..4]);
     });
+}
+
+#[test]
+fn checksums_are_saved_though_writes_never_pause() {
+    for victim in [A, B] {
+        play_filled(&setup(3), |world, values| {
+            world.run_for(AGES);
+            let written = world.write(2);
+            for _ in 0..20 {
+                world.run_for(Duration::from_millis(500));
+                world.write(0);
+            }
+            world.flush();
+            world.crash_all(|world| {
+                world.replicas.iter_mut().for_each(|host| host.lose_power(0.0));
+                world.replicas[victim].hardware().rot(2, values[2]);
+                world.set_blocked(0, C, true);
+            });
+            assert_eq!(world.read(0, 2), written);
+        });
+    }
+}
+
+#[test]
+fn a_copy_that_has_lost_its_last_write_overwrites_no_other() {
+    for victim in [A, B] {
+        play_filled(&setup(3), |world, values| {
+            world.run_for(AGES);
+            let written = world.write(2);
+            world.flush();
+            world.crash_all(|world| {
+                world.replicas[victim].hardware().rot(2, values[2]);
+                world.set_blocked(0, C, true);
+            });
+            world.judge.excused |= 1 << 2;
+            world.assert_lost(2);
+            world.rejoin(C);
+            [A, B].into_iter().for_each(|replica| world.await_copy(replica, 2, written));
+        });
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tercet_protocol::{Cause, Epoch, ReplicaState};
+use tercet_protocol::{Cause, Epoch, LINEAGE_MAX, ReplicaState};
 
 use super::{A, B, C, play_filled, setup};
 use crate::context::Value;
@@ -34,14 +34,19 @@ impl World {
         value
     }
 
+    fn pass_epochs(&mut self, count: usize) {
+        for _ in 0..count {
+            self.start_relay(0, true);
+            self.await_serving(0);
+            self.run_for(Duration::from_secs(2));
+        }
+    }
+
     /// B returns to a volume that has gone on without its write, and keeps that.
     fn assert_fork_is_left_alone(&mut self, value: Value) {
         self.await_serving(0);
-        // A few recoveries later, the evidence is still there.
-        for _ in 0..3 {
-            self.start_relay(0, true);
-            self.await_serving(0);
-        }
+        // Many recoveries later, the evidence is still there.
+        self.pass_epochs(2 * LINEAGE_MAX);
         self.rejoin(B);
         self.expect("the fork", |world| {
             matches!(world.status().replicas[B].dismissal, Some(Cause::Fork(_)))
@@ -74,9 +79,53 @@ fn a_member_below_its_floor_makes_no_majority() {
 
 #[test]
 fn a_relay_without_floors_overwrites_no_newer_copy() {
+    for earlier_epochs in [0, LINEAGE_MAX] {
+        play_filled(&setup(3), |world, _| {
+            world.pass_epochs(earlier_epochs);
+            let value = world.forget_a_write(true);
+            world.floors[0].clear();
+            world.start_relay(0, false);
+            world.assert_fork_is_left_alone(value);
+        });
+    }
+}
+
+#[test]
+fn a_member_that_was_the_last_to_join_is_known_for_a_fork_too() {
     play_filled(&setup(3), |world, _| {
+        for _ in 0..2 {
+            world.cut_off(B);
+            world.pass_epochs(1);
+            world.rejoin(B);
+            world.await_replica(B, ReplicaState::Current);
+            world.run_for(Duration::from_secs(2));
+        }
         let value = world.forget_a_write(true);
         world.floors[0].clear();
+        world.start_relay(0, false);
+        world.assert_fork_is_left_alone(value);
+    });
+}
+
+#[test]
+fn a_history_that_went_on_for_epochs_without_the_others_is_a_fork() {
+    play_filled(&setup(3), |world, _| {
+        world.stop(A);
+        let files = world.replicas[A].hardware().files.clone();
+        world.replicas[A].start();
+        world.cut_off(C);
+        world.pass_epochs(3);
+        let value = world.write(0);
+        world.flush();
+        world.run_for(Duration::from_secs(1));
+        world.relays[0] = None;
+        world.judge.has_gone_back = true;
+        world.floors[0].clear();
+        world.ledgers[0].1 = Epoch(1);
+        world.replicas[A].restore(files);
+        world.replicas[A].start();
+        world.set_blocked(0, B, true);
+        world.rejoin(C);
         world.start_relay(0, false);
         world.assert_fork_is_left_alone(value);
     });

@@ -15,8 +15,8 @@ type NewScratch = fn() -> Scratch;
 pub(crate) const STORES: [(&str, NewScratch); 3] =
     [("mmap", Scratch::in_memory), ("auto", Scratch::on_disk), ("threads", Scratch::on_disk)];
 
-/// An image, in a file or on a device. A replica hears of a foreign write only when the file is
-/// closed, so until this is dropped its changes are as silent as a disk's.
+/// An image, in a file or on a device. A replica hears of a foreign write when the file is closed
+/// or its time changes, so until this is dropped its changes are as silent as a disk's.
 pub(crate) struct Platter(File);
 
 impl Platter {

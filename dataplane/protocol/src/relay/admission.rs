@@ -150,8 +150,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         for index in 0..self.links.len() {
             let link = &mut self.links[index];
             if let LinkState::Reported(report) = &link.state {
-                let is_level =
-                    self.lineage.0.last().is_some_and(|origin| origin.rank == report.standing.rank);
+                let is_level = self
+                    .lineage
+                    .origins
+                    .last()
+                    .is_some_and(|origin| origin.rank == report.standing.rank);
                 link.was_level = is_level && report.record.mixed.is_none() && !link.went_back;
             }
             if link.is_member || link.is_candidate {

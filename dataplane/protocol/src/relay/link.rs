@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::damage::Tally;
 use super::health::Health;
 use super::repair::Repair;
-use super::{Cause, READS_MAX};
+use super::{Cause, Links, READS_MAX};
 use crate::wire::Report;
 use crate::{Epoch, Instant, ReplicaCondition, ReplicaId, Seq};
 
@@ -65,7 +65,9 @@ pub(super) struct Link<P> {
     pub committed: Option<Seq>,
     /// A verification that it is to be told of, by its count of changes.
     pub verified_due: Option<u32>,
-    /// Either of those two is to be sent.
+    /// The links that have joined the epoch since its terms were sent.
+    pub joins_due: Links,
+    /// Any of those three is to be sent.
     pub has_news: bool,
     pub round_sent: u64,
     pub round_heard: u64,
@@ -100,6 +102,7 @@ impl<P> Link<P> {
             durable: Seq(0),
             flush_sent: Seq(0),
             committed: None,
+            joins_due: Links::default(),
             verified_due: None,
             has_news: false,
             round_sent: 0,
@@ -161,6 +164,7 @@ impl<P> Link<P> {
         self.state = state;
         self.repair = None;
         (self.committed, self.verified_due, self.has_news) = (None, None, false);
+        self.joins_due = Links::default();
         self.health.restart();
         self.reads_queued.clear();
         self.reads_unanswered = 0;

@@ -159,7 +159,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.phase = Phase::Leading;
         (self.accepts_loss, self.led_at) = (false, self.now);
         self.lineage.clone_from(&best.record.lineage);
-        self.lineage.begin_epoch(epoch, self.config.run, rank);
+        self.lineage.begin_epoch(epoch, self.config.run, rank, &best.record.members);
         if best.has_doubts {
             self.begin_reconciliation(source, &best);
         } else {

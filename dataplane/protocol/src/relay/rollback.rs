@@ -4,7 +4,7 @@
 //! it does not count until it is repaired. And replicas hear what a majority has made durable, so
 //! one that returns with more than the present history includes is left as it is.
 
-use super::{Notice, Relay};
+use super::{LinkState, Notice, Relay};
 use crate::wire::Report;
 use crate::{Rank, ReplicaId};
 
@@ -59,11 +59,22 @@ impl<P: AsRef<[u8]>> Relay<P> {
         floors.map(|floor| floor.durable).max().unwrap_or_default()
     }
 
+    /// Tells the others that the link has become current, so that they keep no origin for it.
+    pub(super) fn announce_join(&mut self, joiner: usize) {
+        self.lineage.note_joined(self.links[joiner].replica.expect("it is connected"));
+        for (index, link) in self.links.iter_mut().enumerate() {
+            if index != joiner && (link.is_current() || link.state == LinkState::JoinSent) {
+                link.joins_due.insert(joiner);
+            }
+        }
+        self.announce_durable();
+    }
+
     /// Tells the current replicas what a majority has made durable. It happens at each heartbeat,
     /// and is worth asking for before a stop.
     pub fn announce_durable(&mut self) {
         for link in self.links.iter_mut().filter(|link| link.is_current()) {
-            link.has_news |= link.committed < self.durable;
+            link.has_news |= link.committed < self.durable || !link.joins_due.is_empty();
         }
     }
 }

@@ -105,6 +105,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
         envelope: Envelope,
         send: &mut impl FnMut(&Header, Body<'_, P>) -> bool,
     ) -> bool {
+        for other in self.links[link].joins_due.iter() {
+            let member = self.links[other].replica.filter(|_| self.links[other].is_current());
+            if member.is_some_and(|member| !Message::Joined { member }.send(envelope, send)) {
+                return false;
+            }
+            self.links[link].joins_due.remove(other);
+        }
         let link = &mut self.links[link];
         if let Some(seq) = self.durable.filter(|_| link.committed < self.durable) {
             if !(Message::Committed { seq }).send(envelope, send) {
@@ -135,12 +142,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             // The list must be the one at the rank that it is stored with.
             LinkState::JoinDue { is_source } if link.sent >= self.members_changed_at => {
-                let terms = Terms {
+                let mut terms = Terms {
                     members: self.members.clone(),
                     durability: self.config.durability,
                     lineage: self.lineage.clone(),
                     is_source,
                 };
+                terms.lineage.note_joined(link.replica.expect("it is connected"));
                 if !Message::Join(Box::new(terms)).send(envelope, send) {
                     return false;
                 }
@@ -310,6 +318,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     copied: repair.copied,
                 });
             }
+            self.announce_join(index);
             self.pursue_reads();
             // It may have what the others lack.
             self.damage.outdate(0..u64::MAX);

@@ -160,16 +160,15 @@ fn choose_among(blocks: &[Block], age: Age) -> Choice {
     }
     let holders = |sum| voters.clone().filter(move |block| block.found == Some(sum));
     let is_as_saved = |sum| holders(sum).any(|block| block.saved == Some(sum));
-    let evidence =
-        |sum| (holders(sum).count(), holders(sum).any(|block| !block.is_changed), is_as_saved(sum));
+    let support = |sum| (holders(sum).count(), holders(sum).any(|block| !block.is_changed));
     // Zeros are what an erased image or a lost first write leaves.
-    let score = |sum| (evidence(sum), holders(sum).any(|block| !block.is_zeros));
+    let score = |sum| (support(sum), is_as_saved(sum), holders(sum).any(|block| !block.is_zeros));
     let Some((sum, _)) = best(voters.clone().filter_map(|block| block.found), score) else {
         return Choice::None;
     };
     let rivals = voters.clone().filter(|block| block.found != Some(sum));
-    let is_even =
-        |rival: &Block| rival.is_exact && rival.found.map(evidence) == Some(evidence(sum));
+    // A saved checksum settles nothing here: a copy that has lost its last write matches that too.
+    let is_even = |rival: &Block| rival.is_exact && rival.found.map(support) == Some(support(sum));
     let is_backed = is_as_saved(sum) || count(blocks, |block| block.found == Some(sum)) > 1;
     if holders(sum).any(|block| block.is_exact) && rivals.clone().any(is_even) {
         Choice::Disputed

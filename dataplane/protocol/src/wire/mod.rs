@@ -80,6 +80,7 @@ pub(crate) enum Message {
     SetSums { chunk: u64, blocks: Blocks, adoption: Adoption },
     Committed { seq: Seq },
     Verified { changes: u32 },
+    Joined { member: ReplicaId },
     // From a replica.
     Report(Box<Report>),
     Refusal(Refusal),
@@ -177,6 +178,7 @@ const MEND: u8 = 13;
 const SET_SUMS: u8 = 14;
 const COMMITTED: u8 = 15;
 const VERIFIED: u8 = 16;
+const JOINED: u8 = 17;
 const REPORT: u8 = 65;
 const REFUSAL: u8 = 66;
 const ACK: u8 = 67;
@@ -209,6 +211,7 @@ impl Message {
                 send_with(Candidate { name, run, size_bytes: size_bytes.into() }.as_bytes())
             }
             Self::Members { members, .. } => send_with(members.as_bytes()),
+            Self::Joined { member } => send_with(member.as_bytes()),
             Self::Join(terms) => send_with(
                 SentTerms::encode(&terms.members, terms.durability, &terms.lineage).as_bytes(),
             ),
@@ -269,6 +272,7 @@ impl Message {
             }
             Self::Committed { seq } => (COMMITTED, 0, seq.0, 0, 0),
             Self::Verified { changes } => (VERIFIED, 0, 0, 0, changes),
+            Self::Joined { .. } => (JOINED, 0, 0, 0, 0),
             Self::Report(ref report) => {
                 let Report { standing, unknown_chunks, has_doubts, is_changed, is_exact, .. } =
                     **report;
@@ -397,6 +401,7 @@ impl Message {
             },
             (COMMITTED, true) => Self::Committed { seq },
             (VERIFIED, true) => Self::Verified { changes: length },
+            (JOINED, false) => Self::Joined { member: ReplicaId::read_from_bytes(payload).ok()? },
             (STEPPED, _) => Self::Stepped { id: length, stamp: second, is_damaged: flags[0] },
             (HEARTBEAT, true) => Self::Heartbeat,
             (REPORT, false) => {
@@ -465,7 +470,9 @@ mod tests {
     fn one_of_each() -> Vec<Message> {
         let members = Members::from_iter([ReplicaId([2; 16]), ReplicaId([3; 16])]);
         let mut lineage = Lineage::default();
-        lineage.begin_epoch(Epoch(3), RunId([4; 16]), Rank { epoch: Epoch(2), seq: Seq(11) });
+        let rank = Rank { epoch: Epoch(2), seq: Seq(11) };
+        lineage.begin_epoch(Epoch(3), RunId([4; 16]), rank, &members);
+        lineage.note_joined(members[0]);
         let record = Record::new(
             VolumeId([1; 16]),
             members[0],
@@ -498,6 +505,7 @@ mod tests {
             Message::Mend { chunk: 3, blocks: 5 },
             Message::Committed { seq: Seq(8) },
             Message::Verified { changes: 2 },
+            Message::Joined { member: ReplicaId([6; 16]) },
             Message::Stepped { id: 5, stamp: 12, is_damaged: true },
             Message::Bad { id: Some(0), offset: 512, length: 1024, is_unsummed: false },
             Message::Bad { id: None, offset: 512, length: 1024, is_unsummed: true },

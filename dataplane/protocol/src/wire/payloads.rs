@@ -41,6 +41,7 @@ pub(super) struct SentTerms {
     is_always_durable: u8,
     members: [ReplicaId; MEMBERS_MAX],
     origins: [SentOrigin; LINEAGE_MAX],
+    absences: [u8; MEMBERS_MAX],
 }
 
 impl SentTerms {
@@ -52,12 +53,13 @@ impl SentTerms {
         };
         Self {
             member_count: members.len() as u8,
-            origin_count: lineage.0.len() as u8,
+            origin_count: lineage.origins.len() as u8,
             is_always_durable: (durability == Durability::Always).into(),
             members: std::array::from_fn(|index| members.get(index).copied().unwrap_or_default()),
             origins: std::array::from_fn(|index| {
-                lineage.0.get(index).map(origin).unwrap_or_default()
+                lineage.origins.get(index).map(origin).unwrap_or_default()
             }),
+            absences: lineage.absences_of(members),
         }
     }
 
@@ -67,11 +69,12 @@ impl SentTerms {
             run: origin.run.get(),
             rank: decode_rank(origin.rank),
         });
+        let members = self.members.get(..self.member_count.into())?.iter().copied().collect();
         Some(Terms {
-            members: self.members.get(..self.member_count.into())?.iter().copied().collect(),
+            lineage: Lineage::new(origins.collect(), &members, self.absences)?,
+            members,
             durability: *[Durability::Flush, Durability::Always]
                 .get(usize::from(self.is_always_durable))?,
-            lineage: Lineage(origins.collect()),
             is_source,
         })
     }

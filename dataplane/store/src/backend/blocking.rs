@@ -67,6 +67,13 @@ pub(super) enum Outcome {
 }
 
 impl Job {
+    pub(super) fn changes_image(self) -> bool {
+        matches!(
+            self,
+            Self::Write(..) | Self::ReserveAndWrite(..) | Self::Patch { .. } | Self::Zero { .. }
+        )
+    }
+
     /// # Safety
     /// The job's memory is valid throughout. Nobody changes it, nor looks at it if it is read into.
     pub(super) unsafe fn run(self, files: &Files) -> io::Result<Outcome> {

@@ -15,9 +15,9 @@ use super::blocking::{Bytes, Job, Lent, Outcome, runs};
 use super::workers::{JOBS_MAX, Workers};
 use super::{Driver, Room};
 use crate::disk::RUNNING_MAX;
-use crate::live::LivePage;
+use crate::live::{LivePage, Time};
 use crate::reserve::MayLackRoom;
-use crate::{Batch, Condition, Disk, Finished, Note, Task};
+use crate::{Batch, Condition, Disk, Finished, Note, Task, mtime};
 
 const SUMS_PAGE_BYTES: usize = 4096;
 const SUMS_WRITE_BYTES_MAX: usize = 64 * SUMS_PAGE_BYTES;
@@ -69,6 +69,9 @@ pub struct FileDisk {
     done: VecDeque<Finished<Buffer>>,
     metadata: Staging,
     sums: Staging,
+    /// The image is noted as being written, and by how many jobs that have left the core.
+    is_changing: bool,
+    changes_running: usize,
 }
 
 impl FileDisk {
@@ -90,6 +93,8 @@ impl FileDisk {
             done: VecDeque::with_capacity(RUNNING_MAX),
             metadata: Staging::new(Batch::default()),
             sums: Staging::new(Batch::with_capacity(SUMS_WRITE_BYTES_MAX)),
+            is_changing: false,
+            changes_running: 0,
         }
     }
 
@@ -109,10 +114,23 @@ impl FileDisk {
         }
     }
 
+    fn note_written(&self, end: u64) {
+        self.room.files().mtime.note_written(end);
+        self.page.iter().for_each(|page| page.set_time(Time::Written, end));
+    }
+
+    #[inline]
+    fn begin_change(&mut self) {
+        if !mem::replace(&mut self.is_changing, true) {
+            self.note_written(mtime::BUSY);
+        }
+    }
+
     /// The job names no memory but `held`, staging that is lent to it, and the mapping.
     #[inline(never)]
     fn start(&mut self, task: Task, job: Job, held: Held) {
         self.settle();
+        self.changes_running += usize::from(job.changes_image());
         let slot = self.free_slots.pop().expect("the store bounds what runs");
         self.slots[slot] = Some(Running { task, job, held });
         // SAFETY: the job's memory is kept, and not looked at, until `poll` has the result for its
@@ -195,6 +213,7 @@ impl FileDisk {
         let (slot, result) = self.poll_uring().or_else(|| self.workers.poll())?;
         let Running { task, job, held } = self.slots[slot].take().expect("each result comes once");
         self.free_slots.push(slot);
+        self.changes_running -= usize::from(job.changes_image());
         let data = if let Held::Target(buffer) = held { Some(buffer.freeze()) } else { None };
         match (task, &mut self.driver) {
             (Task::Metadata, _) => self.metadata.is_lent = false,
@@ -214,6 +233,7 @@ impl Disk for FileDisk {
     type Payload = Buffer;
 
     fn write(&mut self, number: u64, offset: u64, payload: Buffer) {
+        self.begin_change();
         let bytes = Lent(payload[..].into());
         let job = match &mut self.driver {
             Driver::Mapped(mapped) => match mapped.write(number, offset, &payload) {
@@ -227,6 +247,7 @@ impl Disk for FileDisk {
     }
 
     fn zero(&mut self, number: u64, offset: u64, length: u32, punch: bool) {
+        self.begin_change();
         if let Driver::Mapped(mapped) = &mut self.driver
             && mapped.zero(number, offset, length, punch)
         {
@@ -253,6 +274,7 @@ impl Disk for FileDisk {
     }
 
     fn patch(&mut self, number: u64, offset: u64, payload: Buffer, write: Blocks, punch: Blocks) {
+        self.begin_change();
         if let Driver::Mapped(mapped) = &mut self.driver {
             mapped.patch(number, offset, payload.len(), write, punch);
         }
@@ -360,6 +382,9 @@ impl Disk for FileDisk {
             uring.submit();
         }
         self.workers.wake();
+        if self.changes_running == 0 && mem::take(&mut self.is_changing) {
+            self.note_written(mtime::now());
+        }
     }
 
     fn poll(&mut self) -> Option<Finished<Buffer>> {

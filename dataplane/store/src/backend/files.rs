@@ -19,7 +19,7 @@ use crate::live::LivePage;
 use crate::monitor::Findings;
 use crate::reserve::{Need, Reserve, Share};
 use crate::zeros::zero_file;
-use crate::{Batch, Medium, Note};
+use crate::{Batch, Medium, Note, mtime};
 
 #[derive(Debug)]
 pub(crate) struct Files {
@@ -32,6 +32,7 @@ pub(crate) struct Files {
     pub device: Option<Arc<Device>>,
     pub reserve: Arc<Reserve>,
     pub findings: Findings,
+    pub mtime: mtime::Watch,
     room_bytes: AtomicU64,
     /// What the image file's length should be. Locked while that changes.
     length: Mutex<u64>,
@@ -55,6 +56,7 @@ impl Files {
             device,
             reserve,
             findings: Findings::default(),
+            mtime: mtime::Watch::default(),
             room_bytes: size_bytes.into(),
             synced_time: 0.into(),
         })
@@ -77,7 +79,7 @@ impl Files {
         if size_bytes > self.room_bytes() {
             self.reserve.with_room(Need::Upkeep, || match &self.device {
                 Some(device) => device.fit(replica, size_bytes),
-                None => self.extend_image(&mut length, size_bytes),
+                None => self.mtime.while_growing(|| self.extend_image(&mut length, size_bytes)),
             })?;
             self.room_bytes.store(size_bytes, Ordering::Release);
         }
@@ -114,9 +116,14 @@ impl Files {
         let restored = if is_short { self.image.set_len(self.room_bytes()) } else { Ok(()) };
         *length = if is_short && restored.is_ok() { self.room_bytes() } else { found };
         if has_changed {
-            self.findings.count_foreign_change();
+            self.count_foreign_change();
         }
         restored.map(|()| has_changed)
+    }
+
+    pub(crate) fn count_foreign_change(&self) {
+        self.mtime.accept(&self.image);
+        self.findings.count_foreign_change();
     }
 
     /// As [`Disk::image_time`](crate::Disk::image_time).
@@ -125,11 +132,7 @@ impl Files {
     }
 
     fn image_time(&self) -> io::Result<u64> {
-        if self.device.is_some() {
-            return Ok(0);
-        }
-        let time = self.image.metadata()?.modified()?.duration_since(UNIX_EPOCH);
-        Ok(time.map_or(0, |time| time.as_nanos() as u64))
+        if self.device.is_some() { Ok(0) } else { mtime::of(&self.image) }
     }
 
     pub(super) fn sync_image(&self) -> io::Result<()> {
@@ -258,6 +261,13 @@ impl Medium for FileMedium {
 
     fn inherited_note(&mut self) -> Option<Note> {
         self.page.as_ref()?.inherited()
+    }
+
+    fn has_changed_since_kill(&mut self) -> io::Result<bool> {
+        let Some(page) = self.page.as_ref().filter(|page| page.inherited().is_some()) else {
+            return Ok(false);
+        };
+        Ok(mtime::has_changed_since_kill(page, self.files.image_time()?))
     }
 
     fn note(&mut self, note: Note) {

@@ -6,8 +6,7 @@
 use std::ops::Range;
 
 use tercet_protocol::{
-    Answer, BLOCK_BYTES, Blocks, Level, NO_SUM, Operation, Seq, each_block, has_marker, mark_lost,
-    sum_block,
+    Answer, BLOCK_BYTES, Blocks, Level, NO_SUM, Operation, Seq, each_block, sum_block,
 };
 
 use super::{Store, extent};
@@ -282,19 +281,19 @@ impl<D: Disk> Store<D> {
         if !self.has_page_of(chunk) {
             return Err(Some(data));
         }
-        let expected = edges.sums.iter_mut().find_map(Option::take);
+        let (marker, expected) = (self.marker(), edges.sums.iter_mut().find_map(Option::take));
         let is_bad = unreadable != 0 || Some(sum_block(geometry, data.as_ref())) != expected;
         let payload = self.queue.get_mut(number).held.as_ref().map(AsRef::as_ref);
         let data = D::edit(data, |block| {
             if is_bad {
-                mark_lost(block, edge.start, NO_SUM);
+                marker.fill(block, edge.start, NO_SUM);
             }
             overlay(block, edge.start, &bytes, payload);
             block.len()
         });
         let stamp = self.stamps.get(chunk);
         self.change_sums(chunk, stamp, stamp).set(index, Some(sum_block(geometry, data.as_ref())));
-        if has_marker(data.as_ref(), edge.start) {
+        if marker.is_in(data.as_ref(), edge.start) {
             let (offset, length) = (edge.start, (edge.end - edge.start) as u32);
             self.queue.report_damage(Answer::Bad { id: None, offset, length, is_unsummed: false });
         }

@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 use tercet_protocol::{
     Answer, Blocks, ChunkHash, ChunkReport, Contents, FANOUT_MAX, Finding, Level, NO_SUM, Step,
-    each_block, has_marker, hash_chunk, lost_sum, mark_lost, sum_block,
+    each_block, hash_chunk, sum_block,
 };
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -176,7 +176,11 @@ impl<D: Disk> Store<D> {
                             } else {
                                 NO_SUM
                             };
-                            mark_lost(block, start + index as u64 * geometry.block_bytes(), sum);
+                            self.marker().fill(
+                                block,
+                                start + index as u64 * geometry.block_bytes(),
+                                sum,
+                            );
                         }
                     }
                     bytes.len()
@@ -208,9 +212,11 @@ impl<D: Disk> Store<D> {
         {
             report.found[index] = sum_block(geometry, block).into();
             report.zeros |= Blocks::from(is_zeros(block)) << index;
-            report.marked |= Blocks::from(has_marker(block, offset)) << index;
+            report.marked |= Blocks::from(self.marker().is_in(block, offset)) << index;
             // No write has landed there since the marker, so the sum that it names still holds.
-            if let Some(sum) = lost_sum(block, offset).filter(|_| known >> index & 1 == 0) {
+            if let Some(sum) =
+                self.marker().lost_sum(block, offset).filter(|_| known >> index & 1 == 0)
+            {
                 (report.recorded[index], known) = (sum.into(), known | 1 << index);
             }
         }

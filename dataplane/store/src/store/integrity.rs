@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tercet_protocol::{FaultKind, HEARTBEAT, Instant, Operation, Seq, Space};
+use tercet_protocol::{FaultKind, HEARTBEAT, Instant, Members, Operation, Seq, Space};
 
 use super::Store;
 use crate::{Disk, Superblock};
@@ -19,6 +19,8 @@ pub(super) struct Integrity {
     pub space: Space,
     /// What a majority has made durable of the present stream.
     pub committed: Option<Seq>,
+    /// The members that have joined the present epoch, until a superblock says so.
+    pub joined: Members,
     /// The count of changes for which a verification has vouched.
     pub verified: Option<u32>,
     pub save_at: Option<Instant>,
@@ -37,6 +39,7 @@ impl Integrity {
     pub(super) fn write_to(&mut self, next: &mut Superblock) {
         (next.is_unsummed, next.is_changed) = (self.is_unsummed, self.is_changed);
         next.record.committed = next.record.committed.max(self.committed);
+        self.joined.drain(..).for_each(|member| next.record.lineage.note_joined(member));
         self.save_at = None;
     }
 }

@@ -1,7 +1,7 @@
 //! A repair's target: it matches its image against the source's descriptions.
 
 use tercet_protocol::{
-    Blocks, Differences, Finding, Geometry, Level, Operation, Seq, Step, lost_sum, sum_block,
+    Blocks, Differences, Finding, Geometry, Level, Operation, Seq, Step, sum_block,
 };
 
 use super::{Store, is_zeros};
@@ -163,7 +163,7 @@ impl<D: Disk> Store<D> {
     /// Gives the chunk the stamp, and the checksums of these bytes, which are followed by zeros. A
     /// block of markers gets the checksum that they name.
     fn take_chunk(&mut self, chunk: u64, stamp: Stamp, bytes: &[u8]) {
-        let geometry = self.geometry;
+        let (geometry, marker) = (self.geometry, self.marker());
         if stamp != Stamp::ZEROS {
             let record = self.change_sums(chunk, Stamp::ZEROS, stamp);
             let offsets = geometry.bytes_of(chunk).step_by(geometry.block_bytes() as usize);
@@ -172,7 +172,7 @@ impl<D: Disk> Store<D> {
             {
                 record.set(
                     index,
-                    lost_sum(block, offset).or_else(|| Some(sum_block(geometry, block))),
+                    marker.lost_sum(block, offset).or_else(|| Some(sum_block(geometry, block))),
                 );
             }
         }
@@ -247,7 +247,8 @@ impl<D: Disk> Store<D> {
 
     /// Copies a chunk that has markers, but keeps each block that is just what the source has lost.
     fn salvage(&mut self, number: u64, step: Step, stamp: Stamp, own: &[u8], unreadable: Blocks) {
-        let (geometry, running) = (self.geometry, self.queue.get_mut(number));
+        let (geometry, marker, running) =
+            (self.geometry, self.marker(), self.queue.get_mut(number));
         let (payload, length) =
             (running.held.take().expect("it came with the step"), geometry.block_bytes() as usize);
         running.purpose = Purpose::Copy(step, stamp);
@@ -257,7 +258,8 @@ impl<D: Disk> Store<D> {
             pairs.zip(geometry.bytes_of(step.index).step_by(length)).enumerate()
         {
             kept |=
-                Blocks::from(lost_sum(theirs, offset) == Some(sum_block(geometry, ours))) << index;
+                Blocks::from(marker.lost_sum(theirs, offset) == Some(sum_block(geometry, ours)))
+                    << index;
         }
         self.take_chunk(step.index, stamp, payload.as_ref());
         self.write_sparsely(number, step.index, payload, !kept | unreadable);

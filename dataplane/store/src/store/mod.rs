@@ -15,8 +15,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use tercet_protocol::{
-    Answer, Fault, FaultKind, Geometry, Instant, Operation, Progress, Promise, Rank, Record,
-    ReplicaCondition, Seq, Standing, Storage, ZEROS, sum_block,
+    Answer, Fault, FaultKind, Geometry, Instant, Marker, Operation, Progress, Promise, Rank,
+    Record, ReplicaCondition, ReplicaId, Seq, Standing, Storage, ZEROS, sum_block,
 };
 
 use crate::flags::Flags;
@@ -46,6 +46,8 @@ pub struct Store<D: Disk> {
     /// How long changes must pause before all checksums are written, and when they will have.
     sums_idle_time: Duration,
     sums_idle_at: Option<Instant>,
+    /// When the oldest are written if changes never pause.
+    sums_stale_at: Option<Instant>,
     sums_batch: Batch,
     integrity: Integrity,
     queue: Queue<D::Payload>,
@@ -81,6 +83,7 @@ impl<D: Disk> Store<D> {
             sums_of_zeros: ChunkSums::of_zeros(sum_block(geometry, &[])),
             pages_loading: 0,
             sums_idle_at: None,
+            sums_stale_at: None,
             sums_batch: Batch::with_capacity(SumCache::WRITE_BYTES_MAX),
             queue: Queue::new(),
             commits: Commits::new(),
@@ -149,6 +152,11 @@ impl<D: Disk> Store<D> {
             is_syncing: self.commits.is_syncing(),
             is_exact: self.is_exact,
         });
+    }
+
+    #[inline]
+    fn marker(&self) -> Marker {
+        Marker::of(self.stored.record.volume)
     }
 
     fn rank_at(&self, seq: Seq) -> Rank {
@@ -308,6 +316,12 @@ impl<D: Disk> Storage for Store<D> {
 
     fn note_committed(&mut self, seq: Seq) {
         self.integrity.committed = Some(seq);
+        self.integrity.save_soon(self.now);
+    }
+
+    fn note_joined(&mut self, member: ReplicaId) {
+        // Without the news, an older origin is merely kept for longer.
+        _ = self.integrity.joined.try_push(member);
         self.integrity.save_soon(self.now);
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-use tercet_protocol::{Answer, CHUNK_BYTES, FANOUT_MAX, ZEROS, checksum, has_marker, sum_block};
+use tercet_protocol::{Answer, CHUNK_BYTES, FANOUT_MAX, ZEROS, checksum, sum_block};
 
 use super::Store;
 use crate::queue::{Claim, Purpose, Reading};
@@ -100,7 +100,7 @@ impl<D: Disk> Store<D> {
             Some(data) => self.check_blocks(&mut reading, data.as_ref()),
             None => Check::Failed { is_unsummed: false },
         };
-        let running = self.queue.get_mut(number);
+        let (marker, running) = (self.marker(), self.queue.get_mut(number));
         let (wanted, id) = (running.bytes.clone(), reading.id);
         let (offset, length) = (wanted.start, (wanted.end - wanted.start) as u32);
         let bad = |is_unsummed| Answer::Bad { id: Some(id), offset, length, is_unsummed };
@@ -127,7 +127,7 @@ impl<D: Disk> Store<D> {
                         running.held.take(),
                     );
                 }
-                match has_marker(data.as_ref(), offset) {
+                match marker.is_in(data.as_ref(), offset) {
                     true => bad(false),
                     false => Answer::Read {
                         id,

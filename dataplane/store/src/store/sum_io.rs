@@ -13,6 +13,8 @@ use crate::{Disk, Stamp};
 /// Once changes have paused for this share of the time that makes a region clean, their checksums
 /// are written, so that a crash leaves less in doubt.
 pub(super) const IDLE_SHARE: u32 = 10;
+/// If they never pause, one batch of the oldest is written after this many such times.
+const STALE_FACTOR: u32 = 5;
 
 impl<D: Disk> Store<D> {
     /// Whether the chunk's page is in the cache. If not, that is being seen to.
@@ -115,6 +117,7 @@ impl<D: Disk> Store<D> {
     #[inline]
     pub(super) fn change_sums(&mut self, chunk: u64, old: Stamp, new: Stamp) -> &mut ChunkSums {
         self.sums_idle_at = Some(self.now + self.sums_idle_time);
+        self.sums_stale_at.get_or_insert_with(|| self.now + self.sums_idle_time * STALE_FACTOR);
         let record = self.sums.get_mut(chunk);
         if old == Stamp::ZEROS {
             *record = self.sums_of_zeros;
@@ -130,7 +133,8 @@ impl<D: Disk> Store<D> {
 
     #[inline]
     pub(super) fn sums_deadline(&self) -> Option<Instant> {
-        self.sums_idle_at.filter(|_| self.sums.has_dirty() && self.may_write_sums())
+        let due = self.sums_idle_at.map(|idle| idle.min(self.sums_stale_at.unwrap_or(idle)));
+        due.filter(|_| self.sums.has_dirty() && self.may_write_sums())
     }
 
     #[inline]
@@ -147,7 +151,12 @@ impl<D: Disk> Store<D> {
     #[inline(never)]
     pub(super) fn write_sums(&mut self) {
         self.sums_batch.clear();
-        self.sums.start_writing(self.takes_any_sums(), &mut self.sums_batch);
+        let takes_any = self.takes_any_sums();
+        self.sums.start_writing(takes_any, &mut self.sums_batch);
+        if takes_any || !self.sums.has_dirty() {
+            let next = self.now + self.sums_idle_time * STALE_FACTOR;
+            self.sums_stale_at = self.sums.has_dirty().then_some(next);
+        }
         if self.sums_batch.is_empty() {
             self.sums.finish_writing(true);
         } else {
@@ -163,7 +172,7 @@ impl<D: Disk> Store<D> {
         let Err(cause) = result else { return self.follow_sums() };
         // Without space, the regions merely stay dirty for as long as nothing waits for them.
         self.commits.abandon_saving();
-        (self.sums_idle_at, self.integrity.verified) = (None, None);
+        (self.sums_idle_at, self.sums_stale_at, self.integrity.verified) = (None, None, None);
         if is_needed || self.sums.is_crowded() || fault_kind(&cause) != FaultKind::Full {
             self.fail_io(fault_kind(&cause), "writing checksums", &cause);
         }

@@ -1,0 +1,129 @@
+//! Tells from an image's modification time whether another process has written to it.
+//!
+//! The replica notes when its own last change ended, so a later time is another's. That note is
+//! in the [`LivePage`] too, for the start after a kill. While the replica keeps writing, nothing can
+//! be told.
+
+use std::fs::File;
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::live::{LivePage, Time};
+
+/// Stands for the end of a change that is under way.
+pub(crate) const BUSY: u64 = u64::MAX;
+/// How long after its last look a killed process may have gone on writing, in nanoseconds.
+const LOOK_AGE_MAX: u64 = 10_000_000_000;
+
+fn nanoseconds(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |time| time.as_nanos() as u64)
+}
+
+pub(crate) fn now() -> u64 {
+    nanoseconds(SystemTime::now())
+}
+
+pub(crate) fn of(image: &File) -> io::Result<u64> {
+    image.metadata()?.modified().map(nanoseconds)
+}
+
+/// Whether the image has been written since the death of the process that left this page.
+pub(crate) fn has_changed_since_kill(page: &LivePage, found: u64) -> bool {
+    let own_end = match page.time(Time::Written).max(page.time(Time::Grown)) {
+        BUSY => page.time(Time::Looked).saturating_add(LOOK_AGE_MAX),
+        end => end,
+    };
+    page.time(Time::Looked) != 0 && !(page.time(Time::Seen)..=own_end).contains(&found)
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Watch {
+    /// When the core's last change ended, or [`BUSY`].
+    written: AtomicU64,
+    /// `None` where the time tells nothing.
+    state: Mutex<Option<State>>,
+}
+
+#[derive(Debug)]
+struct State {
+    /// A mapping of its own, since the core has the other.
+    page: Option<LivePage>,
+    /// When the last growth ended, or [`BUSY`].
+    grown: u64,
+    /// The modification time that has been accounted for.
+    seen: u64,
+    is_suspect: bool,
+}
+
+impl State {
+    fn publish(&self, time: Time, value: u64) {
+        self.page.iter().for_each(|page| page.set_time(time, value));
+    }
+
+    fn account_for(&mut self, found: u64) {
+        (self.seen, self.is_suspect) = (found, false);
+        self.publish(Time::Seen, found);
+    }
+}
+
+impl Watch {
+    fn state(&self) -> MutexGuard<'_, Option<State>> {
+        self.state.lock().expect("a panic aborts the process")
+    }
+
+    /// Before the core's first change.
+    pub(crate) fn start(&self, image: &File, page: Option<LivePage>) -> io::Result<()> {
+        let seen = of(image)?;
+        let state = State { page, grown: seen, seen, is_suspect: false };
+        for (time, value) in
+            [(Time::Written, 0), (Time::Grown, seen), (Time::Seen, seen), (Time::Looked, now())]
+        {
+            state.publish(time, value);
+        }
+        *self.state() = Some(state);
+        Ok(())
+    }
+
+    pub(crate) fn note_written(&self, end: u64) {
+        self.written.store(end, Ordering::Release);
+    }
+
+    /// Runs a change that a helper thread makes to the image's length.
+    pub(crate) fn while_growing<T>(&self, grow: impl FnOnce() -> T) -> T {
+        let note = |end| {
+            if let Some(state) = &mut *self.state() {
+                state.grown = end;
+                state.publish(Time::Grown, end);
+            }
+        };
+        note(BUSY);
+        let result = grow();
+        note(now());
+        result
+    }
+
+    /// After another process's change has been counted in some other way.
+    pub(crate) fn accept(&self, image: &File) {
+        if let (Some(state), Ok(found)) = (&mut *self.state(), of(image)) {
+            state.account_for(found);
+        }
+    }
+
+    /// Whether another process has written to the image. It takes two looks, so that a writer which
+    /// is about to close the file is not counted twice.
+    pub(crate) fn look(&self, image: &File) -> bool {
+        let Some(state) = &mut *self.state() else { return false };
+        state.publish(Time::Looked, now());
+        let Ok(found) = of(image) else { return false };
+        // Read after the time, so that it covers every change of its own which that shows.
+        let own_end = self.written.load(Ordering::Acquire).max(state.grown);
+        let is_foreign = found != state.seen && !(state.seen..=own_end).contains(&found);
+        if is_foreign && !std::mem::replace(&mut state.is_suspect, true) {
+            return false;
+        }
+        state.account_for(found);
+        is_foreign
+    }
+}
