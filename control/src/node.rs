@@ -67,7 +67,7 @@ pub(crate) struct Node {
     /// Every task is one, so they are kept apart.
     stop_waiters: Waiters,
     has_mentioned_hugepages: Cell<bool>,
-    directory: Arc<Directory>,
+    pub directory: Arc<Directory>,
 }
 
 impl Node {

@@ -80,7 +80,7 @@ async fn serve(
     for (number, core) in node.cores.iter().enumerate() {
         spawn_local(events::follow(node.clone(), number, Readiness::new(core.event_fd())?));
     }
-    spawn_local(admin::listen(node.clone(), admin::bind(&node.config.dir)?));
+    spawn_local(admin::listen(node.clone(), admin::bind(&node)?));
     spawn_local(systemd::report(node.clone()));
     let mut end = std::pin::pin!(end);
     tokio::select! {

@@ -36,13 +36,14 @@ enum Fault {
     Verify,
     Rot,
     BadSector,
+    Unwritable,
     BadWrite,
     BadSums,
     FullDisks,
     GoBack,
 }
 
-const FAULTS: [Fault; 26] = {
+const FAULTS: [Fault; 27] = {
     use Fault::*;
     [
         Block,
@@ -67,6 +68,7 @@ const FAULTS: [Fault; 26] = {
         Verify,
         Rot,
         BadSector,
+        Unwritable,
         BadWrite,
         BadSums,
         FullDisks,
@@ -124,8 +126,14 @@ impl Chaos {
         faults.push(context.pick(&FAULTS));
         // Harm that a crash excuses would hide other mistakes, so half of the seeds have none.
         if context.chance(0.5) {
-            let harms =
-                [Fault::Rot, Fault::BadSector, Fault::BadWrite, Fault::BadSums, Fault::GoBack];
+            let harms = [
+                Fault::Rot,
+                Fault::BadSector,
+                Fault::Unwritable,
+                Fault::BadWrite,
+                Fault::BadSums,
+                Fault::GoBack,
+            ];
             faults
                 .iter_mut()
                 .filter(|fault| harms.contains(fault))
@@ -296,9 +304,11 @@ impl Chaos {
                     .for_each(|relay| self.kill_relay(relay));
             }
             Fault::SickDisk | Fault::FailingDisk => self.sicken(replica, fault),
-            Fault::Rot | Fault::BadSector | Fault::BadWrite | Fault::BadSums => {
-                self.harm(replica, fault)
-            }
+            Fault::Rot
+            | Fault::BadSector
+            | Fault::Unwritable
+            | Fault::BadWrite
+            | Fault::BadSums => self.harm(replica, fault),
             Fault::FullDisks => {
                 for replica in (0..self.world.replicas.len()).filter(|_| context.chance(0.8)) {
                     self.world.replicas[replica].hardware().health = Health::Tight;
@@ -360,6 +370,7 @@ impl Chaos {
         match fault {
             Fault::Rot => hardware.rot(sector, context.pick(&[0, ROT, ROT + context.now().0])),
             Fault::BadSector => hardware.make_unreadable(sector),
+            Fault::Unwritable => hardware.unwritable = 1 << sector.min(127),
             Fault::BadWrite => hardware.mishaps[usize::from(context.chance(0.3))] = Some(mishap),
             _ => hardware
                 .rot_sums(sector * SECTOR / self.world.setup.geometry.region_bytes() as usize),

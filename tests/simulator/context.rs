@@ -17,19 +17,24 @@ pub(crate) type Payload = Rc<[u8]>;
 pub(crate) type Value = u64;
 
 /// A sector's first bytes, which are all that a write or a marker uses. The value comes first.
-pub(crate) type Content = [u64; 4];
+pub(crate) type Content = [u64; 5];
 
 /// How often each path was reached.
 pub(crate) type Paths = BTreeMap<&'static str, u64>;
 
+pub(crate) fn content_of(value: Value) -> Content {
+    [value, 0, 0, 0, 0]
+}
+
 pub(crate) fn encode(values: &[Value]) -> Payload {
-    expand(&values.iter().map(|&value| [value, 0, 0, 0]).collect::<Vec<_>>())
+    expand(&values.iter().map(|&value| content_of(value)).collect::<Vec<_>>())
 }
 
 pub(crate) fn expand(contents: &[Content]) -> Payload {
     let mut bytes = vec![0; contents.len() * SECTOR];
     for (sector, content) in bytes.chunks_mut(SECTOR).zip(contents) {
-        sector[..32].copy_from_slice(content.map(u64::to_le_bytes).as_flattened());
+        sector[..size_of::<Content>()]
+            .copy_from_slice(content.map(u64::to_le_bytes).as_flattened());
     }
     bytes.into()
 }

@@ -118,6 +118,7 @@ impl World {
         for host in &mut self.replicas {
             (host.hardware().health, host.is_frozen) = (Health::Sound, false);
             host.hardware().mishaps = [None; 2];
+            host.hardware().unwritable = 0;
         }
         // What was under way, a stop included, has time to end.
         self.run_for(Duration::from_millis(600));

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use tercet_protocol::{Blocks, Geometry, Instant, Record};
-use tercet_store::{Batch, Condition, Finished, Note, Task, first_metadata};
+use tercet_store::{Batch, Condition, Finished, Note, Task, UNWRITABLE, first_metadata};
 
-use crate::context::{Content, Context, Payload, SECTOR, Value, expand};
+use crate::context::{Content, Context, Payload, SECTOR, Value, content_of, expand};
 use crate::damage::{Harm, Sectors, blocks_around};
 use crate::file::File;
 
@@ -122,6 +122,8 @@ pub(crate) struct Hardware {
     pub files: Files,
     /// Until they are written again.
     pub unreadable: Sectors,
+    /// Writes to these fail, and change the others that they cover.
+    pub unwritable: Sectors,
     pub harm: Harm,
     pub condition: Condition,
     pub is_device: bool,
@@ -152,6 +154,7 @@ impl Hardware {
                 sums: File::new(regions * PAGE_SECTORS),
             },
             unreadable: 0,
+            unwritable: 0,
             harm: Harm::default(),
             condition: Condition::default(),
             note: None,
@@ -234,7 +237,10 @@ impl Hardware {
             }
             Work::Write(sectors) => {
                 self.harm.has_failed_a_write |= error.is_some();
-                self.write_image(sectors.into_iter().filter(|_| lands()).collect());
+                let is_whole = self.write_image(sectors.into_iter().filter(|_| lands()).collect());
+                if !is_whole && error.is_none() {
+                    return Err(UNWRITABLE.into());
+                }
             }
             Work::Sums(sectors) => {
                 self.write_sums(sectors);
@@ -296,9 +302,16 @@ impl Hardware {
         Ok((Some(expand(&contents)), unreadable))
     }
 
-    fn write_image(&mut self, sectors: Vec<(usize, Content)>) {
+    /// False if a sector was unwritable.
+    fn write_image(&mut self, sectors: Vec<(usize, Content)>) -> bool {
         let (mishap, total) = (self.mishaps[0].take(), self.files.image.cached.len());
+        let mut is_whole = true;
         for (mut sector, content) in sectors {
+            if self.unwritable.checked_shr(sector as u32).unwrap_or(0) & 1 == 1 {
+                self.harm.wrong |= blocks_around(self.geometry, sector..sector + 1);
+                (self.harm.has_failed_a_write, is_whole) = (true, false);
+                continue;
+            }
             if let Some(mishap) = mishap {
                 self.context.reach(if mishap == Mishap::Lost {
                     "a write was lost"
@@ -317,6 +330,7 @@ impl Hardware {
             self.unreadable &= !Sectors::checked_shl(1, sector as u32).unwrap_or(0);
             self.files.image.write(sector, content);
         }
+        is_whole
     }
 
     fn write_sums(&mut self, sectors: Vec<(usize, MetadataSector)>) {
@@ -342,7 +356,7 @@ impl Hardware {
 
     pub(crate) fn rot(&mut self, sector: usize, value: Value) {
         self.harm.wrong |= blocks_around(self.geometry, sector..sector + 1);
-        self.files.image.overwrite(sector, [value, 0, 0, 0]);
+        self.files.image.overwrite(sector, content_of(value));
     }
 
     pub(crate) fn make_unreadable(&mut self, sector: usize) {
@@ -379,7 +393,7 @@ impl Hardware {
         for (_, _, work) in std::mem::take(&mut self.running) {
             match work {
                 Work::Write(sectors) => {
-                    self.write_image(sectors.into_iter().filter(|_| lands()).collect())
+                    self.write_image(sectors.into_iter().filter(|_| lands()).collect());
                 }
                 Work::Sums(sectors) => {
                     self.write_sums(sectors.into_iter().filter(|_| lands()).collect())

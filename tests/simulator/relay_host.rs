@@ -314,6 +314,9 @@ impl RelayHost {
                     Cause::Fault(fault) if fault.kind == FaultKind::Disk => {
                         "a failed disk was dropped"
                     }
+                    Cause::Fault(fault) if matches!(fault.kind, FaultKind::Unwritable(_)) => {
+                        "a disk with an unwritable sector was dropped"
+                    }
                     Cause::Fault(fault) if fault.kind == FaultKind::Missing => {
                         "a replica without its files was dropped"
                     }

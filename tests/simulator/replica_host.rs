@@ -161,7 +161,9 @@ impl ReplicaHost {
         worked |= process.replica.storage_mut().poll(now);
         worked |= process.replica.handle_storage();
         worked |= process.speak();
-        process.replica.check_invariants();
+        if context.are_peers_honest() {
+            process.replica.check_invariants();
+        }
         let has_stopped = process.is_stopping && process.replica.storage_mut().stop();
 
         let hardware = &mut *self.disk.0.borrow_mut();

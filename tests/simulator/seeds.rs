@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 49] = [
+const REQUIRED_PATHS: [&str; 50] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",
@@ -32,6 +32,7 @@ const REQUIRED_PATHS: [&str; 49] = [
     "a full disk was dropped",
     "a failed disk was dropped",
     "a replica had promised another run",
+    "a disk with an unwritable sector was dropped",
     "a stranger was turned away",
     "a corrupt message was caught",
     "a sync failed",

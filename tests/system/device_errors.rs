@@ -1,7 +1,9 @@
-//! Sectors that a replica's disk cannot read.
+//! Sectors that a replica's disk cannot read, or write.
 
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use rustix::fs::{Advice, fadvise};
 
@@ -9,6 +11,7 @@ use crate::support::cluster::Cluster;
 use crate::support::failing_disk::{FailingDisk, with_failing_disks};
 use crate::support::model::{BLOCK, CHUNK, Model, SECTOR};
 use crate::support::mount::{Mount, scratch_on};
+use crate::support::nbd::{EIO, Request, WRITE};
 use crate::support::{MIB, until};
 
 /// In the order in which they must end.
@@ -129,6 +132,77 @@ fn an_unreadable_sector_of_checksums_is_written_again() {
         assert_eq!(rig.cluster.upheavals(), before);
         rig.cluster.stop_and_expect(&rig.model);
         assert!(rig.disks[0].failed_reads() > 0 && !rig.disks[0].has_bad_sectors());
+    });
+}
+
+#[test]
+fn an_unreadable_sector_of_metadata_is_written_again() {
+    with_failing_disks(|| {
+        let mut rig = Rig::new(true, "auto");
+        // A superblock, and the regions' entries.
+        for offset in [0, 4 * BLOCK] {
+            rig.cluster.stop_all();
+            let (metadata, mut sector) =
+                (File::open(rig.cluster.file(0, "meta")).unwrap(), [0; SECTOR]);
+            metadata.read_exact_at(&mut sector, offset as u64).unwrap();
+            rig.disks[0].spoil(rig.disks[0].find(&sector).unwrap());
+            fadvise(metadata, 0, None, Advice::DontNeed).unwrap();
+            rig.cluster.start_all(&mut rig.model, &[]);
+            rig.cluster.await_all_current();
+            rig.model.write(0, BLOCK);
+            rig.cluster.settle(&mut rig.model);
+            assert!(!rig.disks[0].has_bad_sectors());
+        }
+        assert!(rig.disks[0].failed_reads() >= 2);
+    });
+}
+
+#[test]
+fn a_sector_that_is_slow_to_fail_is_remembered_and_mended_or_refused_at_once() {
+    with_failing_disks(|| {
+        let mut rig = Rig::new(false, "auto");
+        // Longer than the relay waits for a disk.
+        rig.disks.iter().for_each(|disk| disk.delay_failures(Duration::from_millis(2500)));
+        rig.spoil(0, BLOCK);
+        until("the mend", || {
+            rig.model.assert_reads(BLOCK, BLOCK);
+            (!rig.disks[0].has_bad_sectors()).then_some(())
+        });
+        rig.cluster.await_all_current();
+
+        rig.disks.iter().for_each(|disk| disk.delay_failures(Duration::from_millis(600)));
+        (0..3).for_each(|index| rig.spoil(index, CHUNK));
+        assert!(!rig.model.can_read(CHUNK, BLOCK));
+        let failed_reads = rig.disks.each_ref().map(FailingDisk::failed_reads);
+        rig.model.assert_lost(CHUNK..CHUNK + BLOCK);
+        assert_eq!(rig.disks.each_ref().map(FailingDisk::failed_reads), failed_reads);
+        rig.model.write(CHUNK, BLOCK);
+        rig.model.assert_reads_all();
+    });
+}
+
+#[test]
+fn a_sector_that_cannot_be_written_fails_a_write_only_if_the_majority_needs_it() {
+    with_failing_disks(|| {
+        for has_files in [false, true] {
+            let mut rig = Rig::new(has_files, "auto");
+            let (disk, sector) = (&rig.disks[0], &rig.model.content[CHUNK..][..SECTOR]);
+            disk.forbid_writes(disk.find(sector).unwrap());
+            rig.model.write(CHUNK, BLOCK);
+            until("the bad block to be listed", || {
+                let replica = &rig.cluster.volume()["replicas"][0];
+                (replica["state"] == "current" && replica["damaged_blocks"] == 1).then_some(())
+            });
+
+            rig.cluster.replicas[2].kill();
+            rig.cluster.await_replica(2, "down");
+            // A write that fails may take effect, so it brings what is there.
+            let data = &rig.model.content[CHUNK..][..BLOCK];
+            assert_eq!(rig.model.client.call(Request::new(WRITE, CHUNK, BLOCK), data), EIO);
+            rig.model.write(CHUNK + BLOCK, BLOCK);
+            rig.model.assert_reads_all();
+            assert_eq!(rig.cluster.volume()["epoch"], 1);
+        }
     });
 }
 

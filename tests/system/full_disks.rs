@@ -11,7 +11,7 @@ use crate::support::native::options;
 use crate::support::nbd::{Client, ENOSPC, NO_HOLE, Request, TRIM, WRITE, WRITE_ZEROES};
 use crate::support::nvme::{self, Command, code::DO_NOT_RETRY};
 use crate::support::tools::have;
-use crate::support::{MIB, assert_same_bytes, noise, until};
+use crate::support::{MIB, assert_same_bytes, noise, pass_over, until};
 
 const CAPACITY_EXCEEDED: u16 = DO_NOT_RETRY | 0x81;
 const DISK: usize = 32 * MIB;
@@ -121,6 +121,56 @@ fn a_burst_that_is_larger_than_the_disks_costs_no_epoch() {
         model.write(SIZE - MIB, MIB);
         cluster.settle(&mut model);
         assert_eq!(cluster.upheavals().0, epoch);
+    });
+}
+
+#[test]
+fn bursts_to_many_volumes_share_the_reserve_and_cost_no_epoch() {
+    each_layout(|cluster, _| {
+        let names = ["a", "b", "c", "d", "e", "f"];
+        let bursts = names.map(|name| {
+            cluster.command(&format!("volume create {name} --size 32MiB")).succeeds();
+            let mut client = Client::open(&cluster.socket(), name).unwrap();
+            client.write(0, &[1; BLOCK]);
+            client
+        });
+        // The relay hears of each replica's allowance no later than of this.
+        until("the replicas to count every volume", || {
+            let (status, promised) = (cluster.status(), SIZE + names.len() * 32 * MIB);
+            let volumes = status["volumes"].as_array().unwrap().iter();
+            let mut replicas = volumes.flat_map(|volume| volume["replicas"].as_array().unwrap());
+            replicas.all(|replica| replica["space"]["promised_bytes"] == promised).then_some(())
+        });
+        let bursts = bursts.map(|mut client| {
+            thread::spawn(move || {
+                client.send(Request::new(WRITE, MIB, 6 * MIB), &vec![1; 6 * MIB]).unwrap();
+                client
+            })
+        });
+        let _writers = bursts.map(|sender| sender.join().unwrap());
+        until("full disks", || is_full(&cluster).then_some(()));
+        for name in names {
+            assert_eq!(Client::open(&cluster.socket(), name).unwrap().read(0, BLOCK), [1; BLOCK]);
+        }
+        let status = cluster.status();
+        assert!(status["volumes"].as_array().unwrap().iter().all(|volume| volume["epoch"] == 1));
+    });
+}
+
+#[test]
+fn the_reserve_works_on_btrfs() {
+    with_loop_devices(|| {
+        let Some(mount) = have(&["mkfs.btrfs"]).then(|| Mount::btrfs(128 * MIB)).flatten() else {
+            return pass_over("there is no btrfs");
+        };
+        let mounts = [mount];
+        let cluster = Cluster::with_store(scratch_on(&mounts), "auto", 1, SIZE);
+        let (mut model, before) = (cluster.fill(12 * MIB), cluster.upheavals());
+        let writers = fill_disks(&cluster, &mut model, 12 * MIB);
+        model.assert_reads(0, MIB);
+        model.zero(Request::new(TRIM, 0, 12 * MIB));
+        assert_resume(writers);
+        assert_eq!(cluster.upheavals(), before);
     });
 }
 

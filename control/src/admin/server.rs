@@ -1,7 +1,6 @@
 //! The process's side of the admin socket.
 
 use std::cell::{Cell, RefCell};
-use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -74,9 +73,9 @@ impl Caller {
     }
 }
 
-pub(crate) fn bind(dir: &Path) -> Result<PrivateUnixListener> {
-    let path = dir.join(SOCKET_NAME);
-    PrivateUnixListener::bind(&path).with_context(|| path.display().to_string())
+pub(crate) fn bind(node: &Node) -> Result<PrivateUnixListener> {
+    let path = node.config.dir.join(SOCKET_NAME);
+    node.directory.bind(&path).with_context(|| path.display().to_string())
 }
 
 /// Goes on while the process stops, so that `status` can show why that is slow.

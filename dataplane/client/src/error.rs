@@ -46,8 +46,8 @@ pub enum Error {
         reason: String,
     },
     /// No replica has an undamaged copy of some block in the range. Other ranges still work, and
-    /// so does this one once it is written again.
-    #[error("no replica has an undamaged copy of this range")]
+    /// so does this one once it is written again. For a write: too few disks would take it.
+    #[error("no replica has an undamaged copy of this range, or too few can write it")]
     BadBlock,
     /// The write needs space, and the replicas' disks were full for longer than the relay's
     /// `no_quorum_timeout`.

@@ -21,6 +21,10 @@ pub type BlockSums = [U32; CHUNK_BLOCKS_MAX];
 /// Stands for the last saved checksum of a block that has none.
 pub const NO_SUM: u32 = 0;
 
+/// Stands for the checksum of a block that no copy could settle after a crash, and that has not been
+/// written since. A member that was not there then may still settle it.
+pub const AWAITED_SUM: u32 = 1;
+
 pub static ZEROS: [u8; CHUNK_BYTES as usize] = [0; _];
 
 const SECTOR: usize = SECTOR_BYTES as usize;
@@ -77,6 +81,20 @@ impl Marker {
     #[inline]
     pub fn is_in(self, bytes: &[u8], offset: u64) -> bool {
         self.find(bytes, offset).any(|marker| marker.is_some())
+    }
+
+    /// Makes `own`, a block with the checksum `own_sum`, equal to `theirs`, but for each sector whose
+    /// marker there names that checksum. Returns whether it has changed.
+    pub fn merge(self, own: &mut [u8], own_sum: Option<u32>, theirs: &[u8], offset: u64) -> bool {
+        let sectors = own.chunks_mut(SECTOR).zip(theirs.chunks(SECTOR));
+        let mut has_changed = false;
+        for ((own, theirs), named) in sectors.zip(self.find(theirs, offset)) {
+            if own != theirs && (named.is_none() || named != own_sum) {
+                own.copy_from_slice(theirs);
+                has_changed = true;
+            }
+        }
+        has_changed
     }
 
     /// The checksum that a block should have, if it holds only markers that name one.

@@ -29,6 +29,9 @@ pub enum CheckReason {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ReplicaCondition {
     pub space: Space,
+    /// How many bytes of writes may be on their way to it, so that they still land if its disk
+    /// fills. 0 if there is no limit.
+    pub allowance: u64,
     /// Its disk has only the reserve left.
     pub is_full: bool,
     /// Some of its data has no checksums yet.

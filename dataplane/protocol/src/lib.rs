@@ -24,7 +24,8 @@ use std::time::Duration;
 
 pub use bitmap::Bitmap;
 pub use blocks::{
-    BlockSums, Blocks, CHUNK_BLOCKS_MAX, ChunkReport, Marker, NO_SUM, ZEROS, each_block, sum_block,
+    AWAITED_SUM, BlockSums, Blocks, CHUNK_BLOCKS_MAX, ChunkReport, Marker, NO_SUM, ZEROS,
+    each_block, sum_block,
 };
 pub use condition::{CheckReason, ReplicaCondition, Space};
 pub use geometry::{FANOUT_MAX, Geometry};

@@ -23,6 +23,8 @@ pub struct Origin {
 pub struct Lineage {
     /// Oldest first.
     pub origins: ArrayVec<Origin, LINEAGE_MAX>,
+    /// The rank of the last source that was in doubt after a crash.
+    pub reconciled: Rank,
     /// Each member that is not known to have joined the last epoch, with the first that it missed.
     absences: ArrayVec<(ReplicaId, Epoch), MEMBERS_MAX>,
 }
@@ -31,6 +33,7 @@ impl Lineage {
     /// `absences` are as [`absences_of`](Self::absences_of) gives them. `None` if one names no origin.
     pub fn new(
         origins: ArrayVec<Origin, LINEAGE_MAX>,
+        reconciled: Rank,
         members: &Members,
         absences: [u8; MEMBERS_MAX],
     ) -> Option<Self> {
@@ -38,7 +41,7 @@ impl Lineage {
         let absences = absent
             .map(|(&member, number)| Some((member, origins.get(usize::from(number) - 1)?.epoch)))
             .collect::<Option<_>>()?;
-        Some(Self { origins, absences })
+        Some(Self { origins, reconciled, absences })
     }
 
     /// For each member, the number of the first origin that it missed, from 1; or 0.

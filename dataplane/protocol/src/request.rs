@@ -52,6 +52,8 @@ pub enum RequestError {
     BadBlock,
     #[error("the replicas' disks were full for longer than no_quorum_timeout")]
     NoSpace,
+    #[error("a disk that the majority needs cannot write this range")]
+    Unwritable,
 }
 
 #[derive(Debug)]

@@ -25,8 +25,8 @@ pub enum Level {
     Hash,
     /// A chunk's bytes and stamp, or no bytes for zeros. The target takes both.
     Bytes,
-    /// As `Bytes`, with markers in place of the blocks that the source lacks. The target keeps those
-    /// of its own blocks that have the checksum which a marker names.
+    /// As `Bytes`, with markers in place of the blocks that the source lacks. The target keeps a
+    /// sector if its block has the checksum which that sector's marker names.
     Salvage,
     /// The [`Contents`] of an overview.
     Regions,

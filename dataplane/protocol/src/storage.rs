@@ -135,6 +135,8 @@ pub struct Progress {
 pub enum FaultKind {
     /// A write found no space. Nothing was lost.
     Full,
+    /// The disk works, but would not take this write. Nothing was lost.
+    Unwritable(Seq),
     /// The disk failed, and may have lost anything that was not durable.
     Disk,
     /// The relay's message was refused.

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use tercet_fabric::{Region, Waker};
+use tercet_fabric::{PrivateUnixListener, Region, Waker};
 use tercet_protocol::{Record, VolumeId};
 use tracing::warn;
 
@@ -91,6 +91,11 @@ impl Directory {
     /// Puts a whole file in place, durably. With `replace` false, an existing one is an error.
     pub fn install(&self, path: &Path, content: &[u8], replace: bool) -> Result<(), StoreError> {
         self.with_room(|| install(path, replace, |mut file| file.write_all(content)))
+    }
+
+    /// Makes a socket in the directory, with the reserve's space if need be.
+    pub fn bind(&self, path: &Path) -> Result<PrivateUnixListener, tercet_fabric::Error> {
+        self.reserve.with_room(Need::Upkeep, || PrivateUnixListener::bind(path))
     }
 
     fn with_room<T>(

@@ -17,6 +17,13 @@ pub(crate) const SUMS_READS_MAX: usize = 64;
 /// affects whole pages around its ends.
 pub(crate) const ZEROING_GRAIN_BYTES: u64 = 128 << 10;
 
+/// The most bad blocks of either kind that a replica reports as it becomes current: those that are
+/// slow to fail, and those that its repair could not write.
+pub(crate) const SUSPECTS_MAX: usize = 16;
+
+/// The error of a write that some of its blocks refuse, while the disk works and has lost nothing.
+pub const UNWRITABLE: io::ErrorKind = io::ErrorKind::InvalidData;
+
 /// What a result belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Task {
@@ -85,6 +92,8 @@ pub struct Finished<P> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Condition {
     pub space: Space,
+    /// As [`ReplicaCondition::allowance`](tercet_protocol::ReplicaCondition::allowance).
+    pub allowance: u64,
     /// Rises whenever something other than this process may have changed the image.
     pub foreign_changes: u32,
     /// The image or its metadata is no longer at its path.
@@ -146,6 +155,10 @@ pub trait Disk {
     /// Takes effect at once. Outlives the process, but not the power.
     fn note(&mut self, note: Note);
 
+    /// The offsets of blocks that are known to be unreadable.
+    fn bad_blocks(&self) -> impl Iterator<Item = u64> {
+        std::iter::empty()
+    }
     /// On a device a punch may have to write its zeros, and frees nothing.
     fn is_device(&self) -> bool {
         false

@@ -32,7 +32,7 @@ mod zeros;
 
 pub use backend::{FileDisk, OpenVolume, Room, StoreKind, probe_uring};
 pub use directory::{Directory, OpenSettings};
-pub use disk::{Batch, Condition, Disk, Finished, Task};
+pub use disk::{Batch, Condition, Disk, Finished, Task, UNWRITABLE};
 pub use error::StoreError;
 pub use flags::DirtyLimits;
 pub use live::Note;

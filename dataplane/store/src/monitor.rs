@@ -33,6 +33,7 @@ const MIB: u64 = 1 << 20;
 #[derive(Debug, Default)]
 pub(crate) struct Findings {
     space: [AtomicU64; 4],
+    allowance: AtomicU64,
     foreign_changes: AtomicU32,
     is_missing: AtomicBool,
 }
@@ -43,6 +44,7 @@ impl Findings {
             self.space.each_ref().map(|bytes| bytes.load(Ordering::Relaxed));
         Condition {
             space: Space { used, promised, free, capacity },
+            allowance: self.allowance.load(Ordering::Relaxed),
             foreign_changes: self.foreign_changes.load(Ordering::Acquire),
             is_missing: self.is_missing.load(Ordering::Relaxed),
         }
@@ -249,6 +251,7 @@ impl Watched {
             let path = if lacks_image { &self.paths.image } else { &self.paths.metadata };
             warn!("{}: it has been removed or replaced while in use", path.display());
         }
+        files.slow_faults.forget_old();
         let lacks_sums = files.sums.metadata().is_ok_and(|status| status.nlink() == 0);
         if lacks_sums && !is_missing && !self.has_lost_sums.replace(true) {
             warn!(
@@ -266,6 +269,8 @@ impl Watched {
 
     fn publish(&self, files: &Files, used: Option<u64>, promised: u64, usage: Usage) {
         let size = files.room_bytes();
+        let allowance = if self.device_bytes.is_none() { usage.allowance } else { 0 };
+        files.findings.allowance.store(allowance, Ordering::Relaxed);
         files.findings.set_space(match self.device_bytes {
             Some(capacity) => {
                 Space { used: size, promised: size, free: capacity.saturating_sub(size), capacity }

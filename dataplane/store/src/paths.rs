@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::SeekFrom;
 use tercet_protocol::{Epoch, Geometry, Record, VOLUME_BYTES_MAX};
 
-use crate::backend::{data_after, read_padded};
+use crate::backend::{data_after, read_pages};
 use crate::device::Claim;
 use crate::error::At;
 use crate::file_system::overwrite_in_place;
@@ -149,7 +149,7 @@ pub(crate) fn open_if_present(path: &Path) -> Result<Option<File>, StoreError> {
 
 pub(crate) fn read_superblock(metadata: &File, path: &Path) -> Result<Superblock, StoreError> {
     let mut bytes = [0; _];
-    read_padded(metadata, 0, &mut bytes).at(path, "read")?;
+    read_pages(metadata, 0, &mut bytes).at(path, "read")?;
     let is_standard = |Superblock { record, .. }: &Superblock| {
         record.geometry == Geometry::standard(record.geometry.size_bytes.min(VOLUME_BYTES_MAX))
     };

@@ -24,6 +24,8 @@ pub(crate) enum Purpose {
     Copy(Step, Stamp),
     /// A target reads a chunk, to see which of its blocks a copy must spare.
     Salvage(Step, Stamp),
+    /// A target reads a chunk that it could not write whole, to note which blocks are bad.
+    Recheck(Step, Stamp),
     Mend,
 }
 

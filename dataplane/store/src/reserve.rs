@@ -12,10 +12,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, Mode, OFlags, fstatfs, openat, unlinkat};
+use tercet_protocol::CHUNK_BYTES;
 use tracing::{info, warn};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::backend::allocate;
+use crate::file_system::copies_on_write;
 use crate::zeros::pieces;
 
 /// No volume's name starts with a dot.
@@ -23,6 +25,8 @@ pub(crate) const RESERVE_NAME: &str = ".reserve";
 /// The most that is kept back from clients' data, for [`Need::Upkeep`].
 const UPKEEP_BYTES_MAX: u64 = 16 << 20;
 const UPKEEP_STEP_BYTES: u64 = 256 << 10;
+/// So much is not written before the relays have heard that it is gone.
+const AMPLE_BYTES: u64 = 4 << 30;
 /// A failed attempt to take the reserve back fills the disk for a moment, so it is not soon repeated
 /// unless more has become free. A quota, which `statfs` does not show, may be the cause.
 const RETRY_AFTER: Duration = Duration::from_secs(2);
@@ -45,11 +49,19 @@ impl MayLackRoom for io::Error {
     }
 }
 
+impl MayLackRoom for tercet_fabric::Error {
+    fn lacks_room(&self) -> bool {
+        matches!(self, Self::Io { cause, .. } if cause.lacks_room())
+    }
+}
+
 /// Of a file system, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
     pub free: u64,
     pub capacity: u64,
+    /// Each open image's part of the reserve, or 0 while the disk is far from full.
+    pub allowance: u64,
 }
 
 #[derive(Debug)]
@@ -120,9 +132,14 @@ impl Reserve {
     pub(crate) fn tend(&self) -> Option<Usage> {
         let mut state = self.state();
         self.adjust(&mut state);
-        let Usage { free, capacity } = self.usage().ok()?;
+        let Usage { free, capacity, .. } = self.usage().ok()?;
         let owed = state.wanted_bytes.saturating_sub(state.held_bytes());
-        Some(Usage { free: free.saturating_sub(owed), capacity })
+        let images = self.in_flight_bytes.load(Ordering::Relaxed).div_ceil(state.pool_bytes.max(1));
+        let part = (state.wanted_bytes - state.upkeep_bytes()) / images.max(1);
+        // The write that reaches the allowance may be a whole chunk.
+        let allowance =
+            if free < AMPLE_BYTES { part.saturating_sub(CHUNK_BYTES.into()).max(1) } else { 0 };
+        Some(Usage { free: free.saturating_sub(owed), capacity, allowance })
     }
 
     /// Unless an image is open.
@@ -185,7 +202,7 @@ impl Reserve {
         if state.pool_bytes == 0 {
             return;
         }
-        let Ok(Usage { free, capacity }) = self.usage() else { return };
+        let Ok(Usage { free, capacity, .. }) = self.usage() else { return };
         let in_flight = self.in_flight_bytes.load(Ordering::Relaxed);
         let wanted = size_for(in_flight, state.pool_bytes, capacity);
         state.wanted_bytes = wanted;
@@ -232,7 +249,10 @@ impl Reserve {
         }
         // A copy of the directory may have made it sparse.
         let start = if held < file.metadata()?.len() { 0 } else { held };
-        match allocate(file, start, bytes - start) {
+        // btrfs frees an extent only as a whole, so there each step gets its own.
+        let step = if copies_on_write(file) { UPKEEP_STEP_BYTES } else { bytes };
+        let mut steps = pieces(start..bytes, step as usize);
+        match steps.try_for_each(|piece| allocate(file, piece.start, piece.end - piece.start)) {
             Err(cause) if cause.kind() == ErrorKind::Unsupported => write_noise(file, start, bytes),
             result => result,
         }
@@ -246,7 +266,7 @@ impl Reserve {
             free = free.max(status.f_bfree.saturating_sub((status.f_blocks / 50).min(4096)));
         }
         let bytes = |blocks: u64| blocks.saturating_mul(status.f_frsize as u64);
-        Ok(Usage { free: bytes(free), capacity: bytes(status.f_blocks) })
+        Ok(Usage { free: bytes(free), capacity: bytes(status.f_blocks), allowance: 0 })
     }
 }
 

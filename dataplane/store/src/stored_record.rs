@@ -39,6 +39,7 @@ pub(crate) struct StoredAdditions {
     origin_count: u8,
     origins: [StoredOrigin; 6],
     absences: [u8; 7],
+    reconciled: StoredRank,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -73,6 +74,7 @@ impl StoredAdditions {
             committed: record.committed.map_or(0, |seq| seq.0.wrapping_add(1)).into(),
             origin_count: record.lineage.origins.len() as u8,
             absences: record.lineage.absences_of(&record.members),
+            reconciled: StoredRank::encode(record.lineage.reconciled),
             ..Self::new_zeroed()
         };
         for (place, &Origin { epoch, run, rank }) in
@@ -135,7 +137,12 @@ impl StoredRecord {
                 run: RunId(self.promise_run),
             },
             rank: self.rank.decode(),
-            lineage: Lineage::new(origins.map(origin).collect(), &members, additions.absences)?,
+            lineage: Lineage::new(
+                origins.map(origin).collect(),
+                additions.reconciled.decode(),
+                &members,
+                additions.absences,
+            )?,
             members,
             durability: *[Durability::Flush, Durability::Always]
                 .get(usize::from(self.durability))?,

@@ -226,7 +226,7 @@ mod tests {
             rank: Rank { epoch: Epoch(2), seq: Seq(5) },
         };
         let origins = [origin].into_iter().collect();
-        let lineage = Lineage::new(origins, &record.members, [1; _]).unwrap();
+        let lineage = Lineage::new(origins, origin.rank, &record.members, [1; _]).unwrap();
         let record = Record { rank: rank(10), committed: Some(Seq(9)), lineage, ..record };
         Superblock {
             generation,

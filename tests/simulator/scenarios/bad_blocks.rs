@@ -117,6 +117,72 @@ fn a_member_that_was_away_keeps_and_supplies_the_block_that_the_others_have_lost
 }
 
 #[test]
+fn a_member_that_was_away_supplies_the_rest_of_a_bad_block_that_was_written_in_part() {
+    play_filled(&setup_with_large_blocks(3), |world, values| {
+        world.cut_off(C);
+        [A, B].into_iter().for_each(|replica| world.rot(replica, 9));
+        let written = world.write(8);
+        world.assert_lost(9);
+        world.rejoin(C);
+        world.await_copy(A, 9, values[9]);
+        assert_eq!(world.call(0, Action::Read(8..10)).unwrap(), [written, values[9]]);
+    });
+}
+
+#[test]
+fn a_write_to_part_of_a_bad_block_that_one_member_has_costs_the_others_nothing() {
+    play_filled(&setup_with_large_blocks(3), |world, values| {
+        world.replicas[A].hardware().make_unreadable(9);
+        [B, C].into_iter().for_each(|replica| world.cut_off(replica));
+        let written = world.send_write(8);
+        world.run_for(MOMENT);
+        // So that the write is sent again, in a new epoch.
+        [A, B, C].into_iter().for_each(|replica| world.kill_and_restart(replica));
+        [B, C].into_iter().for_each(|replica| world.rejoin(replica));
+        world.answer_to(written).unwrap();
+        [A, B, C].into_iter().for_each(|link| world.await_replica(link, ReplicaState::Current));
+        assert_eq!(world.call(0, Action::Read(8..10)).unwrap(), [written, values[9]]);
+    });
+}
+
+#[test]
+fn a_sector_that_a_needed_disk_cannot_write_fails_those_writes_alone() {
+    for (members, sick, dead) in [(1, 1, 0), (3, 3, 0), (3, 1, 1)] {
+        for fua in [false, true] {
+            play_filled(&setup(members), |world, values| {
+                (0..sick)
+                    .for_each(|replica| world.replicas[replica].hardware().unwritable = 1 << 4);
+                (members - dead..members).for_each(|replica| world.cut_off(replica));
+                world.run_for(AGES);
+                let failure = world.call(0, Action::Write { sectors: 4..5, fua });
+                assert_eq!(failure, Err(RequestError::Unwritable));
+                let neighbour = world.write(5);
+                assert_eq!([5, 6].map(|sector| world.read(0, sector)), [neighbour, values[6]]);
+                world.flush();
+                world.run_for(AGES);
+                assert!(world.status().epoch <= Epoch(3));
+            });
+        }
+    }
+}
+
+#[test]
+fn a_block_that_a_repair_could_not_write_is_bad_even_after_a_crash() {
+    play_filled(&setup(3), |world, _| {
+        world.replicas[A].hardware().unwritable = 1 << 4;
+        let written = world.write(4);
+        world.expect("the fault", |world| world.replicas[A].harm().has_failed_a_write);
+        world.run_for(MOMENT);
+        world.await_replica(A, ReplicaState::Current);
+        world.relays[0] = None;
+        [A, B, C].into_iter().for_each(|replica| world.kill_and_restart(replica));
+        world.set_blocked(0, C, true);
+        world.start_relay(0, false);
+        assert_eq!(world.read(0, 4), written);
+    });
+}
+
+#[test]
 fn a_member_that_is_still_being_repaired_supplies_a_block() {
     play_filled(&setup(3), |world, values| {
         world.cut_off(C);

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use tercet_protocol::ReplicaState;
+use tercet_protocol::{ReplicaState, RequestError};
 
-use super::{A, AGES, B, C, MOMENT, play_filled, setup};
+use super::{A, AGES, B, C, MOMENT, play_filled, setup, setup_with_large_blocks};
 use crate::damage::ROT;
 use crate::relay_host::Action;
 use crate::world::World;
@@ -136,6 +136,49 @@ fn an_older_copy_that_matches_its_checksum_takes_back_no_write() {
             world.rejoin(C);
         });
         assert_eq!(world.read(0, 2), kept);
+        world.assert_lost(4);
+    });
+}
+
+#[test]
+fn a_member_of_the_same_rank_that_returns_last_supplies_what_the_others_cannot_read() {
+    for later_epochs in [0, 2] {
+        play_filled(&setup_with_large_blocks(3), |world, values| {
+            world.crash_all(|world| {
+                for (replica, sector) in [(A, 4), (B, 4), (A, 9), (B, 9)] {
+                    world.replicas[replica].hardware().make_unreadable(sector);
+                }
+                world.set_blocked(0, C, true);
+            });
+            world.assert_lost(4);
+            let [neighbour, part] = [6, 8].map(|sector| world.write(sector));
+            for _ in 0..later_epochs {
+                world.start_relay(0, false);
+                world.await_serving(0);
+            }
+            world.rejoin(C);
+            world.await_replica(C, ReplicaState::Current);
+            assert_eq!([4, 6].map(|sector| world.read(0, sector)), [values[4], neighbour]);
+            // Its copy of the other block lacks a write.
+            let found = world.call(0, Action::Read(8..9));
+            assert!(found == Ok(vec![part]) || found == Err(RequestError::BadBlock), "{found:?}");
+        });
+    }
+}
+
+#[test]
+fn a_member_that_is_behind_supplies_nothing_that_a_crash_left_open() {
+    play_filled(&setup(3), |world, _| {
+        world.cut_off(C);
+        world.write(4);
+        world.crash_all(|world| {
+            [A, B]
+                .into_iter()
+                .for_each(|replica| world.replicas[replica].hardware().make_unreadable(4));
+        });
+        world.assert_lost(4);
+        world.rejoin(C);
+        world.await_replica(C, ReplicaState::Current);
         world.assert_lost(4);
     });
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tercet_protocol::{Epoch, RequestError};
 
-use super::{A, AGES, B, C, play, play_filled, setup};
+use super::{A, AGES, B, C, MOMENT, play, play_filled, setup};
 use crate::hardware::Health;
 use crate::relay_host::Action;
 use crate::world::{Setup, World};
@@ -41,6 +41,20 @@ fn a_full_minority_holds_back_no_write() {
     play_filled(&setup(3), |world, _| {
         world.fill_disks(&[C]);
         world.write(8);
+    });
+}
+
+#[test]
+fn no_more_is_on_its_way_than_a_replicas_reserve_can_take() {
+    play_filled(&setup(3), |world, _| {
+        world.replicas[C].hardware().condition.allowance = 3 * 4096;
+        world.run_for(Duration::from_secs(1));
+        [A, B, C].into_iter().for_each(|replica| world.set_health(replica, Health::Hung));
+        let writes: Vec<_> = (0..8).map(|sector| world.send_write(sector)).collect();
+        world.run_for(MOMENT);
+        assert_eq!(world.relay(0).relay.lags().max(), Some(3));
+        [A, B, C].into_iter().for_each(|replica| world.set_health(replica, Health::Sound));
+        writes.into_iter().for_each(|write| _ = world.answer_to(write).unwrap());
     });
 }
 

@@ -9,6 +9,7 @@ use std::io::{Read, Write};
 use std::ops::Range;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use rustix::io::Errno;
 
@@ -51,11 +52,16 @@ pub(crate) fn with_failing_disks(body: impl FnOnce()) {
     });
 }
 
+#[derive(Default)]
 struct Surface {
     bytes: Vec<u8>,
     /// The offsets of the unreadable sectors.
     bad: BTreeSet<usize>,
+    /// Those of the sectors that fail writes.
+    unwritable: BTreeSet<usize>,
     failed_reads: usize,
+    /// How long a read takes to fail. Nothing else is served meanwhile.
+    delay: Duration,
 }
 
 impl Surface {
@@ -81,9 +87,11 @@ impl Surface {
             OPEN => Ok(words(&[0, 0, OPEN_DIRECT_IO, 0])),
             READ if self.bad.range(transfer()).next().is_some() => {
                 self.failed_reads += 1;
+                std::thread::sleep(self.delay);
                 Err(Errno::IO)
             }
             READ => Ok(self.bytes[transfer()].into()),
+            WRITE if self.unwritable.range(transfer()).next().is_some() => Err(Errno::IO),
             WRITE => {
                 let data = &body[WRITE_HEADER_BYTES..];
                 self.renew(transfer()).copy_from_slice(data);
@@ -148,7 +156,7 @@ impl FailingDisk {
         let mut mount = Command::new("mount");
         mount.args(["--internal-only", "--no-mtab", "-t", "fuse", "-o", options, "failing", &file]);
         let mut mounting = mount.stdin(kernel.try_clone().unwrap()).spawn().unwrap();
-        let surface = Surface { bytes: vec![0; bytes], bad: BTreeSet::new(), failed_reads: 0 };
+        let surface = Surface { bytes: vec![0; bytes], ..Surface::default() };
         let surface = Arc::new(Mutex::new(surface));
         assert!(mounting.wait().unwrap().success());
         let served = surface.clone();
@@ -169,6 +177,14 @@ impl FailingDisk {
 
     pub(crate) fn spoil(&self, offset: usize) {
         self.surface.lock().unwrap().bad.insert(offset);
+    }
+
+    pub(crate) fn forbid_writes(&self, offset: usize) {
+        self.surface.lock().unwrap().unwritable.insert(offset);
+    }
+
+    pub(crate) fn delay_failures(&self, delay: Duration) {
+        self.surface.lock().unwrap().delay = delay;
     }
 
     pub(crate) fn has_bad_sectors(&self) -> bool {

@@ -22,11 +22,26 @@ impl Mount {
     }
 
     pub(crate) fn ext4(bytes: usize) -> Self {
+        Self::on_a_loop_device(bytes, Self::format)
+    }
+
+    /// `None` if the kernel lacks it.
+    pub(crate) fn btrfs(bytes: usize) -> Option<Self> {
+        _ = Command::new("modprobe").args(["--quiet", "btrfs"]).status();
+        fs::read_to_string("/proc/filesystems").unwrap().contains("btrfs").then(|| {
+            Self::on_a_loop_device(bytes, |scratch, device| {
+                run("mkfs.btrfs", &["-q", device]);
+                Self::new(scratch, &[device])
+            })
+        })
+    }
+
+    fn on_a_loop_device(bytes: usize, format: impl FnOnce(Scratch, &str) -> Self) -> Self {
         let scratch = Scratch::in_memory();
         let backing = scratch.path("disk");
         fs::File::create(&backing).unwrap().set_len(bytes as u64).unwrap();
         let device = Loop::attach(backing, "512");
-        let mut mount = Self::format(scratch, &device.path);
+        let mut mount = format(scratch, &device.path);
         mount._device = Some(device);
         mount
     }

@@ -44,7 +44,7 @@ impl From<RequestError> for Status {
         match error {
             RequestError::Fenced | RequestError::Interposed => Self::INACCESSIBLE,
             RequestError::NoQuorum => Self::INTERNAL,
-            RequestError::Lost => Self::WRITE_FAULT,
+            RequestError::Lost | RequestError::Unwritable => Self::WRITE_FAULT,
             RequestError::BadBlock => Self::UNRECOVERED_READ,
             RequestError::NoSpace => Self::CAPACITY_EXCEEDED,
         }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::repair::Repair;
+use super::verdict::Age;
 use super::{Cause, LinkState, Notice, Phase, Relay};
 use crate::wire::{Refusal, Report};
 use crate::{Epoch, ReplicaId};
@@ -155,7 +156,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     .origins
                     .last()
                     .is_some_and(|origin| origin.rank == report.standing.rank);
-                link.was_level = is_level && report.record.mixed.is_none() && !link.went_back;
+                link.age = match () {
+                    () if report.record.mixed.is_some() || report.is_changed || link.went_back => {
+                        Age::Old
+                    }
+                    () if is_level => Age::Level,
+                    () if report.standing.rank >= self.lineage.reconciled => Age::Reconciled,
+                    () => Age::Old,
+                };
             }
             if link.is_member || link.is_candidate {
                 match (&link.state, source) {

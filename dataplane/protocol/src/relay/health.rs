@@ -151,7 +151,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
     fn is_paused(&self) -> bool {
         self.is_full
             && self.acknowledged == self.window.head()
-            && self.window.len() >= FULL_WINDOW_MIN.min(self.config.window_writes)
+            && (self.window.len() >= FULL_WINDOW_MIN.min(self.config.window_writes)
+                || self.is_at_allowance())
             && self.window.can_retire(self.durable.unwrap_or_default())
     }
 

@@ -299,8 +299,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     () if inspection.patients.contains(link) => Age::Newest,
                     () if is_after_crash => self.age_of(link),
                     () if Some(*stamp) == newest_stamp => Age::Newest,
-                    () if self.links[link].was_level => Age::Level,
-                    () => Age::Old,
+                    () => self.links[link].age,
                 };
                 let witness = self.witness(link).unwrap_or_default();
                 let (is_exact, is_changed) = (witness.is_exact, witness.is_changed);

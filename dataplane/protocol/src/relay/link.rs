@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::damage::Tally;
 use super::health::Health;
 use super::repair::Repair;
+use super::verdict::Age;
 use super::{Cause, Links, READS_MAX};
 use crate::wire::Report;
 use crate::{Epoch, Instant, ReplicaCondition, ReplicaId, Seq};
@@ -50,8 +51,8 @@ pub(super) struct Link<P> {
     pub condition: ReplicaCondition,
     /// It has reported less than it once voted for, and has not been current since.
     pub went_back: bool,
-    /// It reported the very rank that the epoch began from.
-    pub was_level: bool,
+    /// How far its image could be believed when it last reported.
+    pub age: Age,
     /// How many of this run's writes it had when it was last current.
     pub writes_held: u64,
 
@@ -93,7 +94,7 @@ impl<P> Link<P> {
             tally: Tally::default(),
             condition: ReplicaCondition::default(),
             went_back: false,
-            was_level: false,
+            age: Age::Old,
             writes_held: 0,
             is_begin_due: false,
             began_at: Seq(0),

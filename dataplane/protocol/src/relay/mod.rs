@@ -136,6 +136,8 @@ pub struct Relay<P> {
     durable: Option<Seq>,
     /// In the zeroings beyond `acknowledged`.
     zeroing_bytes: u64,
+    /// The smallest that a replica has given.
+    allowance: u64,
     /// The last write that somebody wants durable.
     flush_to: Seq,
     flush_waiters: VecDeque<(Seq, Ticket)>,
@@ -199,6 +201,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             acknowledged: Seq(0),
             durable: None,
             zeroing_bytes: 0,
+            allowance: u64::MAX,
             flush_to: Seq(0),
             flush_waiters: VecDeque::with_capacity(tickets_max),
             reads: Reads::new(),
@@ -246,6 +249,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     pub fn has_room_for_write(&self) -> bool {
         self.has_room_for_flush()
             && self.window.has_room()
+            && !self.is_at_allowance()
             && !self.is_holding_writes
             && self.zeroing_bytes < ZEROING_BYTES_MAX
     }
@@ -302,6 +306,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             change,
             fua,
             flush: false,
+            is_given_up: false,
             waiter,
             submitted: self.now,
         });

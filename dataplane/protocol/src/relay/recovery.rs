@@ -161,6 +161,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.lineage.clone_from(&best.record.lineage);
         self.lineage.begin_epoch(epoch, self.config.run, rank, &best.record.members);
         if best.has_doubts {
+            self.lineage.reconciled = rank;
             self.begin_reconciliation(source, &best);
         } else {
             self.links[source].follow(LinkState::JoinDue { is_source: true }, Seq(0));
@@ -195,6 +196,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let dropped = self.window.renumber();
         self.earlier_writes += dropped.0;
         self.zeroing_bytes = 0;
+        self.window.blank_given_up();
         for entry in self.window.entries_mut() {
             self.zeroing_bytes += entry.zeroing_bytes();
             if let Change::Members(members) = &mut entry.change {

@@ -3,7 +3,8 @@
 use super::{Cause, Change, LinkState, Notice, Relay};
 use crate::wire::{Envelope, Message};
 use crate::{
-    Body, Header, Instant, Path, Progress, Promise, ReplicaCondition, Seq, Terms, Violation,
+    Body, FaultKind, Header, Instant, Path, Progress, Promise, ReplicaCondition, Seq, Terms,
+    Violation,
 };
 
 impl<P: AsRef<[u8]>> Relay<P> {
@@ -251,7 +252,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 if state.is_whole() && self.last_served < self.epoch {
                     self.source_failed_at.get_or_insert(self.now);
                 }
+                let (kind, was_voting) = (fault.kind, is_of_stream && self.links[link].votes());
                 self.hang_up(link, Cause::Fault(fault));
+                if let FaultKind::Unwritable(seq) = kind
+                    && was_voting
+                    && !self.has_majority()
+                {
+                    self.give_up_write(seq);
+                }
                 self.review();
             }
             (Message::Report(report), _)

@@ -5,7 +5,7 @@
 //! checksums is itself damaged.
 
 use super::{LINKS_MAX, PerLink};
-use crate::{BlockSums, Blocks, ChunkReport, NO_SUM, each_block};
+use crate::{AWAITED_SUM, BlockSums, Blocks, ChunkReport, NO_SUM, each_block};
 
 /// How far a copy's age lets it be believed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub(super) enum Age {
     Sufficient,
     /// It had the source's rank when the epoch began, and so can break a tie that arose then.
     Level,
+    /// It has all that the source of the last reconciliation had, and so can settle what that left open.
+    Reconciled,
     /// It may only supply bytes that have the right checksum.
     Old,
 }
@@ -132,14 +134,22 @@ fn choose_exactly(blocks: &[Block], is_unsummed: bool) -> Choice {
     if let Some((sum, is_clear)) = known_sum(blocks, Age::Newest) {
         return if is_clear { Choice::Sure(sum) } else { Choice::Disputed };
     }
-    let found =
-        blocks.iter().filter(|block| block.age == Age::Newest).filter_map(|block| block.found);
-    let votes = |age, sum| count(blocks, |block| block.age == age && block.found == Some(sum));
-    match best(found.clone(), |sum| (votes(Age::Newest, sum), votes(Age::Level, sum))) {
+    let newest = blocks.iter().filter(|block| block.age == Age::Newest);
+    let is_awaited = newest.clone().all(|block| block.saved == Some(AWAITED_SUM));
+    let is_level =
+        |block: &&Block| block.age == Age::Level || (is_awaited && block.age == Age::Reconciled);
+    let found = newest.filter_map(|block| block.found);
+    let level = (blocks.iter().filter(is_level)).filter_map(|block| {
+        block.found.filter(|&sum| block.known.is_none_or(|known| known == sum))
+    });
+    let level_votes = |sum| level.clone().filter(|&other| other == sum).count();
+    let votes = |sum| (found.clone().filter(|&other| other == sum).count(), level_votes(sum));
+    let returned = || best(level.clone().filter(|_| is_awaited), level_votes);
+    match best(found.clone(), votes).or_else(returned) {
         Some((_, false)) => Choice::Disputed,
-        Some((sum, _)) if found.count() > 1 => Choice::Sure(sum),
+        Some((sum, _)) if found.clone().count() > 1 => Choice::Sure(sum),
         // One copy that has lost its checksums may have lost more.
-        Some((sum, _)) if is_unsummed => Choice::Unconfirmed(sum),
+        Some((sum, _)) if is_unsummed || found.count() == 0 => Choice::Unconfirmed(sum),
         _ => Choice::None,
     }
 }

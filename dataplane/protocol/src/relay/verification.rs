@@ -56,6 +56,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
             vouches_for: std::array::from_fn(|link| changes_of(self.links.get(link)?)),
         }));
         self.damage.has_overflowed = false;
+        if mends {
+            // The pass skips holes, which may be among them.
+            self.damage.outdate(0..u64::MAX);
+        }
         self.review();
     }
 

@@ -1,5 +1,6 @@
 //! Counts the votes, and answers what they allow.
 
+use super::window::Entry;
 use super::{Link, PerLink, Relay};
 use crate::{Completion, Durability, Rank, RequestError, Seq};
 
@@ -83,6 +84,21 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.fail_flushes(error);
         let tickets = self.window.take_waiters().chain(self.reads.abandon_all());
         self.completions.extend(tickets.map(|ticket| Completion { ticket, result: Err(error) }));
+    }
+
+    /// Fails a write that no majority can take, so that no later epoch meets it again.
+    pub(super) fn give_up_write(&mut self, seq: Seq) {
+        let is_open = |entry: &&mut Entry<P>| entry.length > 0 && !entry.is_given_up;
+        let Some(entry) = self.window.get_mut(seq).filter(is_open) else { return };
+        if seq <= self.acknowledged {
+            return;
+        }
+        entry.is_given_up = true;
+        // A FUA write waits among the flushes, before any that came after it.
+        let index = self.flush_waiters.iter().position(|&(other, _)| other == seq && entry.fua);
+        let waiter = entry.waiter.take().or_else(|| Some(self.flush_waiters.remove(index?)?.1));
+        let result = || Err(RequestError::Unwritable);
+        self.completions.extend(waiter.map(|ticket| Completion { ticket, result: result() }));
     }
 
     /// FUA writes too.

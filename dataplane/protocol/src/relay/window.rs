@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{Instant, Members, Seq, Ticket};
+use crate::{BLOCK_BYTES, Instant, Members, Seq, Ticket};
 
 #[derive(Debug)]
 pub(super) enum Change<P> {
@@ -20,12 +20,21 @@ pub(super) struct Entry<P> {
     pub fua: bool,
     /// Replicas are to sync after this entry.
     pub flush: bool,
+    /// It has failed, and is not sent again in a later epoch.
+    pub is_given_up: bool,
     /// Answered when a majority has applied this entry.
     pub waiter: Option<Ticket>,
     pub submitted: Instant,
 }
 
 impl<P> Entry<P> {
+    /// The most space that it can take on a replica's disk. A zeroing can do without.
+    fn disk_bytes(&self) -> u64 {
+        let (block, end) = (u64::from(BLOCK_BYTES), self.offset + u64::from(self.length));
+        let is_write = matches!(self.change, Change::Write { .. });
+        if is_write { end.next_multiple_of(block) - self.offset / block * block } else { 0 }
+    }
+
     pub(super) fn zeroing_bytes(&self) -> u64 {
         if matches!(self.change, Change::Zero { .. }) { self.length.into() } else { 0 }
     }
@@ -37,11 +46,17 @@ pub(super) struct Window<P> {
     capacity: usize,
     /// The last write that is no longer kept.
     retired: Seq,
+    pub disk_bytes: u64,
 }
 
 impl<P> Window<P> {
     pub(super) fn new(capacity: usize) -> Self {
-        Self { entries: VecDeque::with_capacity(capacity), capacity, retired: Seq(0) }
+        Self {
+            entries: VecDeque::with_capacity(capacity),
+            capacity,
+            retired: Seq(0),
+            disk_bytes: 0,
+        }
     }
 
     pub(super) fn len(&self) -> usize {
@@ -59,6 +74,7 @@ impl<P> Window<P> {
 
     pub(super) fn push(&mut self, entry: Entry<P>) {
         assert!(self.has_room());
+        self.disk_bytes += entry.disk_bytes();
         self.entries.push_back(entry);
     }
 
@@ -77,7 +93,7 @@ impl<P> Window<P> {
 
     pub(super) fn retire(&mut self, applied: Seq, durable: Seq) {
         while self.retired < applied && self.can_retire(durable) {
-            self.entries.pop_front();
+            self.disk_bytes -= self.entries.pop_front().map_or(0, |entry| entry.disk_bytes());
             self.retired = self.retired.next();
         }
     }
@@ -85,6 +101,15 @@ impl<P> Window<P> {
     pub(super) fn clear(&mut self) {
         self.retired = self.head();
         self.entries.clear();
+        self.disk_bytes = 0;
+    }
+
+    /// Each keeps its number, as a change that changes nothing.
+    pub(super) fn blank_given_up(&mut self) {
+        for entry in self.entries.iter_mut().filter(|entry| entry.is_given_up) {
+            self.disk_bytes -= entry.disk_bytes();
+            (entry.offset, entry.length, entry.change) = (0, 0, Change::Members(Box::default()));
+        }
     }
 
     /// Makes the oldest entry the first. Returns by how much each number has fallen.

@@ -189,10 +189,14 @@ const HEARTBEAT: u8 = 71;
 const BAD: u8 = 72;
 const CONDITION: u8 = 73;
 
-const FAULT_KINDS: [FaultKind; 4] =
-    [FaultKind::Full, FaultKind::Disk, FaultKind::Protocol, FaultKind::Missing];
 const ADOPTIONS: [Adoption; 3] = [Adoption::Plain, Adoption::Zeros, Adoption::Disputed];
 const FAULT_TEXT_BYTES_MAX: usize = 1024;
+
+/// In the order of their numbers. Only one names a write.
+fn fault_kinds(seq: Seq) -> [FaultKind; 5] {
+    use FaultKind::*;
+    [Full, Disk, Protocol, Missing, Unwritable(seq)]
+}
 
 impl Message {
     /// Hands a message without block data to `send`, which says whether it had room.
@@ -216,8 +220,8 @@ impl Message {
                 SentTerms::encode(&terms.members, terms.durability, &terms.lineage).as_bytes(),
             ),
             Self::Report(report) => send_with(SentRecord::encode(&report.record).as_bytes()),
-            Self::Condition(ReplicaCondition { space, .. }) => {
-                send_with([space.promised, space.capacity].map(U64::new).as_bytes())
+            Self::Condition(ReplicaCondition { space, allowance, .. }) => {
+                send_with([space.promised, space.capacity, *allowance].map(U64::new).as_bytes())
             }
             Self::Fault(Fault { text, .. }) => {
                 send_with(&text.as_bytes()[..text.len().min(FAULT_TEXT_BYTES_MAX)])
@@ -288,7 +292,11 @@ impl Message {
                 (ACK, durable.is_some().into(), applied.0, durable.unwrap_or_default().0, 0)
             }
             Self::Data { id } => (DATA, 0, id, 0, 0),
-            Self::Fault(Fault { kind, .. }) => (FAULT, 0, kind as u64, 0, 0),
+            Self::Fault(Fault { kind, .. }) => {
+                let seq = if let FaultKind::Unwritable(seq) = kind { seq } else { Seq(0) };
+                let number = fault_kinds(seq).iter().position(|&other| other == kind);
+                (FAULT, 0, number.expect("each is listed") as u64, seq.0, 0)
+            }
             Self::Bad { id, offset, length, is_unsummed } => {
                 (BAD, bits(&[id.is_some(), is_unsummed]), id.unwrap_or(0), offset, length)
             }
@@ -298,6 +306,7 @@ impl Message {
                 is_unsummed,
                 is_changed,
                 changes,
+                ..
             }) => (
                 CONDITION,
                 bits(&[is_full, is_unsummed, is_changed]),
@@ -420,7 +429,7 @@ impl Message {
             }
             (REFUSAL, true) => Self::Refusal(Refusal { promised: Epoch(first), claimed: flags[0] }),
             (FAULT, _) if payload.len() <= FAULT_TEXT_BYTES_MAX => Self::Fault(Fault {
-                kind: FAULT_KINDS.into_iter().find(|&kind| kind as u64 == first)?,
+                kind: *fault_kinds(Seq(second)).get(usize::try_from(first).ok()?)?,
                 text: String::from_utf8_lossy(payload).replace(char::is_control, " "),
             }),
             (BAD, true) => Self::Bad {
@@ -430,11 +439,13 @@ impl Message {
                 is_unsummed: flags[1],
             },
             (CONDITION, false) => {
-                let [promised, capacity] = <[U64; 2]>::read_from_bytes(payload).ok()?.map(U64::get);
+                let [promised, capacity, allowance] =
+                    <[U64; 3]>::read_from_bytes(payload).ok()?.map(U64::get);
                 let space = Space { used: first, promised, free: second, capacity };
                 let [is_full, is_unsummed, is_changed, _] = flags;
                 Self::Condition(ReplicaCondition {
                     space,
+                    allowance,
                     is_full,
                     is_unsummed,
                     is_changed,
@@ -513,6 +524,7 @@ mod tests {
                 space,
                 is_full: true,
                 changes: 3,
+                allowance: 5,
                 ..Default::default()
             }),
             Message::Heartbeat,
@@ -535,6 +547,7 @@ mod tests {
             Message::Ack(Progress { applied: Seq(2), durable: None }),
             Message::Data { id: 77 },
             Message::Fault(Fault { kind: FaultKind::Disk, text: "I/O error".into() }),
+            Message::Fault(Fault { kind: FaultKind::Unwritable(Seq(3)), text: "EIO".into() }),
         ]
     }
 

@@ -42,6 +42,7 @@ pub(super) struct SentTerms {
     members: [ReplicaId; MEMBERS_MAX],
     origins: [SentOrigin; LINEAGE_MAX],
     absences: [u8; MEMBERS_MAX],
+    reconciled: [U64; 2],
 }
 
 impl SentTerms {
@@ -60,6 +61,7 @@ impl SentTerms {
                 lineage.origins.get(index).map(origin).unwrap_or_default()
             }),
             absences: lineage.absences_of(members),
+            reconciled: encode_rank(lineage.reconciled),
         }
     }
 
@@ -71,7 +73,12 @@ impl SentTerms {
         });
         let members = self.members.get(..self.member_count.into())?.iter().copied().collect();
         Some(Terms {
-            lineage: Lineage::new(origins.collect(), &members, self.absences)?,
+            lineage: Lineage::new(
+                origins.collect(),
+                decode_rank(self.reconciled),
+                &members,
+                self.absences,
+            )?,
             members,
             durability: *[Durability::Flush, Durability::Always]
                 .get(usize::from(self.is_always_durable))?,

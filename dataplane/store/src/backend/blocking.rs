@@ -10,9 +10,9 @@ use tercet_protocol::{BLOCK_BYTES, Blocks};
 
 use super::files::{Files, allocate, read_padded};
 use super::surface;
-use crate::Batch;
 use crate::reserve::{MayLackRoom, Need};
-use crate::zeros::{zero_device, zero_file};
+use crate::zeros::{pieces, zero_device, zero_file};
+use crate::{Batch, UNWRITABLE};
 
 /// Memory that its owner lends for the length of one job.
 #[derive(Debug)]
@@ -95,13 +95,14 @@ impl Job {
                 for run in runs(punch & !written, chunk.0.len()) {
                     zero(files, offset + run.start as u64..offset + run.end as u64, true)?;
                 }
-                for run in runs(written, chunk.0.len()) {
-                    write(files, offset + run.start as u64, &source(chunk)[run])?;
-                }
+                // A run that fails does not keep the others from landing.
+                runs(written, chunk.0.len())
+                    .map(|run| write(files, offset + run.start as u64, &source(chunk)[run]))
+                    .fold(Ok(()), worse)?;
             }
-            Self::Read(offset, bytes) => image.read_exact_at(target(bytes), offset)?,
+            Self::Read(offset, bytes) => surface::read(files, offset, target(bytes))?,
             Self::Reread(offset, bytes) => {
-                return Ok(Outcome::Unreadable(surface::reread(image, offset, target(bytes))));
+                return Ok(Outcome::Unreadable(surface::reread(files, offset, target(bytes))));
             }
             Self::Zero { offset, length, punch } => {
                 return zero(files, offset..offset + u64::from(length), punch);
@@ -123,8 +124,34 @@ impl Job {
 }
 
 fn write(files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    let write = || files.image.write_all_at(bytes, offset);
-    if files.device.is_some() { write() } else { files.reserve.with_room(Need::Data, write) }
+    let write_at = |offset, bytes: &[u8]| {
+        let write = || files.image.write_all_at(bytes, offset);
+        if files.device.is_some() { write() } else { files.reserve.with_room(Need::Data, write) }
+    };
+    match write_at(offset, bytes) {
+        Err(cause) if surface::is_local_fault(files, offset, &cause) => {}
+        result => return result,
+    }
+    // Block by block, so that the fault costs only its own.
+    let mut result = Ok(());
+    for piece in pieces(offset..offset + bytes.len() as u64, BLOCK_BYTES as usize) {
+        let part = &bytes[(piece.start - offset) as usize..(piece.end - offset) as usize];
+        match write_at(piece.start, part) {
+            Err(cause) if surface::is_local_fault(files, offset, &cause) => {
+                result = Err(io::Error::new(UNWRITABLE, cause));
+            }
+            other => other?,
+        }
+    }
+    result
+}
+
+fn worse(first: io::Result<()>, second: io::Result<()>) -> io::Result<()> {
+    if first.as_ref().is_err_and(|cause| cause.kind() != UNWRITABLE) {
+        first
+    } else {
+        second.and(first)
+    }
 }
 
 fn zero(files: &Files, bytes: Range<u64>, punch: bool) -> io::Result<Outcome> {

@@ -16,7 +16,6 @@ use super::workers::{JOBS_MAX, Workers};
 use super::{Driver, Room};
 use crate::disk::RUNNING_MAX;
 use crate::live::{LivePage, Time};
-use crate::reserve::MayLackRoom;
 use crate::{Batch, Condition, Disk, Finished, Note, Task, mtime};
 
 const SUMS_PAGE_BYTES: usize = 4096;
@@ -120,7 +119,8 @@ impl FileDisk {
     }
 
     #[inline]
-    fn begin_change(&mut self) {
+    fn begin_change(&mut self, offset: u64, length: usize) {
+        self.room.files().slow_faults.note_write(offset..offset + length as u64);
         if !mem::replace(&mut self.is_changing, true) {
             self.note_written(mtime::BUSY);
         }
@@ -133,11 +133,13 @@ impl FileDisk {
         self.changes_running += usize::from(job.changes_image());
         let slot = self.free_slots.pop().expect("the store bounds what runs");
         self.slots[slot] = Some(Running { task, job, held });
+        let meets_slow_fault = matches!(job, Job::Reread(offset, bytes)
+            if self.room.files().slow_faults.touch(offset, bytes.0.len()));
         // SAFETY: the job's memory is kept, and not looked at, until `poll` has the result for its
         // slot or the driver and the workers are dropped.
         unsafe {
             let is_in_ring = match &mut self.driver {
-                Driver::Uring(uring) => uring.start(slot, &job),
+                Driver::Uring(uring) if !meets_slow_fault => uring.start(slot, &job),
                 _ => false,
             };
             if !is_in_ring {
@@ -185,10 +187,6 @@ impl FileDisk {
             else {
                 unreachable!("the ring takes no other job");
             };
-            let may_pass = |cause: &io::Error| {
-                cause.lacks_room()
-                    || matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
-            };
             match (result, *job, held) {
                 (Ok(count), ..) if count == bytes.0.len() => {
                     return Some((slot, Ok(Outcome::Done)));
@@ -196,9 +194,6 @@ impl FileDisk {
                 (Ok(0), Job::ReadSums(..), Held::Target(buffer)) => {
                     buffer.fill(0);
                     return Some((slot, Ok(Outcome::Done)));
-                }
-                (Err(cause), job, _) if !may_pass(&cause) && !matches!(job, Job::Reread(..)) => {
-                    return Some((slot, Err(cause)));
                 }
                 // SAFETY: as in `start`. The plain call finishes a short transfer, makes room, or
                 // finds the bad blocks.
@@ -233,7 +228,7 @@ impl Disk for FileDisk {
     type Payload = Buffer;
 
     fn write(&mut self, number: u64, offset: u64, payload: Buffer) {
-        self.begin_change();
+        self.begin_change(offset, payload.len());
         let bytes = Lent(payload[..].into());
         let job = match &mut self.driver {
             Driver::Mapped(mapped) => match mapped.write(number, offset, &payload) {
@@ -247,7 +242,7 @@ impl Disk for FileDisk {
     }
 
     fn zero(&mut self, number: u64, offset: u64, length: u32, punch: bool) {
-        self.begin_change();
+        self.begin_change(offset, length as usize);
         if let Driver::Mapped(mapped) = &mut self.driver
             && mapped.zero(number, offset, length, punch)
         {
@@ -257,6 +252,11 @@ impl Disk for FileDisk {
     }
 
     fn read(&mut self, number: u64, offset: u64, length: u32) -> bool {
+        if self.room.files().slow_faults.touch(offset, length as usize) {
+            let result = Err(ErrorKind::Other.into());
+            self.done.push_back(Finished { task: Task::Data(number), result, unreadable: 0 });
+            return true;
+        }
         let Some(mut buffer) = self.pool.allocate(length as usize) else { return false };
         if let Driver::Mapped(mapped) = &mut self.driver
             && mapped.read(offset, &mut buffer)
@@ -274,7 +274,9 @@ impl Disk for FileDisk {
     }
 
     fn patch(&mut self, number: u64, offset: u64, payload: Buffer, write: Blocks, punch: Blocks) {
-        self.begin_change();
+        for run in runs(write | punch, payload.len()) {
+            self.begin_change(offset + run.start as u64, run.len());
+        }
         if let Driver::Mapped(mapped) = &mut self.driver {
             mapped.patch(number, offset, payload.len(), write, punch);
         }
@@ -366,6 +368,10 @@ impl Disk for FileDisk {
         if let Some(page) = &self.page {
             page.write(note);
         }
+    }
+
+    fn bad_blocks(&self) -> impl Iterator<Item = u64> {
+        self.room.files().slow_faults.blocks()
     }
 
     fn is_device(&self) -> bool {

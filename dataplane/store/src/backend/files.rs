@@ -13,8 +13,10 @@ use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, seek};
 use rustix::io::{Errno, retry_on_intr};
 use tercet_protocol::ReplicaId;
 
+use super::slow_faults::SlowFaults;
 use super::writeback;
 use crate::device::Device;
+use crate::layout::PAGE_BYTES;
 use crate::live::LivePage;
 use crate::monitor::Findings;
 use crate::reserve::{Need, Reserve, Share};
@@ -33,6 +35,7 @@ pub(crate) struct Files {
     pub reserve: Arc<Reserve>,
     pub findings: Findings,
     pub mtime: mtime::Watch,
+    pub slow_faults: SlowFaults,
     room_bytes: AtomicU64,
     /// What the image file's length should be. Locked while that changes.
     length: Mutex<u64>,
@@ -57,6 +60,7 @@ impl Files {
             reserve,
             findings: Findings::default(),
             mtime: mtime::Watch::default(),
+            slow_faults: SlowFaults::default(),
             room_bytes: size_bytes.into(),
             synced_time: 0.into(),
         })
@@ -194,8 +198,14 @@ pub(crate) fn births(metadata: &File, image: &File) -> io::Result<[u64; 2]> {
     Ok([birth(metadata)?, birth(image)?])
 }
 
+/// Each piece has its page to itself. All of that is written, so that the kernel need not read it
+/// first, which a bad sector would fail.
 pub(crate) fn write_durably(file: &File, batch: &Batch) -> io::Result<()> {
-    batch.pieces().try_for_each(|(offset, bytes)| file.write_all_at(bytes, offset))?;
+    for (offset, bytes) in batch.pieces() {
+        let mut page = [0; PAGE_BYTES as usize];
+        page[..bytes.len()].copy_from_slice(bytes);
+        file.write_all_at(&page, offset)?;
+    }
     file.sync_data()
 }
 
@@ -207,6 +217,15 @@ pub(crate) fn read_padded(file: &File, offset: u64, bytes: &mut [u8]) -> io::Res
     file.read_exact_at(inside, offset)
 }
 
+/// A page that cannot be read is left as zeros, which count as damage. It fails if all do.
+pub(crate) fn read_pages(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+    let pages = bytes.chunks_mut(PAGE_BYTES as usize).zip((offset..).step_by(PAGE_BYTES as usize));
+    let read = |(page, offset): (&mut [u8], u64)| {
+        read_padded(file, offset, page).inspect_err(|_| page.fill(0))
+    };
+    pages.map(read).reduce(Result::or).unwrap_or(Ok(()))
+}
+
 pub(crate) struct FileMedium {
     pub files: Arc<Files>,
     pub page: Option<LivePage>,
@@ -214,7 +233,7 @@ pub(crate) struct FileMedium {
 
 impl Medium for FileMedium {
     fn read_metadata(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        read_padded(&self.files.metadata, offset, bytes)
+        read_pages(&self.files.metadata, offset, bytes)
     }
 
     fn read_image(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {

@@ -5,6 +5,7 @@ mod file_disk;
 mod files;
 mod mapped;
 mod room;
+mod slow_faults;
 mod surface;
 mod uring;
 mod workers;
@@ -23,7 +24,7 @@ use crate::live::LivePage;
 use crate::{Loaded, Store, StoreError};
 pub use file_disk::FileDisk;
 pub(crate) use files::{
-    FileMedium, Files, allocate, births, data_after, read_padded, reopen, write_durably,
+    FileMedium, Files, allocate, births, data_after, read_padded, read_pages, reopen, write_durably,
 };
 use mapped::Mapped;
 pub use room::Room;

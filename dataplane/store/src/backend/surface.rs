@@ -6,26 +6,50 @@ use std::num::NonZero;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::time::Instant;
 
 use rustix::fs::{Advice, OFlags, SeekFrom, fadvise, fcntl_getfl, seek};
 use rustix::io::Errno;
-use tercet_protocol::{BLOCK_BYTES, Blocks};
+use tercet_protocol::{BLOCK_BYTES, Blocks, CHUNK_BYTES};
 
+use super::Files;
 use crate::file_system::copies_on_write;
 
 const BLOCK: usize = BLOCK_BYTES as usize;
 
+/// After a failure it finds the bad blocks, since they may have to be remembered.
+pub(super) fn read(files: &Files, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+    let began = Instant::now();
+    files.image.read_exact_at(bytes, offset).or_else(|cause| {
+        if bytes.len() <= BLOCK {
+            files.slow_faults.note_failure(offset, began.elapsed());
+            return Err(cause);
+        }
+        let read = medium(&files.image, offset, bytes.len());
+        if read_blocks(files, offset, bytes, read) == 0 { Ok(()) } else { Err(cause) }
+    })
+}
+
 /// As [`Disk::reread`](crate::Disk::reread). Returns the blocks that cannot be read.
-pub(super) fn reread(image: &File, offset: u64, bytes: &mut [u8]) -> Blocks {
+pub(super) fn reread(files: &Files, offset: u64, bytes: &mut [u8]) -> Blocks {
+    let read = medium(&files.image, offset, bytes.len());
+    if !files.slow_faults.touch(offset, bytes.len()) && read(bytes, offset).is_ok() {
+        return 0;
+    }
+    read_blocks(files, offset, bytes, read)
+}
+
+/// A way to read this range past the cache.
+fn medium(image: &File, offset: u64, length: usize) -> impl Fn(&mut [u8], u64) -> io::Result<()> {
     let is_direct = fcntl_getfl(image).is_ok_and(|flags| flags.contains(OFlags::DIRECT));
     let direct = (!is_direct).then(|| {
-        _ = fadvise(image, offset, NonZero::new(bytes.len() as u64), Advice::DontNeed);
+        _ = fadvise(image, offset, NonZero::new(length as u64), Advice::DontNeed);
         // That advice spares pages that are mapped, or part of a larger folio.
         let path = format!("/proc/self/fd/{}", image.as_raw_fd());
         OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(path).ok()
     });
     let direct = direct.flatten();
-    let read = |bytes: &mut [u8], offset| {
+    move |bytes, offset| {
         match direct.as_ref().map(|direct| direct.read_exact_at(bytes, offset)) {
             // A volume's last block may be too short for the disk's sectors.
             Some(Err(cause)) if cause.kind() == ErrorKind::InvalidInput => {}
@@ -33,18 +57,47 @@ pub(super) fn reread(image: &File, offset: u64, bytes: &mut [u8]) -> Blocks {
             None => {}
         }
         image.read_exact_at(bytes, offset)
-    };
-    if read(bytes, offset).is_ok() {
-        return 0;
     }
+}
+
+fn read_blocks(
+    Files { slow_faults, .. }: &Files,
+    offset: u64,
+    bytes: &mut [u8],
+    read: impl Fn(&mut [u8], u64) -> io::Result<()>,
+) -> Blocks {
     let mut unreadable = 0;
     for (index, block) in bytes.chunks_mut(BLOCK).enumerate() {
-        if read(block, offset + (index * BLOCK) as u64).is_err() {
+        let (offset, began) = (offset + (index * BLOCK) as u64, Instant::now());
+        if slow_faults.touch(offset, BLOCK) || read(block, offset).is_err() {
+            slow_faults.note_failure(offset, began.elapsed());
             block.fill(0);
             unreadable |= 1 << index;
         }
     }
     unreadable
+}
+
+/// Whether a write at this offset has met a bad spot, and not a disk that is gone: data near it can
+/// still be read.
+pub(super) fn is_local_fault(files: &Files, offset: u64, cause: &io::Error) -> bool {
+    #[repr(align(4096))]
+    struct Aligned([u8; BLOCK]);
+
+    // Linux reports a medium error as ENODATA.
+    if !matches!(Errno::from_io_error(cause), Some(Errno::IO | Errno::NODATA)) {
+        return false;
+    }
+    let (image, chunk) = (&files.image, u64::from(CHUNK_BYTES));
+    let starts = [0, offset / chunk * chunk + 2 * chunk];
+    starts.into_iter().any(|start| {
+        // A hole is read without the disk.
+        let start = if files.device.is_some() { Ok(start) } else { next_data(image, start) };
+        start.is_ok_and(|start| {
+            start < files.room_bytes()
+                && medium(image, start, BLOCK)(&mut Aligned([0; _]).0, start).is_ok()
+        })
+    })
 }
 
 /// SEEK_HOLE is not used here, as it walks all the data up to the next hole, however far that is.

@@ -121,13 +121,25 @@ impl<D: Disk> Store<D> {
             }
             _ => unreachable!("only these have a place in the stream and bytes"),
         };
-        if edges.sums == [None; 2] {
+        if !self.is_current && self.is_left_to_repair(&bytes) {
+            self.end_operation(number);
+            self.note();
+        } else if edges.sums == [None; 2] {
             self.change_image(number, &bytes, payload, edges.punch);
         } else {
             self.queue.get_mut(number).held = payload;
             self.next_edge(number, edges);
         }
         true
+    }
+
+    /// A repair's target leaves out a change to part of a block that the repair has yet to reach. The
+    /// block then keeps its checksum, by which a marker may ask for its other sectors.
+    #[cold]
+    fn is_left_to_repair(&self, bytes: &Range<u64>) -> bool {
+        let mut chunks = self.geometry.chunks_touching(bytes);
+        self.geometry.whole_blocks(bytes) != *bytes
+            && chunks.all(|chunk| self.stamps.get(chunk) == Stamp::UNKNOWN)
     }
 
     #[inline]
@@ -286,7 +298,7 @@ impl<D: Disk> Store<D> {
         let payload = self.queue.get_mut(number).held.as_ref().map(AsRef::as_ref);
         let data = D::edit(data, |block| {
             if is_bad {
-                marker.fill(block, edge.start, NO_SUM);
+                marker.fill(block, edge.start, expected.unwrap_or(NO_SUM));
             }
             overlay(block, edge.start, &bytes, payload);
             block.len()

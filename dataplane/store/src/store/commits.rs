@@ -196,7 +196,10 @@ impl<D: Disk> Store<D> {
     #[cold]
     #[inline(never)]
     pub(super) fn start_barrier(&mut self) -> bool {
-        if self.queue.is_running() || self.commits.commit.is_some() {
+        // After a crash, only its saved record tells a block that could not be written from a good one.
+        let owes_a_record = !self.integrity.unwritten.is_empty()
+            && (self.sums.has_urgent() || self.sums.is_writing());
+        if self.queue.is_running() || self.commits.commit.is_some() || owes_a_record {
             return false;
         }
         match self.queue.waiting.pop_front() {
@@ -401,6 +404,7 @@ impl<D: Disk> Store<D> {
             Reason::Join if !self.has_failed() => {
                 (self.is_current, self.standing.intact) = (true, true);
                 self.advance(self.applied);
+                self.report_suspects();
             }
             _ => {}
         }

@@ -2,8 +2,8 @@
 
 use arrayvec::ArrayVec;
 use tercet_protocol::{
-    Answer, Blocks, ChunkHash, ChunkReport, Contents, FANOUT_MAX, Finding, Level, NO_SUM, Step,
-    each_block, hash_chunk, sum_block,
+    AWAITED_SUM, Answer, Blocks, ChunkHash, ChunkReport, Contents, FANOUT_MAX, Finding, Level,
+    NO_SUM, Step, each_block, hash_chunk, sum_block,
 };
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -171,11 +171,9 @@ impl<D: Disk> Store<D> {
                         bytes.chunks_mut(geometry.block_bytes() as usize).enumerate()
                     {
                         if (known & report.matching()) >> index & 1 == 0 {
-                            let sum = if known >> index & 1 == 1 {
-                                report.recorded[index].get()
-                            } else {
-                                NO_SUM
-                            };
+                            let sum = report.recorded[index].get();
+                            let is_named = known >> index & 1 == 1 || sum == AWAITED_SUM;
+                            let sum = if is_named { sum } else { NO_SUM };
                             self.marker().fill(
                                 block,
                                 start + index as u64 * geometry.block_bytes(),
@@ -196,13 +194,18 @@ impl<D: Disk> Store<D> {
     }
 
     /// All but the hash. It also keeps a note of the bad blocks that it finds.
-    fn report_on(&mut self, chunk: u64, bytes: &[u8], unreadable: Blocks) -> ChunkReport {
+    pub(super) fn report_on(
+        &mut self,
+        chunk: u64,
+        bytes: &[u8],
+        unreadable: Blocks,
+    ) -> ChunkReport {
         let (geometry, is_in_doubt) = (self.geometry, self.is_in_doubt(chunk));
         let (&record, stamp) = self.sums_of(chunk);
         let (mut report, mut known) =
             (ChunkReport::new_zeroed(), if is_in_doubt { 0 } else { record.known(stamp) });
         if stamp != Stamp::ZEROS || !is_in_doubt {
-            report.recorded = record.sums;
+            report.recorded = record.sums_under(stamp);
         }
         let all = geometry.blocks_of(chunk);
         let offsets = geometry.bytes_of(chunk).step_by(geometry.block_bytes() as usize);
@@ -218,6 +221,9 @@ impl<D: Disk> Store<D> {
                 self.marker().lost_sum(block, offset).filter(|_| known >> index & 1 == 0)
             {
                 (report.recorded[index], known) = (sum.into(), known | 1 << index);
+            }
+            if report.marked.get() >> index & 1 == 1 && report.recorded[index] == AWAITED_SUM {
+                known &= !(1 << index);
             }
         }
         let still_bad = record.still_bad(&report.found) & !unreadable;

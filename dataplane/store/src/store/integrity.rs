@@ -2,9 +2,13 @@
 
 use std::time::Duration;
 
-use tercet_protocol::{FaultKind, HEARTBEAT, Instant, Members, Operation, Seq, Space};
+use arrayvec::ArrayVec;
+use tercet_protocol::{
+    Answer, FaultKind, HEARTBEAT, Instant, Members, Operation, SECTOR_BYTES, Seq, Space,
+};
 
 use super::Store;
+use crate::disk::SUSPECTS_MAX;
 use crate::{Disk, Superblock};
 
 /// How long news may wait for a superblock that is written anyway.
@@ -17,6 +21,9 @@ pub(super) struct Integrity {
     /// The disk's count of foreign changes, as it was last seen.
     pub changes: u32,
     pub space: Space,
+    pub allowance: u64,
+    /// The offsets of the chunks that the present repair could not write whole.
+    pub unwritten: ArrayVec<u64, SUSPECTS_MAX>,
     /// What a majority has made durable of the present stream.
     pub committed: Option<Seq>,
     /// The members that have joined the present epoch, until a superblock says so.
@@ -51,6 +58,7 @@ impl<D: Disk> Store<D> {
         let (condition, integrity) = (self.disk.condition(), &mut self.integrity);
         (integrity.next_look, integrity.space) =
             (self.now.next_multiple_of(HEARTBEAT), condition.space);
+        integrity.allowance = condition.allowance;
         if std::mem::replace(&mut integrity.changes, condition.foreign_changes)
             != condition.foreign_changes
         {
@@ -63,6 +71,15 @@ impl<D: Disk> Store<D> {
             self.fail(FaultKind::Missing, text.into());
         }
         self.follow_verification();
+    }
+
+    /// As it becomes current, since only then can the relay mend them.
+    #[cold]
+    pub(super) fn report_suspects(&mut self) {
+        for offset in self.integrity.unwritten.drain(..).chain(self.disk.bad_blocks()) {
+            let length = SECTOR_BYTES;
+            self.queue.report_damage(Answer::Bad { id: None, offset, length, is_unsummed: false });
+        }
     }
 
     /// A verification counts once the checksums that it has brought are on the disk.

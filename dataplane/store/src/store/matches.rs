@@ -210,7 +210,7 @@ impl<D: Disk> Store<D> {
     ) -> Result<(), Option<D::Payload>> {
         let (step, stamp) = match purpose {
             Purpose::Copy(step, stamp) => (step, stamp),
-            Purpose::Verify(step, ..) | Purpose::Salvage(step, _)
+            Purpose::Verify(step, ..) | Purpose::Salvage(step, _) | Purpose::Recheck(step, _)
                 if !self.has_page_of(step.index) =>
             {
                 return Err(data);
@@ -229,14 +229,12 @@ impl<D: Disk> Store<D> {
                 }
             }
             Purpose::Salvage(step, stamp) => {
-                self.salvage(
-                    number,
-                    step,
-                    stamp,
-                    data.as_ref().map_or(&[], AsRef::as_ref),
-                    unreadable,
-                );
+                self.salvage(number, step, stamp, data, unreadable);
                 return Ok(());
+            }
+            Purpose::Recheck(step, stamp) => {
+                self.report_on(step.index, data.as_ref().map_or(&[], AsRef::as_ref), unreadable);
+                (step, stamp)
             }
             _ => unreachable!("these are a target's"),
         };
@@ -245,23 +243,46 @@ impl<D: Disk> Store<D> {
         Ok(())
     }
 
-    /// Copies a chunk that has markers, but keeps each block that is just what the source has lost.
-    fn salvage(&mut self, number: u64, step: Step, stamp: Stamp, own: &[u8], unreadable: Blocks) {
-        let (geometry, marker, running) =
-            (self.geometry, self.marker(), self.queue.get_mut(number));
-        let (payload, length) =
-            (running.held.take().expect("it came with the step"), geometry.block_bytes() as usize);
+    /// Copies a chunk that has markers, but keeps each sector that is just what the source has lost.
+    fn salvage(
+        &mut self,
+        number: u64,
+        step: Step,
+        stamp: Stamp,
+        own: Option<D::Payload>,
+        unreadable: Blocks,
+    ) {
+        let (geometry, marker) = (self.geometry, self.marker());
+        let (running, length) = (self.queue.get_mut(number), geometry.block_bytes() as usize);
+        let theirs = running.held.take().expect("it came with the step");
         running.purpose = Purpose::Copy(step, stamp);
-        let pairs = payload.as_ref().chunks(length).zip(own.chunks(length));
-        let mut kept = 0;
-        for (index, ((theirs, ours), offset)) in
-            pairs.zip(geometry.bytes_of(step.index).step_by(length)).enumerate()
-        {
-            kept |=
-                Blocks::from(marker.lost_sum(theirs, offset) == Some(sum_block(geometry, ours)))
-                    << index;
+        let mut due = if own.is_some() { unreadable } else { Blocks::MAX };
+        let merge = |own: &mut [u8]| {
+            let pairs = own.chunks_mut(length).zip(theirs.as_ref().chunks(length));
+            for (index, ((own, theirs), offset)) in
+                pairs.zip(geometry.bytes_of(step.index).step_by(length)).enumerate()
+            {
+                let sum = (unreadable >> index & 1 == 0).then(|| sum_block(geometry, own));
+                due |= Blocks::from(marker.merge(own, sum, theirs, offset)) << index;
+            }
+            own.len()
+        };
+        let merged = own.map(|own| D::edit(own, merge)).unwrap_or(theirs);
+        self.take_chunk(step.index, stamp, merged.as_ref());
+        self.write_sparsely(number, step.index, merged, due);
+    }
+
+    /// A copy has met a block that cannot be written. A few of those are merely bad blocks, once
+    /// that is on record. False if the replica is to fail instead.
+    #[cold]
+    pub(super) fn bear_failed_copy(&mut self, number: u64, step: Step, stamp: Stamp) -> bool {
+        let bytes = self.geometry.bytes_of(step.index);
+        let is_borne =
+            stamp != Stamp::ZEROS && self.integrity.unwritten.try_push(bytes.start).is_ok();
+        if is_borne {
+            self.queue.get_mut(number).purpose = Purpose::Recheck(step, stamp);
+            self.read_more(number, bytes, true);
         }
-        self.take_chunk(step.index, stamp, payload.as_ref());
-        self.write_sparsely(number, step.index, payload, !kept | unreadable);
+        is_borne
     }
 }

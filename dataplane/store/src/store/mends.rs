@@ -1,6 +1,8 @@
 //! What an inspection orders: good bytes for bad blocks, and checksums for blocks that lack them.
 
-use tercet_protocol::{Adoption, BlockSums, Blocks, Operation, Seq, ZEROS, each_block, sum_block};
+use tercet_protocol::{
+    AWAITED_SUM, Adoption, BlockSums, Blocks, Operation, Seq, ZEROS, each_block, sum_block,
+};
 use zerocopy::FromBytes;
 
 use super::Store;
@@ -39,7 +41,6 @@ impl<D: Disk> Store<D> {
                     record.set(index, Some(sum_block(geometry, block)));
                 }
             }
-            record.forget_bad(blocks);
             self.sums.hurry(&(chunk..chunk + 1));
         }
         // The region's next saving syncs the image.
@@ -75,6 +76,9 @@ impl<D: Disk> Store<D> {
             }
             for index in each_block(blocks & !record.known(new)) {
                 record.set(index, Some(sums[index].get()));
+            }
+            for index in each_block(if is_adopted { !blocks } else { 0 }) {
+                record.sums[index] = AWAITED_SUM.into();
             }
             if !is_adopted {
                 self.sums.hurry(&(chunk..chunk + 1));

@@ -263,8 +263,15 @@ impl<D: Disk> Storage for Store<D> {
     }
 
     fn condition(&self) -> ReplicaCondition {
-        let Integrity { space, is_unsummed, is_changed, changes, .. } = self.integrity;
-        ReplicaCondition { space, is_full: self.is_full(), is_unsummed, is_changed, changes }
+        let Integrity { space, allowance, is_unsummed, is_changed, changes, .. } = self.integrity;
+        ReplicaCondition {
+            space,
+            allowance,
+            is_full: self.is_full(),
+            is_unsummed,
+            is_changed,
+            changes,
+        }
     }
 
     fn fault(&self) -> Option<&Fault> {
@@ -293,6 +300,7 @@ impl<D: Disk> Storage for Store<D> {
         self.queue.reset();
         (self.fault, self.is_current, self.integrity.committed) = (None, false, None);
         self.sums.protected = 0..0;
+        self.integrity.unwritten.clear();
         self.look_at_disk();
     }
 

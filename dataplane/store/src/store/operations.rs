@@ -3,11 +3,11 @@
 use std::io;
 use std::ops::Range;
 
-use tercet_protocol::{Blocks, Operation};
+use tercet_protocol::{Blocks, FaultKind, Operation};
 
 use super::{Store, extent, fault_kind};
-use crate::queue::{Parked, Purpose};
-use crate::{Disk, Stamp};
+use crate::queue::{Edges, Parked, Purpose};
+use crate::{Disk, Stamp, UNWRITABLE};
 
 impl<D: Disk> Store<D> {
     /// False if there is none, or it must wait.
@@ -43,12 +43,24 @@ impl<D: Disk> Store<D> {
         match (self.queue.get_mut(number).purpose, result) {
             (Purpose::Change(_), Ok(_)) => self.end_operation(number),
             (purpose, Err(cause)) if purpose.is_writing() => {
-                self.abort(number);
-                self.fail_io(fault_kind(&cause), "writing the image", &cause);
+                self.fail_write(number, purpose, &cause)
             }
             // A read that fails says that those blocks are bad here, and no more.
             (_, result) => self.proceed(number, result.ok().flatten(), unreadable),
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn fail_write(&mut self, number: u64, purpose: Purpose, cause: &io::Error) {
+        let kind = match purpose {
+            _ if cause.kind() != UNWRITABLE => fault_kind(cause),
+            Purpose::Copy(step, stamp) if self.bear_failed_copy(number, step, stamp) => return,
+            Purpose::Change(seq) | Purpose::Edges(Edges { seq, .. }) => FaultKind::Unwritable(seq),
+            _ => FaultKind::Disk,
+        };
+        self.abort(number);
+        self.fail_io(kind, "writing the image", cause);
     }
 
     /// Takes the next step of an operation whose I/O has ended, or parks it until its checksums come.
@@ -111,7 +123,10 @@ impl<D: Disk> Store<D> {
     #[inline(never)]
     pub(super) fn abort(&mut self, number: u64) {
         let running = self.queue.stop(number);
-        if matches!(running.purpose, Purpose::Change(_) | Purpose::Edges(_) | Purpose::Copy(..)) {
+        if matches!(
+            running.purpose,
+            Purpose::Change(_) | Purpose::Edges(_) | Purpose::Copy(..) | Purpose::Recheck(..)
+        ) {
             for chunk in self.geometry.chunks_touching(&running.bytes) {
                 self.set_stamp(chunk, Stamp::UNKNOWN);
             }

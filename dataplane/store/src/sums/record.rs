@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tercet_protocol::{
-    BlockSums, Blocks, CHUNK_BLOCKS_MAX, Geometry, NO_SUM, ReplicaId, each_block,
+    AWAITED_SUM, BlockSums, Blocks, CHUNK_BLOCKS_MAX, Geometry, NO_SUM, ReplicaId, each_block,
 };
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -68,8 +68,15 @@ impl ChunkSums {
     pub(crate) fn restamp(&mut self, old: Stamp, new: Stamp, is_unsummed: bool) {
         if !self.is_for(old) {
             (self.known, self.is_unsummed) = (U32::ZERO, u32::from(is_unsummed).into());
+            self.sums = self.sums_under(old);
         }
         self.stamp = new.0.into();
+    }
+
+    /// A record of another stamp cannot tell that a block has not been written.
+    pub(crate) fn sums_under(&self, stamp: Stamp) -> BlockSums {
+        let is_void = |sum: U32| sum == AWAITED_SUM && !self.is_for(stamp);
+        self.sums.map(|sum| if is_void(sum) { NO_SUM.into() } else { sum })
     }
 
     /// `None` makes the block's sum unknown.
