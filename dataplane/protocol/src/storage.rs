@@ -135,7 +135,7 @@ pub struct Progress {
 pub enum FaultKind {
     /// A write found no space. Nothing was lost.
     Full,
-    /// The disk works, but would not take this write. Nothing was lost.
+    /// The disk works, but would not take this write, or with 0 a repair's. Nothing was lost.
     Unwritable(Seq),
     /// The disk failed, and may have lost anything that was not durable.
     Disk,

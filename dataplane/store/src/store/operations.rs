@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use tercet_protocol::{Blocks, FaultKind, Operation};
+use tercet_protocol::{Blocks, FaultKind, Operation, Seq};
 
 use super::{Store, extent, fault_kind};
 use crate::queue::{Edges, Parked, Purpose};
@@ -57,7 +57,7 @@ impl<D: Disk> Store<D> {
             _ if cause.kind() != UNWRITABLE => fault_kind(cause),
             Purpose::Copy(step, stamp) if self.bear_failed_copy(number, step, stamp) => return,
             Purpose::Change(seq) | Purpose::Edges(Edges { seq, .. }) => FaultKind::Unwritable(seq),
-            _ => FaultKind::Disk,
+            _ => FaultKind::Unwritable(Seq(0)),
         };
         self.abort(number);
         self.fail_io(kind, "writing the image", cause);
