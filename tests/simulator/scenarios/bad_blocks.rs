@@ -146,6 +146,21 @@ fn a_write_to_part_of_a_bad_block_that_one_member_has_costs_the_others_nothing()
 }
 
 #[test]
+fn a_member_under_repair_supplies_the_rest_of_a_bad_block_that_was_written_in_part() {
+    play_filled(&setup_with_large_blocks(3), |world, values| {
+        world.cut_off(C);
+        (0..64).step_by(4).for_each(|sector| _ = world.write(sector));
+        world.slow_down_repairs();
+        world.rejoin(C);
+        world.await_copies(C, 1);
+        [A, B].into_iter().for_each(|replica| world.rot(replica, 63));
+        let written = world.write(62);
+        world.await_replica(C, ReplicaState::Current);
+        assert_eq!(world.call(0, Action::Read(62..64)).unwrap(), [written, values[63]]);
+    });
+}
+
+#[test]
 fn a_sector_that_a_needed_disk_cannot_write_fails_those_writes_alone() {
     for (members, sick, dead) in [(1, 1, 0), (3, 3, 0), (3, 1, 1)] {
         for fua in [false, true] {

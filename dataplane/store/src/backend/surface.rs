@@ -39,6 +39,14 @@ pub(super) fn reread(files: &Files, offset: u64, bytes: &mut [u8]) -> Blocks {
     read_blocks(files, offset, bytes, read)
 }
 
+/// Lends a block that is aligned for direct I/O. It is not on the stack, since rustc 1.95 can
+/// miscompile a frame that is aligned to a page.
+pub(super) fn with_aligned_block<T>(action: impl FnOnce(&mut [u8]) -> T) -> T {
+    let mut bytes = vec![0; 2 * BLOCK];
+    let start = bytes.as_ptr().align_offset(BLOCK);
+    action(&mut bytes[start..][..BLOCK])
+}
+
 /// A way to read this range past the cache.
 fn medium(image: &File, offset: u64, length: usize) -> impl Fn(&mut [u8], u64) -> io::Result<()> {
     let is_direct = fcntl_getfl(image).is_ok_and(|flags| flags.contains(OFlags::DIRECT));
@@ -81,9 +89,6 @@ fn read_blocks(
 /// Whether a write at this offset has met a bad spot, and not a disk that is gone: data near it can
 /// still be read.
 pub(super) fn is_local_fault(files: &Files, offset: u64, cause: &io::Error) -> bool {
-    #[repr(align(4096))]
-    struct Aligned([u8; BLOCK]);
-
     // Linux reports a medium error as ENODATA.
     if !matches!(Errno::from_io_error(cause), Some(Errno::IO | Errno::NODATA)) {
         return false;
@@ -95,7 +100,7 @@ pub(super) fn is_local_fault(files: &Files, offset: u64, cause: &io::Error) -> b
         let start = if files.device.is_some() { Ok(start) } else { next_data(image, start) };
         start.is_ok_and(|start| {
             start < files.room_bytes()
-                && medium(image, start, BLOCK)(&mut Aligned([0; _]).0, start).is_ok()
+                && with_aligned_block(|block| medium(image, start, BLOCK)(block, start)).is_ok()
         })
     })
 }

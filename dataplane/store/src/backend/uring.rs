@@ -12,6 +12,7 @@ use tercet_fabric::Region;
 
 use super::Files;
 use super::blocking::Job;
+use super::surface::with_aligned_block;
 use crate::disk::{RUNNING_MAX, SUMS_READS_MAX};
 
 const ENTRIES: u32 = (RUNNING_MAX + SUMS_READS_MAX) as u32;
@@ -178,16 +179,14 @@ impl Drop for Uring {
 /// Tries it on the metadata, which unlike a new image has blocks on the disk. A disk with 4 KiB
 /// sectors refuses, and mixing direct with cached I/O on one file is not safe, so it gets cached.
 fn takes_direct_sectors(files: &Files) -> bool {
-    #[repr(align(4096))]
-    struct Sector([u8; 512]);
-
     if files.device.is_some() {
         return ioctl_blksszget(&files.image) == Ok(512);
     }
     let attempt = || {
         let flags = fcntl_getfl(&files.metadata)?;
         fcntl_setfl(&files.metadata, flags | OFlags::DIRECT)?;
-        let result = files.metadata.read_exact_at(&mut Sector([0; 512]).0, 512);
+        let result =
+            with_aligned_block(|block| files.metadata.read_exact_at(&mut block[..512], 512));
         fcntl_setfl(&files.metadata, flags)?;
         result
     };
