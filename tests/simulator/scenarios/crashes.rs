@@ -116,6 +116,7 @@ fn a_copy_that_is_known_to_have_been_changed_loses_a_tie() {
         world.run_for(AGES);
         // B has lost this write, and so matches its saved checksum.
         let written = world.write(2);
+        world.flush();
         world.crash_all(|world| {
             world.replicas[B].hardware().rot(2, values[2]);
             world.set_blocked(0, C, true);
