@@ -11,7 +11,7 @@ use crate::support::cluster::Cluster;
 use crate::support::failing_disk::{FailingDisk, with_failing_disks};
 use crate::support::model::{BLOCK, CHUNK, Model, SECTOR};
 use crate::support::mount::{Mount, scratch_on};
-use crate::support::nbd::{EIO, Request, WRITE};
+use crate::support::nbd::{EIO, Request, TRIM, WRITE};
 use crate::support::{MIB, until};
 
 /// In the order in which they must end.
@@ -201,6 +201,12 @@ fn a_sector_that_cannot_be_written_fails_a_write_only_if_the_majority_needs_it()
             assert_eq!(rig.model.client.call(Request::new(WRITE, CHUNK, BLOCK), data), EIO);
             rig.model.write(CHUNK + BLOCK, BLOCK);
             rig.model.assert_reads_all();
+
+            // A file system frees the sector, and a device has to write its zeros.
+            let error = rig.model.client.call(Request::new(TRIM, CHUNK, 2 * CHUNK), &[]);
+            assert_eq!(error, if has_files { 0 } else { EIO });
+            rig.model.write(0, BLOCK);
+            rig.model.assert_reads(0, CHUNK);
             assert_eq!(rig.cluster.volume()["epoch"], 1);
         }
     });

@@ -35,7 +35,8 @@ pub(crate) fn has_changed_since_kill(page: &LivePage, found: u64) -> bool {
         BUSY => page.time(Time::Looked).saturating_add(LOOK_AGE_MAX),
         end => end,
     };
-    page.time(Time::Looked) != 0 && !(page.time(Time::Seen)..=own_end).contains(&found)
+    let seen = page.time(Time::Seen);
+    page.time(Time::Looked) != 0 && found != seen && !(seen..=own_end).contains(&found)
 }
 
 #[derive(Debug, Default)]
@@ -54,6 +55,8 @@ struct State {
     grown: u64,
     /// The modification time that has been accounted for.
     seen: u64,
+    /// When its own last change had ended then.
+    own_end: u64,
     is_suspect: bool,
 }
 
@@ -76,9 +79,9 @@ impl Watch {
     /// Before the core's first change.
     pub(crate) fn start(&self, image: &File, page: Option<LivePage>) -> io::Result<()> {
         let seen = of(image)?;
-        let state = State { page, grown: seen, seen, is_suspect: false };
+        let state = State { page, grown: 0, seen, own_end: 0, is_suspect: false };
         for (time, value) in
-            [(Time::Written, 0), (Time::Grown, seen), (Time::Seen, seen), (Time::Looked, now())]
+            [(Time::Written, 0), (Time::Grown, 0), (Time::Seen, seen), (Time::Looked, now())]
         {
             state.publish(time, value);
         }
@@ -119,10 +122,14 @@ impl Watch {
         let Ok(found) = of(image) else { return false };
         // Read after the time, so that it covers every change of its own which that shows.
         let own_end = self.written.load(Ordering::Acquire).max(state.grown);
-        let is_foreign = found != state.seen && !(state.seen..=own_end).contains(&found);
+        // Its own change takes the time back if the clock has been set back.
+        let has_rested = own_end != BUSY && own_end == state.own_end;
+        let is_foreign =
+            found != state.seen && (found > own_end || (has_rested && found < state.seen));
         if is_foreign && !std::mem::replace(&mut state.is_suspect, true) {
             return false;
         }
+        state.own_end = own_end;
         state.account_for(found);
         is_foreign
     }

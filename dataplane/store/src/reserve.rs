@@ -25,6 +25,8 @@ pub(crate) const RESERVE_NAME: &str = ".reserve";
 /// The most that is kept back from clients' data, for [`Need::Upkeep`].
 const UPKEEP_BYTES_MAX: u64 = 16 << 20;
 const UPKEEP_STEP_BYTES: u64 = 256 << 10;
+/// Enough for an image's allowance to hold a deep queue of small writes.
+const IMAGE_BYTES_MIN: u64 = 512 << 10;
 /// So much is not written before the relays have heard that it is gone.
 const AMPLE_BYTES: u64 = 4 << 30;
 /// A failed attempt to take the reserve back fills the disk for a moment, so it is not soon repeated
@@ -294,7 +296,9 @@ impl State {
 }
 
 fn size_for(in_flight_bytes: u64, pool_bytes: u64, capacity: u64) -> u64 {
-    let bytes = in_flight_bytes.clamp(pool_bytes, pool_bytes.max(capacity / 100)).min(capacity / 4);
+    let images = in_flight_bytes.div_ceil(pool_bytes);
+    let most = pool_bytes.max(capacity / 100).max(images * IMAGE_BYTES_MIN);
+    let bytes = in_flight_bytes.clamp(pool_bytes, most).min(capacity / 4);
     bytes - bytes % 4096
 }
 
@@ -319,5 +323,6 @@ mod tests {
         };
         assert_eq!([0, 64, 192, 64_000].map(|all| mib(all, 100_000)), [64, 64, 192, 1000]);
         assert_eq!([1000, 64, 0].map(|capacity| mib(192, capacity)), [64, 16, 0]);
+        assert_eq!(mib(64_000, 10_000), 500);
     }
 }

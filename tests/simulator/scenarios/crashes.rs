@@ -6,6 +6,7 @@ use tercet_protocol::{ReplicaState, RequestError};
 
 use super::{A, AGES, B, C, MOMENT, play_filled, setup, setup_with_large_blocks};
 use crate::damage::ROT;
+use crate::hardware::Health;
 use crate::relay_host::Action;
 use crate::world::World;
 
@@ -110,6 +111,28 @@ fn two_copies_that_should_be_equal_and_differ_wait_for_the_third() {
 }
 
 #[test]
+fn copies_of_one_rank_that_differ_by_a_write_under_way_are_no_dispute() {
+    play_filled(&setup(3), |world, _| {
+        world.cut_off(C);
+        for _ in 0..8 {
+            world.write(0);
+            let before = world.standing(A).rank;
+            [2, 4].into_iter().for_each(|sector| _ = world.send_write(sector));
+            // Each disk stops once the first of the two is applied.
+            world.run_until(MOMENT, |world| {
+                let ahead = [A, B].into_iter().filter(|&host| world.standing(host).rank > before);
+                ahead.for_each(|replica| world.set_health(replica, Health::Hung));
+                false
+            });
+            world.crash_all(|world| {
+                [A, B].into_iter().for_each(|replica| world.set_health(replica, Health::Sound));
+            });
+            world.read(0, 4);
+        }
+    });
+}
+
+#[test]
 fn a_copy_that_is_known_to_have_been_changed_loses_a_tie() {
     play_filled(&setup(3), |world, values| {
         world.replicas[B].hardware().condition.foreign_changes = 1;
@@ -182,6 +205,22 @@ fn a_member_that_is_behind_supplies_nothing_that_a_crash_left_open() {
         world.await_replica(C, ReplicaState::Current);
         world.assert_lost(4);
     });
+}
+
+#[test]
+fn half_of_an_even_number_supply_what_the_others_cannot_read() {
+    for members in [2, 4] {
+        play_filled(&setup(members), |world, values| {
+            let (ahead, behind) = (0..members / 2, members / 2..members);
+            behind.clone().for_each(|replica| world.cut_off(replica));
+            world.send_write(0);
+            world.crash_all(|world| {
+                ahead.for_each(|replica| world.replicas[replica].hardware().make_unreadable(3));
+                behind.for_each(|replica| world.rejoin(replica));
+            });
+            assert_eq!(world.read(0, 3), values[3]);
+        });
+    }
 }
 
 #[test]

@@ -45,9 +45,11 @@ fn a_full_minority_holds_back_no_write() {
 }
 
 #[test]
-fn no_more_is_on_its_way_than_a_replicas_reserve_can_take() {
+fn no_more_is_on_its_way_than_the_reserves_of_a_majority_can_take() {
     play_filled(&setup(3), |world, _| {
-        world.replicas[C].hardware().condition.allowance = 3 * 4096;
+        for (replica, blocks) in [(B, 3), (C, 1)] {
+            world.replicas[replica].hardware().condition.allowance = blocks * 4096;
+        }
         world.run_for(Duration::from_secs(1));
         [A, B, C].into_iter().for_each(|replica| world.set_health(replica, Health::Hung));
         let writes: Vec<_> = (0..8).map(|sector| world.send_write(sector)).collect();

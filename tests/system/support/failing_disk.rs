@@ -99,7 +99,11 @@ impl Surface {
             }
             // The loop driver asks only for holes and zeros.
             FALLOCATE => {
-                self.renew(range(u64::from_ne_bytes(field(body, 16)) as usize)).fill(0);
+                let range = range(u64::from_ne_bytes(field(body, 16)) as usize);
+                if self.unwritable.range(range.clone()).next().is_some() {
+                    return Err(Errno::IO);
+                }
+                self.renew(range).fill(0);
                 Ok(Vec::new())
             }
             STATFS => padded(words(&[0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4096, 255, 4096]), 80),

@@ -136,7 +136,7 @@ pub struct Relay<P> {
     durable: Option<Seq>,
     /// In the zeroings beyond `acknowledged`.
     zeroing_bytes: u64,
-    /// The smallest that a replica has given.
+    /// What a majority of the replicas allows to be in flight.
     allowance: u64,
     /// The last write that somebody wants durable.
     flush_to: Seq,

@@ -11,7 +11,7 @@ use super::verdict::Age;
 use super::walk::Walk;
 use super::{LINKS_MAX, Link, LinkState, PerLink, Relay};
 use crate::wire::Report;
-use crate::{Durability, Epoch, Instant, Seq, Standing};
+use crate::{Durability, Epoch, Instant, Members, Seq, Standing};
 
 /// How long the members beyond the first majority get to promise, since they may break a tie.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(200);
@@ -21,13 +21,19 @@ const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(200);
 pub(super) struct Witness {
     standing: Standing,
     mixed: Option<Epoch>,
+    /// Its list of members is the source's.
+    has_same_members: bool,
     pub is_exact: bool,
     pub is_changed: bool,
 }
 
 impl Witness {
-    fn of(&Report { ref record, standing, is_exact, is_changed, .. }: &Report) -> Self {
-        Self { standing, mixed: record.mixed, is_exact, is_changed }
+    fn of(
+        &Report { ref record, standing, is_exact, is_changed, .. }: &Report,
+        members: &Members,
+    ) -> Self {
+        let has_same_members = record.members == *members;
+        Self { standing, mixed: record.mixed, has_same_members, is_exact, is_changed }
     }
 }
 
@@ -43,7 +49,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     /// The source joins once this has ended.
     pub(super) fn begin_reconciliation(&mut self, source: usize, report: &Report) {
         let mut witnesses = [None; LINKS_MAX];
-        witnesses[source] = Some(Witness::of(report));
+        witnesses[source] = Some(Witness::of(report, &self.members));
         self.reconciliation = Some(Box::new(Reconciliation {
             source,
             is_always_durable: report.record.durability == Durability::Always,
@@ -63,7 +69,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let link = &mut self.links[index];
         if let (Some(reconciliation), Some(report)) = (&mut self.reconciliation, link.report()) {
             // One that went back in time may have voted for anything.
-            reconciliation.witnesses[index] = (!link.went_back).then(|| Witness::of(report));
+            reconciliation.witnesses[index] =
+                (!link.went_back).then(|| Witness::of(report, &self.members));
             link.follow(LinkState::Consulted, Seq(0));
         }
     }
@@ -87,16 +94,18 @@ impl<P: AsRef<[u8]>> Relay<P> {
             return Age::Newest;
         }
         let members = self.links_where(|link| link.is_member).iter();
-        let members: PerLink<Standing> =
-            members.filter_map(|link| Some(self.witness(link)?.standing)).collect();
+        let members: PerLink<Witness> = members.filter_map(|link| self.witness(link)).collect();
         // Once a majority has lost power, only what was flushed is owed.
         let owes_only_durable = is_always_durable
-            || members.iter().filter(|member| !member.intact).count() >= self.majority();
+            || members.iter().filter(|member| !member.standing.intact).count() >= self.majority();
         // Each answered write is on one of any majority that has lost no vote.
-        let behind = members
-            .iter()
-            .filter(|member| member.rank <= rank && (member.intact || owes_only_durable));
-        let is_sufficient = behind.count() >= self.majority()
+        let behind = members.iter().filter(|Witness { standing, .. }| {
+            standing.rank <= rank && (standing.intact || owes_only_durable)
+        });
+        // Of an even number, half will do, unless an earlier list had other majorities.
+        let alike = behind.clone().filter(|member| member.has_same_members).count();
+        let is_sufficient = (behind.count() >= self.majority()
+            || alike > self.members.len() - self.majority())
             && (self.history.answered..best.standing.rank).contains(&rank);
         if is_sufficient { Age::Sufficient } else { Age::Old }
     }

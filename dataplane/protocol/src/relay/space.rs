@@ -123,7 +123,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
     }
 
-    /// Whether the window holds as much as the smallest reserve has room for.
+    /// Whether the window holds as much as the reserves of a majority have room for.
     #[inline]
     pub(super) fn is_at_allowance(&self) -> bool {
         self.window.disk_bytes >= self.allowance
@@ -131,9 +131,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// A minority's full disks hold nobody back. They leave the stream when their reserves are gone.
     pub(super) fn review_space(&mut self) {
-        let followers = self.links.iter().filter(|link| link.is_following());
-        let allowances = followers.map(|link| link.condition.allowance).filter(|&bytes| bytes > 0);
-        self.allowance = allowances.min().unwrap_or(u64::MAX);
+        let allowance = |link: &Link<P>| {
+            Some(link.condition.allowance).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX)
+        };
+        self.allowance = self.reached_by_majority(allowance).unwrap_or(self.allowance);
         let is_full = |link: &Link<P>| link.votes() && link.condition.is_full;
         if self.count(|link| link.votes() && !is_full(link)) >= self.majority() {
             self.shortage = None;

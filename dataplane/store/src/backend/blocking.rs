@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
 use rustix::mm::{Advice, madvise};
-use tercet_protocol::{BLOCK_BYTES, Blocks};
+use tercet_protocol::{BLOCK_BYTES, Blocks, CHUNK_BYTES};
 
 use super::files::{Files, allocate, read_padded};
 use super::surface;
@@ -92,13 +92,16 @@ impl Job {
             }
             Self::Patch { offset, chunk, write: written, punch } => {
                 // Holes first, since the writes may need their space.
-                for run in runs(punch & !written, chunk.0.len()) {
-                    zero(files, offset + run.start as u64..offset + run.end as u64, true)?;
-                }
-                // A run that fails does not keep the others from landing.
-                runs(written, chunk.0.len())
-                    .map(|run| write(files, offset + run.start as u64, &source(chunk)[run]))
-                    .fold(Ok(()), worse)?;
+                let holes = runs(punch & !written, chunk.0.len()).map(|run| (run, true));
+                let data = runs(written, chunk.0.len()).map(|run| (run, false));
+                each_despite_faults(holes.chain(data), |(run, is_hole)| {
+                    let start = offset + run.start as u64;
+                    if is_hole {
+                        zero(files, start..offset + run.end as u64, true).map(drop)
+                    } else {
+                        write(files, start, &source(chunk)[run])
+                    }
+                })?;
             }
             Self::Read(offset, bytes) => surface::read(files, offset, target(bytes))?,
             Self::Reread(offset, bytes) => {
@@ -123,49 +126,62 @@ impl Job {
     }
 }
 
-fn write(files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    let write_at = |offset, bytes: &[u8]| {
-        let write = || files.image.write_all_at(bytes, offset);
-        if files.device.is_some() { write() } else { files.reserve.with_room(Need::Data, write) }
-    };
-    match write_at(offset, bytes) {
-        Err(cause) if surface::is_local_fault(files, offset, &cause) => {}
+/// Makes a change to these bytes. If that meets a bad spot, it makes it in ever smaller pieces, so that
+/// the fault costs only its own block.
+fn around_faults(
+    files: &Files,
+    bytes: Range<u64>,
+    change: &impl Fn(Range<u64>) -> io::Result<()>,
+) -> io::Result<()> {
+    let cause = match change(bytes.clone()) {
+        Err(cause) if surface::is_local_fault(files, bytes.start, &cause) => cause,
         result => return result,
-    }
-    // Block by block, so that the fault costs only its own.
+    };
+    let is_shorter = |&step: &u32| u64::from(step) < bytes.end - bytes.start;
+    let Some(step) = [CHUNK_BYTES, BLOCK_BYTES].into_iter().find(is_shorter) else {
+        return change(bytes).map_err(|_| io::Error::new(UNWRITABLE, cause));
+    };
+    each_despite_faults(pieces(bytes, step as usize), |piece| around_faults(files, piece, change))
+}
+
+/// A part that is unwritable does not keep the others from landing.
+fn each_despite_faults<T>(
+    parts: impl Iterator<Item = T>,
+    change: impl Fn(T) -> io::Result<()>,
+) -> io::Result<()> {
     let mut result = Ok(());
-    for piece in pieces(offset..offset + bytes.len() as u64, BLOCK_BYTES as usize) {
-        let part = &bytes[(piece.start - offset) as usize..(piece.end - offset) as usize];
-        match write_at(piece.start, part) {
-            Err(cause) if surface::is_local_fault(files, offset, &cause) => {
-                result = Err(io::Error::new(UNWRITABLE, cause));
-            }
+    for part in parts {
+        match change(part) {
+            Err(cause) if cause.kind() == UNWRITABLE => result = Err(cause),
             other => other?,
         }
     }
     result
 }
 
-fn worse(first: io::Result<()>, second: io::Result<()>) -> io::Result<()> {
-    if first.as_ref().is_err_and(|cause| cause.kind() != UNWRITABLE) {
-        first
-    } else {
-        second.and(first)
-    }
+fn write(files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    around_faults(files, offset..offset + bytes.len() as u64, &|piece| {
+        let part = &bytes[(piece.start - offset) as usize..(piece.end - offset) as usize];
+        let write = || files.image.write_all_at(part, piece.start);
+        if files.device.is_some() { write() } else { files.reserve.with_room(Need::Data, write) }
+    })
 }
 
 fn zero(files: &Files, bytes: Range<u64>, punch: bool) -> io::Result<Outcome> {
     if files.device.is_some() {
-        return zero_device(&files.image, bytes, punch).map(|()| Outcome::Done);
+        let zero = |piece| zero_device(&files.image, piece, punch);
+        return around_faults(files, bytes, &zero).map(|()| Outcome::Done);
     }
     if !punch {
-        match zero_file(&files.image, bytes.clone(), false) {
+        match around_faults(files, bytes.clone(), &|piece| zero_file(&files.image, piece, false)) {
             Err(cause) if cause.lacks_room() => files.reserve.give_up(),
             result => return result.map(|()| Outcome::Done),
         }
     }
     // A hole in the middle of an extent takes a block to record.
-    files.reserve.with_room(Need::Upkeep, || zero_file(&files.image, bytes.clone(), true))?;
+    around_faults(files, bytes, &|piece: Range<u64>| {
+        files.reserve.with_room(Need::Upkeep, || zero_file(&files.image, piece.clone(), true))
+    })?;
     Ok(if punch { Outcome::Done } else { Outcome::Unallocated })
 }
 

@@ -277,8 +277,7 @@ impl<D: Disk> Store<D> {
     #[cold]
     pub(super) fn bear_failed_copy(&mut self, number: u64, step: Step, stamp: Stamp) -> bool {
         let bytes = self.geometry.bytes_of(step.index);
-        let is_borne =
-            stamp != Stamp::ZEROS && self.integrity.unwritten.try_push(bytes.start).is_ok();
+        let is_borne = self.integrity.unwritten.try_push(bytes.start).is_ok();
         if is_borne {
             self.queue.get_mut(number).purpose = Purpose::Recheck(step, stamp);
             self.read_more(number, bytes, true);

@@ -31,6 +31,23 @@ fn only_another_writer_counts_as_a_change() {
 }
 
 #[test]
+fn its_own_write_may_take_the_modification_time_back() {
+    let dir = scratch();
+    let directory = Directory::lock(dir.path()).unwrap();
+    let mut rig = Rig::create(&directory, NAME, StoreKind::Threads, MIB);
+    let other = Rig::create(&directory, "other", StoreKind::Threads, MIB);
+    let ahead = std::time::SystemTime::now() + std::time::Duration::from_secs(3600);
+    writable(&rig.paths.image).set_modified(ahead).unwrap();
+    until("that counts", || changes(&rig) == 1);
+    rig.write(0, &[1; BLOCK]).unwrap();
+    for size in 2..5 {
+        other.room.make(size * MIB).unwrap();
+        until("a survey has passed", || rig.room.condition().space.promised == (size + 1) * MIB);
+    }
+    assert_eq!(changes(&rig), 1);
+}
+
+#[test]
 fn a_change_of_length_counts_without_a_close_and_does_not_spoil_growth() {
     let dir = scratch();
     let directory = Directory::lock(dir.path()).unwrap();
