@@ -30,12 +30,14 @@ pub(crate) struct Harm {
     pub unchecked: Sectors,
     /// A repair or a write has put a marker there.
     pub marked: Sectors,
+    /// A mend after a crash has failed there, so the block is not what the replicas agreed on.
+    pub unmended: Sectors,
     pub has_failed_a_write: bool,
 }
 
 impl Harm {
     pub(crate) fn any(self) -> Sectors {
-        self.wrong | self.unchecked | self.marked
+        self.wrong | self.unchecked | self.marked | self.unmended
     }
 }
 

@@ -131,6 +131,8 @@ pub(crate) struct Hardware {
     running: Vec<(Instant, Task, Work)>,
     /// It has reported an I/O error since this was last cleared.
     pub has_erred: bool,
+    /// The blocks in which a write has failed since this was last cleared.
+    pub refused: Sectors,
     /// A sync has failed, and only a process that was being killed was told.
     pub has_hidden_error: bool,
     /// It refused a buffer, so the store must be polled again.
@@ -160,6 +162,7 @@ impl Hardware {
             note: None,
             running: Vec::new(),
             has_erred: false,
+            refused: 0,
             has_hidden_error: false,
             was_short: false,
         };
@@ -237,6 +240,9 @@ impl Hardware {
             }
             Work::Write(sectors) => {
                 self.harm.has_failed_a_write |= error.is_some();
+                for &(sector, _) in sectors.iter().filter(|_| error.is_some()) {
+                    self.refused |= blocks_around(self.geometry, sector..sector + 1);
+                }
                 let is_whole = self.write_image(sectors.into_iter().filter(|_| lands()).collect());
                 if !is_whole && error.is_none() {
                     return Err(UNWRITABLE.into());

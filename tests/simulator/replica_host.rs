@@ -174,6 +174,9 @@ impl ReplicaHost {
         self.is_damaged &= !is_current || process.was_current;
         self.is_damaged |= std::mem::take(&mut hardware.has_erred);
         process.was_current = is_current;
+        // Any other write that fails stops the replica.
+        let refused = std::mem::take(&mut hardware.refused);
+        hardware.harm.unmended |= if is_current || store.fault().is_some() { 0 } else { refused };
         if self.record != *store.record() {
             self.record = store.record().clone();
             let Record { promise, rank, mixed, members, .. } = &self.record;

@@ -63,6 +63,20 @@ fn a_read_succeeds_though_each_replica_lacks_a_part_of_it() {
 }
 
 #[test]
+fn a_read_succeeds_though_each_replica_loses_another_part_while_it_is_mended() {
+    play_filled(&setup(3), |world, values| {
+        [A, B, C].into_iter().for_each(|replica| world.rot(replica, 4 + 2 * replica));
+        let read = world.send(Action::Read(4..24));
+        world.expect("a report", |world| {
+            world.judge.mismatches.iter().any(|bad| bad.offset == 2048)
+        });
+        // The read now waits for the inspections of its later chunks.
+        [A, B, C].into_iter().for_each(|replica| world.rot(replica, [5, 4, 5][replica]));
+        assert_eq!(world.answer_to(read).unwrap(), values[4..24]);
+    });
+}
+
+#[test]
 fn a_block_that_nobody_has_costs_that_block_until_each_sector_is_written() {
     for members in [1, 3] {
         play_filled(&setup_with_large_blocks(members), |world, values| {

@@ -2,7 +2,7 @@
 
 use tercet_protocol::ReplicaState;
 
-use super::{A, B, C, play, setup};
+use super::{A, B, C, play, play_filled, setup};
 use crate::context::SECTOR;
 use crate::world::{Setup, World};
 
@@ -31,6 +31,29 @@ fn a_replica_that_missed_a_growth_does_not_hide_it_from_a_new_relay() {
             [old[20], new[0], 0, new[1]]
         );
     });
+}
+
+#[test]
+fn the_rest_of_a_short_last_chunk_is_known_to_be_zeros_after_a_growth() {
+    for has_crashed in [false, true] {
+        play_filled(&Setup { members: 1, ..growing() }, |world, _| {
+            if has_crashed {
+                world.kill_and_restart(A);
+            } else {
+                world.stop(A);
+                world.replicas[A].hardware().remove_sums();
+                world.replicas[A].start();
+                world.write(20);
+            }
+            world.read(0, 20);
+            world.rot(A, 21);
+            begin_to_grow(world);
+            world.expect("the growth", |world| world.sectors() == 64);
+            world.assert_lost(21);
+            world.replicas[A].hardware().rot(21, 0);
+            assert_eq!(world.read(0, 21), 0);
+        });
+    }
 }
 
 #[test]

@@ -92,6 +92,8 @@ pub(super) struct Damage {
     pub has_more: bool,
     /// A chunk has found no place in the list since the verification began.
     pub has_overflowed: bool,
+    /// On all links together.
+    pub mended_blocks: u64,
     checks: u32,
 }
 
@@ -204,6 +206,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             let tally = &mut self.links[link].tally;
             tally.bad_blocks += u64::from(fresh.count_ones());
             tally.mended_blocks += u64::from(mended.count_ones());
+            self.damage.mended_blocks += u64::from(mended.count_ones());
             let is_demand = matches!(purpose, Purpose::Demand(_));
             tally.bad_chunks = tally.bad_chunks.saturating_add((is_demand && fresh != 0).into());
             news |= fresh | mended;

@@ -21,6 +21,9 @@ const HEDGE_AFTER_MIN: Duration = Duration::from_millis(2);
 const HEDGE_AFTER_MAX: Duration = Duration::from_millis(25);
 /// So a replica that stalls again and again delays a few reads in this time, and no more.
 const SHUN_FOR: Duration = Duration::from_secs(2);
+/// A read whose inspection mended something may have met newer damage since, so it gets another, up
+/// to this many.
+const INSPECTIONS_MAX: u8 = 4;
 
 /// What has been tried for a read that every current replica has refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +56,9 @@ struct Read<P> {
     /// One of those had a wrong checksum or an I/O error, and did not merely lack a checksum.
     has_met_damage: bool,
     salvage: Salvage,
+    inspections: u8,
+    /// The volume's count of mended blocks when the last of those was demanded.
+    mended_before: u64,
     /// For each link that it left on, the last write that it can see there and that was not yet
     /// settled.
     sees: [Option<Seq>; LINKS_MAX],
@@ -192,6 +198,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             refused: Links::default(),
             has_met_damage: false,
             salvage: Salvage::Untried,
+            inspections: 0,
+            mended_before: 0,
             sees: [None; LINKS_MAX],
             buffer: reservation,
             awaits: None,
@@ -380,14 +388,17 @@ impl<P: AsRef<[u8]>> Relay<P> {
     fn pursue_read(&mut self, slot: usize) {
         let is_idle = |read: &&Read<P>| read.awaits.is_none() && read.asked == read.refused;
         let Some(read) = self.reads.slots[slot].as_ref().filter(is_idle) else { return };
-        let (bytes, salvage) = (read.bytes(), read.salvage);
+        let (bytes, salvage, mended) = (read.bytes(), read.salvage, self.damage.mended_blocks);
+        let deserves_another = read.mended_before != mended && read.inspections < INSPECTIONS_MAX;
         let is_inspected =
             matches!(salvage, Salvage::Inspecting(demand) if self.is_inspected(demand));
         let salvage = match salvage {
             _ if is_inspected => Salvage::Inspected,
             _ if self.ask_one_more(slot) || !self.has_majority() => return,
-            Salvage::Untried => Salvage::Inspecting(self.demand_inspection(&bytes)),
-            Salvage::Inspected => Salvage::Failed,
+            Salvage::Inspected if !deserves_another => Salvage::Failed,
+            Salvage::Untried | Salvage::Inspected => {
+                Salvage::Inspecting(self.demand_inspection(&bytes))
+            }
             Salvage::Inspecting(_) | Salvage::Failed => return,
         };
         let read = self.reads.slots[slot].as_mut().expect("a live read");
@@ -400,6 +411,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             // A deposed relay must not answer with an error either.
             read.awaits = Some(Seq(0));
             self.reads.arrived.push(slot);
+        } else {
+            (read.inspections, read.mended_before) = (read.inspections.saturating_add(1), mended);
         }
     }
 }

@@ -80,7 +80,10 @@ impl<D: Disk> Store<D> {
             for index in each_block(if is_adopted { !blocks } else { 0 }) {
                 record.sums[index] = AWAITED_SUM.into();
             }
-            if !is_adopted {
+            if is_adopted {
+                let present = self.geometry.blocks_of(chunk);
+                self.sums.get_mut(chunk).sum_beyond_end(present, &self.sums_of_zeros);
+            } else {
                 self.sums.hurry(&(chunk..chunk + 1));
             }
         }

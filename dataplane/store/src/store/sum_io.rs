@@ -122,7 +122,11 @@ impl<D: Disk> Store<D> {
         if old == Stamp::ZEROS {
             *record = self.sums_of_zeros;
         }
+        let is_fresh = !record.is_for(old);
         record.restamp(old, new, self.integrity.is_unsummed);
+        if is_fresh {
+            record.sum_beyond_end(self.geometry.blocks_of(chunk), &self.sums_of_zeros);
+        }
         record
     }
 

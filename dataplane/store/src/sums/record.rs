@@ -87,6 +87,12 @@ impl ChunkSums {
             (self.known.get() & !(1 << index) | Blocks::from(sum.is_some()) << index).into();
     }
 
+    /// The blocks that a short last chunk lacks will hold zeros once the volume has grown.
+    #[cold]
+    pub(crate) fn sum_beyond_end(&mut self, present: Blocks, zeros: &Self) {
+        each_block(!present).for_each(|index| self.set(index, Some(zeros.sums[index].get())));
+    }
+
     /// For blocks that are about to change. Returns whether any had been seen to be bad.
     #[inline]
     pub(crate) fn forget_bad(&mut self, blocks: Blocks) -> bool {
