@@ -38,12 +38,34 @@ pub(crate) struct Common {
     /// The IP traffic class byte of RDMA and TCP connections, from 0 to 255
     #[arg(long, value_name = "N")]
     pub traffic_class: Option<u8>,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Args, Clone, Debug)]
+pub(crate) struct Output {
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
     /// Draw latency by percentile, and against load
     #[arg(long, value_name = "FILE.svg")]
     pub plot: Option<PathBuf>,
+}
+
+impl Output {
+    pub(crate) fn check(&self) -> Result<()> {
+        let Some(plot) = &self.plot else { return Ok(()) };
+        let is_svg = plot.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg"));
+        ensure!(is_svg, "a plot is SVG, so its name must end in .svg, which {plot:?} does not");
+        check_writable(plot)
+    }
+}
+
+pub(crate) fn check_writable(path: &Path) -> Result<()> {
+    ensure!(!path.is_dir(), "cannot write {}: it is a directory", path.display());
+    let folder = Path::new(".").join(path.parent().unwrap_or(path));
+    rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK)
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 impl Common {
@@ -57,13 +79,7 @@ impl Common {
                 anyhow::bail!("CPU {cpu} is not among this process's, {allowed:?}");
             }
         }
-        let Some(plot) = &self.plot else { return Ok(()) };
-        let is_svg = plot.extension().is_some_and(|end| end.eq_ignore_ascii_case("svg"));
-        ensure!(is_svg, "a plot is SVG, so its name must end in .svg, which {plot:?} does not");
-        ensure!(!plot.is_dir(), "cannot write {}: it is a directory", plot.display());
-        let folder = Path::new(".").join(plot.parent().unwrap_or(plot));
-        rustix::fs::access(&folder, rustix::fs::Access::WRITE_OK)
-            .with_context(|| format!("cannot write {}", plot.display()))
+        self.output.check()
     }
 
     pub(crate) fn warmup(&self) -> Duration {

@@ -33,6 +33,10 @@ impl Latencies {
         self.0.saturating_record(nanoseconds);
     }
 
+    pub(crate) fn inner(&self) -> &Histogram<u64> {
+        &self.0
+    }
+
     pub(crate) fn count(&self) -> u64 {
         self.0.len()
     }

@@ -1,7 +1,8 @@
 //! `tercet bench`: load for a volume or a bare fabric, and what it measured.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
+pub mod compare;
 pub mod fabric;
 mod flags;
 mod latency;

@@ -106,7 +106,7 @@ fn by_percentile(area: &Area<'_>, curves: &[&Curve<'_>]) -> Result<()> {
         steps.map(|nines| (nines, curve.microseconds(quantile(nines)))).collect()
     };
     let lines: Vec<_> = curves.iter().map(|curve| points(curve)).collect();
-    let nines = curves.iter().map(|curve| curve.nines().ceil()).fold(1.0, f64::max);
+    let nines = curves.iter().map(|curve| curve.nines()).fold(1.0, f64::max);
     let range = latency_range(lines.iter().flatten().map(|point| point.1), curves.len());
     let mut chart =
         frame(area, "Latency by percentile").build_cartesian_2d(0.0..nines, range.log_scale())?;

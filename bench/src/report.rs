@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use crate::flags::Common;
+use crate::flags::Output;
 use crate::latency::{Latencies, Summary};
 use crate::plot::{self, Curve};
 
@@ -38,7 +38,7 @@ pub(crate) trait Report: Serialize {
 
 pub(crate) fn present(
     report: &impl Report,
-    flags: &Common,
+    flags: &Output,
     print: impl FnOnce(&str),
 ) -> Result<()> {
     let lines = if flags.json {

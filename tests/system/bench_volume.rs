@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::support::cluster::{Cluster, Fabric, up};
 use crate::support::process::{Process, SHARED_HOST, TERCET, bench, refusal, status};
 use crate::support::scratch::Scratch;
-use crate::support::tools::run;
+use crate::support::tools::{run, uri};
 use crate::support::{MIB, assert_contains, assert_same_bytes, until};
 
 fn number(value: &Value) -> u64 {
@@ -149,7 +149,7 @@ fn the_table_names_the_setup_and_a_replica_that_is_away() {
     cluster.await_replica(2, "down");
     let table = run(TERCET, &[&flags[..], &["--depth=1,2", "--plot", &plot]].concat());
     for part in [
-        "volume vol0: 4.0 MiB of 4.0 MiB, durability flush, FUA on each write",
+        "volume vol0: 4.0 MiB of 4.0 MiB, durability always, FUA on each write",
         "client: provider tcp, any CPU, poll adaptive",
         "relay: any CPU, poll adaptive; replicas: 3 tcp, store mmap",
         "p99.99",
@@ -217,6 +217,87 @@ fn a_frozen_replica_spoils_a_run_before_it_is_let_go() {
 }
 
 #[test]
+fn an_nbd_export_and_a_file_take_the_same_loads_and_are_guarded_alike() {
+    let (scratch, disk) = (Scratch::in_memory(), Scratch::on_disk());
+    let (_up, mut client) = up(&scratch, &["--size", "1028KiB"]);
+    let (export, file) =
+        (uri(&scratch.path("up/nbd.sock")), disk.write("a:b", vec![0; MIB + 4096]));
+    let load = "--rw randrw --bs 4k,256k --depth 1,4 --flush-every 5 --fua --time 30ms --verify";
+    for (door, provider) in [(&export, "nbd"), (&file, "file")] {
+        let results = bench("volume", &format!("--connect {door} {load}"));
+        let setup = &results["setup"];
+        assert_eq!([&setup["provider"], &setup["volume"]], [provider, door]);
+        assert_eq!(
+            (&setup["durability"], number(&setup["size_bytes"])),
+            (&Value::Null, 1028 << 10)
+        );
+        assert!(results["runs"].as_array().unwrap().iter().all(|run| number(&run["ops"]) > 0));
+    }
+    assert_eq!([&client.read(0, 512)[..8], &disk.read("a:b")[..8]], [b"tercetb1"; 2]);
+
+    client.write(MIB, &[1; 512]);
+    disk.write("a:b", [vec![0; MIB], vec![1; 4096]].concat());
+    for door in [&export, &file] {
+        assert_contains(&refusal(&["bench", "volume", "--connect", door]), "first at byte 1048576");
+    }
+    let stranger = export.replace(":///", ":///stranger");
+    assert_contains(&refusal(&["bench", "volume", "--connect", &stranger]), "it refused");
+    let clash = refusal(&["bench", "volume", "--connect", &file, "--hdr-log", &file]);
+    assert_contains(&clash, "is measured");
+}
+
+#[test]
+fn a_silent_nbd_server_ends_the_benchmark() {
+    let scratch = Scratch::in_memory();
+    let (up, mut client) = up(&scratch, &["--size", "1MiB"]);
+    let export = uri(&scratch.path("up/nbd.sock"));
+    let load = ["--rw", "write", "--warmup", "0s", "--time", "1h", "--spin", "0us"];
+    let mut load =
+        Process::spawn(&[&["bench", "volume", "--connect", &export][..], &load].concat());
+    until("its first write", || (client.read(0, 512) != [0; 512]).then_some(()));
+    up.freeze();
+    load.fails_with("no request has ended for 10s");
+}
+
+#[test]
+fn two_results_are_compared_by_their_common_loads() {
+    let scratch = Scratch::in_memory();
+    let (log, plot) = (scratch.path("a.hlog"), scratch.path("plot.svg"));
+    let flags = |more: &str| format!("--size 1MiB --replicas 1 --time 10ms {more}");
+    let mut first = bench("volume", &flags(&format!("--depth 1,2 --hdr-log {log}")));
+    assert_eq!(first["version"], env!("CARGO_PKG_VERSION"));
+    assert_eq!(first["host"], fs::read_to_string("/proc/sys/kernel/hostname").unwrap().trim());
+    let counts = first["histogram"].as_array().unwrap().iter().map(|bucket| number(&bucket[1]));
+    assert_eq!(counts.sum::<u64>(), number(&first["ops"]));
+    let log = fs::read_to_string(log).unwrap();
+    let intervals: Vec<_> = log.lines().filter(|line| line.contains(",HISTF")).collect();
+    assert!(
+        intervals.len() == 2 && intervals[1].starts_with("Tag=randwrite-4KiB-depth-2,"),
+        "{log}"
+    );
+
+    let mut second = first.clone();
+    second["runs"].as_array_mut().unwrap().remove(0);
+    for (run, iops, latency) in
+        [(&mut first["runs"][1], 300, 1000), (&mut second["runs"][0], 200, 2000)]
+    {
+        (run["iops"], run["histogram"]) = (iops.into(), json!([[latency, 50]]));
+    }
+    let a = scratch.write("a.json", format!("\u{feff}{first:#}\r\n"));
+    let b = scratch.write("b.json", second.to_string());
+    let report = run(TERCET, &["bench", "compare", &a, &b, "--json", "--plot", &plot]);
+    let report: Value = serde_json::from_str(&report).unwrap();
+    assert_eq!(
+        report["runs"][0]["ratio"],
+        json!({"iops": 1.5, "p50": 0.5, "p99": 0.5, "p999": 0.5})
+    );
+    assert_eq!(report["unmatched"], json!(["randwrite 4KiB, depth 1, only in A"]));
+    assert_contains(&fs::read_to_string(&plot).unwrap(), "B: randwrite 4KiB, depth 2");
+    assert_contains(&run(TERCET, &["bench", "compare", &a, &b]), "A/B  1.50");
+    assert_contains(&refusal(&["bench", "compare", &a, &plot]), "plot.svg is no result of");
+}
+
+#[test]
 fn bad_flags_are_refused_with_their_cause() {
     for (flags, cause) in [
         ("--bs 4KB", "multiple of 512 bytes"),
@@ -232,6 +313,11 @@ fn bad_flags_are_refused_with_their_cause() {
         ("--size 64TiB", "give a smaller --size"),
         ("--size 1MiB --span 2MiB", "but the volume has 1.0 MiB"),
         ("--size 1MiB --bs 512k --depth 3 --verify", "needs 1.5 MiB of the volume"),
+        ("--connect /no/such/file", "opening /no/such/file"),
+        ("--connect /dev/null", "no file and no block device"),
+        ("--connect nbd:a", "an NBD URI is"),
+        ("--connect /no/such/file --volume a", "are for a relay's --native address"),
+        ("--hdr-log /no/such/log", "cannot write /no/such/log"),
         ("--connect shm:/no/such.sock", "shm:/no/such.sock"),
         ("--connect shm:/no/such.sock --size 1MiB", "cannot be used with"),
     ] {

@@ -81,7 +81,7 @@ pub fn run(flags: &Flags, print: impl FnOnce(&str)) -> Result<()> {
             ))
         }
         None => measure(flags, &site, &cpus)
-            .and_then(|results| report::present(&results, common, print)),
+            .and_then(|results| report::present(&results, &common.output, print)),
     };
     // A name lookup that hangs is not waited for.
     runtime.shutdown_background();

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum, value_parser};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tercet_client::SECTOR_BYTES;
 use tercet_control::config::{MEMBERS_MAX, Size, Store, VolumeName};
-use tercet_fabric::Address;
 
+use super::target::Door;
 use crate::flags::{Common, RUNS_MAX};
 use crate::report::size_name;
 
@@ -16,9 +16,9 @@ const BLOCK_BYTES_MAX: u64 = 32 << 20;
 const IN_FLIGHT_BYTES_MAX: usize = 1 << 30;
 
 /// Named as in fio.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Pattern {
+pub(crate) enum Pattern {
     Read,
     Write,
     #[value(alias = "readwrite")]
@@ -30,9 +30,10 @@ pub(super) enum Pattern {
 
 #[derive(Args, Debug)]
 pub struct Flags {
-    /// A relay's --native address [default: a throwaway relay in this process]
-    #[arg(long, value_name = "ADDR")]
-    pub(super) connect: Option<Address>,
+    /// A relay's --native address, an NBD URI, or the path of a file or a block device [default: a
+    /// throwaway relay in this process]
+    #[arg(long, value_name = "ADDR|URI|PATH")]
+    pub(super) connect: Option<Door>,
     /// The volume's name [default: the relay's first]
     #[arg(long, value_name = "NAME", requires = "connect")]
     pub(super) volume: Option<VolumeName>,
@@ -69,6 +70,9 @@ pub struct Flags {
     /// Destroy whatever the volume holds, without looking
     #[arg(long, alias = "force")]
     pub(super) overwrite: bool,
+    /// Write each run's latencies as an HdrHistogram log
+    #[arg(long, value_name = "FILE")]
+    pub(super) hdr_log: Option<PathBuf>,
     #[command(flatten)]
     pub(super) common: Common,
     #[command(flatten, next_help_heading = "The throwaway relay")]
@@ -93,8 +97,8 @@ pub(super) struct ThrowawayFlags {
 }
 
 /// One run of a sweep. Its field names are the JSON's.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub(super) struct Load {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Load {
     pub rw: Pattern,
     pub bs: usize,
     pub depth: usize,
@@ -112,12 +116,12 @@ impl Load {
     }
 
     /// Without what only varies the pressure.
-    pub(super) fn family(self) -> String {
+    pub(crate) fn family(self) -> String {
         let depth = self.rate.map_or_else(String::new, |_| format!(", depth {}", self.depth));
         format!("{} {}{depth}", self.pattern_name(), size_name(self.bs))
     }
 
-    pub(super) fn label(self) -> String {
+    pub(crate) fn label(self) -> String {
         let pressure =
             self.rate.map_or(format!("depth {}", self.depth), |rate| format!("{rate}/s"));
         format!("{}, {pressure}", self.family())

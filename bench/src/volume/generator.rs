@@ -1,14 +1,13 @@
 //! Keeps one load on a volume, and times each request.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tercet_client::{Buffer, Client, Completion, Request};
 
 use super::content;
 use super::flags::{Flags, Load};
 use super::ledger::Ledger;
+use super::queue::{Operation, Queue, Slots};
 use super::target::Target;
 use crate::latency::Latencies;
 use crate::stopwatch::{Stopwatch, nanoseconds};
@@ -77,13 +76,13 @@ pub(super) struct Generator<'a> {
     flags: &'a Flags,
     load: Load,
     ledger: Option<&'a mut Ledger>,
-    /// Apart, so that what was read is never written.
-    for_reads: Vec<Buffer>,
-    for_writes: Vec<Buffer>,
-    client: Client,
-    /// By ticket.
-    pending: VecDeque<Option<Pending>>,
-    first_ticket: u64,
+    queue: Box<dyn Queue>,
+    /// The free slots. They are apart, so that what was read is never written.
+    for_reads: Vec<usize>,
+    for_writes: Vec<usize>,
+    /// By slot.
+    pending: Vec<Option<Pending>>,
+    in_flight: usize,
     blocks: u64,
     next_block: u64,
     unflushed: u64,
@@ -99,20 +98,21 @@ impl<'a> Generator<'a> {
         span: u64,
         ledger: Option<&'a mut Ledger>,
     ) -> Result<Self> {
-        let mut client = target.options.clone().spin(Duration::ZERO).connect()?;
-        let for_reads = buffers(&mut client, load, load.read_percent > 0)?;
-        let mut for_writes = buffers(&mut client, load, load.read_percent < 100)?;
-        for_writes.iter_mut().for_each(|buffer| content::fill(buffer, || fastrand::u64(..)));
+        let [reads, writes] = [load.read_percent > 0, load.read_percent < 100]
+            .map(|has| usize::from(has) * load.depth);
+        let count = reads + writes;
+        let mut queue = target.queue(Slots { count, bytes: load.bs })?;
+        (reads..count).for_each(|slot| content::fill(queue.buffer(slot), || fastrand::u64(..)));
         Ok(Self {
             target,
             flags,
             load,
             ledger,
-            for_reads,
-            for_writes,
-            client,
-            pending: VecDeque::with_capacity(2 * load.depth),
-            first_ticket: 0,
+            queue,
+            for_reads: (0..reads).collect(),
+            for_writes: (reads..count).collect(),
+            pending: (0..count).map(|_| None).collect(),
+            in_flight: 0,
             blocks: span / load.bs as u64,
             next_block: 0,
             unflushed: 0,
@@ -130,25 +130,31 @@ impl<'a> Generator<'a> {
             Schedule { start: now, length: nanoseconds(length), rate: self.load.rate, sent: 0 };
         let mut last_work = now;
         loop {
-            let has_room = self.client.in_flight() < self.load.depth;
+            let has_room = self.in_flight < self.load.depth;
             let due = if has_room { schedule.next_due(now) } else { None };
             if let Some(due) = due.filter(|&due| due <= now) {
                 schedule.sent += u64::from(self.submit(self.load.rate.map(|_| due)) != Kind::Flush);
                 last_work = now;
                 continue;
-            } else if due.is_none() && self.client.in_flight() == 0 {
+            } else if due.is_none() && self.in_flight == 0 {
                 break;
             }
+            let patience =
+                if now - last_work < spin { Duration::ZERO } else { Self::free_time(due, now) };
+            if self.in_flight == 0 && !patience.is_zero() {
+                std::thread::sleep(patience);
+            }
             let completion =
-                if now - last_work < spin { self.client.poll() } else { self.sleep(due, now) };
+                self.queue.poll(if self.in_flight > 0 { patience } else { Duration::ZERO })?;
             now = self.watch.read().max(now);
             match completion {
-                Some(completion) => {
-                    self.complete(completion, now, &mut tally)?;
+                Some((slot, result)) => {
+                    self.complete(slot, result, now, &mut tally)?;
                     last_work = now;
                 }
                 None => {
-                    self.target.check_alive()?;
+                    let silence = if self.in_flight > 0 { now - last_work } else { 0 };
+                    self.target.check_silence(Duration::from_nanos(silence))?;
                     std::hint::spin_loop();
                 }
             }
@@ -158,14 +164,10 @@ impl<'a> Generator<'a> {
         Ok(tally)
     }
 
-    fn sleep(&mut self, due: Option<u64>, now: u64) -> Option<Completion> {
+    /// How long it may sleep.
+    fn free_time(due: Option<u64>, now: u64) -> Duration {
         let free = due.map_or(SLEEP_MAX_NS, |due| (due - now).saturating_sub(SLEEP_SLACK_NS));
-        let free = Duration::from_nanos(free.min(SLEEP_MAX_NS));
-        if self.client.in_flight() > 0 {
-            return self.client.wait_timeout(free);
-        }
-        std::thread::sleep(free);
-        self.client.poll()
+        Duration::from_nanos(free.min(SLEEP_MAX_NS))
     }
 
     fn next_offset(&mut self) -> u64 {
@@ -183,69 +185,57 @@ impl<'a> Generator<'a> {
     }
 
     fn submit(&mut self, due: Option<u64>) -> Kind {
-        const SPARE: &str = "there is a buffer for each request in flight";
-        if Some(self.unflushed) == self.flags.flush_every {
+        const SPARE: &str = "there is a slot for each request in flight";
+        let is_flush = Some(self.unflushed) == self.flags.flush_every;
+        let offset = if is_flush { 0 } else { self.next_offset() };
+        let (slot, kind, operation) = if is_flush {
             self.unflushed = 0;
-            return self.send(Request::flush(), Kind::Flush, 0, None);
-        }
-        let offset = self.next_offset();
-        let (request, kind) = if self.dice.u8(..100) < self.load.read_percent {
-            (Request::read(offset, self.for_reads.pop().expect(SPARE)), Kind::Read)
+            (self.for_writes.pop().expect(SPARE), Kind::Flush, Operation::Flush)
+        } else if self.dice.u8(..100) < self.load.read_percent {
+            (self.for_reads.pop().expect(SPARE), Kind::Read, Operation::Read { offset })
         } else {
-            let mut buffer = self.for_writes.pop().expect(SPARE);
-            self.ledger.iter_mut().for_each(|ledger| ledger.write(offset, &mut buffer));
+            let slot = self.for_writes.pop().expect(SPARE);
+            self.ledger.iter_mut().for_each(|ledger| ledger.write(offset, self.queue.buffer(slot)));
             self.unflushed += 1;
-            let write = Request::write(offset, buffer);
-            (if self.flags.fua { write.fua() } else { write }, Kind::Write)
+            (slot, Kind::Write, Operation::Write { offset, fua: self.flags.fua })
         };
-        self.ledger.iter_mut().for_each(|ledger| ledger.set_in_flight(offset, true));
-        self.send(request, kind, offset, due)
-    }
-
-    fn send(&mut self, request: Request, kind: Kind, offset: u64, due: Option<u64>) -> Kind {
-        self.pending.push_back(Some(Pending {
-            kind,
-            offset,
-            since: due.unwrap_or_else(|| self.watch.read()),
-        }));
-        self.client.submit(request);
+        if let Some(ledger) = self.ledger.as_mut().filter(|_| !is_flush) {
+            ledger.set_in_flight(offset, true);
+        }
+        let since = due.filter(|_| !is_flush).unwrap_or_else(|| self.watch.read());
+        (self.pending[slot], self.in_flight) =
+            (Some(Pending { kind, offset, since }), self.in_flight + 1);
+        self.queue.submit(slot, operation);
         kind
     }
 
-    fn complete(&mut self, completion: Completion, now: u64, tally: &mut Tally) -> Result<()> {
-        let place = (completion.ticket.0 - self.first_ticket) as usize;
+    fn complete(
+        &mut self,
+        slot: usize,
+        result: Result<()>,
+        now: u64,
+        tally: &mut Tally,
+    ) -> Result<()> {
         let Pending { kind, offset, since } =
-            self.pending[place].take().expect("each completes once");
-        while let Some(None) = self.pending.front() {
-            self.pending.pop_front();
-            self.first_ticket += 1;
+            self.pending[slot].take().expect("each completes once");
+        self.in_flight -= 1;
+        result.with_context(|| format!("a {kind:?} failed").to_lowercase())?;
+        if let Some(ledger) = self.ledger.as_mut().filter(|_| kind != Kind::Flush) {
+            ledger.set_in_flight(offset, false);
         }
-        completion.result.with_context(|| format!("a {kind:?} failed").to_lowercase())?;
-        let latency = now.saturating_sub(since);
-        let Some(buffer) = completion.buffer else {
-            tally.flushes.record(latency);
-            return Ok(());
+        let (latencies, free) = match kind {
+            Kind::Read => {
+                let buffer = self.queue.buffer(slot);
+                self.ledger.iter().try_for_each(|ledger| ledger.check(offset, buffer))?;
+                tally.empty_reads += u64::from(buffer.starts_with(&[0; 64]));
+                (&mut tally.reads, &mut self.for_reads)
+            }
+            Kind::Write => (&mut tally.writes, &mut self.for_writes),
+            Kind::Flush => (&mut tally.flushes, &mut self.for_writes),
         };
-        self.ledger.iter_mut().for_each(|ledger| ledger.set_in_flight(offset, false));
-        if kind == Kind::Read {
-            self.ledger.iter().try_for_each(|ledger| ledger.check(offset, &buffer))?;
-            tally.reads.record(latency);
-            tally.empty_reads += u64::from(buffer.starts_with(&[0; 64]));
-            self.for_reads.push(buffer);
-        } else {
-            tally.writes.record(latency);
-            self.for_writes.push(buffer);
-        }
+        latencies.record(now.saturating_sub(since));
+        free.push(slot);
         Ok(())
-    }
-}
-
-/// From the pool if that has enough, since a read into one of those needs no copy.
-fn buffers(client: &mut Client, load: Load, are_needed: bool) -> Result<Vec<Buffer>> {
-    let count = if are_needed { load.depth } else { 0 };
-    match (0..count).map(|_| client.buffer(load.bs)).collect() {
-        Some(pooled) => Ok(pooled),
-        None => Ok(client.register(vec![0; count * load.bs], load.bs)?),
     }
 }
 

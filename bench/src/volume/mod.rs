@@ -1,13 +1,18 @@
-//! `bench volume`: the native client against a relay.
+//! `bench volume`: a load on a volume, through any door, or on anything else that stores blocks.
 
 mod content;
 mod flags;
 mod generator;
+mod histogram_log;
 mod ledger;
 mod passes;
+mod queue;
 mod results;
 mod target;
 mod throwaway;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use tercet_control::config::Size;
@@ -15,14 +20,14 @@ use tercet_control::status::ReplicaState;
 use tercet_fabric::Address;
 use tercet_native::Description;
 
-use crate::flags::{allowed_cpus, pin};
+use crate::flags::{allowed_cpus, check_writable, pin};
 use crate::{progress, report};
 pub use flags::Flags;
-use flags::Load;
+pub(crate) use flags::Load;
 use generator::Generator;
 use ledger::Ledger;
 use results::{Replica, Results, Run, Setup};
-use target::Target;
+use target::{Door, Target};
 
 /// The coarsest that `--verify` keeps track in. It divides each step of a pass.
 const UNIT_BYTES_MAX: usize = 1 << 20;
@@ -30,11 +35,31 @@ const UNIT_BYTES_MAX: usize = 1 << 20;
 pub fn run(flags: &Flags, print: impl FnOnce(&str)) -> Result<()> {
     flags.common.check()?;
     let loads = flags.loads()?;
-    let target = Target::open(flags)?;
+    flags.hdr_log.as_deref().map(check_writable).transpose()?;
+    if let Some(Door::File(target)) = &flags.connect {
+        let identity =
+            |path: &Path| path.metadata().ok().map(|status| (status.dev(), status.ino()));
+        let mut outputs = flags.hdr_log.iter().chain(&flags.common.output.plot);
+        let clash = outputs.find(|path| path.exists() && identity(path) == identity(target));
+        ensure!(clash.is_none(), "{} is measured, so no result can go there", target.display());
+    }
+    let target = Target::open(flags, fills(flags, &loads) || has_writes(&loads))?;
     let results = measure(flags, &loads, &target);
     // An interruption explains whatever failed with it.
     target.check_alive()?;
-    report::present(&results?, &flags.common, print)
+    let results = results?;
+    report::present(&results, &flags.common.output, print)?;
+    let Some(path) = &flags.hdr_log else { return Ok(()) };
+    histogram_log::write(path, results.runs[0].began, &results.runs)
+}
+
+fn fills(flags: &Flags, loads: &[Load]) -> bool {
+    let has_reads = loads.iter().any(|load| load.read_percent > 0);
+    flags.fill || flags.connect.is_none() || (flags.verify && has_reads)
+}
+
+fn has_writes(loads: &[Load]) -> bool {
+    loads.iter().any(|load| load.read_percent < 100)
 }
 
 fn measure(flags: &Flags, loads: &[Load], target: &Target) -> Result<Results> {
@@ -43,12 +68,10 @@ fn measure(flags: &Flags, loads: &[Load], target: &Target) -> Result<Results> {
     let span = span_of(flags, loads, target.size_bytes)? / unit * unit;
     let mut ledger = flags.verify.then(|| Ledger::new(span, unit)).transpose()?;
     let description = target.describe()?;
-    let cpu = client_cpu(flags, target, &description)?;
+    let cpu = client_cpu(flags, target, description.as_ref())?;
 
-    let has_reads = loads.iter().any(|load| load.read_percent > 0);
-    let fills = flags.fill || target.is_throwaway() || (flags.verify && has_reads);
-    let writes = fills || loads.iter().any(|load| load.read_percent < 100);
-    if writes && !flags.overwrite && !target.is_throwaway() {
+    let fills = fills(flags, loads);
+    if (fills || has_writes(loads)) && !flags.overwrite && !target.is_throwaway() {
         passes::refuse_foreign_data(target)?;
     }
     if fills {
@@ -69,24 +92,33 @@ fn measure(flags: &Flags, loads: &[Load], target: &Target) -> Result<Results> {
         let label = format!("run {number} of {}: {}", loads.len(), load.label());
         let tally = progress::watch(label, warmup + time, [job]).remove(0)?;
         // A replica that left and came back has one more disconnection.
-        let all_current = (before.replicas.iter())
+        let [before, after] = [before, target.describe()?]
+            .map(|relay| relay.map_or_else(Vec::new, |relay| relay.replicas));
+        let all_current = before
+            .iter()
             .all(|replica| replica.state == ReplicaState::Current && !replica.is_stalled)
-            && target.describe()?.replicas == before.replicas;
+            && after == before;
         runs.push(Run::new(load, &tally, all_current));
     }
     ledger.iter().try_for_each(|ledger| passes::read_back(target, span, ledger))?;
 
+    let (name, provider) = match &target.door {
+        Door::Native(address) => (address.to_string(), address.provider()),
+        Door::Nbd(uri) => (uri.to_string(), "nbd"),
+        Door::File(path) => (path.display().to_string(), "file"),
+    };
+    let relay = description.as_ref();
     let setup = Setup {
-        replicas: Replica::all_of(&description),
-        volume: description.volume,
+        replicas: relay.map_or_else(Vec::new, Replica::all_of),
+        volume: relay.map_or(name, |relay| relay.volume.clone()),
         size_bytes: target.size_bytes,
         span_bytes: span,
-        provider: target.address.provider(),
+        provider,
         client_cpu: cpu,
         client_poll: flags.common.poll_name(),
-        relay_cpu: description.cpu,
-        poll: description.poll,
-        durability: description.durability,
+        relay_cpu: relay.and_then(|relay| relay.cpu),
+        poll: relay.map(|relay| relay.poll.clone()),
+        durability: relay.map(|relay| relay.durability),
         fua: flags.fua,
         flush_every: flags.flush_every,
         verified: flags.verify,
@@ -109,8 +141,14 @@ fn span_of(flags: &Flags, loads: &[Load], size_bytes: u64) -> Result<u64> {
 }
 
 /// The first of `--cores`; by default, the first that a relay on this host does not poll on.
-fn client_cpu(flags: &Flags, target: &Target, relay: &Description) -> Result<Option<usize>> {
-    let taken = relay.cpu.filter(|_| matches!(target.address, Address::Shm(_)));
+fn client_cpu(
+    flags: &Flags,
+    target: &Target,
+    relay: Option<&Description>,
+) -> Result<Option<usize>> {
+    let taken = relay
+        .and_then(|relay| relay.cpu)
+        .filter(|_| matches!(target.door, Door::Native(Address::Shm(_))));
     let cpus = flags.common.cpus()?;
     let cpu = cpus.iter().find(|&&cpu| flags.common.cores.is_some() || Some(cpu) != taken).copied();
     let has_one_cpu = target.is_throwaway() && allowed_cpus()?.len() == 1;

@@ -1,5 +1,7 @@
 //! What `bench volume` found. Field names are the JSON's, and so a promise to users.
 
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
 use serde::Serialize;
 use tercet_control::config::{Durability, Size};
 use tercet_native::Description;
@@ -19,8 +21,9 @@ pub(super) struct Setup {
     pub client_cpu: Option<usize>,
     pub client_poll: &'static str,
     pub relay_cpu: Option<usize>,
-    pub poll: String,
-    pub durability: Durability,
+    /// These two are `None`, and the replicas are empty, unless a relay's native door has told them.
+    pub poll: Option<String>,
+    pub durability: Option<Durability>,
     pub fua: bool,
     pub flush_every: Option<u64>,
     pub replicas: Vec<Replica>,
@@ -43,18 +46,19 @@ impl Replica {
 #[derive(Serialize)]
 pub(super) struct Run {
     #[serde(flatten)]
-    load: Load,
+    pub load: Load,
     /// Of reads and writes together.
     #[serde(flatten)]
-    figures: Figures,
+    pub figures: Figures,
     read: Option<Figures>,
     write: Option<Figures>,
     flush: Option<Figures>,
     unsent: u64,
     empty_reads: u64,
     all_current: bool,
+    pub histogram: Latencies,
     #[serde(skip)]
-    latencies: Latencies,
+    pub began: SystemTime,
 }
 
 impl Run {
@@ -79,7 +83,8 @@ impl Run {
             unsent,
             empty_reads,
             all_current,
-            latencies,
+            histogram: latencies,
+            began: SystemTime::now() - Duration::from_secs_f64(tally.seconds),
         }
     }
 
@@ -133,17 +138,32 @@ pub(super) struct Results {
     #[serde(flatten)]
     figures: Figures,
     all_current: bool,
+    histogram: Latencies,
+    version: &'static str,
+    host: String,
+    /// When the first run began.
+    unix_ms: u64,
     setup: Setup,
-    runs: Vec<Run>,
+    pub runs: Vec<Run>,
 }
 
 impl Results {
     pub(super) fn new(setup: Setup, runs: Vec<Run>) -> Self {
-        let latencies = Latencies::merged(runs.iter().map(|run| &run.latencies));
+        let latencies = Latencies::merged(runs.iter().map(|run| &run.histogram));
         let bytes = runs.iter().map(|run| run.figures.ops as f64 * run.load.bs as f64).sum();
         let figures =
             Figures::new(&latencies, bytes, runs.iter().map(|run| run.figures.seconds).sum());
-        Self { figures, all_current: runs.iter().all(|run| run.all_current), setup, runs }
+        Self {
+            figures,
+            all_current: runs.iter().all(|run| run.all_current),
+            histogram: latencies,
+            version: env!("CARGO_PKG_VERSION"),
+            host: rustix::system::uname().nodename().to_string_lossy().into(),
+            unix_ms: runs[0].began.duration_since(UNIX_EPOCH).unwrap_or_default().as_millis()
+                as u64,
+            setup,
+            runs,
+        }
     }
 }
 
@@ -159,15 +179,25 @@ impl Report for Results {
                 same[0].store.as_deref().unwrap_or("unknown")
             )
         });
+        let replicas: Vec<_> = replicas.collect();
         let syncs = [
             setup.fua.then(|| ", FUA on each write".into()),
             setup.flush_every.map(|count| format!(", a flush every {count} writes")),
         ];
         let syncs: String = syncs.into_iter().flatten().collect();
-        let durability = format!("{:?}", setup.durability).to_lowercase();
-        vec![
+        let durability =
+            setup.durability.map(|mode| format!(", durability {mode:?}").to_lowercase());
+        let durability = durability.unwrap_or_default();
+        let relay = poll.iter().map(|poll| {
             format!(
-                "volume {volume}: {} of {}, durability {durability}{syncs}",
+                "relay: {}, poll {poll}; replicas: {}",
+                cpu_name(setup.relay_cpu),
+                replicas.join("; ")
+            )
+        });
+        [
+            format!(
+                "volume {volume}: {} of {}{durability}{syncs}",
                 Size(setup.span_bytes),
                 Size(setup.size_bytes)
             ),
@@ -175,12 +205,10 @@ impl Report for Results {
                 "client: provider {provider}, {}, poll {client_poll}",
                 cpu_name(setup.client_cpu)
             ),
-            format!(
-                "relay: {}, poll {poll}; replicas: {}",
-                cpu_name(setup.relay_cpu),
-                replicas.collect::<Vec<_>>().join("; ")
-            ),
         ]
+        .into_iter()
+        .chain(relay)
+        .collect()
     }
 
     fn rows(&self) -> Vec<Vec<String>> {
@@ -202,11 +230,11 @@ impl Report for Results {
 
     fn curves(&self) -> Vec<Curve<'_>> {
         let runs = self.runs.iter();
-        runs.map(|Run { load, figures, latencies, .. }| Curve {
+        runs.map(|Run { load, figures, histogram, .. }| Curve {
             label: load.label(),
             family: load.family(),
             iops: figures.iops,
-            latencies,
+            latencies: histogram,
         })
         .collect()
     }

@@ -1,48 +1,100 @@
-//! The relay under test, and what it says of itself.
+//! What is under test, and what it says of itself.
 
+use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tercet_client::Options;
+use tercet_client::{Options, SECTOR_BYTES};
 use tercet_fabric::{Address, Secret, dial};
 use tercet_native::{Caller, Description, Hello, NATIVE_VERSION};
 
 use super::Flags;
+use super::queue::{FileQueue, NativeQueue, NbdQueue, NbdUri, Queue, Slots};
 use super::throwaway::Throwaway;
 use crate::flags::allowed_cpus;
 
 /// A longer outage ends the benchmark.
 const OUTAGE_MAX: Duration = Duration::from_secs(10);
 
+/// The value of `--connect`.
+#[derive(Clone, Debug)]
+pub(super) enum Door {
+    Native(Address),
+    Nbd(NbdUri),
+    File(PathBuf),
+}
+
+impl FromStr for Door {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // A path may have a colon, but only after its first slash.
+        match text.split_once(':').filter(|(scheme, _)| !scheme.contains('/')) {
+            None => Ok(Self::File(text.into())),
+            Some((scheme, _)) if scheme.starts_with("nbd") => {
+                text.parse().map(Self::Nbd).map_err(|error| error.to_string())
+            }
+            Some(_) => text.parse().map(Self::Native).map_err(|error| error.to_string()),
+        }
+    }
+}
+
 pub(super) struct Target {
-    pub address: Address,
-    pub options: Options,
+    pub door: Door,
     pub size_bytes: u64,
+    pub can_flush: bool,
+    writes: bool,
+    options: Options,
     secret: Secret,
     volume: Option<String>,
     throwaway: Option<Throwaway>,
 }
 
 impl Target {
-    pub(super) fn open(flags: &Flags) -> Result<Self> {
-        let (address, secret, throwaway) = match &flags.connect {
-            Some(address) => (address.clone(), flags.common.secret()?, None),
+    /// Without `writes`, a file is opened only for reading.
+    pub(super) fn open(flags: &Flags, writes: bool) -> Result<Self> {
+        let (door, secret, throwaway) = match &flags.connect {
+            Some(door) => (door.clone(), flags.common.secret()?, None),
             None => {
                 ensure!(
                     flags.common.secret_file.is_none(),
                     "--secret-file needs --connect; a throwaway relay has no secret"
                 );
                 let throwaway = Throwaway::start(flags, throwaway_cpu(flags)?)?;
-                (throwaway.address.clone(), Secret::default(), Some(throwaway))
+                (Door::Native(throwaway.address.clone()), Secret::default(), Some(throwaway))
             }
         };
         let volume = flags.volume.as_ref().map(ToString::to_string);
-        let mut options =
-            Options::new([address.to_string()]).secret(&secret).reconnect_timeout(OUTAGE_MAX);
+        let relay =
+            if let Door::Native(address) = &door { Some(address.to_string()) } else { None };
+        ensure!(
+            relay.is_some() || (volume.is_none() && flags.common.secret_file.is_none()),
+            "--volume and --secret-file are for a relay's --native address; an NBD URI names its own export"
+        );
+        let mut options = Options::new(relay).secret(&secret).reconnect_timeout(OUTAGE_MAX);
         options = volume.iter().fold(options, Options::volume);
         options = flags.common.traffic_class.into_iter().fold(options, Options::traffic_class);
-        let size_bytes = options.connect()?.size_bytes();
-        Ok(Self { address, options, size_bytes, secret, volume, throwaway })
+        let probe = Slots { count: 1, bytes: SECTOR_BYTES };
+        let (size_bytes, can_flush) = match &door {
+            Door::Native(_) => (options.connect()?.size_bytes(), true),
+            Door::File(path) => (FileQueue::open(path, probe, writes)?.size_bytes, true),
+            Door::Nbd(uri) => {
+                let server = NbdQueue::open(uri, probe)?;
+                ensure!(!flags.fua || server.can_fua(), "{uri} does not offer FUA");
+                ensure!(flags.flush_every.is_none() || server.can_flush(), "{uri} offers no flush");
+                (server.size_bytes, server.can_flush())
+            }
+        };
+        Ok(Self { door, size_bytes, can_flush, writes, options, secret, volume, throwaway })
+    }
+
+    pub(super) fn queue(&self, slots: Slots) -> Result<Box<dyn Queue>> {
+        Ok(match &self.door {
+            Door::Native(_) => Box::new(NativeQueue::open(&self.options, slots)?),
+            Door::Nbd(uri) => Box::new(NbdQueue::open(uri, slots)?),
+            Door::File(path) => Box::new(FileQueue::open(path, slots, self.writes)?),
+        })
     }
 
     pub(super) fn is_throwaway(&self) -> bool {
@@ -54,7 +106,16 @@ impl Target {
         Ok(())
     }
 
-    pub(super) fn describe(&self) -> Result<Description> {
+    /// Call when a request has been in flight for this long. The native client has its own limit.
+    pub(super) fn check_silence(&self, silence: Duration) -> Result<()> {
+        let is_native = matches!(self.door, Door::Native(_));
+        ensure!(is_native || silence < OUTAGE_MAX, "no request has ended for {OUTAGE_MAX:?}");
+        self.check_alive()
+    }
+
+    /// Only a relay's native door tells anything.
+    pub(super) fn describe(&self) -> Result<Option<Description>> {
+        let Door::Native(address) = &self.door else { return Ok(None) };
         let caller = Caller { client: Default::default(), attempt: 0 };
         let volume = self.volume.clone();
         let hello =
@@ -62,11 +123,9 @@ impl Target {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let hello = serde_json::to_vec(&hello)?;
         let ask = async {
-            anyhow::Ok(serde_json::from_slice(
-                dial(&self.address, &self.secret, &hello).await?.reply(),
-            )?)
+            anyhow::Ok(serde_json::from_slice(dial(address, &self.secret, &hello).await?.reply())?)
         };
-        runtime.block_on(ask).with_context(|| format!("asking {} for its setup", self.address))
+        runtime.block_on(ask).with_context(|| format!("asking {address} for its setup"))
     }
 }
 
