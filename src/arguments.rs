@@ -10,7 +10,8 @@ use tracing::Level;
 
 use crate::admin::Relay;
 use crate::{
-    doctor, events, inspect, manual, member, print, recover, roles, status, top, verify, volume,
+    doctor, events, inspect, manual, member, print, recover, replay, roles, status, top, verify,
+    volume,
 };
 
 pub(crate) const DEFAULT_DIR: &str = "tercet-data";
@@ -55,6 +56,8 @@ enum Command {
     },
     /// Read the metadata of stopped replicas, and say which is newest
     Inspect(inspect::Flags),
+    /// Give stopped replicas' images the writes that a power loss has left only in their logs
+    Replay(replay::Flags),
     /// Make a new volume of a stopped replica, when a majority is lost for good
     Recover(recover::Flags),
     /// Measure latency and throughput
@@ -67,10 +70,12 @@ enum Command {
 
 #[derive(Subcommand)]
 enum Benchmark {
-    /// Load a volume through the native client; a load with writes overwrites it
+    /// Load a volume, an NBD export, a file or a block device; a load with writes overwrites it
     Volume(tercet_bench::volume::Flags),
     /// Time bare messages between clients and servers
     Fabric(tercet_bench::fabric::Flags),
+    /// Give the ratios between two results of `bench volume --json`
+    Compare(tercet_bench::compare::Flags),
 }
 
 impl Arguments {
@@ -93,10 +98,12 @@ impl Arguments {
                 relay.order(&Request::Handover { volume, to })
             }
             Command::Inspect(flags) => inspect::run(flags),
+            Command::Replay(flags) => replay::run(flags),
             Command::Recover(flags) => recover::run(flags),
             Command::Manual(flags) => manual::run(flags),
             Command::Bench(benchmark) => match &*benchmark {
                 Benchmark::Volume(flags) => tercet_bench::volume::run(flags, print),
+                Benchmark::Compare(flags) => tercet_bench::compare::run(flags, print),
                 Benchmark::Fabric(flags) => tercet_bench::fabric::run(flags, print),
             }
             .map(|()| ExitCode::SUCCESS),

@@ -8,6 +8,7 @@ use tercet_control::config::{Size, VolumeName};
 use tercet_control::offline::{Comparison, Found, State, inspect};
 
 use crate::print;
+use crate::status::words::counted;
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -78,10 +79,21 @@ fn rows(state: &State) -> Vec<(&'static str, String)> {
     };
     let changed =
         if state.changed { "yes: something else may have written to its image" } else { "no" };
+    let log = match (state.writes_to_replay, state.lost_votes) {
+        (0, 0) => "its image lacks nothing that its log has".into(),
+        (writes, 0) => format!(
+            "its image may lack {}; a start or `tercet replay` adds them",
+            counted(writes, "write")
+        ),
+        (_, lost) => {
+            format!("damaged: it may have lost {} that it confirmed", counted(lost.into(), "write"))
+        }
+    };
     rows.extend([
         ("rank", format!("{rank}{synced}")),
         ("promise", promise),
         ("intact", intact.into()),
+        ("log", log),
         ("mixed", mixed.into()),
         ("summed", sums.into()),
         ("changed", changed.into()),

@@ -11,6 +11,7 @@ mod inspect;
 mod manual;
 mod member;
 mod recover;
+mod replay;
 mod roles;
 mod status;
 mod top;

@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use tercet_control::config::{
-    Config, Cores, EtcdAddress, HostNqn, ListenAddress, MEMBERS_MAX, MetricsAddress, NbdAddress,
-    Network, NvmeAddress, Poll, Rate, ReplicaAddress, ReplicaConfig, ScrubPeriod, Size, Span,
-    Store, VolumeConfig, VolumeName,
+    Config, Cores, Durability, EtcdAddress, HostNqn, ListenAddress, MEMBERS_MAX, MetricsAddress,
+    NbdAddress, Network, NvmeAddress, Poll, Rate, ReplicaAddress, ReplicaConfig, ScrubPeriod, Size,
+    Span, Store, VolumeConfig, VolumeName,
 };
 use tercet_control::known_replica_count;
 
@@ -142,6 +142,9 @@ pub(crate) struct RelayFlags {
     /// Serve a volume that another relay served, and fence that relay
     #[arg(long)]
     takeover: bool,
+    /// When a write is durable: once it is answered, or once it is flushed [default: always]
+    #[arg(long, value_name = "always|flush", value_parser = crate::volume::durability)]
+    durability: Option<Durability>,
     /// The most that a volume's repairs compare or copy in a second [default: 512MiB]
     #[arg(long, value_name = "SIZE")]
     repair_rate: Option<Rate>,
@@ -230,6 +233,7 @@ impl Role {
             "--nvme-host is for the file's volumes, and it has none; give it to `tercet volume create`"
         );
         for volume in &mut config.volumes {
+            volume.durability = relay.durability.or(volume.durability);
             volume.repair_rate = relay.repair_rate.unwrap_or(volume.repair_rate);
             volume.scrub_every = relay.scrub_every.unwrap_or(volume.scrub_every);
             volume.scrub_rate = relay.scrub_rate.or(volume.scrub_rate);

@@ -25,8 +25,8 @@ pub(crate) enum Command {
         /// Once for each replica [default: those of the relay's first volume]
         #[arg(long, value_name = "ADDR", num_args = 1..)]
         replica: Vec<ReplicaAddress>,
-        /// `always` treats every write as FUA [default: flush]
-        #[arg(long, value_name = "flush|always", value_parser = durability)]
+        /// When a write is durable: once it is answered, or once it is flushed [default: always]
+        #[arg(long, value_name = "always|flush", value_parser = durability)]
         durability: Option<Durability>,
         /// Let only this NVMe host have it; may be repeated
         #[arg(long, value_name = "NQN")]
@@ -84,7 +84,7 @@ pub(crate) enum Command {
     },
 }
 
-fn durability(text: &str) -> serde_json::Result<Durability> {
+pub(crate) fn durability(text: &str) -> serde_json::Result<Durability> {
     serde_json::from_value(text.into())
 }
 

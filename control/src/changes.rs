@@ -90,7 +90,7 @@ pub(crate) async fn create(
         Some(size),
         replicas.iter().map(ReplicaAddress::absolute).collect(),
     );
-    settings.durability = durability.unwrap_or_default();
+    settings.durability = durability;
     settings.nvme_hosts = nvme_hosts;
     settings.check(&node.config, node.cores.len())?;
     let mut hosts = Vec::new();

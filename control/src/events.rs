@@ -9,7 +9,7 @@ use tercet_fabric::Readiness;
 use tercet_protocol::{Basis, CHUNK_BYTES, Cause, Epoch, Notice, RelayStatus, VolumeState};
 use tracing::{error, info, warn};
 
-use crate::config::{Durability, Size};
+use crate::config::Size;
 use crate::journal::Entry;
 use crate::node::Node;
 use crate::status::word;
@@ -146,7 +146,7 @@ fn log(node: &Node, volume: &Volume, notice: Notice) {
             rank,
             basis: Basis::AllMembers | Basis::PowerLoss | Basis::Accepted,
             ..
-        } if volume.config.durability != Durability::Always => {
+        } => {
             let cause = format!(
                 "replicas have lost power; going on from {rank} on {}, so writes that were not \
                  flushed may be lost",

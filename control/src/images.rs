@@ -2,10 +2,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use tercet_engine::{Command, ReplicaKey};
+use tercet_engine::{Command, ImageCounters, ReplicaKey};
 use tercet_fabric::Owner;
 use tercet_protocol::{ReplicaId, VolumeId};
 use tercet_store::{DirtyLimits, Holding, OpenSettings, Room, StoreKind};
@@ -33,6 +34,7 @@ pub(crate) struct Image {
     pub fault: RefCell<Option<(Instant, String)>>,
     /// Also tells of its disk's space, and whether its files are still in place.
     pub room: Room,
+    pub counters: Arc<ImageCounters>,
 }
 
 /// Opens the image on its core, unless it is open, and makes room for the wanted size. This is never
@@ -129,8 +131,10 @@ async fn attach(node: &Node, host: &Host, volume: &VolumeName, id: VolumeId) -> 
         is_closing: Cell::new(false),
         fault: RefCell::default(),
         room: opened.room(),
+        counters: Arc::default(),
     });
     node.images.borrow_mut().insert(key.0, image.clone());
-    node.send(core, Command::AddReplica { key, volume: Box::new(opened), arena }).await;
+    let (volume, counters) = (Box::new(opened), image.counters.clone());
+    node.send(core, Command::AddReplica { key, volume, arena, counters }).await;
     Ok(image)
 }

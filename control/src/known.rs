@@ -59,9 +59,10 @@ impl Known {
         let mut config = configured.cloned().or_else(|| self.settings.clone().map(Into::into))?;
         if let Some(created) = self.settings.as_ref().filter(|_| self.is_commanded) {
             (config.size, config.replicas) = (created.size, created.replicas.clone());
-            if created.durability == Durability::Always {
-                config.durability = Durability::Always;
-            }
+            config.durability = match created.durability.into() {
+                Some(Durability::Always) => Some(Durability::Always),
+                chosen => config.durability.or(chosen),
+            };
             if config.nvme_hosts.is_empty() {
                 config.nvme_hosts.clone_from(&created.nvme_hosts);
             }
@@ -134,11 +135,15 @@ mod tests {
     #[test]
     fn a_config_does_not_weaken_what_a_command_asked_for() {
         let configured = VolumeConfig::new("db".parse().unwrap(), None, Vec::new());
-        let (durability, nvme_hosts) = (Durability::Always, vec!["nqn.a".parse().unwrap()]);
+        let (durability, nvme_hosts) = (Some(Durability::Always), vec!["nqn.a".parse().unwrap()]);
         let created = VolumeConfig { durability, nvme_hosts, ..configured.clone() };
         let settings = Some(created.clone().into());
         let known = Known { settings, is_commanded: true, ..Known::default() };
-        assert_eq!(known.config(Some(&configured)), Some(created));
+        let flushing = VolumeConfig { durability: Some(Durability::Flush), ..configured.clone() };
+        assert_eq!(known.config(Some(&flushing)), Some(created));
+
+        let known = Known { settings: Some(configured.into()), ..known };
+        assert_eq!(known.config(Some(&flushing)), Some(flushing));
     }
 
     #[test]

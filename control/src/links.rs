@@ -19,7 +19,7 @@ use crate::volume::Volume;
 
 const LONGEST_PAUSE_WITHOUT_MAJORITY: Duration = Duration::from_millis(250);
 /// A replica that has been current for this long starts the back-off afresh.
-const FORGIVEN_AFTER: Duration = Duration::from_secs(5);
+const FORGIVEN_AFTER: Duration = Duration::from_secs(1);
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Backoff {
@@ -31,9 +31,10 @@ struct Backoff {
 /// Trying costs the volume nothing.
 const AFTER_ABSENCE: Backoff =
     Backoff { first: Duration::from_millis(10), factor: 2, longest: Duration::from_secs(1) };
-/// Each try costs a repair, and may cost the clients a pause.
+/// Each try costs a repair, and may cost the clients a pause. The first comes soon, since a replica
+/// that has only stalled misses more with each moment.
 const AFTER_DISMISSAL: Backoff =
-    Backoff { first: Duration::from_millis(100), factor: 4, longest: Duration::from_secs(5) };
+    Backoff { first: Duration::from_millis(20), factor: 4, longest: Duration::from_secs(5) };
 
 impl Backoff {
     /// Counts one more failure, and returns the pause after it.

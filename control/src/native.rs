@@ -86,7 +86,7 @@ fn describe(node: &Node, volume: &Volume) -> Description {
     };
     Description {
         volume: volume.config.name.to_string(),
-        durability: volume.config.durability,
+        durability: volume.config.durability(),
         poll,
         cpu,
         replicas: volume.links().iter().map(replica).collect(),

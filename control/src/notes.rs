@@ -68,7 +68,7 @@ impl Notes {
     fn update(&mut self, volume: &Volume, with_progress: bool) {
         let status = volume.status.borrow();
         let Some(status) = status.as_ref() else { return };
-        let floors = volume.counters.iter().filter_map(|counters| counters.take_floor());
+        let floors = volume.counters.links.iter().filter_map(|counters| counters.take_floor());
         floors
             .filter(|floor| status.members.contains(&floor.replica))
             .for_each(|floor| self.set_floor(floor));

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 use tercet_protocol::{Durability, MEMBERS_MAX, RelayName, ReplicaId, VolumeId};
+pub use tercet_store::ReplayOutcome;
 use tercet_store::{Directory, Examined, examine, is_in_use, volumes_in};
 
 use crate::config::VolumeName;
@@ -52,6 +53,10 @@ pub struct State {
     pub intact: bool,
     pub mixed: bool,
     pub dirty_bytes: u64,
+    /// What its image may lack until its log is replayed.
+    pub writes_to_replay: u64,
+    /// The writes beyond its rank that it may have confirmed, and then lost with its log.
+    pub lost_votes: u32,
     /// Some of its data has no checksums yet.
     pub unsummed: bool,
     /// Something other than the replica may have written to its image.
@@ -78,7 +83,8 @@ impl std::fmt::Display for Rank {
 
 impl State {
     fn of(examined: Examined) -> Self {
-        let Examined { record, standing, dirty_bytes, device, is_unsummed, is_changed } = examined;
+        let Examined { record, standing, dirty_bytes, device, is_unsummed, is_changed, .. } =
+            examined;
         let [rank, durable_rank] =
             [standing.rank, record.rank].map(|rank| Rank { epoch: rank.epoch.0, seq: rank.seq.0 });
         Self {
@@ -94,6 +100,8 @@ impl State {
             intact: standing.intact,
             mixed: record.mixed.is_some(),
             dirty_bytes,
+            writes_to_replay: examined.writes_to_replay,
+            lost_votes: examined.lost_votes,
             unsummed: is_unsummed,
             changed: is_changed,
         }
@@ -206,6 +214,26 @@ pub fn inspect(given: &[PathBuf], volume: Option<&VolumeName>) -> Result<Inspect
         dirs.iter().map(|dir| dir.display().to_string()).collect::<Vec<_>>().join(", ")
     );
     Ok(Inspection { volumes })
+}
+
+/// `report` hears each copy's directory and name, and how many writes its image was given.
+pub fn replay(
+    given: &[PathBuf],
+    volume: Option<&VolumeName>,
+    mut report: impl FnMut(&str, &VolumeName, ReplayOutcome),
+) -> Result<()> {
+    let volumes = inspect(given, volume)?.volumes;
+    for path in replica_dirs(given)? {
+        let dir = path.display().to_string();
+        ensure!(!is_in_use(&path)?, "a process is running in {dir}, and has replayed its logs");
+        let directory = Directory::lock(&path)?;
+        for Comparison { name, copies, .. } in &volumes {
+            if copies.iter().any(|copy| copy.dir == dir) {
+                report(&dir, name, directory.replay(name.as_str())?);
+            }
+        }
+    }
+    Ok(())
 }
 
 /// A stopped replica that a volume could be made of.

@@ -131,7 +131,7 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
         last_served: node.ledger.last_served(volume.name()),
         floors: notes.floors(),
         takeover,
-        durability: volume.config.durability,
+        durability: volume.config.durability(),
         no_quorum_timeout: volume.config.no_quorum_timeout.map(|timeout| timeout.0),
         recovery_grace: volume.config.recovery_grace.0,
         repair_rate: volume.repair_rate.get().bytes_per_second(),

@@ -12,7 +12,7 @@ pub(crate) struct Settings {
     pub name: VolumeName,
     pub size: Option<Size>,
     pub replicas: Vec<ReplicaAddress>,
-    pub durability: Durability,
+    pub durability: StoredDurability,
     no_quorum_timeout: Option<Span>,
     recovery_grace: Span,
     repair_rate: Rate,
@@ -21,6 +21,26 @@ pub(crate) struct Settings {
     #[serde(default)]
     scrub_every: ScrubPeriod,
     scrub_rate: Option<Rate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum StoredDurability {
+    /// Format 1 says "flush" for every volume that has not chosen `always`.
+    #[serde(alias = "flush")]
+    Default,
+    Always,
+    ChosenFlush,
+}
+
+impl From<StoredDurability> for Option<Durability> {
+    fn from(stored: StoredDurability) -> Self {
+        match stored {
+            StoredDurability::Default => None,
+            StoredDurability::Always => Some(Durability::Always),
+            StoredDurability::ChosenFlush => Some(Durability::Flush),
+        }
+    }
 }
 
 /// `core` is not stored, since another relay has other cores.
@@ -43,7 +63,11 @@ impl From<VolumeConfig> for Settings {
             name,
             size,
             replicas,
-            durability,
+            durability: match durability {
+                None => StoredDurability::Default,
+                Some(Durability::Always) => StoredDurability::Always,
+                Some(Durability::Flush) => StoredDurability::ChosenFlush,
+            },
             no_quorum_timeout,
             recovery_grace,
             repair_rate,
@@ -61,7 +85,7 @@ impl From<Settings> for VolumeConfig {
             size: settings.size,
             replicas: settings.replicas,
             core: None,
-            durability: settings.durability,
+            durability: settings.durability.into(),
             no_quorum_timeout: settings.no_quorum_timeout,
             recovery_grace: settings.recovery_grace,
             repair_rate: settings.repair_rate,
@@ -86,8 +110,9 @@ mod tests {
         assert_eq!(VolumeConfig::from(serde_json::from_str::<Settings>(stored).unwrap()), config);
 
         let scrub_every = "never".parse().unwrap();
-        let settings = Settings::from(VolumeConfig { scrub_every, ..config });
+        let config = VolumeConfig { scrub_every, durability: Some(Durability::Flush), ..config };
+        let settings = Settings::from(config.clone());
         let stored = serde_json::to_string(&settings).unwrap();
-        assert_eq!(serde_json::from_str::<Settings>(&stored).unwrap(), settings);
+        assert_eq!(VolumeConfig::from(serde_json::from_str::<Settings>(&stored).unwrap()), config);
     }
 }

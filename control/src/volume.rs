@@ -7,11 +7,9 @@ use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-use tercet_engine::{Command, LinkCounters, Order, RelayKey};
+use tercet_engine::{Command, Order, RelayKey, VolumeCounters};
 use tercet_fabric::{Landing, Owner, Region};
-use tercet_protocol::{
-    LINKS_MAX, MemberError, RelayStatus, ReplicaState, ReplicaStatus, VolumeState,
-};
+use tercet_protocol::{MemberError, RelayStatus, ReplicaState, ReplicaStatus, VolumeState};
 use tokio::sync::{Mutex, oneshot};
 
 use crate::catalogue::Publish;
@@ -23,6 +21,7 @@ use crate::known::Known;
 use crate::links::Link;
 use crate::node::Node;
 use crate::scrub::Scrub;
+use crate::status::Samples;
 use crate::verify::Findings;
 use crate::waiting::Waiters;
 
@@ -47,7 +46,8 @@ pub(crate) struct Volume {
     pub core: usize,
     pub memory: Arc<Region>,
     pub owner: Owner,
-    pub counters: Arc<[LinkCounters; LINKS_MAX]>,
+    pub counters: Arc<VolumeCounters>,
+    pub slowest: Samples,
     /// In the order given.
     pub links: RefCell<Vec<Rc<Link>>>,
     pub life: Cell<Life>,
@@ -104,6 +104,7 @@ impl Volume {
             memory,
             owner,
             counters: Arc::default(),
+            slowest: Samples::default(),
             links: RefCell::default(),
             life: Cell::new(Life::Starting),
             obstacle: RefCell::default(),

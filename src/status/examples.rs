@@ -1,7 +1,7 @@
 //! Statuses for tests.
 
 use serde_json::json;
-use tercet_control::status::Status;
+use tercet_control::status::{Latencies, Latency, Status};
 
 /// Healthy, with volumes `v0`, `v1` and so on, of three replicas each.
 pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
@@ -11,9 +11,8 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
             "since_unix_ms": 0, "lag_writes": 0, "repair_bytes_copied": 0, "disconnections": 0,
             "bad_reads": 0, "bad_blocks": 0, "mended_blocks": 0, "damaged_blocks": 0,
             "full": false, "went_back": false, "forked": false, "rollbacks": 0, "image_changes": 0,
-            "latency_ns": {
-                "count": 0, "sum": 0, "p50": 0, "p99": 0, "p999": 0, "max": 0, "buckets": [],
-            },
+            "latency_ns": Latency::default(), "disk_ns": Latency::default(),
+            "network_ns": Latency::default(),
         })
     };
     let volume = |index: usize| {
@@ -22,6 +21,7 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
             "failures_tolerated": 1, "epoch": 1, "size_bytes": 1 << 30, "core": 0,
             "nvme_hosts": [], "nvme_controllers": [], "full": false, "lost_bytes": 0,
             "lost_ranges": [], "damaged_chunks": 0, "has_more_damage": false,
+            "bytes_read": 0, "bytes_written": 0, "latency_ns": Latencies::default(), "slowest": [],
             "scrub": { "running": false, "bytes_done": 0 },
             "durability": "flush", "repair_rate_bytes": 1 << 20, "replicas": ([0, 1, 2].map(replica)),
         })
@@ -33,7 +33,7 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
         });
         let counters = "busy_ns idle_ns sleeping_ns sleeps longest_turn_ns awake polls completions \
                         completions_per_poll operations bytes_read bytes_written bytes_copied \
-                        nvme_commands nvme_errors \
+                        nvme_commands nvme_errors recent_longest_turn_ns \
                         sends doorbells signalled_sends inline_sends cycles instructions cache_misses";
         counters.split(' ').for_each(|counter| core[counter] = 0.into());
         core

@@ -4,13 +4,17 @@ use std::time::Duration;
 
 use tercet_control::config::Size;
 use tercet_control::status::{
-    CheckReason, CoreStatus, EtcdStatus, HardwareCount, ImageStatus, NvmeController, RepairStatus,
-    ReplicaStatus, ScrubStatus, SpaceStatus, Stalls, Status, VolumeState, VolumeStatus,
+    CheckReason, CoreStatus, EtcdStatus, HardwareCount, ImageStatus, Latency, NvmeController,
+    RepairStatus, ReplicaStatus, ScrubStatus, SpaceStatus, Stalls, Status, VolumeState,
+    VolumeStatus,
 };
 
 use super::concerns;
 use super::health::{headline, outlook, worst_first};
-use super::words::{age, counted, printable, span, time, word};
+use super::words::{age, counted, printable, slow_request, span, time, word};
+
+/// The JSON has more.
+const SLOWEST_SHOWN: usize = 3;
 
 /// The verdict, a line for each volume, and only then the details.
 pub(super) fn text(status: &Status) -> String {
@@ -55,11 +59,26 @@ fn volume(volume: &VolumeStatus) -> String {
     let nqn = |nqn: &String| printable(&format!("  {:<9} {nqn}, for {listed}", "NVMe")) + "\n";
     let nqn: String = volume.nqn.iter().map(nqn).collect();
     let hosts: String = volume.nvme_controllers.iter().map(controller).collect();
-    let since = since(volume.since_unix_ms);
+    let (since, requests) = (since(volume.since_unix_ms), requests(volume));
     let scrub = format!("  {:<9} {}\n", "scrub", scrub(&volume.scrub));
     format!(
-        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{scrub}{nqn}{hosts}"
+        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{nqn}{hosts}"
     )
+}
+
+fn percentiles(latency: &Latency) -> String {
+    let [p50, p99] = [latency.p50, latency.p99].map(Duration::from_nanos);
+    format!("p50 {p50:.1?}, p99 {p99:.1?}")
+}
+
+fn requests(volume: &VolumeStatus) -> String {
+    let kinds = volume.latency_ns.by_kind().into_iter().filter(|(_, latency)| latency.count > 0);
+    let kinds = kinds.map(|(kind, latency)| {
+        (kind, format!("{} so far, {}", latency.count, percentiles(latency)))
+    });
+    let slowest =
+        volume.slowest.iter().take(SLOWEST_SHOWN).map(|request| ("slowest", slow_request(request)));
+    kinds.chain(slowest).map(|(label, text)| format!("  {label:<9} {text}\n")).collect()
 }
 
 fn scrub(scrub: &ScrubStatus) -> String {
@@ -99,8 +118,9 @@ fn controller(controller: &NvmeController) -> String {
 fn replica(replica: &ReplicaStatus) -> String {
     let (state, address) = (word(replica.state), printable(&replica.address));
     let latency = Some(&replica.latency_ns).filter(|latency| latency.count > 0).map(|latency| {
-        let [p50, p99] = [latency.p50, latency.p99].map(Duration::from_nanos);
-        format!("p50 {p50:.1?}, p99 {p99:.1?}")
+        let [all, disk, network] =
+            [latency, &replica.disk_ns, &replica.network_ns].map(percentiles);
+        format!("{all} (disk {disk}; network {network})")
     });
     let figures = [
         Some(format!("lag {}", counted(replica.lag_writes, "write"))),
@@ -134,7 +154,19 @@ fn image(image: &ImageStatus) -> String {
     let ImageStatus { path, store, core, .. } = image;
     let details = [concerns::of_image(image), image.space.map(space)].into_iter().flatten();
     let details: String = details.map(|detail| format!("; {detail}")).collect();
-    format!("image {}: store {store}, core {core}{details}\n", printable(path))
+    let (read, written) = (Size(image.bytes_read), Size(image.bytes_written));
+    let [reads, writes, records, syncs] = [
+        (image.reads, "read"),
+        (image.writes, "write"),
+        (image.log_records, "log record"),
+        (image.syncs, "sync"),
+    ]
+    .map(|(count, noun)| counted(count, noun));
+    format!(
+        "image {}: store {store}, core {core}{details}\n  \
+         {reads} of {read}, {writes} of {written}; {records}, {syncs}\n",
+        printable(path)
+    )
 }
 
 fn core(status: &CoreStatus) -> String {
@@ -146,7 +178,8 @@ fn core(status: &CoreStatus) -> String {
     let times = [status.busy_ns, status.idle_ns, status.sleeping_ns].map(|time| time as f64);
     let [busy, idle, sleeping] =
         times.map(|time| 100.0 * time / times.iter().sum::<f64>().max(1.0));
-    let longest = Duration::from_nanos(status.longest_turn_ns);
+    let [longest, recent] =
+        [status.longest_turn_ns, status.recent_longest_turn_ns].map(Duration::from_nanos);
     let [cycles, instructions, misses] = [status.cycles, status.instructions, status.cache_misses]
         .map(|count| match count {
             HardwareCount::Counted(count) => count.to_string(),
@@ -160,7 +193,7 @@ fn core(status: &CoreStatus) -> String {
     };
     format!(
         "core {core}: {cpu}, {poll}, {operations} operations, {read} read, {written} written, {sleeps} sleeps\n  \
-         {busy:.1}% busy, {idle:.1}% idle, {sleeping:.1}% asleep; longest turn {longest:.1?}; \
+         {busy:.1}% busy, {idle:.1}% idle, {sleeping:.1}% asleep; longest turn {longest:.1?}, lately {recent:.1?}; \
          {completions_per_poll:.1} completions a poll\n  \
          {sends} sends: {signalled_sends} signalled, {inline_sends} inline, {doorbells} doorbells\n  \
          stalls: {credits} for credits, {buffers} for buffers, {send_slots} for send slots, {window} for the window\n  \

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use tercet_control::status::SlowRequest;
 pub(crate) use tercet_control::status::word;
 
 /// The end of the year 9999, which is the last that RFC 3339 can write.
@@ -38,4 +39,13 @@ pub(crate) fn age(unix_ms: u64) -> String {
 
 pub(crate) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub(crate) fn slow_request(request: &SlowRequest) -> String {
+    let [all, disk, network] = [Some(request.latency_ns), request.disk_ns, request.network_ns]
+        .map(|time| Duration::from_nanos(time.unwrap_or(0)));
+    let stages = request.replica.as_deref().map_or_else(String::new, |replica| {
+        format!(": disk {disk:.1?} and network {network:.1?} of {}", printable(replica))
+    });
+    format!("a {} took {all:.1?}, {} ago{stages}", word(request.kind), age(request.unix_ms))
 }

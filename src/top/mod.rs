@@ -107,6 +107,7 @@ fn show(
                     Some(KeyCode::Home) => screen.step(isize::MIN),
                     Some(KeyCode::End) => screen.step(isize::MAX),
                     Some(KeyCode::Tab) => screen.switch_list(),
+                    Some(KeyCode::Char('l')) => screen.shows_latency ^= true,
                     _ => {}
                 }
             }

@@ -14,7 +14,7 @@ use super::rates::{Rates, Sample};
 use super::tables::{self, colour};
 use crate::status::concerns;
 use crate::status::health::{Health, headline, outlook, worst_first};
-use crate::status::words::printable;
+use crate::status::words::{printable, slow_request};
 
 #[derive(Clone, Copy, PartialEq)]
 enum List {
@@ -33,6 +33,8 @@ pub(super) struct Screen {
     places: [TableState; 3],
     /// Until the user chooses a volume, the worst is shown.
     chosen: Option<String>,
+    /// In place of its replicas' states and disks.
+    pub shows_latency: bool,
 }
 
 fn length(status: &Status, list: List) -> usize {
@@ -61,6 +63,7 @@ impl Screen {
             focus: List::Volumes,
             places: Default::default(),
             chosen: None,
+            shows_latency: false,
         }
     }
 
@@ -112,7 +115,8 @@ impl Screen {
             area.height -= 1;
             let row = self.places[self.focus as usize].selected().unwrap_or(0) + 1;
             let total = length(status, self.focus);
-            let keys = format!("q quit  ↑↓ row {row} of {total}  tab next list  {}", self.dir);
+            let keys =
+                format!("q quit  ↑↓ row {row} of {total}  tab next list  l latency  {}", self.dir);
             frame.render_widget(
                 Line::from(keys).dim(),
                 Rect { y: area.bottom(), height: 1, ..area },
@@ -124,24 +128,27 @@ impl Screen {
         // A relay's own images say little, so they take its volumes' place only on demand.
         let shows_images = self.focus == List::Images || volumes.is_empty();
         let volume = volume.filter(|_| !shows_images);
-        let notes = volume.map_or_else(Vec::new, |volume| notes(volume));
+        let notes = volume.map_or_else(Vec::new, |volume| {
+            if self.shows_latency { slowest(volume) } else { notes(volume) }
+        });
         let (width, height) = (area.width, usize::from(area.height));
         let core_rows = status.cores.len().min((height / 5).max(1)) + 1;
         let replica_rows = volume
             .map(|volume| volume.replicas.len())
             .filter(|&count| count > 0)
-            .map_or(0, |count| count + 1);
+            .map_or(0, |count| count + if self.shows_latency { 4 } else { 1 });
         let wrapped = |note: &Line| note.width().div_ceil(width.max(1).into());
         let note_rows = notes.iter().map(wrapped).sum::<usize>().min(height / 4);
         let (list, table) = if shows_images {
-            (List::Images, tables::images(&status.images, width))
+            (List::Images, tables::images(&status.images, &self.rates, width))
         } else {
             (List::Volumes, tables::volumes(&volumes, &self.rates, width))
         };
         let others = [core_rows, replica_rows, note_rows].into_iter().filter(|&rows| rows > 0);
         let room = height.saturating_sub(others.map(|rows| rows + 1).sum());
         // The disks give way where the list would have no row left.
-        let disk_rows = if room > replica_rows + 2 { replica_rows } else { 0 };
+        let disk_rows =
+            if room > replica_rows + 2 && !self.shows_latency { replica_rows } else { 0 };
         let room = room - disk_rows - usize::from(disk_rows > 0);
         let list_rows = (length(status, list) + 1).min(room.max(2));
 
@@ -153,14 +160,18 @@ impl Screen {
         };
         show(frame, list, table, take(&mut area, list_rows));
         if let Some(volume) = volume {
-            let replicas = tables::replicas(volume, &self.rates, width);
-            frame.render_widget(replicas, take(&mut area, replica_rows));
+            let table = if self.shows_latency { tables::latencies } else { tables::replicas };
+            frame.render_widget(table(volume, &self.rates, width), take(&mut area, replica_rows));
             frame.render_widget(tables::disks(volume, width), take(&mut area, disk_rows));
             let notes = Paragraph::new(notes).wrap(Wrap { trim: false });
             frame.render_widget(notes, take(&mut area, note_rows));
         }
-        show(frame, List::Cores, tables::cores(&status.cores, &self.rates, width), area);
+        show(frame, List::Cores, tables::cores(status, &self.rates, width), area);
     }
+}
+
+fn slowest(volume: &VolumeStatus) -> Vec<Line<'static>> {
+    volume.slowest.iter().map(|request| Line::from(slow_request(request))).collect()
 }
 
 /// The volume's outlook, why each of its replicas is out, and what else is wrong.
@@ -181,7 +192,7 @@ mod tests {
 
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
-    use tercet_control::status::{ReplicaState, SpaceStatus, VolumeState};
+    use tercet_control::status::{Latency, ReplicaState, SpaceStatus, VolumeState};
 
     use super::*;
     use crate::status::examples::healthy;
@@ -255,6 +266,11 @@ mod tests {
             (core.busy_ns, core.operations) = (rounds * 500_000_000, rounds * 600);
             (latency.count, latency.max) = (rounds * 400 + 100, 9_000_000);
             latency.buckets = vec![(20_000, rounds * 400), (9_000_000, 100)];
+            let (count, buckets) = (rounds * 400, vec![(5_000, rounds * 400)]);
+            let volume = &mut status.volumes[0];
+            volume.replicas[0].disk_ns =
+                Latency { count, max: 5_000, buckets, ..Latency::default() };
+            (volume.latency_ns.write.count, volume.bytes_written) = (count, rounds << 21);
             status
         };
         let start = Instant::now();
@@ -262,6 +278,11 @@ mod tests {
         assert_shows(&mut screen, &["CPU 2 - - "]);
         screen.update(Ok(Sample { status: after(2), taken: start + Duration::from_secs(2) }));
         assert_shows(&mut screen, &["CPU 2 25% 300 ", " 200 1.0 GiB", " 200 20.0µs"]);
+        screen.shows_latency = true;
+        assert_shows(
+            &mut screen,
+            &["writes 200 1.0 MiB", "replica-0:7400 200 - 20.0µs 20.0µs 5.0µs -"],
+        );
         screen.update(Ok(Sample { status: after(1), taken: start + Duration::from_secs(3) }));
         assert_shows(&mut screen, &["CPU 2 - - - "]);
     }

@@ -8,10 +8,10 @@ use ratatui::text::Line;
 use ratatui::widgets::{Row, Table};
 use tercet_control::config::Size;
 use tercet_control::status::{
-    CoreStatus, ImageStatus, ReplicaStatus, SpaceStatus, VolumeState, VolumeStatus,
+    CoreStatus, ImageStatus, Latency, SpaceStatus, Status, VolumeState, VolumeStatus,
 };
 
-use super::rates::Rates;
+use super::rates::{Change, Rates};
 use crate::status::health::{Health, sound_members};
 use crate::status::words::{age, printable, span, word};
 
@@ -39,14 +39,13 @@ pub(super) fn volumes(volumes: &[&VolumeStatus], rates: &Rates, width: u16) -> T
     ];
     let rows = volumes.iter().map(|&volume| {
         let if_here = |text: String| dash((volume.state != VolumeState::Standby).then_some(text));
-        let writes =
-            volume.replicas.iter().filter_map(|replica| rates.of_replica(volume, replica, writes));
+        let writes = rates.of_volume(volume).rate(|volume| volume.latency_ns.write.count);
         let cells = [
             word(volume.state),
             if_here(volume.failures_tolerated.to_string()),
             if_here(format!("{}/{}", sound_members(volume), volume.members)),
             age(volume.since_unix_ms),
-            dash(writes.reduce(f64::max).map(number)),
+            dash(writes.map(number)),
             dash(volume.size_bytes.map(Size)),
             if_here(volume.epoch.to_string()),
             volume.core.to_string(),
@@ -76,18 +75,46 @@ pub(super) fn replicas(volume: &VolumeStatus, rates: &Rates, width: u16) -> Tabl
                 repair.seconds_left.map_or_else(String::new, |left| format!(" {}", span(left)));
             format!("{}%{left}", 100 * repair.bytes_done / repair.bytes_total.max(1))
         });
+        let latency = rates.of_replica(volume, replica).of(|replica| &replica.latency_ns);
         let cells = [
             word(replica.state),
             age(replica.since_unix_ms),
             number(replica.lag_writes as f64),
             dash(oldest),
-            dash(rates.of_replica(volume, replica, writes).map(number)),
-            dash(rates.p99(volume, replica).map(|p99| format!("{p99:.1?}"))),
+            dash(latency.rate(|latency| latency.count).map(number)),
+            percentile(&latency, 99),
             dash(repair),
         ];
         (replica.address.clone(), cells, Health::of_replica(replica))
     });
     table("REPLICA", columns, rows, width)
+}
+
+/// The volume's requests, and then each replica's part in its writes.
+pub(super) fn latencies(volume: &VolumeStatus, rates: &Rates, width: u16) -> Table<'static> {
+    let columns =
+        [("OPS/S", 6), ("BYTES/S", 10), ("P50", 7), ("P99", 7), ("DISK P99", 8), ("NET P99", 7)];
+    let cells = |latency: Change<'_, Latency>, bytes: Option<f64>, [disk, network]: [String; 2]| {
+        let rate = dash(latency.rate(|latency| latency.count).map(number));
+        [rate, size(bytes), percentile(&latency, 50), percentile(&latency, 99), disk, network]
+    };
+    let own = rates.of_volume(volume);
+    let requests = [
+        ("reads", own.of(|it| &it.latency_ns.read), own.rate(|it| it.bytes_read)),
+        ("writes", own.of(|it| &it.latency_ns.write), own.rate(|it| it.bytes_written)),
+        ("flushes", own.of(|it| &it.latency_ns.flush), None),
+    ];
+    let requests = requests.into_iter().map(|(name, latency, bytes)| {
+        (name.into(), cells(latency, bytes, Default::default()), Health::Healthy)
+    });
+    let replicas = volume.replicas.iter().map(|replica| {
+        let change = rates.of_replica(volume, replica);
+        let parts = [change.of(|it| &it.disk_ns), change.of(|it| &it.network_ns)];
+        let cells =
+            cells(change.of(|it| &it.latency_ns), None, parts.map(|it| percentile(&it, 99)));
+        (replica.address.clone(), cells, Health::of_replica(replica))
+    });
+    table("LATENCY OF", columns, requests.chain(replicas), width)
 }
 
 /// The same replicas' space, and their counts of blocks.
@@ -104,11 +131,13 @@ pub(super) fn disks(volume: &VolumeStatus, width: u16) -> Table<'static> {
     table("DISK OF", columns, rows, width)
 }
 
-pub(super) fn images(images: &[ImageStatus], width: u16) -> Table<'static> {
-    let columns = [("STORE", 7), ("CORE", 4), ("USED", 10), ("PROMISED", 10), ("FREE", 10)];
+pub(super) fn images(images: &[ImageStatus], rates: &Rates, width: u16) -> Table<'static> {
+    let columns =
+        [("STORE", 7), ("CORE", 4), ("OPS/S", 6), ("USED", 10), ("PROMISED", 10), ("FREE", 10)];
     let rows = images.iter().map(|image| {
         let [used, promised, free] = space(image.space);
-        let cells = [image.store.clone(), image.core.to_string(), used, promised, free];
+        let load = dash(rates.of_image(image).rate(|it| it.reads + it.writes).map(number));
+        let cells = [image.store.clone(), image.core.to_string(), load, used, promised, free];
         (image.path.clone(), cells, Health::of_image(image))
     });
     table("IMAGE", columns, rows, width)
@@ -119,7 +148,8 @@ fn space(space: Option<SpaceStatus>) -> [String; 3] {
     std::array::from_fn(|index| dash(bytes.map(|bytes| Size(bytes[index]))))
 }
 
-pub(super) fn cores(cores: &[CoreStatus], rates: &Rates, width: u16) -> Table<'static> {
+/// A process that relays no volume has no clients, so it shows what its images are asked.
+pub(super) fn cores(status: &Status, rates: &Rates, width: u16) -> Table<'static> {
     let columns = [
         ("BUSY", 4),
         ("OPS/S", 6),
@@ -129,17 +159,22 @@ pub(super) fn cores(cores: &[CoreStatus], rates: &Rates, width: u16) -> Table<'s
         ("SLEEPS/S", 8),
         ("MAX TURN", 8),
     ];
-    let rows = cores.iter().map(|core| {
-        let rate = |count| rates.of_core(core, count);
-        let bytes = |count| dash(rate(count).map(|bytes| Size(bytes as u64)));
+    let rows = status.cores.iter().map(|core| {
+        let rate = |count: fn(&CoreStatus) -> u64| rates.of_core(core).rate(count);
+        let load = |of_clients, of_image: fn(&ImageStatus) -> u64| {
+            let images =
+                status.images.iter().filter(|it| it.core == core.core && status.volumes.is_empty());
+            let images = images.filter_map(|image| rates.of_image(image).rate(of_image));
+            rate(of_clients).map(|own| images.fold(own, |all, more| all + more))
+        };
         let cells = [
             dash(rate(|core| core.busy_ns).map(|busy| format!("{:.0}%", (busy / 1e7).min(100.0)))),
-            dash(rate(|core| core.operations).map(number)),
-            bytes(|core| core.bytes_read),
-            bytes(|core| core.bytes_written),
+            dash(load(|core| core.operations, |image| image.reads + image.writes).map(number)),
+            size(load(|core| core.bytes_read, |image| image.bytes_read)),
+            size(load(|core| core.bytes_written, |image| image.bytes_written)),
             dash(rate(stalls).map(number)),
             dash(rate(|core| core.sleeps).map(number)),
-            format!("{:.1?}", Duration::from_nanos(core.longest_turn_ns)),
+            format!("{:.1?}", Duration::from_nanos(core.recent_longest_turn_ns)),
         ];
         let cpu = core.cpu.map_or_else(String::new, |cpu| format!(" on CPU {cpu}"));
         (format!("{}{cpu}", core.core), cells, Health::Healthy)
@@ -147,8 +182,12 @@ pub(super) fn cores(cores: &[CoreStatus], rates: &Rates, width: u16) -> Table<'s
     table("CORE", columns, rows, width)
 }
 
-fn writes(replica: &ReplicaStatus) -> u64 {
-    replica.latency_ns.count
+fn percentile(latency: &Change<'_, Latency>, percent: u64) -> String {
+    dash(latency.percentile(percent).map(|time| format!("{time:.1?}")))
+}
+
+fn size(bytes: Option<f64>) -> String {
+    dash(bytes.map(|bytes| Size(bytes as u64)))
 }
 
 fn stalls(CoreStatus { stalls, .. }: &CoreStatus) -> u64 {

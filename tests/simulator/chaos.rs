@@ -3,8 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use tercet_protocol::{Durability, Geometry, Instant, MemberChange, Pass, Rank, VolumeState};
-use tercet_store::DirtyLimits;
+use tercet_protocol::{
+    Durability, Geometry, Instant, MemberChange, Pass, Rank, Storage, VolumeState,
+};
+use tercet_store::{DirtyLimits, LogKind, LogLimits};
 
 use crate::context::{Context, SECTOR};
 use crate::damage::ROT;
@@ -92,6 +94,17 @@ pub(crate) struct Chaos {
     snapshot: Option<(usize, Files, Rank)>,
 }
 
+fn random_log(context: &Context) -> LogKind {
+    if context.chance(0.1) {
+        return LogKind::Mark;
+    }
+    LogKind::Records(LogLimits {
+        write_bytes: context.pick(&[0, 1, 2, 4, 4]) * SECTOR,
+        record_bytes: context.pick(&[4, 16, 16]) * SECTOR,
+        half_bytes: context.pick(&[3, 8, 16]) * 4096,
+    })
+}
+
 fn random_setup(context: &Context, spares: usize, grows: bool) -> Setup {
     let (chunk_shift, sectors) = (context.pick(&[9, 10, 10, 11]), 3 + context.below(38));
     let geometry = Geometry {
@@ -110,7 +123,8 @@ fn random_setup(context: &Context, spares: usize, grows: bool) -> Setup {
             max_bytes: region_bytes * context.pick(&[1, 3, 100, 100]),
             quiet: context.span(200..3_276_800),
         },
-        durability: if context.chance(0.15) { Durability::Always } else { Durability::Flush },
+        log: random_log(context),
+        durability: if context.chance(0.5) { Durability::Always } else { Durability::Flush },
         no_quorum_timeout: context.chance(0.2).then(|| context.span(1000..1_024_000)),
         recovery_grace: context.span(1000..2_048_000),
         repair_rate: geometry.chunk_bytes() * context.pick(&[200, 5000, 1_000_000]),
@@ -384,8 +398,9 @@ impl Chaos {
             // With a superblock on its way, the files could be ahead of the record.
             let is_settled = host.store().is_some_and(|store| store.is_quiet())
                 && host.hardware().health == Health::Sound;
-            self.snapshot =
-                is_settled.then(|| (replica, host.hardware().files.clone(), host.record.rank));
+            // Its log may give it all that it has applied.
+            let rank = host.store().map(Storage::standing).filter(|_| is_settled).map(|it| it.rank);
+            self.snapshot = rank.map(|rank| (replica, host.hardware().files.clone(), rank));
             return;
         };
         let id = self.world.replicas[replica].record.replica;
@@ -419,7 +434,8 @@ impl Chaos {
     }
 
     fn sicken(&mut self, replica: usize, fault: Fault) {
-        let kind = self.context.pick(&[Kind::Read, Kind::Write, Kind::Sync, Kind::Metadata]);
+        let kind =
+            self.context.pick(&[Kind::Read, Kind::Write, Kind::Sync, Kind::Metadata, Kind::Log]);
         let health = match fault {
             Fault::SickDisk => self.context.pick(&[
                 Health::Slow(30),

@@ -5,8 +5,10 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::rc::Rc;
 
-use tercet_protocol::Blocks;
-use tercet_store::{Batch, Condition, Disk, Finished, Medium, Note, Task};
+use tercet_protocol::{Blocks, Seq};
+use tercet_store::{
+    Batch, Condition, Disk, Finished, LogKind, LoggedSums, Medium, Note, Replay, Replayed, Task,
+};
 
 use crate::context::{Payload, SECTOR, condense, expand};
 use crate::hardware::{Hardware, Health, Work, read_sectors};
@@ -147,6 +149,24 @@ impl Disk for SimulatedDisk {
         self.start(Task::Metadata, Work::metadata(batch));
     }
 
+    fn log_kind(&self) -> LogKind {
+        self.0.borrow().log_kind
+    }
+
+    fn write_log(&mut self, offset: u64, record: &[u8]) {
+        self.start(Task::Log, Work::record(offset, record));
+    }
+
+    fn mark(&mut self, key: u64, applied: Seq) -> bool {
+        self.0.borrow_mut().mark([applied.0, key]);
+        true
+    }
+
+    fn replay(&mut self, replay: Replay) {
+        self.0.borrow().context.reach("a log was replayed after a disk error");
+        self.start(Task::Replay(None), Work::Replay(replay));
+    }
+
     fn copy_of(&mut self, bytes: &[u8]) -> Option<Payload> {
         self.has_buffer().then(|| bytes.into())
     }
@@ -191,6 +211,10 @@ impl Medium for SimulatedDisk {
 
     fn write_metadata(&mut self, batch: &Batch) -> io::Result<()> {
         self.0.borrow_mut().perform(Work::metadata(batch)).map(drop)
+    }
+
+    fn replay(&mut self, replay: Replay) -> io::Result<(Replayed, LoggedSums)> {
+        self.0.borrow_mut().replay(replay)
     }
 
     fn sync_and_drop_cache(&mut self) -> io::Result<()> {

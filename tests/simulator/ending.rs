@@ -26,6 +26,12 @@ impl World {
     /// Demands service from a majority, heals everything and demands equal images. Then it demands
     /// both again after a power loss.
     pub(crate) fn finish(&mut self) {
+        // Without a majority that has kept its votes, only an operator could go on, and at a loss.
+        let refusals =
+            self.replicas.iter().filter(|host| host.hardware().has_refused_a_replay).count();
+        if refusals > 0 && self.judge.lists.iter().any(|list| refusals * 2 >= list.len()) {
+            return self.context.reach("a majority could not replay its log");
+        }
         let relay = self.keep_one_relay();
         let stays_sick = self.context.below(self.replicas.len());
         self.heal(Some(stays_sick));

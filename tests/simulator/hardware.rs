@@ -5,11 +5,15 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use tercet_protocol::{Blocks, Geometry, Instant, Record};
-use tercet_store::{Batch, Condition, Finished, Note, Task, UNWRITABLE, first_metadata};
+use tercet_store::{
+    Batch, Condition, Finished, LOG_MAGIC, LogKind, LoggedSums, Note, Replay, Replayed, Task,
+    UNWRITABLE, first_metadata,
+};
 
-use crate::context::{Content, Context, Payload, SECTOR, Value, content_of, expand};
+use crate::context::{Content, Context, Payload, SECTOR, Value, condense, content_of, expand};
 use crate::damage::{Harm, Sectors, blocks_around};
 use crate::file::File;
+use crate::world::Setup;
 
 const PAGE_SECTORS: usize = 8;
 /// The superblocks, and one page of entries.
@@ -40,6 +44,7 @@ pub(crate) enum Kind {
     Write,
     Sync,
     Metadata,
+    Log,
 }
 
 /// What the next write to a file does, though it reports success.
@@ -67,13 +72,16 @@ pub(crate) enum Work {
         drops_cache: bool,
     },
     Metadata(Vec<(usize, MetadataSector)>),
+    Log(Vec<(usize, MetadataSector)>),
+    Replay(Replay),
 }
 
 impl Work {
     fn kind(&self) -> Kind {
         match self {
             Self::Read { .. } | Self::List(_) | Self::ReadSums(_) => Kind::Read,
-            Self::Write(_) => Kind::Write,
+            Self::Write(_) | Self::Replay(_) => Kind::Write,
+            Self::Log(_) => Kind::Log,
             Self::Sync { .. } => Kind::Sync,
             Self::Metadata(_) | Self::Sums(_) => Kind::Metadata,
         }
@@ -86,14 +94,19 @@ impl Work {
     pub(crate) fn sums(batch: &Batch) -> Self {
         Self::Sums(sectors_of(batch))
     }
+
+    pub(crate) fn record(offset: u64, bytes: &[u8]) -> Self {
+        Self::Log(split(offset, bytes).collect())
+    }
 }
 
 fn sectors_of(batch: &Batch) -> Vec<(usize, MetadataSector)> {
-    let sectors = batch.pieces().flat_map(|(offset, bytes)| {
-        assert!(offset.is_multiple_of(SECTOR as u64));
-        (offset as usize / SECTOR..).zip(bytes.chunks(SECTOR).map(|bytes| Some(bytes.into())))
-    });
-    sectors.collect()
+    batch.pieces().flat_map(|(offset, bytes)| split(offset, bytes)).collect()
+}
+
+fn split(offset: u64, bytes: &[u8]) -> impl Iterator<Item = (usize, MetadataSector)> {
+    assert!(offset.is_multiple_of(SECTOR as u64));
+    (offset as usize / SECTOR..).zip(bytes.chunks(SECTOR).map(|bytes| Some(bytes.into())))
 }
 
 pub(crate) fn read_sectors(file: &File<MetadataSector>, offset: u64, bytes: &mut [u8]) {
@@ -109,11 +122,13 @@ pub(crate) struct Files {
     pub image: File<Content>,
     pub metadata: File<MetadataSector>,
     pub sums: File<MetadataSector>,
+    pub log: File<MetadataSector>,
 }
 
 pub(crate) struct Hardware {
     pub context: Rc<Context>,
     pub geometry: Geometry,
+    pub log_kind: LogKind,
     pub health: Health,
     /// For the next operation of this kind, whatever the health.
     pub next_error: Option<(Kind, ErrorKind)>,
@@ -135,17 +150,24 @@ pub(crate) struct Hardware {
     pub refused: Sectors,
     /// A sync has failed, and only a process that was being killed was told.
     pub has_hidden_error: bool,
+    pub has_refused_a_replay: bool,
+    /// A replay is cut short after this many more writes.
+    pub replays_left: Option<usize>,
     /// It refused a buffer, so the store must be polled again.
     pub was_short: bool,
 }
 
 impl Hardware {
-    pub(crate) fn formatted(context: Rc<Context>, record: &Record, room: Geometry) -> Self {
+    pub(crate) fn formatted(context: Rc<Context>, record: &Record, setup: &Setup) -> Self {
+        let room = setup.geometry;
+        let half_bytes =
+            if let LogKind::Records(limits) = setup.log { limits.half_bytes } else { 0 };
         let regions = room.regions() as usize;
         let mut hardware = Self {
             is_device: context.chance(0.2),
             context,
             geometry: room,
+            log_kind: setup.log,
             health: Health::Sound,
             next_error: None,
             mishaps: [None; 2],
@@ -154,6 +176,7 @@ impl Hardware {
                 metadata: File::new((FIXED_PAGES + regions) * PAGE_SECTORS),
                 // With so small a fanout, a page has the checksums of one region.
                 sums: File::new(regions * PAGE_SECTORS),
+                log: File::new(PAGE_SECTORS + 2 * half_bytes as usize / SECTOR),
             },
             unreadable: 0,
             unwritable: 0,
@@ -164,9 +187,12 @@ impl Hardware {
             has_erred: false,
             refused: 0,
             has_hidden_error: false,
+            has_refused_a_replay: false,
+            replays_left: None,
             was_short: false,
         };
         hardware.perform(Work::metadata(&first_metadata(record))).unwrap();
+        hardware.mark([0; 2]);
         hardware
     }
 
@@ -192,6 +218,11 @@ impl Hardware {
     pub(crate) fn poll(&mut self) -> Option<Finished<Payload>> {
         let (_, index) = self.next().filter(|(due, _)| *due <= self.context.now())?;
         let (_, task, work) = self.running.remove(index);
+        if let Work::Replay(replay) = work {
+            let result = self.replay(replay);
+            let task = Task::Replay(result.as_ref().ok().map(|&(replayed, _)| replayed));
+            return Some(Finished { task, result: result.map(|_| None), unreadable: 0 });
+        }
         Some(match self.perform(work) {
             Ok((data, unreadable)) => Finished { task, result: Ok(data), unreadable },
             Err(cause) => Finished { task, result: Err(cause), unreadable: 0 },
@@ -224,7 +255,8 @@ impl Hardware {
     pub(crate) fn perform(&mut self, work: Work) -> io::Result<(Option<Payload>, Blocks)> {
         let (context, error, health) =
             (self.context.clone(), self.error_for(work.kind()), self.health);
-        self.has_erred |= error == Some(ErrorKind::Other) && work.kind() != Kind::Read;
+        self.has_erred |=
+            error == Some(ErrorKind::Other) && ![Kind::Read, Kind::Log].contains(&work.kind());
         let lands = || error.is_none() || (health != Health::FailingSyncs && context.chance(0.5));
         let mut data = None;
         match work {
@@ -267,13 +299,60 @@ impl Hardware {
                     .for_each(|(sector, bytes)| self.files.metadata.write(sector, bytes));
                 self.files.metadata.write_back_all(lands);
             }
+            Work::Log(sectors) => {
+                sectors.into_iter().for_each(|(sector, bytes)| self.files.log.write(sector, bytes));
+                self.files.log.write_back_all(lands);
+                context.reach(if error.is_some() {
+                    "a record failed"
+                } else {
+                    "a record was written"
+                });
+            }
+            Work::Replay(_) => unreachable!("it is made of other work"),
         }
         error.map_or(Ok((data, 0)), |kind| Err(kind.into()))
     }
 
+    pub(crate) fn replay(&mut self, replay: Replay) -> io::Result<(Replayed, LoggedSums)> {
+        let log = self.files.log.clone();
+        let read = |offset, bytes: &mut [u8]| {
+            read_sectors(&log, offset, bytes);
+            Ok(())
+        };
+        replay.run((log.cached.len() * SECTOR) as u64, read, |offset, bytes| {
+            if self
+                .replays_left
+                .as_mut()
+                .is_some_and(|left| std::mem::replace(left, left.saturating_sub(1)) == 0)
+            {
+                return Err(ErrorKind::Interrupted.into());
+            }
+            self.context.reach("a write was replayed");
+            let sectors = (offset as usize / SECTOR..).zip(condense(bytes));
+            let result = self.perform(Work::Write(sectors.collect())).map(drop);
+            self.has_refused_a_replay |=
+                result.as_ref().is_err_and(|cause| cause.kind() == UNWRITABLE);
+            result
+        })
+    }
+
+    pub(crate) fn mark(&mut self, words: [u64; 2]) {
+        let start = [words.map(u64::to_le_bytes).as_flattened(), &LOG_MAGIC].concat();
+        self.files.log.overwrite(0, Some(start.into()));
+    }
+
+    /// Flips a bit in the data of the record that holds this value.
+    pub(crate) fn rot_record(&mut self, value: Value) {
+        let has_it =
+            |sector: &MetadataSector| sector.as_deref() == Some(&expand(&[content_of(value)]));
+        let sector = self.files.log.durable.iter().position(has_it).expect("it is logged");
+        let bytes = self.with_a_flipped_bit(&self.files.log.durable[sector]);
+        self.files.log.overwrite(sector, bytes);
+    }
+
     /// All but the image's. Then it drops the cache.
     fn write_back_the_rest(&mut self, lands: impl Fn() -> bool + Copy) {
-        for file in [&mut self.files.metadata, &mut self.files.sums] {
+        for file in [&mut self.files.metadata, &mut self.files.sums, &mut self.files.log] {
             file.write_back_all(lands);
             file.drop_clean_pages();
         }
@@ -334,7 +413,11 @@ impl Hardware {
                 self.harm.marked |= blocks_around(self.geometry, sector..sector + 1);
             }
             self.unreadable &= !Sectors::checked_shl(1, sector as u32).unwrap_or(0);
-            self.files.image.write(sector, content);
+            if self.log_kind == LogKind::Mark {
+                self.files.image.overwrite(sector, content);
+            } else {
+                self.files.image.write(sector, content);
+            }
         }
         is_whole
     }
@@ -406,6 +489,9 @@ impl Hardware {
                 }
                 Work::Metadata(sectors) => (sectors.into_iter().filter(|_| lands()))
                     .for_each(|(sector, bytes)| self.files.metadata.write(sector, bytes)),
+                Work::Log(sectors) => (sectors.into_iter().filter(|_| lands()))
+                    .for_each(|(sector, bytes)| self.files.log.write(sector, bytes)),
+                Work::Replay(replay) if lands() => _ = self.replay(replay),
                 Work::Sync { .. } if lands() => {
                     self.has_hidden_error |= self.perform(work).is_err()
                 }

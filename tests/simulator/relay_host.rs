@@ -144,7 +144,7 @@ impl RelayHost {
             while let Some(arrival) = self.links[link].as_ref().and_then(End::receive) {
                 match arrival {
                     Arrival::Message(header, payload) => {
-                        self.relay.handle_message(link, &header, payload, Path::Wire, drop)
+                        self.relay.handle_message(link, &header, payload, Path::Wire, |_, _| {})
                     }
                     Arrival::Closed => {
                         context.trace(format_args!("relay {} lost link {link}", self.index));
@@ -379,7 +379,8 @@ impl RelayHost {
                 }
             }
             Notice::WentBack { .. } => {
-                assert!(is_excused || judge.has_gone_back, "a false {notice:?}");
+                let may_have = judge.has_gone_back || judge.has_cut_a_replay_short;
+                assert!(is_excused || may_have, "a false {notice:?}");
                 "a replica had gone back in time"
             }
             Notice::Verified { .. } => "a verification ended",
@@ -387,7 +388,11 @@ impl RelayHost {
         self.context.reach(path);
     }
 
-    fn complete(&mut self, judge: &mut Judge, Completion { ticket, result }: Completion<Payload>) {
+    fn complete(
+        &mut self,
+        judge: &mut Judge,
+        Completion { ticket, result, .. }: Completion<Payload>,
+    ) {
         let (action, invocation) = self.unanswered.remove(&ticket.0).expect("one answer each");
         let values = |data: Payload| match action {
             Action::Map(_) => data.iter().map(|&flag| flag.into()).collect(),

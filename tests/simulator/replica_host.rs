@@ -41,7 +41,7 @@ pub(crate) struct ReplicaHost {
 impl ReplicaHost {
     pub(crate) fn new(context: Rc<Context>, record: Record, setup: &Setup) -> Self {
         let (hardware, limits) =
-            (Hardware::formatted(context.clone(), &record, setup.geometry), setup.limits);
+            (Hardware::formatted(context.clone(), &record, setup), setup.limits);
         let disk = SimulatedDisk(Rc::new(RefCell::new(hardware)));
         let mut host = Self {
             context,

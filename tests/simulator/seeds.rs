@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 50] = [
+const REQUIRED_PATHS: [&str; 54] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",
@@ -62,6 +62,10 @@ const REQUIRED_PATHS: [&str; 50] = [
     "a replica had gone back in time",
     "a write waited for space",
     "a write found no space",
+    "a record was written",
+    "a record failed",
+    "a write was replayed",
+    "a log was replayed after a disk error",
 ];
 
 fn run(seed: u64, is_tracing: bool) -> (Paths, u64) {

@@ -9,7 +9,7 @@ use tercet_protocol::{
     Durability, Epoch, Floor, Geometry, Members, Mismatch, Record, RelayConfig, RelayName,
     ReplicaId, ReplicaState, RunId, Ticket, Violation, VolumeId, VolumeState,
 };
-use tercet_store::DirtyLimits;
+use tercet_store::{DirtyLimits, LogKind};
 
 use crate::context::{Context, SECTOR};
 use crate::damage::Sectors;
@@ -44,6 +44,7 @@ pub(crate) struct Setup {
     /// How much less the volume has at first.
     pub growth_sectors: usize,
     pub limits: DirtyLimits,
+    pub log: LogKind,
     pub durability: Durability,
     pub no_quorum_timeout: Option<Duration>,
     pub recovery_grace: Duration,
@@ -83,6 +84,8 @@ pub(crate) struct Judge {
     /// Each with the links that were current throughout.
     pub failed_reads: Vec<(Range<usize>, Vec<usize>)>,
     pub has_gone_back: bool,
+    /// By a sector that it could not write. That replica has then lost votes.
+    pub has_cut_a_replay_short: bool,
     /// The largest that any relay has served.
     pub size_bytes: u64,
     pub mismatches: Vec<Mismatch>,
@@ -146,6 +149,7 @@ impl World {
                 harm_of_the_wiped: 0,
                 failed_reads: Vec::new(),
                 has_gone_back: false,
+                has_cut_a_replay_short: false,
                 size_bytes: setup.first_geometry().size_bytes,
                 mismatches: Vec::new(),
                 mismatches_judged: 0,
@@ -258,6 +262,8 @@ impl World {
     }
 
     fn assess_damage(&mut self) {
+        self.judge.has_cut_a_replay_short |=
+            self.replicas.iter().any(|host| host.hardware().has_refused_a_replay);
         let is_damaged =
             |id: &&ReplicaId| self.host_of(**id).is_none_or(|host| self.replicas[host].is_damaged);
         let has_damaged_majority =

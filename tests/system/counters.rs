@@ -2,16 +2,19 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tercet_client::{Client, Options, Request};
 
 use crate::support::cluster::{Cluster, Fabric, await_all_at_rest, await_all_current, up};
+use crate::support::loop_device::with_loop_devices;
+use crate::support::mount::{Mount, scratch_on};
 use crate::support::native::options;
 use crate::support::process::{Process, SHARED_HOST, TERCET, status};
 use crate::support::scratch::Scratch;
-use crate::support::tools::have;
-use crate::support::{assert_contains, gate_or_soak, nbd, until};
+use crate::support::tools::{have, run};
+use crate::support::{MIB, assert_contains, gate_or_soak, nbd, until};
 use crate::watching::report;
 
 fn number(value: &Value) -> u64 {
@@ -32,7 +35,7 @@ fn write_blocks(client: &mut Client, count: u64, depth: usize) {
 
 #[test]
 fn the_counters_account_for_each_request_and_for_the_time() {
-    let (scratch, start) = (Scratch::in_memory(), std::time::Instant::now());
+    let (scratch, start) = (Scratch::in_memory(), Instant::now());
     let ((_up, mut nbd), dir) = (up(&scratch, &["--size=1MiB"]), scratch.path("up"));
     await_all_current(&dir);
     let mut client = Options::new([format!("shm:{dir}/native.sock")]).connect().unwrap();
@@ -58,6 +61,15 @@ fn the_counters_account_for_each_request_and_for_the_time() {
             100
         );
     }
+    let volume = &status["volumes"][0];
+    let counts =
+        ["write", "read", "flush"].map(|kind| number(&volume["latency_ns"][kind]["count"]));
+    assert_eq!(counts, [100, 10, 0]);
+    assert_eq!(["bytes_written", "bytes_read"].map(|key| number(&volume[key])), [409_600, 5120]);
+    let images = status["images"].as_array().unwrap();
+    let total = |key: &str| images.iter().map(|image| number(&image[key])).sum::<u64>();
+    assert_eq!([total("writes"), total("bytes_written")], [300, 3 * 409_600]);
+    assert!(total("reads") >= 10 && total("log_records") == 0, "{images:?}");
     let core = &status["cores"][0];
     let counts = ["operations", "completions", "bytes_written", "bytes_read", "bytes_copied"]
         .map(|key| number(&core[key]));
@@ -92,6 +104,66 @@ fn a_frozen_replica_shows_as_stalls_and_in_its_own_histogram() {
     until("its dismissal", || {
         (cluster.volume()["replicas"][1]["disconnections"] != 0).then_some(())
     });
+}
+
+/// The faults last so long that no noise of the machine can pass for them.
+#[test]
+fn a_slow_disk_and_a_slow_way_to_it_show_in_their_own_parts_of_the_latency() {
+    const DELAY: Duration = Duration::from_millis(600);
+    with_loop_devices(|| {
+        let mounts = [Mount::ext4(64 * MIB)];
+        let cluster = Cluster::of(1, scratch_on(&mounts), Fabric::Tcp, "1MiB");
+        let mut client = cluster.client();
+        let mut write_through = |hold: &dyn Fn(), release: &dyn Fn(), part: &str| {
+            hold();
+            client.send(nbd::Request::new(nbd::WRITE, 0, 512), &[1; 512]).unwrap();
+            std::thread::sleep(DELAY);
+            release();
+            assert_eq!(client.reply().unwrap(), (0, 0));
+            let is_long = |time: &Value| u128::from(number(time)) > DELAY.as_nanos() / 2;
+            let volume = until("the slow write", || {
+                let volume = cluster.volume();
+                let is_listed =
+                    volume["slowest"].as_array()?.iter().any(|slow| is_long(&slow[part]));
+                is_listed.then_some(volume)
+            });
+            ["disk_ns", "network_ns"].map(|part| is_long(&volume["replicas"][0][part]["max"]))
+        };
+        let freeze = |how: &str| _ = run("fsfreeze", &[how, &mounts[0].path]);
+        let parts = write_through(&|| freeze("--freeze"), &|| freeze("--unfreeze"), "disk_ns");
+        assert_eq!(parts, [true, false]);
+        let replica = &cluster.replicas[0];
+        assert_eq!(
+            write_through(&|| replica.freeze(), &|| replica.thaw(), "network_ns"),
+            [true; 2]
+        );
+        assert_contains(&report(&cluster.scratch.path("relay")).1, "slowest   a write took");
+        let image = status(&cluster.scratch.path("replica-0"))["images"][0].take();
+        assert_eq!([&image["writes"], &image["log_records"]], [2, 2]);
+    });
+}
+
+#[test]
+fn the_kernels_workers_do_not_wait_for_a_polling_cores_cpu() {
+    let scratch = Scratch::on_disk();
+    let relay =
+        Process::start(&["up", "--dir", &scratch.path("up"), "--size=64MiB", "--replicas=1"]);
+    let (mut client, mut offsets) =
+        (nbd::Client::connect(&scratch.path("up/nbd.sock")), (0..64).cycle());
+    let cpus_of = |name: &str| -> Vec<String> {
+        let threads = relay.threads("status").into_iter().filter(|status| status.contains(name));
+        let cpus = |status: String| {
+            status.lines().find(|line| line.starts_with("Cpus_allowed:")).map(String::from)
+        };
+        threads.filter_map(cpus).collect()
+    };
+    // A write that makes the log longer needs one.
+    let workers = until("a worker", || {
+        client.write(offsets.next().unwrap() * MIB, &[1; 4096]);
+        Some(cpus_of("iou-wrk")).filter(|workers| !workers.is_empty())
+    });
+    let has_other_cpus = std::thread::available_parallelism().unwrap().get() > 1;
+    assert_eq!(workers.contains(&cpus_of("core-0")[0]), !has_other_cpus, "{workers:?}");
 }
 
 /// A heartbeat wakes the volume ten times a second, and this core goes to sleep right after each.
@@ -181,11 +253,12 @@ fn a_busy_core_makes_no_system_calls_for_native_writes() {
     // A replica whose helper is kept off its CPU finishes late, or is dismissed and repaired.
     for tries_left in (0..3).rev() {
         await_all_current(&dir);
-        let before = calls().len();
+        let (before, began) = (calls().len(), Instant::now());
         assert!(before > 0, "strace does not see the core");
         write_blocks(&mut client, writes, 200);
         let made = calls().split_off(before);
-        if made.len() <= 3 {
+        // Each replica wakes a helper for a superblock at most every 400 ms.
+        if made.len() as u128 <= 3 * (2 + began.elapsed().as_millis() / 400) {
             break;
         }
         assert!(tries_left > 0, "{made:#?}");

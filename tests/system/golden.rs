@@ -124,7 +124,7 @@ fn assert_commands_hold(cluster: &Cluster, content: &BTreeMap<String, Vec<u8>>) 
     };
     let found = Value::from_iter(await_all_whole(cluster, 2).iter().map(describe));
     let expected = json!({
-        "vol0": [[4 * MIB, "flush", []], cluster.addresses[1..]],
+        "vol0": [[4 * MIB, "always", []], cluster.addresses[1..]],
         "made": [[3 * MIB, "always", ["nqn.2026-01.org.example:a"]], cluster.addresses[..3]],
     });
     assert_eq!(found, expected);

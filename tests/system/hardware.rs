@@ -34,7 +34,8 @@ fn flushed_writes_survive_a_power_loss_everywhere() {
         let scratch = Scratch::in_memory();
         let devices = [0, 1, 2]
             .map(|index| Device::new(&scratch, &format!("up/replica-{index}"), "has_journal"));
-        let (mut tercet, mut client) = up(&scratch, &["--size", "8MiB", "--store", "threads"]);
+        let (mut tercet, mut client) =
+            up(&scratch, &["--size", "8MiB", "--store", "threads", "--durability=flush"]);
         let load = Load::start(&scratch.path("up/nbd.sock"), 4 * MIB, OnClose::Stop);
         load.await_answers(1500);
         let last = until("an unflushed write", || {

@@ -49,7 +49,7 @@ fn names(text: &str) -> BTreeSet<&str> {
         .map(|name| {
             let family =
                 ["_bucket", "_sum", "_count"].iter().find_map(|end| name.strip_suffix(end));
-            family.filter(|family| family.ends_with("latency_seconds")).unwrap_or(name)
+            family.filter(|family| family.ends_with("_seconds")).unwrap_or(name)
         })
         .collect()
 }

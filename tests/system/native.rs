@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tercet_client::{Error, Options, Request};
 
-use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::cluster::{Cluster, FLUSHING, Fabric, up};
 use crate::support::native::{Oracle, options};
 use crate::support::process::Process;
 use crate::support::scratch::{Scratch, remove_notes};
@@ -85,7 +85,7 @@ fn a_client_carries_on_through_restarts_and_a_takeover() {
 #[test]
 fn a_flush_reports_a_power_loss_even_to_a_client_of_an_earlier_relay() {
     for relay_survives in [true, false] {
-        let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+        let mut cluster = Cluster::flushing("1MiB");
         let options = options(&[&cluster.native()]);
         let (mut writer, mut flusher) =
             (options.connect_blocking().unwrap(), options.connect().unwrap());
@@ -97,7 +97,7 @@ fn a_flush_reports_a_power_loss_even_to_a_client_of_an_earlier_relay() {
         remove_notes(cluster.scratch.path("").as_ref());
         if !relay_survives {
             cluster.relay.kill();
-            cluster.relay = cluster.spawn_relay("relay", &[]);
+            cluster.relay = cluster.spawn_relay("relay", &[FLUSHING]);
         }
         (0..3).for_each(|index| cluster.restart_replica(index));
         assert_eq!([writer.flush(), writer.flush()], [Err(Error::WritesLost), Ok(())]);

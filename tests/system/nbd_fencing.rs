@@ -6,11 +6,11 @@ use std::thread;
 
 use crate::support::cluster::{Cluster, Fabric};
 use crate::support::nbd::{
-    Client, FLUSH, OPTION_GO, READ, REPLY_ACK, Request, TRIM, WRITE, export_request,
+    Client, FLUSH, OPTION_GO, READ, REPLY_ACK, Request, TRIM, WRITE, WRITE_ZEROES, export_request,
 };
 use crate::support::process::Process;
 
-/// One client for each kind of request, each of which has been served.
+/// One client for each kind of request that needs the replicas, each of which has been served.
 fn clients(cluster: &Cluster) -> [Client; 4] {
     let mut clients = [(); 4].map(|()| cluster.client());
     clients.iter_mut().for_each(|client| client.write(0, &[1; 512]));
@@ -18,13 +18,11 @@ fn clients(cluster: &Cluster) -> [Client; 4] {
 }
 
 fn send_one_of_each(clients: &mut [Client; 4]) {
-    let [write, read, trim, flush] = clients;
+    let [write, read, trim, zero] = clients;
     write.send(Request::new(WRITE, 0, 512), &[2; 512]).unwrap();
     read.send(Request::new(READ, 0, 512), &[]).unwrap();
     trim.send(Request::new(TRIM, 0, 512), &[]).unwrap();
-    // A flush needs the replicas only if there is something to flush.
-    flush.send(Request::new(WRITE, 0, 512), &[2; 512]).unwrap();
-    flush.send(Request::new(FLUSH, 0, 0), &[]).unwrap();
+    zero.send(Request::new(WRITE_ZEROES, 0, 512), &[]).unwrap();
 }
 
 fn take_over(cluster: &Cluster) -> Process {

@@ -77,7 +77,7 @@ fn identify_has_what_linux_demands() {
         ("KAS", 320..322, 0xffff),
         ("ANATT", 342..343, 0xff),
         ("ANACAP", 343..344, 4),
-        ("VWC", 525..526, 1),
+        ("VWC", 525..526, 0b110),
         ("SGLS", 536..540, 3),
     ] {
         assert_ne!(number(&identity[field]) & mask, 0, "{name}");
@@ -126,10 +126,8 @@ fn log_pages_and_features_say_what_is_so() {
     let granted = controller.admin.call(Command::set_feature(QUEUE_COUNT, 0x003f_003f)).result;
     assert_eq!(granted, 0x0003_0003);
     controller.admin.call(Command::set_feature(EVENT_MASK, 1 << 8));
-    let (write_cache, keep_alive) = (0x06, 0x0f);
-    for (feature, value) in
-        [(QUEUE_COUNT, granted), (EVENT_MASK, 1 << 8), (write_cache, 1), (keep_alive, 600_000)]
-    {
+    let keep_alive = 0x0f;
+    for (feature, value) in [(QUEUE_COUNT, granted), (EVENT_MASK, 1 << 8), (keep_alive, 600_000)] {
         assert_eq!(controller.admin.call(Command::get_feature(feature)).result, value);
     }
     let mut queues = [1, 2, 3, 4].map(|id| controller.io_queue(id));

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use fastrand::Rng;
 
-use crate::support::cluster::{Cluster, Fabric, await_all_at_rest, await_all_current};
+use crate::support::cluster::{Cluster, FLUSHING, Fabric, await_all_at_rest, await_all_current};
 use crate::support::nvme::code::{
     DO_NOT_RETRY, INTERNAL_ERROR, INVALID_FIELD, INVALID_NAMESPACE, INVALID_OPCODE, OUT_OF_RANGE,
     SGL_LENGTH, SGL_OFFSET, SGL_TYPE, TRANSIENT_TRANSPORT_ERROR, WRITE_FAULT,
@@ -303,8 +303,8 @@ fn without_a_majority_commands_fail_in_time_and_the_admin_queue_answers() {
 
 #[test]
 fn only_writes_that_nothing_made_durable_are_reported_lost() {
-    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
-    let host = serve(&mut cluster, "");
+    let mut cluster = Cluster::flushing("1MiB");
+    let host = serve(&mut cluster, "durability = 'flush'");
     let write = || Command::write(0, &[1; 512]);
     let mut lose_power = || {
         cluster.replicas.iter_mut().for_each(|replica| replica.kill());
@@ -329,11 +329,28 @@ fn only_writes_that_nothing_made_durable_are_reported_lost() {
     queue.call(write());
     drop((controller, queue));
     lose_power();
+    // As far as the relay can tell, this answer is lost with its connection.
+    assert_eq!(host.attach().1.status_of(Command::flush()), WRITE_FAULT);
     let (_controller, returner) = host.attach();
     for queue in [&mut stayer, &mut { returner }] {
         assert_eq!(queue.status_of(Command::flush()), WRITE_FAULT);
-        queue.call(Command::flush());
+        // More than a queue's depth.
+        (0..130).for_each(|_| _ = queue.call(Command::flush()));
     }
     host.attach().1.call(Command::flush());
     host.named("newcomer").attach().1.call(Command::flush());
+}
+
+#[test]
+fn only_a_volume_that_needs_flushes_has_a_volatile_cache() {
+    const WRITE_CACHE: usize = 6;
+    for (flags, has_cache) in [(&[][..], false), (&[FLUSHING], true)] {
+        let scratch = Scratch::in_memory();
+        let (_up, host, _) = up(&scratch, &[&["--size=1MiB"], flags].concat());
+        let (mut controller, mut queue) = host.attach();
+        assert_eq!(controller.identify(1, 0)[525] & 1 == 1, has_cache);
+        let status = controller.admin.status_of(Command::get_feature(WRITE_CACHE));
+        assert_eq!(status, if has_cache { 0 } else { INVALID_FIELD });
+        queue.call(Command::flush());
+    }
 }

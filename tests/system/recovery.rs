@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use crate::support::cluster::{Cluster, Fabric};
+use crate::support::cluster::{Cluster, FLUSHING, Fabric};
 use crate::support::load::{Load, OnClose};
 use crate::support::nbd::{Client, EIO, FLUSH, READ, Request, WRITE};
 use crate::support::process::{Process, TERCET, refusal, status};
-use crate::support::scratch::remove_notes;
+use crate::support::scratch::{Scratch, remove_notes};
 use crate::support::tools::run;
 use crate::support::{MIB, assert_contains, until};
 
@@ -154,7 +154,7 @@ fn lose_power(cluster: &mut Cluster, index: usize) {
 #[test]
 fn a_majority_with_one_that_lost_power_waits_for_the_third_or_for_an_operator() {
     for returns in [true, false] {
-        let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+        let mut cluster = Cluster::flushing("1MiB");
         let accept = ["volume", "accept-loss", "--dir", &cluster.scratch.path("relay")];
         assert_contains(&refusal(&accept), "no loss to accept");
         cluster.replicas[2].stop();
@@ -165,7 +165,7 @@ fn a_majority_with_one_that_lost_power_waits_for_the_third_or_for_an_operator() 
         lose_power(&mut cluster, 0);
         cluster.replicas[1].kill();
         [0, 2].into_iter().for_each(|index| cluster.restart_replica(index));
-        cluster.relay = cluster.spawn_relay("relay", &[]);
+        cluster.relay = cluster.spawn_relay("relay", &[FLUSHING]);
         cluster.relay.await_log("1 of the 2 members that answer lost power");
         assert_eq!(cluster.volume()["state"], "recovering");
         assert_contains(&Client::open(&cluster.socket(), "").err().unwrap().to_string(), "waiting");
@@ -181,8 +181,24 @@ fn a_majority_with_one_that_lost_power_waits_for_the_third_or_for_an_operator() 
 }
 
 #[test]
+fn by_default_a_majority_that_lost_power_goes_on_without_a_dead_member_and_has_lost_nothing() {
+    for scratch in [Scratch::on_disk(), Scratch::in_memory()] {
+        let mut cluster = Cluster::start_in(scratch, Fabric::Shm, "1MiB");
+        cluster.restart_relay_with("recovery_grace = '100ms'");
+        cluster.replicas[2].kill();
+        cluster.client().write(0, &[1; 512]);
+        cluster.relay.kill();
+        (0..2).for_each(|index| lose_power(&mut cluster, index));
+        (0..2).for_each(|index| cluster.restart_replica(index));
+        cluster.relay = Process::start(&["serve", "--config", &cluster.scratch.path("relay.toml")]);
+        assert_contains(&cluster.relay.log(), "going on from write 1 of epoch");
+        assert_eq!(cluster.client().read(0, 512), [1; 512]);
+    }
+}
+
+#[test]
 fn the_next_flush_reports_writes_that_a_power_loss_may_have_taken() {
-    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let mut cluster = Cluster::flushing("1MiB");
     let mut clients = [cluster.client(), cluster.client()];
     clients[0].write(0, &[1; 512]);
     (0..3).for_each(|index| lose_power(&mut cluster, index));

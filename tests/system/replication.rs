@@ -2,10 +2,11 @@
 
 use tercet_fabric::POOL_BYTES_MIN;
 
-use crate::support::cluster::{Cluster, Fabric};
+use crate::support::cluster::{Cluster, FLUSHING, Fabric};
 use crate::support::load::{Load, OnClose};
 use crate::support::nbd::{Client, EIO, FLUSH, FUA, READ, Request, WRITE};
 use crate::support::process::Process;
+use crate::support::scratch::Scratch;
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
 
 #[test]
@@ -30,7 +31,7 @@ fn any_two_of_three_answer() {
 
 #[test]
 fn one_of_three_answers_nothing() {
-    let cluster = Cluster::start(Fabric::Tcp, "1MiB");
+    let cluster = Cluster::build(3, Scratch::in_memory(), Fabric::Tcp, "1MiB", &[FLUSHING.into()]);
     let mut clients = [READ, WRITE, FLUSH].map(|_| cluster.client());
     cluster.replicas[1].freeze();
     cluster.replicas[2].freeze();

@@ -18,9 +18,10 @@ const BLOCK: usize = 4096;
 #[must_use]
 pub(crate) fn rot(dir: &str, offset: usize) -> File {
     let image = File::options().read(true).write(true).open(format!("{dir}/vol0.img")).unwrap();
-    let mut byte = [0];
+    let (mut byte, modified) = ([0], image.metadata().unwrap().modified().unwrap());
     image.read_exact_at(&mut byte, offset as u64).unwrap();
     image.write_all_at(&[!byte[0]], offset as u64).unwrap();
+    image.set_modified(modified).unwrap();
     image.sync_all().unwrap();
     image
 }

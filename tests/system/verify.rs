@@ -20,7 +20,11 @@ const CHUNK: usize = 128 << 10;
 
 /// The relay would mend it by itself once the result is dropped.
 fn flip(cluster: &Cluster, replica: usize, offset: usize) -> File {
-    rot(&cluster.scratch.path(&format!("replica-{replica}")), offset)
+    // Or on a busy disk it could see the modification time before that is put back.
+    cluster.replicas[replica].freeze();
+    let image = rot(&cluster.scratch.path(&format!("replica-{replica}")), offset);
+    cluster.replicas[replica].thaw();
+    image
 }
 
 /// The exit code and the report.

@@ -8,7 +8,7 @@ use std::process::Command;
 use rustix::process::{Pid, Resource, Signal, getrlimit, kill_process, prlimit};
 use serde_json::{Value, json};
 
-use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::cluster::{Cluster, FLUSHING, Fabric, up};
 use crate::support::nbd::{Client, Request, TRIM, WRITE};
 use crate::support::process::{Process, SHARED_HOST, TERCET, refusal};
 use crate::support::scratch::{Scratch, remove_notes};
@@ -265,9 +265,12 @@ fn events_wait_for_room_on_the_disk() {
 }
 
 #[test]
-fn a_power_loss_on_every_host_leaves_an_event_and_a_kill_does_not() {
+fn only_a_power_loss_that_can_have_taken_writes_leaves_an_event() {
     let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
-    for loses_power in [false, true] {
+    for (loses_power, flags) in [(true, &[][..]), (false, &[FLUSHING]), (true, &[FLUSHING])] {
+        cluster.relay.stop();
+        cluster.relay = cluster.spawn_relay("relay", flags);
+        cluster.relay.ready_line();
         cluster.await_caught_up(&mut cluster.client());
         cluster.await_all_current();
         cluster.relay.kill();
@@ -279,7 +282,10 @@ fn a_power_loss_on_every_host_leaves_an_event_and_a_kill_does_not() {
         cluster.restart_relay();
         cluster.await_all_current();
         cluster.relay.stop();
-        assert_eq!(cluster.command("events").succeeds().contains("power-loss"), loses_power);
+        assert_eq!(
+            cluster.command("events").succeeds().contains("power-loss"),
+            loses_power && !flags.is_empty()
+        );
         cluster.restart_relay();
     }
 }

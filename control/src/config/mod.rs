@@ -125,8 +125,8 @@ pub struct VolumeConfig {
     pub replicas: Vec<ReplicaAddress>,
     /// An index into `cores`. By default, the core with the fewest volumes.
     pub core: Option<usize>,
-    #[serde(default)]
-    pub durability: Durability,
+    /// `None` unless somebody has chosen one.
+    pub durability: Option<Durability>,
     pub no_quorum_timeout: Option<Span>,
     #[serde(default = "default_recovery_grace")]
     pub recovery_grace: Span,
@@ -152,7 +152,7 @@ impl VolumeConfig {
             size,
             replicas,
             core: None,
-            durability: Durability::default(),
+            durability: None,
             no_quorum_timeout: None,
             recovery_grace: default_recovery_grace(),
             repair_rate: Rate::default(),
@@ -160,6 +160,10 @@ impl VolumeConfig {
             scrub_rate: None,
             nvme_hosts: Vec::new(),
         }
+    }
+
+    pub fn durability(&self) -> Durability {
+        self.durability.unwrap_or_default()
     }
 }
 

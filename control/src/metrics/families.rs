@@ -61,6 +61,24 @@ pub(super) fn of(status: &Status) -> Vec<MetricFamily> {
             "image_capacity_bytes",
         ];
         add_space(&mut series, names, image.space);
+        for (name, help, count) in [
+            ("image_reads_total", "The reads that relays have sent it.", image.reads),
+            (
+                "image_writes_total",
+                "The writes and zeroings that relays have sent it.",
+                image.writes,
+            ),
+            ("image_read_bytes_total", "What those reads asked for.", image.bytes_read),
+            ("image_written_bytes_total", "What those writes carried.", image.bytes_written),
+            (
+                "image_log_records_total",
+                "The records that it has written to its log.",
+                image.log_records,
+            ),
+            ("image_syncs_total", "How often it has been synced.", image.syncs),
+        ] {
+            series.counter(name, help, count as f64);
+        }
     }
     for core in &status.cores {
         add_core(&mut process.with(&[("core", &core.core.to_string())]), core);
@@ -100,10 +118,37 @@ fn add_volume(series: &mut Labelled, volume: &VolumeStatus) {
     let help = "What no reachable member has a good copy of.";
     series.gauge("volume_lost_bytes", help, volume.lost_bytes as f64);
     add_scrub(series, &volume.scrub);
+    add_requests(series, volume);
     for replica in &volume.replicas {
         let mut series = series.with(&[("replica", &replica.address)]);
         add_replica(&mut series, replica);
         add_integrity(&mut series, replica);
+    }
+}
+
+fn add_requests(series: &mut Labelled, volume: &VolumeStatus) {
+    series.counter(
+        "volume_read_bytes_total",
+        "What its clients have read.",
+        volume.bytes_read as f64,
+    );
+    series.counter(
+        "volume_written_bytes_total",
+        "What its clients have written.",
+        volume.bytes_written as f64,
+    );
+    for (kind, latency) in volume.latency_ns.by_kind() {
+        let help = "From a request's submission to the volume until its answer.";
+        series.with(&[("kind", kind)]).histogram("volume_latency_seconds", help, latency);
+    }
+    let slowest = volume.slowest.first();
+    for (stage, time) in [
+        ("all", slowest.map(|request| request.latency_ns)),
+        ("disk", slowest.and_then(|request| request.disk_ns)),
+        ("network", slowest.and_then(|request| request.network_ns)),
+    ] {
+        let (name, help) = ("volume_slowest_request_seconds", "The slowest of the last minute.");
+        series.with(&[("stage", stage)]).gauge(name, help, seconds(time.unwrap_or(0)));
     }
 }
 
@@ -238,6 +283,10 @@ fn add_replica(series: &mut Labelled, replica: &ReplicaStatus) {
         "From a write's arrival at the relay until this replica has confirmed it.",
         &replica.latency_ns,
     );
+    let help = "The part of that which the replica says it took itself.";
+    series.histogram("replica_write_disk_seconds", help, &replica.disk_ns);
+    let help = "The rest of a write's time on this replica: the way there and back.";
+    series.histogram("replica_write_network_seconds", help, &replica.network_ns);
 }
 
 fn add_core(series: &mut Labelled, core: &CoreStatus) {
@@ -251,6 +300,8 @@ fn add_core(series: &mut Labelled, core: &CoreStatus) {
     }
     let longest = seconds(core.longest_turn_ns);
     series.gauge("core_longest_turn_seconds", "The longest busy turn so far.", longest);
+    let (name, help) = ("core_recent_longest_turn_seconds", "The same, in the last 10 to 20 s.");
+    series.gauge(name, help, seconds(core.recent_longest_turn_ns));
     let help = "The volumes, images and connections that do not rest.";
     series.gauge("core_awake", help, core.awake as f64);
     for (name, help, count) in [

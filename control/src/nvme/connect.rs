@@ -8,7 +8,7 @@ use tercet_frontend::nvme::{
     Namespace, QueueId, Status, Subject, nqn_of,
 };
 
-use super::review::{discoverable, may_connect, term_of};
+use super::review::{discoverable, has_volatile_cache, may_connect, term_of};
 use super::state::{Association, ControllerKey, Path, Queue, Standing, State};
 use crate::config::VolumeName;
 use crate::node::{Node, random_id};
@@ -149,6 +149,7 @@ impl State {
             );
         };
         let namespace = Namespace {
+            has_volatile_cache: has_volatile_cache(node, &name),
             nqn: nqn.clone(),
             id: identity.id.0,
             size_bytes: identity.size_bytes,

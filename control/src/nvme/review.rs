@@ -8,7 +8,7 @@ use tercet_frontend::nvme::{AnaState, Instruction, Namespace, Seat, Subject, nqn
 use tercet_protocol::VolumeState;
 
 use super::state::{Association, ControllerKey, State};
-use crate::config::VolumeName;
+use crate::config::{Durability, VolumeName};
 use crate::node::Node;
 use crate::volume::{Life, Volume};
 
@@ -30,6 +30,11 @@ pub(super) fn may_connect(node: &Node, name: &VolumeName, host: &str) -> bool {
 pub(super) fn discoverable(node: &Node, host: &str) -> Vec<String> {
     let names = node.names().into_iter().filter(|name| may_connect(node, name, host));
     names.map(|name| nqn_of(name.as_str())).collect()
+}
+
+pub(super) fn has_volatile_cache(node: &Node, name: &VolumeName) -> bool {
+    let known = || node.known(name).config(node.configured(name))?.durability;
+    term_of(node, name).map_or_else(known, |term| term.config.durability) == Some(Durability::Flush)
 }
 
 impl State {
@@ -66,6 +71,10 @@ impl State {
             Subject::Discovery(_) => false,
         };
         self.end_where(node, &volume, is_orphan, Some("its volume has been deleted"));
+        let skips_flushes = |own: &Association| matches!(own.controller.subject(), Subject::Volume(held) if !held.has_volatile_cache);
+        if has_volatile_cache(node, name) {
+            self.end_where(node, &volume, skips_flushes, Some("its volume now needs flushes"));
+        }
         let served = term.as_ref().and_then(|term| term.reported(|status| status.size_bytes));
         let size_bytes = served.or(identity.map(|identity| identity.size_bytes)).unwrap_or(0);
         let all = self.subsystems.get_mut(&volume).map_or(&mut [][..], Vec::as_mut_slice);

@@ -234,7 +234,7 @@ fn rate_for(node: &Node, volume: &Volume, duty: Duty) -> u64 {
 fn needed_rate(volume: &Volume) -> u64 {
     let Some(period) = volume.scrub.period else { return 0 };
     let size = volume.reported(|status| status.size_bytes).unwrap_or(0);
-    let spaces = volume.counters.iter().map(|counters| counters.space());
+    let spaces = volume.counters.links.iter().map(|counters| counters.space());
     let used = spaces.filter(|space| space.capacity > 0).map(|space| space.used).max();
     (used.unwrap_or(size).min(size) as f64 * 2.0 / period.as_secs_f64()) as u64
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tercet_engine::{CoreHandle, Histogram, PollMode};
+use tercet_fabric::Counter;
 
 /// Totals since the process began. `docs/configuration.md` explains each.
 #[derive(Debug, Serialize, Deserialize)]
@@ -15,6 +16,8 @@ pub struct CoreStatus {
     pub sleeping_ns: u64,
     pub sleeps: u64,
     pub longest_turn_ns: u64,
+    /// Within the last 10 to 20 seconds.
+    pub recent_longest_turn_ns: u64,
     pub awake: u64,
     pub polls: u64,
     pub completions: u64,
@@ -53,7 +56,7 @@ pub enum HardwareCount {
 }
 
 /// A percentile is at most an eighth too high, and 0 while there is no sample.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Latency {
     pub count: u64,
     pub sum: u64,
@@ -63,6 +66,19 @@ pub struct Latency {
     pub max: u64,
     /// The highest value and the count of each that is not empty.
     pub buckets: Vec<(u64, u64)>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Latencies {
+    pub read: Latency,
+    pub write: Latency,
+    pub flush: Latency,
+}
+
+impl Latencies {
+    pub fn by_kind(&self) -> [(&'static str, &Latency); 3] {
+        [("read", &self.read), ("write", &self.write), ("flush", &self.flush)]
+    }
 }
 
 impl CoreStatus {
@@ -81,6 +97,11 @@ impl CoreStatus {
             sleeping_ns: own.sleeping_ns.get(),
             sleeps: own.sleeps.get(),
             longest_turn_ns: own.longest_turn_ns.get(),
+            recent_longest_turn_ns: own
+                .recent_longest_turn_ns
+                .iter()
+                .map(Counter::get)
+                .fold(0, u64::max),
             awake: own.awake.get(),
             polls,
             completions,

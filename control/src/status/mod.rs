@@ -1,13 +1,16 @@
 //! The answer to `tercet status`. Its field names are the JSON's, and so a promise to users.
 
 mod counters;
+mod slowest;
 mod snapshot;
 
 use serde::{Deserialize, Serialize};
 use tercet_protocol::Durability;
 pub use tercet_protocol::{CheckReason, ReplicaState, VolumeState};
 
-pub use counters::{CoreStatus, HardwareCount, Latency, Stalls};
+pub use counters::{CoreStatus, HardwareCount, Latencies, Latency, Stalls};
+pub(crate) use slowest::Samples;
+pub use slowest::SlowRequest;
 pub(crate) use snapshot::unix_ms;
 pub use snapshot::word;
 
@@ -63,6 +66,12 @@ pub struct VolumeStatus {
     /// There are bad blocks that these figures leave out.
     pub has_more_damage: bool,
     pub scrub: ScrubStatus,
+    /// By its clients, in this term.
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    /// From a request's submission to the volume until its answer.
+    pub latency_ns: Latencies,
+    pub slowest: Vec<SlowRequest>,
     pub replicas: Vec<ReplicaStatus>,
     /// Its NVMe name, if this relay has an NVMe listener.
     pub nqn: Option<String>,
@@ -155,6 +164,9 @@ pub struct ReplicaStatus {
     pub disconnections: u64,
     /// From a write's arrival at the relay until this replica has confirmed it.
     pub latency_ns: Latency,
+    /// The two parts of that: the time that the replica says it took, and the rest.
+    pub disk_ns: Latency,
+    pub network_ns: Latency,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -176,4 +188,12 @@ pub struct ImageStatus {
     pub full: bool,
     pub space: Option<SpaceStatus>,
     pub core: usize,
+    /// What relays have asked of it since it was opened, apart from repairs.
+    pub reads: u64,
+    pub writes: u64,
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    /// The records that it has written to its log, and the syncs of its image.
+    pub log_records: u64,
+    pub syncs: u64,
 }

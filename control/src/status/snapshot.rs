@@ -8,8 +8,8 @@ use tercet_frontend::nvme::nqn_of;
 use tercet_protocol::{Cause, Space};
 
 use super::{
-    ByteRange, CoreStatus, ImageStatus, Latency, RepairStatus, ReplicaState, ReplicaStatus,
-    SpaceStatus, Status, VolumeState, VolumeStatus,
+    ByteRange, CoreStatus, ImageStatus, Latencies, Latency, RepairStatus, ReplicaState,
+    ReplicaStatus, SpaceStatus, Status, VolumeState, VolumeStatus, slowest,
 };
 use crate::config::VolumeName;
 use crate::failover;
@@ -62,7 +62,7 @@ fn space(Space { used, promised, free, capacity }: Space) -> Option<SpaceStatus>
 }
 
 fn image(image: &Image) -> ImageStatus {
-    let condition = image.room.condition();
+    let (condition, load) = (image.room.condition(), image.counters.load());
     let recent = image.fault.borrow().clone().filter(|(at, _)| at.elapsed() < FAULT_SHOWN_FOR);
     ImageStatus {
         volume: image.volume.to_string(),
@@ -72,6 +72,12 @@ fn image(image: &Image) -> ImageStatus {
         full: image.room.is_full(),
         space: space(condition.space),
         core: image.core,
+        reads: load.reads,
+        writes: load.writes,
+        bytes_read: load.bytes_read,
+        bytes_written: load.bytes_written,
+        log_records: image.counters.log_records.get(),
+        syncs: image.counters.syncs.get(),
     }
 }
 
@@ -100,7 +106,7 @@ fn standby(node: &Node, name: &VolumeName, reason: String) -> VolumeStatus {
         epoch: 0,
         size_bytes: known.identity.map(|identity| identity.size_bytes),
         core: node.core_of(name),
-        durability: config.as_ref().map(|config| config.durability).unwrap_or_default(),
+        durability: config.as_ref().and_then(|config| config.durability).unwrap_or_default(),
         repair_rate_bytes: config
             .map(|config| config.repair_rate)
             .unwrap_or_default()
@@ -111,6 +117,10 @@ fn standby(node: &Node, name: &VolumeName, reason: String) -> VolumeStatus {
         damaged_chunks: 0,
         has_more_damage: false,
         scrub: Scrub::new(period, [None, known.scrub]).status(None),
+        bytes_read: 0,
+        bytes_written: 0,
+        latency_ns: Latencies::default(),
+        slowest: Vec::new(),
         replicas: Vec::new(),
         nqn: nqn(node, name),
         nvme_hosts: nvme_hosts(node, name),
@@ -148,7 +158,7 @@ fn relayed(node: &Node, volume: &Volume) -> VolumeStatus {
         epoch: status.map_or(0, |status| status.epoch.0),
         size_bytes: status.map(|status| status.size_bytes).or_else(stored_size),
         core: volume.core,
-        durability: volume.config.durability,
+        durability: volume.config.durability(),
         repair_rate_bytes: volume.repair_rate.get().bytes_per_second(),
         full: status.is_some_and(|status| status.is_full),
         lost_bytes: damage.lost_bytes,
@@ -158,6 +168,14 @@ fn relayed(node: &Node, volume: &Volume) -> VolumeStatus {
         damaged_chunks: damage.chunks.len(),
         has_more_damage: damage.has_more || volume.scrub.has_forgotten_damage.get(),
         scrub: volume.scrub.status(status.and_then(|status| status.verified_bytes)),
+        bytes_read: volume.counters.bytes_read.get(),
+        bytes_written: volume.counters.bytes_written.get(),
+        latency_ns: Latencies {
+            read: Latency::of(&volume.counters.read),
+            write: Latency::of(&volume.counters.write),
+            flush: Latency::of(&volume.counters.flush),
+        },
+        slowest: slowest::of(volume),
         replicas: links.iter().map(|link| replica(node, volume, link)).collect(),
         nqn: nqn(node, volume.name()),
         nvme_hosts: nvme_hosts(node, volume.name()),
@@ -167,7 +185,7 @@ fn relayed(node: &Node, volume: &Volume) -> VolumeStatus {
 
 fn replica(node: &Node, volume: &Volume, link: &Link) -> ReplicaStatus {
     let (reported, state) = (volume.report_of(link), volume.replica_state(link));
-    let (reported, counters) = (reported.as_ref(), &volume.counters[link.slot]);
+    let (reported, counters) = (reported.as_ref(), &volume.counters.links[link.slot]);
     let is_out = matches!(state, ReplicaState::Stale | ReplicaState::Down);
     let untroubled = match state {
         _ if node.is_stopping.get() => STOPPING,
@@ -212,5 +230,7 @@ fn replica(node: &Node, volume: &Volume, link: &Link) -> ReplicaStatus {
         space: space(counters.space()),
         disconnections: link.disconnections.get(),
         latency_ns: Latency::of(&counters.latency),
+        disk_ns: Latency::of(&counters.disk),
+        network_ns: Latency::of(&counters.network),
     }
 }

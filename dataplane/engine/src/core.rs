@@ -24,6 +24,7 @@ const REST_PERIOD: Duration = Duration::from_micros(100);
 const PASSES_TO_REST: u8 = 2;
 /// One shared-memory ring is looked at in this time, so resting ones take a fixed small share of it.
 const SWEEP_PERIOD_NS: u64 = 512;
+const RECENT_PERIOD_NS: u64 = 10_000_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -53,6 +54,8 @@ pub(crate) struct Core {
     /// What the time since `now` is spent on.
     activity: Activity,
     completions: u64,
+    /// As of the last turn.
+    awaits_kernel: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -80,6 +83,7 @@ impl Core {
             socket_pace: SocketPace::default(),
             activity: Activity::Idle,
             completions: 0,
+            awaits_kernel: false,
         }
     }
 
@@ -97,6 +101,10 @@ impl Core {
                 } else {
                     self.last_work = self.now;
                 }
+            } else if self.awaits_kernel {
+                // The kernel ends a durable or a first write on a worker that is bound to the CPU of
+                // the interrupt. If that is this one, it would wait for the time slice to end.
+                std::thread::yield_now();
             } else {
                 std::hint::spin_loop();
             }
@@ -113,7 +121,12 @@ impl Core {
         let (now, traffic) = (self.now, &shared.counters.traffic);
         let mut worked = poller.poll_sources(with_sockets);
         worked |= relays.take_turns(|relay| relay.forward_requests(now, traffic, outbox));
-        worked |= replicas.take_turns(|replica| replica.turn(now, outbox));
+        self.awaits_kernel = false;
+        worked |= replicas.take_turns(|replica| {
+            let worked = replica.turn(now, outbox);
+            self.awaits_kernel |= replica.awaits_kernel();
+            worked
+        });
         worked |= relays.take_turns(|relay| relay.answer_requests(now, clock, traffic, outbox));
         worked |= lobby.as_mut().is_some_and(|lobby| lobby.take_turns(traffic, &mut outbox.nvme()));
         if self.next_rest <= now {
@@ -147,8 +160,14 @@ impl Core {
         let (before, counters) = (self.now, &self.shared.counters);
         self.now = self.clock.read().max(before);
         let elapsed = self.now.0 - before.0;
+        let period = self.now.0 / RECENT_PERIOD_NS;
+        let recent = &counters.recent_longest_turn_ns[period as usize % 2];
+        if period != before.0 / RECENT_PERIOD_NS {
+            recent.set(0);
+        }
         match self.activity {
             Activity::Busy => {
+                recent.raise_to(elapsed);
                 counters.busy_ns.add(elapsed);
                 counters.longest_turn_ns.raise_to(elapsed);
                 let completions =
@@ -203,8 +222,9 @@ impl Core {
             Command::AddRelay { key, config, arena, counters } => {
                 relays.add(|bell| RelayVolume::new(key, config, arena, counters, bell, self.now));
             }
-            Command::AddReplica { key, volume, arena } => {
-                replicas.add(|bell| ReplicaVolume::new(key, *volume, arena, poller, bell));
+            Command::AddReplica { key, volume, arena, counters } => {
+                replicas
+                    .add(|bell| ReplicaVolume::new(key, *volume, arena, counters, poller, bell));
             }
             Command::ConnectLink { relay, link, replica, connection } => {
                 let Some(volume) = relay_of(relays, relay) else { return };

@@ -3,7 +3,12 @@
 use crossbeam_queue::ArrayQueue;
 use tercet_fabric::Counter;
 use tercet_frontend::Traffic;
-use tercet_protocol::{Floor, Space};
+use tercet_protocol::{Floor, LINKS_MAX, Load, Space};
+
+use crate::SlowRequest;
+
+/// One for each heartbeat with a request, which under load makes a minute.
+const SLOWEST_KEPT: usize = 240;
 
 /// On cache lines of their own.
 #[derive(Debug, Default)]
@@ -17,16 +22,64 @@ pub struct Counters {
     pub sleeping_ns: Counter,
     pub sleeps: Counter,
     pub longest_turn_ns: Counter,
+    /// The same, for the present period of ten seconds and for the one before.
+    pub recent_longest_turn_ns: [Counter; 2],
     /// Turns that found a completion.
     pub polls: Counter,
     /// Relays, images and connections that do not rest.
     pub awake: Counter,
 }
 
+/// Of one term.
+#[derive(Debug)]
+pub struct VolumeCounters {
+    /// From a request's submission until its answer.
+    pub read: Histogram,
+    pub write: Histogram,
+    pub flush: Histogram,
+    pub bytes_read: Counter,
+    pub bytes_written: Counter,
+    pub slowest: ArrayQueue<SlowRequest>,
+    pub links: [LinkCounters; LINKS_MAX],
+}
+
+impl Default for VolumeCounters {
+    fn default() -> Self {
+        let (read, write, flush, bytes_read, bytes_written, links) = Default::default();
+        let slowest = ArrayQueue::new(SLOWEST_KEPT);
+        Self { read, write, flush, bytes_read, bytes_written, slowest, links }
+    }
+}
+
+/// What a replica has been asked, and how it has made writes durable.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct ImageCounters {
+    load: [Counter; 4],
+    pub log_records: Counter,
+    pub syncs: Counter,
+}
+
+impl ImageCounters {
+    #[inline]
+    pub(crate) fn publish(&self, Load { reads, writes, bytes_read, bytes_written }: Load) {
+        let counts = [reads, writes, bytes_read, bytes_written];
+        self.load.iter().zip(counts).for_each(|(counter, count)| counter.set(count));
+    }
+
+    pub fn load(&self) -> Load {
+        let [reads, writes, bytes_read, bytes_written] = self.load.each_ref().map(Counter::get);
+        Load { reads, writes, bytes_read, bytes_written }
+    }
+}
+
 #[derive(Debug)]
 pub struct LinkCounters {
     /// From a write's arrival until the replica has confirmed it.
     pub latency: Histogram,
+    /// Its two parts: the replica's own time, and the rest.
+    pub disk: Histogram,
+    pub network: Histogram,
     /// The writes that it was not known to have, at the last heartbeat.
     pub lag_writes: Counter,
     space: [Counter; 4],
@@ -36,12 +89,24 @@ pub struct LinkCounters {
 
 impl Default for LinkCounters {
     fn default() -> Self {
-        let (latency, lag_writes, space) = Default::default();
-        Self { latency, lag_writes, space, floor: ArrayQueue::new(1) }
+        let (latency, disk, network, lag_writes, space) = Default::default();
+        Self { latency, disk, network, lag_writes, space, floor: ArrayQueue::new(1) }
     }
 }
 
 impl LinkCounters {
+    #[inline]
+    pub(crate) fn record(&self, latency_ns: u64, network_ns: u64) {
+        let network_ns = network_ns.min(latency_ns);
+        self.latency.record(latency_ns);
+        self.disk.record(latency_ns - network_ns);
+        self.network.record(network_ns);
+    }
+
+    pub(crate) fn clear(&self) {
+        [&self.latency, &self.disk, &self.network].into_iter().for_each(Histogram::clear);
+    }
+
     pub(crate) fn publish(
         &self,
         Space { used, promised, free, capacity }: Space,
@@ -90,6 +155,7 @@ impl Default for Histogram {
 }
 
 impl Histogram {
+    #[inline]
     pub(crate) fn record(&self, value: u64) {
         let shift = (value >> STEP_BITS | 1).ilog2();
         let index = (u64::from(shift) << STEP_BITS) + (value >> shift);
@@ -98,7 +164,7 @@ impl Histogram {
         self.buckets[(index as usize).min(BUCKETS - 1)].add(1);
     }
 
-    pub(crate) fn clear(&self) {
+    fn clear(&self) {
         [&self.sum, &self.max].into_iter().chain(&self.buckets).for_each(|counter| counter.set(0));
     }
 

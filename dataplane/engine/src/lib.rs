@@ -11,10 +11,12 @@ mod hardware;
 mod mail;
 mod relay;
 mod replica;
+mod slowest;
 mod socket_pace;
 mod wire;
 
-pub use counters::{Counters, Histogram, LinkCounters};
+pub use counters::{Counters, Histogram, ImageCounters, LinkCounters, VolumeCounters};
 pub use handle::{CoreHandle, CoreSettings, PollMode};
 pub use hardware::HardwareCounts;
 pub use mail::{Command, Event, Order, RelayKey, ReplicaKey};
+pub use slowest::SlowRequest;

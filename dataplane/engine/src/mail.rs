@@ -12,11 +12,11 @@ use tercet_frontend::nbd::Dialect;
 use tercet_frontend::nvme::{self, QueueId};
 use tercet_native::Caller;
 use tercet_protocol::{
-    LINKS_MAX, MemberChange, MemberError, Notice, Pass, RelayConfig, RelayStatus, ReplicaId,
+    MemberChange, MemberError, Notice, Pass, RelayConfig, RelayStatus, ReplicaId,
 };
 use tercet_store::OpenVolume;
 
-use crate::{Counters, LinkCounters};
+use crate::{Counters, ImageCounters, VolumeCounters};
 
 const QUEUE_DEPTH: usize = 64;
 
@@ -34,12 +34,13 @@ pub enum Command {
         key: RelayKey,
         config: RelayConfig,
         arena: Arena,
-        counters: Arc<[LinkCounters; LINKS_MAX]>,
+        counters: Arc<VolumeCounters>,
     },
     AddReplica {
         key: ReplicaKey,
         volume: Box<OpenVolume>,
         arena: Arena,
+        counters: Arc<ImageCounters>,
     },
     /// Only for a link that is down. Answered in the end by [`Event::LinkClosed`].
     ConnectLink {

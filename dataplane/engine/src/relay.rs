@@ -13,7 +13,7 @@ use tercet_frontend::nbd::Dialect;
 use tercet_frontend::{Gate, Traffic, nvme};
 use tercet_native::Caller;
 use tercet_protocol::{
-    HEARTBEAT, Instant, LINKS_MAX, MemberError, Notice, Relay, RelayConfig, ReplicaId, Request,
+    Completion, HEARTBEAT, Instant, MemberError, Notice, Relay, RelayConfig, ReplicaId, Request,
     RequestError, Ticket,
 };
 
@@ -21,8 +21,9 @@ use crate::clock::Clock;
 use crate::core::Stop;
 use crate::doors::Doors;
 use crate::mail::Outbox;
+use crate::slowest::{Slowest, Stages, network_ns};
 use crate::wire::{RECEIVE_BATCH, path_of, sender};
-use crate::{Event, LinkCounters, Order, RelayKey};
+use crate::{Event, Order, RelayKey, VolumeCounters};
 
 /// At a stop, how long clients get to finish the requests that they have begun.
 const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
@@ -49,7 +50,8 @@ pub(crate) struct RelayVolume {
     bell: Bell,
     stall: Stall,
     turn_began: Instant,
-    counters: Arc<[LinkCounters; LINKS_MAX]>,
+    counters: Arc<VolumeCounters>,
+    slowest: Slowest,
     next_sample: Instant,
     /// It is to stop, whatever the others do.
     pub is_leaving: bool,
@@ -60,7 +62,7 @@ impl RelayVolume {
         key: RelayKey,
         config: RelayConfig,
         arena: Arena,
-        counters: Arc<[LinkCounters; LINKS_MAX]>,
+        counters: Arc<VolumeCounters>,
         bell: &Bell,
         now: Instant,
     ) -> Self {
@@ -77,6 +79,7 @@ impl RelayVolume {
             stall: Stall::default(),
             turn_began: now,
             counters,
+            slowest: Slowest::default(),
             next_sample: now,
             is_leaving: false,
         }
@@ -102,7 +105,7 @@ impl RelayVolume {
                 self.links.resize_with(self.links.len().max(link + 1), || None);
                 self.links[link] = None;
                 self.relay.reset_link(link);
-                self.counters[link].latency.clear();
+                self.counters.links[link].clear();
             }
             Order::Nominate(link) => self.relay.nominate(link),
             Order::ChangeMembers(change) => {
@@ -141,11 +144,12 @@ impl RelayVolume {
     #[inline(never)]
     fn sample_links(&mut self, now: Instant) {
         self.next_sample = now.next_multiple_of(HEARTBEAT);
-        for (counters, lag) in self.counters.iter().zip(self.relay.lags()) {
+        self.slowest.publish(&self.counters);
+        for (counters, lag) in self.counters.links.iter().zip(self.relay.lags()) {
             counters.lag_writes.set(lag);
         }
         for (counters, (space, floor)) in
-            self.counters.iter().zip(self.relay.spaces().zip(self.relay.floors()))
+            self.counters.links.iter().zip(self.relay.spaces().zip(self.relay.floors()))
         {
             counters.publish(space, floor);
         }
@@ -260,7 +264,12 @@ impl RelayVolume {
             traffic,
             stall: &mut self.stall,
         };
-        worked |= self.clients.take_requests(now, &mut gate, outbox);
+        let (read, written) = (traffic.bytes_read.get(), traffic.bytes_written.get());
+        if self.clients.take_requests(now, &mut gate, outbox) {
+            self.counters.bytes_read.add(traffic.bytes_read.get() - read);
+            self.counters.bytes_written.add(traffic.bytes_written.get() - written);
+            worked = true;
+        }
         self.transmit(|link, endpoint| !is_late(link, endpoint), outbox) || worked
     }
 
@@ -304,7 +313,10 @@ impl RelayVolume {
         worked |= self.tell_news(outbox);
         while let Some(completion) = self.relay.poll_completion() {
             match completion.ticket.0.checked_sub(ORDER_TICKETS) {
-                None => self.clients.complete(completion, traffic),
+                None => {
+                    self.count(&completion, *heard_at);
+                    self.clients.complete(completion, traffic);
+                }
                 Some(number) => {
                     let result = completion.result.map(drop).map_err(|_| MemberError::NotNow);
                     outbox.push(Event::Obeyed { relay: self.key, number, result });
@@ -315,15 +327,33 @@ impl RelayVolume {
         self.clients.send_replies(traffic, outbox) || worked
     }
 
+    #[inline]
+    fn count(&mut self, completion: &Completion<Buffer>, now: Instant) {
+        self.slowest.record(&self.counters, completion.submission, now, || {
+            let decider = completion.decider?;
+            let is_loopback = self.links[decider.link].as_ref().is_some_and(Endpoint::is_loopback);
+            Some(Stages { link: decider.link, network_ns: network_ns(decider, now, is_loopback) })
+        });
+    }
+
     fn hear(&mut self, link: usize, now: impl Fn() -> Instant) -> Result<bool, Error> {
         let endpoint = self.links[link].as_mut().filter(|endpoint| !endpoint.is_idle_loopback());
         let Some(endpoint) = endpoint else { return Ok(false) };
-        let path = path_of(endpoint);
+        let (path, is_loopback) = (path_of(endpoint), endpoint.is_loopback());
+        let counters = &self.counters.links[link];
         for count in 0..RECEIVE_BATCH {
             let Some(message) = endpoint.receive()? else { return Ok(count > 0) };
-            self.relay.handle_message(link, &message.header, message.payload, path, |submitted| {
-                self.counters[link].latency.record(now().0.saturating_sub(submitted.0));
-            });
+            self.relay.handle_message(
+                link,
+                &message.header,
+                message.payload,
+                path,
+                |submitted, answer| {
+                    let heard_at = now();
+                    let network_ns = network_ns(answer, heard_at, is_loopback);
+                    counters.record(heard_at.0.saturating_sub(submitted.0), network_ns);
+                },
+            );
         }
         Ok(true)
     }

@@ -1,5 +1,6 @@
 //! One image on its core, and the relays that are connected to it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tercet_fabric::{Arena, Bell, Endpoint, Error, Poller, Pool, SMALL_BUFFER_BYTES, Watch};
@@ -9,7 +10,7 @@ use tercet_store::{FileDisk, OpenVolume, Store};
 use crate::core::Stop;
 use crate::mail::Outbox;
 use crate::wire::{RECEIVE_BATCH, path_of, sender};
-use crate::{Event, ReplicaKey};
+use crate::{Event, ImageCounters, ReplicaKey};
 
 /// A relay on this core lends its own buffers, and has few large ones. A hung disk may keep this
 /// many of them.
@@ -24,6 +25,7 @@ pub(crate) struct ReplicaVolume {
     replica: Replica<Store<FileDisk>>,
     sessions: [Option<Endpoint>; SESSIONS_MAX],
     pool: Pool,
+    counters: Arc<ImageCounters>,
     /// An error if the kernel's results cannot end a sleep. Then the core stays awake for them.
     disk_watch: std::io::Result<Option<Watch>>,
     has_reported_fault: bool,
@@ -39,6 +41,7 @@ impl ReplicaVolume {
         key: ReplicaKey,
         volume: OpenVolume,
         arena: Arena,
+        counters: Arc<ImageCounters>,
         poller: &Poller,
         bell: &Bell,
     ) -> Self {
@@ -51,6 +54,7 @@ impl ReplicaVolume {
             replica: Replica::new(store),
             sessions: Default::default(),
             pool,
+            counters,
             has_reported_fault: false,
             next_complaint: None,
             bell: bell.clone(),
@@ -72,6 +76,11 @@ impl ReplicaVolume {
     pub(crate) fn settle(&self) -> Option<Instant> {
         (self.is_quiet() && self.sessions.iter().flatten().all(Endpoint::is_quiet))
             .then(|| self.deadline())
+    }
+
+    #[inline]
+    pub(crate) fn awaits_kernel(&mut self) -> bool {
+        self.replica.storage_mut().disk_mut().awaits_kernel()
     }
 
     fn is_quiet(&self) -> bool {
@@ -128,6 +137,11 @@ impl ReplicaVolume {
         worked |= self.for_each_session(outbox, Self::speak);
 
         let storage = self.replica.storage();
+        if worked {
+            self.counters.publish(self.replica.load());
+            self.counters.log_records.set(storage.log_records());
+            self.counters.syncs.set(storage.syncs());
+        }
         if let Some(fault) = storage.fault().filter(|_| !self.has_reported_fault) {
             match fault.kind {
                 FaultKind::Protocol => self.notice(fault.to_string(), false, outbox),

@@ -18,6 +18,7 @@ mod replica;
 mod request;
 mod step;
 mod storage;
+mod timing;
 mod wire;
 
 use std::time::Duration;
@@ -44,6 +45,7 @@ pub use storage::{
     Adoption, Answer, Fault, FaultKind, Finding, Operation, Progress, Standing, Storage, Terms,
 };
 pub use tercet_checksum::checksum;
+pub use timing::{Decider, Load, RequestKind, Spent, Submission};
 pub use wire::{Body, Header, Path, Violation};
 
 /// The version of the messages in this crate. Peers compare it in their handshake.
@@ -71,7 +73,7 @@ pub const MEMBERS_MAX: usize = 7;
 pub const HEARTBEAT: Duration = Duration::from_millis(250);
 
 /// Whether a range is whole sectors, no longer than `length_max`, and inside the volume.
-fn is_valid_range(offset: u64, length: u32, length_max: u32, volume_bytes: u64) -> bool {
+pub fn is_valid_range(offset: u64, length: u32, length_max: u32, volume_bytes: u64) -> bool {
     (1..=length_max).contains(&length)
         && length.is_multiple_of(SECTOR_BYTES)
         && offset.is_multiple_of(SECTOR_BYTES.into())

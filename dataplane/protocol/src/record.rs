@@ -14,9 +14,9 @@ pub type Members = ArrayVec<ReplicaId, MEMBERS_MAX>;
 #[serde(rename_all = "lowercase")]
 pub enum Durability {
     /// Once a flush covers it, or if it was sent with FUA.
-    #[default]
     Flush,
     /// Once it is answered.
+    #[default]
     Always,
 }
 

@@ -2,11 +2,12 @@
 
 use zerocopy::IntoBytes;
 
+use crate::timing::Arrivals;
 use crate::wire::{Envelope, Message, Refusal, Report, payload_checksum};
 use crate::{
     Answer, BlockSums, Blocks, Body, CHUNK_BYTES, Epoch, Fault, FaultKind, Finding, Geometry,
-    HEARTBEAT, Header, Instant, Level, Operation, Path, Progress, Promise, REGION_BYTES,
-    ReplicaCondition, Seq, Step, Storage, Violation, checksum, is_valid_range,
+    HEARTBEAT, Header, Instant, Level, Load, Operation, Path, Progress, Promise, READS_MAX,
+    REGION_BYTES, ReplicaCondition, Seq, Spent, Step, Storage, Violation, checksum, is_valid_range,
 };
 
 /// Connections that one replica keeps at a time. One owns it; the others are asking to.
@@ -51,6 +52,11 @@ pub struct Replica<S> {
     is_condition_due: bool,
     next_heartbeat: Instant,
     is_heartbeat_due: bool,
+    now: Instant,
+    write_arrivals: Arrivals,
+    /// By the remainder of a read's id, which no two open reads share.
+    read_arrivals: Box<[Instant; READS_MAX]>,
+    load: Load,
 }
 
 impl<S: Storage> Replica<S> {
@@ -68,6 +74,10 @@ impl<S: Storage> Replica<S> {
             is_condition_due: false,
             next_heartbeat: Instant(0),
             is_heartbeat_due: false,
+            now: Instant(0),
+            write_arrivals: Arrivals::new(),
+            read_arrivals: Box::new([Instant(0); _]),
+            load: Load::default(),
         }
     }
 
@@ -77,6 +87,10 @@ impl<S: Storage> Replica<S> {
 
     pub fn storage_mut(&mut self) -> &mut S {
         &mut self.storage
+    }
+
+    pub fn load(&self) -> Load {
+        self.load
     }
 
     pub fn owner(&self) -> Option<usize> {
@@ -97,6 +111,7 @@ impl<S: Storage> Replica<S> {
 
     /// Call in each turn, and no later than [`deadline`](Self::deadline).
     pub fn handle_time(&mut self, now: Instant) {
+        self.now = now;
         if self.next_heartbeat <= now {
             self.next_heartbeat = now.next_multiple_of(HEARTBEAT);
             (self.is_heartbeat_due, self.is_condition_due) = (true, true);
@@ -247,22 +262,27 @@ impl<S: Storage> Replica<S> {
                 let length = payload.as_ref().len().try_into().unwrap_or(u32::MAX);
                 self.check_range(offset, length, CHUNK_BYTES)?;
                 self.advance_to(seq)?;
+                self.load.writes += 1;
+                self.load.bytes_written += u64::from(length);
                 self.storage.push(Operation::Write { seq, offset, payload, checksum });
                 flush.then_some(seq)
             }
             (Message::Zero { seq, offset, length, punch, flush }, _) => {
                 self.check_range(offset, length, REGION_BYTES)?;
                 self.advance_to(seq)?;
+                self.load.writes += 1;
                 self.storage.push(Operation::Zero { seq, offset, length, punch });
                 flush.then_some(seq)
             }
             (Message::Read { id, offset, length }, _) if is_current => {
                 self.check_range(offset, length, CHUNK_BYTES)?;
+                self.note_read(id, length);
                 self.storage.push(Operation::Read { id, offset, length });
                 None
             }
             (Message::Map { id, offset, length }, _) if is_current => {
                 self.check_range(offset, length, REGION_BYTES)?;
+                self.note_read(id, 0);
                 self.storage.push(Operation::Map { id, offset, length });
                 None
             }
@@ -327,6 +347,12 @@ impl<S: Storage> Replica<S> {
         Ok(())
     }
 
+    fn note_read(&mut self, id: u64, length: u32) {
+        self.read_arrivals[id as usize % READS_MAX] = self.now;
+        self.load.reads += 1;
+        self.load.bytes_read += u64::from(length);
+    }
+
     fn check_range(&self, offset: u64, length: u32, length_max: u32) -> Result<(), Violation> {
         is_valid_range(offset, length, length_max, self.storage.record().geometry.size_bytes)
             .then_some(())
@@ -339,6 +365,7 @@ impl<S: Storage> Replica<S> {
             return Err(Violation::OutOfOrder { expected: expected.0, got: seq.0 });
         }
         self.received = seq;
+        self.write_arrivals.note(seq, self.now);
         Ok(())
     }
 
@@ -387,6 +414,7 @@ impl<S: Storage> Replica<S> {
                     let report = Report {
                         record: self.storage.record().clone(),
                         standing: self.storage.standing(),
+                        lost_votes: self.storage.lost_votes(),
                         unknown_chunks: self.storage.unknown_chunks(),
                         has_doubts: self.storage.has_doubts(),
                         is_exact: self.storage.is_exact(),
@@ -414,7 +442,9 @@ impl<S: Storage> Replica<S> {
         let data_will_do = self.last_told.is_some_and(|(told, _)| told == progress)
             && matches!(self.storage.answer(), Some(Answer::Read { .. }));
         if self.last_told != news && !data_will_do {
-            if !send(&Message::Ack(progress).header(envelope, checksum(&[])), Body::Empty) {
+            let timed = progress.timed_since(self.last_told.map(|(told, _)| told));
+            let spent = Spent::between(self.write_arrivals.of(timed, self.received), self.now);
+            if !send(&Message::Ack(progress, spent).header(envelope, checksum(&[])), Body::Empty) {
                 return;
             }
             self.last_told = news;
@@ -422,7 +452,12 @@ impl<S: Storage> Replica<S> {
         while let Some(answer) = self.storage.answer() {
             let was_taken = match *answer {
                 Answer::Read { id, ref data, checksum } => {
-                    send(&Message::Data { id }.header(envelope, checksum), Body::Shared(data))
+                    let spent =
+                        Spent::between(self.read_arrivals[id as usize % READS_MAX], self.now);
+                    send(
+                        &Message::Data { id, spent }.header(envelope, checksum),
+                        Body::Shared(data),
+                    )
                 }
                 Answer::Bad { id, offset, length, is_unsummed } => {
                     Message::Bad { id, offset, length, is_unsummed }.send(envelope, send)

@@ -1,5 +1,7 @@
 //! The one block request type that every front door produces.
 
+use crate::{Decider, Submission};
+
 /// The caller's name for a request. It comes back in exactly one [`Completion`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket(pub u64);
@@ -61,4 +63,28 @@ pub struct Completion<P> {
     pub ticket: Ticket,
     /// The data, for a read.
     pub result: Result<Option<P>, RequestError>,
+    pub submission: Submission,
+    /// `None` unless a replica's answer has completed it.
+    pub decider: Option<Decider>,
+}
+
+/// A request that has yet to complete.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Waiter {
+    pub ticket: Ticket,
+    pub submission: Submission,
+}
+
+impl Waiter {
+    pub(crate) fn completion<P>(
+        self,
+        result: Result<Option<P>, RequestError>,
+        decider: Option<Decider>,
+    ) -> Completion<P> {
+        Completion { ticket: self.ticket, result, submission: self.submission, decider }
+    }
+
+    pub(crate) fn failure<P>(self, error: RequestError) -> Completion<P> {
+        self.completion(Err(error), None)
+    }
 }

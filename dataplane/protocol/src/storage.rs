@@ -127,8 +127,22 @@ pub struct Standing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
     pub applied: Seq,
-    /// The stored rank. `None` until the replica is current; only then is this a vote.
+    /// What a power loss would not take. `None` until the replica is current; only then is this a vote.
     pub durable: Option<Seq>,
+}
+
+impl Progress {
+    /// The write whose time an acknowledgement of this reports: the last that has become durable, or
+    /// else the last that is applied.
+    pub(crate) fn timed_since(self, before: Option<Self>) -> Seq {
+        let before = before.and_then(|before| before.durable);
+        self.durable.filter(|_| before.is_some() && before < self.durable).unwrap_or(self.applied)
+    }
+
+    /// The last write that it has done all for that an answer needs.
+    pub(crate) fn confirmed(self, durability: Durability) -> Seq {
+        self.durable.filter(|_| durability == Durability::Always).unwrap_or(self.applied)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -161,6 +175,8 @@ pub trait Storage {
     fn record(&self) -> &Record;
     fn standing(&self) -> Standing;
     fn progress(&self) -> Progress;
+    /// How many writes beyond its rank it may have voted durable, and then lost with its log.
+    fn lost_votes(&self) -> u32;
     /// How many chunks a repair from this replica would have to hash.
     fn unknown_chunks(&self) -> u64;
     /// Whether a crash or a disk error has left it unsure what some blocks should hold.
@@ -184,7 +200,7 @@ pub trait Storage {
     fn begin(&mut self, position: Seq);
     /// Operations that overlap take effect in the order given. Needs room.
     fn push(&mut self, operation: Operation<Self::Payload>);
-    /// If current, raises the stored rank to `seq` or beyond, once that is applied and synced.
+    /// If current, makes the stream durable up to `seq` or beyond, once that is applied.
     fn flush(&mut self, seq: Seq);
     /// A majority has made the stream durable up to here. It is stored within a second.
     fn note_committed(&mut self, seq: Seq);

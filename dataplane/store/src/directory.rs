@@ -142,7 +142,7 @@ impl Directory {
             (claim, _) => {
                 self.refuse_neighbours_disk(volume, &device)?;
                 if claim.as_ref().is_some_and(|claim| claim.erasing > 0) {
-                    paths.remove_sums_and_metadata()?;
+                    paths.remove_all_but_image()?;
                 }
                 device.take(claim.as_ref(), overwrite)?;
             }
@@ -197,6 +197,7 @@ impl Directory {
         };
         let (size_bytes, metadata) = (record.geometry.size_bytes, first_metadata(&record));
         let describe = || {
+            remove(&paths.log)?;
             remove(&paths.sums)?;
             install(&paths.metadata, replace, |file| write_durably(file, &metadata))?;
             paths.open_sums().map(drop)
@@ -249,11 +250,29 @@ impl Directory {
         if !others.iter().any(|other| self.paths(other).image.is_file()) {
             self.reserve.remove();
         }
-        self.with_room(|| paths.remove_sums_and_metadata())
+        self.with_room(|| paths.remove_all_but_image())
     }
 
     pub fn open(&self, volume: &str, settings: OpenSettings) -> Result<OpenVolume, StoreError> {
         let OpenSettings { kind, limits, pool_bytes, memory, waker } = settings;
+        let (paths, mut medium) = (self.paths(volume), self.open_files(volume, Some(pool_bytes))?);
+        self.monitor.watch(&medium.files, paths.clone()).at(&paths.image, "watch")?;
+        let loaded = Loaded::load(&mut medium, limits)
+            .map_err(|error| StoreError::new(&paths.metadata, error))?;
+        let Files { image, device, mtime, .. } = &*medium.files;
+        if device.is_none() && has_prompt_times(image) {
+            let page = LivePage::open(loaded.record().replica, image).ok();
+            mtime.start(image, page).at(&paths.image, "stat")?;
+        }
+        OpenVolume::new(medium, loaded, &paths.image, kind, memory, &waker)
+    }
+
+    /// With `pool_bytes`, the image gets its share of the reserve.
+    pub(crate) fn open_files(
+        &self,
+        volume: &str,
+        pool_bytes: Option<u64>,
+    ) -> Result<FileMedium, StoreError> {
         let (paths, device) = (self.paths(volume), self.device(volume)?);
         let open =
             |path: &Path| OpenOptions::new().read(true).write(true).open(path).at(path, "open");
@@ -278,25 +297,17 @@ impl Directory {
                 warn!("{path}: no page in /dev/shm, so a kill will count as a power loss: {cause}");
             })
             .ok();
-        let share = device.is_none().then(|| self.reserve.share(pool_bytes));
+        let share = pool_bytes.filter(|_| device.is_none()).map(|bytes| self.reserve.share(bytes));
+        let log = self.with_room(|| paths.open_log())?;
+        lock_image(&log, &paths.log)?;
         let sums = self.with_room(|| paths.open_sums())?;
         let reserve = self.reserve.clone();
-        let files = Files::new([image, metadata, sums], device, size_bytes, reserve, share);
-        let files = Arc::new(files.at(&paths.image, "stat")?);
-        self.monitor.watch(&files, paths.clone()).at(&paths.image, "watch")?;
-        let mut medium = FileMedium { files, page };
-        let loaded = Loaded::load(&mut medium, limits)
-            .map_err(|error| StoreError::new(&paths.metadata, error))?;
-        let Files { image, device, mtime, .. } = &*medium.files;
-        if device.is_none() && has_prompt_times(image) {
-            let page = LivePage::open(record.replica, image).ok();
-            mtime.start(image, page).at(&paths.image, "stat")?;
-        }
-        OpenVolume::new(medium, loaded, &paths.image, kind, memory, &waker)
+        let files = Files::new([image, metadata, sums, log], device, size_bytes, reserve, share);
+        Ok(FileMedium { files: Arc::new(files.at(&paths.image, "stat")?), page })
     }
 }
 
-/// io_uring finishes a killed process's writes after it is gone. They keep its lock on the image
+/// io_uring finishes a killed process's writes after it is gone. They keep its lock on the file
 /// until they have landed, so none can overwrite newer data.
 pub(crate) fn lock_image(image: &File, path: &Path) -> Result<(), StoreError> {
     let is_ours = try_lock(image, IMAGE_LOCK_PATIENCE).at(path, "lock")?;

@@ -3,9 +3,9 @@
 use std::io;
 use std::ops::Range;
 
-use tercet_protocol::{Blocks, Space};
+use tercet_protocol::{Blocks, Seq, Space};
 
-use crate::Note;
+use crate::{LogKind, Note, Replay, Replayed};
 
 /// The most data operations that a store runs at once.
 pub(crate) const RUNNING_MAX: usize = 64;
@@ -38,6 +38,10 @@ pub enum Task {
     SumsRead(u64),
     /// The one write to the checksum file that is running.
     SumsWrite,
+    /// The one record that is being written.
+    Log,
+    /// A replay, with its outcome if it has succeeded.
+    Replay(Option<Replayed>),
 }
 
 /// Pieces of the metadata file, to be written together. A crash may keep any of their sectors.
@@ -98,6 +102,8 @@ pub struct Condition {
     pub foreign_changes: u32,
     /// The image or its metadata is no longer at its path.
     pub is_missing: bool,
+    /// Its log has been removed, so that no replay would find a record.
+    pub lacks_log: bool,
 }
 
 /// No method blocks. Operations that run together may finish in any order.
@@ -150,6 +156,13 @@ pub trait Disk {
     fn sync_and_drop_cache(&mut self);
     /// Durable when it finishes.
     fn write_metadata(&mut self, batch: &Batch);
+    fn log_kind(&self) -> LogKind;
+    /// Whole pages. Durable when it finishes.
+    fn write_log(&mut self, offset: u64, record: &[u8]);
+    /// For [`LogKind::Mark`]. It takes effect at once, or returns false.
+    fn mark(&mut self, key: u64, applied: Seq) -> bool;
+    /// Only while no read, write, zeroing or record runs.
+    fn replay(&mut self, replay: Replay);
     /// `None` if there is no buffer at present.
     fn copy_of(&mut self, bytes: &[u8]) -> Option<Self::Payload>;
     /// Takes effect at once. Outlives the process, but not the power.

@@ -36,6 +36,7 @@ pub(crate) struct Findings {
     allowance: AtomicU64,
     foreign_changes: AtomicU32,
     is_missing: AtomicBool,
+    lacks_log: AtomicBool,
 }
 
 impl Findings {
@@ -47,6 +48,7 @@ impl Findings {
             allowance: self.allowance.load(Ordering::Relaxed),
             foreign_changes: self.foreign_changes.load(Ordering::Acquire),
             is_missing: self.is_missing.load(Ordering::Relaxed),
+            lacks_log: self.lacks_log.load(Ordering::Relaxed),
         }
     }
 
@@ -259,6 +261,12 @@ impl Watched {
                  are current, so that it gets its checksums from them",
                 self.paths.sums.display()
             );
+        }
+        let lacks_log = files.log.metadata().is_ok_and(|status| status.nlink() == 0);
+        if !files.findings.lacks_log.swap(lacks_log, Ordering::Relaxed) && lacks_log && !is_missing
+        {
+            let path = self.paths.log.display();
+            warn!("{path}: it has been removed while in use, so writes are slower until a restart");
         }
         if !files.restore_length() && files.mtime.look(&files.image) {
             files.findings.count_foreign_change();

@@ -4,30 +4,46 @@ use std::fs::{File, OpenOptions, TryLockError};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use tercet_protocol::{Record, Standing, VolumeId};
 
-use crate::backend::{births, read_padded, write_durably};
+use crate::backend::{births, read_log, read_padded, write_durably};
 use crate::device::{Claim, open_device};
 use crate::directory::lock_image;
 use crate::error::At;
 use crate::layout::{self, DIRTY, GROUP_REGIONS};
-use crate::paths::{Paths, names_in, read_superblock};
-use crate::{Batch, Directory, Holding, StoreError, Superblock, live};
+use crate::live::{self, LivePage};
+use crate::paths::{Paths, names_in, open_if_present, read_superblock};
+use crate::{
+    Batch, Directory, DirtyLimits, Holding, Loaded, Replay, Replayed, StoreError, Superblock,
+};
 
 #[derive(Clone, Debug)]
 pub struct Examined {
+    /// With the rank that its log gives it.
     pub record: Record,
     pub standing: Standing,
     /// Of the regions that are flagged dirty.
     pub dirty_bytes: u64,
+    /// How many writes the image may lack until its log is replayed.
+    pub writes_to_replay: u64,
+    /// How many writes beyond its rank it may have voted durable, and then lost with its log.
+    pub lost_votes: u32,
     pub device: Option<PathBuf>,
     /// Some of its data has no checksums yet.
     pub is_unsummed: bool,
     /// Its image may have been changed behind its back. Of a change since a crash, only a start can
     /// tell.
     pub is_changed: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ReplayOutcome {
+    /// How far it has raised the stored rank.
+    pub writes: u64,
+    /// As in [`Examined`].
+    pub lost_votes: u32,
 }
 
 /// The names under which the directory may hold something, in order.
@@ -57,8 +73,25 @@ pub fn examine(dir: &Path, volume: &str) -> Result<Option<Examined>, StoreError>
 }
 
 impl Directory {
+    /// Gives the image what only its log has, as a start would.
+    pub fn replay(&self, volume: &str) -> Result<ReplayOutcome, StoreError> {
+        let paths = Paths::new(self.path(), volume);
+        let stopped = Stopped::open(paths.clone(), false)?;
+        if stopped.found.replay().is_none() || stopped.standing().intact {
+            return Ok(ReplayOutcome { writes: 0, lost_votes: stopped.found.lost_votes });
+        }
+        let mut medium = self.open_files(volume, None)?;
+        let limits = DirtyLimits { max_bytes: 0, quiet: Duration::ZERO };
+        let Loaded { stored, .. } = Loaded::load(&mut medium, limits)
+            .map_err(|error| StoreError::new(&paths.metadata, error))?;
+        medium.page.into_iter().for_each(LivePage::remove);
+        let writes = stored.record.rank.seq.0 - stopped.found.record.rank.seq.0;
+        Ok(ReplayOutcome { writes, lost_votes: stored.lost_votes })
+    }
+
     /// Makes the replica the only member of another volume, in one write of its superblock.
     pub fn secede(&self, volume: &str, id: VolumeId) -> Result<(), StoreError> {
+        self.replay(volume)?;
         let stopped = Stopped::open(Paths::new(self.path(), volume), true)?;
         let Stopped { paths, image, metadata, found, .. } = &stopped;
         let (rank, replica) = (stopped.standing().rank, found.record.replica);
@@ -72,6 +105,7 @@ impl Directory {
         next.record = Record { volume: id, members, rank, mixed: None, ..next.record };
         // The next start must still notice a change to the image since the last stop.
         (next.stopped_intact, next.image_time) = (true, found.image_time);
+        (next.is_log_open, next.lost_votes) = (false, 0);
         next.write_to(&mut batch);
         write_durably(metadata, &batch).at(&paths.metadata, "write")?;
         live::forget(replica, image);
@@ -134,7 +168,28 @@ impl Stopped {
         Ok(![0, time.map_or(0, |time| time.as_nanos() as u64)].contains(&self.found.image_time))
     }
 
-    fn examine(self) -> Result<Examined, StoreError> {
+    /// What a replay would do. It writes nothing.
+    fn read_log(&self, replay: Replay) -> Result<Replayed, StoreError> {
+        let path = &self.paths.log;
+        match open_if_present(path)? {
+            Some(log) => read_log(&log, replay, |_, _| Ok(())),
+            None => replay.run(0, |_, _| Ok(()), |_, _| Ok(())),
+        }
+        .map(|(replayed, _)| replayed)
+        .at(path, "read")
+    }
+
+    fn examine(mut self) -> Result<Examined, StoreError> {
+        let mut writes_to_replay = 0;
+        if let Some(replay) = self.found.replay() {
+            let (replayed, is_intact) = (self.read_log(replay)?, self.standing().intact);
+            if is_intact {
+                self.found.record.rank.seq = replayed.reached.min(self.standing().rank.seq);
+            } else {
+                self.found.close_log_after(replayed);
+                writes_to_replay = replayed.writes;
+            }
+        }
         let Record { replica, geometry, .. } = self.found.record;
         let (mut dirty_bytes, mut has_clean_data) = (0, false);
         for group in 0..geometry.regions().div_ceil(GROUP_REGIONS) {
@@ -157,6 +212,8 @@ impl Stopped {
             is_changed: self.found.is_changed || self.has_changed_since_stop()?,
             record: self.found.record,
             dirty_bytes,
+            writes_to_replay,
+            lost_votes: self.found.lost_votes,
             device: self.device,
         })
     }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::SeekFrom;
@@ -29,26 +30,31 @@ pub(crate) struct Paths {
     pub image: PathBuf,
     pub metadata: PathBuf,
     pub sums: PathBuf,
+    /// Not `.log`, which tools that tidy up would take for text.
+    pub log: PathBuf,
     pub claim: PathBuf,
 }
 
 impl Paths {
     pub(crate) fn new(dir: &Path, volume: &str) -> Self {
-        let [image, metadata, sums, claim] =
-            ["img", "meta", "sums", "device"].map(|ending| dir.join(format!("{volume}.{ending}")));
-        Self { image, metadata, sums, claim }
+        let [image, metadata, sums, log, claim] = ["img", "meta", "sums", "redo", "device"]
+            .map(|ending| dir.join(format!("{volume}.{ending}")));
+        Self { image, metadata, sums, log, claim }
     }
 
     /// Creates it empty, durably, if it is missing.
     pub(crate) fn open_sums(&self) -> Result<File, StoreError> {
-        if open_if_present(&self.sums)?.is_none() {
-            install(&self.sums, false, |_| Ok(()))?;
-        }
-        File::options().read(true).write(true).open(&self.sums).at(&self.sums, "open")
+        open_or_create(&self.sums, 0)
+    }
+
+    /// The same. Each write to it is durable when it ends.
+    pub(crate) fn open_log(&self) -> Result<File, StoreError> {
+        open_or_create(&self.log, libc::O_DSYNC)
     }
 
     /// The metadata goes last, as it tells a repeated deletion whose files these are.
-    pub(crate) fn remove_sums_and_metadata(&self) -> Result<(), StoreError> {
+    pub(crate) fn remove_all_but_image(&self) -> Result<(), StoreError> {
+        remove(&self.log)?;
         remove(&self.sums)?;
         remove(&self.metadata)
     }
@@ -135,6 +141,13 @@ pub(crate) fn names_in(dir: &Path, ending: &str) -> Result<Vec<String>, StoreErr
     }
     names.sort();
     Ok(names)
+}
+
+fn open_or_create(path: &Path, flags: i32) -> Result<File, StoreError> {
+    if open_if_present(path)?.is_none() {
+        install(path, false, |_| Ok(()))?;
+    }
+    File::options().read(true).write(true).custom_flags(flags).open(path).at(path, "open")
 }
 
 pub(crate) fn open_if_present(path: &Path) -> Result<Option<File>, StoreError> {

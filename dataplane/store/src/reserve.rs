@@ -126,6 +126,8 @@ impl Reserve {
         let mut state = self.state();
         self.in_flight_bytes.fetch_add(pool_bytes, Ordering::Relaxed);
         state.pool_bytes = state.pool_bytes.max(pool_bytes);
+        // What an earlier process has left may be all the room that there is.
+        state.file = self.open(OFlags::empty()).ok();
         self.adjust(&mut state);
         Share { reserve: self.clone(), bytes: pool_bytes }
     }

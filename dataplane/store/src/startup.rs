@@ -9,7 +9,10 @@ use crate::flags::Flags;
 use crate::layout::{self, DIRTY, GROUP_REGIONS, PAGE_BYTES};
 use crate::stamps::Stamps;
 use crate::sums::{Pages, SumCache};
-use crate::{Batch, Damage, DirtyLimits, Note, SUPERBLOCKS_BYTES, Stamp, Superblock, spot_check};
+use crate::{
+    Batch, Damage, DirtyLimits, LoggedSums, Note, Replay, Replayed, SUPERBLOCKS_BYTES, Stamp,
+    Superblock, spot_check,
+};
 
 /// A replica's files, for calls that may block. A simulator can stand in for it.
 pub trait Medium {
@@ -24,6 +27,8 @@ pub trait Medium {
     fn image_time(&mut self) -> io::Result<u64>;
     /// Durable when it returns.
     fn write_metadata(&mut self, batch: &Batch) -> io::Result<()>;
+    /// Runs it on the log and the image.
+    fn replay(&mut self, replay: Replay) -> io::Result<(Replayed, LoggedSums)>;
     /// As [`Disk::sync_and_drop_cache`](crate::Disk::sync_and_drop_cache).
     fn sync_and_drop_cache(&mut self) -> io::Result<()>;
     /// Fails if a writeback on the image's file system has, even one that a sync has reported.
@@ -60,6 +65,7 @@ pub struct Loaded {
     pub(crate) sums: SumCache,
     /// In order, the regions whose holes are taken for zeros since their stamps were not saved.
     pub(crate) guessed: Vec<u64>,
+    pub(crate) logged_sums: LoggedSums,
 }
 
 /// The metadata of a replica that holds only zeros.
@@ -79,8 +85,9 @@ impl Loaded {
         let note = sync_what_was_left(medium)?;
         let mut superblocks = [0; SUPERBLOCKS_BYTES];
         medium.read_metadata(0, &mut superblocks)?;
-        let (found, births) = (Superblock::newest(&superblocks)?, medium.births()?);
+        let (mut found, births) = (Superblock::newest(&superblocks)?, medium.births()?);
         found.check_births(births)?;
+        close_log(medium, &mut found, note)?;
         let standing = found.standing(note);
         let is_exact = found.stopped_exact
             || note.is_some_and(|note| note.is_exact && note.standing == standing);
@@ -107,10 +114,13 @@ impl Loaded {
         let Record { replica, geometry, .. } = stored.record;
         let is_guessed =
             |&region: &u64| entries[region as usize] == DIRTY || stamps.has_unknown(region);
-        let guessed = (0..geometry.regions()).filter(is_guessed).collect();
+        let guessed: Vec<_> = (0..geometry.regions()).filter(is_guessed).collect();
+        // At every start, since the doubts that these settle last until the next join.
+        let logged_sums =
+            if guessed.is_empty() { LoggedSums::new() } else { medium.replay(stored.scan())?.1 };
         let flags = Flags::new(replica, entries, geometry.region_bytes(), limits);
         let sums = SumCache::new(Pages::new(replica, geometry), geometry, limits.max_bytes);
-        Ok(Self { stored, standing, is_exact, stamps, flags, sums, guessed })
+        Ok(Self { stored, standing, is_exact, stamps, flags, sums, guessed, logged_sums })
     }
 
     pub fn record(&self) -> &Record {
@@ -128,6 +138,27 @@ fn sync_what_was_left(medium: &mut impl Medium) -> io::Result<Option<Note>> {
         .filter(|note| !note.is_syncing || medium.check_file_system().is_ok());
     medium.note(note.map_or(void, |note| Note { is_syncing: true, ..note }));
     medium.sync_and_drop_cache().inspect_err(|_| medium.note(void)).map(|()| note)
+}
+
+/// Gives the superblock, which is yet to be written, a rank that has all the votes of its log.
+fn close_log(
+    medium: &mut impl Medium,
+    found: &mut Superblock,
+    note: Option<Note>,
+) -> io::Result<()> {
+    match (found.replay(), found.standing(note)) {
+        (None, _) => {}
+        // The image has lost nothing and is synced now. A replay would take back its later writes.
+        (Some(_), Standing { rank, intact: true }) => {
+            (found.record.rank, found.is_log_open) = (rank, false)
+        }
+        (Some(replay), _) => {
+            let (replayed, _) = medium.replay(replay)?;
+            medium.sync_and_drop_cache()?;
+            found.close_log_after(replayed);
+        }
+    }
+    Ok(())
 }
 
 /// Also returns each region's entry. A page that cannot be read is as good as a damaged one.

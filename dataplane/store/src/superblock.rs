@@ -4,12 +4,13 @@
 //! after which it would take back a promise or a vote.
 
 use tercet_protocol::{Record, Standing};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::layout::{PAGE_BYTES, SUPERBLOCK_PAGES, Sector};
 use crate::stored_record::{StoredAdditions, StoredRecord};
-use crate::{Batch, Note};
+use crate::{Batch, Note, Replay, Replayed};
 
 const MAGIC: [u8; 16] = *b"tercet metadata\n";
 const FORMAT_VERSION: u32 = 2;
@@ -37,6 +38,9 @@ struct Stored {
     is_changed: u8,
     additions: StoredAdditions,
     stopped_exact: u8,
+    log_key: U64,
+    lost_votes: U32,
+    is_log_open: u8,
 }
 
 fn checksum(sector: &Sector) -> u32 {
@@ -83,6 +87,12 @@ pub(crate) struct Superblock {
     pub is_unsummed: bool,
     /// The image may have been changed behind the replica's back, and has not been verified since.
     pub is_changed: bool,
+    /// What the log's records must have to count. It outlasts the closing, for their checksums.
+    pub log_key: u64,
+    /// The log may have votes beyond the rank.
+    pub is_log_open: bool,
+    /// How many writes beyond its rank it may have voted durable, and then lost with its log.
+    pub lost_votes: u32,
 }
 
 impl Superblock {
@@ -97,6 +107,9 @@ impl Superblock {
             image_time: 0,
             is_unsummed,
             is_changed,
+            log_key: 0,
+            is_log_open: false,
+            lost_votes: 0,
         }
     }
 
@@ -117,6 +130,9 @@ impl Superblock {
             is_changed: self.is_changed.into(),
             additions: StoredAdditions::encode(&self.record),
             stopped_exact: self.stopped_exact.into(),
+            log_key: self.log_key.into(),
+            lost_votes: self.lost_votes.into(),
+            is_log_open: self.is_log_open.into(),
         };
         stored.write_to_prefix(&mut sector).expect("a superblock fits a sector");
         stored.checksum = checksum(&sector).into();
@@ -165,6 +181,9 @@ impl Superblock {
                 image_time: stored.image_time.get(),
                 is_unsummed: stored.is_unsummed != 0,
                 is_changed: stored.is_changed != 0,
+                log_key: stored.log_key.get(),
+                is_log_open: stored.is_log_open != 0,
+                lost_votes: stored.lost_votes.get(),
             })
         }
     }
@@ -190,6 +209,30 @@ impl Superblock {
             }
             _ => Standing { rank: stored, intact: self.stopped_intact },
         }
+    }
+
+    /// Gives the log a key that no earlier record has, on this replica or any other.
+    pub(crate) fn open_log(&mut self) {
+        let ids = [self.record.replica.0, self.record.promise.run.0];
+        self.log_key = xxh3_64_with_seed(ids.as_flattened(), self.generation) | 1;
+        (self.is_log_open, self.lost_votes) = (true, 0);
+    }
+
+    /// `None` while the log is closed.
+    pub(crate) fn replay(&self) -> Option<Replay> {
+        self.is_log_open.then(|| Replay { only_reads: false, ..self.scan() })
+    }
+
+    /// A pass over the log that changes nothing.
+    pub(crate) fn scan(&self) -> Replay {
+        let (stored, geometry) = (self.record.rank.seq, self.record.geometry);
+        Replay { key: self.log_key, stored, geometry, only_reads: true }
+    }
+
+    /// To be written only after a sync.
+    pub(crate) fn close_log_after(&mut self, Replayed { reached, voted, .. }: Replayed) {
+        (self.record.rank.seq, self.is_log_open) = (reached, false);
+        self.lost_votes = voted.0.saturating_sub(reached.0).try_into().unwrap_or(u32::MAX);
     }
 
     #[must_use]
@@ -233,6 +276,9 @@ mod tests {
             births: [1, 2],
             image_time: 77,
             is_changed: true,
+            log_key: 0x55,
+            is_log_open: true,
+            lost_votes: 6,
             ..Superblock::new(record)
         }
     }
@@ -282,6 +328,7 @@ mod tests {
         );
         assert_eq!(sector[295..309], [0, 10, 0, 0, 0, 0, 0, 0, 0, 1, 3, 0, 0, 0]);
         assert_eq!((sector[313], sector[317], sector[325]), (0x0d, 2, 5));
+        assert_eq!((sector[497], sector[505], sector[509]), (0x55, 6, 1));
     }
 
     #[test]

@@ -9,11 +9,11 @@ use std::time::Duration;
 use tercet_fabric::{Arena, Buffer, POOL_BYTES_MIN, Poller, PollerHandle, Pool};
 use tercet_protocol::{
     Blocks, Body, Geometry, Header, Instant, Members, Path, Record, Relay, RelayConfig, Replica,
-    ReplicaId, VolumeId,
+    ReplicaId, Seq, VolumeId,
 };
 use tercet_store::{
-    Batch, Condition, DirtyLimits, Disk, Finished, Loaded, Medium, Note, Store, Task,
-    first_metadata,
+    Batch, Condition, DirtyLimits, Disk, Finished, Loaded, LogKind, LoggedSums, Medium, Note,
+    Replay, Replayed, Store, Task, first_metadata,
 };
 
 pub(crate) const GEOMETRY: Geometry =
@@ -171,6 +171,22 @@ impl Disk for MemoryDisk {
         self.finish(Task::Metadata, None);
     }
 
+    fn log_kind(&self) -> LogKind {
+        LogKind::Mark
+    }
+
+    fn write_log(&mut self, _: u64, _: &[u8]) {
+        unreachable!("a mark needs no records");
+    }
+
+    fn mark(&mut self, _: u64, _: Seq) -> bool {
+        true
+    }
+
+    fn replay(&mut self, _: Replay) {
+        unreachable!("this disk never fails");
+    }
+
     fn copy_of(&mut self, bytes: &[u8]) -> Option<Buffer> {
         self.pool.copy_of(bytes)
     }
@@ -211,6 +227,10 @@ impl Medium for MemoryDisk {
     fn write_metadata(&mut self, batch: &Batch) -> io::Result<()> {
         write_batch(&mut self.metadata, batch);
         Ok(())
+    }
+
+    fn replay(&mut self, replay: Replay) -> io::Result<(Replayed, LoggedSums)> {
+        replay.run(0, |_, _| Ok(()), |_, _| Ok(()))
     }
 
     fn sync_and_drop_cache(&mut self) -> io::Result<()> {
@@ -334,7 +354,7 @@ impl Rig {
             replica.transmit(0, collect(&mut back));
             worked |= !back.is_empty();
             back.into_iter().map(&mut arrive).for_each(|(header, payload)| {
-                self.relay.handle_message(link, &header, payload, Path::Wire, drop)
+                self.relay.handle_message(link, &header, payload, Path::Wire, |_, _| {})
             });
         }
         worked

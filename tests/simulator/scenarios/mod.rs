@@ -4,6 +4,7 @@ mod bad_blocks;
 mod crashes;
 mod growth;
 mod identity;
+mod log;
 mod recovery;
 mod repair;
 mod rollback;
@@ -17,7 +18,7 @@ use std::time::Duration;
 use tercet_protocol::{
     Durability, Geometry, RelayStatus, ReplicaState, RequestError, Standing, Storage,
 };
-use tercet_store::DirtyLimits;
+use tercet_store::{DirtyLimits, LogKind, LogLimits};
 
 use crate::context::{Context, SECTOR, Value};
 use crate::damage::ROT;
@@ -46,6 +47,8 @@ fn setup(members: usize) -> Setup {
         },
         growth_sectors: 0,
         limits: DirtyLimits { max_bytes: u64::MAX, quiet: Duration::from_secs(10) },
+        // Every write skips it, so that each flush is a checkpoint.
+        log: LogKind::Records(LogLimits { write_bytes: 0, record_bytes: 0, half_bytes: 4096 }),
         durability: Durability::Flush,
         no_quorum_timeout: None,
         recovery_grace: Duration::from_secs(10),

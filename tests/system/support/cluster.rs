@@ -11,6 +11,7 @@ use super::scratch::Scratch;
 use super::{assert_same_bytes, until};
 
 pub(crate) const SECRET: &str = "a secret for this test alone\n";
+pub(crate) const FLUSHING: &str = "--durability=flush";
 
 #[derive(Clone, Copy)]
 pub(crate) enum Fabric {
@@ -55,11 +56,22 @@ impl Cluster {
         Self::build(3, Scratch::in_memory(), fabric, size, flags)
     }
 
+    /// With a cache that a power loss can empty. A relay that is started later needs the flag again.
+    pub(crate) fn flushing(size: &str) -> Self {
+        Self::build(3, Scratch::on_disk(), Fabric::Shm, size, &[FLUSHING.into()])
+    }
+
     pub(crate) fn of(count: usize, scratch: Scratch, fabric: Fabric, size: &str) -> Self {
         Self::build(count, scratch, fabric, size, &[])
     }
 
-    fn build(count: usize, scratch: Scratch, fabric: Fabric, size: &str, more: &[String]) -> Self {
+    pub(crate) fn build(
+        count: usize,
+        scratch: Scratch,
+        fabric: Fabric,
+        size: &str,
+        more: &[String],
+    ) -> Self {
         scratch.write("secret", SECRET);
         let listen = |index: usize| match fabric {
             Fabric::Shm => format!("shm:{}", scratch.path(&format!("replica-{index}.sock"))),

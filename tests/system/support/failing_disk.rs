@@ -1,4 +1,5 @@
-//! A block device with sectors that fail to read until they are written again, as a disk's do.
+//! A block device with sectors that fail to read until they are written again, as a disk's do,
+//! and with a cache that loses its power.
 //!
 //! It is a loop device over one FUSE file, whose bytes a thread of the test keeps in memory. The
 //! messages are those of the kernel's `include/uapi/linux/fuse.h`.
@@ -62,6 +63,9 @@ struct Surface {
     failed_reads: usize,
     /// How long a read takes to fail. Nothing else is served meanwhile.
     delay: Duration,
+    /// What each write since the last flush has replaced, at its offset.
+    unflushed: Vec<(usize, Vec<u8>)>,
+    is_off: bool,
 }
 
 impl Surface {
@@ -77,6 +81,7 @@ impl Surface {
         };
         let transfer = || range(u32::from_ne_bytes(field(body, 16)) as usize);
         match opcode {
+            READ | WRITE | FALLOCATE | FSYNC if self.is_off => Err(Errno::IO),
             INIT => padded(words(&[7, 28, 0, BIG_WRITES, 0, WRITE_BYTES_MAX as u32]), 64),
             GETATTR => {
                 // How long it stays valid, then the inode, its size, its blocks and its times.
@@ -107,13 +112,18 @@ impl Surface {
                 Ok(Vec::new())
             }
             STATFS => padded(words(&[0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4096, 255, 4096]), 80),
-            RELEASE | FSYNC | FLUSH => Ok(Vec::new()),
+            FSYNC => {
+                self.unflushed.clear();
+                Ok(Vec::new())
+            }
+            RELEASE | FLUSH => Ok(Vec::new()),
             _ => Err(Errno::NOSYS),
         }
     }
 
     fn renew(&mut self, range: Range<usize>) -> &mut [u8] {
         self.bad.retain(|sector| !range.contains(sector));
+        self.unflushed.push((range.start, self.bytes[range.clone()].into()));
         &mut self.bytes[range]
     }
 }
@@ -177,6 +187,28 @@ impl FailingDisk {
     pub(crate) fn find(&self, sector: &[u8]) -> Option<usize> {
         let surface = self.surface.lock().unwrap();
         surface.bytes.chunks(SECTOR).position(|other| other == sector).map(|index| index * SECTOR)
+    }
+
+    /// Each sector that was written since the last flush keeps that with this probability.
+    pub(crate) fn cut_power(&self, survival: f64) {
+        let Surface { bytes, unflushed, is_off, .. } = &mut *self.surface.lock().unwrap();
+        *is_off = true;
+        let mut kept = BTreeSet::new();
+        for (offset, old) in unflushed.drain(..).rev() {
+            for (offset, old) in (offset..).step_by(SECTOR).zip(old.chunks(SECTOR)) {
+                if kept.contains(&offset) || fastrand::f64() < survival {
+                    kept.insert(offset);
+                } else {
+                    bytes[offset..][..old.len()].copy_from_slice(old);
+                }
+            }
+        }
+    }
+
+    /// Only while nothing is mounted on it.
+    pub(crate) fn restore_power(&self) {
+        run("blockdev", &["--flushbufs", &self.device.path]);
+        self.surface.lock().unwrap().is_off = false;
     }
 
     pub(crate) fn spoil(&self, offset: usize) {

@@ -8,6 +8,7 @@ use super::lab;
 use super::loop_device::Loop;
 use super::scratch::{Scratch, remove_notes};
 use super::tools::run;
+use super::until;
 
 /// Keep it until its replica has ended.
 pub(crate) struct Mount {
@@ -48,6 +49,21 @@ impl Mount {
 
     pub(crate) fn ext4_on(device: &str) -> Self {
         Self::format(Scratch::in_memory(), device)
+    }
+
+    pub(crate) fn xfs_on(device: &str) -> Self {
+        run("mkfs.xfs", &["-q", "-K", device]);
+        Self::new(Scratch::in_memory(), &[device])
+    }
+
+    /// As a reboot would. Nothing of it is in use, but for a dead process's last I/O.
+    pub(crate) fn remount(&self, device: &str, meanwhile: impl FnOnce()) {
+        remove_notes(self.path.as_ref());
+        until("the unmount", || {
+            Command::new("umount").arg(&self.path).output().unwrap().status.success().then_some(())
+        });
+        meanwhile();
+        run("mount", &[device, &self.path]);
     }
 
     fn format(scratch: Scratch, device: &str) -> Self {

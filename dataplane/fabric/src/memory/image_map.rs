@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::io;
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering;
 
 use super::bus_guard::BusGuard;
 use super::{SharedMap, streaming};
@@ -43,6 +44,18 @@ impl<F: AsFd> ImageMap<F> {
             // SAFETY: the range is mapped, and nothing borrows from it. Each way to these bytes
             // fences first. Like another process, another thread can only get old content.
             unsafe { streaming::copy(bytes, map.address_of(offset, bytes.len()).as_ptr()) }
+        })
+    }
+
+    /// Stores little-endian words at its start, each whole and in order.
+    #[must_use]
+    #[inline]
+    pub fn write_words<const COUNT: usize>(&mut self, words: [u64; COUNT]) -> bool {
+        self.settle();
+        self.guarded(0, size_of_val(&words), |map| {
+            for (index, word) in words.into_iter().enumerate() {
+                map.store(index * size_of::<u64>(), word.to_le(), Ordering::Release);
+            }
         })
     }
 

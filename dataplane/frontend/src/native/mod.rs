@@ -99,7 +99,7 @@ impl Clients {
         !self.is_draining && self.roster.take_requests(gate, take, closed)
     }
 
-    pub fn complete(&mut self, Completion { ticket, result }: Completion<Buffer>) {
+    pub fn complete(&mut self, Completion { ticket, result, .. }: Completion<Buffer>) {
         if let Some((connection, slot)) = self.roster.holder_of(ticket) {
             connection.complete(slot as usize, result, self.epochs);
         }

@@ -124,7 +124,7 @@ impl Clients {
         self.roster.close_where(is_new, &mut drop);
     }
 
-    pub fn complete(&mut self, Completion { ticket, result }: Completion<Buffer>) {
+    pub fn complete(&mut self, Completion { ticket, result, .. }: Completion<Buffer>) {
         if let Some((connection, slot)) = self.roster.holder_of(ticket) {
             connection.complete(slot, result);
         }

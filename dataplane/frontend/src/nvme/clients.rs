@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use tercet_fabric::{Bell, Buffer, Pool};
 use tercet_protocol::{Completion, Instant};
 
-use super::queue::{Member, Queue, Turn};
+use super::queue::{Loss, Member, Queue, Turn};
 use super::transport::Supply;
 use super::{DEPTH_MAX, Ending, Instruction, Lobby, QueueId, Report, Seat, Slot};
 use crate::roster::{Door, Roster};
@@ -25,7 +25,7 @@ pub struct Clients {
     /// Takes a write that is only to be refused, when the volume's own pool may be exhausted.
     lobby_pool: Option<Pool>,
     /// A host reconnects without telling its applications, so a loss must outlive its queues. With
-    /// each, whether its next flush is to fail.
+    /// each, whether it has yet to hear of one.
     hosts: VecDeque<(u64, bool)>,
     is_draining: bool,
 }
@@ -65,7 +65,7 @@ impl Clients {
             controller,
             is_spare,
             is_superseded: false,
-            has_lost_writes,
+            loss: if has_lost_writes { Loss::Untold } else { Loss::None },
             #[cfg(feature = "verbs")]
             is_landed,
             usage,
@@ -120,7 +120,7 @@ impl Clients {
     /// Each host's next one.
     pub fn fail_next_flushes(&mut self) {
         self.hosts.iter_mut().for_each(|(_, has_lost_writes)| *has_lost_writes = true);
-        self.members_mut().for_each(|member| member.has_lost_writes = true);
+        self.members_mut().for_each(|member| member.loss = Loss::Untold);
     }
 
     #[inline]
@@ -143,37 +143,46 @@ impl Clients {
         let (traffic, has_failed) = (gate.traffic, gate.relay.failure().is_some());
         let pool = self.lobby_pool.as_ref().filter(|_| has_failed).unwrap_or(&self.pool);
         let supply = Supply { pool, bytes_copied: &traffic.bytes_copied };
-        let (mut usurper, mut warned) = (None, None);
-        let unwarned = |queue: &Queue| {
-            queue.member.as_ref().filter(|member| member.has_lost_writes).map(|member| member.host)
-        };
+        let (mut usurper, mut news) = (None, None);
+        let loss_of =
+            |queue: &Queue| queue.member.as_ref().map_or(Loss::None, |member| member.loss);
         let take = |queue: &mut Queue, gate: &mut Gate<'_>| {
-            let host = unwarned(queue);
-            // One host a turn, since the others' queues are told only after it.
-            if host.is_some() && warned.is_some() {
+            let loss = loss_of(queue);
+            // One such queue a turn, since the others learn of it only afterwards.
+            if loss != Loss::None && news.is_some() {
                 return Ok(true);
             }
             let outcome = queue.transport.check_progress(now).and_then(|()| {
                 queue.take_commands(&mut Turn { supply, traffic, gate: Some(gate), report })
             });
+            if let Some(member) = queue.member.as_ref().filter(|member| member.loss != loss) {
+                news = Some((member.host, member.controller, member.loss));
+            }
             if outcome.is_ok() {
-                warned = warned.or(host.filter(|_| unwarned(queue).is_none()));
                 usurper = usurper.or(queue.must_take_over().then_some(queue.id));
             }
             queue.unless_ended(outcome, report)
         };
         let worked = self.roster.take_requests(gate, take, &mut drop);
-        if let Some(host) = warned {
-            self.note_warned(host);
+        if let Some((host, controller, loss)) = news {
+            self.follow_loss(host, controller, loss == Loss::Heard);
         }
         usurper.map(|id| self.take_over(id, report)).is_some() || worked
     }
 
+    /// One failed flush does for a controller, whose queues end together. The host's other paths,
+    /// and its later ones, fail theirs too until it has heard.
     #[cold]
-    fn note_warned(&mut self, host: u64) {
-        self.hosts.iter_mut().filter(|known| known.0 == host).for_each(|known| known.1 = false);
-        let own = self.members_mut().filter(|member| member.host == host);
-        own.for_each(|member| member.has_lost_writes = false);
+    fn follow_loss(&mut self, host: u64, controller: u16, is_heard: bool) {
+        self.hosts
+            .iter_mut()
+            .filter(|known| known.0 == host)
+            .for_each(|known| known.1 &= !is_heard);
+        for member in self.members_mut().filter(|member| member.host == host) {
+            if is_heard || (member.controller == controller && member.loss == Loss::Untold) {
+                member.loss = Loss::None;
+            }
+        }
     }
 
     /// The host's other paths may still deliver older copies of what it now writes.
@@ -194,7 +203,7 @@ impl Clients {
 
     pub fn complete(
         &mut self,
-        Completion { ticket, result }: Completion<Buffer>,
+        Completion { ticket, result, .. }: Completion<Buffer>,
         traffic: &Traffic,
     ) {
         if let Some((queue, slot)) = self.roster.holder_of(ticket) {

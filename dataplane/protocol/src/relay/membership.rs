@@ -2,7 +2,8 @@
 
 use super::window::Change;
 use super::{Phase, Relay};
-use crate::{Completion, MEMBERS_MAX, ReplicaId, RequestError, Ticket};
+use crate::request::Waiter;
+use crate::{MEMBERS_MAX, ReplicaId, RequestError, Ticket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemberChange {
@@ -95,9 +96,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     pub(super) fn abandon_member_change(&mut self) {
         let waiter = self.member_ticket.take().map(|ticket| (self.members_changed_at, ticket));
-        let index = self.flush_waiters.iter().position(|&other| Some(other) == waiter);
-        if let Some((_, ticket)) = index.and_then(|index| self.flush_waiters.remove(index)) {
-            self.completions.push_back(Completion { ticket, result: Err(RequestError::NoQuorum) });
+        let is_it = |&(seq, Waiter { ticket, .. }): &_| Some((seq, ticket)) == waiter;
+        let index = self.flush_waiters.iter().position(is_it);
+        if let Some((_, waiter)) = index.and_then(|index| self.flush_waiters.remove(index)) {
+            self.completions.push_back(waiter.failure(RequestError::NoQuorum));
         }
     }
 

@@ -30,10 +30,12 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
+use crate::request::Waiter;
+use crate::timing::Arrivals;
 use crate::{
-    CHUNK_BYTES, Completion, Durability, Epoch, Geometry, HEARTBEAT, Instant, Lineage, MEMBERS_MAX,
-    Members, REGION_BYTES, RelayName, Request, RequestError, RunId, Seq, Ticket, VolumeId,
-    checksum, is_valid_range,
+    CHUNK_BYTES, Completion, Decider, Durability, Epoch, Geometry, HEARTBEAT, Instant, Lineage,
+    MEMBERS_MAX, Members, REGION_BYTES, RelayName, Request, RequestError, RequestKind, RunId, Seq,
+    Submission, Ticket, VolumeId, checksum, is_valid_range,
 };
 use damage::Damage;
 pub use damage::{DamageStatus, Mismatch, Outcome};
@@ -140,12 +142,16 @@ pub struct Relay<P> {
     allowance: u64,
     /// The last write that somebody wants durable.
     flush_to: Seq,
-    flush_waiters: VecDeque<(Seq, Ticket)>,
+    flush_waiters: VecDeque<(Seq, Waiter)>,
     reads: Reads<P>,
     completions: VecDeque<Completion<P>>,
     /// Submitted and not yet handed back. Bounding it bounds the queues above.
     tickets_out: usize,
     last_submitted: Instant,
+    /// For longer than the window keeps a write, since a replica may make it durable later.
+    arrivals: Arrivals,
+    /// The answer that is being handled.
+    decider: Option<Decider>,
 
     /// There is work in the background: a repair, a walk, an inspection or a question about space.
     has_steps: bool,
@@ -208,6 +214,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             completions: VecDeque::with_capacity(tickets_max),
             tickets_out: 0,
             last_submitted: Instant(0),
+            arrivals: Arrivals::new(),
+            decider: None,
             has_steps: false,
             verification: None,
             reconciliation: None,
@@ -290,8 +298,19 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     self.config.geometry.chunks_touching(&(offset..offset + u64::from(length)));
                 self.start_read(ticket, offset, length, Some(chunks.count() as u32), reservation);
             }
-            Request::Flush => self.answer_when_durable(ticket),
+            // It covers only the writes that have been answered.
+            Request::Flush if self.config.durability == Durability::Always => {
+                let waiter = self.waiter(ticket, RequestKind::Flush, 0, 0);
+                self.completions.push_back(waiter.completion(Ok(None), None));
+            }
+            Request::Flush => {
+                self.answer_when_durable(self.waiter(ticket, RequestKind::Flush, 0, 0))
+            }
         }
+    }
+
+    fn waiter(&self, ticket: Ticket, kind: RequestKind, offset: u64, length: u32) -> Waiter {
+        Waiter { ticket, submission: Submission { kind, offset, length, at: self.now } }
     }
 
     fn append(&mut self, ticket: Ticket, offset: u64, length: u32, change: Change<P>, fua: bool) {
@@ -299,7 +318,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.has_steps || !self.damage.is_empty() {
             self.note_overwrite(offset, length);
         }
-        let waiter = (!fua).then_some(ticket);
+        let waiter = self.waiter(ticket, RequestKind::Write, offset, length);
         self.window.push(Entry {
             offset,
             length,
@@ -307,20 +326,21 @@ impl<P: AsRef<[u8]>> Relay<P> {
             fua,
             flush: false,
             is_given_up: false,
-            waiter,
+            waiter: (!fua).then_some(waiter),
             submitted: self.now,
         });
+        self.arrivals.note(self.window.head(), self.now);
         if fua {
-            self.answer_when_durable(ticket);
+            self.answer_when_durable(waiter);
         }
     }
 
-    fn answer_when_durable(&mut self, ticket: Ticket) {
+    fn answer_when_durable(&mut self, waiter: Waiter) {
         if Some(self.window.head()) <= self.durable {
-            self.completions.push_back(Completion { ticket, result: Ok(None) });
+            self.completions.push_back(waiter.completion(Ok(None), None));
         } else {
             self.flush_everything();
-            self.flush_waiters.push_back((self.flush_to, ticket));
+            self.flush_waiters.push_back((self.flush_to, waiter));
         }
     }
 

@@ -5,10 +5,11 @@
 use std::time::Duration;
 
 use super::{LINKS_MAX, Links, Relay};
+use crate::request::Waiter;
 use crate::wire::{Envelope, Message};
 use crate::{
-    Body, Completion, Header, Instant, REGION_BYTES, RequestError, Seq, Ticket, Violation,
-    is_valid_range,
+    Body, Decider, Header, Instant, REGION_BYTES, RequestError, RequestKind, Seq, Spent,
+    Submission, Ticket, Violation, is_valid_range,
 };
 
 /// The most reads that one volume has in flight.
@@ -38,16 +39,13 @@ enum Salvage {
 #[derive(Debug)]
 struct Read<P> {
     id: u64,
-    ticket: Ticket,
-    offset: u64,
-    length: u32,
+    waiter: Waiter,
     /// For a map, how many chunks it covers.
     mapped_chunks: Option<u32>,
     /// The head of the stream when it arrived. It travels behind that write.
     after: Seq,
     /// No message carried this round before it arrived.
     round: u64,
-    arrived_at: Instant,
     hedge_at: Instant,
     first_asked: Option<usize>,
     asked: Links,
@@ -66,11 +64,13 @@ struct Read<P> {
     buffer: P,
     /// Set with the data: what must be settled before the client may have it.
     awaits: Option<Seq>,
+    supplier: Option<Decider>,
 }
 
 impl<P> Read<P> {
     fn bytes(&self) -> std::ops::Range<u64> {
-        self.offset..self.offset + u64::from(self.length)
+        let Submission { offset, length, .. } = self.waiter.submission;
+        offset..offset + u64::from(length)
     }
 }
 
@@ -135,11 +135,11 @@ impl<P> Reads<P> {
         self.next_hedge.filter(|_| self.vacant.len() < READS_MAX)
     }
 
-    pub(super) fn abandon_all(&mut self) -> impl Iterator<Item = Ticket> {
+    pub(super) fn abandon_all(&mut self) -> impl Iterator<Item = Waiter> {
         self.arrived.clear();
         self.vacant.clear();
         self.vacant.extend(0..READS_MAX);
-        self.slots.iter_mut().filter_map(|slot| slot.take().map(|read| read.ticket))
+        self.slots.iter_mut().filter_map(|slot| slot.take().map(|read| read.waiter))
     }
 
     /// At a new epoch: data from the old one may hold writes that have been taken back.
@@ -177,6 +177,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         mapped_chunks: Option<u32>,
         reservation: P,
     ) {
+        let waiter = self.waiter(ticket, RequestKind::Read, offset, length);
         let reads = &mut self.reads;
         let hedge_at = self.now + reads.median_wait * HEDGE_MEDIANS;
         reads.next_hedge = Some(reads.next_hedge().map_or(hedge_at, |next| next.min(hedge_at)));
@@ -185,13 +186,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
         reads.started += 1;
         reads.slots[slot] = Some(Read {
             id: reads.started * READS_MAX as u64 + slot as u64,
-            ticket,
-            offset,
-            length,
+            waiter,
             mapped_chunks,
             after: self.window.head(),
             round: reads.round,
-            arrived_at: self.now,
             hedge_at,
             first_asked: None,
             asked: Links::default(),
@@ -203,6 +201,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             sees: [None; LINKS_MAX],
             buffer: reservation,
             awaits: None,
+            supplier: None,
         });
         self.ask_one_more(slot);
     }
@@ -248,7 +247,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             if link.sent < read.after {
                 break;
             }
-            let (offset, length) = (read.offset, read.length);
+            let Submission { offset, length, .. } = read.waiter.submission;
             let message = match read.mapped_chunks {
                 None => Message::Read { id, offset, length },
                 Some(_) => Message::Map { id, offset, length },
@@ -265,18 +264,26 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     #[inline(never)]
-    pub(super) fn handle_data(&mut self, index: usize, id: u64, data: P) -> Result<(), Violation> {
+    pub(super) fn handle_data(
+        &mut self,
+        index: usize,
+        id: u64,
+        data: P,
+        spent: Spent,
+    ) -> Result<(), Violation> {
         let link = &mut self.links[index];
         link.reads_unanswered = link.reads_unanswered.checked_sub(1).ok_or(Violation::NeverSent)?;
         // Otherwise another replica answered first.
         if let Some(read) = self.reads.waiting(id) {
-            let fits = data.as_ref().len() == read.mapped_chunks.unwrap_or(read.length) as usize;
+            let Submission { length, at, .. } = read.waiter.submission;
+            let fits = data.as_ref().len() == read.mapped_chunks.unwrap_or(length) as usize;
             read.awaits = Some(read.sees[index].filter(|_| fits).ok_or(Violation::NeverSent)?);
             read.buffer = data;
+            read.supplier = Some(Decider { link: index, spent, submitted: at });
             if let Some(overtaken) = read.first_asked.filter(|&first| first != index) {
                 self.links[overtaken].shunned_until = self.now + SHUN_FOR;
             }
-            let wait = self.now.since(read.arrived_at);
+            let wait = self.now.since(at);
             if !read.refused.is_empty() {
                 let (bytes, damaged) =
                     (read.bytes(), Some(read.refused).filter(|_| read.has_met_damage));
@@ -344,7 +351,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             } else {
                 Ok(Some(read.buffer))
             };
-            self.completions.push_back(Completion { ticket: read.ticket, result });
+            self.completions.push_back(read.waiter.completion(result, read.supplier));
             vacant.push(slot);
             false
         });

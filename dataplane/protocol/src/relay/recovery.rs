@@ -117,7 +117,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
         let (present, intact) = self.count_present(&best);
         let Phase::Gathering { grace_ends } = &mut self.phase else { return };
-        let has_lost_power = present - intact >= majority;
+        // A vote for a write that was durable survives the power, unless the log's last record is
+        // damaged, which looks as if it was torn. So the absent members get their grace all the same.
+        let is_always_durable = best.record.durability == Durability::Always;
+        let has_lost_power =
+            (if is_always_durable { present } else { present - intact }) >= majority;
         let waits_since = self.source_failed_at.unwrap_or(self.now);
         *grace_ends =
             has_lost_power.then(|| grace_ends.unwrap_or(waits_since + self.config.recovery_grace));
@@ -133,19 +137,23 @@ impl<P: AsRef<[u8]>> Relay<P> {
         } else if reported == self.members.len()
             && (present >= majority || best.standing.rank >= self.highest_floor())
         {
-            Basis::AllMembers
+            if is_always_durable && present >= majority {
+                Basis::AlwaysDurable
+            } else {
+                Basis::AllMembers
+            }
         } else if present < majority {
             if !self.accepts_loss {
                 return;
             }
             Basis::Accepted
-        } else if best.record.durability == Durability::Always {
-            Basis::AlwaysDurable
         } else if self.has_served
             && self.history.explains(&best)
             && best.standing.rank >= self.history.exposed
         {
             Basis::Witnessed
+        } else if is_always_durable && (is_grace_over || self.accepts_loss) {
+            Basis::AlwaysDurable
         } else if is_grace_over {
             Basis::PowerLoss
         } else if self.accepts_loss {
@@ -197,7 +205,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.earlier_writes += dropped.0;
         self.zeroing_bytes = 0;
         self.window.blank_given_up();
-        for entry in self.window.entries_mut() {
+        for (seq, entry) in (1..).zip(self.window.entries_mut()) {
+            self.arrivals.note(Seq(seq), entry.submitted);
             self.zeroing_bytes += entry.zeroing_bytes();
             if let Change::Members(members) = &mut entry.change {
                 self.members.clone_into(members);

@@ -23,6 +23,9 @@ use crate::{
 pub(super) const STEPS_IDLE: usize = 8;
 pub(super) const STEPS_BUSY: usize = 2;
 const STEPS_BEHIND: usize = 1;
+/// Each step waits behind the clients' writes. So a repair may have as many bytes in flight as those
+/// have, or a heavy load would leave it almost nothing. This many leave clients most large buffers.
+const STEPS_MAX: usize = 16;
 pub(super) const BUSY_FOR: Duration = Duration::from_millis(100);
 
 /// How much unused time the rate cap gives back.
@@ -75,13 +78,13 @@ impl<P> Repair<P> {
     pub(super) fn new(source: usize) -> Self {
         Self {
             source,
-            flights: VecDeque::with_capacity(STEPS_IDLE),
+            flights: VecDeque::with_capacity(STEPS_MAX),
             next_overview: 0,
             regions: VecDeque::new(),
             holes: VecDeque::new(),
             chunks: VecDeque::new(),
             damaged: VecDeque::new(),
-            copies: VecDeque::with_capacity(STEPS_IDLE),
+            copies: VecDeque::with_capacity(STEPS_MAX),
             found: 0,
             done: 0,
             hashed: 0,
@@ -233,7 +236,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         } else if (head.0 - link.applied.0) * 2 > self.config.window_writes as u64 {
             STEPS_BEHIND
         } else {
-            STEPS_BUSY
+            ((self.window.disk_bytes / geometry.chunk_bytes()) as usize)
+                .clamp(STEPS_BUSY, STEPS_MAX)
         };
         let is_capped = !is_comparing && is_serving;
         if repair.flights.len() >= steps_max || (is_capped && self.now < self.next_chunk_at) {

@@ -41,11 +41,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
     }
 
-    pub(super) fn check_floor(&mut self, link: usize, Report { record, standing, .. }: &Report) {
+    pub(super) fn check_floor(&mut self, link: usize, report: &Report) {
+        let Report { record, standing, .. } = report;
         let floor = self.config.floors.iter().find(|floor| floor.replica == record.replica);
         let reached =
             floor.map(|floor| if standing.intact { floor.applied } else { floor.durable });
-        let reached = reached.filter(|&reached| standing.rank < reached);
+        let reached = reached.max(report.lost_rank()).filter(|&reached| standing.rank < reached);
         let was_known = std::mem::replace(&mut self.links[link].went_back, reached.is_some());
         if let Some(reached) = reached.filter(|_| !was_known) {
             self.notices.push_back(Notice::WentBack { link, rank: standing.rank, reached });
@@ -56,7 +57,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
     pub(super) fn highest_floor(&self) -> Rank {
         let floors =
             self.config.floors.iter().filter(|floor| self.members.contains(&floor.replica));
-        floors.map(|floor| floor.durable).max().unwrap_or_default()
+        let lost = self
+            .links
+            .iter()
+            .filter(|link| link.is_member)
+            .filter_map(|link| link.report()?.lost_rank());
+        floors.map(|floor| floor.durable).chain(lost).max().unwrap_or_default()
     }
 
     /// Tells the others that the link has become current, so that they keep no origin for it.

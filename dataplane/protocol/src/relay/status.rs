@@ -183,8 +183,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             format!("bring back the absent members ({absent})")
         };
         format!(
-            "members went back in time and have forgotten writes ({}), as after a restored snapshot; \
-             {remedy}, or run `tercet volume accept-loss`",
+            "members went back in time and have forgotten writes ({}), as after a restored snapshot or \
+             with a damaged log; {remedy}, or run `tercet volume accept-loss`",
             ids.join(", ")
         )
     }

@@ -3,8 +3,8 @@
 use super::{Cause, Change, LinkState, Notice, Relay};
 use crate::wire::{Envelope, Message};
 use crate::{
-    Body, FaultKind, Header, Instant, Path, Progress, Promise, ReplicaCondition, Seq, Terms,
-    Violation,
+    Body, Decider, FaultKind, Header, Instant, Path, Progress, Promise, ReplicaCondition, Seq,
+    Spent, Terms, Violation,
 };
 
 impl<P: AsRef<[u8]>> Relay<P> {
@@ -192,14 +192,15 @@ impl<P: AsRef<[u8]>> Relay<P> {
         was_taken
     }
 
-    /// `confirmed` hears when each write was submitted that the replica now says it has applied.
+    /// `confirmed` hears when each write was submitted that the replica now confirms: as durable
+    /// under `always`, and otherwise as applied.
     pub fn handle_message(
         &mut self,
         link: usize,
         header: &Header,
         payload: Option<P>,
         path: Path,
-        confirmed: impl FnMut(Instant),
+        confirmed: impl FnMut(Instant, Decider),
     ) {
         if !self.links[link].is_connected() {
             return;
@@ -217,7 +218,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         header: &Header,
         payload: Option<P>,
         path: Path,
-        confirmed: impl FnMut(Instant),
+        confirmed: impl FnMut(Instant, Decider),
     ) -> Result<(), Violation> {
         let (envelope, message) =
             Message::decode(header, payload.as_ref().map_or(&[], P::as_ref), path)?;
@@ -225,14 +226,16 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let is_of_stream = envelope.is_of(self.epoch) && state.is_following();
         let is_asked = state.state == LinkState::PromiseSent;
         match (message, payload) {
-            (Message::Ack(progress), _) if is_of_stream => {
+            (Message::Ack(progress, spent), _) if is_of_stream => {
                 self.hear_round(link, envelope)?;
-                self.handle_progress(link, progress, confirmed)?;
+                let result = self.handle_progress(link, progress, spent, confirmed);
+                self.decider = None;
+                result?;
             }
-            (Message::Data { id }, Some(data)) if is_of_stream => {
+            (Message::Data { id, spent }, Some(data)) if is_of_stream => {
                 state.health.has_answered = true;
                 self.hear_round(link, envelope)?;
-                self.handle_data(link, id, data)?;
+                self.handle_data(link, id, data, spent)?;
                 self.answer_reads();
             }
             (Message::Bad { id, offset, length, is_unsummed }, _) if is_of_stream => {
@@ -302,8 +305,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
     fn handle_progress(
         &mut self,
         index: usize,
-        Progress { applied, durable }: Progress,
-        confirmed: impl FnMut(Instant),
+        progress @ Progress { applied, durable }: Progress,
+        spent: Spent,
+        mut confirmed: impl FnMut(Instant, Decider),
     ) -> Result<(), Violation> {
         let link = &mut self.links[index];
         let has_joined = link.state == LinkState::JoinSent && durable.is_some();
@@ -313,8 +317,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
         {
             return Err(Violation::NeverSent);
         }
-        let entries = (link.applied.0..applied.0).filter_map(|seq| self.window.get(Seq(seq + 1)));
-        entries.map(|entry| entry.submitted).for_each(confirmed);
+        let before =
+            Progress { applied: link.applied, durable: link.is_current().then_some(link.durable) };
+        let arrival = |seq| self.arrivals.of(seq, self.window.head());
+        let decider =
+            Decider { link: index, spent, submitted: arrival(progress.timed_since(Some(before))) };
+        let [first, last] = [before, progress].map(|it| it.confirmed(self.config.durability).0);
+        (first..last).for_each(|seq| confirmed(arrival(Seq(seq + 1)), decider));
+        self.decider = Some(decider);
         link.applied = applied;
         link.durable = durable.unwrap_or(Seq(0));
         if has_joined {

@@ -2,7 +2,7 @@
 
 use super::window::Entry;
 use super::{Link, PerLink, Relay};
-use crate::{Completion, Durability, Rank, RequestError, Seq};
+use crate::{Durability, Rank, RequestError, Seq};
 
 impl<P: AsRef<[u8]>> Relay<P> {
     pub fn majority(&self) -> usize {
@@ -54,9 +54,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 let entry =
                     self.window.get_mut(self.acknowledged).expect("kept until acknowledged");
                 self.zeroing_bytes -= entry.zeroing_bytes();
-                if let Some(ticket) = entry.waiter.take() {
+                if let Some(waiter) = entry.waiter.take() {
                     self.history.answered = Rank { epoch: self.epoch, seq: self.acknowledged };
-                    self.completions.push_back(Completion { ticket, result: Ok(None) });
+                    self.completions.push_back(waiter.completion(Ok(None), self.decider));
                 }
             }
             self.tally_durable();
@@ -71,19 +71,19 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.links.iter().any(|link| Some(link.durable) > self.durable) {
             self.durable = self.durable.max(self.reached_by_majority(|link| link.durable));
         }
-        while let Some(&(seq, ticket)) = self.flush_waiters.front()
+        while let Some(&(seq, waiter)) = self.flush_waiters.front()
             && Some(seq) <= self.durable
         {
             self.flush_waiters.pop_front();
-            self.completions.push_back(Completion { ticket, result: Ok(None) });
+            self.completions.push_back(waiter.completion(Ok(None), self.decider));
         }
     }
 
     /// The writes stay in the stream until its epoch ends: some replicas may have them.
     pub(super) fn fail_waiting(&mut self, error: RequestError) {
         self.fail_flushes(error);
-        let tickets = self.window.take_waiters().chain(self.reads.abandon_all());
-        self.completions.extend(tickets.map(|ticket| Completion { ticket, result: Err(error) }));
+        let waiters = self.window.take_waiters().chain(self.reads.abandon_all());
+        self.completions.extend(waiters.map(|waiter| waiter.failure(error)));
     }
 
     /// Fails a write that no majority can take, so that no later epoch meets it again.
@@ -97,13 +97,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
         // A FUA write waits among the flushes, before any that came after it.
         let index = self.flush_waiters.iter().position(|&(other, _)| other == seq && entry.fua);
         let waiter = entry.waiter.take().or_else(|| Some(self.flush_waiters.remove(index?)?.1));
-        let result = || Err(RequestError::Unwritable);
-        self.completions.extend(waiter.map(|ticket| Completion { ticket, result: result() }));
+        self.completions.extend(waiter.map(|waiter| waiter.failure(RequestError::Unwritable)));
     }
 
     /// FUA writes too.
     pub(super) fn fail_flushes(&mut self, error: RequestError) {
-        let tickets = self.flush_waiters.drain(..).map(|(_, ticket)| ticket);
-        self.completions.extend(tickets.map(|ticket| Completion { ticket, result: Err(error) }));
+        let waiters = self.flush_waiters.drain(..);
+        self.completions.extend(waiters.map(|(_, waiter)| waiter.failure(error)));
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::{BLOCK_BYTES, Instant, Members, Seq, Ticket};
+use crate::request::Waiter;
+use crate::{BLOCK_BYTES, Instant, Members, Seq};
 
 #[derive(Debug)]
 pub(super) enum Change<P> {
@@ -23,7 +24,7 @@ pub(super) struct Entry<P> {
     /// It has failed, and is not sent again in a later epoch.
     pub is_given_up: bool,
     /// Answered when a majority has applied this entry.
-    pub waiter: Option<Ticket>,
+    pub waiter: Option<Waiter>,
     pub submitted: Instant,
 }
 
@@ -137,7 +138,7 @@ impl<P> Window<P> {
         })
     }
 
-    pub(super) fn take_waiters(&mut self) -> impl Iterator<Item = Ticket> {
+    pub(super) fn take_waiters(&mut self) -> impl Iterator<Item = Waiter> {
         self.entries.iter_mut().filter_map(|entry| entry.waiter.take())
     }
 }

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, transmut
 
 use crate::{
     Adoption, Blocks, Epoch, Fault, FaultKind, Level, Members, Progress, Promise, Rank, Record,
-    ReplicaCondition, ReplicaId, Seq, Space, Standing, Step, Terms,
+    ReplicaCondition, ReplicaId, Seq, Space, Spent, Standing, Step, Terms,
 };
 use payloads::{Candidate, SentRecord, SentTerms};
 
@@ -64,32 +64,91 @@ pub enum Violation {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Message {
     // From the relay.
-    Promise { promise: Promise, last_served: Epoch, takeover: bool, size_bytes: u64 },
-    Begin { position: Seq },
-    Write { seq: Seq, offset: u64, flush: bool },
-    Zero { seq: Seq, offset: u64, length: u32, punch: bool, flush: bool },
-    Flush { seq: Seq },
-    Read { id: u64, offset: u64, length: u32 },
-    Map { id: u64, offset: u64, length: u32 },
+    Promise {
+        promise: Promise,
+        last_served: Epoch,
+        takeover: bool,
+        size_bytes: u64,
+    },
+    Begin {
+        position: Seq,
+    },
+    Write {
+        seq: Seq,
+        offset: u64,
+        flush: bool,
+    },
+    Zero {
+        seq: Seq,
+        offset: u64,
+        length: u32,
+        punch: bool,
+        flush: bool,
+    },
+    Flush {
+        seq: Seq,
+    },
+    Read {
+        id: u64,
+        offset: u64,
+        length: u32,
+    },
+    Map {
+        id: u64,
+        offset: u64,
+        length: u32,
+    },
     Probe,
-    Members { seq: Seq, members: Box<Members> },
+    Members {
+        seq: Seq,
+        members: Box<Members>,
+    },
     Describe(Step),
-    Match { step: Step, stamp: u64 },
+    Match {
+        step: Step,
+        stamp: u64,
+    },
     Join(Box<Terms>),
-    Mend { chunk: u64, blocks: Blocks },
-    SetSums { chunk: u64, blocks: Blocks, adoption: Adoption },
-    Committed { seq: Seq },
-    Verified { changes: u32 },
-    Joined { member: ReplicaId },
+    Mend {
+        chunk: u64,
+        blocks: Blocks,
+    },
+    SetSums {
+        chunk: u64,
+        blocks: Blocks,
+        adoption: Adoption,
+    },
+    Committed {
+        seq: Seq,
+    },
+    Verified {
+        changes: u32,
+    },
+    Joined {
+        member: ReplicaId,
+    },
     // From a replica.
     Report(Box<Report>),
     Refusal(Refusal),
-    Ack(Progress),
-    Data { id: u64 },
+    /// With the time that the newest write which it confirms has taken.
+    Ack(Progress, Spent),
+    Data {
+        id: u64,
+        spent: Spent,
+    },
     Fault(Fault),
-    Stepped { id: u32, stamp: u64, is_damaged: bool },
+    Stepped {
+        id: u32,
+        stamp: u64,
+        is_damaged: bool,
+    },
     Heartbeat,
-    Bad { id: Option<u64>, offset: u64, length: u32, is_unsummed: bool },
+    Bad {
+        id: Option<u64>,
+        offset: u64,
+        length: u32,
+        is_unsummed: bool,
+    },
     Condition(ReplicaCondition),
 }
 
@@ -98,11 +157,22 @@ pub(crate) enum Message {
 pub(crate) struct Report {
     pub record: Record,
     pub standing: Standing,
+    /// As [`Storage::lost_votes`](crate::Storage::lost_votes).
+    pub lost_votes: u32,
     pub unknown_chunks: u64,
     pub has_doubts: bool,
     pub is_exact: bool,
     /// Its image may have been changed behind its back.
     pub is_changed: bool,
+}
+
+impl Report {
+    /// What it may have voted durable, if its log has lost that.
+    pub(crate) fn lost_rank(&self) -> Option<Rank> {
+        let rank = self.standing.rank;
+        let seq = Seq(rank.seq.0.saturating_add(self.lost_votes.into()));
+        (self.lost_votes > 0).then_some(Rank { seq, ..rank })
+    }
 }
 
 /// A replica's answer to a promise that it will not give.
@@ -281,17 +351,17 @@ impl Message {
                 let Report { standing, unknown_chunks, has_doubts, is_changed, is_exact, .. } =
                     **report;
                 let flags = bits(&[standing.intact, has_doubts, is_changed, is_exact]);
-                (REPORT, flags, standing.rank.seq.0, unknown_chunks, 0)
+                (REPORT, flags, standing.rank.seq.0, unknown_chunks, report.lost_votes)
             }
             Self::Stepped { id, stamp, is_damaged } => (STEPPED, is_damaged.into(), 0, stamp, id),
             Self::Heartbeat => (HEARTBEAT, 0, 0, 0, 0),
             Self::Refusal(Refusal { promised, claimed }) => {
                 (REFUSAL, claimed.into(), promised.0, 0, 0)
             }
-            Self::Ack(Progress { applied, durable }) => {
-                (ACK, durable.is_some().into(), applied.0, durable.unwrap_or_default().0, 0)
+            Self::Ack(Progress { applied, durable }, spent) => {
+                (ACK, durable.is_some().into(), applied.0, durable.unwrap_or_default().0, spent.0)
             }
-            Self::Data { id } => (DATA, 0, id, 0, 0),
+            Self::Data { id, spent } => (DATA, 0, id, 0, spent.0),
             Self::Fault(Fault { kind, .. }) => {
                 let seq = if let FaultKind::Unwritable(seq) = kind { seq } else { Seq(0) };
                 let number = fault_kinds(seq).iter().position(|&other| other == kind);
@@ -347,14 +417,14 @@ impl Message {
             (WRITE, 0 | 1, false) => {
                 Self::Write { seq: Seq(first), offset: second, flush: flags == 1 }
             }
-            (ACK, 0 | 1, true) => Self::Ack(Progress {
-                applied: Seq(first),
-                durable: (flags == 1).then_some(Seq(second)),
-            }),
+            (ACK, 0 | 1, true) => Self::Ack(
+                Progress { applied: Seq(first), durable: (flags == 1).then_some(Seq(second)) },
+                Spent(fields.length.get()),
+            ),
             (READ, 0, true) => {
                 Self::Read { id: first, offset: second, length: fields.length.get() }
             }
-            (DATA, 0, false) => Self::Data { id: first },
+            (DATA, 0, false) => Self::Data { id: first, spent: Spent(fields.length.get()) },
             (PROBE, 0, true) => Self::Probe,
             _ => return Self::parse_rare(fields, payload),
         })
@@ -421,6 +491,7 @@ impl Message {
                 Self::Report(Box::new(Report {
                     record,
                     standing,
+                    lost_votes: length,
                     unknown_chunks,
                     has_doubts,
                     is_changed,
@@ -537,15 +608,16 @@ mod tests {
             Message::Report(Box::new(Report {
                 record,
                 standing,
+                lost_votes: 3,
                 unknown_chunks: 6,
                 has_doubts: true,
                 is_exact: true,
                 is_changed: false,
             })),
             Message::Refusal(Refusal { promised: Epoch(8), claimed: true }),
-            Message::Ack(Progress { applied: Seq(2), durable: Some(Seq(1)) }),
-            Message::Ack(Progress { applied: Seq(2), durable: None }),
-            Message::Data { id: 77 },
+            Message::Ack(Progress { applied: Seq(2), durable: Some(Seq(1)) }, Spent(9)),
+            Message::Ack(Progress { applied: Seq(2), durable: None }, Spent(0)),
+            Message::Data { id: 77, spent: Spent(5) },
             Message::Fault(Fault { kind: FaultKind::Disk, text: "I/O error".into() }),
             Message::Fault(Fault { kind: FaultKind::Unwritable(Seq(3)), text: "EIO".into() }),
         ]

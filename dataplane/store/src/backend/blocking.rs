@@ -9,10 +9,10 @@ use rustix::mm::{Advice, madvise};
 use tercet_protocol::{BLOCK_BYTES, Blocks, CHUNK_BYTES};
 
 use super::files::{Files, allocate, read_padded};
-use super::surface;
+use super::{log_file, surface};
 use crate::reserve::{MayLackRoom, Need};
 use crate::zeros::{pieces, zero_device, zero_file};
-use crate::{Batch, UNWRITABLE};
+use crate::{Batch, Replay, Replayed, UNWRITABLE};
 
 /// Memory that its owner lends for the length of one job.
 #[derive(Debug)]
@@ -54,6 +54,8 @@ pub(super) enum Job {
     WriteMetadata(Lent<Batch>),
     ReadSums(u64, Bytes),
     WriteSums(Lent<Batch>),
+    WriteLog(u64, Bytes),
+    Replay(Replay),
 }
 
 /// How a job succeeded.
@@ -64,13 +66,18 @@ pub(super) enum Outcome {
     Unallocated,
     /// Of a reread.
     Unreadable(Blocks),
+    Replayed(Replayed),
 }
 
 impl Job {
     pub(super) fn changes_image(self) -> bool {
         matches!(
             self,
-            Self::Write(..) | Self::ReserveAndWrite(..) | Self::Patch { .. } | Self::Zero { .. }
+            Self::Write(..)
+                | Self::ReserveAndWrite(..)
+                | Self::Patch { .. }
+                | Self::Zero { .. }
+                | Self::Replay(_)
         )
     }
 
@@ -121,6 +128,11 @@ impl Job {
             Self::WriteMetadata(pieces) => files.write_durably(&files.metadata, batch(pieces))?,
             Self::ReadSums(offset, bytes) => read_padded(&files.sums, offset, target(bytes))?,
             Self::WriteSums(pieces) => files.write_durably(&files.sums, batch(pieces))?,
+            Self::WriteLog(offset, bytes) => files.log.write_all_at(source(bytes), offset)?,
+            Self::Replay(replay) => {
+                return log_file::replay(files, replay)
+                    .map(|(replayed, _)| Outcome::Replayed(replayed));
+            }
         }
         Ok(Outcome::Done)
     }
@@ -145,9 +157,9 @@ fn around_faults(
 }
 
 /// A part that is unwritable does not keep the others from landing.
-fn each_despite_faults<T>(
+pub(super) fn each_despite_faults<T>(
     parts: impl Iterator<Item = T>,
-    change: impl Fn(T) -> io::Result<()>,
+    mut change: impl FnMut(T) -> io::Result<()>,
 ) -> io::Result<()> {
     let mut result = Ok(());
     for part in parts {
@@ -160,10 +172,14 @@ fn each_despite_faults<T>(
 }
 
 fn write(files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    write_for(Need::Data, files, offset, bytes)
+}
+
+pub(super) fn write_for(need: Need, files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
     around_faults(files, offset..offset + bytes.len() as u64, &|piece| {
         let part = &bytes[(piece.start - offset) as usize..(piece.end - offset) as usize];
         let write = || files.image.write_all_at(part, piece.start);
-        if files.device.is_some() { write() } else { files.reserve.with_room(Need::Data, write) }
+        if files.device.is_some() { write() } else { files.reserve.with_room(need, write) }
     })
 }
 

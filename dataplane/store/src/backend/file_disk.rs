@@ -1,6 +1,7 @@
 //! Sends each operation to the driver or to a helper thread, and keeps its memory meanwhile.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -8,15 +9,16 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use tercet_fabric::{Buffer, BufferMut, Pool};
-use tercet_protocol::{BLOCK_BYTES, Blocks};
+use tercet_fabric::{Buffer, BufferMut, ImageMap, Pool};
+use tercet_protocol::{BLOCK_BYTES, Blocks, Seq};
 
 use super::blocking::{Bytes, Job, Lent, Outcome, runs};
+use super::log_file::Aligned;
 use super::workers::{JOBS_MAX, Workers};
 use super::{Driver, Room};
 use crate::disk::RUNNING_MAX;
 use crate::live::{LivePage, Time};
-use crate::{Batch, Condition, Disk, Finished, Note, Task, mtime};
+use crate::{Batch, Condition, Disk, Finished, LogKind, LogLimits, Note, Replay, Task, mtime};
 
 const SUMS_PAGE_BYTES: usize = 4096;
 const SUMS_WRITE_BYTES_MAX: usize = 64 * SUMS_PAGE_BYTES;
@@ -33,6 +35,7 @@ enum Held {
     Nothing,
     Source { _payload: Buffer },
     Target(BufferMut),
+    Record(Aligned),
 }
 
 /// A copy of a batch, shared with a helper thread by address, so the disk may move meanwhile.
@@ -54,6 +57,13 @@ impl Staging {
     }
 }
 
+pub(super) enum Log {
+    /// The log's first page.
+    Mark(ImageMap<File>),
+    /// A copy of the record that is being written. `None` while it is lent to that job.
+    Records(Option<Aligned>),
+}
+
 pub struct FileDisk {
     // These two wait for their operations when dropped, so they come before the memory in use.
     workers: Workers,
@@ -68,6 +78,7 @@ pub struct FileDisk {
     done: VecDeque<Finished<Buffer>>,
     metadata: Staging,
     sums: Staging,
+    log: Log,
     /// The image is noted as being written, and by how many jobs that have left the core.
     is_changing: bool,
     changes_running: usize,
@@ -79,6 +90,7 @@ impl FileDisk {
         driver: Driver,
         page: Option<LivePage>,
         room: Room,
+        log: Log,
         pool: Pool,
     ) -> Self {
         Self {
@@ -92,6 +104,7 @@ impl FileDisk {
             done: VecDeque::with_capacity(RUNNING_MAX),
             metadata: Staging::new(Batch::default()),
             sums: Staging::new(Batch::with_capacity(SUMS_WRITE_BYTES_MAX)),
+            log,
             is_changing: false,
             changes_running: 0,
         }
@@ -100,6 +113,12 @@ impl FileDisk {
     /// Readable when the kernel has results. Helper threads use the core's waker instead.
     pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
         if let Driver::Uring(uring) = &self.driver { Some(uring.fd()) } else { None }
+    }
+
+    /// Whether it has requests in the kernel's hands, and not a helper thread's.
+    #[inline]
+    pub fn awaits_kernel(&self) -> bool {
+        matches!(&self.driver, Driver::Uring(uring) if uring.is_busy())
     }
 
     /// After a clean stop, which makes the note needless.
@@ -183,7 +202,8 @@ impl FileDisk {
             let (Job::Write(_, bytes)
             | Job::Read(_, bytes)
             | Job::Reread(_, bytes)
-            | Job::ReadSums(_, bytes)) = *job
+            | Job::ReadSums(_, bytes)
+            | Job::WriteLog(_, bytes)) = *job
             else {
                 unreachable!("the ring takes no other job");
             };
@@ -209,7 +229,14 @@ impl FileDisk {
         let Running { task, job, held } = self.slots[slot].take().expect("each result comes once");
         self.free_slots.push(slot);
         self.changes_running -= usize::from(job.changes_image());
-        let data = if let Held::Target(buffer) = held { Some(buffer.freeze()) } else { None };
+        let data = match held {
+            Held::Target(buffer) => Some(buffer.freeze()),
+            Held::Record(copy) => {
+                self.log = Log::Records(Some(copy));
+                None
+            }
+            _ => None,
+        };
         match (task, &mut self.driver) {
             (Task::Metadata, _) => self.metadata.is_lent = false,
             (Task::SumsWrite, _) => self.sums.is_lent = false,
@@ -219,7 +246,11 @@ impl FileDisk {
             },
             _ => {}
         }
-        let unreadable = if let Ok(Outcome::Unreadable(blocks)) = result { blocks } else { 0 };
+        let (task, unreadable) = match result {
+            Ok(Outcome::Unreadable(blocks)) => (task, blocks),
+            Ok(Outcome::Replayed(replayed)) => (Task::Replay(Some(replayed)), 0),
+            _ => (task, 0),
+        };
         Some(Finished { task, result: result.map(|_| data), unreadable })
     }
 }
@@ -358,6 +389,35 @@ impl Disk for FileDisk {
     fn write_metadata(&mut self, batch: &Batch) {
         let job = Job::WriteMetadata(self.metadata.lend(batch));
         self.start(Task::Metadata, job, Held::Nothing);
+    }
+
+    fn log_kind(&self) -> LogKind {
+        match self.log {
+            Log::Mark(..) => LogKind::Mark,
+            Log::Records(_) => LogKind::Records(LogLimits::STANDARD),
+        }
+    }
+
+    fn write_log(&mut self, offset: u64, record: &[u8]) {
+        let Log::Records(copy) = &mut self.log else { unreachable!("a mark needs no records") };
+        let mut copy = copy.take().expect("one is written at a time");
+        let job = Job::WriteLog(offset, Lent(copy.hold(record).into()));
+        self.start(Task::Log, job, Held::Record(copy));
+    }
+
+    /// The key comes second, so that a kill cannot leave it beside another epoch's position.
+    #[inline]
+    fn mark(&mut self, key: u64, applied: Seq) -> bool {
+        let Log::Mark(page) = &mut self.log else { return false };
+        page.write_words([applied.0, key])
+    }
+
+    fn replay(&mut self, replay: Replay) {
+        self.begin_change(0, 0);
+        if let Driver::Mapped(mapped) = &mut self.driver {
+            mapped.forget_zeros();
+        }
+        self.start(Task::Replay(None), Job::Replay(replay), Held::Nothing);
     }
 
     fn copy_of(&mut self, bytes: &[u8]) -> Option<Buffer> {

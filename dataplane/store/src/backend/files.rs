@@ -14,19 +14,20 @@ use rustix::io::{Errno, retry_on_intr};
 use tercet_protocol::ReplicaId;
 
 use super::slow_faults::SlowFaults;
-use super::writeback;
+use super::{log_file, writeback};
 use crate::device::Device;
 use crate::layout::PAGE_BYTES;
 use crate::live::LivePage;
 use crate::monitor::Findings;
 use crate::reserve::{Need, Reserve, Share};
 use crate::zeros::zero_file;
-use crate::{Batch, Medium, Note, mtime};
+use crate::{Batch, LoggedSums, Medium, Note, Replay, Replayed, mtime};
 
 #[derive(Debug)]
 pub(crate) struct Files {
     pub metadata: File,
     pub sums: File,
+    pub log: File,
     _share: Option<Share>,
     /// Closed after those, so that whoever gets its lock next does not see them close.
     pub image: File,
@@ -44,7 +45,7 @@ pub(crate) struct Files {
 
 impl Files {
     pub(crate) fn new(
-        [image, metadata, sums]: [File; 3],
+        [image, metadata, sums, log]: [File; 4],
         device: Option<Arc<Device>>,
         size_bytes: u64,
         reserve: Arc<Reserve>,
@@ -54,6 +55,7 @@ impl Files {
             length: image.metadata()?.len().max(size_bytes).into(),
             metadata,
             sums,
+            log,
             _share: share,
             image,
             device,
@@ -254,6 +256,10 @@ impl Medium for FileMedium {
 
     fn write_metadata(&mut self, batch: &Batch) -> io::Result<()> {
         self.files.write_durably(&self.files.metadata, batch)
+    }
+
+    fn replay(&mut self, replay: Replay) -> io::Result<(Replayed, LoggedSums)> {
+        log_file::replay(&self.files, replay)
     }
 
     fn sync_and_drop_cache(&mut self) -> io::Result<()> {

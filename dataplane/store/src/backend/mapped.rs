@@ -101,6 +101,11 @@ impl Mapped {
         self.map.settle();
     }
 
+    /// For writes that will not say where they go.
+    pub(super) fn forget_zeros(&mut self) {
+        self.replace(0..self.grains.len(), ONLY_ZEROS, MAY_HAVE_HOLES);
+    }
+
     /// The kernel cannot drop a page from its cache while it is mapped.
     pub(super) fn release_pages(&self) {
         let start = self.map.part(0, self.size).as_ptr().cast();
@@ -284,7 +289,7 @@ mod tests {
 
     fn empty_image() -> Mapped {
         let (files, size) =
-            ([(); 3].map(|()| tempfile::tempfile_in("/dev/shm").unwrap()), 2 * HUGE_PAGE_BYTES);
+            ([(); 4].map(|()| tempfile::tempfile_in("/dev/shm").unwrap()), 2 * HUGE_PAGE_BYTES);
         files[0].set_len(size as u64).unwrap();
         let reserve = Reserve::new("/dev/shm".as_ref()).unwrap().into();
         let files = Files::new(files, None, size as u64, reserve, None).unwrap();

@@ -3,6 +3,7 @@
 mod blocking;
 mod file_disk;
 mod files;
+mod log_file;
 mod mapped;
 mod room;
 mod slow_faults;
@@ -15,17 +16,21 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use tercet_fabric::{Pool, Region, Waker};
+use tercet_fabric::{ImageMap, Pool, Region, Waker};
 use tercet_protocol::Record;
 use tracing::{info, warn};
 
 use crate::error::At;
 use crate::live::LivePage;
-use crate::{Loaded, Store, StoreError};
+use crate::log::LOG_PAGE_BYTES;
+use crate::{Loaded, LogLimits, Store, StoreError};
 pub use file_disk::FileDisk;
+use file_disk::Log;
 pub(crate) use files::{
     FileMedium, Files, allocate, births, data_after, read_padded, read_pages, reopen, write_durably,
 };
+use log_file::Aligned;
+pub(crate) use log_file::read_log;
 use mapped::Mapped;
 pub use room::Room;
 use uring::Uring;
@@ -67,11 +72,9 @@ impl Driver {
         size_bytes: u64,
         path: &Path,
         kind: StoreKind,
+        is_in_memory: bool,
         memory: Vec<Arc<Region>>,
     ) -> Result<Self, StoreError> {
-        let file_system = rustix::fs::fstatfs(&files.image).at(path, "stat")?;
-        // A device's node is in memory too.
-        let is_in_memory = file_system.f_type == libc::TMPFS_MAGIC && files.device.is_none();
         let uring = |memory| Uring::new(files, memory).map(|uring| Self::Uring(Box::new(uring)));
         let mapped = || {
             Mapped::new(files, size_bytes as usize, is_in_memory).map(Self::Mapped).at(path, "map")
@@ -115,6 +118,7 @@ pub struct OpenVolume {
     loaded: Loaded,
     page: Option<LivePage>,
     room: Room,
+    log: Log,
 }
 
 impl OpenVolume {
@@ -126,14 +130,25 @@ impl OpenVolume {
         memory: Vec<Arc<Region>>,
         waker: &Arc<Waker>,
     ) -> Result<Self, StoreError> {
-        let driver = Driver::new(&files, loaded.record().geometry.size_bytes, path, kind, memory)?;
+        let file_system = rustix::fs::fstatfs(&files.image).at(path, "stat")?;
+        // A device's node is in memory too.
+        let is_in_memory = file_system.f_type == libc::TMPFS_MAGIC && files.device.is_none();
+        log_file::prepare(&files).at(path, "prepare its log")?;
+        let log = if is_in_memory {
+            let page = files.log.try_clone().and_then(|log| ImageMap::new(log, LOG_PAGE_BYTES));
+            Log::Mark(page.at(path, "map its log")?)
+        } else {
+            Log::Records(Some(Aligned::new(LogLimits::STANDARD.longest_record())))
+        };
+        let size_bytes = loaded.record().geometry.size_bytes;
+        let driver = Driver::new(&files, size_bytes, path, kind, is_in_memory, memory)?;
         let detail = if let Driver::Uring(uring) = &driver { uring.describe() } else { "" };
         info!("{}: store {}{detail}", path.display(), driver.kind().name());
         let data_threads = if driver.kind() == StoreKind::Threads { 8 } else { 1 };
         let workers =
             Workers::spawn(&files, data_threads, waker).at(path, "start helper threads")?;
         let room = Room::new(files, loaded.record().replica);
-        Ok(Self { workers, driver, loaded, page, room })
+        Ok(Self { workers, driver, loaded, page, room, log })
     }
 
     pub fn kind(&self) -> StoreKind {
@@ -149,8 +164,11 @@ impl OpenVolume {
     }
 
     /// `pool` supplies the buffers for reads.
-    pub fn attach(self, pool: Pool) -> Store<FileDisk> {
-        let disk = FileDisk::new(self.workers, self.driver, self.page, self.room, pool);
+    pub fn attach(mut self, pool: Pool) -> Store<FileDisk> {
+        if let Driver::Uring(uring) = &mut self.driver {
+            uring.move_workers_off_core();
+        }
+        let disk = FileDisk::new(self.workers, self.driver, self.page, self.room, self.log, pool);
         Store::new(disk, self.loaded)
     }
 }

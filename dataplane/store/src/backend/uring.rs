@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use io_uring::{IoUring, Probe, opcode, types};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, ioctl_blksszget};
+use rustix::thread::{CpuSet, sched_getaffinity};
 use tercet_fabric::Region;
 
 use super::Files;
@@ -15,7 +16,7 @@ use super::blocking::Job;
 use super::surface::with_aligned_block;
 use crate::disk::{RUNNING_MAX, SUMS_READS_MAX};
 
-const ENTRIES: u32 = (RUNNING_MAX + SUMS_READS_MAX) as u32;
+const ENTRIES: u32 = (RUNNING_MAX + SUMS_READS_MAX + 1) as u32;
 /// All rings of one thread share the kernel's workers, by default at most four for each CPU, so a
 /// hung disk would take them all from the others. They start only as requests need them, and only
 /// the first ring that a thread uses sets their limit, so it is enough for a thousand full rings.
@@ -30,6 +31,8 @@ pub(super) struct Uring {
     is_direct: bool,
     in_flight: usize,
     unsubmitted: usize,
+    /// Those of the thread that opened it.
+    unpinned_cpus: CpuSet,
 }
 
 fn open_ring() -> io::Result<IoUring> {
@@ -76,6 +79,7 @@ impl Uring {
             is_direct,
             in_flight: 0,
             unsubmitted: 0,
+            unpinned_cpus: sched_getaffinity(None).unwrap_or_default(),
         })
     }
 
@@ -88,6 +92,10 @@ impl Uring {
             (true, true) => ", with O_DIRECT; registered buffers need a higher memlock limit",
             (false, _) => ", through the page cache: this disk takes no 512-byte O_DIRECT",
         }
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.in_flight > 0
     }
 
     pub(super) fn fd(&self) -> BorrowedFd<'_> {
@@ -106,11 +114,12 @@ impl Uring {
     /// # Safety
     /// As for [`Job::run`], until `poll` returns its result or `self` is dropped.
     pub(super) unsafe fn start(&mut self, slot: usize, job: &Job) -> bool {
-        let Files { image, sums, .. } = &*self.files;
+        let Files { image, sums, log, .. } = &*self.files;
         let (file, offset, bytes) = match *job {
             Job::Write(offset, bytes) | Job::Read(offset, bytes) => (image, offset, bytes.0),
             Job::Reread(offset, bytes) if self.is_direct => (image, offset, bytes.0),
             Job::ReadSums(offset, bytes) => (sums, offset, bytes.0),
+            Job::WriteLog(offset, bytes) => (log, offset, bytes.0),
             _ => return false,
         };
         let fd = types::Fd(file.as_raw_fd());
@@ -119,7 +128,9 @@ impl Uring {
             (Job::Write(..), Some(index)) => {
                 opcode::WriteFixed::new(fd, start, length, index).offset(offset).build()
             }
-            (Job::Write(..), None) => opcode::Write::new(fd, start, length).offset(offset).build(),
+            (Job::Write(..) | Job::WriteLog(..), _) => {
+                opcode::Write::new(fd, start, length).offset(offset).build()
+            }
             (_, Some(index)) => {
                 opcode::ReadFixed::new(fd, start, length, index).offset(offset).build()
             }
@@ -149,6 +160,32 @@ impl Uring {
                     matches!(cause.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::ENOMEM));
                 assert!(passes, "io_uring_enter failed: {cause}");
             }
+        }
+    }
+
+    /// The kernel's workers start on the CPU of the thread that submits, where each would wait for a
+    /// polling core's time slice to end. Call this on the core, before anything else.
+    pub(super) fn move_workers_off_core(&mut self) {
+        // A thread has workers to move only once it has submitted something.
+        // SAFETY: the entry names no memory.
+        unsafe { self.ring.submission().push(&opcode::Nop::new().build()) }.expect("it is empty");
+        self.in_flight += 1;
+        self.submit();
+        _ = self.poll().expect("it ends as it is submitted");
+
+        let (allowed, own) =
+            (self.unpinned_cpus, sched_getaffinity(None).unwrap_or(self.unpinned_cpus));
+        // SAFETY: zeros are an empty set.
+        let (mut others, mut has_any): (libc::cpu_set_t, _) =
+            (unsafe { std::mem::zeroed() }, false);
+        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu) && !own.is_set(cpu)) {
+            // SAFETY: both kinds of set have room for that many CPUs.
+            unsafe { libc::CPU_SET(cpu, &mut others) };
+            has_any = true;
+        }
+        if has_any {
+            // From Linux 5.14.
+            _ = self.ring.submitter().register_iowq_aff(&others);
         }
     }
 

@@ -13,8 +13,8 @@ use super::blocking::{Job, Outcome};
 use crate::Task;
 use crate::disk::{RUNNING_MAX, SUMS_READS_MAX};
 
-/// Of all kinds: besides data and reads of checksums, a sync and two writes.
-pub(super) const JOBS_MAX: usize = RUNNING_MAX + SUMS_READS_MAX + 3;
+/// Of all kinds: besides data and reads of checksums, a sync, two writes, and a record or a replay.
+pub(super) const JOBS_MAX: usize = RUNNING_MAX + SUMS_READS_MAX + 4;
 
 /// The first threads do one thing each, so that neither data nor a flag waits behind a sync.
 const NAMES: [&str; 3] = ["store-sync", "store-meta", "store-io"];
@@ -69,9 +69,9 @@ impl Workers {
     /// As for [`Job::run`], until `poll` returns its result or `self` is dropped.
     pub(super) unsafe fn start(&mut self, slot: usize, task: Task, job: Job) {
         let index = match task {
-            Task::Sync => 0,
+            Task::Sync | Task::Replay(_) => 0,
             Task::Metadata | Task::SumsWrite => 1,
-            Task::Data(_) | Task::SumsRead(_) => (FIRST_FOR_DATA..self.workers.len())
+            Task::Data(_) | Task::SumsRead(_) | Task::Log => (FIRST_FOR_DATA..self.workers.len())
                 .min_by_key(|&index| self.workers[index].jobs_out)
                 .expect("at least one"),
         };

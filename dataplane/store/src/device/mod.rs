@@ -244,7 +244,7 @@ impl Device {
         let next = Claim { erasing: size_bytes.min(claim.bytes), ..claim.clone() };
         self.save(&mut claim, next)?;
         drop(claim);
-        self.paths.remove_sums_and_metadata()?;
+        self.paths.remove_all_but_image()?;
         self.keep_erasing()
     }
 
@@ -260,7 +260,7 @@ impl Device {
     }
 
     pub(crate) fn finish_erasing(&self) -> Result<(), StoreError> {
-        self.paths.remove_sums_and_metadata()?;
+        self.paths.remove_all_but_image()?;
         let size_bytes = self.claim().erasing;
         self.erase(0..size_bytes)?;
         let mut claim = self.claim();

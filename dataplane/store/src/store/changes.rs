@@ -103,9 +103,13 @@ impl<D: Disk> Store<D> {
         let payload = match self.queue.waiting.pop_front() {
             Some(Operation::Write { payload, checksum, .. }) => {
                 self.record_change(&bytes, Some((payload.as_ref(), checksum)), &mut edges);
+                if self.is_current {
+                    self.log.stage(seq, bytes.start, payload.as_ref(), checksum);
+                }
                 Some(payload)
             }
             Some(Operation::Zero { punch, .. }) => {
+                self.log.skip(seq);
                 // Where a punch writes zeros and frees nothing, zeros need none.
                 if punch
                     && self.disk.is_device()
@@ -310,6 +314,8 @@ impl<D: Disk> Store<D> {
             self.queue.report_damage(Answer::Bad { id: None, offset, length, is_unsummed: false });
         }
         if is_bad {
+            // No record has the markers.
+            self.distrust_log();
             // All of the block is written, which also mends a sector that could not be read.
             self.queue.get_mut(number).purpose =
                 Purpose::Edges(Edges { stage: EdgeStage::Marking, ..edges });

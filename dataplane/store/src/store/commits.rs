@@ -2,7 +2,7 @@
 //!
 //! A new superblock and a saving of stamps each go through those stages, and share the disk's one
 //! sync and one metadata write at a time. Flags need only the write, and go first. A saving
-//! begins with its regions' checksums.
+//! begins with its regions' checksums. A checkpoint is a superblock with a later rank.
 
 use std::io;
 
@@ -13,11 +13,12 @@ use tercet_protocol::{
 use super::{Store, Survey, fault_kind};
 use crate::flags::SAVES_MAX;
 use crate::layout::{self, PAGE_BYTES};
-use crate::{Batch, Disk, Superblock};
+use crate::{Batch, Disk, Replayed, Superblock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     Sums,
+    Replaying,
     SyncDue,
     Syncing,
     WriteDue,
@@ -43,7 +44,7 @@ struct Commit {
 }
 
 /// Flushes that wait together share a sync. The oldest is not kept waiting for the newest.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct FlushesWanted {
     oldest: Seq,
     newest: Seq,
@@ -53,10 +54,13 @@ struct FlushesWanted {
 pub(super) struct Commits {
     commit: Option<Commit>,
     saving: Option<Stage>,
+    /// The last write that had begun when its regions were chosen.
+    saving_covers: Seq,
     flushes: Option<FlushesWanted>,
     is_syncing: bool,
     is_writing: bool,
     is_stopping: bool,
+    syncs: u64,
     batch: Batch,
 }
 
@@ -65,10 +69,12 @@ impl Commits {
         Self {
             commit: None,
             saving: None,
+            saving_covers: Seq(0),
             flushes: None,
             is_syncing: false,
             is_writing: false,
             is_stopping: false,
+            syncs: 0,
             batch: Batch::with_capacity(2 * SAVES_MAX * PAGE_BYTES as usize),
         }
     }
@@ -96,7 +102,25 @@ impl Commits {
 
     pub(super) fn want_flush(&mut self, seq: Seq) {
         let wanted = self.flushes.get_or_insert(FlushesWanted { oldest: seq, newest: seq });
-        wanted.newest = wanted.newest.max(seq);
+        (wanted.oldest, wanted.newest) = (wanted.oldest.min(seq), wanted.newest.max(seq));
+    }
+
+    /// What has been started will make the stream durable up to here.
+    #[inline]
+    pub(super) fn satisfy_flushes(&mut self, end: Seq) {
+        if let Some(FlushesWanted { newest, .. }) =
+            self.flushes.take_if(|wanted| wanted.oldest <= end)
+        {
+            self.flushes = (newest > end).then_some(FlushesWanted { oldest: newest, newest });
+        }
+    }
+
+    pub(super) fn follow_replay(&mut self, replayed: Replayed) {
+        if let Some(commit) = self.commit.as_mut().filter(|commit| commit.stage == Stage::Replaying)
+        {
+            commit.next.close_log_after(replayed);
+            commit.stage = Stage::SyncDue;
+        }
     }
 
     /// A failed sync is never repeated for the same data: the kernel may have dropped the pages.
@@ -117,12 +141,17 @@ impl Commits {
 }
 
 impl<D: Disk> Store<D> {
+    /// How often it has synced its image since it was opened.
+    pub fn syncs(&self) -> u64 {
+        self.commits.syncs
+    }
+
     pub fn deadline(&self) -> Option<Instant> {
         let or_never = |due: Option<Instant>| due.unwrap_or(Instant(u64::MAX));
         let saving = or_never(self.flags.next_look().filter(|_| self.commits.saving.is_none()));
         let news = or_never(self.integrity.save_at.filter(|_| self.commits.commit.is_none()));
         let due = saving.min(news).min(or_never(self.sums_deadline()));
-        (due.0 < u64::MAX && self.fault.is_none()).then_some(due)
+        (due.0 < u64::MAX && self.may_commit()).then_some(due)
     }
 
     /// Whether it has nothing to do, to wait for or to say before its deadline.
@@ -142,7 +171,8 @@ impl<D: Disk> Store<D> {
         if !self.is_at_rest() {
             return false;
         }
-        if self.has_failed() || std::mem::replace(&mut self.commits.is_stopping, true) {
+        let must_keep_log = self.has_failed() || self.needs_replay();
+        if must_keep_log || std::mem::replace(&mut self.commits.is_stopping, true) {
             return true;
         }
         self.fault = None;
@@ -156,6 +186,7 @@ impl<D: Disk> Store<D> {
         let (Standing { rank, intact }, is_exact) = (self.standing, self.is_exact);
         self.commit(Reason::Stop, Stage::SyncDue, |next| {
             (next.record.rank, next.stopped_intact, next.stopped_exact) = (rank, intact, is_exact);
+            next.is_log_open = false;
         });
         self.drive_commits();
         self.disk.submit();
@@ -175,13 +206,20 @@ impl<D: Disk> Store<D> {
     #[cold]
     #[inline(never)]
     pub(super) fn commit_promise(&mut self, promise: Promise, geometry: Geometry) {
-        let (reason, stage) = if self.has_failed() {
-            (Reason::Retry, Stage::SyncDue)
-        } else {
-            (Reason::Plain, Stage::WriteDue)
+        let (reason, stage) = match self.stored.replay().filter(|_| self.needs_replay()) {
+            Some(replay) => {
+                self.log.is_busy = true;
+                self.disk.replay(replay);
+                (Reason::Retry, Stage::Replaying)
+            }
+            None if self.has_failed() => (Reason::Retry, Stage::SyncDue),
+            None if self.has_logged_votes() => (Reason::Plain, Stage::SyncDue),
+            None => (Reason::Plain, Stage::WriteDue),
         };
-        self.commit(reason, stage, |Superblock { record, .. }| {
-            (record.promise, record.geometry) = (promise, geometry)
+        let voted = self.durable();
+        self.commit(reason, stage, |Superblock { record, is_log_open, .. }| {
+            (record.promise, record.geometry, *is_log_open) = (promise, geometry, false);
+            record.rank.seq = voted;
         });
     }
 
@@ -228,23 +266,33 @@ impl<D: Disk> Store<D> {
         for region in std::mem::take(&mut self.guessed) {
             self.flags.note_change(region, self.now, self.queue.next_number());
         }
+        self.logged_sums.clear();
         let rank = self.rank_at(self.applied);
-        self.commit(Reason::Join, Stage::SyncDue, |Superblock { record, .. }| {
+        self.commit(Reason::Join, Stage::SyncDue, |next| {
+            next.open_log();
+            let record = &mut next.record;
             record.committed.take_if(|_| record.rank.epoch != rank.epoch);
             (record.rank, record.mixed, record.lineage) = (rank, None, lineage);
             (record.members, record.durability) = (members, durability);
         });
     }
 
+    /// A saving that began during a replay could be writing while the retry syncs the metadata.
+    fn may_commit(&self) -> bool {
+        let is_replaying = |commit: &Commit| commit.stage == Stage::Replaying;
+        self.fault.is_none() && !self.commits.commit.as_ref().is_some_and(is_replaying)
+    }
+
     #[inline]
     pub(super) fn drive_commits(&mut self) -> bool {
         let is_needed = !self.commits.is_idle()
             || self.commits.saving.is_some()
+            || self.log_needs_checkpoint()
             || !self.queue.waiting.is_empty()
             || self.flags.next_look().is_some_and(|due| due <= self.now)
             || self.integrity.save_at.is_some_and(|due| due <= self.now)
             || self.has_sums_to_write();
-        is_needed && self.fault.is_none() && self.advance_commits()
+        is_needed && self.may_commit() && self.advance_commits()
     }
 
     #[inline(never)]
@@ -260,11 +308,18 @@ impl<D: Disk> Store<D> {
         let has_news = self.commits.commit.is_none()
             && self.integrity.save_at.take_if(|due| *due <= self.now).is_some();
         // Nothing may follow the superblock that says that it stopped cleanly.
-        if has_news && !self.commits.is_stopping {
-            self.commit(Reason::Plain, Stage::WriteDue, |_| {});
+        if self.commits.commit.is_none() && !self.commits.is_stopping {
+            let frees_log = (has_news || self.log_needs_checkpoint()) && self.has_records_to_free();
+            let frees_saving = self.is_saving_held() && self.applied >= self.commits.saving_covers;
+            if self.is_current && (frees_log || frees_saving) {
+                self.checkpoint();
+            } else if has_news {
+                self.commit(Reason::Plain, Stage::WriteDue, |_| {});
+            }
         }
         if !self.commits.is_syncing && self.commits.advance(Stage::SyncDue, Stage::Syncing) {
             (self.commits.is_syncing, worked) = (true, true);
+            self.commits.syncs += 1;
             self.note();
             match self.commits.commit.as_ref().filter(|commit| commit.stage == Stage::Syncing) {
                 Some(Commit { reason: Reason::Retry, .. }) => self.disk.sync_and_drop_cache(),
@@ -276,8 +331,15 @@ impl<D: Disk> Store<D> {
 
     fn start_saving(&mut self) {
         self.flags.chosen().for_each(|region| self.sums.hurry(&self.geometry.chunks_of(region)));
-        self.commits.saving = Some(Stage::Sums);
+        (self.commits.saving, self.commits.saving_covers) = (Some(Stage::Sums), self.begun);
         self.follow_sums();
+    }
+
+    /// A replay raises no flag, so none may fall while it could still change that region.
+    fn is_saving_held(&self) -> bool {
+        self.commits.saving.is_some()
+            && self.stored.is_log_open
+            && self.stored.record.rank.seq < self.commits.saving_covers
     }
 
     /// Lets whatever waits for checksums to be written go on, if they are.
@@ -289,18 +351,22 @@ impl<D: Disk> Store<D> {
     }
 
     fn start_flush(&mut self) -> bool {
-        let applied = self.applied;
-        let is_due =
-            |wanted: &FlushesWanted| self.commits.commit.is_none() && wanted.oldest <= applied;
-        let Some(FlushesWanted { newest, .. }) = self.commits.flushes.filter(is_due) else {
-            return false;
-        };
-        self.commits.flushes =
-            (newest > applied).then_some(FlushesWanted { oldest: newest, newest });
-        if applied > self.stored.record.rank.seq {
-            self.commit(Reason::Plain, Stage::SyncDue, |next| next.record.rank.seq = applied);
+        let before = self.commits.flushes;
+        self.commits.satisfy_flushes(self.durable());
+        if let Some(FlushesWanted { oldest, .. }) = self.commits.flushes
+            && !self.commit_by_log(oldest)
+            && self.commits.commit.is_none()
+            && oldest <= self.applied
+        {
+            self.checkpoint();
         }
-        true
+        self.commits.flushes != before
+    }
+
+    fn checkpoint(&mut self) {
+        let applied = self.applied;
+        self.commits.satisfy_flushes(applied);
+        self.commit(Reason::Plain, Stage::SyncDue, |next| next.record.rank.seq = applied);
     }
 
     fn is_waiting_for_flag(&self) -> bool {
@@ -339,6 +405,7 @@ impl<D: Disk> Store<D> {
         if self.is_waiting_for_flag() {
             self.raise_flags();
         }
+        let may_save = !self.is_saving_held();
         let Commits { commit, saving, batch, is_writing, .. } = &mut self.commits;
         if let Some(commit) = commit.as_mut().filter(|commit| commit.stage == Stage::WriteDue) {
             if commit.reason == Reason::Stop {
@@ -348,7 +415,7 @@ impl<D: Disk> Store<D> {
             layout::write_new_groups(self.geometry.regions(), &commit.next.record, batch);
             commit.stage = Stage::Writing;
         }
-        let is_saving = batch.is_empty() && *saving == Some(Stage::WriteDue);
+        let is_saving = batch.is_empty() && *saving == Some(Stage::WriteDue) && may_save;
         if is_saving {
             self.flags.write_chosen(&self.stamps, batch);
             *saving = (!batch.is_empty()).then_some(Stage::Writing);
@@ -389,7 +456,12 @@ impl<D: Disk> Store<D> {
     }
 
     fn finish_commit(&mut self, Commit { next, reason, .. }: Commit) {
+        if reason == Reason::Join || next.is_log_open != self.stored.is_log_open {
+            self.log.reset(self.begun);
+            self.commits.saving_covers = Seq(0);
+        }
         self.stored = next;
+        self.log.note_checkpoint(self.stored.record.rank.seq);
         if self.geometry != self.stored.record.geometry {
             self.geometry = self.stored.record.geometry;
             self.stamps.grow(self.geometry);

@@ -216,6 +216,10 @@ impl<D: Disk> Store<D> {
             report.found[index] = sum_block(geometry, block).into();
             report.zeros |= Blocks::from(is_zeros(block)) << index;
             report.marked |= Blocks::from(self.marker().is_in(block, offset)) << index;
+            let may_be_written = is_in_doubt && report.found[index] != report.recorded[index];
+            if let Some(&sum) = self.logged_sums.get(&offset).filter(|_| may_be_written) {
+                report.recorded[index] = sum.into();
+            }
             // No write has landed there since the marker, so the sum that it names still holds.
             if let Some(sum) =
                 self.marker().lost_sum(block, offset).filter(|_| known >> index & 1 == 0)

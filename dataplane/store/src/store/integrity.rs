@@ -65,6 +65,9 @@ impl<D: Disk> Store<D> {
             integrity.is_changed = true;
             integrity.save_soon(self.now);
         }
+        if condition.lacks_log {
+            self.pause_log();
+        }
         if condition.is_missing && self.fault.is_none() {
             let text = "its image or its metadata has been removed or replaced behind its back; put \
                         the same file back, or restart the replica and replace the member";

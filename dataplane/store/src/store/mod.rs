@@ -4,6 +4,7 @@ mod changes;
 mod commits;
 mod descriptions;
 mod integrity;
+mod logging;
 mod matches;
 mod mends;
 mod operations;
@@ -23,9 +24,10 @@ use crate::flags::Flags;
 use crate::queue::{Parked, Queue};
 use crate::stamps::Stamps;
 use crate::sums::{ChunkSums, SumCache};
-use crate::{Batch, Disk, Finished, Loaded, Note, Stamp, Superblock, Task};
+use crate::{Batch, Disk, Finished, Loaded, LoggedSums, Note, Stamp, Superblock, Task};
 use commits::Commits;
 use integrity::Integrity;
+use logging::Logging;
 use matches::Survey;
 
 #[derive(Debug)]
@@ -39,6 +41,8 @@ pub struct Store<D: Disk> {
     stamps: Stamps,
     /// In order, the regions whose holes have been taken for zeros since the start.
     guessed: Vec<u64>,
+    /// From the replay at its start, until it joins.
+    logged_sums: LoggedSums,
     flags: Flags,
     sums: SumCache,
     sums_of_zeros: ChunkSums,
@@ -52,6 +56,7 @@ pub struct Store<D: Disk> {
     integrity: Integrity,
     queue: Queue<D::Payload>,
     commits: Commits,
+    log: Logging,
     fault: Option<Fault>,
     now: Instant,
 
@@ -65,10 +70,11 @@ pub struct Store<D: Disk> {
 impl<D: Disk> Store<D> {
     pub fn new(
         disk: D,
-        Loaded { stored, standing, is_exact, stamps, flags, sums, guessed }: Loaded,
+        Loaded { stored, standing, is_exact, stamps, flags, sums, guessed, logged_sums }: Loaded,
     ) -> Self {
         let geometry = stored.record.geometry;
         Self {
+            log: Logging::new(disk.log_kind()),
             disk,
             geometry,
             integrity: Integrity::new(&stored),
@@ -78,6 +84,7 @@ impl<D: Disk> Store<D> {
             is_exact,
             stamps,
             guessed,
+            logged_sums,
             flags,
             sums,
             sums_of_zeros: ChunkSums::of_zeros(sum_block(geometry, &[])),
@@ -130,6 +137,10 @@ impl<D: Disk> Store<D> {
                     Task::Metadata => self.finish_metadata(result.map(drop)),
                     Task::SumsRead(page) => self.finish_loading(page, result),
                     Task::SumsWrite => self.finish_writing_sums(result.map(drop)),
+                    Task::Log => self.finish_record(result.map(drop)),
+                    Task::Replay(outcome) => {
+                        self.finish_replay(result.map(|_| outcome.expect("it has succeeded")))
+                    }
                 }
                 self.note();
                 worked = true;
@@ -139,6 +150,8 @@ impl<D: Disk> Store<D> {
             }
             worked = true;
         }
+        self.mark_applied();
+        self.log.expects_more = self.disk.has_full_batch() && !self.queue.waiting.is_empty();
         worked |= self.drive_commits();
         self.disk.submit();
         worked
@@ -242,8 +255,12 @@ impl<D: Disk> Storage for Store<D> {
     }
 
     fn progress(&self) -> Progress {
-        let durable = self.is_current.then_some(self.stored.record.rank.seq);
+        let durable = self.is_current.then(|| self.durable());
         Progress { applied: self.applied, durable }
+    }
+
+    fn lost_votes(&self) -> u32 {
+        self.stored.lost_votes
     }
 
     fn unknown_chunks(&self) -> u64 {
@@ -280,11 +297,12 @@ impl<D: Disk> Storage for Store<D> {
 
     fn is_idle(&self) -> bool {
         // A retry syncs the metadata too, and of two syncs at once only one is told of an error.
-        let can_retry =
-            !(self.has_failed() && (self.commits.is_writing() || self.sums.is_writing()));
+        let can_retry = !((self.has_failed() || self.needs_replay())
+            && (self.commits.is_writing() || self.sums.is_writing()));
         self.queue.waiting.is_empty()
             && !self.queue.is_running()
             && self.commits.is_idle()
+            && !self.log.is_busy
             && can_retry
     }
 
@@ -317,7 +335,7 @@ impl<D: Disk> Storage for Store<D> {
     }
 
     fn flush(&mut self, seq: Seq) {
-        if self.fault.is_none() && self.is_current && seq > self.stored.record.rank.seq {
+        if self.fault.is_none() && self.is_current && seq > self.durable() {
             self.commits.want_flush(seq);
         }
     }

@@ -45,6 +45,7 @@ impl<'a> Target<'a> {
             (Lobby::new(pool.clone()), Arrival::Tcp(socket.into(), mode.digests));
         lobby.add(QUEUE, arrival, poller, &mut |_, report| panic!("{report:?}"));
         let volume = Subject::Volume(Namespace {
+            has_volatile_cache: true,
             nqn: "nqn.volume".into(),
             id: [1; 16],
             size_bytes: VOLUME_BYTES as u64,

@@ -38,7 +38,7 @@ impl Controller {
             (KEEP_ALIVE, _) => self.keep_alive.as_millis() as u32,
             (_, Subject::Discovery(_)) => return Err(Status::INVALID_FIELD),
             (QUEUE_COUNT, _) => u32::from(self.io_queues - 1) * 0x1_0001,
-            (WRITE_CACHE, _) => 1,
+            (WRITE_CACHE, Subject::Volume(namespace)) if namespace.has_volatile_cache => 1,
             // A burst without limit.
             (ARBITRATION, _) => 0b111,
             (POWER_MANAGEMENT | TEMPERATURE_THRESHOLD | ERROR_RECOVERY | WRITE_ATOMICITY, _) => 0,

@@ -88,7 +88,7 @@ impl Controller {
             .bytes(512, &[0x66, 0x44]) // SQES, CQES
             .number(516, NAMESPACE_ID) // NN
             .number(520, 0b1100u8) // ONCS: Dataset Management and Write Zeroes
-            .number(525, 0b111u8) // VWC: there is one, and a flush may name all namespaces
+            .number(525, 0b110 | u8::from(namespace.has_volatile_cache)) // VWC: a flush may name all
             .number(540, 1u8) // MNAN
             .bytes(768, namespace.nqn.as_bytes()) // SUBNQN
             .number(1792, (size_of::<Command>() + capsule_data_bytes) as u64 / 16) // IOCCSZ

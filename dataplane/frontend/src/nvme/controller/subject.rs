@@ -33,6 +33,8 @@ pub struct Namespace {
     /// The volume's.
     pub id: [u8; 16],
     pub size_bytes: u64,
+    /// A write is not durable until it is flushed.
+    pub has_volatile_cache: bool,
     pub state: AnaState,
     pub usage: Arc<Usage>,
 }

@@ -18,8 +18,8 @@ use super::{Answer, Command, DEPTH_MAX, Ending, QueueId, Report, Slot, Status};
 use crate::parked::Parked;
 use crate::roster::Tickets;
 use crate::{Gate, Traffic};
-pub(super) use submission::Member;
 use submission::Pending;
+pub(super) use submission::{Loss, Member};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Role {
@@ -171,6 +171,9 @@ impl Queue {
             io::Error::other(format!("more than {} commands in one queue", self.depth))
         })?;
         self.commands_taken += 1;
+        if let Some(member) = &mut self.member {
+            member.note_command(command.id.get(), self.commands_taken);
+        }
         turn.traffic.nvme_commands.add(1);
         self.open[usize::from(slot.0)] =
             Open { command, io: Io::Nothing, holds: 1, status: Status::SUCCESS, room: None };

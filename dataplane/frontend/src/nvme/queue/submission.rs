@@ -20,15 +20,38 @@ pub(in super::super) struct Member {
     pub is_spare: bool,
     /// Its host has written on another path, so what arrives here may be an old copy.
     pub is_superseded: bool,
-    /// Answered writes are gone, and its host has yet to hear of that.
-    pub has_lost_writes: bool,
+    pub loss: Loss,
     /// Its receives lie in the volume's pool.
     #[cfg(feature = "verbs")]
     pub is_landed: bool,
     pub usage: Arc<Usage>,
 }
 
+/// How far a queue's host has learnt that answered writes are gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in super::super) enum Loss {
+    None,
+    /// Its next flush is to fail.
+    Untold,
+    /// That answer may still be lost with the connection, and the host would then flush again.
+    Told {
+        command_id: u16,
+        heard_at_count: u64,
+    },
+    Heard,
+}
+
 impl Member {
+    /// A host reuses an id only once it has the answer, and cannot send a queue's depth of further
+    /// commands without that, since answers arrive in order.
+    #[inline]
+    pub(super) fn note_command(&mut self, id: u16, count: u64) {
+        if matches!(self.loss, Loss::Told { command_id, heard_at_count } if id == command_id || count >= heard_at_count)
+        {
+            self.loss = Loss::Heard;
+        }
+    }
+
     pub(in super::super) fn supersede(&mut self) {
         (self.is_spare, self.is_superseded) = (false, true);
     }
@@ -141,7 +164,10 @@ impl Queue {
         let request = match io {
             _ if self.member().is_superseded => return Err(Status::INACCESSIBLE.into()),
             Io::Nothing => return Ok(()),
-            Io::Flush if std::mem::take(&mut self.member().has_lost_writes) => {
+            Io::Flush if self.member().loss == Loss::Untold => {
+                let command_id = self.open[usize::from(pending.slot.0)].command.id.get();
+                let heard_at_count = self.commands_taken + self.depth as u64;
+                self.member().loss = Loss::Told { command_id, heard_at_count };
                 return Err(Stall::Failed(RequestError::Lost).into());
             }
             Io::Flush => gate.admit_flush().map(|()| Request::Flush)?,
