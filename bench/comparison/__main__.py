@@ -13,10 +13,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from . import checksums, faults, latency, page, profile, scaling, targets
+from . import checksums, durable, faults, latency, page, profile, scaling, targets
 from .rig import ROOT, Rig
 
 SECTIONS = {
+    "durable": durable.measure,
     "targets": targets.measure,
     "latency": latency.measure,
     "profile": profile.measure,

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from .page import Rows
-from .rig import TERCET, Node, Rig, fio, over_nbd
-from .targets import Race, race
+from .rig import FLUSHING, TERCET, Node, Rig, fio, over_nbd
+from .targets import HEADINGS, Race, race
 
 RELEASE = "51432ad"
 # A disk's rate swings by half within a second, so each round is cut into short turns.
@@ -22,10 +22,15 @@ def over_tcp(rig: Rig) -> Node:
     return relay
 
 
+def unsynced(rig: Rig) -> list[str]:
+    """That is the earlier release's default, and it has no such flag."""
+    return FLUSHING if rig.binary == TERCET else []
+
+
 SETUPS: dict[str, Callable[[Rig], Node]] = {
     "in memory": Rig.up,
     "in memory, replicas over tcp": over_tcp,
-    "on a disk": partial(Rig.up, parent="/var/tmp"),
+    "on a disk": lambda rig: rig.up(*unsynced(rig), parent="/var/tmp"),
 }
 
 
@@ -33,7 +38,7 @@ def rates(rig: Rig, earlier: Path) -> Rows:
     def rate(node: Node, *load: object) -> float:
         return float(node.with_all_current(partial(node.bench, "--time", "100ms", *load))["iops"])
 
-    rows = [["Measure", "tercet", "Beside", "Ratio", "Single rounds", "Target"]]
+    rows = [HEADINGS]
     for place, start in SETUPS.items():
         with Rig(rig.rounds * TURNS) as ours, Rig(rig.rounds, earlier) as theirs:
             nodes = start(ours), start(theirs)
@@ -47,7 +52,8 @@ def rates(rig: Rig, earlier: Path) -> Rows:
 
 def own_mebibytes(binary: Path, size: str) -> float:
     with Rig(1, binary) as rig:
-        node = rig.tercet("up", rig.folder("/var/tmp"), "--size", size, "--replicas", 1)
+        shape = ["--size", size, "--replicas", "1", *unsynced(rig)]
+        node = rig.tercet("up", rig.folder("/var/tmp"), *shape)
         fio(*over_nbd(node.nbd), *SCATTERED)
         status = Path(f"/proc/{node.process.pid}/status").read_text(encoding="utf-8")
         return int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) / 1024

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 ROOT = Path(__file__).resolve().parents[2]
 TERCET = ROOT / "target/release/tercet"
 SHARED_HOST = ["--cores", "any", "--spin", "0us"]
+FLUSHING = ["--durability", "flush"]
 PATIENCE_SECONDS = 120
 
 Key = TypeVar("Key")

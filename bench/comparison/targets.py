@@ -10,7 +10,9 @@ from typing import Any
 
 from . import peers
 from .page import Rows
-from .rig import TERCET, Rig, fio, median_ratio, over_nbd, run
+from .rig import FLUSHING, TERCET, Rig, fio, median_ratio, over_nbd, run
+
+HEADINGS = ["Measure", "tercet", "Beside", "Ratio", "Single rounds", "Target"]
 
 
 @dataclass
@@ -124,7 +126,7 @@ def disk(rig: Rig) -> Iterator[Race]:
     def ours(poll: str, *flags: str) -> float:
         # A busy core would take fio's CPU, so it lives for one run.
         with Rig(1) as own:
-            shape = ["--size", "256MiB", "--replicas", "1", "--store", "uring"]
+            shape = ["--size", "256MiB", "--replicas", "1", "--store", "uring", *FLUSHING]
             node = own.tercet("up", folder, *shape, "--poll", poll)
             load = partial(node.bench, "--poll", poll, "--depth", 32, "--time", "1s", *flags)
             return float(node.with_all_current(load)["iops"])
@@ -137,7 +139,7 @@ def disk(rig: Rig) -> Iterator[Race]:
 
 
 def measure(rig: Rig) -> Rows:
-    rows = [["Measure", "tercet", "Beside", "Ratio", "Single rounds", "Target"]]
+    rows = [HEADINGS]
     for group in (native, fabric, nbd, disk):
         with Rig(rig.rounds) as own:
             rows += [race.row() for race in group(own)]
