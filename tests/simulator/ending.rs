@@ -29,7 +29,8 @@ impl World {
         // Without a majority that has kept its votes, only an operator could go on, and at a loss.
         let refusals =
             self.replicas.iter().filter(|host| host.hardware().has_refused_a_replay).count();
-        if refusals > 0 && self.judge.lists.iter().any(|list| refusals * 2 >= list.len()) {
+        let forgetful = refusals + usize::from(self.judge.has_gone_back);
+        if refusals > 0 && self.judge.lists.iter().any(|list| forgetful * 2 >= list.len()) {
             return self.context.reach("a majority could not replay its log");
         }
         let relay = self.keep_one_relay();
