@@ -15,3 +15,4 @@ pub use pool::{
 };
 pub use region::{Backing, Region};
 pub use shared_map::{HUGE_PAGE_BYTES, SharedMap, collapse};
+pub use streaming::prefetch;

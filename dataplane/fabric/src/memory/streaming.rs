@@ -10,6 +10,18 @@ use std::arch::x86_64::{
 #[cfg(target_arch = "x86_64")]
 const LINE_BYTES: usize = 64;
 
+/// Starts to fetch a value that will soon be used, and is probably not in the cache.
+#[inline]
+pub fn prefetch<T>(value: &T) {
+    let start = std::ptr::from_ref(value).cast::<i8>();
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..size_of::<T>() + LINE_BYTES - 1).step_by(LINE_BYTES) {
+        // SAFETY: every x86-64 processor has the instruction, which takes any address.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(offset)) };
+    }
+    _ = start;
+}
+
 /// Orders this thread's copies before its later loads and stores.
 #[inline]
 pub(super) fn fence() {

@@ -329,6 +329,9 @@ impl<D: Disk> Storage for Store<D> {
 
     fn push(&mut self, operation: Operation<D::Payload>) {
         assert!(self.has_room());
+        if let Operation::Write { offset, .. } | Operation::Read { offset, .. } = operation {
+            self.sums.prefetch(self.geometry.block_at(offset).0);
+        }
         if self.fault.is_none() {
             self.queue.waiting.push_back(operation);
         }

@@ -144,6 +144,15 @@ impl SumCache {
         Some(&self.records[self.records_of(slot).start + index])
     }
 
+    /// A record is seldom in the processor's cache, and waiting for it costs more than the summing.
+    #[inline]
+    pub(crate) fn prefetch(&self, chunk: u64) {
+        let (page, index) = self.pages.place_of(chunk);
+        if let Some(slot) = self.find(page) {
+            tercet_fabric::prefetch(&self.records[self.records_of(slot).start + index]);
+        }
+    }
+
     /// Its page must be ready, and becomes dirty.
     #[inline]
     pub(crate) fn get_mut(&mut self, chunk: u64) -> &mut ChunkSums {
