@@ -252,8 +252,7 @@ fn a_silent_nbd_server_ends_the_benchmark() {
     let (up, mut client) = up(&scratch, &["--size", "1MiB"]);
     let export = uri(&scratch.path("up/nbd.sock"));
     let load = ["--rw", "write", "--warmup", "0s", "--time", "1h", "--spin", "0us"];
-    let mut load =
-        Process::spawn(&[&["bench", "volume", "--connect", &export][..], &load].concat());
+    let load = Process::spawn(&[&["bench", "volume", "--connect", &export][..], &load].concat());
     until("its first write", || (client.read(0, 512) != [0; 512]).then_some(()));
     up.freeze();
     load.fails_with("no request has ended for 10s");

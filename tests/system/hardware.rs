@@ -101,18 +101,22 @@ fn a_hung_or_failed_disk_goes_out_and_comes_back() {
         let is_current = |found: &serde_json::Value| found["state"] == "current";
         await_replica(&dir, 2, is_current);
 
-        device.hang();
+        let hang = device.hang();
         client.write(0, &[1; 4096]);
         let found = await_replica(&dir, 2, |found| found["state"] == "stale");
         assert_contains(found["reason"].as_str().unwrap(), "its disk may be hung");
         assert!(found["oldest_write_ms"].as_u64() > Some(1000), "{found}");
-        device.resume();
+        // A second later the relay has connected to it again.
+        let later = found["oldest_write_ms"].as_u64().map(|age| age + 1000);
+        let found = await_replica(&dir, 2, |found| found["oldest_write_ms"].as_u64() > later);
+        assert_contains(found["reason"].as_str().unwrap(), "its disk may be hung");
+        drop(hang);
         await_replica(&dir, 2, is_current);
 
         // More than the pool holds, so a hung disk that kept the buffers would stop it.
-        device.hang();
+        let hang = device.hang();
         client.write(0, &noise(1, 32 * MIB));
-        device.resume();
+        drop(hang);
         await_replica(&dir, 2, is_current);
 
         device.fail_writes();
@@ -122,11 +126,11 @@ fn a_hung_or_failed_disk_goes_out_and_comes_back() {
         device.mend();
         await_replica(&dir, 2, is_current);
 
-        device.hang();
+        let hang = device.hang();
         tercet.signal(rustix::process::Signal::TERM);
         tercet.await_log("replica-2/vol0.img: still waiting for its disk");
         assert_eq!(status(&dir)["volumes"][0]["reason"], "the process is stopping");
-        device.resume();
+        drop(hang);
         assert_eq!(tercet.exit_status().code(), Some(0));
         let image = |index: usize| scratch.read(&format!("up/replica-{index}/vol0.img"));
         assert_same_bytes(&image(2), &image(0), "the image");

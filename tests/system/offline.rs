@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 
@@ -120,7 +121,7 @@ fn inspect_and_recover_know_of_checksums_and_of_changed_images() {
     await_all_current(&scratch.path("up"));
     tercet.stop();
     let dirs = [0, 1, 2].map(|index| scratch.path(&format!("up/replica-{index}")));
-    drop(rot(&dirs[0], 4096));
+    rot(&dirs[0], 4096).set_modified(SystemTime::now() + Duration::from_secs(1)).unwrap();
     fs::remove_file(format!("{}/vol0.sums", dirs[1])).unwrap();
     let (_, volume) = inspect(&[&scratch.path("up")]);
     let field = |name: &str| [0, 1, 2].map(|index| volume["copies"][index][name].clone());

@@ -187,9 +187,17 @@ fn replica(node: &Node, volume: &Volume, link: &Link) -> ReplicaStatus {
     let (reported, state) = (volume.report_of(link), volume.replica_state(link));
     let (reported, counters) = (reported.as_ref(), &volume.counters.links[link.slot]);
     let is_out = matches!(state, ReplicaState::Stale | ReplicaState::Down);
+    // One that is connected again while the others serve has yet to store its promise, which a
+    // hung disk holds up. So its last trouble still stands.
+    let trouble = if state == ReplicaState::Stale && volume.is_in(VolumeState::Serving) {
+        link.trouble.borrow().clone()
+    } else {
+        link.present_trouble()
+    };
     let untroubled = match state {
         _ if node.is_stopping.get() => STOPPING,
         ReplicaState::Down => "it has not answered yet",
+        _ if volume.is_in(VolumeState::Serving) => "it has connected, and has not reported yet",
         _ => "it waits for the volume to recover",
     };
     let edits = volume.known(node).edits;
@@ -208,7 +216,7 @@ fn replica(node: &Node, volume: &Volume, link: &Link) -> ReplicaStatus {
         },
         lag_writes: counters.lag_writes.get(),
         repair_bytes_copied: reported.map_or(0, |replica| replica.repair_bytes_copied),
-        reason: is_out.then(|| link.present_trouble().unwrap_or_else(|| untroubled.into())),
+        reason: is_out.then(|| trouble.unwrap_or_else(|| untroubled.into())),
         oldest_write_ms: reported
             .and_then(|replica| replica.oldest_write)
             .map(|age| age.as_millis() as u64),

@@ -42,20 +42,19 @@ impl Device {
 
     fn switch_to(&self, table: &str) {
         self.dmsetup("load", &["--table", table]);
-        self.hang();
-        self.resume();
+        drop(self.hang());
     }
 
     fn mount(&self) {
         run("mount", &[&format!("/dev/mapper/{}", self.name), &self.mount]);
     }
 
-    pub(crate) fn hang(&self) {
+    /// Until the result is dropped. A process that waits for the device cannot be killed, so a test
+    /// that fails meanwhile would otherwise never end.
+    #[must_use]
+    pub(crate) fn hang(&self) -> Hang<'_> {
         self.dmsetup("suspend", &["--nolockfs"]);
-    }
-
-    pub(crate) fn resume(&self) {
-        self.dmsetup("resume", &[]);
+        Hang(self)
     }
 
     pub(crate) fn fail_writes(&self) {
@@ -76,6 +75,14 @@ impl Device {
         run("umount", &[&self.mount]);
         self.mend();
         self.mount();
+    }
+}
+
+pub(crate) struct Hang<'a>(&'a Device);
+
+impl Drop for Hang<'_> {
+    fn drop(&mut self) {
+        self.0.dmsetup("resume", &[]);
     }
 }
 

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::process::{Command, Output};
 use std::time::Instant;
 
-use super::{SKIPPED, notice, skip, tools, until};
+use super::{SKIPPED, gate_or_soak, notice, skip, tools, until};
 
 /// What `tests/rdma-lab` exits with on a machine where it cannot work.
 const UNAVAILABLE: i32 = 77;
@@ -34,7 +34,8 @@ pub(crate) fn run(body: impl FnOnce()) {
     let test = std::thread::current().name().unwrap().to_owned();
     let mut lab = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rdma-lab"));
     let switches = ["CI", "SOAK"].into_iter().filter(|name| std::env::var_os(name).is_some());
-    lab.args(["--timeout", "1800", "--", "env"]).args(switches.map(|name| format!("{name}=true")));
+    lab.args(["--timeout", gate_or_soak("1200", "1800"), "--", "env"]);
+    lab.args(switches.map(|name| format!("{name}=true")));
     let (output, text) = run_one(lab.arg(std::env::current_exe().unwrap()), &test);
     if output.status.code() == Some(UNAVAILABLE) {
         return skip(text.trim());
