@@ -19,9 +19,12 @@ use tokio::time::Instant;
 use crate::config::{ReplicaAddress, VolumeConfig, VolumeName};
 use crate::known::Known;
 use crate::node::{off_thread, random_id};
-use crate::notes::Notes;
+use crate::notes::{Notes, StoredFloor};
 
 const FILE_NAME: &str = "relay.json";
+/// Has the floors while only unflushed writes move them. It is never synced, since that would empty
+/// the cache of a disk that replicas may share, twice a second, for writes that need not outlast the power.
+const UNSYNCED_FILE_NAME: &str = ".floors";
 const FORMAT_VERSION: u32 = 1;
 /// A save spells out every volume, so saves get only one part in this many of the thread's time.
 const SAVE_SPACING: u32 = 8;
@@ -113,6 +116,8 @@ pub(crate) struct Ledger {
     has_changed: Cell<bool>,
     /// They have changed, and `save_notes` has yet to succeed.
     has_new_notes: Cell<bool>,
+    /// Only unflushed writes have moved a floor, and `save_notes` has yet to succeed.
+    has_new_floors: Cell<bool>,
     next_save: Cell<Option<Instant>>,
     /// What the file is known to hold.
     written: Mutex<String>,
@@ -120,7 +125,7 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     pub(crate) fn open(directory: Arc<Directory>) -> Result<Self> {
-        let content = match Content::read(directory.path())? {
+        let mut content = match Content::read(directory.path())? {
             Some(content) => content,
             None => Content {
                 tercet_relay: FORMAT_VERSION,
@@ -128,12 +133,20 @@ impl Ledger {
                 volumes: BTreeMap::new(),
             },
         };
+        // A power loss may have taken or garbled it.
+        let unsynced = std::fs::read(directory.path().join(UNSYNCED_FILE_NAME)).unwrap_or_default();
+        let later: BTreeMap<VolumeName, Vec<StoredFloor>> =
+            serde_json::from_slice(&unsynced).unwrap_or_default();
+        for (volume, line) in &mut content.volumes {
+            line.notes.raise_applied(later.get(volume).map_or(&[], Vec::as_slice));
+        }
         Ok(Self {
             name: content.name,
             directory,
             content: content.into(),
             has_changed: Cell::new(true),
             has_new_notes: Cell::new(false),
+            has_new_floors: Cell::new(false),
             next_save: Cell::new(None),
             written: Mutex::default(),
         })
@@ -167,7 +180,7 @@ impl Ledger {
         self.content.borrow().volumes.get(volume).map(|line| line.notes.clone()).unwrap_or_default()
     }
 
-    /// Durable once `save_notes` has succeeded. `change` must not use the ledger.
+    /// Saved once `save_notes` has succeeded. `change` must not use the ledger.
     pub(crate) fn change_notes(&self, volume: &VolumeName, change: impl FnOnce(&mut Notes)) {
         let mut content = self.content.borrow_mut();
         let Some(Line { notes, .. }) = content.volumes.get_mut(volume) else { return };
@@ -175,7 +188,12 @@ impl Ledger {
         change(notes);
         if *notes != before {
             self.has_changed.set(true);
-            self.has_new_notes.set(true);
+            if notes.is_durably_equal(&before) {
+                &self.has_new_floors
+            } else {
+                &self.has_new_notes
+            }
+            .set(true);
         }
     }
 
@@ -184,8 +202,20 @@ impl Ledger {
         if self.has_new_notes.get() {
             self.save().await?;
             self.has_new_notes.set(self.has_changed.get());
+        } else if self.has_new_floors.get() {
+            let (directory, text) = (self.directory.clone(), self.floors_as_json()?);
+            let path = directory.path().join(UNSYNCED_FILE_NAME);
+            off_thread(move || directory.replace_unsynced(&path, &text)).await?;
         }
+        self.has_new_floors.set(false);
         Ok(())
+    }
+
+    fn floors_as_json(&self) -> Result<Vec<u8>> {
+        let content = self.content.borrow();
+        let floors =
+            content.volumes.iter().map(|(volume, line)| (volume, line.notes.stored_floors()));
+        Ok(serde_json::to_vec(&floors.collect::<BTreeMap<_, _>>())?)
     }
 
     /// Volumes that change together share a write.

@@ -34,7 +34,7 @@ pub(crate) struct Notes {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct StoredFloor {
+pub(crate) struct StoredFloor {
     replica: ReplicaId,
     epoch: u64,
     durable: u64,
@@ -49,6 +49,30 @@ impl Notes {
             Floor { replica, durable, applied }
         };
         self.floors.iter().map(floor).collect()
+    }
+
+    pub(crate) fn stored_floors(&self) -> &[StoredFloor] {
+        &self.floors
+    }
+
+    /// Whether they differ at most in writes that nobody has flushed.
+    pub(crate) fn is_durably_equal(&self, other: &Self) -> bool {
+        let durable = |notes: &Self| {
+            let floors = notes.floors.iter().map(|&floor| StoredFloor { applied: 0, ..floor });
+            Self { floors: floors.collect(), ..notes.clone() }
+        };
+        durable(self) == durable(other)
+    }
+
+    /// Takes in the floors that were saved later, and without a sync.
+    pub(crate) fn raise_applied(&mut self, later: &[StoredFloor]) {
+        for floor in &mut self.floors {
+            for later in later {
+                if (StoredFloor { applied: floor.applied, ..*later }) == *floor {
+                    floor.applied = floor.applied.max(later.applied);
+                }
+            }
+        }
     }
 
     pub(crate) fn forget_floors(&mut self) {

@@ -1,7 +1,7 @@
 //! Replicas on block devices.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use serde_json::Value;
 
@@ -155,5 +155,22 @@ fn a_device_that_was_detached_counts_as_having_lost_power() {
         replica.stop();
         // While the device is still this test's.
         drop(scratch);
+    });
+}
+
+/// Where a device cannot punch, zeros are written, and `mkfs` would write the whole of it.
+#[test]
+fn a_trim_of_what_is_zeros_already_does_not_reach_the_device() {
+    with_loop_devices(|| {
+        let (scratch, disks) = (Scratch::in_memory(), Scratch::in_memory());
+        let device = Loop::new(&disks, "disk", &vec![0; 4 * MIB], "512");
+        let (_replica, _relay, mut client) = serve(&scratch, "2MiB", &["--device", &device.path]);
+        let allocated = || fs::metadata(&device.backing).unwrap().blocks();
+        let before = allocated();
+        assert_eq!(client.call(Request::new(TRIM, 0, MIB), &[]), 0);
+        assert_eq!(allocated(), before);
+        client.write(0, &[1; 512]);
+        assert_eq!(client.call(Request::new(TRIM, 0, MIB), &[]), 0);
+        assert!(allocated() < before);
     });
 }

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::support::cluster::{Cluster, Fabric};
+use crate::support::cluster::{Cluster, FLUSHING, Fabric};
 use crate::support::scratch::remove_notes;
 use crate::support::tools::run;
 use crate::support::{assert_contains, until};
@@ -63,6 +63,41 @@ fn a_member_that_went_back_while_the_relay_was_dead_is_named_and_repaired() {
     assert_eq!(cluster.volume()["replicas"][1]["rollbacks"], 1);
     assert_eq!(cluster.stop_and_compare()[0], 2);
     assert_eq!(events_in(&dir, "went-back").len(), 1);
+}
+
+/// A sync would empty the cache of a disk that replicas may share.
+#[test]
+fn unflushed_writes_move_the_floors_without_a_sync() {
+    let mut cluster = Cluster::flushing("1MiB");
+    let (mut client, dir) = (cluster.client(), cluster.scratch.path("relay"));
+    client.write(0, &[1; 512]);
+    client.flush();
+    let have_reached = |floors: &[Value], field: &str, seq: u64| {
+        floors.iter().filter(|floor| floor[field] == seq).count() == 3
+    };
+    until("the flush to be noted", || have_reached(&floors(&cluster), "durable", 1).then_some(()));
+    // Any other news is saved with a sync, and takes a write's floors along.
+    let mut seq = 1;
+    let unsynced = until("a write that is noted without a sync", || {
+        client.write(0, &[2; 512]);
+        seq += 1;
+        let unsynced = until("the write to be noted", || {
+            let saved = fs::read(format!("{dir}/.floors")).unwrap_or_else(|_| b"{}".into());
+            let unsynced = serde_json::from_slice::<Value>(&saved).unwrap()["vol0"].take();
+            let unsynced = unsynced.as_array().cloned().unwrap_or_default();
+            let is_noted = |floors: &[Value]| have_reached(floors, "applied", seq);
+            (is_noted(&unsynced) || is_noted(&floors(&cluster))).then_some(unsynced)
+        });
+        floors(&cluster).iter().all(|floor| floor["applied"] != seq).then_some(unsynced)
+    });
+
+    // As if each member had forgotten one more write.
+    cluster.relay.kill();
+    let mut raised = unsynced;
+    raised.iter_mut().for_each(|floor| floor["applied"] = (seq + 1).into());
+    cluster.scratch.write("relay/.floors", json!({ "vol0": raised }).to_string());
+    cluster.relay = cluster.spawn_relay("relay", &[FLUSHING]);
+    await_event(&dir, "went-back");
 }
 
 #[test]

@@ -2,16 +2,18 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::time::{Duration, SystemTime};
 
 use rustix::fs::{FallocateFlags, fallocate};
 
+use crate::scrub::rot;
 use crate::support::cluster::Cluster;
 use crate::support::damage::STORES;
 use crate::support::load::{Load, OnClose};
 use crate::support::loop_device::{Loop, with_loop_devices};
 use crate::support::model::{BLOCK, CHUNK, Model};
 use crate::support::nbd::Client;
-use crate::support::scratch::Scratch;
+use crate::support::scratch::{Scratch, remove_notes};
 use crate::support::{MIB, gate_or_soak, noise, until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -180,6 +182,35 @@ fn a_replicas_own_writes_and_growth_raise_no_alarm_even_across_a_kill() {
         assert!(cluster.is_healthy());
         let events = cluster.command("events").succeeds();
         assert!(!events.contains("check-needed"), "{events}");
+    }
+}
+
+#[test]
+fn one_byte_is_noticed_after_a_power_loss() {
+    for was_writing in [false, true] {
+        let mut cluster = Cluster::with_store(Scratch::in_memory(), "auto", 3, 8 * MIB);
+        let mut model = cluster.fill(8 * MIB);
+        if !was_writing {
+            cluster.replicas[2].stop();
+            cluster.await_replica(2, "down");
+            cluster.restart_replica(2);
+            cluster.await_all_current();
+        }
+        cluster.replicas[2].kill();
+        cluster.await_replica(2, "down");
+        remove_notes(cluster.scratch.path("replica-2").as_ref());
+        // A block that the start does not sample, changed as late as a reboot would make it.
+        let later = Duration::from_secs(if was_writing { 60 } else { 1 });
+        rot(&cluster.scratch.path("replica-2"), 3 * CHUNK)
+            .set_modified(SystemTime::now() + later)
+            .unwrap();
+        cluster.restart_replica(2);
+        until("the replica to be called changed", || {
+            cluster.command("events").succeeds().contains("check-needed").then_some(())
+        });
+        until("health", || cluster.is_healthy().then_some(()));
+        model.assert_reads_all();
+        cluster.stop_and_expect(&model);
     }
 }
 

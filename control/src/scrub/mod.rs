@@ -221,13 +221,18 @@ fn report(node: &Node, volume: &Volume, duty: Duty, partly: u64) {
 fn rate_for(node: &Node, volume: &Volume, duty: Duty) -> u64 {
     let cap = volume.repair_rate.get().bytes_per_second();
     let by_default = || {
-        let needs = node.volumes.borrow().values().map(|other| needed_rate(other)).sum::<u64>();
-        GENTLE_BYTES_PER_SECOND.max(needed_rate(volume)).max(needs / AT_ONCE as u64)
+        let all = node.volumes.borrow().values().map(|other| needed_rate(other)).sum();
+        default_rate(needed_rate(volume), all)
     };
     match duty {
         Duty::Check => cap,
         _ => volume.config.scrub_rate.map_or_else(by_default, Rate::bytes_per_second).min(cap),
     }
+}
+
+/// From the rates that one volume needs, and that all of the relay's need together.
+fn default_rate(own: u64, all: u64) -> u64 {
+    GENTLE_BYTES_PER_SECOND.max(own).max(all / AT_ONCE as u64)
 }
 
 /// At which its data is read within half its period.
@@ -252,5 +257,18 @@ pub(crate) async fn share(node: Rc<Node>, volume: Rc<Volume>) -> Result<()> {
         _ = volume.amend(&node, Publish::Later, |known| known.scrub = Some(record)).await;
         let has_finished = volume.until(|| volume.scrub.record().finished != record.finished);
         _ = tokio::time::timeout(SHARE_EVERY, has_finished).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_rate_is_gentle_unless_the_period_demands_more() {
+        let gentle = GENTLE_BYTES_PER_SECOND;
+        assert_eq!(default_rate(1, 1000), gentle);
+        assert_eq!(default_rate(3 * gentle, 3 * gentle), 3 * gentle);
+        assert_eq!(default_rate(1, 5 * AT_ONCE as u64 * gentle), 5 * gentle);
     }
 }

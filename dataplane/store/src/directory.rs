@@ -93,6 +93,11 @@ impl Directory {
         self.with_room(|| install(path, replace, |mut file| file.write_all(content)))
     }
 
+    /// Replaces a whole file. After a power loss it may hold anything.
+    pub fn replace_unsynced(&self, path: &Path, content: &[u8]) -> Result<(), StoreError> {
+        self.with_room(|| crate::paths::replace_unsynced(path, content))
+    }
+
     /// Makes a socket in the directory, with the reserve's space if need be.
     pub fn bind(&self, path: &Path) -> Result<PrivateUnixListener, tercet_fabric::Error> {
         self.reserve.with_room(Need::Upkeep, || PrivateUnixListener::bind(path))

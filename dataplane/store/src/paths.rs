@@ -195,6 +195,17 @@ pub(crate) fn install(
     install().at(path, "write")
 }
 
+/// Replaces a whole file. After a power loss it may hold anything.
+pub(crate) fn replace_unsynced(path: &Path, content: &[u8]) -> Result<(), StoreError> {
+    let replace = || -> io::Result<()> {
+        let mut file = tempfile::Builder::new().prefix(".tercet-").tempfile_in(parent(path))?;
+        io::Write::write_all(&mut file, content)?;
+        file.persist(path)?;
+        Ok(())
+    };
+    replace().at(path, "write")
+}
+
 /// Makes or replaces a symbolic link, durably.
 pub(crate) fn link(path: &Path, target: &Path) -> Result<(), StoreError> {
     let link = || {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::time::Duration;
 
 use tercet_protocol::{Record, Standing};
 
@@ -13,6 +14,9 @@ use crate::{
     Batch, Damage, DirtyLimits, LoggedSums, Note, Replay, Replayed, SUPERBLOCKS_BYTES, Stamp,
     Superblock, spot_check,
 };
+
+/// A replica that keeps writing its image saves checksums at least twice in this time.
+const OWN_LEAD_MAX: Duration = Duration::from_secs(10);
 
 /// A replica's files, for calls that may block. A simulator can stand in for it.
 pub trait Medium {
@@ -42,6 +46,10 @@ pub trait Medium {
     /// Whether the image is known to have been written since that process died.
     fn has_changed_since_kill(&mut self) -> io::Result<bool> {
         Ok(false)
+    }
+    /// How much later the image was modified than any of the replica's other files.
+    fn image_lead(&mut self) -> io::Result<Duration> {
+        Ok(Duration::ZERO)
     }
     fn note(&mut self, note: Note);
 }
@@ -82,7 +90,9 @@ pub fn first_metadata(record: &Record) -> Batch {
 impl Loaded {
     pub fn load(medium: &mut impl Medium, limits: DirtyLimits) -> Result<Self, LoadError> {
         let has_changed_since_kill = medium.has_changed_since_kill()?;
+        let image_lead = medium.image_lead()?;
         let note = sync_what_was_left(medium)?;
+        let has_lost_note = note.is_none();
         let mut superblocks = [0; SUPERBLOCKS_BYTES];
         medium.read_metadata(0, &mut superblocks)?;
         let (mut found, births) = (Superblock::newest(&superblocks)?, medium.births()?);
@@ -99,10 +109,16 @@ impl Loaded {
         // This is all that the migration from format 1 takes: its replicas have no checksums.
         let is_unsummed =
             found.is_unsummed || (stamps.known_data().next().is_some() && !medium.has_sums()?);
+        // With no flag up, the metadata was written after the replica's last write.
+        let own_lead = if entries.contains(&DIRTY) { OWN_LEAD_MAX } else { Duration::ZERO };
         let is_changed = found.is_changed
             || has_changed_since_kill
             || match found.image_time {
-                0 => !is_unsummed && !spot_check::passes(medium, &found.record, &stamps),
+                0 if is_unsummed => false,
+                0 => {
+                    (has_lost_note && image_lead > own_lead)
+                        || !spot_check::passes(medium, &found.record, &stamps)
+                }
                 stopped_at => stopped_at != medium.image_time()?,
             };
         let stored = Superblock { births, is_unsummed, is_changed, ..found.successor() };

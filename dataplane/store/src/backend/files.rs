@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, seek};
 use rustix::io::{Errno, retry_on_intr};
@@ -293,6 +293,17 @@ impl Medium for FileMedium {
             return Ok(false);
         };
         Ok(mtime::has_changed_since_kill(page, self.files.image_time()?))
+    }
+
+    fn image_lead(&mut self) -> io::Result<Duration> {
+        let Files { image, metadata, sums, log, device, .. } = &*self.files;
+        let time = |file: &File| file.metadata()?.modified();
+        let others = time(metadata)?.max(time(sums)?).max(time(log)?);
+        Ok(time(image)?
+            .duration_since(others)
+            .ok()
+            .filter(|_| device.is_none())
+            .unwrap_or_default())
     }
 
     fn note(&mut self, note: Note) {
