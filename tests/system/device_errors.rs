@@ -1,17 +1,19 @@
 //! Sectors that a replica's disk cannot read, or write.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Read;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, symlink};
 use std::time::Duration;
 
 use rustix::fs::{Advice, fadvise};
 
-use crate::support::cluster::Cluster;
+use crate::support::cluster::{Cluster, FLUSHING, await_all_current, up};
 use crate::support::failing_disk::{FailingDisk, with_failing_disks};
 use crate::support::model::{BLOCK, CHUNK, Model, SECTOR};
 use crate::support::mount::{Mount, scratch_on};
-use crate::support::nbd::{EIO, Request, TRIM, WRITE};
+use crate::support::nbd::{Client, EIO, Request, TRIM, WRITE};
+use crate::support::process::{Process, SHARED_HOST, status};
+use crate::support::scratch::Scratch;
 use crate::support::{MIB, until};
 
 /// In the order in which they must end.
@@ -234,4 +236,70 @@ fn recovery_after_a_crash_goes_around_unreadable_sectors() {
 #[test]
 fn an_unreadable_sector_under_a_mapping_kills_no_process() {
     with_failing_disks(|| recovers_around_unreadable_sectors(Rig::new(true, "mmap")));
+}
+
+/// ext4 notes a write's time in its journal before it starts the write, and so waits for a commit
+/// that is stuck, even if it was told not to wait.
+#[test]
+fn a_stuck_journal_under_a_local_replica_stalls_no_core() {
+    with_failing_disks(|| {
+        let (disk, scratch) = (FailingDisk::new(64 * MIB), Scratch::in_memory());
+        let mount = Mount::ext4_on(&disk.device.path);
+        fs::create_dir(scratch.path("up")).unwrap();
+        symlink(&mount.path, scratch.path("up/replica-2")).unwrap();
+        let (_tercet, mut client) = up(&scratch, &["--size=1MiB", FLUSHING]);
+        await_all_current(&scratch.path("up"));
+        let image = File::open(format!("{}/vol0.img", mount.path)).unwrap();
+        let mut overwrite = || {
+            let before = image.metadata().unwrap().modified().unwrap();
+            until("a later time", || {
+                client.write(0, &vec![1; MIB]);
+                (image.metadata().unwrap().modified().unwrap() > before).then_some(())
+            });
+        };
+        overwrite();
+        image.sync_all().unwrap();
+        overwrite();
+        std::thread::scope(|scope| {
+            let _hang = disk.hang();
+            scope.spawn(|| image.sync_all());
+            // Each goes to another block, or it would wait for the one before it.
+            let mut offsets = (0..MIB).step_by(BLOCK).cycle();
+            until("the replica to be let go", || {
+                client.write(offsets.next().unwrap(), &[2; BLOCK]);
+                let replica = status(&scratch.path("up"))["volumes"][0]["replicas"][2].take();
+                (replica["state"] != "current").then_some(())
+            });
+        });
+        await_all_current(&scratch.path("up"));
+    });
+}
+
+/// Such images are written through the page cache. With this many, some on the hung disk and some on
+/// the others are all but sure to share one of the 64 queues of io_uring's workers.
+#[test]
+fn a_hung_disk_with_large_sectors_holds_up_no_image_on_another() {
+    const VOLUMES: usize = 16;
+    with_failing_disks(|| {
+        let disks = [(); 3].map(|()| FailingDisk::with_sectors(128 * MIB, "4096"));
+        let mounts = disks.each_ref().map(|disk| Mount::roomy_ext4_on(&disk.device.path));
+        let scratch = scratch_on(&mounts);
+        let volume = |index| {
+            format!(
+                "[[volume]]\nname = 'v{index}'\nsize = '1MiB'\ndurability = 'flush'\n\
+                 replicas = ['local:replica-0', 'local:replica-1', 'local:replica-2']\n"
+            )
+        };
+        let config = "dir = 'relay'\n".to_owned() + &(0..VOLUMES).map(volume).collect::<String>();
+        let config = scratch.write("tercet.toml", config);
+        let _relay = Process::start(&[&["serve", "--config", &config][..], &SHARED_HOST].concat());
+        let connect = |index| Client::open(&scratch.path("relay/nbd.sock"), &format!("v{index}"));
+        let mut clients: Vec<_> = (0..VOLUMES).map(|index| connect(index).unwrap()).collect();
+        clients.iter_mut().for_each(|client| client.write(0, &[1; BLOCK]));
+        // A frozen file system holds each write for certain, as a hung disk does sooner or later.
+        let _frozen = mounts[2].freeze();
+        for round in 1..4 {
+            clients.iter_mut().for_each(|client| client.write(round * BLOCK, &[2; BLOCK]));
+        }
+    });
 }

@@ -43,6 +43,7 @@ mod nvme_linux;
 mod nvme_paths;
 mod offline;
 mod peers;
+mod postgres;
 mod power;
 mod recovery;
 mod repair;

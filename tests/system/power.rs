@@ -6,52 +6,17 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{FallocateFlags, fallocate};
 use serde_json::Value;
 
-use crate::support::cluster::{Cluster, Fabric};
-use crate::support::failing_disk::{FailingDisk, with_failing_disks};
+use crate::support::failing_disk::with_failing_disks;
 use crate::support::load::{Load, OnClose, Writes};
-use crate::support::mount::{Mount, scratch_on};
+use crate::support::mount::Mount;
 use crate::support::process::{Process, TERCET, refusal};
+use crate::support::site::Site;
 use crate::support::tools::{have, run};
-use crate::support::{MIB, assert_contains, gate_or_soak, noise, until};
+use crate::support::{MIB, assert_contains, gate_or_soak, lab, noise, until};
 
-/// The least that `mkfs.xfs` takes. Only what is written takes memory.
-const DISK_BYTES: usize = 320 * MIB;
 const VOLUME_BYTES: usize = 4 * MIB;
 
-struct Site {
-    cluster: Cluster,
-    mounts: Vec<Mount>,
-    disks: Vec<FailingDisk>,
-    durability: &'static str,
-}
-
 impl Site {
-    fn start(count: usize, format: fn(&str) -> Mount, durability: &'static str) -> Self {
-        let disks: Vec<_> = (0..count).map(|_| FailingDisk::new(DISK_BYTES)).collect();
-        let mounts: Vec<_> = disks.iter().map(|disk| format(&disk.device.path)).collect();
-        let flags = [durability.into()];
-        let cluster = Cluster::build(count, scratch_on(&mounts), Fabric::Shm, "4MiB", &flags);
-        Self { cluster, mounts, disks, durability }
-    }
-
-    /// On every host, the relay's too. The disks are mounted again, and nothing runs.
-    fn cut_power(&mut self, survival: f64) {
-        self.cluster.relay.freeze();
-        self.disks.iter().for_each(|disk| disk.cut_power(survival));
-        self.cluster.relay.kill();
-        self.cluster.replicas.iter_mut().for_each(Process::kill);
-        for (disk, mount) in self.disks.iter().zip(&self.mounts) {
-            mount.remount(&disk.device.path, || disk.restore_power());
-        }
-    }
-
-    fn restart(&mut self) {
-        (0..self.disks.len()).for_each(|index| self.cluster.restart_replica(index));
-        self.cluster.relay = self.cluster.spawn_relay("relay", &[self.durability]);
-        self.cluster.relay.ready_line();
-        self.cluster.await_all_current();
-    }
-
     fn writes_to_replay(&self) -> u64 {
         let report = run(TERCET, &["inspect", "--dir", &self.mounts[0].path, "--json"]);
         let report: Value = serde_json::from_str(&report).unwrap();
@@ -78,13 +43,16 @@ impl Site {
 }
 
 fn survives_power_cuts(mut site: Site, oldest: fn(&Writes) -> u64) {
-    for round in 0..gate_or_soak(2, 20) {
+    // The lab is some twenty times slower.
+    let (rounds, writes) =
+        if lab::is_inside() { (gate_or_soak(1, 4), 200) } else { (gate_or_soak(2, 20), 600) };
+    for round in 0..rounds {
         let mut client = site.cluster.client();
         client.write(0, &vec![0; VOLUME_BYTES]);
         client.flush();
         let load = Load::start(&site.cluster.socket(), VOLUME_BYTES, OnClose::Stop);
-        load.await_answers(600 + fastrand::u64(..600));
-        site.cut_power([0.0, 0.5][round % 2]);
+        load.await_answers(writes + fastrand::u64(..writes));
+        site.cut_power([0.5, 0.0][round % 2]);
         let ledger = load.finish();
         site.restart();
         ledger.check(&site.cluster.client().read(0, VOLUME_BYTES), oldest);
@@ -94,7 +62,7 @@ fn survives_power_cuts(mut site: Site, oldest: fn(&Writes) -> u64) {
 #[test]
 fn no_answered_write_is_lost_with_the_power_under_ext4() {
     with_failing_disks(|| {
-        let site = Site::start(3, Mount::ext4_on, "--durability=always");
+        let site = Site::start(3, Mount::ext4_on, "4MiB", "--durability=always");
         survives_power_cuts(site, |writes| writes.acknowledged);
     });
 }
@@ -103,16 +71,32 @@ fn no_answered_write_is_lost_with_the_power_under_ext4() {
 fn no_answered_write_is_lost_with_the_power_under_xfs() {
     with_failing_disks(|| {
         if have(&["mkfs.xfs"]) {
-            let site = Site::start(1, Mount::xfs_on, "--durability=always");
+            let site = Site::start(1, Mount::xfs_on, "4MiB", "--durability=always");
             survives_power_cuts(site, |writes| writes.acknowledged);
         }
     });
 }
 
 #[test]
+#[ignore = "all_lab_tests_pass runs it"]
+fn no_answered_write_is_lost_with_the_power_under_debians_kernel() {
+    if !have(&["mkfs.xfs"]) {
+        return;
+    }
+    lab::run(|| {
+        with_failing_disks(|| {
+            for format in [Mount::ext4_on, Mount::xfs_on] {
+                let site = Site::start(1, format, "4MiB", "--durability=always");
+                survives_power_cuts(site, |writes| writes.acknowledged);
+            }
+        });
+    });
+}
+
+#[test]
 fn no_flushed_write_is_lost_with_the_power() {
     with_failing_disks(|| {
-        let site = Site::start(1, Mount::ext4_on, "--durability=flush");
+        let site = Site::start(1, Mount::ext4_on, "4MiB", "--durability=flush");
         survives_power_cuts(site, |writes| writes.durable);
     });
 }
@@ -120,7 +104,7 @@ fn no_flushed_write_is_lost_with_the_power() {
 #[test]
 fn an_image_is_completed_from_its_log_without_a_process() {
     with_failing_disks(|| {
-        let mut site = Site::start(1, Mount::ext4_on, "--durability=always");
+        let mut site = Site::start(1, Mount::ext4_on, "4MiB", "--durability=always");
         let dir = site.mounts[0].path.clone();
         assert_contains(&refusal(&["replay", "--dir", &dir]), "a process is running");
         let block = site.cut_power_after_logged_writes();
@@ -139,7 +123,7 @@ fn an_image_is_completed_from_its_log_without_a_process() {
 #[test]
 fn a_sector_that_refuses_a_replay_costs_neither_the_start_nor_the_later_writes() {
     with_failing_disks(|| {
-        let mut site = Site::start(1, Mount::ext4_on, "--durability=always");
+        let mut site = Site::start(1, Mount::ext4_on, "4MiB", "--durability=always");
         let (offset, mark) = site.cut_power_after_logged_writes();
         let image = File::options().write(true).open(site.cluster.file(0, "img")).unwrap();
         let old = noise(1, 4096);
@@ -158,7 +142,7 @@ fn a_sector_that_refuses_a_replay_costs_neither_the_start_nor_the_later_writes()
 #[test]
 fn a_replay_on_a_full_disk_takes_its_room_from_the_reserve() {
     with_failing_disks(|| {
-        let mut site = Site::start(1, Mount::ext4_on, "--durability=always");
+        let mut site = Site::start(1, Mount::ext4_on, "4MiB", "--durability=always");
         let (offset, mark) = site.cut_power_after_logged_writes();
         let filler = File::create(format!("{}/filler", site.mounts[0].path)).unwrap();
         for step in [MIB as u64, 4096] {
@@ -173,7 +157,7 @@ fn a_replay_on_a_full_disk_takes_its_room_from_the_reserve() {
 #[test]
 fn a_log_that_went_missing_with_the_power_is_not_taken_for_an_empty_one() {
     with_failing_disks(|| {
-        let mut site = Site::start(1, Mount::ext4_on, "--durability=always");
+        let mut site = Site::start(1, Mount::ext4_on, "4MiB", "--durability=always");
         site.cluster.client().write(0, &[1; 4096]);
         site.cut_power(0.0);
         fs::remove_file(format!("{}/vol0.redo", site.mounts[0].path)).unwrap();

@@ -1,8 +1,10 @@
 //! What differs between the kinds of file system.
 
-use std::fs::File;
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
-use rustix::fs::{IFlags, fstatfs, ioctl_getflags, ioctl_setflags};
+use rustix::fs::{IFlags, fstatfs, ioctl_getflags, ioctl_setflags, major, minor};
 
 const BTRFS: u32 = 0x9123_683e;
 const BCACHEFS: u32 = 0xca45_1a4e;
@@ -28,6 +30,19 @@ pub(crate) fn copies_on_write(file: &File) -> bool {
 /// Whether a write sets the modification time before it ends, and by this host's clock.
 pub(crate) fn has_prompt_times(file: &File) -> bool {
     matches!(kind(file), Some(BTRFS | EXT4 | F2FS | OVERLAY | TMPFS | XFS))
+}
+
+/// Whether noting a file's time can wait for a journal's commit, even in a call that must not wait.
+/// ext4 does that in each write, and in a read that notes the access.
+pub(crate) fn times_wait_for_journal(file: &File) -> bool {
+    let journal = || {
+        let device = file.metadata().ok()?.dev();
+        let link =
+            fs::read_link(format!("/sys/dev/block/{}:{}", major(device), minor(device))).ok()?;
+        fs::read_to_string(Path::new("/sys/fs/ext4").join(link.file_name()?).join("journal_task"))
+            .ok()
+    };
+    kind(file) == Some(EXT4) && journal().is_none_or(|task| task.trim() != "<none>")
 }
 
 /// Asks btrfs to overwrite a file in place, so that it does not fragment without end, and can be

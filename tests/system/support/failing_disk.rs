@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::ops::Range;
 use std::process::Command;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -145,7 +145,11 @@ fn serve(mut kernel: File, surface: &Mutex<Surface>) {
         if matches!(opcode, FORGET | INTERRUPT | BATCH_FORGET) {
             continue;
         }
-        let answer = surface.lock().unwrap().answer(opcode, &request[REQUEST_HEADER_BYTES..]);
+        // A test that fails during a hang leaves the lock poisoned, and its files are still in use.
+        let answer = surface
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .answer(opcode, &request[REQUEST_HEADER_BYTES..]);
         let (error, body) =
             answer.map_or_else(|error| (-error.raw_os_error(), Vec::new()), |body| (0, body));
         let (length, unique) = (16 + body.len() as u32, &request[8..16]);
@@ -163,6 +167,10 @@ pub(crate) struct FailingDisk {
 
 impl FailingDisk {
     pub(crate) fn new(bytes: usize) -> Self {
+        Self::with_sectors(bytes, "512")
+    }
+
+    pub(crate) fn with_sectors(bytes: usize, sector_bytes: &str) -> Self {
         let scratch = Scratch::in_memory();
         let file = scratch.write("disk", "");
         let kernel = File::options().read(true).write(true).open("/dev/fuse").unwrap();
@@ -177,7 +185,7 @@ impl FailingDisk {
         std::thread::spawn(move || serve(kernel, &served));
         // Older loop drivers take the size that the kernel has last heard.
         assert_eq!(std::fs::metadata(&file).unwrap().len(), bytes as u64);
-        let device = Loop::attach(file.clone(), "512");
+        let device = Loop::attach(file.clone(), sector_bytes);
         // The loop device keeps it open, and nothing is left mounted if the test is killed.
         run("umount", &["--lazy", &file]);
         Self { device, surface, _scratch: scratch }
@@ -209,6 +217,12 @@ impl FailingDisk {
     pub(crate) fn restore_power(&self) {
         run("blockdev", &["--flushbufs", &self.device.path]);
         self.surface.lock().unwrap().is_off = false;
+    }
+
+    /// It answers nothing until the result is dropped.
+    #[must_use]
+    pub(crate) fn hang(&self) -> impl Sized {
+        self.surface.lock().unwrap()
     }
 
     pub(crate) fn spoil(&self, offset: usize) {

@@ -19,6 +19,7 @@ pub(crate) mod nbd;
 pub(crate) mod nvme;
 pub(crate) mod process;
 pub(crate) mod scratch;
+pub(crate) mod site;
 pub(crate) mod tools;
 
 use std::fs::File;

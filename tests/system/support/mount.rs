@@ -51,7 +51,22 @@ impl Mount {
         Self::format(Scratch::in_memory(), device)
     }
 
+    /// With inodes for many volumes.
+    pub(crate) fn roomy_ext4_on(device: &str) -> Self {
+        Self::format_with_inodes(Scratch::in_memory(), device, "256")
+    }
+
+    /// Every write to it waits until the result is dropped.
+    #[must_use]
+    pub(crate) fn freeze(&self) -> Frozen<'_> {
+        run("fsfreeze", &["--freeze", &self.path]);
+        Frozen(self)
+    }
+
     pub(crate) fn xfs_on(device: &str) -> Self {
+        if lab::is_inside() {
+            run("modprobe", &["-a", "crc32c_generic", "xfs"]);
+        }
         run("mkfs.xfs", &["-q", "-K", device]);
         Self::new(Scratch::in_memory(), &[device])
     }
@@ -67,10 +82,14 @@ impl Mount {
     }
 
     fn format(scratch: Scratch, device: &str) -> Self {
+        Self::format_with_inodes(scratch, device, "64")
+    }
+
+    fn format_with_inodes(scratch: Scratch, device: &str, inodes: &str) -> Self {
         if lab::is_inside() {
             run("modprobe", &["-a", "crc32c_generic", "ext4"]);
         }
-        run("mkfs.ext4", &["-q", "-b", "4096", "-N", "64", "-E", "nodiscard", device]);
+        run("mkfs.ext4", &["-q", "-b", "4096", "-N", inodes, "-E", "nodiscard", device]);
         Self::new(scratch, &[device])
     }
 
@@ -79,6 +98,14 @@ impl Mount {
         fs::create_dir(&path).unwrap();
         run("mount", &[source, &[&path]].concat());
         Self { path, _device: None, _scratch: scratch }
+    }
+}
+
+pub(crate) struct Frozen<'a>(&'a Mount);
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        run("fsfreeze", &["--unfreeze", &self.0.path]);
     }
 }
 

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use io_uring::squeue::Flags;
 use io_uring::{IoUring, Probe, opcode, types};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, ioctl_blksszget};
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -15,6 +16,7 @@ use super::Files;
 use super::blocking::Job;
 use super::surface::with_aligned_block;
 use crate::disk::{RUNNING_MAX, SUMS_READS_MAX};
+use crate::file_system::times_wait_for_journal;
 
 const ENTRIES: u32 = (RUNNING_MAX + SUMS_READS_MAX + 1) as u32;
 /// All rings of one thread share the kernel's workers, by default at most four for each CPU, so a
@@ -29,10 +31,40 @@ pub(super) struct Uring {
     registered: Vec<Arc<Region>>,
     is_pool_too_large: bool,
     is_direct: bool,
+    flags: SubmissionFlags,
     in_flight: usize,
     unsubmitted: usize,
     /// Those of the thread that opened it.
     unpinned_cpus: CpuSet,
+}
+
+/// The kernel first tries a request on the thread that submits it. One that could wait there for a
+/// hung disk goes straight to the kernel's workers instead.
+struct SubmissionFlags {
+    image_reads: Flags,
+    image_writes: Flags,
+    sums_reads: Flags,
+    log_writes: Flags,
+}
+
+impl SubmissionFlags {
+    fn new(Files { image, sums, log, .. }: &Files) -> Self {
+        let for_writes =
+            |file| if times_wait_for_journal(file) { Flags::ASYNC } else { Flags::empty() };
+        // Only a file's owner may keep reads from noting their time.
+        let for_reads = |file| match fcntl_getfl(file)
+            .and_then(|flags| fcntl_setfl(file, flags | OFlags::NOATIME))
+        {
+            Ok(()) => Flags::empty(),
+            Err(_) => for_writes(file),
+        };
+        Self {
+            image_reads: for_reads(image),
+            image_writes: for_writes(image),
+            sums_reads: for_reads(sums),
+            log_writes: for_writes(log),
+        }
+    }
 }
 
 fn open_ring() -> io::Result<IoUring> {
@@ -77,6 +109,7 @@ impl Uring {
             is_pool_too_large: refusal
                 .is_some_and(|cause| cause.raw_os_error() == Some(libc::EFAULT)),
             is_direct,
+            flags: SubmissionFlags::new(files),
             in_flight: 0,
             unsubmitted: 0,
             unpinned_cpus: sched_getaffinity(None).unwrap_or_default(),
@@ -116,6 +149,9 @@ impl Uring {
     pub(super) unsafe fn start(&mut self, slot: usize, job: &Job) -> bool {
         let Files { image, sums, log, .. } = &*self.files;
         let (file, offset, bytes) = match *job {
+            // The kernel's workers take turns at cached writes to files whose inodes hash alike, so
+            // one on a hung disk would hold up others on sound ones.
+            Job::Write(..) if !self.is_direct => return false,
             Job::Write(offset, bytes) | Job::Read(offset, bytes) => (image, offset, bytes.0),
             Job::Reread(offset, bytes) if self.is_direct => (image, offset, bytes.0),
             Job::ReadSums(offset, bytes) => (sums, offset, bytes.0),
@@ -136,7 +172,13 @@ impl Uring {
             }
             (_, None) => opcode::Read::new(fd, start, length).offset(offset).build(),
         };
-        let entry = entry.user_data(slot as u64);
+        let flags = match job {
+            Job::Write(..) => self.flags.image_writes,
+            Job::WriteLog(..) => self.flags.log_writes,
+            Job::ReadSums(..) => self.flags.sums_reads,
+            _ => self.flags.image_reads,
+        };
+        let entry = entry.user_data(slot as u64).flags(flags);
         // SAFETY: the caller's promise; `files` keeps the descriptor open.
         unsafe { self.ring.submission().push(&entry) }.expect("the store bounds what runs");
         self.in_flight += 1;
