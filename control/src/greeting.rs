@@ -35,9 +35,11 @@ pub(crate) enum Wish {
         replica: ReplicaId,
         members: Vec<ReplicaId>,
     },
-    /// Answered by [`Opened`], and a connection. It makes room too.
+    /// Answered by [`Opened`], and a connection unless it comes from the host's own process. It
+    /// makes room too.
     Open {
         identity: Identity,
+        process: RunId,
     },
     /// For the identity's size, so that the replica can grow to it.
     MakeRoom {
@@ -69,6 +71,8 @@ pub(crate) struct Survey {
 pub(crate) struct Opened {
     pub replica: ReplicaId,
     pub store: String,
+    /// The image's key, for a relay in the same process.
+    pub local_key: Option<usize>,
 }
 
 impl Greeting {

@@ -133,7 +133,7 @@ pub(crate) async fn fulfil(
         Wish::Create { identity, replica, members } => {
             host.create(volume, identity, replica, &members).await?
         }
-        Wish::Open { identity } | Wish::MakeRoom { identity } => {
+        Wish::Open { identity, .. } | Wish::MakeRoom { identity } => {
             _ = open_image(node, host, volume, identity).await?
         }
         Wish::Delete { id } => delete(node, host, volume, id).await?,
@@ -152,16 +152,17 @@ async fn welcome(node: &Rc<Node>, host: &Rc<Host>, request: ConnectRequest) -> R
     match grant(node, host, &request).await {
         Ok(Grant::Reply(reply)) => Ok(request.answer(&reply).await?),
         Ok(Grant::Session(image)) => {
-            let reply = serde_json::to_vec(&Opened {
-                replica: image.replica,
-                store: image.store.name().into(),
-            })?;
-            let connection = request.accept(&reply, &image.owner).await?;
+            let connection = request.accept(&opened(&image, None)?, &image.owner).await?;
             node.send(image.core, Command::AddSession { replica: image.key, connection }).await;
             Ok(())
         }
         Err(error) => peers::refuse(request, error).await,
     }
+}
+
+fn opened(image: &Image, local_key: Option<usize>) -> Result<Vec<u8>> {
+    let (replica, store) = (image.replica, image.store.name().into());
+    Ok(serde_json::to_vec(&Opened { replica, store, local_key })?)
 }
 
 enum Grant {
@@ -172,8 +173,13 @@ enum Grant {
 async fn grant(node: &Rc<Node>, host: &Rc<Host>, request: &ConnectRequest) -> Result<Grant> {
     let Greeting { volume, wish, .. } = Greeting::decode(request.body())?;
     match wish {
-        Wish::Open { identity } => {
-            open_image(node, host, &volume, identity).await.map(Grant::Session)
+        Wish::Open { identity, process } => {
+            let image = open_image(node, host, &volume, identity).await?;
+            Ok(if process == node.id {
+                Grant::Reply(opened(&image, Some(image.key.0))?)
+            } else {
+                Grant::Session(image)
+            })
         }
         wish => fulfil(node, host, &volume, wish).await.map(Grant::Reply),
     }

@@ -52,6 +52,8 @@ pub(crate) struct Link {
     pub peer: Peer,
     /// Whether the core has a connection for it.
     pub is_attached: Cell<bool>,
+    /// Its address has turned out to lead to this very process.
+    pub is_own: Cell<bool>,
     /// The last attempt to connect failed.
     pub is_unreachable: Cell<bool>,
     /// It has said what it holds, while the volume was being looked for.
@@ -82,6 +84,7 @@ impl Link {
             address,
             peer,
             is_attached: Cell::new(false),
+            is_own: Cell::new(false),
             is_unreachable: Cell::new(false),
             is_surveyed: Cell::new(false),
             was_dismissed: Cell::new(false),
@@ -235,11 +238,16 @@ async fn connect(node: &Rc<Node>, volume: &Volume, link: &Link) -> Result<Comman
         }
         Peer::Unusable(reason) => bail!("{reason}; restart the relay when it works again"),
         Peer::Remote(address) => {
-            let offer =
-                Greeting::new(name, Wish::Open { identity }).send(address, &node.secret).await?;
-            let Opened { replica, store } =
+            let wish = Wish::Open { identity, process: node.id };
+            let offer = Greeting::new(name, wish).send(address, &node.secret).await?;
+            let Opened { replica, store, local_key } =
                 serde_json::from_slice(offer.reply()).context("a malformed reply")?;
             link.store.replace(Some(store));
+            link.is_own.set(local_key.is_some());
+            if let Some(key) = local_key {
+                let replica = node.images.borrow().get(&key).context("its image has closed")?.key;
+                return Ok(Command::ConnectLoopback { relay, link: link.slot, replica });
+            }
             let connection = offer.open(&volume.owner).await?;
             Ok(Command::ConnectLink { relay, link: link.slot, replica, connection })
         }

@@ -74,8 +74,8 @@ fn describe(node: &Node, volume: &Volume) -> Description {
     let CoreStatus { poll, cpu, .. } = CoreStatus::of(&node.cores[volume.core]);
     let replica = |link: &Rc<Link>| ReplicaDescription {
         provider: match &link.peer {
-            Peer::Local(_) | Peer::Unusable(_) => "local".into(),
-            Peer::Remote(address) => address.provider().into(),
+            Peer::Remote(address) if !link.is_own.get() => address.provider().into(),
+            _ => "local".into(),
         },
         store: link.store.borrow().clone(),
         state: volume.replica_state(link),

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tercet_engine::{Command, CoreHandle, CoreSettings, RelayKey};
 use tercet_fabric::{Arena, Backing, Owner, Secret, Settings};
+use tercet_protocol::RunId;
 use tercet_store::Directory;
 use tokio::sync::Mutex;
 use tracing::info;
@@ -32,6 +33,8 @@ use crate::waiting::Waiters;
 const COMMAND_RETRY: Duration = Duration::from_millis(1);
 
 pub(crate) struct Node {
+    /// Tells this process from others, whatever their addresses.
+    pub id: RunId,
     pub config: Config,
     pub secret: Secret,
     pub cores: Vec<CoreHandle>,
@@ -78,6 +81,7 @@ impl Node {
         let ledger = Rc::new(Ledger::open(directory.clone())?);
         let cores = cores.into_iter().map(CoreHandle::spawn).collect::<Result<_, _>>();
         let mut node = Self {
+            id: RunId(random_id()?),
             config: config.clone(),
             secret,
             cores: cores.context("starting a core")?,
@@ -194,7 +198,10 @@ impl Node {
         Ok((arena, owner))
     }
 
+    /// Call before the memory is touched or registered, since that places it on the caller's NUMA node.
     pub(crate) fn owner_of(&self, core: usize, arena: &Arena) -> Owner {
+        // Containers may forbid the call, and a refusal costs only speed.
+        _ = self.cores[core].numa_node().map(|node| arena.region().prefer_node(node));
         let Config { relaxed_ordering, traffic_class, .. } = self.config;
         let settings = Settings { relaxed_ordering, traffic_class, ..Settings::default() };
         Owner::new(self.cores[core].poller().clone(), arena.region().clone(), settings)

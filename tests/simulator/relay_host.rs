@@ -131,6 +131,10 @@ impl RelayHost {
             (!was_short).then(Payload::default)
         });
         worked |= self.submit(judge) || was_short;
+        if self.relay.drive_backlog(|payload| Some(payload.clone())) {
+            context.reach("a stalled replica got a backlog");
+            worked = true;
+        }
         for (link, end) in self.links.iter().enumerate() {
             let Some(end) = end else { continue };
             end.forget_refusal();

@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 54] = [
+const REQUIRED_PATHS: [&str; 55] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",
@@ -28,6 +28,7 @@ const REQUIRED_PATHS: [&str; 54] = [
     "a repair copied",
     "a silent replica was dropped",
     "a slow replica was dropped",
+    "a stalled replica got a backlog",
     "a hung disk was dropped",
     "a full disk was dropped",
     "a failed disk was dropped",

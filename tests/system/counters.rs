@@ -265,3 +265,27 @@ fn a_busy_core_makes_no_system_calls_for_native_writes() {
     }
     assert_eq!(status(&dir)["cores"][0]["sleeps"], 0);
 }
+
+#[test]
+fn a_member_of_the_relays_own_process_is_reached_through_memory_at_any_address() {
+    let scratch = Scratch::in_memory();
+    std::os::unix::fs::symlink("own.sock", scratch.path("alias.sock")).unwrap();
+    let config = "dir = 'relay'\n[[replica]]\ndir = 'own'\nlisten = 'shm:own.sock'\n\
+                  [[volume]]\nname = 'vol0'\nsize = '1MiB'\nreplicas = ['shm:alias.sock']";
+    let relay = Process::start(&["serve", "--config", &scratch.write("tercet.toml", config)]);
+    let mut client = nbd::Client::connect(&scratch.path("relay/nbd.sock"));
+    client.write(0, &[1; 512]);
+    assert_eq!(client.read(0, 512), [1; 512]);
+    assert_eq!(status(&scratch.path("relay"))["cores"][0]["sends"], 0);
+    assert!(!relay.log().contains("WARN"));
+}
+
+#[test]
+fn pools_are_bound_to_their_cores_numa_node() {
+    let scratch = Scratch::in_memory();
+    let relay = Process::start(&["up", "--dir", &scratch.path("up"), "--size=1MiB"]);
+    let Ok(maps) = fs::read_to_string(relay.proc_path("numa_maps")) else {
+        return crate::support::notice("this kernel has no NUMA, so no pool is bound to a node");
+    };
+    assert!(maps.contains(" prefer:"), "{maps}");
+}

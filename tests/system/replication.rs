@@ -63,7 +63,9 @@ fn a_frozen_replica_holds_up_nobody_and_takes_no_memory() {
         load.await_answers(2000);
         let replica = cluster.volume()["replicas"][victim].take();
         assert!(replica["state"] != "current" && replica["reason"].is_string(), "{replica}");
-        assert!(cluster.relay.resident_bytes() < before + POOL_BYTES_MIN);
+        until("the backlog's memory to be freed", || {
+            (cluster.relay.resident_bytes() < before + POOL_BYTES_MIN).then_some(())
+        });
 
         cluster.replicas[victim].thaw();
         let ledger = load.finish();
@@ -71,6 +73,31 @@ fn a_frozen_replica_holds_up_nobody_and_takes_no_memory() {
         let image = cluster.stop_and_compare();
         ledger.check_acknowledged(&image);
         assert_same_bytes(&image[8 * MIB..], &content, "the image");
+    }
+}
+
+/// The replica misses several times what the pool holds. A busy machine can make the stall too long.
+#[test]
+fn a_replica_that_stalls_briefly_keeps_its_place() {
+    for fabric in [Fabric::Shm, Fabric::Tcp] {
+        let mut cluster = Cluster::start(fabric, "20MiB");
+        let (mut client, content) = (cluster.client(), noise(1, 20 * MIB));
+        let mut seeds = 1..;
+        let last = until("a stall that costs no place", || {
+            cluster.await_all_current();
+            let (before, last) = (cluster.disconnections(), noise(seeds.next().unwrap(), 512));
+            cluster.replicas[1].freeze();
+            client.write(0, &content);
+            client.write(0, &last);
+            cluster.replicas[1].thaw();
+            cluster.await_caught_up(&mut client);
+            (cluster.disconnections() == before).then_some(last)
+        });
+        assert_same_bytes(
+            &cluster.stop_and_compare(),
+            &[&last, &content[512..]].concat(),
+            "the image",
+        );
     }
 }
 

@@ -56,8 +56,12 @@ fn hugepages(machine: &Machine, needs: &Needs<'_>) -> Finding {
     let [total, free, promised] = ["HugePages_Total:", "HugePages_Free:", "HugePages_Rsvd:"]
         .map(|label| field(label).unwrap_or(0));
     let (page, free) = (Size(page_kib << 10), free.saturating_sub(promised));
-    let wanted =
-        needs.pools().iter().map(|bytes| bytes.div_ceil(page.0)).fold(0, u64::saturating_add);
+    let pools = needs.pools().into_iter().filter(|&bytes| bytes >= page.0);
+    let wanted = pools.map(|bytes| bytes.div_ceil(page.0)).fold(0, u64::saturating_add);
+    if wanted == 0 {
+        return check
+            .ok(format!("pages of {page} are larger than the pools, which use {fallback}"));
+    }
     let found = format!("{free} of {total} pages of {page} are free, and the pools need {wanted}");
     // A process that runs has taken its own.
     match wanted.saturating_sub(if needs.is_running { total } else { free }) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Bell, Endpoint, Poller, Pool, Rota, Wait};
+use tercet_fabric::{Backlog, Bell, Endpoint, Poller, Pool, Rota, Wait};
 use tercet_frontend::nvme::{Instruction, Lobby};
 use tercet_protocol::Instant;
 
@@ -39,6 +39,7 @@ pub(crate) struct Core {
     outbox: Outbox,
     relays: Rota<RelayVolume>,
     replicas: Rota<ReplicaVolume>,
+    backlog: Backlog,
     /// Only with an NVMe listener.
     lobby: Option<Lobby>,
     life: Life,
@@ -66,12 +67,13 @@ enum Activity {
 }
 
 impl Core {
-    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, backlog: Backlog) -> Self {
         Self {
             shared,
             outbox: Outbox::new(),
             relays: Rota::new(&Bell::default()),
             replicas: Rota::new(&Bell::default()),
+            backlog,
             lobby: None,
             life: Life::Running,
             leavers: 0,
@@ -200,6 +202,7 @@ impl Core {
             until.map(|until| until.0)
         });
         self.replicas.rest_idle(|replica| replica.settle().map(|until| until.0));
+        self.backlog.release_if_empty();
         let awake = clients + self.relays.awake_count() + self.replicas.awake_count();
         self.shared.counters.awake.set(awake as u64);
     }
@@ -220,7 +223,17 @@ impl Core {
         let traffic = &shared.counters.traffic;
         match command {
             Command::AddRelay { key, config, arena, counters } => {
-                relays.add(|bell| RelayVolume::new(key, config, arena, counters, bell, self.now));
+                relays.add(|bell| {
+                    RelayVolume::new(
+                        key,
+                        config,
+                        arena,
+                        self.backlog.clone(),
+                        counters,
+                        bell,
+                        self.now,
+                    )
+                });
             }
             Command::AddReplica { key, volume, arena, counters } => {
                 replicas

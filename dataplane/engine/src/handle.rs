@@ -7,7 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use core_affinity::CoreId;
-use tercet_fabric::{Poller, PollerHandle};
+use tercet_fabric::{Backlog, Poller, PollerHandle};
 
 use crate::core::Core;
 use crate::hardware::HardwareCounters;
@@ -33,6 +33,7 @@ pub struct CoreSettings {
 
 pub struct CoreHandle {
     settings: CoreSettings,
+    numa_node: Option<u32>,
     shared: Arc<Shared>,
     poller: PollerHandle,
     hardware: RefCell<HardwareCounters>,
@@ -46,9 +47,9 @@ impl CoreHandle {
         let (report, outcome) = mpsc::channel();
         std::thread::Builder::new().name(format!("core-{}", settings.number)).spawn(move || {
             let (shared, poller) = for_core;
-            match pin(settings.cpu).and_then(|()| Poller::new(&poller)) {
-                Ok(poller) => {
-                    let core = Core::new(shared);
+            match pin(settings.cpu).and_then(|()| Ok((Poller::new(&poller)?, Backlog::new()?))) {
+                Ok((poller, backlog)) => {
+                    let core = Core::new(shared, backlog);
                     _ = report.send(Ok(HardwareCounters::of_this_thread()));
                     core.run(poller, settings.poll);
                 }
@@ -56,11 +57,17 @@ impl CoreHandle {
             }
         })?;
         let hardware = outcome.recv().map_err(io::Error::other)??.into();
-        Ok(Self { settings, shared, poller, hardware })
+        let numa_node = settings.cpu.and_then(numa_node_of);
+        Ok(Self { settings, numa_node, shared, poller, hardware })
     }
 
     pub fn settings(&self) -> CoreSettings {
         self.settings
+    }
+
+    /// `None` if it is not pinned, or the kernel knows of no nodes.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.numa_node
     }
 
     pub fn poller(&self) -> &PollerHandle {
@@ -91,6 +98,12 @@ impl CoreHandle {
     pub fn event_fd(&self) -> BorrowedFd<'_> {
         self.shared.bell.as_fd()
     }
+}
+
+fn numa_node_of(cpu: usize) -> Option<u32> {
+    let mut entries =
+        std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{cpu}")).ok()?.flatten();
+    entries.find_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok())
 }
 
 fn pin(cpu: Option<usize>) -> io::Result<()> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tercet_fabric::{
-    Arena, Bell, Buffer, BufferMut, Connection, Endpoint, Error, Poller, Pool, Stall,
+    Arena, Backlog, Bell, Buffer, BufferMut, Connection, Endpoint, Error, Poller, Pool, Stall,
 };
 use tercet_frontend::nbd::Dialect;
 use tercet_frontend::{Gate, Traffic, nvme};
@@ -46,6 +46,7 @@ pub(crate) struct RelayVolume {
     clients: Doors,
     pool: Pool,
     pool_for_clients: Pool,
+    backlog: Backlog,
     stopping: Option<Stopping>,
     bell: Bell,
     stall: Stall,
@@ -62,6 +63,7 @@ impl RelayVolume {
         key: RelayKey,
         config: RelayConfig,
         arena: Arena,
+        backlog: Backlog,
         counters: Arc<VolumeCounters>,
         bell: &Bell,
         now: Instant,
@@ -74,6 +76,7 @@ impl RelayVolume {
             clients: Doors::new(key, bell, pool.keeping_reserve()),
             pool_for_clients: pool.keeping_reserve(),
             pool,
+            backlog,
             stopping: None,
             bell: bell.clone(),
             stall: Stall::default(),
@@ -270,7 +273,8 @@ impl RelayVolume {
             self.counters.bytes_written.add(traffic.bytes_written.get() - written);
             worked = true;
         }
-        self.transmit(|link, endpoint| !is_late(link, endpoint), outbox) || worked
+        worked |= self.transmit(|link, endpoint| !is_late(link, endpoint), outbox);
+        self.relay.drive_backlog(|payload| self.backlog.copy_of(payload)) || worked
     }
 
     fn transmit(&mut self, is_due: impl Fn(usize, &Endpoint) -> bool, outbox: &mut Outbox) -> bool {
@@ -281,7 +285,8 @@ impl RelayVolume {
             else {
                 continue;
             };
-            self.relay.transmit(link, sender(endpoint, &self.pool, &mut worked));
+            self.relay
+                .transmit(link, sender(endpoint, &self.pool, Some(&self.backlog), &mut worked));
             worked |= endpoint.flush().unwrap_or_else(|error| {
                 self.disconnect(link, &error, outbox);
                 true

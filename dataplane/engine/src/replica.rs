@@ -206,7 +206,7 @@ impl ReplicaVolume {
         }
         let mut worked = false;
         let Some(endpoint) = &mut self.sessions[session] else { return Ok(false) };
-        self.replica.transmit(session, sender(endpoint, &self.pool, &mut worked));
+        self.replica.transmit(session, sender(endpoint, &self.pool, None, &mut worked));
         Ok(endpoint.flush()? || worked)
     }
 

@@ -1,6 +1,6 @@
 //! Joins a state machine's `transmit` to an endpoint.
 
-use tercet_fabric::{Buffer, Endpoint, Pool};
+use tercet_fabric::{Backlog, Buffer, Endpoint, Pool};
 use tercet_protocol::{Body, Header, Path};
 
 /// The most messages taken from one endpoint in a turn, so that no peer keeps the core to itself.
@@ -12,10 +12,11 @@ pub(crate) fn path_of(endpoint: &Endpoint) -> Path {
     if endpoint.is_loopback() { Path::Memory } else { Path::Wire }
 }
 
-/// Sets `worked` whenever the endpoint takes a message.
+/// Sets `worked` whenever the endpoint takes a message. Only a relay has a backlog.
 pub(crate) fn sender<'a>(
     endpoint: &'a mut Endpoint,
     pool: &'a Pool,
+    backlog: Option<&'a Backlog>,
     worked: &'a mut bool,
 ) -> impl FnMut(&Header, Body<'_, Buffer>) -> bool + 'a {
     move |header, body| {
@@ -23,6 +24,9 @@ pub(crate) fn sender<'a>(
             Body::Empty => endpoint.send(header, None),
             Body::Shared(payload) if payload.is_in(pool.region()) => {
                 endpoint.send(header, Some(payload))
+            }
+            Body::Shared(payload) if backlog.is_some_and(|backlog| backlog.holds(payload)) => {
+                send_from_backlog(endpoint, pool, header, payload)
             }
             // A card may read only its own pool, and a local source's chunks lie in another.
             body => {
@@ -32,4 +36,20 @@ pub(crate) fn sender<'a>(
         *worked |= was_taken;
         was_taken
     }
+}
+
+#[cold]
+#[inline(never)]
+fn send_from_backlog(
+    endpoint: &mut Endpoint,
+    pool: &Pool,
+    header: &Header,
+    payload: &Buffer,
+) -> bool {
+    if !endpoint.needs_registration() {
+        return endpoint.send(header, Some(payload));
+    }
+    // The replica may stall again, and the others' answers need the rest of the reserve.
+    let copy = pool.keeping_half_reserve().copy_of(payload);
+    copy.is_some_and(|copy| endpoint.send(header, Some(&copy)))
 }

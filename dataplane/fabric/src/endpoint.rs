@@ -93,6 +93,11 @@ impl Endpoint {
         matches!(self.0, Provider::Loopback(_))
     }
 
+    /// Whether it can send only from memory that is registered for it.
+    pub fn needs_registration(&self) -> bool {
+        !matches!(self.0, Provider::Loopback(_) | Provider::Shm(_) | Provider::Tcp(_))
+    }
+
     /// Whether it is a loopback with nothing on its way, which is cheap to know.
     #[inline]
     pub fn is_idle_loopback(&self) -> bool {

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use crate::memory::LARGE_SENDS_MAX;
 use crate::{Bell, Buffer, Error, Header, Message};
 
 const DEPTH: usize = 256;
@@ -11,6 +12,7 @@ const DEPTH: usize = 256;
 #[derive(Debug)]
 struct Queue {
     messages: VecDeque<Message>,
+    large_messages: usize,
     /// The receiver's.
     bell: Bell,
 }
@@ -22,7 +24,11 @@ pub(crate) struct Endpoint {
 }
 
 pub(crate) fn pair() -> (Endpoint, Endpoint) {
-    let queue = |()| Queue { messages: VecDeque::with_capacity(DEPTH), bell: Bell::default() };
+    let queue = |()| Queue {
+        messages: VecDeque::with_capacity(DEPTH),
+        large_messages: 0,
+        bell: Bell::default(),
+    };
     let [there, back] = [(); 2].map(queue).map(RefCell::new).map(Rc::new);
     let near = Endpoint { outgoing: there.clone(), incoming: back.clone() };
     (near, Endpoint { outgoing: back, incoming: there })
@@ -42,9 +48,11 @@ impl Endpoint {
 
     #[inline(always)]
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
-        let Queue { messages, bell } = &mut *self.outgoing.borrow_mut();
-        let has_room = messages.len() < DEPTH;
+        let Queue { messages, large_messages, bell } = &mut *self.outgoing.borrow_mut();
+        let is_large = payload.is_some_and(Buffer::is_large);
+        let has_room = messages.len() < DEPTH && !(is_large && *large_messages == LARGE_SENDS_MAX);
         if has_room {
+            *large_messages += usize::from(is_large);
             messages.push_back(Message { header: *header, payload: payload.cloned() });
             bell.ring();
         }
@@ -58,17 +66,24 @@ impl Endpoint {
 
     #[inline(always)]
     pub(crate) fn receive(&mut self) -> Result<Option<Message>, Error> {
-        match self.incoming.borrow_mut().messages.pop_front() {
-            None if Rc::strong_count(&self.incoming) == 1 => Err(Error::Closed),
-            message => Ok(message),
-        }
+        let incoming = &mut *self.incoming.borrow_mut();
+        let Some(message) = incoming.messages.pop_front() else {
+            return if Rc::strong_count(&self.incoming) == 1 {
+                Err(Error::Closed)
+            } else {
+                Ok(None)
+            };
+        };
+        incoming.large_messages -=
+            usize::from(message.payload.as_ref().is_some_and(Buffer::is_large));
+        Ok(Some(message))
     }
 }
 
 impl Drop for Endpoint {
     /// The other end may be stuck, and must not keep this one's buffers.
     fn drop(&mut self) {
-        let Queue { messages, bell } = &mut *self.outgoing.borrow_mut();
+        let Queue { messages, bell, .. } = &mut *self.outgoing.borrow_mut();
         messages.clear();
         bell.ring();
     }

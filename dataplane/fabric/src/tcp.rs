@@ -8,6 +8,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 use crate::error::During;
+use crate::memory::LARGE_SENDS_MAX;
 use crate::{
     BUFFER_BYTES_MAX, Bell, Buffer, BufferMut, Counters, Error, Header, Message, Pool, Socket,
     Stall,
@@ -43,6 +44,7 @@ pub(crate) struct Endpoint {
     socket: Socket,
     pool: Pool,
     outgoing: VecDeque<Outgoing>,
+    large_outgoing: usize,
     /// How much of the first outgoing message the kernel has taken.
     written: usize,
     staging: Box<[u8]>,
@@ -59,6 +61,7 @@ impl Endpoint {
             socket,
             pool,
             outgoing: VecDeque::with_capacity(SEND_DEPTH),
+            large_outgoing: 0,
             written: 0,
             staging: vec![0; STAGING_BYTES].into(),
             staged: 0..0,
@@ -85,11 +88,14 @@ impl Endpoint {
 
     #[inline(never)]
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
-        if self.outgoing.len() == SEND_DEPTH {
+        let is_large = payload.is_some_and(Buffer::is_large);
+        if self.outgoing.len() == SEND_DEPTH || (is_large && self.large_outgoing == LARGE_SENDS_MAX)
+        {
             self.lacks_room.begin(&self.counters.send_slot_stalls);
             return false;
         }
         self.lacks_room.end();
+        self.large_outgoing += usize::from(is_large);
         self.counters.sends.add(1);
         let length = payload.map_or(0, |payload| payload.len() as u32);
         let mut prefix = [0; PREFIX_BYTES];
@@ -119,7 +125,8 @@ impl Endpoint {
             .and_then(|first| self.written.checked_sub(PREFIX_BYTES + first.payload().len()))
         {
             self.written = rest;
-            self.outgoing.pop_front();
+            let sent = self.outgoing.pop_front().and_then(|sent| sent.payload);
+            self.large_outgoing -= usize::from(sent.is_some_and(|sent| sent.is_large()));
         }
         Ok(count > 0)
     }

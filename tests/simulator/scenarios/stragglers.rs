@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tercet_protocol::{Cause, FaultKind, ReplicaState, VolumeState};
+use tercet_protocol::{Cause, FaultKind, HEARTBEAT, ReplicaState, VolumeState};
 
 use super::{A, B, C, MOMENT, play, setup};
 use crate::hardware::{Health, Kind};
@@ -44,6 +44,72 @@ fn a_frozen_replica_costs_one_short_pause() {
             assert!(load(world, Duration::from_millis(200)) < PAUSE_MAX);
             assert_eq!(dismissal(world, victim), Some(&Cause::Slow));
             assert!(load(world, Duration::from_millis(100)) < MOMENT);
+        });
+    }
+}
+
+#[test]
+fn replicas_that_stall_in_turn_cost_no_copy_and_hardly_a_pause() {
+    play(&Setup { window_writes: 256, ..setup(3) }, |world| {
+        world.fill();
+        // The hedge's delay starts at its longest.
+        load(world, Duration::from_millis(200));
+        for victim in [A, B, C, A] {
+            world.replicas[victim].is_frozen = true;
+            assert!(load(world, Duration::from_millis(120)) < MOMENT);
+            world.replicas[victim].is_frozen = false;
+            assert!(load(world, Duration::from_millis(600)) < MOMENT);
+        }
+        assert!(world.context.count("a stalled replica got a backlog") > 0);
+        assert_eq!(world.context.count("a slow replica was dropped"), 0);
+    });
+}
+
+#[test]
+fn a_stall_that_follows_a_rest_and_spans_a_heartbeat_costs_no_copy() {
+    play(&Setup { window_writes: 256, ..setup(3) }, |world| {
+        world.fill();
+        world.run_for(2 * HEARTBEAT);
+        let next = world.context.now().next_multiple_of(HEARTBEAT) + HEARTBEAT;
+        world.run_for(next.since(world.context.now()) - MOMENT);
+        world.replicas[C].is_frozen = true;
+        load(world, Duration::from_millis(150));
+        world.replicas[C].is_frozen = false;
+        assert!(world.context.count("a stalled replica got a backlog") > 0);
+        assert_eq!(world.context.count("a slow replica was dropped"), 0);
+    });
+}
+
+#[test]
+fn reads_go_to_the_quickest_replica() {
+    play(&setup(3), |world| {
+        world.fill();
+        let mut time_of = |reads: u32, health: Health| {
+            world.set_health(A, health);
+            let start = world.context.now();
+            (0..reads).for_each(|_| _ = world.read(0, 0));
+            world.context.now().since(start) / reads
+        };
+        let [slow, _, settled] = [200, 3000, 200].map(|reads| time_of(reads, Health::Slow(10)));
+        let usual = time_of(200, Health::Sound);
+        assert!(slow > 2 * usual && settled < 2 * usual, "{usual:?} {slow:?} {settled:?}");
+    });
+}
+
+#[test]
+fn a_replica_that_stalls_holds_up_few_reads_by_its_probes() {
+    for victim in [B, C] {
+        play(&setup(3), |world| {
+            world.fill();
+            world.replicas[victim].is_frozen = true;
+            let mut stalls = 0;
+            for _ in 0..200 {
+                let start = world.context.now();
+                world.read(0, 0);
+                assert!(world.context.now().since(start) < PAUSE_MAX);
+                stalls += usize::from(world.context.now().since(start) > Duration::from_millis(2));
+            }
+            assert!(stalls <= 1, "{stalls}");
         });
     }
 }

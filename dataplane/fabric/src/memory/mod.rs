@@ -9,8 +9,9 @@ mod shared_map;
 mod streaming;
 
 pub use image_map::ImageMap;
+pub(crate) use pool::LARGE_SENDS_MAX;
 pub use pool::{
-    Arena, BUFFER_BYTES_MAX, Buffer, BufferMut, CLIENT_POOL_BYTES, POOL_BYTES_MIN, Pool,
+    Arena, BUFFER_BYTES_MAX, Backlog, Buffer, BufferMut, CLIENT_POOL_BYTES, POOL_BYTES_MIN, Pool,
     SMALL_BUFFER_BYTES,
 };
 pub use region::{Backing, Region};

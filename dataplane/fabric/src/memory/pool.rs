@@ -18,6 +18,13 @@ pub const SMALL_BUFFER_BYTES: usize = 4 << 10;
 pub const POOL_BYTES_MIN: usize = 16 << 20;
 /// What a relay keeps for one client: six large payloads at a time besides the reserve.
 pub const CLIENT_POOL_BYTES: usize = 4 << 20;
+const BACKLOG_BYTES: usize = 128 << 20;
+/// As [`CLASSES`]. The middle size is that of databases' pages.
+const BACKLOG_CLASSES: [(usize, usize); 3] =
+    [(SMALL_BUFFER_BYTES, 4), (16 << 10, 5), (BUFFER_BYTES_MAX, 7)];
+/// The most buffers above the smallest size that an endpoint keeps for a peer that takes nothing.
+/// The volume needs the rest to go on without that peer.
+pub(crate) const LARGE_SENDS_MAX: usize = 24;
 
 /// Each size, and the sixteenths of the pool that it gets.
 const CLASSES: [(usize, usize); 3] =
@@ -76,8 +83,12 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(Arena(region): Arena) -> Self {
+        Self::with_classes(&region, CLASSES)
+    }
+
+    fn with_classes(region: &Arc<Region>, classes: [(usize, usize); 3]) -> Self {
         let mut next_offset = 0;
-        let classes = CLASSES.map(|class @ (buffer_bytes, _)| {
+        let classes = classes.map(|class @ (buffer_bytes, _)| {
             let count = buffer_count(region.size_bytes(), class);
             let first_offset = next_offset;
             next_offset += count * buffer_bytes;
@@ -100,6 +111,12 @@ impl Pool {
         Self { classes: self.classes.clone(), keep: RESERVE }
     }
 
+    /// A handle for work that must get past the clients, and yet may never finish.
+    #[must_use]
+    pub fn keeping_half_reserve(&self) -> Self {
+        Self { classes: self.classes.clone(), keep: RESERVE / 2 }
+    }
+
     /// A page-aligned buffer with old content. `None` if none of that size is free.
     pub fn allocate(&self, length: usize) -> Option<BufferMut> {
         let class = self.classes.iter().find(|class| length <= class.buffer_bytes)?;
@@ -107,7 +124,7 @@ impl Pool {
         let index = if free.len() > self.keep { free.pop()? } else { return None };
         class.references[index as usize].set(1);
         let offset = class.first_offset + index as usize * class.buffer_bytes;
-        // SAFETY: `new` asserted that every class lies inside the region.
+        // SAFETY: `with_classes` asserted that every class lies inside the region.
         let start = unsafe { class.region.start().add(offset) };
         Some(BufferMut(Buffer { class: class.clone(), start, index, length: length as u32 }))
     }
@@ -124,6 +141,38 @@ impl Pool {
 
     pub fn region(&self) -> &Arc<Region> {
         &self.classes[0].region
+    }
+}
+
+/// One core's memory for the writes that stalled replicas have missed. It is registered nowhere, and
+/// takes pages only while it is in use.
+#[derive(Clone, Debug)]
+pub struct Backlog {
+    pool: Pool,
+    has_pages: Rc<Cell<bool>>,
+}
+
+impl Backlog {
+    pub fn new() -> io::Result<Self> {
+        let pool = Pool::with_classes(&Arc::new(Region::ordinary(BACKLOG_BYTES)?), BACKLOG_CLASSES);
+        Ok(Self { pool, has_pages: Rc::default() })
+    }
+
+    pub fn copy_of(&self, bytes: &[u8]) -> Option<Buffer> {
+        self.has_pages.set(true);
+        self.pool.copy_of(bytes)
+    }
+
+    pub fn holds(&self, buffer: &Buffer) -> bool {
+        buffer.is_in(self.pool.region())
+    }
+
+    pub fn release_if_empty(&self) {
+        if self.has_pages.get() && self.pool.buffers_in_use() == 0 {
+            self.has_pages.set(false);
+            // SAFETY: only a buffer can reach the memory, since the region is never handed out.
+            unsafe { self.pool.region().release() };
+        }
     }
 }
 
@@ -158,6 +207,10 @@ impl Buffer {
 
     pub fn is_in(&self, region: &Arc<Region>) -> bool {
         Arc::ptr_eq(&self.class.region, region)
+    }
+
+    pub(crate) fn is_large(&self) -> bool {
+        self.len() > SMALL_BUFFER_BYTES
     }
 
     /// Whether most of its pool's buffers of its size are in use.
@@ -299,6 +352,17 @@ mod tests {
         assert_eq!((pool.buffers_in_use(), &*second), (1, &b"block"[..]));
         drop(second);
         assert_eq!(pool.buffers_in_use(), 0);
+    }
+
+    #[test]
+    fn a_backlog_gives_its_pages_back_only_when_no_buffer_is_left() {
+        let backlog = Backlog::new().unwrap();
+        let buffer = backlog.copy_of(b"block").unwrap();
+        backlog.release_if_empty();
+        assert_eq!(&*buffer, b"block");
+        drop(buffer);
+        backlog.release_if_empty();
+        assert_eq!(*backlog.pool.allocate(5).unwrap(), [0; 5]);
     }
 
     #[test]

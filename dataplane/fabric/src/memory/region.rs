@@ -35,11 +35,10 @@ unsafe impl Sync for Region {}
 impl Region {
     pub(crate) fn huge(bytes: usize) -> io::Result<Self> {
         let layout = Self::layout(bytes)?;
-        // hugepage-rs panics on a kernel without hugetlb, which it tells by this line.
-        let has_hugetlb = std::fs::read_to_string("/proc/meminfo")
-            .is_ok_and(|text| text.contains("Hugepagesize:"));
+        let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
         // SAFETY: the layout's size is not zero.
-        let reserved = has_hugetlb.then(|| unsafe { hugepage_rs::alloc(layout) });
+        let reserved =
+            fills_a_reserved_page(&meminfo, bytes).then(|| unsafe { hugepage_rs::alloc(layout) });
         if let Some(start) = reserved.and_then(NonNull::new) {
             return Ok(Self { start, layout, backing: Backing::ReservedHugePages, _lent: None });
         }
@@ -73,6 +72,41 @@ impl Region {
         Layout::from_size_align(bytes, PAGE_BYTES).map_err(io::Error::other)
     }
 
+    /// Asks for its pages to lie on this NUMA node, if that has room. It binds only pages that have
+    /// not been touched or registered yet.
+    pub fn prefer_node(&self, node: u32) -> io::Result<()> {
+        const WORD_BITS: usize = libc::c_ulong::BITS as usize;
+        let node = node as usize;
+        let mut mask: Vec<libc::c_ulong> = vec![0; node / WORD_BITS + 1];
+        mask[node / WORD_BITS] = 1 << (node % WORD_BITS);
+        // The kernel reads one bit less than it is told.
+        let (start, bits) = (self.start.as_ptr(), mask.len() * WORD_BITS + 1);
+        // SAFETY: the mask has that many bits, and a policy changes no content.
+        let result = unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                start,
+                self.size_bytes(),
+                libc::MPOL_PREFERRED,
+                mask.as_ptr(),
+                bits,
+                0,
+            )
+        };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+    }
+
+    /// Gives its pages back to the kernel, which makes them zeros.
+    ///
+    /// # Safety
+    /// Nothing is using the memory, and no card or ring has it registered.
+    pub(super) unsafe fn release(&self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            libc::madvise(self.start.as_ptr().cast(), self.size_bytes(), libc::MADV_DONTNEED)
+        };
+    }
+
     pub fn start(&self) -> NonNull<u8> {
         self.start
     }
@@ -84,6 +118,13 @@ impl Region {
     pub fn backing(&self) -> Backing {
         self.backing
     }
+}
+
+/// hugepage-rs rounds up to the default size, which may be 1 GiB, and panics on a kernel without one.
+fn fills_a_reserved_page(meminfo: &str, bytes: usize) -> bool {
+    let size = meminfo.lines().find_map(|line| line.strip_prefix("Hugepagesize:"));
+    let kibibytes = size.and_then(|size| size.trim().strip_suffix(" kB")?.parse::<usize>().ok());
+    kibibytes.is_some_and(|kibibytes| (1..=bytes >> 10).contains(&kibibytes))
 }
 
 impl Drop for Region {
@@ -98,5 +139,20 @@ impl Drop for Region {
                 Backing::Lent => {}
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pool_takes_no_reserved_page_that_is_larger_than_itself() {
+        let fills =
+            |line: &str, bytes| fills_a_reserved_page(&format!("Hugetlb: 0 kB\n{line}\n"), bytes);
+        assert!(fills("Hugepagesize:       2048 kB", 4 << 20));
+        assert!(!fills("Hugepagesize:    1048576 kB", 16 << 20));
+        assert!(fills("Hugepagesize:    1048576 kB", 1 << 30));
+        assert!(!fills("", 1 << 30));
     }
 }

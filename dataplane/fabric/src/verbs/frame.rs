@@ -5,13 +5,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::credits::Grants;
 use super::resources::Seat;
-use crate::{BUFFER_BYTES_MAX, Error, Header};
+use crate::{BUFFER_BYTES_MAX, Error, Header, SMALL_BUFFER_BYTES};
 
 pub(super) const FRAME_BYTES: usize = size_of::<Frame>();
 /// The most that is ever sent inline, frame included.
 pub(super) const INJECT_BYTES_MAX: usize = 256;
 /// The largest payload that goes straight into a posted receive.
-pub(super) const EAGER_BYTES_MAX: usize = 4096;
+pub(super) const EAGER_BYTES_MAX: usize = SMALL_BUFFER_BYTES;
 
 /// Only carries grants.
 pub(super) const CREDIT: u8 = 1;

@@ -19,6 +19,7 @@ use super::frame::{
 };
 use super::hub::Tenant;
 use super::raw::{ReceiveChain, SendChain, Verb};
+use crate::memory::LARGE_SENDS_MAX;
 use crate::{
     Buffer, BufferMut, Counters, Error, Header, LANDING_SMALL_BUFFERS, Message, Pool, Remains,
     Stall,
@@ -108,7 +109,7 @@ impl Link {
             credits: Credits::new(),
             holdings: Holdings {
                 sends: VecDeque::with_capacity(DEPTHS.send),
-                offered: VecDeque::with_capacity(DATA_CREDITS.into()),
+                offered: VecDeque::with_capacity(LARGE_SENDS_MAX),
                 receives: VecDeque::with_capacity(DEPTHS.receive),
             },
             sends_completed: 0,
@@ -145,7 +146,8 @@ impl Link {
 
     pub(super) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
         let Holdings { sends, offered, .. } = &mut self.holdings;
-        let has_room = sends.len() < DEPTHS.send && offered.len() < DATA_CREDITS.into();
+        let has_room = sends.len() < DEPTHS.send
+            && !(payload.is_some_and(Buffer::is_large) && offered.len() == LARGE_SENDS_MAX);
         if self.vitals.has_failed || !has_room || !self.credits.take_for_data() {
             let Counters { credit_stalls, send_slot_stalls, .. } = &*self.counters;
             self.lacks_room.begin(if has_room { credit_stalls } else { send_slot_stalls });
@@ -153,7 +155,7 @@ impl Link {
         }
         self.lacks_room.end();
         sends.push_back(match payload {
-            Some(payload) if payload.len() > EAGER_BYTES_MAX => {
+            Some(payload) if payload.is_large() => {
                 let pool = self.connection.registration_of(payload);
                 let address = pool.span_of(payload[..].into()).address.into();
                 offered.push_back(payload.clone());

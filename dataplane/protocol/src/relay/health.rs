@@ -9,6 +9,8 @@ use crate::{HEARTBEAT, Instant, Seq};
 // blames no replica for the time.
 const SILENT_CHECKS: u32 = 6;
 const HUNG_CHECKS: u32 = 8;
+/// A replica that has stood still for longer than a backlog lasts gets no pause.
+const STILL_CHECKS: u32 = 3;
 /// A sync may have gigabytes to write.
 const HUNG_SYNC_CHECKS: u32 = 40;
 const FORGIVEN_CHECKS: u32 = 40;
@@ -184,7 +186,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             // Any more is the relay's own absence.
             health.pause += elapsed.min(2 * PAUSE_STEP);
             let is_no_better = health.probation_checks > 0 && lag * 2 > head.0 - link.began_at.0;
-            let has_long_stood_still = health.write_checks > 0 && health.checked.0 == link.applied;
+            let has_long_stood_still =
+                health.write_checks >= STILL_CHECKS && health.checked.0 == link.applied;
             if has_long_stood_still
                 || health.pause >= if is_no_better { REPEATED_PAUSE_MAX } else { PAUSE_MAX }
             {

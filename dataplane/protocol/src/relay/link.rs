@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use super::damage::Tally;
 use super::health::Health;
+use super::pace::Pace;
 use super::repair::Repair;
 use super::verdict::Age;
 use super::{Cause, Links, READS_MAX};
@@ -60,6 +61,8 @@ pub(super) struct Link<P> {
     pub began_at: Seq,
     pub sent: Seq,
     pub applied: Seq,
+    /// When that last rose.
+    pub applied_at: Instant,
     pub durable: Seq,
     pub flush_sent: Seq,
     /// What it has been told that a majority has made durable.
@@ -70,12 +73,15 @@ pub(super) struct Link<P> {
     pub joins_due: Links,
     /// Any of those three is to be sent.
     pub has_news: bool,
+    /// It gets a probe if no other message carries this round.
+    pub round_wanted: u64,
     pub round_sent: u64,
     pub round_heard: u64,
 
     pub reads_queued: VecDeque<u64>,
     pub reads_unanswered: usize,
-    /// Another replica has overtaken it with a read. Until then it gets none that others can take.
+    pub pace: Pace,
+    /// Another replica has overtaken it with a read or a probe. Until then it gets none that others can take.
     pub shunned_until: Instant,
 }
 
@@ -100,16 +106,19 @@ impl<P> Link<P> {
             began_at: Seq(0),
             sent: Seq(0),
             applied: Seq(0),
+            applied_at: Instant(0),
             durable: Seq(0),
             flush_sent: Seq(0),
             committed: None,
             joins_due: Links::default(),
             verified_due: None,
             has_news: false,
+            round_wanted: 0,
             round_sent: 0,
             round_heard: 0,
             reads_queued: VecDeque::with_capacity(READS_MAX),
             reads_unanswered: 0,
+            pace: Pace::default(),
             shunned_until: Instant(0),
         }
     }

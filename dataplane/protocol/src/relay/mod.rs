@@ -2,6 +2,7 @@
 
 mod admission;
 mod background;
+mod backlog;
 mod damage;
 mod growth;
 mod health;
@@ -10,6 +11,7 @@ mod invariants;
 mod link;
 mod membership;
 mod notice;
+mod pace;
 mod query;
 mod reads;
 mod reconciliation;

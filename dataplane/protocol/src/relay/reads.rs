@@ -4,7 +4,8 @@
 
 use std::time::Duration;
 
-use super::{LINKS_MAX, Links, Relay};
+use super::pace::Pace;
+use super::{LINKS_MAX, Link, Links, Relay};
 use crate::request::Waiter;
 use crate::wire::{Envelope, Message};
 use crate::{
@@ -22,6 +23,8 @@ const HEDGE_AFTER_MIN: Duration = Duration::from_millis(2);
 const HEDGE_AFTER_MAX: Duration = Duration::from_millis(25);
 /// So a replica that stalls again and again delays a few reads in this time, and no more.
 const SHUN_FOR: Duration = Duration::from_secs(2);
+/// One read in so many goes to each replica in turn, so that all their paces stay known.
+const SAMPLE_EVERY: u64 = 1024;
 /// A read whose inspection mended something may have met newer damage since, so it gets another, up
 /// to this many.
 const INSPECTIONS_MAX: u8 = 4;
@@ -167,6 +170,15 @@ fn slot_of(id: u64) -> usize {
     (id % READS_MAX as u64) as usize
 }
 
+impl<P> Link<P> {
+    /// Whether it is shunned, and how long it would take over a question that follows that write.
+    fn cost_of_asking(&self, after: Seq, now: Instant, quickest: Pace) -> (bool, u64) {
+        let ahead = after.0.saturating_sub(self.applied.0)
+            + (self.reads_queued.len() + self.reads_unanswered) as u64;
+        (self.shunned_until > now, (ahead + 1) * self.pace.slowness(quickest))
+    }
+}
+
 impl<P: AsRef<[u8]>> Relay<P> {
     #[inline(never)]
     pub(super) fn start_read(
@@ -204,22 +216,47 @@ impl<P: AsRef<[u8]>> Relay<P> {
             supplier: None,
         });
         self.ask_one_more(slot);
+        self.probe_a_majority();
     }
 
-    /// Queues the read for the least busy current replica that has not been asked. False if there is
-    /// none.
+    /// Makes sure that the present round goes to a majority. The rest get it if a read is late.
+    fn probe_a_majority(&mut self) {
+        let (round, now, quickest) = (self.reads.round, self.now, self.quickest_pace());
+        for _ in self.count(|link| link.votes() && link.round_wanted == round)..self.majority() {
+            let others =
+                self.links.iter_mut().filter(|link| link.votes() && link.round_wanted < round);
+            if let Some(link) =
+                others.min_by_key(|link| link.cost_of_asking(self.window.head(), now, quickest))
+            {
+                link.round_wanted = round;
+            }
+        }
+    }
+
+    fn probe_all(&mut self) {
+        self.links.iter_mut().for_each(|link| link.round_wanted = self.reads.round);
+    }
+
+    fn quickest_pace(&self) -> Pace {
+        Pace::quickest(self.links.iter().filter(|link| link.is_current()).map(|link| link.pace))
+    }
+
+    /// Queues the read for the current replica that should answer soonest, of those that have not
+    /// been asked. False if there is none.
     fn ask_one_more(&mut self, slot: usize) -> bool {
+        let (started, quickest) = (self.reads.started, self.quickest_pace());
+        let sampled = started
+            .is_multiple_of(SAMPLE_EVERY)
+            .then(|| (started / SAMPLE_EVERY) as usize % self.links.len());
         let read = self.reads.slots[slot].as_mut().expect("a live read");
         let best = (self.links.iter_mut().enumerate())
             .filter(|(index, link)| link.is_current() && !read.asked.contains(*index))
-            .min_by_key(|(_, link)| {
-                let lag = read.after.0.saturating_sub(link.applied.0) as usize;
-                (
-                    link.shunned_until > self.now,
-                    lag + link.reads_queued.len() + link.reads_unanswered,
-                )
+            .min_by_key(|(index, link)| {
+                let (is_shunned, cost) = link.cost_of_asking(read.after, self.now, quickest);
+                (is_shunned, if sampled == Some(*index) { 0 } else { cost })
             });
         let Some((index, link)) = best else { return false };
+        link.round_wanted = link.round_wanted.max(read.round);
         read.asked.insert(index);
         read.first_asked.get_or_insert(index);
         let id = read.id;
@@ -280,10 +317,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
             read.awaits = Some(read.sees[index].filter(|_| fits).ok_or(Violation::NeverSent)?);
             read.buffer = data;
             read.supplier = Some(Decider { link: index, spent, submitted: at });
-            if let Some(overtaken) = read.first_asked.filter(|&first| first != index) {
-                self.links[overtaken].shunned_until = self.now + SHUN_FOR;
-            }
             let wait = self.now.since(at);
+            match read.first_asked {
+                Some(first) if first != index => {
+                    self.links[first].shunned_until = self.now + SHUN_FOR
+                }
+                Some(_) if read.refused.is_empty() => self.links[index].pace.note(wait),
+                _ => {}
+            }
             if !read.refused.is_empty() {
                 let (bytes, damaged) =
                     (read.bytes(), Some(read.refused).filter(|_| read.has_met_damage));
@@ -360,18 +401,28 @@ impl<P: AsRef<[u8]>> Relay<P> {
     #[cold]
     #[inline(never)]
     pub(super) fn hedge_late_reads(&mut self) {
-        let mut next_hedge = self.now + HEDGE_AFTER_MAX;
+        let (mut next_hedge, mut is_any_late) = (self.now + HEDGE_AFTER_MAX, false);
         for slot in 0..READS_MAX {
-            let Some(read) = self.reads.slots[slot].as_mut().filter(|read| read.awaits.is_none())
-            else {
-                continue;
-            };
+            let Some(read) = self.reads.slots[slot].as_mut() else { continue };
             if read.hedge_at > self.now {
                 next_hedge = next_hedge.min(read.hedge_at);
                 continue;
             }
             read.hedge_at = self.now + HEDGE_AFTER_MAX;
-            self.ask_one_more(slot);
+            if read.awaits.is_none() {
+                self.ask_one_more(slot);
+            } else {
+                let is_silent = |link: &&mut Link<P>| {
+                    link.round_heard < read.round && read.round <= link.round_wanted
+                };
+                for link in self.links.iter_mut().filter(is_silent) {
+                    link.shunned_until = self.now + SHUN_FOR;
+                }
+            }
+            is_any_late = true;
+        }
+        if is_any_late {
+            self.probe_all();
         }
         self.reads.next_hedge = Some(next_hedge);
     }
@@ -388,6 +439,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub(super) fn pursue_reads(&mut self) {
+        self.probe_all();
         (0..READS_MAX).for_each(|slot| self.pursue_read(slot));
     }
 

@@ -26,7 +26,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             && !link.has_news
             && link.reads_queued.is_empty()
             && link.flush_sent >= self.flush_to
-            && link.round_sent >= self.reads.round()
+            && link.round_sent >= link.round_wanted
     }
 
     #[inline(never)]
@@ -44,7 +44,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 was_taken
             });
             let state = &self.links[link];
-            if !has_sent && state.votes() && state.round_sent < self.reads.round() {
+            if !has_sent && state.votes() && state.round_sent < state.round_wanted {
                 has_sent = Message::Probe.send(envelope, &mut send);
             }
             if has_sent {
@@ -325,7 +325,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let [first, last] = [before, progress].map(|it| it.confirmed(self.config.durability).0);
         (first..last).for_each(|seq| confirmed(arrival(Seq(seq + 1)), decider));
         self.decider = Some(decider);
-        link.applied = applied;
+        if std::mem::replace(&mut link.applied, applied) < applied {
+            link.applied_at = self.now;
+        }
         link.durable = durable.unwrap_or(Seq(0));
         if has_joined {
             (link.state, link.went_back) = (LinkState::Current, false);

@@ -1,9 +1,18 @@
-//! The writes that some replica may still need, in stream order.
+//! The writes that some replica may still need, in stream order. The oldest may lie in the
+//! [backlog](super::backlog).
 
 use std::collections::VecDeque;
 
 use crate::request::Waiter;
 use crate::{BLOCK_BYTES, Instant, Members, Seq};
+
+/// The backlog holds this many times the window's writes, up to a limit.
+const BACKLOG_FACTOR: usize = 8;
+const BACKLOG_WRITES_MAX: usize = 8192;
+/// For each four writes that leave the backlog, three may enter. So a replica that has resumed
+/// catches up even if it is no quicker than the others, and clients keep most of their pace.
+const CREDIT_FOR_LEAVING: usize = 3;
+const COST_OF_ENTERING: usize = 4;
 
 #[derive(Debug)]
 pub(super) enum Change<P> {
@@ -43,6 +52,10 @@ impl<P> Entry<P> {
 
 #[derive(Debug)]
 pub(super) struct Window<P> {
+    backlog: VecDeque<Entry<P>>,
+    backlog_capacity: usize,
+    backlog_credit: usize,
+    /// Those after the backlog.
     entries: VecDeque<Entry<P>>,
     capacity: usize,
     /// The last write that is no longer kept.
@@ -52,7 +65,11 @@ pub(super) struct Window<P> {
 
 impl<P> Window<P> {
     pub(super) fn new(capacity: usize) -> Self {
+        let backlog_capacity = BACKLOG_WRITES_MAX.min(BACKLOG_FACTOR * capacity);
         Self {
+            backlog: VecDeque::with_capacity(backlog_capacity),
+            backlog_capacity,
+            backlog_credit: 0,
             entries: VecDeque::with_capacity(capacity),
             capacity,
             retired: Seq(0),
@@ -61,12 +78,12 @@ impl<P> Window<P> {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.entries.len()
+        self.backlog.len() + self.entries.len()
     }
 
     /// The last write submitted.
     pub(super) fn head(&self) -> Seq {
-        Seq(self.retired.0 + self.entries.len() as u64)
+        Seq(self.retired.0 + self.len() as u64)
     }
 
     pub(super) fn has_room(&self) -> bool {
@@ -80,34 +97,85 @@ impl<P> Window<P> {
     }
 
     pub(super) fn get(&self, seq: Seq) -> Option<&Entry<P>> {
-        self.entries.get(seq.0.checked_sub(self.retired.0 + 1)? as usize)
+        let index = seq.0.checked_sub(self.retired.0 + 1)? as usize;
+        match index.checked_sub(self.backlog.len()) {
+            Some(index) => self.entries.get(index),
+            None => self.backlog.get(index),
+        }
     }
 
     pub(super) fn get_mut(&mut self, seq: Seq) -> Option<&mut Entry<P>> {
-        self.entries.get_mut(seq.0.checked_sub(self.retired.0 + 1)? as usize)
+        let index = seq.0.checked_sub(self.retired.0 + 1)? as usize;
+        match index.checked_sub(self.backlog.len()) {
+            Some(index) => self.entries.get_mut(index),
+            None => self.backlog.get_mut(index),
+        }
+    }
+
+    pub(super) fn oldest(&self) -> Option<&Entry<P>> {
+        self.backlog.front().or(self.entries.front())
+    }
+
+    /// Whether enough has left the backlog for one more write to enter.
+    pub(super) fn is_backlog_shrinking(&self) -> bool {
+        self.backlog_credit >= COST_OF_ENTERING
+    }
+
+    /// Moves the next entry there, if the majority is done with it. Returns the bytes copied.
+    pub(super) fn move_to_backlog(
+        &mut self,
+        acknowledged: Seq,
+        durable: Seq,
+        copy: impl FnOnce(&P) -> Option<P>,
+    ) -> Option<u32> {
+        let seq = Seq(self.retired.0 + self.backlog.len() as u64).next();
+        let entry = self.entries.front_mut()?;
+        if seq > acknowledged
+            || (entry.fua && seq > durable)
+            || self.backlog.len() == self.backlog_capacity
+        {
+            return None;
+        }
+        let mut copied = 0;
+        if let Change::Write { payload, .. } = &mut entry.change {
+            (*payload, copied) = (copy(payload)?, entry.length);
+        }
+        self.backlog.extend(self.entries.pop_front());
+        self.backlog_credit = self.backlog_credit.saturating_sub(COST_OF_ENTERING);
+        Some(copied)
+    }
+
+    fn pop_oldest(&mut self) -> Option<Entry<P>> {
+        let Some(entry) = self.backlog.pop_front() else { return self.entries.pop_front() };
+        let credit = self.backlog_credit + CREDIT_FOR_LEAVING;
+        self.backlog_credit = if self.backlog.is_empty() { 0 } else { credit };
+        Some(entry)
     }
 
     /// Whether the oldest entry waits for nothing but to be applied.
     pub(super) fn can_retire(&self, durable: Seq) -> bool {
-        self.entries.front().is_some_and(|oldest| !oldest.fua || self.retired < durable)
+        self.oldest().is_some_and(|oldest| !oldest.fua || self.retired < durable)
     }
 
     pub(super) fn retire(&mut self, applied: Seq, durable: Seq) {
         while self.retired < applied && self.can_retire(durable) {
-            self.disk_bytes -= self.entries.pop_front().map_or(0, |entry| entry.disk_bytes());
+            self.disk_bytes -= self.pop_oldest().map_or(0, |entry| entry.disk_bytes());
             self.retired = self.retired.next();
         }
     }
 
     pub(super) fn clear(&mut self) {
         self.retired = self.head();
+        self.backlog.clear();
         self.entries.clear();
-        self.disk_bytes = 0;
+        (self.disk_bytes, self.backlog_credit) = (0, 0);
     }
 
     /// Each keeps its number, as a change that changes nothing.
     pub(super) fn blank_given_up(&mut self) {
-        for entry in self.entries.iter_mut().filter(|entry| entry.is_given_up) {
+        for entry in
+            self.backlog.iter_mut().chain(&mut self.entries).filter(|entry| entry.is_given_up)
+        {
             self.disk_bytes -= entry.disk_bytes();
             (entry.offset, entry.length, entry.change) = (0, 0, Change::Members(Box::default()));
         }
@@ -119,7 +187,7 @@ impl<P> Window<P> {
     }
 
     pub(super) fn entries_mut(&mut self) -> impl Iterator<Item = &mut Entry<P>> {
-        self.entries.iter_mut()
+        self.backlog.iter_mut().chain(&mut self.entries)
     }
 
     /// The last write after `after`, up to `through`, that touches the range.
@@ -139,6 +207,6 @@ impl<P> Window<P> {
     }
 
     pub(super) fn take_waiters(&mut self) -> impl Iterator<Item = Waiter> {
-        self.entries.iter_mut().filter_map(|entry| entry.waiter.take())
+        self.entries_mut().filter_map(|entry| entry.waiter.take())
     }
 }
