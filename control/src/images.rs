@@ -9,12 +9,13 @@ use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{Command, ImageCounters, ReplicaKey};
 use tercet_fabric::Owner;
 use tercet_protocol::{ReplicaId, VolumeId};
-use tercet_store::{DirtyLimits, Holding, OpenSettings, Room, StoreKind};
+use tercet_store::{DirtyLimits, Holding, IMAGES_MAX, OpenSettings, Room, StoreKind};
 
-use crate::config::{Size, VOLUMES_MAX, VolumeName, check_volume_size};
+use crate::config::{Size, VolumeName, check_volume_size};
 use crate::greeting::Identity;
 use crate::host::Host;
 use crate::node::{Node, off_thread};
+use crate::pools::Allotment;
 
 /// Shorter would cost a region that is written now and then a metadata sync each time.
 const QUIET_BEFORE_CLEAN: Duration = Duration::from_secs(10);
@@ -28,7 +29,7 @@ pub(crate) struct Image {
     pub store: StoreKind,
     pub id: VolumeId,
     pub replica: ReplicaId,
-    pub owner: Owner,
+    pub owner: Rc<Owner>,
     pub is_closing: Cell<bool>,
     /// Its disk's last.
     pub fault: RefCell<Option<(Instant, String)>>,
@@ -99,20 +100,17 @@ async fn attach(node: &Node, host: &Host, volume: &VolumeName, id: VolumeId) -> 
     };
     check_id(volume, record.volume, id)?;
     ensure!(
-        node.images.borrow().len() < VOLUMES_MAX,
-        "the process keeps {VOLUMES_MAX} images already"
+        node.images.borrow().len() < IMAGES_MAX,
+        "the process keeps {IMAGES_MAX} images already"
     );
 
     let core = node.core_of(volume);
-    let (arena, owner) = node.new_pool(core, node.config.pool)?;
-    let relayed = node.volume(volume).map(|relayed| relayed.memory.clone());
-    let memory = relayed.into_iter().chain([arena.region().clone()]).collect();
+    let Allotment { share, owner, io } = node.pools.allot(&node.cores[core])?;
     let settings = OpenSettings {
         kind: node.config.store.0,
         limits: DirtyLimits { max_bytes: node.config.max_dirty.0, quiet: QUIET_BEFORE_CLEAN },
         pool_bytes: node.config.pool.0,
-        memory,
-        waker: node.cores[core].poller().waker().clone(),
+        core: io,
     };
     let (directory, name) = (host.directory.clone(), volume.clone());
     let opened = off_thread(move || directory.open(name.as_str(), settings)).await?;
@@ -135,6 +133,6 @@ async fn attach(node: &Node, host: &Host, volume: &VolumeName, id: VolumeId) -> 
     });
     node.images.borrow_mut().insert(key.0, image.clone());
     let (volume, counters) = (Box::new(opened), image.counters.clone());
-    node.send(core, Command::AddReplica { key, volume, arena, counters }).await;
+    node.send(core, Command::AddReplica { key, volume, share, counters }).await;
     Ok(image)
 }

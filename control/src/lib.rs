@@ -29,6 +29,7 @@ mod notes;
 mod nvme;
 pub mod offline;
 mod peers;
+mod pools;
 mod provision;
 mod run;
 mod scrub;

@@ -63,7 +63,8 @@ async fn welcome(node: &Rc<Node>, request: ConnectRequest) -> Result<()> {
     let arena = Arena::for_client().context("allocating its buffers")?;
     // Counted from here, since each handshake holds memory too.
     volume.clients.set(volume.clients.get() + 1);
-    let owner = node.owner_of(volume.core, &arena).with_landing(volume.take_landing());
+    let owner = node.pools.owner_of(&node.cores[volume.core], arena.region());
+    let owner = owner.with_landing(volume.take_landing());
     let connection = request.accept(&reply, &owner).await;
     let connection = connection.inspect_err(|_| volume.clients.set(volume.clients.get() - 1))?;
     node.send(volume.core, Command::AddNativeClient { relay, caller, connection, arena }).await;

@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tercet_engine::{Command, CoreHandle, CoreSettings, RelayKey};
-use tercet_fabric::{Arena, Backing, Owner, Secret, Settings};
+use tercet_fabric::Secret;
 use tercet_protocol::RunId;
 use tercet_store::Directory;
 use tokio::sync::Mutex;
-use tracing::info;
 
-use crate::config::{Config, ReplicaAddress, Size, VolumeName};
+use crate::config::{Config, ReplicaAddress, VolumeName};
 use crate::failover::Failover;
 use crate::flapping::Flapping;
 use crate::greeting::Peer;
@@ -24,6 +23,7 @@ use crate::images::Image;
 use crate::journal::Journal;
 use crate::ledger::Ledger;
 use crate::nvme::Target;
+use crate::pools::Pools;
 use crate::scrub::Permits;
 use crate::throttle::Throttle;
 use crate::volume::Volume;
@@ -38,6 +38,7 @@ pub(crate) struct Node {
     pub config: Config,
     pub secret: Secret,
     pub cores: Vec<CoreHandle>,
+    pub pools: Pools,
     /// Only a process that relays writes it.
     pub ledger: Rc<Ledger>,
     pub failover: Failover,
@@ -69,7 +70,6 @@ pub(crate) struct Node {
     waiters: Waiters,
     /// Every task is one, so they are kept apart.
     stop_waiters: Waiters,
-    has_mentioned_hugepages: Cell<bool>,
     pub directory: Arc<Directory>,
 }
 
@@ -79,12 +79,14 @@ impl Node {
         let secret = config.read_secret()?;
         let directory = Arc::new(Directory::lock(&config.dir)?);
         let ledger = Rc::new(Ledger::open(directory.clone())?);
+        let pools = Pools::new(&config, cores.len());
         let cores = cores.into_iter().map(CoreHandle::spawn).collect::<Result<_, _>>();
         let mut node = Self {
             id: RunId(random_id()?),
             config: config.clone(),
             secret,
             cores: cores.context("starting a core")?,
+            pools,
             ledger,
             failover: Failover::new(&config)?,
             nvme: Target::new(),
@@ -105,7 +107,6 @@ impl Node {
             placement: RefCell::default(),
             waiters: Waiters::default(),
             stop_waiters: Waiters::default(),
-            has_mentioned_hugepages: Cell::new(false),
             directory,
         };
         for replica in &config.replicas {
@@ -182,29 +183,6 @@ impl Node {
         let idlest = (0..self.cores.len()).min_by_key(load).expect("at least one core");
         placement.insert(volume.clone(), idlest);
         idlest
-    }
-
-    pub(crate) fn new_pool(&self, core: usize, size: Size) -> Result<(Arena, Owner)> {
-        let arena =
-            Arena::new(size.0 as usize).with_context(|| format!("allocating a pool of {size}"))?;
-        if arena.region().backing() == Backing::Transparent
-            && !self.has_mentioned_hugepages.replace(true)
-        {
-            info!(
-                "no reserved hugepages are free, so buffers use transparent ones (see vm.nr_hugepages)"
-            );
-        }
-        let owner = self.owner_of(core, &arena);
-        Ok((arena, owner))
-    }
-
-    /// Call before the memory is touched or registered, since that places it on the caller's NUMA node.
-    pub(crate) fn owner_of(&self, core: usize, arena: &Arena) -> Owner {
-        // Containers may forbid the call, and a refusal costs only speed.
-        _ = self.cores[core].numa_node().map(|node| arena.region().prefer_node(node));
-        let Config { relaxed_ordering, traffic_class, .. } = self.config;
-        let settings = Settings { relaxed_ordering, traffic_class, ..Settings::default() };
-        Owner::new(self.cores[core].poller().clone(), arena.region().clone(), settings)
     }
 
     pub(crate) async fn send(&self, core: usize, mut command: Command) {

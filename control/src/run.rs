@@ -162,7 +162,7 @@ fn warn_of_memlock(address: &Address, pool: Size) {
     let memlock = getrlimit(Resource::Memlock).current.filter(|&limit| limit < pool.0);
     if let (Address::Rdma(_), Some(limit), false) = (address, memlock, geteuid().is_root()) {
         warn!(
-            "{address}: each peer needs up to {pool} of locked memory, and the limit is {}; raise it \
+            "{address}: its peers need at least {pool} of locked memory, and the limit is {}; raise it \
              with `ulimit -l unlimited` or LimitMEMLOCK=infinity",
             Size(limit)
         );
@@ -187,9 +187,10 @@ struct Bound {
 /// Binds them all before any takes a peer, so that a failure here leaves nothing to stop.
 async fn open_listeners(node: &Rc<Node>) -> Result<Bound> {
     let config = &node.config;
+    let pool = Size(config.share_size().segments_for(1).sum::<usize>() as u64);
     let mut listeners = Vec::new();
     for replica in &config.replicas {
-        listeners.push(bind(node, &replica.listen.0, config.pool).await?);
+        listeners.push(bind(node, &replica.listen.0, pool).await?);
     }
     let default =
         config.is_relay().then(|| ListenAddress(Address::Shm(config.dir.join("native.sock"))));
@@ -204,7 +205,7 @@ async fn open_listeners(node: &Rc<Node>) -> Result<Bound> {
     }
     let mut targets = Vec::new();
     for address in &config.nvme {
-        warn_of_memlock(&address.to_address(), config.volume_pool());
+        warn_of_memlock(&address.to_address(), pool);
         targets.push(nvme::Listener::bind(address, config).await?);
     }
     if !targets.is_empty() {

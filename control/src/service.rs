@@ -5,8 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use tercet_engine::{Command, Order, RelayKey};
-use tercet_fabric::{Address, Arena, LANDING_SMALL_BUFFERS};
-use tercet_frontend::nvme;
+use tercet_fabric::Share;
 use tercet_protocol::{Geometry, LINKS_MAX, READS_MAX, RelayConfig, ReplicaState, RunId};
 use tracing::{info, warn};
 
@@ -16,8 +15,9 @@ use crate::greeting::{Identity, Peer};
 use crate::known::Known;
 use crate::links::{self, Link};
 use crate::node::{Node, random_id};
+use crate::pools::Allotment;
 use crate::scrub::{self, Scrub};
-use crate::volume::{LANDING_CLIENTS, Life, Volume};
+use crate::volume::{Life, Volume};
 use crate::{integrity, members, notes, provision};
 
 /// Small buffers that a relay's RDMA links may keep posted or in their send queues.
@@ -56,17 +56,17 @@ pub(crate) async fn begin(
         links.push(Rc::new(Link::new(slot, address.clone(), peer)));
     }
     let core = node.core_of(name);
-    let (arena, owner) = node.new_pool(core, node.config.volume_pool())?;
+    let Allotment { share, owner, .. } = node.pools.allot(&node.cores[core])?;
     let key = RelayKey(node.next_number());
     let shared_record = known.scrub;
     if known.version > 0 {
         node.ledger.set(name, known);
     }
     let scrub = Scrub::new(config.scrub_every, [node.ledger.notes(name).scrub, shared_record]);
-    let volume = Rc::new(Volume::new(key, config, core, arena.region().clone(), owner, scrub));
+    let volume = Rc::new(Volume::new(key, config, core, share.region().clone(), owner, scrub));
     volume.links.replace(links);
     node.volumes.borrow_mut().insert(name.clone(), volume.clone());
-    volume.spawn(node, bring_up(node.clone(), volume.clone(), arena, takeover));
+    volume.spawn(node, bring_up(node.clone(), volume.clone(), share, takeover));
     node.announce_change_of(&volume);
     Ok(volume)
 }
@@ -102,7 +102,7 @@ pub(crate) fn is_vital(node: &Node, volume: &Volume) -> bool {
     !node.has_etcd() && !node.known(volume.name()).is_commanded && !volume.has_served.get()
 }
 
-async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bool) -> Result<()> {
+async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, share: Share, takeover: bool) -> Result<()> {
     let identity = loop {
         match establish(&node, &volume, takeover).await {
             Ok(identity) => break identity,
@@ -116,10 +116,6 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
         tokio::time::sleep(RETRY_EVERY).await;
     };
     volume.obstacle.take();
-    let has_rdma_door =
-        node.config.native.iter().flatten().any(|door| matches!(door.0, Address::Rdma(_)));
-    let landed = if has_rdma_door { LANDING_CLIENTS * LANDING_SMALL_BUFFERS } else { 0 }
-        + if node.config.has_nvme_over_rdma() { nvme::LANDING_BUFFERS } else { 0 };
     let notes = node.ledger.notes(volume.name());
     let config = RelayConfig {
         volume: identity.id,
@@ -135,10 +131,10 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, arena: Arena, takeover: bo
         no_quorum_timeout: volume.config.no_quorum_timeout.map(|timeout| timeout.0),
         recovery_grace: volume.config.recovery_grace.0,
         repair_rate: volume.repair_rate.get().bytes_per_second(),
-        window_writes: arena.small_buffers() - READS_MAX - LINK_BUFFERS - landed,
+        window_writes: node.config.share_size().small_buffers() - READS_MAX - LINK_BUFFERS,
     };
     let (key, counters) = (volume.key, volume.counters.clone());
-    node.send(volume.core, Command::AddRelay { key, config, arena, counters }).await;
+    node.send(volume.core, Command::AddRelay { key, config, share, counters }).await;
     volume.life.set(Life::OnCore);
     volume.scrub.has_forgotten_damage.set(notes.has_more_damage);
     for &offset in &notes.damaged_chunks {

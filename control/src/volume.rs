@@ -13,7 +13,7 @@ use tercet_protocol::{MemberError, RelayStatus, ReplicaState, ReplicaStatus, Vol
 use tokio::sync::{Mutex, oneshot};
 
 use crate::catalogue::Publish;
-use crate::config::{Rate, ReplicaAddress, VolumeConfig, VolumeName};
+use crate::config::{LANDING_CLIENTS, Rate, ReplicaAddress, VolumeConfig, VolumeName};
 use crate::greeting::Identity;
 use crate::integrity::BadBlocks;
 use crate::journal::Entry;
@@ -24,10 +24,6 @@ use crate::scrub::Scrub;
 use crate::status::Samples;
 use crate::verify::Findings;
 use crate::waiting::Waiters;
-
-/// The RDMA clients of a volume whose writes land in its pool, and so are never copied. Each keeps
-/// some of that pool for as long as it is connected.
-pub(crate) const LANDING_CLIENTS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Life {
@@ -45,7 +41,7 @@ pub(crate) struct Volume {
     pub config: VolumeConfig,
     pub core: usize,
     pub memory: Arc<Region>,
-    pub owner: Owner,
+    pub owner: Rc<Owner>,
     pub counters: Arc<VolumeCounters>,
     pub slowest: Samples,
     /// In the order given.
@@ -93,7 +89,7 @@ impl Volume {
         config: VolumeConfig,
         core: usize,
         memory: Arc<Region>,
-        owner: Owner,
+        owner: Rc<Owner>,
         scrub: Scrub,
     ) -> Self {
         Self {

@@ -192,7 +192,7 @@ impl RelayHost {
                 break;
             }
             if self.relay.failure().is_none() && !has_room {
-                self.relay.note_full();
+                self.relay.note_full(false);
                 self.is_full = true;
                 break;
             }

@@ -15,7 +15,7 @@ use super::{
 /// The most volumes that a process relays, and the most images that it keeps open.
 pub(crate) const VOLUMES_MAX: usize = 1024;
 const NVME_HOSTS_MAX: usize = 128;
-const POOL_BYTES_MAX: u64 = 4 << 30;
+pub(super) const POOL_BYTES_MAX: u64 = 4 << 30;
 
 pub(crate) fn check_volume_size(bytes: u64) -> Result<()> {
     ensure!(bytes <= VOLUME_BYTES_MAX, "a volume has at most {}", Size(VOLUME_BYTES_MAX));

@@ -104,25 +104,32 @@ impl<'a> Needs<'a> {
         self.is_running = true;
     }
 
-    /// The size of each.
-    fn pools(&self) -> Vec<u64> {
-        let config = self.config;
-        let images = self.images.max(self.volumes.is_empty().into());
-        let cores = if let Some(Cores::Cpus(cpus)) = &config.cores { cpus.len() } else { 1 };
-        let lobbies = if config.nvme.is_empty() { 0 } else { cores };
-        let kinds = [
-            (config.volume_pool().0, self.volumes.len()),
-            (config.pool.0, images),
-            (CLIENT_POOL_BYTES as u64, lobbies),
-        ];
-        kinds.into_iter().flat_map(|(bytes, count)| std::iter::repeat_n(bytes, count)).collect()
+    fn core_count(&self) -> usize {
+        if let Some(Cores::Cpus(cpus)) = &self.config.cores { cpus.len() } else { 1 }
     }
 
-    /// NVMe over RDMA registers a volume's pool a second time, which counts twice.
+    /// The size of each segment of the cores' pools. A volume and its images have one core.
+    fn segments(&self) -> impl Iterator<Item = u64> {
+        let shares = (self.volumes.len() + self.images).max(1);
+        let names = if self.volumes.is_empty() { shares } else { self.volumes.len() };
+        let (cores, size) = (self.core_count().min(names), self.config.share_size());
+        let of_core = move |core: usize| {
+            let own_names = (names - core).div_ceil(cores);
+            size.segments_for((own_names * shares).div_ceil(names))
+        };
+        (0..cores).flat_map(of_core).map(|bytes| bytes as u64)
+    }
+
+    /// The size of each piece of memory that may be registered.
+    fn pools(&self) -> Vec<u64> {
+        let lobbies = if self.config.nvme.is_empty() { 0 } else { self.core_count() };
+        self.segments().chain(std::iter::repeat_n(CLIENT_POOL_BYTES as u64, lobbies)).collect()
+    }
+
+    /// NVMe over RDMA registers the segments a second time, which counts twice.
     fn locked_bytes(&self) -> u64 {
-        let twice = if self.config.has_nvme_over_rdma() { self.volumes.len() } else { 0 };
-        let again = std::iter::repeat_n(self.config.volume_pool().0, twice);
-        self.pools().into_iter().chain(again).fold(0, u64::saturating_add)
+        let again = self.segments().filter(|_| self.config.has_nvme_over_rdma());
+        self.pools().into_iter().chain(again).sum()
     }
 
     fn listeners(&self) -> Vec<Address> {

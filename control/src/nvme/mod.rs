@@ -76,7 +76,7 @@ pub(crate) async fn start(node: &Rc<Node>) -> Result<()> {
     let mut lobbies = Vec::new();
     for core in 0..node.cores.len() {
         let arena = Arena::for_client().context("allocating NVMe's buffers")?;
-        lobbies.push(node.owner_of(core, &arena));
+        lobbies.push(node.pools.owner_of(&node.cores[core], arena.region()));
         node.send(core, Command::OpenLobby(arena)).await;
     }
     _ = node.nvme.lobbies.set(lobbies);

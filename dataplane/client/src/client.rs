@@ -59,7 +59,7 @@ pub struct Client {
     // In this order the queue pair is closed, then destroyed, and only then its memory freed.
     session: Session,
     poller: Poller,
-    /// Leaves a reserve for what the relay sends.
+    /// Leaves headroom for what the relay sends.
     pool: Pool,
     tickets: u64,
     spin: Duration,
@@ -77,7 +77,7 @@ impl Client {
         let (dialer, pool) =
             (Dialer::spawn(options, owner, handle.waker().clone())?, Pool::new(arena));
         let session = Session::open(options, dialer, pool.clone(), &mut poller)?;
-        Ok(Self { session, poller, pool: pool.keeping_reserve(), tickets: 0, spin: options.spin })
+        Ok(Self { session, poller, pool: pool.keeping_headroom(), tickets: 0, spin: options.spin })
     }
 
     /// The volume's size, as of the last connection.

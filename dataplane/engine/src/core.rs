@@ -1,11 +1,13 @@
 //! The poll loop.
 
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Backlog, Bell, Endpoint, Poller, Pool, Rota, Wait};
+use tercet_fabric::{Backlog, Bell, CorePool, Endpoint, Poller, Pool, Rota, Wait, Watch};
 use tercet_frontend::nvme::{Instruction, Lobby};
 use tercet_protocol::Instant;
+use tercet_store::Ring;
 
 use crate::clock::Clock;
 use crate::mail::{Outbox, Shared};
@@ -39,7 +41,12 @@ pub(crate) struct Core {
     outbox: Outbox,
     relays: Rota<RelayVolume>,
     replicas: Rota<ReplicaVolume>,
+    pool: CorePool,
     backlog: Backlog,
+    /// From the first image that uses io_uring.
+    ring: Option<Ring>,
+    /// Without it the kernel's results cannot end a sleep, so the core stays awake for them.
+    ring_watch: Option<Watch>,
     /// Only with an NVMe listener.
     lobby: Option<Lobby>,
     life: Life,
@@ -55,8 +62,6 @@ pub(crate) struct Core {
     /// What the time since `now` is spent on.
     activity: Activity,
     completions: u64,
-    /// As of the last turn.
-    awaits_kernel: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +78,10 @@ impl Core {
             outbox: Outbox::new(),
             relays: Rota::new(&Bell::default()),
             replicas: Rota::new(&Bell::default()),
+            pool: CorePool::default(),
             backlog,
+            ring: None,
+            ring_watch: None,
             lobby: None,
             life: Life::Running,
             leavers: 0,
@@ -85,7 +93,6 @@ impl Core {
             socket_pace: SocketPace::default(),
             activity: Activity::Idle,
             completions: 0,
-            awaits_kernel: false,
         }
     }
 
@@ -95,6 +102,7 @@ impl Core {
                 self.last_work = self.now;
             } else if let PollMode::Adaptive { spin } = mode
                 && self.now.since(self.last_work) >= spin
+                && (self.ring_watch.is_some() || !self.awaits_kernel())
             {
                 if let Wait::BlockOn(_) = poller.try_wait(|poller| self.turn(poller)) {
                     self.shared.counters.sleeps.add(1);
@@ -103,7 +111,7 @@ impl Core {
                 } else {
                     self.last_work = self.now;
                 }
-            } else if self.awaits_kernel {
+            } else if self.awaits_kernel() {
                 // The kernel ends a durable or a first write on a worker that is bound to the CPU of
                 // the interrupt. If that is this one, it would wait for the time slice to end.
                 std::thread::yield_now();
@@ -111,6 +119,10 @@ impl Core {
                 std::hint::spin_loop();
             }
         }
+    }
+
+    fn awaits_kernel(&self) -> bool {
+        self.ring.as_ref().is_some_and(Ring::is_busy)
     }
 
     /// Returns whether anything happened. If nothing did, nothing will until a source signals or a
@@ -123,12 +135,9 @@ impl Core {
         let (now, traffic) = (self.now, &shared.counters.traffic);
         let mut worked = poller.poll_sources(with_sockets);
         worked |= relays.take_turns(|relay| relay.forward_requests(now, traffic, outbox));
-        self.awaits_kernel = false;
-        worked |= replicas.take_turns(|replica| {
-            let worked = replica.turn(now, outbox);
-            self.awaits_kernel |= replica.awaits_kernel();
-            worked
-        });
+        self.ring.iter().for_each(Ring::collect);
+        worked |= replicas.take_turns(|replica| replica.turn(now, outbox));
+        self.ring.iter().for_each(Ring::submit);
         worked |= relays.take_turns(|relay| relay.answer_requests(now, clock, traffic, outbox));
         worked |= lobby.as_mut().is_some_and(|lobby| lobby.take_turns(traffic, &mut outbox.nvme()));
         if self.next_rest <= now {
@@ -222,22 +231,19 @@ impl Core {
         let Self { shared, relays, replicas, lobby, outbox, .. } = self;
         let traffic = &shared.counters.traffic;
         match command {
-            Command::AddRelay { key, config, arena, counters } => {
+            Command::AddRelay { key, config, share, counters } => {
+                let (pool, backlog) = (self.pool.open(share), self.backlog.clone());
                 relays.add(|bell| {
-                    RelayVolume::new(
-                        key,
-                        config,
-                        arena,
-                        self.backlog.clone(),
-                        counters,
-                        bell,
-                        self.now,
-                    )
+                    RelayVolume::new(key, config, pool, backlog, counters, bell, self.now)
                 });
             }
-            Command::AddReplica { key, volume, arena, counters } => {
-                replicas
-                    .add(|bell| ReplicaVolume::new(key, *volume, arena, counters, poller, bell));
+            Command::AddReplica { key, volume, share, counters } => {
+                let pool = self.pool.open(share);
+                let store = volume.attach(pool.clone(), &mut self.ring);
+                if let (Some(ring), None) = (&self.ring, &self.ring_watch) {
+                    self.ring_watch = ring.event_fd().and_then(|fd| poller.watch(fd.as_fd())).ok();
+                }
+                replicas.add(|bell| ReplicaVolume::new(key, store, pool, counters, bell));
             }
             Command::ConnectLink { relay, link, replica, connection } => {
                 let Some(volume) = relay_of(relays, relay) else { return };

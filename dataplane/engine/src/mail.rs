@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
-use tercet_fabric::{Arena, Connection, Remains};
+use tercet_fabric::{Arena, Connection, Remains, Share};
 use tercet_frontend::nbd::Dialect;
 use tercet_frontend::nvme::{self, QueueId};
 use tercet_native::Caller;
@@ -33,13 +33,13 @@ pub enum Command {
     AddRelay {
         key: RelayKey,
         config: RelayConfig,
-        arena: Arena,
+        share: Share,
         counters: Arc<VolumeCounters>,
     },
     AddReplica {
         key: ReplicaKey,
         volume: Box<OpenVolume>,
-        arena: Arena,
+        share: Share,
         counters: Arc<ImageCounters>,
     },
     /// Only for a link that is down. Answered in the end by [`Event::LinkClosed`].

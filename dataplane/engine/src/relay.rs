@@ -62,19 +62,18 @@ impl RelayVolume {
     pub(crate) fn new(
         key: RelayKey,
         config: RelayConfig,
-        arena: Arena,
+        pool: Pool,
         backlog: Backlog,
         counters: Arc<VolumeCounters>,
         bell: &Bell,
         now: Instant,
     ) -> Self {
-        let pool = Pool::new(arena);
         Self {
             key,
             links: (0..config.link_count).map(|_| None).collect(),
             relay: Relay::new(config, now),
-            clients: Doors::new(key, bell, pool.keeping_reserve()),
-            pool_for_clients: pool.keeping_reserve(),
+            clients: Doors::new(key, bell, pool.keeping_headroom()),
+            pool_for_clients: pool.keeping_headroom(),
             pool,
             backlog,
             stopping: None,
@@ -88,7 +87,7 @@ impl RelayVolume {
         }
     }
 
-    /// May use the reserve: a read's data must get in, since votes are behind it.
+    /// May use the headroom: a read's data must get in, since votes are behind it.
     pub(crate) fn pool_for_links(&self) -> Pool {
         self.pool.clone()
     }
@@ -179,11 +178,11 @@ impl RelayVolume {
         outbox: &mut Outbox,
     ) {
         let (own, mut closed) = (Pool::new(arena), outbox.closed(self.key));
-        // The reserve keeps later writes from taking the buffer that a read before them needs.
+        // The headroom keeps later writes from taking the buffer that a read before them needs.
         let inbound = if connection.holds_no_buffers() {
             self.pool_for_clients.clone()
         } else {
-            own.keeping_reserve()
+            own.keeping_headroom()
         };
         match connection.attach(poller, inbound) {
             Ok(_) if self.relay.failure() == Some(RequestError::Fenced) => closed(None),

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Arena, Bell, Endpoint, Error, Poller, Pool, SMALL_BUFFER_BYTES, Watch};
+use tercet_fabric::{Bell, Endpoint, Error, Pool, SMALL_BUFFER_BYTES};
 use tercet_protocol::{FaultKind, Instant, Path, Replica, ReplicaId, SESSIONS_MAX, Storage};
-use tercet_store::{FileDisk, OpenVolume, Store};
+use tercet_store::{FileDisk, Store};
 
 use crate::core::Stop;
 use crate::mail::Outbox;
@@ -26,8 +26,6 @@ pub(crate) struct ReplicaVolume {
     sessions: [Option<Endpoint>; SESSIONS_MAX],
     pool: Pool,
     counters: Arc<ImageCounters>,
-    /// An error if the kernel's results cannot end a sleep. Then the core stays awake for them.
-    disk_watch: std::io::Result<Option<Watch>>,
     has_reported_fault: bool,
     /// While it stops: when to say that it is still waiting.
     next_complaint: Option<Instant>,
@@ -39,18 +37,14 @@ pub(crate) struct ReplicaVolume {
 impl ReplicaVolume {
     pub(crate) fn new(
         key: ReplicaKey,
-        volume: OpenVolume,
-        arena: Arena,
+        store: Store<FileDisk>,
+        pool: Pool,
         counters: Arc<ImageCounters>,
-        poller: &Poller,
         bell: &Bell,
     ) -> Self {
-        let pool = Pool::new(arena);
-        let mut store = volume.attach(pool.clone());
         Self {
             key,
             is_leaving: false,
-            disk_watch: store.disk_mut().event_fd().map(|fd| poller.watch(fd)).transpose(),
             replica: Replica::new(store),
             sessions: Default::default(),
             pool,
@@ -78,20 +72,15 @@ impl ReplicaVolume {
             .then(|| self.deadline())
     }
 
-    #[inline]
-    pub(crate) fn awaits_kernel(&mut self) -> bool {
-        self.replica.storage_mut().disk_mut().awaits_kernel()
-    }
-
     fn is_quiet(&self) -> bool {
         self.next_complaint.is_none()
             && self.replica.storage().is_quiet()
             && self.replica.is_quiet()
     }
 
-    /// Keeps a reserve, so that a read never waits for a buffer behind the writes that follow it.
+    /// Keeps headroom, so that a read never waits for a buffer behind the writes that follow it.
     pub(crate) fn pool_for_sessions(&self) -> Pool {
-        self.pool.keeping_reserve()
+        self.pool.keeping_headroom()
     }
 
     /// When all sessions are taken, one that does not own the replica makes way.
@@ -149,7 +138,7 @@ impl ReplicaVolume {
             }
         }
         self.has_reported_fault = storage.fault().is_some();
-        worked || (self.disk_watch.is_err() && !storage.is_idle())
+        worked
     }
 
     fn for_each_session(

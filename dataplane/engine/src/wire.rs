@@ -28,7 +28,7 @@ pub(crate) fn sender<'a>(
             Body::Shared(payload) if backlog.is_some_and(|backlog| backlog.holds(payload)) => {
                 send_from_backlog(endpoint, pool, header, payload)
             }
-            // A card may read only its own pool, and a local source's chunks lie in another.
+            // A card may read only this segment, and a local source's chunks may lie in another.
             body => {
                 pool.copy_of(body.bytes()).is_some_and(|copy| endpoint.send(header, Some(&copy)))
             }
@@ -49,7 +49,7 @@ fn send_from_backlog(
     if !endpoint.needs_registration() {
         return endpoint.send(header, Some(payload));
     }
-    // The replica may stall again, and the others' answers need the rest of the reserve.
-    let copy = pool.keeping_half_reserve().copy_of(payload);
+    // The replica may stall again, and the others' answers need the rest of the headroom.
+    let copy = pool.keeping_half_headroom().copy_of(payload);
     copy.is_some_and(|copy| endpoint.send(header, Some(&copy)))
 }

@@ -36,7 +36,7 @@ pub(crate) enum Stall {
 #[derive(Debug)]
 pub struct Gate<'a> {
     pub relay: &'a mut Relay<Buffer>,
-    /// Must keep a reserve.
+    /// Must keep headroom.
     pub pool: &'a Pool,
     pub traffic: &'a Traffic,
     pub stall: &'a mut fabric::Stall,
@@ -94,7 +94,11 @@ impl Gate<'_> {
     /// For a connection that takes its own buffers, and has found none.
     pub(crate) fn note_no_buffer(&mut self) {
         self.stall.begin(&self.traffic.buffer_stalls);
-        self.relay.note_full();
+        self.note_full();
+    }
+
+    pub(crate) fn note_full(&mut self) {
+        self.relay.note_full(self.pool.is_contended());
     }
 
     fn admit<T>(
@@ -111,7 +115,7 @@ impl Gate<'_> {
             None => &self.traffic.window_stalls,
         };
         self.stall.begin(cause);
-        self.relay.note_full();
+        self.note_full();
         Err(Stall::Full)
     }
 

@@ -4,16 +4,16 @@
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
-use tercet_fabric::{PrivateUnixListener, Region, Waker};
+use tercet_fabric::PrivateUnixListener;
 use tercet_protocol::{Record, VolumeId};
 use tracing::warn;
 
-use crate::backend::{FileMedium, Files, write_durably};
+use crate::backend::{FileMedium, Files, Helpers, write_durably};
 use crate::device::{Claim, Device};
 use crate::error::At;
 use crate::file_system::{has_prompt_times, overwrite_in_place};
@@ -21,7 +21,9 @@ use crate::live::{self, LivePage};
 use crate::monitor::Monitor;
 use crate::paths::{Paths, install, link, names_in, open_if_present, read_superblock, remove};
 use crate::reserve::{Need, Reserve};
-use crate::{DirtyLimits, Holding, Loaded, OpenVolume, StoreError, StoreKind, first_metadata};
+use crate::{
+    CoreIo, DirtyLimits, Holding, Loaded, OpenVolume, StoreError, StoreKind, first_metadata,
+};
 
 /// How long a dead process's I/O may take to leave the kernel.
 pub(crate) const IMAGE_LOCK_PATIENCE: Duration = Duration::from_secs(5);
@@ -34,10 +36,7 @@ pub struct OpenSettings {
     pub limits: DirtyLimits,
     /// The size of its pool, which bounds the writes in flight.
     pub pool_bytes: u64,
-    /// Where its payloads will lie.
-    pub memory: Vec<Arc<Region>>,
-    /// Of its core.
-    pub waker: Arc<Waker>,
+    pub core: Arc<CoreIo>,
 }
 
 #[derive(Debug)]
@@ -47,6 +46,8 @@ pub struct Directory {
     handle: File,
     /// By volume. Each is held until the process ends.
     devices: Mutex<HashMap<String, Arc<Device>>>,
+    /// By the number of the device that an image is, or lies on.
+    helpers: Mutex<HashMap<u64, Weak<Helpers>>>,
     reserve: Arc<Reserve>,
     monitor: Arc<Monitor>,
 }
@@ -72,7 +73,8 @@ impl Directory {
         }
         let reserve = Arc::new(Reserve::new(path).at(path, "open the directory")?);
         let monitor = Arc::new(Monitor::new(path, reserve.clone()));
-        Ok(Self { path: path.into(), handle, devices: Mutex::default(), reserve, monitor })
+        let (devices, helpers) = Default::default();
+        Ok(Self { path: path.into(), handle, devices, helpers, reserve, monitor })
     }
 
     pub fn path(&self) -> &Path {
@@ -259,7 +261,7 @@ impl Directory {
     }
 
     pub fn open(&self, volume: &str, settings: OpenSettings) -> Result<OpenVolume, StoreError> {
-        let OpenSettings { kind, limits, pool_bytes, memory, waker } = settings;
+        let OpenSettings { kind, limits, pool_bytes, core } = settings;
         let (paths, mut medium) = (self.paths(volume), self.open_files(volume, Some(pool_bytes))?);
         self.monitor.watch(&medium.files, paths.clone()).at(&paths.image, "watch")?;
         let loaded = Loaded::load(&mut medium, limits)
@@ -269,7 +271,20 @@ impl Directory {
             let page = LivePage::open(loaded.record().replica, image).ok();
             mtime.start(image, page).at(&paths.image, "stat")?;
         }
-        OpenVolume::new(medium, loaded, &paths.image, kind, memory, &waker)
+        let helpers = self.helpers_for(&medium.files).at(&paths.image, "start helper threads")?;
+        OpenVolume::new(medium, loaded, &paths.image, kind, core, helpers)
+    }
+
+    /// Each disk has its own, so that one which hangs holds up no other.
+    fn helpers_for(&self, Files { image, device, .. }: &Files) -> io::Result<Arc<Helpers>> {
+        let status = image.metadata()?;
+        let disk = if device.is_some() { status.rdev() } else { status.dev() };
+        let mut all = self.helpers.lock().expect("a panic aborts the process");
+        let known = all.entry(disk).or_default();
+        known
+            .upgrade()
+            .map_or_else(Helpers::spawn, Ok)
+            .inspect(|used| *known = Arc::downgrade(used))
     }
 
     /// With `pool_bytes`, the image gets its share of the reserve.

@@ -31,7 +31,7 @@ mod superblock;
 mod tests;
 mod zeros;
 
-pub use backend::{FileDisk, OpenVolume, Room, StoreKind, probe_uring};
+pub use backend::{CoreIo, FileDisk, IMAGES_MAX, OpenVolume, Ring, Room, StoreKind, probe_uring};
 pub use directory::{Directory, OpenSettings};
 pub use disk::{Batch, Condition, Disk, Finished, Task, UNWRITABLE};
 pub use error::StoreError;

@@ -222,7 +222,7 @@ fn check_requests(mut stream: Vec<u8>, dialect: Dialect) -> usize {
         }
         let (mut clients, mut said) = (Clients::new(&Default::default()), Vec::new());
         clients.add(server.into(), dialect, poller).unwrap();
-        let (pool, traffic) = (&pool.keeping_reserve(), &Traffic::default());
+        let (pool, traffic) = (&pool.keeping_headroom(), &Traffic::default());
         let stall = &mut Default::default();
         while !clients.is_empty() {
             let mut worked = poller.poll();

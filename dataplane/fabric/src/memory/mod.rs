@@ -1,18 +1,24 @@
 //! Memory that a card, the kernel or another process also touches.
 
+mod backlog;
+mod buffer;
 mod bus_guard;
+mod core_pool;
 mod image_map;
 mod lent;
 mod pool;
+mod quota;
 mod region;
 mod shared_map;
 mod streaming;
 
+pub use backlog::Backlog;
+pub use buffer::{Buffer, BufferMut};
+pub use core_pool::{CorePool, Segment, Share, ShareSize};
 pub use image_map::ImageMap;
 pub(crate) use pool::LARGE_SENDS_MAX;
 pub use pool::{
-    Arena, BUFFER_BYTES_MAX, Backlog, Buffer, BufferMut, CLIENT_POOL_BYTES, POOL_BYTES_MIN, Pool,
-    SMALL_BUFFER_BYTES,
+    Arena, BUFFER_BYTES_MAX, CLIENT_POOL_BYTES, POOL_BYTES_MIN, Pool, SMALL_BUFFER_BYTES,
 };
 pub use region::{Backing, Region};
 pub use shared_map::{HUGE_PAGE_BYTES, SharedMap, collapse};

@@ -3,6 +3,7 @@
 use std::alloc::Layout;
 use std::io;
 use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::lent::Lent;
 
@@ -24,12 +25,13 @@ pub struct Region {
     layout: Layout,
     backing: Backing,
     _lent: Option<Lent>,
+    is_claimed: AtomicBool,
 }
 
 // SAFETY: a region never touches its bytes, and any thread may unmap or drop them. Whoever uses the raw
 // pointer answers for races.
 unsafe impl Send for Region {}
-// SAFETY: as for Send; the methods on a shared reference only read fields that never change.
+// SAFETY: as for Send; the methods on a shared reference only read fields that never change, or are atomic.
 unsafe impl Sync for Region {}
 
 impl Region {
@@ -40,7 +42,7 @@ impl Region {
         let reserved =
             fills_a_reserved_page(&meminfo, bytes).then(|| unsafe { hugepage_rs::alloc(layout) });
         if let Some(start) = reserved.and_then(NonNull::new) {
-            return Ok(Self { start, layout, backing: Backing::ReservedHugePages, _lent: None });
+            return Ok(Self::at(start, layout, Backing::ReservedHugePages, None));
         }
         let region = Self::ordinary(bytes)?;
         // SAFETY: the range is our own mapping, and this advice changes no content. It fails only
@@ -56,7 +58,7 @@ impl Region {
         // SAFETY: the kernel chooses the address, so no existing memory is replaced.
         let start = unsafe { libc::mmap(null_mut(), bytes, access, kind, -1, 0) };
         match NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) {
-            Some(start) => Ok(Self { start, layout, backing: Backing::Transparent, _lent: None }),
+            Some(start) => Ok(Self::at(start, layout, Backing::Transparent, None)),
             None => Err(io::Error::last_os_error()),
         }
     }
@@ -64,7 +66,19 @@ impl Region {
     pub(super) fn lent(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
         let (lent, bytes) = Lent::new(owner);
         let layout = Layout::array::<u8>(bytes.len()).expect("it exists");
-        Self { start: bytes.cast(), layout, backing: Backing::Lent, _lent: Some(lent) }
+        Self::at(bytes.cast(), layout, Backing::Lent, Some(lent))
+    }
+
+    fn at(start: NonNull<u8>, layout: Layout, backing: Backing, lent: Option<Lent>) -> Self {
+        Self { start, layout, backing, _lent: lent, is_claimed: AtomicBool::new(false) }
+    }
+
+    /// Call before dividing a region that several could reach, since each would hand out the same bytes.
+    ///
+    /// # Panics
+    /// The second time.
+    pub(super) fn claim(&self) {
+        assert!(!self.is_claimed.swap(true, Ordering::Relaxed), "a region is divided once");
     }
 
     fn layout(bytes: usize) -> io::Result<Layout> {

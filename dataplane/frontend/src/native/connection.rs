@@ -90,7 +90,7 @@ impl Connection {
             if self.next.is_none() {
                 let Some(message) = self.endpoint.receive()? else {
                     if self.endpoint.is_starved() {
-                        gate.relay.note_full();
+                        gate.note_full();
                     }
                     break;
                 };

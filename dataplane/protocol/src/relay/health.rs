@@ -82,9 +82,10 @@ impl<P> Link<P> {
 }
 
 impl<P: AsRef<[u8]>> Relay<P> {
-    /// Call in each turn in which a client's request found no room or no buffer.
-    pub fn note_full(&mut self) {
-        self.is_full = true;
+    /// Call in each turn in which a client's request found no room or no buffer. `is_contended` says
+    /// that other volumes hold the buffers which this one could have, so that few writes fill its window.
+    pub fn note_full(&mut self, is_contended: bool) {
+        (self.is_full, self.is_contended) = (true, is_contended);
     }
 
     #[cold]
@@ -154,6 +155,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.is_full
             && self.acknowledged == self.window.head()
             && (self.window.len() >= FULL_WINDOW_MIN.min(self.config.window_writes)
+                || self.is_contended
                 || self.is_at_allowance())
             && self.window.can_retire(self.durable.unwrap_or_default())
     }

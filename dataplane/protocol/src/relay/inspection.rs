@@ -238,7 +238,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 inspection.stage = Stage::SurveyDue;
             }
             &mut Stage::FetchDue { supplier } => {
-                // Clients that wait for this very mend may hold every buffer but the pool's reserve.
+                // Clients that wait for this very mend may hold every buffer but the pool's headroom.
                 let reservation = reserve(self.config.geometry.chunk_bytes() as usize);
                 if reservation.is_none() && self.is_fetching {
                     return Turn::Waits;

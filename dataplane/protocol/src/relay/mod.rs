@@ -173,6 +173,7 @@ pub struct Relay<P> {
     next_chunk_at: Instant,
 
     is_full: bool,
+    is_contended: bool,
     next_check: Instant,
     without_majority_since: Option<Instant>,
     failing: Option<RequestError>,
@@ -231,6 +232,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             next_step_id: 0,
             next_chunk_at: now,
             is_full: false,
+            is_contended: false,
             next_check: now.next_multiple_of(HEARTBEAT),
             without_majority_since: None,
             failing: Some(RequestError::NoQuorum),

@@ -247,7 +247,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             reserve(
                 if is_comparing { geometry.fanout() * 8 } else { geometry.chunk_bytes() } as usize
             );
-        // Clients that wait for this very repair may hold every buffer but the pool's reserve.
+        // Clients that wait for this very repair may hold every buffer but the pool's headroom.
         if reservation.is_none() && !repair.flights.is_empty() {
             return false;
         }

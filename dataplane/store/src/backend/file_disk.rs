@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, mem};
@@ -13,8 +12,8 @@ use tercet_fabric::{Buffer, BufferMut, ImageMap, Pool};
 use tercet_protocol::{BLOCK_BYTES, Blocks, Seq};
 
 use super::blocking::{Bytes, Job, Lent, Outcome, runs};
+use super::helpers::{ImageHelpers, JOBS_MAX};
 use super::log_file::Aligned;
-use super::workers::{JOBS_MAX, Workers};
 use super::{Driver, Room};
 use crate::disk::RUNNING_MAX;
 use crate::live::{LivePage, Time};
@@ -66,7 +65,7 @@ pub(super) enum Log {
 
 pub struct FileDisk {
     // These two wait for their operations when dropped, so they come before the memory in use.
-    workers: Workers,
+    helpers: ImageHelpers,
     driver: Driver,
     page: Option<LivePage>,
     room: Room,
@@ -86,7 +85,7 @@ pub struct FileDisk {
 
 impl FileDisk {
     pub(super) fn new(
-        workers: Workers,
+        helpers: ImageHelpers,
         driver: Driver,
         page: Option<LivePage>,
         room: Room,
@@ -94,7 +93,7 @@ impl FileDisk {
         pool: Pool,
     ) -> Self {
         Self {
-            workers,
+            helpers,
             driver,
             page,
             room,
@@ -108,17 +107,6 @@ impl FileDisk {
             is_changing: false,
             changes_running: 0,
         }
-    }
-
-    /// Readable when the kernel has results. Helper threads use the core's waker instead.
-    pub fn event_fd(&self) -> Option<BorrowedFd<'_>> {
-        if let Driver::Uring(uring) = &self.driver { Some(uring.fd()) } else { None }
-    }
-
-    /// Whether it has requests in the kernel's hands, and not a helper thread's.
-    #[inline]
-    pub fn awaits_kernel(&self) -> bool {
-        matches!(&self.driver, Driver::Uring(uring) if uring.is_busy())
     }
 
     /// After a clean stop, which makes the note needless.
@@ -155,14 +143,14 @@ impl FileDisk {
         let meets_slow_fault = matches!(job, Job::Reread(offset, bytes)
             if self.room.files().slow_faults.touch(offset, bytes.0.len()));
         // SAFETY: the job's memory is kept, and not looked at, until `poll` has the result for its
-        // slot or the driver and the workers are dropped.
+        // slot or the driver and the helpers are dropped.
         unsafe {
             let is_in_ring = match &mut self.driver {
                 Driver::Uring(uring) if !meets_slow_fault => uring.start(slot, &job),
                 _ => false,
             };
             if !is_in_ring {
-                self.workers.start(slot, task, job);
+                self.helpers.start(slot, task, job);
             }
         }
     }
@@ -217,7 +205,7 @@ impl FileDisk {
                 }
                 // SAFETY: as in `start`. The plain call finishes a short transfer, makes room, or
                 // finds the bad blocks.
-                (_, job, _) => unsafe { self.workers.start(slot, *task, job) },
+                (_, job, _) => unsafe { self.helpers.start(slot, *task, job) },
             }
         }
     }
@@ -225,7 +213,7 @@ impl FileDisk {
     /// For what did not finish on the spot.
     #[inline(never)]
     fn poll_others(&mut self) -> Option<Finished<Buffer>> {
-        let (slot, result) = self.poll_uring().or_else(|| self.workers.poll())?;
+        let (slot, result) = self.poll_uring().or_else(|| self.helpers.poll())?;
         let Running { task, job, held } = self.slots[slot].take().expect("each result comes once");
         self.free_slots.push(slot);
         self.changes_running -= usize::from(job.changes_image());
@@ -445,9 +433,9 @@ impl Disk for FileDisk {
     fn submit(&mut self) {
         self.settle();
         if let Driver::Uring(uring) = &mut self.driver {
-            uring.submit();
+            uring.end_turn();
         }
-        self.workers.wake();
+        self.helpers.wake();
         if self.changes_running == 0 && mem::take(&mut self.is_changing) {
             self.note_written(mtime::now());
         }

@@ -191,7 +191,7 @@ impl Mapped {
         (in_use.count() >= DENSE_GRAINS).then_some(page)
     }
 
-    /// Hears of every result from the one helper thread, in the order of their starts.
+    /// Hears of every result of the helper threads, in the order of their starts.
     pub(super) fn finish(&mut self, number: u64, result: &io::Result<Outcome>) {
         if let Some(index) = self.changing.iter().position(|change| change.number == number) {
             let Change { touched, whole, state, .. } = self.changing.swap_remove(index);

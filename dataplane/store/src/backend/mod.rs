@@ -3,20 +3,21 @@
 mod blocking;
 mod file_disk;
 mod files;
+mod helpers;
 mod log_file;
 mod mapped;
+mod ring;
 mod room;
 mod slow_faults;
 mod surface;
 mod uring;
-mod workers;
 mod writeback;
 
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use tercet_fabric::{ImageMap, Pool, Region, Waker};
+use tercet_fabric::{ImageMap, Pool};
 use tercet_protocol::Record;
 use tracing::{info, warn};
 
@@ -29,13 +30,17 @@ use file_disk::Log;
 pub(crate) use files::{
     FileMedium, Files, allocate, births, data_after, read_padded, read_pages, reopen, write_durably,
 };
+pub(crate) use helpers::Helpers;
+use helpers::{DATA_JOBS_MAX, ImageHelpers};
 use log_file::Aligned;
 pub(crate) use log_file::read_log;
 use mapped::Mapped;
+pub use ring::{CoreIo, Ring, probe_uring};
 pub use room::Room;
-use uring::Uring;
-pub use uring::probe_uring;
-use workers::Workers;
+use uring::{Uring, UringFiles};
+
+/// The most images that a process may keep open.
+pub const IMAGES_MAX: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum StoreKind {
@@ -60,32 +65,33 @@ impl StoreKind {
     }
 }
 
-enum Driver {
-    Uring(Box<Uring>),
+/// `U` is [`UringFiles`] until the image has reached its core.
+enum Driver<U = Uring> {
+    Uring(U),
     Mapped(Mapped),
     Threads,
 }
 
-impl Driver {
+impl Driver<UringFiles> {
     fn new(
         files: &Arc<Files>,
         size_bytes: u64,
         path: &Path,
         kind: StoreKind,
         is_in_memory: bool,
-        memory: Vec<Arc<Region>>,
+        core: &CoreIo,
     ) -> Result<Self, StoreError> {
-        let uring = |memory| Uring::new(files, memory).map(|uring| Self::Uring(Box::new(uring)));
+        let uring = || UringFiles::new(files, core).map(Self::Uring);
         let mapped = || {
             Mapped::new(files, size_bytes as usize, is_in_memory).map(Self::Mapped).at(path, "map")
         };
         match kind {
             StoreKind::Auto if is_in_memory => mapped(),
-            StoreKind::Auto => Ok(uring(memory).unwrap_or_else(|cause| {
+            StoreKind::Auto => Ok(uring().unwrap_or_else(|cause| {
                 info!("{}: io_uring is not available: {cause}", path.display());
                 Self::Threads
             })),
-            StoreKind::Uring => uring(memory).at(path, "use io_uring (try --store threads)"),
+            StoreKind::Uring => uring().at(path, "use io_uring (try --store threads)"),
             StoreKind::Mmap if files.device.is_some() => {
                 Err(StoreError::new(path, "the mmap store is not for devices; use --store auto"))
             }
@@ -101,7 +107,9 @@ impl Driver {
             StoreKind::Threads => Ok(Self::Threads),
         }
     }
+}
 
+impl<U> Driver<U> {
     fn kind(&self) -> StoreKind {
         match self {
             Self::Uring(_) => StoreKind::Uring,
@@ -113,8 +121,9 @@ impl Driver {
 
 /// A replica's files, opened on the control thread and on their way to a core.
 pub struct OpenVolume {
-    workers: Workers,
-    driver: Driver,
+    helpers: ImageHelpers,
+    driver: Driver<UringFiles>,
+    core: Arc<CoreIo>,
     loaded: Loaded,
     page: Option<LivePage>,
     room: Room,
@@ -127,8 +136,8 @@ impl OpenVolume {
         loaded: Loaded,
         path: &Path,
         kind: StoreKind,
-        memory: Vec<Arc<Region>>,
-        waker: &Arc<Waker>,
+        core: Arc<CoreIo>,
+        helpers: Arc<Helpers>,
     ) -> Result<Self, StoreError> {
         let file_system = rustix::fs::fstatfs(&files.image).at(path, "stat")?;
         // A device's node is in memory too.
@@ -141,14 +150,13 @@ impl OpenVolume {
             Log::Records(Some(Aligned::new(LogLimits::STANDARD.longest_record())))
         };
         let size_bytes = loaded.record().geometry.size_bytes;
-        let driver = Driver::new(&files, size_bytes, path, kind, is_in_memory, memory)?;
+        let driver = Driver::new(&files, size_bytes, path, kind, is_in_memory, &core)?;
         let detail = if let Driver::Uring(uring) = &driver { uring.describe() } else { "" };
         info!("{}: store {}{detail}", path.display(), driver.kind().name());
-        let data_threads = if driver.kind() == StoreKind::Threads { 8 } else { 1 };
-        let workers =
-            Workers::spawn(&files, data_threads, waker).at(path, "start helper threads")?;
+        let data_width = if driver.kind() == StoreKind::Threads { DATA_JOBS_MAX } else { 1 };
+        let helpers = ImageHelpers::new(helpers, files.clone(), data_width, core.waker.clone());
         let room = Room::new(files, loaded.record().replica);
-        Ok(Self { workers, driver, loaded, page, room, log })
+        Ok(Self { helpers, driver, core, loaded, page, room, log })
     }
 
     pub fn kind(&self) -> StoreKind {
@@ -163,12 +171,18 @@ impl OpenVolume {
         self.room.clone()
     }
 
-    /// `pool` supplies the buffers for reads.
-    pub fn attach(mut self, pool: Pool) -> Store<FileDisk> {
-        if let Driver::Uring(uring) = &mut self.driver {
-            uring.move_workers_off_core();
-        }
-        let disk = FileDisk::new(self.workers, self.driver, self.page, self.room, self.log, pool);
+    /// `pool` supplies the buffers for reads. `ring` is the core's, which the first image that needs one
+    /// brings along.
+    pub fn attach(self, pool: Pool, ring: &mut Option<Ring>) -> Store<FileDisk> {
+        let driver = match self.driver {
+            Driver::Uring(image) => Driver::Uring(Uring::new(
+                image,
+                ring.get_or_insert_with(|| Ring::take_from(&self.core)),
+            )),
+            Driver::Mapped(mapped) => Driver::Mapped(mapped),
+            Driver::Threads => Driver::Threads,
+        };
+        let disk = FileDisk::new(self.helpers, driver, self.page, self.room, self.log, pool);
         Store::new(disk, self.loaded)
     }
 }

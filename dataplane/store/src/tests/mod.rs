@@ -13,7 +13,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use tempfile::{NamedTempFile, TempDir};
-use tercet_fabric::PollerHandle;
+use tercet_fabric::{Arena, PollerHandle};
 use tercet_protocol::{Epoch, Geometry, Record, ReplicaId, Space, VolumeId};
 
 use super::*;
@@ -40,7 +40,8 @@ fn new_record(size_bytes: u64) -> Record {
 fn settings() -> OpenSettings {
     let limits = DirtyLimits { max_bytes: 1 << 30, quiet: Duration::from_secs(10) };
     let waker = PollerHandle::new().unwrap().waker().clone();
-    OpenSettings { kind: StoreKind::Auto, limits, pool_bytes: MIB, memory: vec![], waker }
+    let core = CoreIo::new(waker, Arena::for_client().unwrap().region().clone());
+    OpenSettings { kind: StoreKind::Auto, limits, pool_bytes: MIB, core }
 }
 
 fn open(directory: &Directory) -> Result<OpenVolume, StoreError> {

@@ -28,6 +28,7 @@ pub(super) fn allocated_bytes(path: &Path) -> u64 {
 
 pub(super) struct Rig {
     store: Store<FileDisk>,
+    ring: Option<Ring>,
     pub pool: Pool,
     pub room: Room,
     pub paths: paths::Paths,
@@ -43,9 +44,10 @@ impl Rig {
         let settings = OpenSettings { kind, pool_bytes: RESERVE_BYTES, ..settings() };
         let volume = directory.open(name, settings).unwrap();
         let (pool, room) = (Pool::new(Arena::new(POOL_BYTES_MIN).unwrap()), volume.room());
-        let mut store = volume.attach(pool.clone());
+        let mut ring = None;
+        let mut store = volume.attach(pool.clone(), &mut ring);
         store.disk_mut().remove_note();
-        Self { store, pool, room, paths: paths::Paths::new(directory.path(), name) }
+        Self { store, ring, pool, room, paths: paths::Paths::new(directory.path(), name) }
     }
 
     pub(super) fn disk(&mut self) -> &mut FileDisk {
@@ -56,6 +58,10 @@ impl Rig {
         let deadline = std::time::Instant::now() + PATIENCE;
         loop {
             self.disk().submit();
+            if let Some(ring) = &self.ring {
+                ring.submit();
+                ring.collect();
+            }
             if let Some(finished) = self.disk().poll() {
                 return finished;
             }

@@ -55,11 +55,11 @@ impl<'a> Target<'a> {
         let mut target = Self {
             host,
             poller,
-            pool: pool.keeping_reserve(),
+            pool: pool.keeping_headroom(),
             traffic: Traffic::default(),
             rig: Rig::serving_shaped(Geometry::standard(VOLUME_BYTES as u64), pool),
             lobby,
-            clients: Clients::new(&Default::default(), pool.keeping_reserve()),
+            clients: Clients::new(&Default::default(), pool.keeping_headroom()),
             controller: None,
             subject: if mode.is_discovery { Subject::Discovery(Vec::new()) } else { volume },
             is_connected: false,
