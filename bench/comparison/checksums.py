@@ -59,7 +59,7 @@ def rates(rig: Rig, earlier: Path) -> Rows:
             for kind, depth in [("write", 1), ("write", 32), ("read", 1), ("read", 32)]:
                 load = ["--rw", f"rand{kind}", "--depth", depth]
                 is_long = kind == "write" and start is on_a_disk
-                turns, way = (theirs, long_rate) if is_long else (ours, rate)
+                turns, way = (rig, long_rate) if is_long else (ours, rate)
                 first, second = race(turns, *(partial(way, node, *load) for node in nodes))
                 measure = f"4 KiB {kind}, depth {depth}, {place}"
                 rows.append(Race(measure, RELEASE, 0.9, first, second).row())

@@ -167,15 +167,16 @@ fn log(node: &Node, volume: &Volume, notice: Notice) {
         Notice::Interposed => {
             warn!("{name}: another relay has had the volume in the meantime; closed all clients");
         }
-        Notice::Repaired { link, hashed, copied } => {
+        Notice::Repaired { link, hashed, copied, took_sums } => {
             let had_trouble =
                 volume.link_in(link).is_some_and(|link| link.trouble.take().is_some());
             if had_trouble || hashed + copied > 0 {
                 let [hashed, copied] =
                     [hashed, copied].map(|chunks| Size(chunks * u64::from(CHUNK_BYTES)));
                 let address = address(link);
+                let rest = if took_sums { ", and took the checksums of the rest" } else { "" };
                 node.throttle.info(format!(
-                    "{name}: replica {address} is current; compared {hashed}, replaced {copied}"
+                    "{name}: replica {address} is current; compared {hashed}, replaced {copied}{rest}"
                 ));
             }
         }

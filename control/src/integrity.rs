@@ -191,11 +191,16 @@ pub(crate) fn note_condition(node: &Node, volume: &Volume, link: &Link) {
         let why = match reason {
             CheckReason::Damaged => "it has many bad blocks",
             CheckReason::Changed => "something else may have written to its image",
+            CheckReason::Unread => "it has lost power, and has rejoined without rereading its data",
             CheckReason::Unsummed => "its data has no checksums yet",
         };
         let line = format!("{name}: replica {address} needs a check: {why}");
         if node.throttle.admits(&line) {
-            if reason == CheckReason::Unsummed { info!("{line}") } else { warn!("{line}") }
+            if matches!(reason, CheckReason::Unread | CheckReason::Unsummed) {
+                info!("{line}")
+            } else {
+                warn!("{line}")
+            }
         }
         let cause = format!("{}: {why}", word(reason));
         node.record_change("check", volume.entry(Some(address), "check-needed", Some(cause)));

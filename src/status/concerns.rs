@@ -50,7 +50,7 @@ pub(crate) fn of_replica(replica: &ReplicaStatus) -> Vec<String> {
             "may have been changed by another program; stop that one, and the relay checks and \
              mends all its data",
         ),
-        CheckReason::Unsummed => None,
+        CheckReason::Unread | CheckReason::Unsummed => None,
     });
     let concerns = [
         (replica.damaged_blocks > 0).then(|| {

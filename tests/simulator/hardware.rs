@@ -142,6 +142,7 @@ pub(crate) struct Hardware {
     pub harm: Harm,
     pub condition: Condition,
     pub is_device: bool,
+    pub image_reads: u64,
     pub note: Option<Note>,
     running: Vec<(Instant, Task, Work)>,
     /// It has reported an I/O error since this was last cleared.
@@ -165,6 +166,7 @@ impl Hardware {
         let regions = room.regions() as usize;
         let mut hardware = Self {
             is_device: context.chance(0.2),
+            image_reads: 0,
             context,
             geometry: room,
             log_kind: setup.log,
@@ -261,6 +263,7 @@ impl Hardware {
         let mut data = None;
         match work {
             Work::Read { sectors, is_thorough } => {
+                self.image_reads += 1;
                 return self.read(sectors, is_thorough, error.is_some());
             }
             Work::List(bytes) => data = Some(bytes.into()),

@@ -371,6 +371,7 @@ impl RelayHost {
                 self.client.connection += 1;
                 "clients were closed for another relay's epoch"
             }
+            Notice::Repaired { took_sums: true, .. } => "a repair took checksums",
             Notice::Repaired { hashed: 0, copied: 0, .. } => "a repair found equal stamps",
             Notice::Repaired { copied: 0, .. } => "a repair found equal hashes",
             Notice::Repaired { .. } => "a repair copied",

@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 55] = [
+const REQUIRED_PATHS: [&str; 56] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",
@@ -26,6 +26,7 @@ const REQUIRED_PATHS: [&str; 55] = [
     "a repair found equal stamps",
     "a repair found equal hashes",
     "a repair copied",
+    "a repair took checksums",
     "a silent replica was dropped",
     "a slow replica was dropped",
     "a stalled replica got a backlog",

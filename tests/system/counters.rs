@@ -1,5 +1,6 @@
 //! What a core counts, what it leaves at rest, and the system calls that it does not make.
 
+use std::cell::Cell;
 use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -13,7 +14,7 @@ use crate::support::mount::{Mount, scratch_on};
 use crate::support::native::options;
 use crate::support::process::{Process, SHARED_HOST, TERCET, status};
 use crate::support::scratch::Scratch;
-use crate::support::tools::{have, run};
+use crate::support::tools::have;
 use crate::support::{MIB, assert_contains, gate_or_soak, nbd, until};
 use crate::watching::report;
 
@@ -129,8 +130,12 @@ fn a_slow_disk_and_a_slow_way_to_it_show_in_their_own_parts_of_the_latency() {
             });
             ["disk_ns", "network_ns"].map(|part| is_long(&volume["replicas"][0][part]["max"]))
         };
-        let freeze = |how: &str| _ = run("fsfreeze", &[how, &mounts[0].path]);
-        let parts = write_through(&|| freeze("--freeze"), &|| freeze("--unfreeze"), "disk_ns");
+        let frozen = Cell::new(None);
+        let parts = write_through(
+            &|| frozen.set(Some(mounts[0].freeze())),
+            &|| frozen.set(None),
+            "disk_ns",
+        );
         assert_eq!(parts, [true, false]);
         let replica = &cluster.replicas[0];
         assert_eq!(

@@ -275,8 +275,8 @@ fn a_stuck_journal_under_a_local_replica_stalls_no_core() {
     });
 }
 
-/// Such images are written through the page cache. With this many, some on the hung disk and some on
-/// the others are all but sure to share one of the 64 queues of io_uring's workers.
+/// With this many images, some on the hung disk and some on the others are all but sure to share one
+/// of the 64 queues of io_uring's workers. They also outnumber no disk's helper threads but their own.
 #[test]
 fn a_hung_disk_with_large_sectors_holds_up_no_image_on_another() {
     const VOLUMES: usize = 16;

@@ -54,6 +54,11 @@ fn a_device_of_either_sector_size_holds_a_raw_image_that_fills_it() {
             let scratch = Scratch::in_memory();
             let flags = ["--device", &device.path, "--store", store, "--overwrite-devices"];
             let (mut replica, relay, mut client) = serve(&scratch, "2MiB", &flags);
+            let log = replica.log();
+            assert_eq!(
+                log.contains("O_DIRECT and") || log.contains("O_DIRECT;"),
+                log.contains("store uring")
+            );
             let mut image = vec![0; 2 * MIB];
             assert_same_bytes(&client.read(0, 2 * MIB), &image, "a new volume");
             image[MIB - 512..].copy_from_slice(&noise(2, MIB + 512));

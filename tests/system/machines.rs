@@ -1,5 +1,7 @@
 //! Idle, unprivileged, and on RDMA links that flap or vanish.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -23,11 +25,19 @@ fn an_idle_process_sleeps_between_heartbeats() {
     nbd.flush();
     await_all_current(&scratch.path("up"));
     await_all_at_rest(&scratch.path("up"));
-    let total = |file: &str, after: &str| -> u64 {
-        let figure = |text: &String| {
-            text.split_once(after).unwrap().1.split_whitespace().next().unwrap().parse::<u64>()
-        };
-        tercet.threads(file).iter().map(|text| figure(text).unwrap()).sum()
+
+    // A spare helper thread ends by itself, so each thread keeps its last figure here.
+    let figures = RefCell::new(HashMap::new());
+    let total = |file: &'static str, after: &str| -> u64 {
+        let mut figures = figures.borrow_mut();
+        let seen: &mut HashMap<_, u64> = figures.entry(file).or_default();
+        for thread in std::fs::read_dir(tercet.proc_path("task")).unwrap().flatten() {
+            let text = std::fs::read_to_string(thread.path().join(file)).unwrap_or_default();
+            let figure =
+                text.split_once(after).and_then(|(_, rest)| rest.split_whitespace().next());
+            seen.extend(figure.map(|figure| (thread.file_name(), figure.parse::<u64>().unwrap())));
+        }
+        seen.values().sum()
     };
     let wake_ups = || total("status", "\nvoluntary_ctxt_switches:");
     let busy = || Duration::from_nanos(total("schedstat", ""));

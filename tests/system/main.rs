@@ -48,6 +48,7 @@ mod power;
 mod recovery;
 mod repair;
 mod replication;
+mod resources;
 mod rollback;
 mod rot;
 mod scrub;

@@ -354,3 +354,12 @@ fn only_a_volume_that_needs_flushes_has_a_volatile_cache() {
         queue.call(Command::flush());
     }
 }
+
+#[test]
+fn the_log_warns_of_a_host_that_never_flushes_a_volatile_cache() {
+    let scratch = Scratch::in_memory();
+    let (relay, host, _) = up(&scratch, &["--size=1MiB", "--replicas=1", FLUSHING]);
+    let ((_controller, mut queue), data) = (host.attach(), vec![1; TRANSFER_MAX]);
+    (0..256 * MIB / TRANSFER_MAX).for_each(|_| queue.write(0, &data));
+    relay.await_log("sent no flush");
+}

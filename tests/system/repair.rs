@@ -67,6 +67,29 @@ fn a_killed_replica_copies_only_what_it_missed() {
 }
 
 #[test]
+fn a_killed_replica_that_the_majority_needs_rereads_nothing_that_it_had() {
+    let mut cluster = Cluster::start_in(Scratch::on_disk(), Fabric::Tcp, "256MiB");
+    let (mut client, content) = (cluster.client(), noise(1, 32 * MIB));
+    cluster.replicas[2].kill();
+    cluster.await_replica(2, "down");
+    (0..4).for_each(|index| client.write(index * 64 * MIB, &content));
+    // Its last checksums are only in memory.
+    (0..4).for_each(|index| client.write(index * 64 * MIB, &content[..4096]));
+    cluster.replicas[1].kill();
+    cluster.await_state("no-quorum");
+    cluster.restart_replica(1);
+    cluster.relay.await_log("compared 0 B, replaced 0 B, and took the checksums");
+
+    cluster.replicas[0].kill();
+    cluster.await_replica(0, "down");
+    cluster.restart_replica(2);
+    for index in 0..4 {
+        assert_same_bytes(&client.read(index * 64 * MIB, content.len()), &content, "the volume");
+    }
+    assert_eq!(cluster.volume()["replicas"][1]["bad_blocks"], 0);
+}
+
+#[test]
 fn the_rate_cap_holds_and_can_be_changed_live() {
     let (mut cluster, content) = in_mid_repair(Fabric::Shm);
     // Before the load, under which the target may be dismissed and its repair begin anew.

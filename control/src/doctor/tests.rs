@@ -17,7 +17,7 @@ const TUNED: &[(&str, &str)] = &[
     ("etc/libibverbs.d/mlx5.driver", "driver mlx5"),
     (
         "proc/meminfo",
-        "HugePages_Total: 20\nHugePages_Free: 20\nHugePages_Rsvd: 0\nHugepagesize: 2048 kB",
+        "HugePages_Total: 22\nHugePages_Free: 22\nHugePages_Rsvd: 0\nHugepagesize: 2048 kB",
     ),
     ("proc/self/cgroup", "0::/system.slice/tercet.service"),
     (
@@ -136,7 +136,7 @@ fn each_fault_of_a_card_is_named_with_its_fix() {
     );
     fault(
         &[("proc/self/limits", "Max locked memory 65536 65536")],
-        &["Error memlock", "64.0 KiB", "40.0 MiB"],
+        &["Error memlock", "64.0 KiB", "44.0 MiB"],
     );
     assert_eq!(
         faults(RDMA_REPLICA, &[("sys/class/infiniband/mlx5_0/device/numa_node", "-1")]),
@@ -160,8 +160,8 @@ fn each_fault_of_a_card_is_named_with_its_fix() {
 fn each_fault_of_a_kernel_is_named_with_its_fix() {
     let fault = |changes: &[_], parts: &[_]| assert_one_fault(TCP_REPLICA, changes, parts);
     let promised =
-        "HugePages_Total: 20\nHugePages_Free: 20\nHugePages_Rsvd: 3\nHugepagesize: 2048 kB";
-    fault(&[("proc/meminfo", promised)], &["17 of 20", "small pages", "nr_hugepages=23"]);
+        "HugePages_Total: 22\nHugePages_Free: 22\nHugePages_Rsvd: 3\nHugepagesize: 2048 kB";
+    fault(&[("proc/meminfo", promised)], &["19 of 22", "small pages", "nr_hugepages=25"]);
     fault(&[("proc/self/limits", "Max locked memory 65536 65536")], &["Warning memlock", "ulimit"]);
     fault(&[NO_URING, ("proc/sys/kernel/osrelease", "5.4.0-1")], &["Warning io_uring", "5.6"]);
     fault(&[NO_URING, ("proc/self/status", "Seccomp:\t2")], &["Warning io_uring", "seccomp"]);
@@ -215,11 +215,11 @@ fn a_host_without_proc_or_sys_gets_only_warnings() {
 fn an_nvme_listener_counts_for_pools_and_is_not_to_be_open_to_all() {
     let relay =
         |keys: &str| format!("cores = [3]\n{keys}\n[[volume]]\nname = 'v'\nreplicas = ['tcp:a:1']");
-    let pages = [("proc/meminfo", "HugePages_Free: 30\nHugepagesize: 2048 kB")];
+    let pages = [("proc/meminfo", "HugePages_Free: 32\nHugepagesize: 2048 kB")];
     let open = relay("nvme = ['tcp:192.0.2.1:4420']\nallow = ['0.0.0.0/0']");
     assert_one_fault(&open, &pages, &["Warning nvme", "tcp:192.0.2.1:4420", "`allow`"]);
     let narrow = open.replace("0.0.0.0/0", "192.0.2.0/24");
-    assert_one_fault(&narrow, &[], &["Warning hugepages", "need 22"]);
+    assert_one_fault(&narrow, &[], &["Warning hugepages", "need 24"]);
     #[cfg(feature = "verbs")]
     {
         let rdma = narrow.replace("tcp:192", "rdma:192");
@@ -227,9 +227,6 @@ fn an_nvme_listener_counts_for_pools_and_is_not_to_be_open_to_all() {
         let fault = |change, parts: &[_]| assert_one_fault(&rdma, &[pages[0], change], parts);
         fault(("sys/class/infiniband", GONE), &["Error rdma", "no device"]);
         fault(("PORT/gids/3", "::ffff:c000:0209"), &["Error gid", "rdma:192.0.2.1:4420"]);
-        fault(
-            ("proc/self/limits", "Max locked memory 65536 65536"),
-            &["Error memlock", "116.0 MiB"],
-        );
+        fault(("proc/self/limits", "Max locked memory 65536 65536"), &["Error memlock", "124 MiB"]);
     }
 }

@@ -24,8 +24,8 @@ const VOLUME_STATES: [VolumeState; 5] = [
 const REPLICA_STATES: [ReplicaState; 4] =
     [ReplicaState::Current, ReplicaState::Repairing, ReplicaState::Stale, ReplicaState::Down];
 
-const CHECK_REASONS: [CheckReason; 3] =
-    [CheckReason::Damaged, CheckReason::Changed, CheckReason::Unsummed];
+const CHECK_REASONS: [CheckReason; 4] =
+    [CheckReason::Damaged, CheckReason::Changed, CheckReason::Unread, CheckReason::Unsummed];
 
 type Families = BTreeMap<&'static str, MetricFamily>;
 

@@ -1,6 +1,6 @@
 //! Which queues and controllers there are, and how each comes to its end.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::hash::RandomState;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -15,10 +15,14 @@ use tercet_frontend::nvme::{
     Subject, TransportKind, Usage,
 };
 use tokio::sync::OwnedSemaphorePermit;
+use tracing::warn;
 
-use crate::config::VolumeName;
+use crate::config::{Durability, Size, VolumeName};
 use crate::node::Node;
 use crate::status::NvmeController;
+
+/// A file system has flushed before it has written this much.
+const UNFLUSHED_BYTES_MAX: u64 = 256 << 20;
 
 /// On RDMA, a host opens all its I/O queues before it sends Connect on any.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -126,6 +130,8 @@ pub(super) struct State {
     /// None is empty, and each has its oldest first.
     pub subsystems: HashMap<Option<VolumeName>, Vec<Association>>,
     pub usage: HashMap<VolumeName, Arc<Usage>>,
+    /// The volumes whose hosts the log has warned of, for never flushing.
+    pub unflushed: HashSet<VolumeName>,
     /// Turns a host's NQN into a number.
     pub hasher: RandomState,
     /// Requests for queues that wait for their turn.
@@ -265,6 +271,26 @@ impl State {
         let cause = "it has begun to write on another path, or two hosts share that NQN";
         self.end_anywhere(node, has_stayed, cause);
         self.retry_deferred();
+        self.warn_of_missing_flushes(node);
+    }
+
+    /// SPDK sends no flush by default, and tells its own users that one has succeeded.
+    fn warn_of_missing_flushes(&mut self, node: &Node) {
+        for (name, usage) in &self.usage {
+            if usage.flushes.get() == 0
+                && usage.bytes_written.get() >= UNFLUSHED_BYTES_MAX
+                && node
+                    .volume(name)
+                    .is_some_and(|volume| volume.config.durability() == Durability::Flush)
+                && self.unflushed.insert(name.clone())
+            {
+                warn!(
+                    "{name}: NVMe hosts have written {} and sent no flush, so a power loss may take their \
+                     data; use `durability = \"always\"`, or set `enable_flush` in SPDK",
+                    Size(usage.bytes_written.get())
+                );
+            }
+        }
     }
 
     fn end_anywhere(&mut self, node: &Node, ends: impl Fn(&Association) -> bool, cause: &str) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Bell, Endpoint, Error, Pool, SMALL_BUFFER_BYTES};
+use tercet_fabric::{Bell, Endpoint, Error, MEDIUM_BUFFER_BYTES, Pool, SMALL_BUFFER_BYTES};
 use tercet_protocol::{FaultKind, Instant, Path, Replica, ReplicaId, SESSIONS_MAX, Storage};
 use tercet_store::{FileDisk, Store};
 
@@ -13,8 +13,8 @@ use crate::wire::{RECEIVE_BATCH, path_of, sender};
 use crate::{Event, ImageCounters, ReplicaKey};
 
 /// A relay on this core lends its own buffers, and has few large ones. A hung disk may keep this
-/// many of them.
-const BORROWED_MAX: usize = 8;
+/// many that are longer than each size.
+const BORROWED_MAX: [(usize, usize); 2] = [(SMALL_BUFFER_BYTES, 32), (MEDIUM_BUFFER_BYTES, 12)];
 
 const COMPLAIN_EVERY: Duration = Duration::from_secs(5);
 
@@ -165,11 +165,17 @@ impl ReplicaVolume {
 
     fn hear(&mut self, session: usize, outbox: &mut Outbox) -> Result<bool, Error> {
         let path = self.sessions[session].as_ref().map_or(Path::Wire, path_of);
+        if self.sessions[session].as_ref().is_some_and(Endpoint::is_idle_loopback) {
+            return Ok(false);
+        }
         let is_borrowing = path == Path::Memory;
         let mut may_be_saturated = is_borrowing && self.replica.owner() == Some(session);
         for count in 0..RECEIVE_BATCH {
+            let storage = self.replica.storage();
             if may_be_saturated
-                && self.replica.storage().writes_longer_than(SMALL_BUFFER_BYTES) >= BORROWED_MAX
+                && BORROWED_MAX
+                    .iter()
+                    .any(|&(bytes, most)| storage.writes_longer_than(bytes) >= most)
             {
                 return Ok(count > 0);
             }

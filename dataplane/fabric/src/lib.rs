@@ -30,8 +30,8 @@ pub use endpoint::{Connection, Endpoint, Header, Message};
 pub use error::Error;
 pub use memory::{
     Arena, BUFFER_BYTES_MAX, Backing, Backlog, Buffer, BufferMut, CLIENT_POOL_BYTES, CorePool,
-    HUGE_PAGE_BYTES, ImageMap, POOL_BYTES_MIN, Pool, Region, SMALL_BUFFER_BYTES, Segment, Share,
-    ShareSize, SharedMap, collapse, prefetch,
+    HUGE_PAGE_BYTES, ImageMap, MEDIUM_BUFFER_BYTES, POOL_BYTES_MIN, Pool, Region,
+    SMALL_BUFFER_BYTES, Segment, Share, ShareSize, SharedMap, collapse, prefetch,
 };
 pub use owner::{LANDING_SMALL_BUFFERS, Landing, Owner, Settings};
 pub use poller::{Poller, PollerHandle, Remains, Wait};

@@ -22,6 +22,8 @@ pub enum CheckReason {
     Damaged,
     /// Something other than the replica may have changed its image.
     Changed,
+    /// It has lost power, and has rejoined without rereading its data. That is no fault.
+    Unread,
     /// Its data has no checksums yet. That is no fault.
     Unsummed,
 }

@@ -40,7 +40,7 @@ pub use relay::{
 };
 pub use replica::{Replica, SESSIONS_MAX};
 pub use request::{Completion, Request, RequestError, Ticket};
-pub use step::{ChunkHash, Contents, Differences, Level, Step, hash_chunk};
+pub use step::{ChunkHash, Contents, Differences, Level, ListedSums, Step, hash_chunk};
 pub use storage::{
     Adoption, Answer, Fault, FaultKind, Finding, Operation, Progress, Standing, Storage, Terms,
 };

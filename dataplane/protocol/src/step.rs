@@ -4,9 +4,10 @@
 use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_128_with_seed;
+use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{Bitmap, Blocks, ChunkReport, Geometry, RunId};
+use crate::{Bitmap, BlockSums, Blocks, ChunkReport, Geometry, RunId};
 
 pub type ChunkHash = [u8; 16];
 
@@ -38,17 +39,25 @@ pub enum Level {
     Raw,
     /// The [`Blocks`] of a chunk in which a write may need new space.
     Holes,
+    /// As `Stamps`, followed by the [`ListedSums`] of chunks that hold data. The target takes stamp and
+    /// checksums for those that it had before a crash.
+    StampsAndSums,
 }
 
 impl Level {
-    pub(crate) const ALL: [Self; 10] = {
+    pub(crate) const ALL: [Self; 11] = {
         use Level::*;
-        [Digests, Stamps, Hash, Bytes, Salvage, Regions, Chunks, Sums, Raw, Holes]
+        [Digests, Stamps, Hash, Bytes, Salvage, Regions, Chunks, Sums, Raw, Holes, StampsAndSums]
     };
 
     /// Whether only a current replica may describe it, and only a repair's target match it.
     pub(crate) fn is_of_repair(self) -> bool {
-        matches!(self, Self::Digests | Self::Stamps | Self::Hash) || self.is_copy()
+        self.is_comparison() || self == Self::Hash || self.is_copy()
+    }
+
+    /// Whether its target answers with [`Differences`].
+    pub(crate) fn is_comparison(self) -> bool {
+        matches!(self, Self::Digests | Self::Stamps | Self::StampsAndSums)
     }
 
     pub fn is_copy(self) -> bool {
@@ -66,17 +75,20 @@ pub struct Step {
 }
 
 impl Step {
-    /// How long the description is. `None` if the step lies outside the volume.
+    /// How long the description is at most. `None` if the step lies outside the volume.
     pub fn description_bytes(self, geometry: Geometry) -> Option<usize> {
         let count = match self.level {
             Level::Digests | Level::Regions => geometry.overviews(),
-            Level::Stamps | Level::Chunks => geometry.regions(),
+            Level::Stamps | Level::StampsAndSums | Level::Chunks => geometry.regions(),
             _ => geometry.chunks(),
         };
         let length = |range: Range<u64>| (range.end - range.start) as usize;
         (self.index < count).then(|| match self.level {
             Level::Digests => length(geometry.regions_of(self.index)) * 8,
             Level::Stamps => length(geometry.chunks_of(self.index)) * 8,
+            Level::StampsAndSums => {
+                length(geometry.chunks_of(self.index)) * (8 + size_of::<ListedSums>())
+            }
             Level::Hash => size_of::<ChunkHash>(),
             Level::Bytes | Level::Salvage | Level::Raw => length(geometry.bytes_of(self.index)),
             Level::Regions | Level::Chunks => size_of::<Contents>(),
@@ -87,10 +99,34 @@ impl Step {
 
     pub(crate) fn fits(self, geometry: Geometry, description: &[u8]) -> bool {
         let may_be_zeros = self.level.is_copy() || self.level == Level::Raw;
-        self.description_bytes(geometry).is_some_and(|length| {
-            description.len() == length || (description.is_empty() && may_be_zeros)
+        self.description_bytes(geometry).is_some_and(|length| match self.level {
+            Level::StampsAndSums => self.split_sums(geometry, description).is_some(),
+            _ => description.len() == length || (description.is_empty() && may_be_zeros),
         })
     }
+
+    /// The two parts of a description of [`Level::StampsAndSums`]. `None` unless it lists chunks of the
+    /// region, in order.
+    pub fn split_sums(
+        self,
+        geometry: Geometry,
+        description: &[u8],
+    ) -> Option<(&[u8], &[ListedSums])> {
+        let count = geometry.chunks_of(self.index).count();
+        let (stamps, rest) = description.split_at_checked(count * 8)?;
+        let sums = <[ListedSums]>::ref_from_bytes(rest).ok()?;
+        let indexes = sums.iter().map(|listed| usize::from(listed.index.get())).chain([count]);
+        indexes.is_sorted_by(|first, second| first < second).then_some((stamps, sums))
+    }
+}
+
+/// The checksums of all of one chunk's blocks.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct ListedSums {
+    /// The chunk's place in its region.
+    pub index: U16,
+    pub sums: BlockSums,
 }
 
 /// Which members of an overview or a region are not known to be equal.

@@ -176,6 +176,8 @@ pub trait Disk {
     fn is_device(&self) -> bool {
         false
     }
+    /// Says that this range is about to be read.
+    fn expect_read(&self, _offset: u64, _length: u32) {}
     /// Whether the disk would rather start what it has than be given more in this turn.
     fn has_full_batch(&self) -> bool {
         false

@@ -1,5 +1,6 @@
 //! What differs between the kinds of file system.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -19,6 +20,11 @@ fn kind(file: &File) -> Option<u32> {
     fstatfs(file).ok().map(|status| status.f_type as u32)
 }
 
+/// The kernel's name for a block device, under which `/sys/fs` lists its file system.
+pub(crate) fn device_name(major: u32, minor: u32) -> Option<OsString> {
+    Some(fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?.file_name()?.into())
+}
+
 /// Whether even an overwrite needs new space.
 pub(crate) fn copies_on_write(file: &File) -> bool {
     match kind(file) {
@@ -32,15 +38,18 @@ pub(crate) fn has_prompt_times(file: &File) -> bool {
     matches!(kind(file), Some(BTRFS | EXT4 | F2FS | OVERLAY | TMPFS | XFS))
 }
 
+/// Whether a write into a hole sets space aside that no size or count of blocks shows.
+pub(crate) fn preallocates_unseen(file: &File) -> bool {
+    kind(file) == Some(EXT4)
+}
+
 /// Whether noting a file's time can wait for a journal's commit, even in a call that must not wait.
 /// ext4 does that in each write, and in a read that notes the access.
 pub(crate) fn times_wait_for_journal(file: &File) -> bool {
     let journal = || {
         let device = file.metadata().ok()?.dev();
-        let link =
-            fs::read_link(format!("/sys/dev/block/{}:{}", major(device), minor(device))).ok()?;
-        fs::read_to_string(Path::new("/sys/fs/ext4").join(link.file_name()?).join("journal_task"))
-            .ok()
+        let name = device_name(major(device), minor(device))?;
+        fs::read_to_string(Path::new("/sys/fs/ext4").join(name).join("journal_task")).ok()
     };
     kind(file) == Some(EXT4) && journal().is_none_or(|task| task.trim() != "<none>")
 }

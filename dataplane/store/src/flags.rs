@@ -2,10 +2,13 @@
 //!
 //! Saved stamps are believed after a crash. So a region's flag is durable before its bytes change,
 //! and its bytes and their checksums are durable before its stamps are saved.
+//!
+//! A crash leaves the data of each flagged region to be reread, but not its holes. So a region's
+//! *weight* is the number of its chunks that hold data, and the limit is on the sum of those.
 
 use std::time::Duration;
 
-use tercet_protocol::{Instant, ReplicaId};
+use tercet_protocol::{Geometry, Instant, ReplicaId};
 
 use crate::Batch;
 use crate::layout::{self, DIRTY, GROUP_REGIONS};
@@ -13,10 +16,16 @@ use crate::stamps::Stamps;
 
 /// The most regions saved by one write, since a flag may be waiting behind it.
 pub(crate) const SAVES_MAX: usize = 64;
+/// A region weighs at least this part of its chunks, which bounds the number of flags.
+const WEIGHT_MIN_SHARE: u64 = 128;
+/// This part of the limit is freed at a time, so that one sync makes room for many.
+const ROOM_SHARE: u64 = 8;
+/// One change touches at most this many regions.
+const STRADDLED_MAX: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DirtyLimits {
-    /// The most that a crash leaves to be reread. A write that straddles regions may add one.
+    /// The most that a crash leaves to be reread. The changes that reach it may add three regions.
     pub max_bytes: u64,
     /// How long a region goes unchanged before its flag is cleared.
     pub quiet: Duration,
@@ -47,6 +56,11 @@ struct Region {
     changed_at: Instant,
     /// Every operation that changed it has a lower number.
     changed_before: u64,
+    /// What it counts towards the limit. 0 while its flag is down.
+    weight: u16,
+    /// A chunk has become zeros since it was saved.
+    has_new_zeros: bool,
+    is_listed: bool,
 }
 
 impl Region {
@@ -57,6 +71,9 @@ impl Region {
             saving: Saving::Done,
             changed_at: Instant(0),
             changed_before: 0,
+            weight: 0,
+            has_new_zeros: false,
+            is_listed: false,
         }
     }
 }
@@ -65,12 +82,19 @@ impl Region {
 pub(crate) struct Flags {
     replica: ReplicaId,
     regions: Vec<Region>,
-    /// Those whose saving is not done.
+    /// Those whose saving is not done, and during a saving some that are.
     unsaved: Vec<u64>,
+    /// Those that the present saving has yet to write. Some may have changed since.
+    chosen: Vec<u64>,
     rising: Vec<u64>,
-    /// Rising or up.
-    raised: u64,
-    raised_max: u64,
+    region_chunks: u64,
+    /// Of the regions whose flags are rising or up.
+    weight: u64,
+    weight_max: u64,
+    /// As the last raising left it, which may be beyond the limit, and yet must let its change start.
+    weight_granted: u64,
+    /// Until then, room is made ahead of the need, since a change has had to wait for it.
+    crowded_until: Instant,
     quiet: Duration,
     next_look: Instant,
     groups: Vec<u64>,
@@ -80,17 +104,21 @@ impl Flags {
     pub(crate) fn new(
         replica: ReplicaId,
         entries: Vec<u64>,
-        region_bytes: u64,
+        geometry: Geometry,
         limits: DirtyLimits,
     ) -> Self {
         Self {
             replica,
             unsaved: Vec::with_capacity(entries.len()),
+            chosen: Vec::with_capacity(entries.len()),
             rising: Vec::with_capacity(entries.len()),
             groups: Vec::with_capacity(entries.len()),
             regions: entries.into_iter().map(Region::new).collect(),
-            raised: 0,
-            raised_max: (limits.max_bytes / region_bytes).max(1),
+            region_chunks: geometry.fanout(),
+            weight: 0,
+            weight_granted: 0,
+            weight_max: (limits.max_bytes / geometry.chunk_bytes()).max(geometry.fanout()),
+            crowded_until: Instant(0),
             quiet: limits.quiet,
             next_look: Instant(0),
         }
@@ -99,7 +127,7 @@ impl Flags {
     /// The new regions hold only zeros.
     pub(crate) fn grow(&mut self, regions: usize) {
         self.regions.resize(regions, Region::new(0));
-        for list in [&mut self.unsaved, &mut self.rising, &mut self.groups] {
+        for list in [&mut self.unsaved, &mut self.chosen, &mut self.rising, &mut self.groups] {
             list.reserve(regions - list.len());
         }
     }
@@ -117,21 +145,63 @@ impl Flags {
         self.quiet
     }
 
-    pub(crate) fn chosen(&self) -> impl Iterator<Item = u64> {
-        self.unsaved
-            .iter()
-            .copied()
-            .filter(|&region| self.regions[region as usize].saving == Saving::Chosen)
+    pub(crate) fn has_new_zeros(&self, region: u64) -> bool {
+        self.regions[region as usize].has_new_zeros
     }
 
+    pub(crate) fn note_new_zeros(&mut self, region: u64) {
+        self.regions[region as usize].has_new_zeros = true;
+    }
+
+    pub(crate) fn chosen(&self) -> impl Iterator<Item = u64> {
+        self.chosen.iter().copied()
+    }
+
+    pub(crate) fn limit_chunks(&self) -> u64 {
+        self.weight_max
+    }
+
+    /// Whether no more flags may rise.
     pub(crate) fn is_at_limit(&self) -> bool {
-        self.raised >= self.raised_max
+        self.weight >= self.weight_max
+    }
+
+    /// Whether so many holes have been filled under the flags that no change may start.
+    #[inline]
+    pub(crate) fn is_over_limit(&self) -> bool {
+        self.weight >= self.weight_max.max(self.weight_granted) + self.region_chunks
+    }
+
+    /// Whether to save the oldest regions. `is_waiting` says that a change waits for a flag.
+    pub(crate) fn needs_room(&mut self, is_waiting: bool, now: Instant) -> bool {
+        if is_waiting && self.is_at_limit() {
+            self.crowded_until = now + self.quiet;
+        }
+        let is_nearly_full = self.weight >= self.weight_max - self.weight_max / ROOM_SHARE;
+        self.weight > self.weight_max || (is_waiting && is_nearly_full && now < self.crowded_until)
+    }
+
+    /// A region keeps its highest weight until it is saved, since a hole may not be durable before.
+    pub(crate) fn weigh(&mut self, index: u64, data_chunks: u64) {
+        let region = &mut self.regions[index as usize];
+        if region.flag != Flag::Down {
+            let least = self.region_chunks.div_ceil(WEIGHT_MIN_SHARE).max(region.weight.into());
+            let weight = data_chunks.max(least);
+            self.weight += weight - u64::from(std::mem::replace(&mut region.weight, weight as u16));
+        }
+    }
+
+    fn lower(&mut self, index: u64) {
+        let region = &mut self.regions[index as usize];
+        region.flag = Flag::Down;
+        self.weight -= u64::from(std::mem::take(&mut region.weight));
+        self.weight_granted = self.weight_granted.min(self.weight);
     }
 
     /// Its stamps or its bytes change, by an operation numbered below `before`.
     pub(crate) fn note_change(&mut self, index: u64, now: Instant, before: u64) {
         let region = &mut self.regions[index as usize];
-        if region.saving == Saving::Done {
+        if !std::mem::replace(&mut region.is_listed, true) {
             if self.unsaved.is_empty() {
                 self.next_look = now + self.quiet;
             }
@@ -141,14 +211,29 @@ impl Flags {
     }
 
     /// Follow with `write_rising`.
-    pub(crate) fn raise(&mut self, index: u64, now: Instant) {
+    pub(crate) fn raise(&mut self, index: u64, data_chunks: u64, now: Instant) {
         let region = &mut self.regions[index as usize];
         let before = region.changed_before;
         if region.flag == Flag::Down {
             (region.flag, region.entry) = (Flag::Rising, DIRTY);
-            self.raised += 1;
+            self.weigh(index, data_chunks);
+            self.weight_granted = self.weight;
             self.rising.push(index);
             self.note_change(index, now, before);
+        }
+    }
+
+    /// Where changes are scattered, it also raises the flags of the empty regions that share a sector
+    /// with a rising one. They cost no write now, and no rereading after a crash.
+    pub(crate) fn raise_empty_neighbours(&mut self, stamps: &Stamps, now: Instant) {
+        let count = self.rising.len();
+        for index in 0..if count > STRADDLED_MAX { count } else { 0 } {
+            let group = self.rising[index] / GROUP_REGIONS;
+            for region in layout::regions_of(group, self.regions.len() as u64) {
+                if stamps.data_chunks(region) == 0 && self.weight < self.weight_max / 2 {
+                    self.raise(region, 0, now);
+                }
+            }
         }
     }
 
@@ -158,9 +243,11 @@ impl Flags {
     }
 
     pub(crate) fn finish_rising(&mut self, is_durable: bool) {
-        for region in self.rising.drain(..) {
-            self.regions[region as usize].flag = if is_durable { Flag::Up } else { Flag::Down };
-            self.raised -= u64::from(!is_durable);
+        while let Some(region) = self.rising.pop() {
+            self.regions[region as usize].flag = Flag::Up;
+            if !is_durable {
+                self.lower(region);
+            }
         }
     }
 
@@ -183,49 +270,72 @@ impl Flags {
     pub(crate) fn choose_quiet(&mut self, now: Instant, finished: u64) -> bool {
         let quiet = self.quiet;
         self.next_look = now + quiet / 2;
-        self.choose(usize::MAX, |region| {
+        self.choose(u64::MAX, |region| {
             region.changed_before <= finished && region.changed_at + quiet <= now
         })
     }
 
-    /// A quarter of the limit, so that one sync makes room for many. Only when nothing runs.
-    pub(crate) fn choose_oldest(&mut self) -> bool {
+    /// Every operation numbered below `finished` has ended. Returns whether it chose any.
+    pub(crate) fn choose_oldest(&mut self, finished: u64) -> bool {
         self.unsaved.sort_unstable_by_key(|&region| self.regions[region as usize].changed_before);
-        self.choose(self.raised_max.div_ceil(4) as usize, |region| region.flag == Flag::Up)
+        let wanted =
+            self.weight_max.div_ceil(ROOM_SHARE) + self.weight.saturating_sub(self.weight_max);
+        self.choose(wanted, |region| region.flag == Flag::Up && region.changed_before <= finished)
     }
 
     /// Only when nothing runs.
     pub(crate) fn choose_all(&mut self) -> bool {
-        self.choose(usize::MAX, |_| true)
+        self.choose(u64::MAX, |_| true)
     }
 
-    fn choose(&mut self, count_max: usize, suits: impl Fn(&Region) -> bool) -> bool {
-        let mut count = 0;
+    fn choose(&mut self, wanted_weight: u64, suits: impl Fn(&Region) -> bool) -> bool {
+        self.unlist_saved();
+        self.chosen.clear();
+        let mut weight = 0;
         for &index in &self.unsaved {
             let region = &mut self.regions[index as usize];
-            let is_chosen = count < count_max && region.flag != Flag::Rising && suits(region);
-            region.saving = if is_chosen { Saving::Chosen } else { Saving::Needed };
-            count += usize::from(is_chosen);
+            region.saving = Saving::Needed;
+            if weight < wanted_weight && region.flag != Flag::Rising && suits(region) {
+                region.saving = Saving::Chosen;
+                weight += u64::from(region.weight);
+                self.chosen.push(index);
+            }
         }
-        count > 0
+        // Neighbours share the write of their entries.
+        self.chosen.sort_unstable();
+        !self.chosen.is_empty()
+    }
+
+    fn unlist_saved(&mut self) {
+        self.unsaved.retain(|&index| {
+            let region = &mut self.regions[index as usize];
+            region.is_listed = region.saving != Saving::Done;
+            region.is_listed
+        });
     }
 
     /// After the sync. The entry vouches for the page, so the two may land in either order.
     pub(crate) fn write_chosen(&mut self, stamps: &Stamps, batch: &mut Batch) {
-        self.unsaved.retain(|&index| {
+        while self.groups.len() < SAVES_MAX
+            && let Some(index) = self.chosen.pop()
+        {
             let region = &mut self.regions[index as usize];
-            if region.saving != Saving::Chosen || self.groups.len() == SAVES_MAX {
-                return true;
+            if region.saving != Saving::Chosen {
+                continue;
             }
-            self.raised -= u64::from(region.flag == Flag::Up);
-            (region.saving, region.flag) = (Saving::Done, Flag::Down);
+            (region.saving, region.has_new_zeros) = (Saving::Done, false);
             region.entry = stamps.digest(index);
             if region.entry != 0 {
                 batch.push(layout::stamps_offset(index), stamps.bytes_of(index));
             }
-            self.groups.push(index / GROUP_REGIONS);
-            false
-        });
+            self.lower(index);
+            if stamps.digest(index) != 0 || self.groups.last() != Some(&(index / GROUP_REGIONS)) {
+                self.groups.push(index / GROUP_REGIONS);
+            }
+        }
+        if self.chosen.is_empty() {
+            self.unlist_saved();
+        }
         self.write_groups(batch);
     }
 }

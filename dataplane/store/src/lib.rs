@@ -6,6 +6,7 @@
 
 mod backend;
 mod device;
+mod direct;
 mod directory;
 mod disk;
 mod error;

@@ -16,6 +16,7 @@ use tercet_fabric::SharedMap;
 use tercet_protocol::{Epoch, Rank, ReplicaId, Seq, Standing};
 
 use crate::device::attachment;
+use crate::file_system::device_name;
 
 const PAGE_BYTES: usize = 4096;
 const VERSION: &str = "tercet note 1";
@@ -55,9 +56,9 @@ pub(crate) struct LivePage {
 /// For kernels that reuse mount ids. ext4 and XFS make a directory in sysfs at each mount, and its
 /// inode number is new each time.
 fn mount_serial(major: u32, minor: u32) -> Option<u64> {
-    let device = fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?;
+    let device = device_name(major, minor)?;
     let mut kinds = fs::read_dir("/sys/fs").ok()?.flatten();
-    kinds.find_map(|kind| Some(kind.path().join(device.file_name()?).metadata().ok()?.ino()))
+    kinds.find_map(|kind| Some(kind.path().join(&device).metadata().ok()?.ino()))
 }
 
 /// Where the page for this image is, and the tag that it must have.

@@ -19,10 +19,11 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use tercet_protocol::Space;
 use tracing::warn;
 
-use crate::Condition;
 use crate::backend::Files;
+use crate::file_system::preallocates_unseen;
 use crate::paths::Paths;
 use crate::reserve::{Reserve, Usage};
+use crate::{Condition, mtime};
 
 /// How often a full disk is asked whether it has room again.
 const TICK: Duration = Duration::from_millis(200);
@@ -90,6 +91,8 @@ struct Watched {
     device_bytes: Option<u64>,
     watches: Vec<i32>,
     has_lost_sums: Cell<bool>,
+    /// If its file system preallocates: when that was last looked at, and how many blocks the image had.
+    preallocation: Option<Cell<(u64, u64)>>,
 }
 
 impl Monitor {
@@ -138,6 +141,7 @@ impl Monitor {
             device_bytes,
             watches,
             has_lost_sums: Cell::new(false),
+            preallocation: preallocates_unseen(&files.image).then(Cell::default),
         };
         state.usage = self.reserve.tend().unwrap_or(state.usage);
         image.publish(files, image.examine(files), state.promised, state.usage);
@@ -162,6 +166,7 @@ impl Monitor {
             } else if self.reserve.is_full() {
                 self.reserve.tend();
             }
+            state.images.iter().for_each(Watched::limit_preallocation);
             inotify = state.inotify.clone();
         }
     }
@@ -238,6 +243,24 @@ impl State {
 }
 
 impl Watched {
+    /// Only for an image that cannot fit, since preallocation keeps the others from fragmenting.
+    fn limit_preallocation(&self) {
+        let Some((seen, files)) = self.preallocation.as_ref().zip(self.files.upgrade()) else {
+            return;
+        };
+        let ((looked_at, before), space) = (seen.get(), files.findings.condition().space);
+        if files.room_bytes().saturating_sub(space.used) > space.free
+            && files.mtime.is_written_since(looked_at)
+            && let Ok(status) = files.image.metadata()
+        {
+            seen.set((mtime::now(), status.blocks()));
+            if status.blocks() > before {
+                // A refusal costs only speed.
+                _ = files.release_preallocations();
+            }
+        }
+    }
+
     /// Returns what the image has allocated, if that can be told.
     fn examine(&self, files: &Files) -> Option<u64> {
         let [image, metadata] = [&self.paths.image, &self.paths.metadata].map(fs::metadata);

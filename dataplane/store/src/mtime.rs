@@ -93,6 +93,11 @@ impl Watch {
         self.written.store(end, Ordering::Release);
     }
 
+    /// Whether the core has changed the image after this time.
+    pub(crate) fn is_written_since(&self, time: u64) -> bool {
+        self.written.load(Ordering::Acquire) > time
+    }
+
     /// Runs a change that a helper thread makes to the image's length.
     pub(crate) fn while_growing<T>(&self, grow: impl FnOnce() -> T) -> T {
         let note = |end| {

@@ -178,6 +178,12 @@ pub(crate) fn sync_parent(path: &Path) -> io::Result<()> {
     File::open(parent(path))?.sync_all()
 }
 
+fn temporary() -> tempfile::Builder<'static, 'static> {
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(".tercet-");
+    builder
+}
+
 /// Puts a whole file in place, durably. With `replace` false, an existing one is an error.
 pub(crate) fn install(
     path: &Path,
@@ -185,7 +191,7 @@ pub(crate) fn install(
     fill: impl FnOnce(&File) -> io::Result<()>,
 ) -> Result<(), StoreError> {
     let install = || {
-        let file = tempfile::Builder::new().prefix(".tercet-").tempfile_in(parent(path))?;
+        let file = temporary().tempfile_in(parent(path))?;
         overwrite_in_place(file.as_file());
         fill(file.as_file())?;
         file.as_file().sync_all()?;
@@ -198,7 +204,7 @@ pub(crate) fn install(
 /// Replaces a whole file. After a power loss it may hold anything.
 pub(crate) fn replace_unsynced(path: &Path, content: &[u8]) -> Result<(), StoreError> {
     let replace = || -> io::Result<()> {
-        let mut file = tempfile::Builder::new().prefix(".tercet-").tempfile_in(parent(path))?;
+        let mut file = temporary().tempfile_in(parent(path))?;
         io::Write::write_all(&mut file, content)?;
         file.persist(path)?;
         Ok(())
@@ -210,8 +216,8 @@ pub(crate) fn replace_unsynced(path: &Path, content: &[u8]) -> Result<(), StoreE
 pub(crate) fn link(path: &Path, target: &Path) -> Result<(), StoreError> {
     let link = || {
         let target = std::path::absolute(target)?;
-        let make = |temporary: &Path| std::os::unix::fs::symlink(&target, temporary);
-        tempfile::Builder::new().prefix(".tercet-").make_in(parent(path), make)?.persist(path)?;
+        let make = |name: &Path| std::os::unix::fs::symlink(&target, name);
+        temporary().make_in(parent(path), make)?.persist(path)?;
         sync_parent(path)
     };
     link().at(path, "make a link")

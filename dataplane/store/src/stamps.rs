@@ -51,7 +51,9 @@ struct Region {
     /// Its place among the regions that have ever held anything but zeros, from 1; or 0.
     place: u32,
     digest: u64,
-    unknown: u32,
+    unknown: u16,
+    /// How many of its chunks are not zeros.
+    data: u16,
 }
 
 #[derive(Debug)]
@@ -61,11 +63,13 @@ pub(crate) struct Stamps {
     /// Reserved for all regions at the start, and touched only as they come into use.
     stamps: Vec<Stamp>,
     unknown: u64,
+    data: u64,
 }
 
 impl Stamps {
     pub(crate) fn of_zeros(geometry: Geometry) -> Self {
-        let mut stamps = Self { geometry, regions: Vec::new(), stamps: Vec::new(), unknown: 0 };
+        let mut stamps =
+            Self { geometry, regions: Vec::new(), stamps: Vec::new(), unknown: 0, data: 0 };
         stamps.grow(geometry);
         stamps
     }
@@ -106,6 +110,11 @@ impl Stamps {
         self.stamps[((region.place as usize - 1) << self.geometry.fanout_shift) + index] = stamp;
         region.digest = (region.digest.wrapping_sub(old.share_of_digest(chunk)))
             .wrapping_add(stamp.share_of_digest(chunk));
+        if old == Stamp::ZEROS {
+            (region.data, self.data) = (region.data + 1, self.data + 1);
+        } else if stamp == Stamp::ZEROS {
+            (region.data, self.data) = (region.data - 1, self.data - 1);
+        }
         if stamp == Stamp::UNKNOWN {
             (region.unknown, self.unknown) = (region.unknown + 1, self.unknown + 1);
         } else if old == Stamp::UNKNOWN {
@@ -134,6 +143,15 @@ impl Stamps {
 
     pub(crate) fn has_unknown(&self, region: u64) -> bool {
         self.regions[region as usize].unknown > 0
+    }
+
+    /// How many of the region's chunks may hold anything but zeros.
+    pub(crate) fn data_chunks(&self, region: u64) -> u64 {
+        self.regions[region as usize].data.into()
+    }
+
+    pub(crate) fn all_data_chunks(&self) -> u64 {
+        self.data
     }
 
     pub(crate) fn unknown_chunks(&self) -> u64 {

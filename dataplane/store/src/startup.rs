@@ -134,7 +134,7 @@ impl Loaded {
         // At every start, since the doubts that these settle last until the next join.
         let logged_sums =
             if guessed.is_empty() { LoggedSums::new() } else { medium.replay(stored.scan())?.1 };
-        let flags = Flags::new(replica, entries, geometry.region_bytes(), limits);
+        let flags = Flags::new(replica, entries, geometry, limits);
         let sums = SumCache::new(Pages::new(replica, geometry), geometry, limits.max_bytes);
         Ok(Self { stored, standing, is_exact, stamps, flags, sums, guessed, logged_sums })
     }

@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 use rustix::io::Errno;
 
+use crate::direct;
 use crate::layout::PAGE_BYTES;
 
 /// Aligned for O_DIRECT.
@@ -22,7 +23,7 @@ pub(crate) fn pieces(bytes: Range<u64>, length: usize) -> impl Iterator<Item = R
 
 fn write_zeros(image: &File, bytes: Range<u64>) -> io::Result<()> {
     pieces(bytes, ZEROS.0.len()).try_for_each(|piece| {
-        image.write_all_at(&ZEROS.0[..(piece.end - piece.start) as usize], piece.start)
+        direct::write_at(image, &ZEROS.0[..(piece.end - piece.start) as usize], piece.start)
     })
 }
 

@@ -1,6 +1,7 @@
 //! Scripted cases, each with the faults that one rule exists for. The oracle judges them too.
 
 mod bad_blocks;
+mod catch_up;
 mod crashes;
 mod growth;
 mod identity;

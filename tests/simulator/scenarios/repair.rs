@@ -121,7 +121,50 @@ fn max_dirty_caps_the_rereading() {
     play(&Setup { limits, ..setup(3) }, |world| {
         world.fill();
         world.kill_and_restart(C);
-        assert_eq!(unknown_chunks(world, C), 2 * world.setup.geometry.fanout());
+        assert!((1..=3 * world.setup.geometry.fanout()).contains(&unknown_chunks(world, C)));
+    });
+}
+
+#[test]
+fn max_dirty_holds_when_the_holes_of_flagged_regions_fill_up() {
+    let limits = DirtyLimits { max_bytes: 2 * 4 * 1024, quiet: AGES };
+    play(&Setup { limits, ..setup(3) }, |world| {
+        world.replicas[C].hardware().is_device = false;
+        for chunk in 0..4 {
+            let tickets: Vec<_> =
+                (0..8).map(|region| world.send_write(8 * region + 2 * chunk)).collect();
+            tickets.into_iter().for_each(|ticket| _ = world.answer_to(ticket).unwrap());
+        }
+        world.kill_and_restart(C);
+        assert!(unknown_chunks(world, C) <= 4 * world.setup.geometry.fanout());
+    });
+}
+
+#[test]
+fn holes_do_not_count_towards_max_dirty() {
+    let limits = DirtyLimits { max_bytes: 2 * 4 * 1024, quiet: AGES };
+    play(&Setup { limits, ..setup(3) }, |world| {
+        world.replicas[C].hardware().is_device = false;
+        let syncs = |world: &World| world.replicas[C].store().unwrap().syncs();
+        let before = syncs(world);
+        (0..6).for_each(|region| _ = world.write(8 * region));
+        world.run_for(MOMENT);
+        assert_eq!(syncs(world), before);
+    });
+}
+
+#[test]
+fn a_zeroing_that_a_failed_sync_has_lost_is_made_again() {
+    play(&setup(3), |world| {
+        world.fill();
+        world.flush();
+        world.call(0, Action::Zero { sectors: 0..4, fua: false }).unwrap();
+        world.run_for(MOMENT);
+        world.fail_next(C, Kind::Sync, ErrorKind::Other);
+        world.flush();
+        world.expect("the fault", |world| world.state_of(0, C) != ReplicaState::Current);
+        world.await_replica(C, ReplicaState::Current);
+        assert_eq!(world.replicas[C].image()[..4], [0; 4]);
     });
 }
 

@@ -11,9 +11,9 @@ use super::pool::{SIXTEENTHS, SIZES, buffer_counts, slabs};
 use super::quota::{Quota, Slab};
 use super::{POOL_BYTES_MIN, Pool, Region};
 
-/// The buffers of each size that a share can always get, which make 4 MiB. Most of the small ones are
-/// for the receives that RDMA links keep posted.
-const RESERVE: [usize; 3] = [576, 16, 12];
+/// The buffers of each size that a share can always get, which make 6 MiB. Most of the small ones are
+/// for the receives that RDMA links keep posted. The others outlast a local disk that hangs with some.
+const RESERVE: [usize; 3] = [576, 48, 24];
 /// The places in a core's first segments, and in each later one. The first holds a relay with three images.
 const PLACES: [usize; 4] = [4, 8, 16, 32];
 
@@ -203,7 +203,7 @@ mod tests {
                 .map(|bytes| bytes >> 20)
                 .collect()
         };
-        assert_eq!([0, 4, 5].map(mebibytes), [&[][..], &[40], &[40, 56]]);
-        assert_eq!(mebibytes(61), [40, 56, 88, 152, 152]);
+        assert_eq!([0, 4, 5].map(mebibytes), [&[][..], &[44], &[44, 68]]);
+        assert_eq!(mebibytes(61), [44, 68, 116, 212, 212]);
     }
 }

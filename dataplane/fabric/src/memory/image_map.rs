@@ -47,6 +47,11 @@ impl<F: AsFd> ImageMap<F> {
         })
     }
 
+    #[inline]
+    pub fn prefetch(&self, offset: usize, length: usize) {
+        self.map.prefetch(offset, length);
+    }
+
     /// Stores little-endian words at its start, each whole and in order.
     #[must_use]
     #[inline]

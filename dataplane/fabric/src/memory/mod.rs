@@ -18,7 +18,8 @@ pub use core_pool::{CorePool, Segment, Share, ShareSize};
 pub use image_map::ImageMap;
 pub(crate) use pool::LARGE_SENDS_MAX;
 pub use pool::{
-    Arena, BUFFER_BYTES_MAX, CLIENT_POOL_BYTES, POOL_BYTES_MIN, Pool, SMALL_BUFFER_BYTES,
+    Arena, BUFFER_BYTES_MAX, CLIENT_POOL_BYTES, MEDIUM_BUFFER_BYTES, POOL_BYTES_MIN, Pool,
+    SMALL_BUFFER_BYTES,
 };
 pub use region::{Backing, Region};
 pub use shared_map::{HUGE_PAGE_BYTES, SharedMap, collapse};

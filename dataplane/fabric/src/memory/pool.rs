@@ -9,6 +9,8 @@ use super::{Buffer, BufferMut, Region};
 
 pub const BUFFER_BYTES_MAX: usize = 128 << 10;
 pub const SMALL_BUFFER_BYTES: usize = 4 << 10;
+/// As large as a database's page.
+pub const MEDIUM_BUFFER_BYTES: usize = 16 << 10;
 pub const POOL_BYTES_MIN: usize = 16 << 20;
 /// What a relay keeps for one client: six large payloads at a time besides the headroom.
 pub const CLIENT_POOL_BYTES: usize = 4 << 20;
@@ -16,8 +18,7 @@ pub const CLIENT_POOL_BYTES: usize = 4 << 20;
 /// The volume needs the rest to go on without that peer.
 pub(crate) const LARGE_SENDS_MAX: usize = 24;
 
-/// The middle size is that of databases' pages.
-pub(super) const SIZES: [usize; 3] = [SMALL_BUFFER_BYTES, 16 << 10, BUFFER_BYTES_MAX];
+pub(super) const SIZES: [usize; 3] = [SMALL_BUFFER_BYTES, MEDIUM_BUFFER_BYTES, BUFFER_BYTES_MAX];
 /// The part of a pool that each size gets.
 pub(super) const SIXTEENTHS: [usize; 3] = [7, 2, 7];
 

@@ -1,8 +1,8 @@
 //! Buffers of one size, and how many of them each pool may take.
 //!
 //! A pool has some that are its own, and borrows the rest from a stock that it shares with others. It
-//! may hold no more of those than are left. So pools that stall end up with equal parts, and leave
-//! one more such part free.
+//! may hold no more of those than are left. So busy pools get equal parts, and one that stalls keeps at
+//! most half of what it found.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;

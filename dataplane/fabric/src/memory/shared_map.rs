@@ -84,6 +84,15 @@ impl SharedMap {
         unsafe { source.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) }
     }
 
+    /// Starts to fetch the first page of a range that will soon be copied.
+    #[inline]
+    pub fn prefetch(&self, offset: usize, length: usize) {
+        super::streaming::prefetch_bytes(
+            self.address_of(offset, length).as_ptr().cast(),
+            length.min(4096),
+        );
+    }
+
     pub fn zero(&self, offset: usize, length: usize) {
         // SAFETY: the range is mapped and writable.
         unsafe { self.address_of(offset, length).write_bytes(0, length) }

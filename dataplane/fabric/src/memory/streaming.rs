@@ -13,13 +13,17 @@ const LINE_BYTES: usize = 64;
 /// Starts to fetch a value that will soon be used, and is probably not in the cache.
 #[inline]
 pub fn prefetch<T>(value: &T) {
-    let start = std::ptr::from_ref(value).cast::<i8>();
+    prefetch_bytes(std::ptr::from_ref(value).cast(), size_of::<T>() + LINE_BYTES - 1);
+}
+
+#[inline]
+pub(super) fn prefetch_bytes(start: *const i8, length: usize) {
     #[cfg(target_arch = "x86_64")]
-    for offset in (0..size_of::<T>() + LINE_BYTES - 1).step_by(LINE_BYTES) {
+    for offset in (0..length).step_by(LINE_BYTES) {
         // SAFETY: every x86-64 processor has the instruction, which takes any address.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(offset)) };
     }
-    _ = start;
+    _ = (start, length);
 }
 
 /// Orders this thread's copies before its later loads and stores.

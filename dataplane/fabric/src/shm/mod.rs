@@ -127,6 +127,7 @@ impl Endpoint {
         }
         self.lacks_buffer.end();
         let header = consumer.pop(rings, payload.as_deref_mut().unwrap_or_default());
+        consumer.prefetch_next(rings);
         self.watched.consumer.set(consumer);
         self.counters.completions.add(1);
         self.has_consumed = true;

@@ -206,6 +206,14 @@ impl Consumer {
         header
     }
 
+    /// The next payload is in the sender's cache, and can travel while this one is dealt with.
+    #[inline]
+    pub(super) fn prefetch_next(&self, rings: &Rings<SharedMap>) {
+        if let Ok(Some(length)) = self.peek(rings) {
+            rings.map.prefetch(rings.peer_half + place::<SharedMap>(self.cursor, length).0, length);
+        }
+    }
+
     pub(super) fn publish<M: Memory>(&self, rings: &Rings<M>) {
         rings.store_own(CONSUMED, self.consumed, Ordering::Release);
     }

@@ -42,7 +42,7 @@ impl Bootstrap {
         let region = Region::ordinary((RECEIVES + 1) * FRAME_BYTES_MAX).during("mapping memory")?;
         let memory =
             Registration::new(&Domain::new(&device.context)?, region.into(), Exposure::STAGING)?;
-        let queue = CompletionQueue::new(&device.context, RECEIVES as u32 + 1)?;
+        let queue = CompletionQueue::new(&device.context, RECEIVES as u32 + 1, 0)?;
         let events = watch_fd(id.event_fd())?;
         let pair = QueuePair::new(
             id,

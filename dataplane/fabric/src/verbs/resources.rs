@@ -40,8 +40,20 @@ impl Drop for Seat {
     }
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct QueueCache(Mutex<Vec<Arc<CoreQueue>>>);
+/// One core's queues.
+#[derive(Debug)]
+pub(crate) struct QueueCache {
+    /// Counts the process's cores, in the order of their starts.
+    core: u32,
+    queues: Mutex<Vec<Arc<CoreQueue>>>,
+}
+
+impl Default for QueueCache {
+    fn default() -> Self {
+        static CORES: AtomicU32 = AtomicU32::new(0);
+        Self { core: CORES.fetch_add(1, Ordering::Relaxed), queues: Mutex::default() }
+    }
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct RegistrationCache(Mutex<Vec<(Arc<Device>, Arc<Registration>)>>);
@@ -53,7 +65,8 @@ pub(super) fn take_seat(owner: &Owner, device: &Arc<Device>) -> Result<Seat, Err
         let generation = queue.generation.fetch_add(1, Ordering::Relaxed);
         Some(Seat { queue: queue.clone(), index, generation })
     };
-    let mut queues = owner.poller.queues.0.lock().expect("no holder panics");
+    let QueueCache { core, queues } = &*owner.poller.queues;
+    let mut queues = queues.lock().expect("no holder panics");
     queues.retain(|queue| !queue.death.has_happened());
     if let Some(seat) =
         queues.iter().filter(|queue| Arc::ptr_eq(&queue.device, device)).find_map(seat_on)
@@ -64,7 +77,7 @@ pub(super) fn take_seat(owner: &Owner, device: &Arc<Device>) -> Result<Seat, Err
     // Half, since some cards leave a destroyed queue pair's completions behind.
     let seat_count = (entries as usize / (DEPTHS.send + DEPTHS.receive) / 2) as u8;
     let queue = Arc::new(CoreQueue {
-        raw: CompletionQueue::new(&device.context, entries)?,
+        raw: CompletionQueue::new(&device.context, entries, *core)?,
         death: Severance::new(owner.poller.waker()),
         seat_count,
         vacant: Mutex::new((0..seat_count).rev().collect()),
@@ -93,7 +106,7 @@ impl RegistrationCache {
     }
 }
 
-/// The owner's pool, in a domain of its own: its key opens no other volume's memory.
+/// The owner's memory, in a domain of its own: its key opens no other owner's.
 pub(super) fn pool_registration(
     owner: &Owner,
     device: &Arc<Device>,

@@ -43,6 +43,14 @@ fn relaxed_ordering_is_asked_for_dropped_if_refused_and_can_be_switched_off() {
 }
 
 #[test]
+fn cores_spread_over_the_cards_interrupts() {
+    let card = Card::plug();
+    let mut site = Site::new(&card.address());
+    (0..16).for_each(|_| _ = connect(&mut site));
+    assert_eq!(card.with(|card| card.vectors.len()), 4);
+}
+
+#[test]
 fn a_memlock_failure_is_not_retried_and_names_the_need_the_limit_and_the_fix() {
     let limit = getrlimit(Resource::Memlock);
     setrlimit(Resource::Memlock, Rlimit { current: Some(64 << 10), ..limit }).unwrap();

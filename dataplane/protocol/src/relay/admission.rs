@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::repair::Repair;
+use super::repair::{Repair, Shortcut};
 use super::verdict::Age;
 use super::{Cause, LinkState, Notice, Phase, Relay};
 use crate::wire::{Refusal, Report};
@@ -173,11 +173,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     }
                     (LinkState::Reported(_), None) if link.is_member => self.consult(index),
                     (LinkState::Reported(_) | LinkState::Consulted, Some(source)) => {
+                        let report = link.report().filter(|_| !link.went_back);
+                        let shortcut =
+                            report.and_then(|report| Shortcut::open_to(report, self.epoch));
                         if link.report().is_some() {
                             link.follow(LinkState::Repairing, position);
                         }
                         (link.state, link.repair) =
-                            (LinkState::Repairing, Some(Box::new(Repair::new(source))));
+                            (LinkState::Repairing, Some(Box::new(Repair::new(source, shortcut))));
                     }
                     _ => {}
                 }

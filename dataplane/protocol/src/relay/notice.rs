@@ -13,7 +13,7 @@ pub enum Notice {
     /// Another relay came between, so clients may have sent their requests there too. Close them.
     Interposed,
     /// A link is current. `hashed` and `copied` count chunks.
-    Repaired { link: usize, hashed: u64, copied: u64 },
+    Repaired { link: usize, hashed: u64, copied: u64, took_sums: bool },
     /// A link has reported this rank, though it had reached a higher one.
     WentBack { link: usize, rank: Rank, reached: Rank },
     /// An inspection found bad blocks.

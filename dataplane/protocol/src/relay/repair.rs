@@ -6,6 +6,9 @@
 //!
 //! A source sends only what has the right checksums. If a chunk has not, it is inspected, which
 //! mends it from the other members, and is then sent with markers for whatever is still bad.
+//!
+//! A target that has crashed rereads its dirty regions, unless clients wait for it. Then it takes a
+//! [`Shortcut`].
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -13,9 +16,10 @@ use std::time::Duration;
 use zerocopy::FromBytes;
 
 use super::{LinkState, Relay};
-use crate::wire::{Envelope, Message};
+use crate::wire::{Envelope, Message, Report};
 use crate::{
-    Bitmap, Body, Differences, Geometry, HEARTBEAT, Header, Level, Seq, Step, Violation, checksum,
+    Bitmap, Body, Differences, Epoch, Geometry, HEARTBEAT, Header, Level, ListedSums, Seq, Step,
+    Violation, checksum,
 };
 
 /// Steps in flight for each target: with no client to yield to, with one, and when the target has
@@ -24,7 +28,8 @@ pub(super) const STEPS_IDLE: usize = 8;
 pub(super) const STEPS_BUSY: usize = 2;
 const STEPS_BEHIND: usize = 1;
 /// Each step waits behind the clients' writes. So a repair may have as many bytes in flight as those
-/// have, or a heavy load would leave it almost nothing. This many leave clients most large buffers.
+/// have, or a step for every two of them. Otherwise a heavy load would leave it almost nothing. This many
+/// leave clients most large buffers.
 const STEPS_MAX: usize = 16;
 pub(super) const BUSY_FOR: Duration = Duration::from_millis(100);
 
@@ -52,9 +57,29 @@ struct Flight<P> {
     stage: Stage<P>,
 }
 
+/// Lets a target take the source's checksums for the chunks that have not been written since its rank.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shortcut {
+    /// If not, its disk may have lied about the last writes, so its data is checked afterwards.
+    is_intact: bool,
+    is_taken: bool,
+}
+
+impl Shortcut {
+    /// Only in the epoch of its rank does the source have all that the target may have been sent.
+    pub(super) fn open_to(report: &Report, epoch: Epoch) -> Option<Self> {
+        let is_open = report.unknown_chunks > 0
+            && report.standing.rank.epoch == epoch
+            && report.lost_votes == 0
+            && !report.is_changed;
+        is_open.then_some(Self { is_intact: report.standing.intact, is_taken: false })
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Repair<P> {
     pub source: usize,
+    shortcut: Option<Shortcut>,
     /// In the order of their positions.
     flights: VecDeque<Flight<P>>,
     next_overview: u64,
@@ -75,9 +100,10 @@ pub(super) struct Repair<P> {
 }
 
 impl<P> Repair<P> {
-    pub(super) fn new(source: usize) -> Self {
+    pub(super) fn new(source: usize, shortcut: Option<Shortcut>) -> Self {
         Self {
             source,
+            shortcut,
             flights: VecDeque::with_capacity(STEPS_MAX),
             next_overview: 0,
             regions: VecDeque::new(),
@@ -96,11 +122,9 @@ impl<P> Repair<P> {
 
     /// All stamps are compared before any chunk, since until then each live write makes more work.
     pub(super) fn is_comparing(&self, geometry: Geometry) -> bool {
-        let compares =
-            |flight: &Flight<P>| matches!(flight.step.level, Level::Digests | Level::Stamps);
         self.next_overview < geometry.overviews()
             || !self.regions.is_empty()
-            || self.flights.iter().any(compares)
+            || self.flights.iter().any(|flight| flight.step.level.is_comparison())
     }
 
     fn has_chunks_waiting(&self) -> bool {
@@ -112,7 +136,12 @@ impl<P> Repair<P> {
             self.next_overview += 1;
             return Some((Level::Digests, self.next_overview - 1));
         }
-        self.regions.pop_front().map(|region| (Level::Stamps, region))
+        let level = if self.takes_sums() { Level::StampsAndSums } else { Level::Stamps };
+        self.regions.pop_front().map(|region| (level, region))
+    }
+
+    pub(super) fn takes_sums(&self) -> bool {
+        self.shortcut.is_some_and(|shortcut| shortcut.is_taken)
     }
 
     /// `can_salvage` says that the first damaged chunk has been inspected.
@@ -163,7 +192,7 @@ impl<P> Repair<P> {
                 let (first, differences) = listed(geometry.regions_of(step.index))?;
                 self.regions.extend(differences.suspect.iter().map(|index| first + index));
             }
-            Level::Stamps => {
+            Level::Stamps | Level::StampsAndSums => {
                 let (first, differences) = listed(geometry.chunks_of(step.index))?;
                 self.found += differences.suspect.iter().count() as u64;
                 self.holes.push_back((first, differences.suspect & differences.zeros));
@@ -223,30 +252,41 @@ impl<P: AsRef<[u8]>> Relay<P> {
         else {
             return false;
         };
-        let is_comparing = repair.is_comparing(geometry);
-        if !is_comparing && repair.done == repair.found {
+        if !repair.is_comparing(geometry) && repair.done == repair.found {
             link.state = LinkState::JoinDue { is_source: false };
             // From here on it needs no source.
             repair.source = target;
             return true;
         }
+        // The majority may be lost in the middle of the rereading, and then the comparison starts again.
+        if let Some(shortcut) = repair.shortcut.filter(|shortcut| !shortcut.is_taken && !is_serving)
+        {
+            if !repair.flights.is_empty() {
+                return false;
+            }
+            let fresh = Repair::new(repair.source, Some(Shortcut { is_taken: true, ..shortcut }));
+            **repair = Repair { hashed: repair.hashed, copied: repair.copied, ..fresh };
+            link.tally.is_unread |= !shortcut.is_intact;
+        }
+        let is_comparing = repair.is_comparing(geometry);
         let steps_max = if is_comparing || !is_serving || self.last_submitted + BUSY_FOR < self.now
         {
             STEPS_IDLE
         } else if (head.0 - link.applied.0) * 2 > self.config.window_writes as u64 {
             STEPS_BEHIND
         } else {
-            ((self.window.disk_bytes / geometry.chunk_bytes()) as usize)
-                .clamp(STEPS_BUSY, STEPS_MAX)
+            let chunks = (self.window.disk_bytes / geometry.chunk_bytes()) as usize;
+            chunks.max(self.window.len() / 2).clamp(STEPS_BUSY, STEPS_MAX)
         };
         let is_capped = !is_comparing && is_serving;
         if repair.flights.len() >= steps_max || (is_capped && self.now < self.next_chunk_at) {
             return false;
         }
-        let reservation =
-            reserve(
-                if is_comparing { geometry.fanout() * 8 } else { geometry.chunk_bytes() } as usize
-            );
+        let reservation = reserve(match (is_comparing, repair.takes_sums()) {
+            (true, true) => geometry.fanout() as usize * (8 + size_of::<ListedSums>()),
+            (true, false) => geometry.fanout() as usize * 8,
+            (false, _) => geometry.chunk_bytes() as usize,
+        });
         // Clients that wait for this very repair may hold every buffer but the pool's headroom.
         if reservation.is_none() && !repair.flights.is_empty() {
             return false;

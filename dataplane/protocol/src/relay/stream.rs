@@ -336,6 +336,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     link: index,
                     hashed: repair.hashed,
                     copied: repair.copied,
+                    took_sums: repair.takes_sums(),
                 });
             }
             self.announce_join(index);

@@ -178,7 +178,7 @@ fn write(files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
 pub(super) fn write_for(need: Need, files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
     around_faults(files, offset..offset + bytes.len() as u64, &|piece| {
         let part = &bytes[(piece.start - offset) as usize..(piece.end - offset) as usize];
-        let write = || files.image.write_all_at(part, piece.start);
+        let write = || files.write_image(part, piece.start);
         if files.device.is_some() { write() } else { files.reserve.with_room(need, write) }
     })
 }

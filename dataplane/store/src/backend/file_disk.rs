@@ -203,8 +203,8 @@ impl FileDisk {
                     buffer.fill(0);
                     return Some((slot, Ok(Outcome::Done)));
                 }
-                // SAFETY: as in `start`. The plain call finishes a short transfer, makes room, or
-                // finds the bad blocks.
+                // SAFETY: as in `start`. The plain call finishes a short transfer, makes room,
+                // finds the bad blocks, or completes a part of a sector.
                 (_, job, _) => unsafe { self.helpers.start(slot, *task, job) },
             }
         }
@@ -424,6 +424,13 @@ impl Disk for FileDisk {
 
     fn is_device(&self) -> bool {
         self.room.files().device.is_some()
+    }
+
+    #[inline]
+    fn expect_read(&self, offset: u64, length: u32) {
+        if let Driver::Mapped(mapped) = &self.driver {
+            mapped.prefetch(offset, length);
+        }
     }
 
     fn has_full_batch(&self) -> bool {

@@ -21,7 +21,7 @@ use crate::live::LivePage;
 use crate::monitor::Findings;
 use crate::reserve::{Need, Reserve, Share};
 use crate::zeros::zero_file;
-use crate::{Batch, LoggedSums, Medium, Note, Replay, Replayed, mtime};
+use crate::{Batch, LoggedSums, Medium, Note, Replay, Replayed, direct, mtime};
 
 #[derive(Debug)]
 pub(crate) struct Files {
@@ -116,6 +116,19 @@ impl Files {
         self.device.is_none() && self.check_length(&mut length).unwrap_or(false)
     }
 
+    /// ext4 sets up to 8 MiB aside around each write into a hole. Scattered writes to an image that is
+    /// larger than the free space thus use all of that up, after which each allocation searches the whole
+    /// disk, and some fail. A truncation to the same length gives that space back.
+    pub(crate) fn release_preallocations(&self) -> io::Result<()> {
+        let Ok(mut length) = self.length.try_lock() else { return Ok(()) };
+        self.check_length(&mut length)?;
+        // The kernel would pass a last block that is not whole through its cache, beside direct writes.
+        if !length.is_multiple_of(self.image.metadata()?.blksize()) {
+            return Ok(());
+        }
+        self.mtime.while_growing(|| self.image.set_len(*length))
+    }
+
     fn check_length(&self, length: &mut u64) -> io::Result<bool> {
         let found = self.image.metadata()?.len();
         let (has_changed, is_short) = (found != *length, found < self.room_bytes());
@@ -139,6 +152,14 @@ impl Files {
 
     fn image_time(&self) -> io::Result<u64> {
         if self.device.is_some() { Ok(0) } else { mtime::of(&self.image) }
+    }
+
+    pub(super) fn write_image(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        // Such a write may change the length for a moment, which must not pass for another process's doing.
+        let ends_in_short_block =
+            (offset + bytes.len() as u64).next_multiple_of(PAGE_BYTES) > self.room_bytes();
+        let _length = ends_in_short_block.then(|| self.length.lock());
+        direct::write_at(&self.image, bytes, offset)
     }
 
     pub(super) fn sync_image(&self) -> io::Result<()> {

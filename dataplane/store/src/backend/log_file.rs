@@ -11,7 +11,7 @@ use super::files::{Files, read_padded, reopen};
 use super::{blocking, surface};
 use crate::log::{LOG_MAGIC, LOG_MAGIC_BYTES, LOG_PAGE_BYTES};
 use crate::reserve::{MayLackRoom, Need};
-use crate::{LoggedSums, Replay, Replayed, UNWRITABLE};
+use crate::{LoggedSums, Replay, Replayed, UNWRITABLE, direct};
 
 /// Memory that is aligned for direct I/O.
 #[derive(Debug)]
@@ -80,7 +80,7 @@ fn replay_by_blocks(
     replay: Replay,
     write: impl Fn(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<(Replayed, LoggedSums)> {
-    surface::with_aligned_block(|block| {
+    direct::with_aligned(BLOCK_BYTES as usize, |block| {
         read_log(&files.log, replay, |offset, data| {
             let pieces = data.chunks(block.len()).zip((offset..).step_by(BLOCK_BYTES as usize));
             blocking::each_despite_faults(pieces, |(piece, offset)| {

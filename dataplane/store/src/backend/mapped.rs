@@ -215,6 +215,11 @@ impl Mapped {
         }
     }
 
+    #[inline]
+    pub(super) fn prefetch(&self, offset: u64, length: u32) {
+        self.map.prefetch(offset as usize, length as usize);
+    }
+
     /// False if a helper thread must do it.
     pub(super) fn read(&mut self, offset: u64, bytes: &mut [u8]) -> bool {
         let (grains, _) = self.grains_of(offset, bytes.len());

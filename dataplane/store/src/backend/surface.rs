@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::num::NonZero;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::time::Instant;
 
 use rustix::fs::{Advice, OFlags, SeekFrom, fadvise, fcntl_getfl, seek};
@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use tercet_protocol::{BLOCK_BYTES, Blocks, CHUNK_BYTES};
 
 use super::Files;
+use crate::direct;
 use crate::file_system::copies_on_write;
 
 const BLOCK: usize = BLOCK_BYTES as usize;
@@ -20,7 +21,7 @@ const BLOCK: usize = BLOCK_BYTES as usize;
 /// After a failure it finds the bad blocks, since they may have to be remembered.
 pub(super) fn read(files: &Files, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
     let began = Instant::now();
-    files.image.read_exact_at(bytes, offset).or_else(|cause| {
+    direct::read_at(&files.image, bytes, offset).or_else(|cause| {
         if bytes.len() <= BLOCK {
             files.slow_faults.note_failure(offset, began.elapsed());
             return Err(cause);
@@ -39,32 +40,24 @@ pub(super) fn reread(files: &Files, offset: u64, bytes: &mut [u8]) -> Blocks {
     read_blocks(files, offset, bytes, read)
 }
 
-/// Lends a block that is aligned for direct I/O. It is not on the stack, since rustc 1.95 can
-/// miscompile a frame that is aligned to a page.
-pub(super) fn with_aligned_block<T>(action: impl FnOnce(&mut [u8]) -> T) -> T {
-    let mut bytes = vec![0; 2 * BLOCK];
-    let start = bytes.as_ptr().align_offset(BLOCK);
-    action(&mut bytes[start..][..BLOCK])
-}
-
 /// A way to read this range past the cache.
 fn medium(image: &File, offset: u64, length: usize) -> impl Fn(&mut [u8], u64) -> io::Result<()> {
     let is_direct = fcntl_getfl(image).is_ok_and(|flags| flags.contains(OFlags::DIRECT));
-    let direct = (!is_direct).then(|| {
+    let uncached = (!is_direct).then(|| {
         _ = fadvise(image, offset, NonZero::new(length as u64), Advice::DontNeed);
         // That advice spares pages that are mapped, or part of a larger folio.
         let path = format!("/proc/self/fd/{}", image.as_raw_fd());
         OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(path).ok()
     });
-    let direct = direct.flatten();
+    let uncached = uncached.flatten();
     move |bytes, offset| {
-        match direct.as_ref().map(|direct| direct.read_exact_at(bytes, offset)) {
-            // A volume's last block may be too short for the disk's sectors.
+        match uncached.as_ref().map(|file| direct::read_at(file, bytes, offset)) {
+            // The disk's sectors may be larger than a block.
             Some(Err(cause)) if cause.kind() == ErrorKind::InvalidInput => {}
             Some(result) => return result,
             None => {}
         }
-        image.read_exact_at(bytes, offset)
+        direct::read_at(image, bytes, offset)
     }
 }
 
@@ -100,7 +93,8 @@ pub(super) fn is_local_fault(files: &Files, offset: u64, cause: &io::Error) -> b
         let start = if files.device.is_some() { Ok(start) } else { next_data(image, start) };
         start.is_ok_and(|start| {
             start < files.room_bytes()
-                && with_aligned_block(|block| medium(image, start, BLOCK)(block, start)).is_ok()
+                && direct::with_aligned(BLOCK, |block| medium(image, start, BLOCK)(block, start))
+                    .is_ok()
         })
     })
 }

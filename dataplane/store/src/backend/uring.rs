@@ -8,12 +8,16 @@ use std::sync::Arc;
 use io_uring::squeue::Flags;
 use io_uring::{opcode, types};
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, ioctl_blksszget};
+use tercet_protocol::BLOCK_BYTES;
 
 use super::blocking::Job;
 use super::ring::ImageRing;
-use super::surface::with_aligned_block;
 use super::{CoreIo, Files, Ring};
+use crate::direct::with_aligned;
 use crate::file_system::times_wait_for_journal;
+
+/// Each system call rings the disk's doorbell, which smaller batches would do too often.
+const BATCH_MIN: usize = 8;
 
 /// The kernel first tries a request on the thread that submits it. One that could wait there for a
 /// hung disk goes straight to the kernel's workers instead.
@@ -55,7 +59,7 @@ pub(super) struct UringFiles {
 impl UringFiles {
     pub(super) fn new(files: &Arc<Files>, core: &CoreIo) -> io::Result<Self> {
         let has_registered_buffers = core.open_ring()?;
-        let is_direct = takes_direct_sectors(files);
+        let is_direct = takes_direct_blocks(files);
         if is_direct {
             fcntl_setfl(&files.image, fcntl_getfl(&files.image)? | OFlags::DIRECT)?;
         }
@@ -67,7 +71,7 @@ impl UringFiles {
         match (self.is_direct, self.has_registered_buffers) {
             (true, true) => ", with O_DIRECT and registered buffers",
             (true, false) => ", with O_DIRECT; registered buffers need a higher memlock limit",
-            (false, _) => ", through the page cache: this disk takes no 512-byte O_DIRECT",
+            (false, _) => ", through the page cache: this disk takes no O_DIRECT of 4 KiB",
         }
     }
 }
@@ -129,7 +133,7 @@ impl Uring {
     /// A batch grows with what the disk has to do meanwhile. If all went in one, the disk and the core
     /// would each stand idle while the other worked.
     pub(super) fn has_full_batch(&self) -> bool {
-        self.started_in_turn > self.ring.in_flight() / 16
+        self.started_in_turn >= BATCH_MIN + self.ring.in_flight() / 16
     }
 
     pub(super) fn end_turn(&mut self) {
@@ -141,17 +145,16 @@ impl Uring {
     }
 }
 
-/// Tries it on the metadata, which unlike a new image has blocks on the disk. A disk with 4 KiB
-/// sectors refuses, and mixing direct with cached I/O on one file is not safe, so it gets cached.
-fn takes_direct_sectors(files: &Files) -> bool {
+/// Tries it on the metadata, which unlike a new image has blocks on the disk.
+fn takes_direct_blocks(files: &Files) -> bool {
     if files.device.is_some() {
-        return ioctl_blksszget(&files.image) == Ok(512);
+        return ioctl_blksszget(&files.image).is_ok_and(|bytes| bytes <= BLOCK_BYTES);
     }
     let attempt = || {
         let flags = fcntl_getfl(&files.metadata)?;
         fcntl_setfl(&files.metadata, flags | OFlags::DIRECT)?;
         let result =
-            with_aligned_block(|block| files.metadata.read_exact_at(&mut block[..512], 512));
+            with_aligned(BLOCK_BYTES as usize, |block| files.metadata.read_exact_at(block, 0));
         fcntl_setfl(&files.metadata, flags)?;
         result
     };

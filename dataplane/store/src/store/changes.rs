@@ -44,6 +44,9 @@ impl<D: Disk> Store<D> {
             Operation::Match { step, .. } if step.level.is_copy() || step.level == Level::Hash => {
                 self.geometry.bytes_of(step.index)
             }
+            Operation::Match { step, .. } if step.level == Level::StampsAndSums => {
+                return step.index..step.index + 1;
+            }
             Operation::Mend { chunk, .. } | Operation::SetSums { chunk, .. }
                 if !self.is_current =>
             {
@@ -60,6 +63,7 @@ impl<D: Disk> Store<D> {
         let mut regions = self.regions_changed_by(&self.queue.waiting[0]);
         let may_start = self.has_pages_for_next()
             && regions.all(|region| self.flags.is_up(region))
+            && !self.flags.is_over_limit()
             && self.queue.can_grant(claim);
         if may_start {
             self.sums.protected = 0..0;
@@ -182,8 +186,8 @@ impl<D: Disk> Store<D> {
                 // The rest of the chunk may not be what the other replicas have there.
                 Stamp::UNKNOWN
             };
-            if self.stamps.set(chunk, stamp) || stamp != Stamp::ZEROS {
-                self.flags.note_change(region, self.now, self.queue.next_number());
+            if [old, stamp] != [Stamp::ZEROS; 2] {
+                self.restamp(chunk, old, stamp);
             }
             match written {
                 _ if stamp == Stamp::ZEROS => {}

@@ -377,25 +377,43 @@ impl<D: Disk> Store<D> {
     }
 
     fn choose_regions_to_save(&mut self) -> bool {
-        let needs_room = self.flags.is_at_limit() && self.is_waiting_for_flag();
-        if needs_room && !self.queue.is_running() && !self.commits.is_writing {
-            return self.flags.choose_oldest();
+        let finished = self.queue.first_unfinished();
+        if self.flags.needs_room(self.is_waiting_for_flag(), self.now)
+            && self.flags.choose_oldest(finished)
+        {
+            return true;
         }
         self.flags.next_look().is_some_and(|due| due <= self.now)
-            && self.flags.choose_quiet(self.now, self.queue.first_unfinished())
+            && self.flags.choose_quiet(self.now, finished)
+    }
+
+    /// Whether nearly all chunks of zeros are holes, which a start can tell without reading them.
+    fn is_sparse(&self) -> bool {
+        let allocated = self.integrity.space.used / self.geometry.chunk_bytes();
+        !self.disk.is_device()
+            && allocated <= self.stamps.all_data_chunks() + self.flags.limit_chunks() / 16
     }
 
     /// Also those of the operations that wait behind the first, so that they share one write.
     #[cold]
     #[inline(never)]
     fn raise_flags(&mut self) {
+        let is_sparse = self.is_sparse();
         for index in 0..self.queue.waiting.len() {
             if self.flags.is_at_limit() {
                 break;
             }
             for region in self.regions_changed_by(&self.queue.waiting[index]) {
-                self.flags.raise(region, self.now);
+                let data = if is_sparse {
+                    self.stamps.data_chunks(region)
+                } else {
+                    self.geometry.fanout()
+                };
+                self.flags.raise(region, data, self.now);
             }
+        }
+        if is_sparse {
+            self.flags.raise_empty_neighbours(&self.stamps, self.now);
         }
         self.flags.write_rising(&mut self.commits.batch);
     }

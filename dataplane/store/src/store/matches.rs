@@ -72,6 +72,7 @@ impl<D: Disk> Store<D> {
                 self.answer_step(step, stamp, Finding::Differences(differences));
                 true
             }
+            (Level::StampsAndSums, _) => self.match_stamps_and_sums(step),
             (Level::Hash, hash) => {
                 let hash = hash.as_ref().and_then(|hash| hash.as_ref().try_into().ok());
                 let purpose = Purpose::Verify(step, stamp, hash.expect("its length was checked"));
@@ -90,7 +91,7 @@ impl<D: Disk> Store<D> {
         }
     }
 
-    fn take_description(&mut self) -> Option<D::Payload> {
+    pub(super) fn take_description(&mut self) -> Option<D::Payload> {
         match self.queue.waiting.pop_front() {
             Some(Operation::Match { description, .. }) => description,
             _ => unreachable!("the caller found one"),
@@ -112,7 +113,7 @@ impl<D: Disk> Store<D> {
         differences
     }
 
-    fn compare_stamps(&mut self, region: u64, theirs: &[u8]) -> Differences {
+    pub(super) fn compare_stamps(&mut self, region: u64, theirs: &[u8]) -> Differences {
         let mut differences = Differences::NONE;
         let pairs = self.geometry.chunks_of(region).zip(Stamp::list(theirs));
         for (index, (chunk, theirs)) in pairs.enumerate() {

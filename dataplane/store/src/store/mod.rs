@@ -1,5 +1,6 @@
 //! A replica's state, and what a failure of its disk does to that.
 
+mod catch_up;
 mod changes;
 mod commits;
 mod descriptions;
@@ -188,9 +189,22 @@ impl<D: Disk> Store<D> {
     }
 
     fn set_stamp(&mut self, chunk: u64, stamp: Stamp) {
-        if self.stamps.set(chunk, stamp) {
-            let region = self.geometry.region_of(chunk);
-            self.flags.note_change(region, self.now, self.queue.next_number());
+        let old = self.stamps.get(chunk);
+        if old != stamp {
+            self.restamp(chunk, old, stamp);
+        }
+    }
+
+    /// Also marks the chunk's region as changed by what has started so far.
+    #[inline]
+    fn restamp(&mut self, chunk: u64, old: Stamp, new: Stamp) {
+        let region = self.geometry.region_of(chunk);
+        self.stamps.set(chunk, new);
+        self.flags.note_change(region, self.now, self.queue.next_number());
+        if new == Stamp::ZEROS {
+            self.flags.note_new_zeros(region);
+        } else if old == Stamp::ZEROS {
+            self.flags.weigh(region, self.stamps.data_chunks(region));
         }
     }
 
@@ -221,7 +235,10 @@ impl<D: Disk> Store<D> {
             self.is_current = false;
             for region in self.flags.raised() {
                 for chunk in self.geometry.chunks_of(region) {
-                    self.set_stamp(chunk, Stamp::UNKNOWN);
+                    // Zeros that have been there since the region was saved are durable.
+                    if self.stamps.get(chunk) != Stamp::ZEROS || self.flags.has_new_zeros(region) {
+                        self.set_stamp(chunk, Stamp::UNKNOWN);
+                    }
                 }
             }
         }

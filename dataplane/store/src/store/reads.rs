@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-use tercet_protocol::{Answer, CHUNK_BYTES, FANOUT_MAX, ZEROS, checksum, sum_block};
+use tercet_protocol::{Answer, CHUNK_BYTES, FANOUT_MAX, Operation, ZEROS, checksum, sum_block};
 
 use super::Store;
 use crate::queue::{Claim, Purpose, Reading};
@@ -56,6 +56,9 @@ impl<D: Disk> Store<D> {
             return false;
         }
         self.queue.waiting.pop_front();
+        if let Some(&Operation::Read { offset, length, .. }) = self.queue.waiting.front() {
+            self.disk.expect_read(offset, length);
+        }
         self.queue.start(
             claim,
             bytes,

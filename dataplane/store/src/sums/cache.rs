@@ -15,6 +15,8 @@ use crate::layout::PAGE_BYTES;
 
 /// The most pages in one write.
 const WRITES_MAX: usize = 64;
+/// How many pages beyond the oldest are looked at for dirty ones, when room is needed.
+const NEIGHBOURS_MAX: u64 = 4096;
 const NO_PAGE: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -257,6 +259,7 @@ impl SumCache {
 
     /// Takes the urgent pages, and with `takes_any` the oldest others. Not while it is writing.
     pub(crate) fn start_writing(&mut self, takes_any: bool, batch: &mut Batch) {
+        let mut takes_neighbours = self.is_crowded();
         while self.writing.len() < WRITES_MAX {
             let index = match self.urgent.pop() {
                 Some(index) => index as usize,
@@ -268,18 +271,32 @@ impl SumCache {
                 }
                 None => return,
             };
-            let slot = &mut self.slots[index];
-            if std::mem::take(&mut slot.is_dirty) {
-                (slot.is_writing, slot.is_urgent) = (true, false);
-                self.dirty -= 1;
-                self.writing.push(index as u32);
-                self.pages.encode(
-                    self.slots[index].page,
-                    &self.records[self.records_of(index)],
-                    batch,
-                );
+            // Pages that lie close together share the file system's own writes.
+            if self.take_if_dirty(index, batch)
+                && self.urgent.is_empty()
+                && std::mem::take(&mut takes_neighbours)
+            {
+                let first = self.slots[index].page + 1;
+                for page in first..first + NEIGHBOURS_MAX.min(4 * self.slots.len() as u64) {
+                    if self.writing.len() == WRITES_MAX {
+                        return;
+                    }
+                    _ = self.find(page).is_some_and(|slot| self.take_if_dirty(slot, batch));
+                }
             }
         }
+    }
+
+    fn take_if_dirty(&mut self, index: usize, batch: &mut Batch) -> bool {
+        let slot = &mut self.slots[index];
+        let is_dirty = std::mem::take(&mut slot.is_dirty);
+        if is_dirty {
+            (slot.is_writing, slot.is_urgent) = (true, false);
+            self.dirty -= 1;
+            self.writing.push(index as u32);
+            self.pages.encode(self.slots[index].page, &self.records[self.records_of(index)], batch);
+        }
+        is_dirty
     }
 
     /// After a failure the pages are dirty again, and none is urgent.

@@ -3,10 +3,11 @@
 use super::rig::*;
 use super::*;
 
-/// Each driver in memory and on ext4, with a volume whose last block is short.
+/// Each driver in memory and on ext4 over both sizes of sector, with a volume whose last block is short.
 fn with_each_driver(test: impl Fn(&Directory, Rig)) {
-    let (memory, ext4) = (scratch(), Mount::ext4(64 * MIB, 4096));
-    for dir in [&memory].into_iter().chain(ext4.as_ref().map(|mount| &mount.dir)) {
+    let (memory, disks) =
+        (scratch(), [Mount::ext4(64 * MIB, 4096), Mount::ext4_on_large_sectors(64 * MIB)]);
+    for dir in [&memory].into_iter().chain(disks.iter().flatten().map(|mount| &mount.dir)) {
         for kind in kinds() {
             println!("{kind:?} in {}", dir.path().display());
             let directory = Directory::lock(&dir.path().join(kind.name())).unwrap();
@@ -40,6 +41,31 @@ fn pages_of_checksums_are_zeros_until_written_and_run_beside_data() {
             pages |= 1 << page;
         }
         assert_eq!((pages, rig.pool.buffers_in_use()), (u64::MAX, 0));
+    });
+}
+
+#[test]
+fn a_write_to_any_sectors_changes_neither_the_rest_of_their_blocks_nor_the_length() {
+    with_each_driver(|_, mut rig| {
+        let (base, mut dice) = (4 * MIB as usize - 2 * BLOCK, fastrand::Rng::with_seed(1));
+        let mut expected = vec![0; 3 * BLOCK + 512];
+        for byte in 1..200 {
+            let start = 512 * dice.usize(..expected.len() / 512);
+            let end = 512 * dice.usize(start / 512 + 1..=expected.len() / 512);
+            let changed = &mut expected[start..end];
+            if byte % 4 == 0 {
+                changed.fill(0);
+                let (offset, length) = ((base + start) as u64, changed.len() as u32);
+                rig.run(|disk| disk.zero(0, offset, length, dice.bool())).unwrap();
+            } else {
+                changed.fill(byte);
+                rig.write(base + start, changed).unwrap();
+            }
+            assert!(rig.read(base, expected.len()).unwrap() == expected);
+        }
+        assert!(rig.reread(base, expected.len()) == (expected.clone(), 0));
+        assert!(fs::read(&rig.paths.image).unwrap()[base..] == expected);
+        assert_eq!(rig.room.condition().foreign_changes, 0);
     });
 }
 

@@ -136,6 +136,19 @@ impl Mount {
         Self::formatted(size_bytes, "/sbin/mkfs.ext4", &["-q", "-b", &block_bytes.to_string()])
     }
 
+    pub(super) fn ext4_on_large_sectors(size_bytes: u64) -> Option<Self> {
+        let backing = NamedTempFile::new_in("/dev/shm").unwrap();
+        backing.as_file().set_len(size_bytes).unwrap();
+        attempt(Command::new("/sbin/mkfs.ext4").args(["-q", "-b4096"]).arg(backing.path()))?;
+        let losetup = || Command::new("/sbin/losetup");
+        let found = losetup().args(["--find", "--show", "-b4096"]).arg(backing.path()).output();
+        let device = String::from_utf8(found.ok()?.stdout).unwrap();
+        let mount = Self::new(&[device.trim()], Some(backing));
+        // It goes once it is unmounted.
+        attempt(losetup().args(["--detach", device.trim()]))?;
+        mount
+    }
+
     pub(super) fn formatted(size_bytes: u64, mkfs: &str, flags: &[&str]) -> Option<Self> {
         let backing = NamedTempFile::new_in("/dev/shm").unwrap();
         backing.as_file().set_len(size_bytes).unwrap();

@@ -66,14 +66,22 @@ unsafe impl Send for CompletionQueue {}
 unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
-    pub(crate) fn new(context: &Arc<Context>, entries: u32) -> Result<Arc<Self>, Error> {
+    /// Queues of different cores get different interrupts, as far as the card has them.
+    pub(crate) fn new(context: &Arc<Context>, entries: u32, core: u32) -> Result<Arc<Self>, Error> {
         // SAFETY: the device is open.
         let channel = unsafe { sys::ibv_create_comp_channel(context.raw()) };
         let channel =
             Channel { raw: created(channel, "making a channel")?, context: context.clone() };
-        // SAFETY: the channel is of this device, and the queue keeps it.
+        // SAFETY: the channel is of this device, and the queue keeps it. The vector is one that it has.
         let raw = unsafe {
-            sys::ibv_create_cq(context.raw(), entries as i32, null_mut(), channel.raw.as_ptr(), 0)
+            let vector = (core % (*context.raw()).num_comp_vectors.max(1) as u32) as i32;
+            sys::ibv_create_cq(
+                context.raw(),
+                entries as i32,
+                null_mut(),
+                channel.raw.as_ptr(),
+                vector,
+            )
         };
         let raw = created(raw, "making a completion queue")?;
         let queue = Self { raw, events_taken: AtomicU32::new(0), channel };

@@ -12,8 +12,14 @@ use crate::Error;
 /// Its kernel driver claims the extensions, but rdma-core's provider refuses SEND_WITH_INV.
 const BROADCOM: u32 = 0x14e4;
 
-/// Gives a better message than rdma_cm does on a machine without RDMA.
+/// Gives a better message than rdma_cm does on a machine without RDMA, and refuses a setting that is not safe.
 pub(crate) fn check_for_devices() -> Result<(), Error> {
+    // mlx5 then aborts the process when a core polls a queue while a queue pair on it is destroyed.
+    if std::env::var_os("MLX5_SINGLE_THREADED").is_some_and(|value| value == "1") {
+        let problem =
+            "MLX5_SINGLE_THREADED=1 is not safe, since several threads use the card; unset it";
+        return Err(Error::Rdma(problem.into()));
+    }
     match ibverbs::devices() {
         Ok(devices) if !devices.is_empty() => Ok(()),
         // A kernel without RDMA fails the call instead of listing nothing.

@@ -11,7 +11,7 @@ mod events;
 mod objects;
 mod wire;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -74,6 +74,8 @@ pub(crate) struct Behaviour {
     pub last_source: Option<(u64, u32)>,
     /// The size and the access flags of each attempt.
     pub registrations: Vec<(usize, u32)>,
+    /// Those that completion queues have used.
+    pub vectors: BTreeSet<i32>,
     pub traffic_classes: Vec<u8>,
     pub violations: Vec<String>,
     /// Kept only if a test asks for it.

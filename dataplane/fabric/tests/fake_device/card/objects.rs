@@ -10,6 +10,7 @@ use ibverbs_sys::{self as sys, ibv_access_flags as Access};
 use super::events::Events;
 use super::{Device, Handle, Health, World, failing, leak, pointer, wire, world};
 
+const VECTORS: i32 = 4;
 const COMPLETIONS_MAX: i32 = 4096;
 pub(super) const READS_MAX: u8 = 1;
 
@@ -23,7 +24,8 @@ pub(super) struct Memory {
 
 pub(super) fn open_device(address: Ipv4Addr) -> Handle {
     let events = Events::new();
-    let mut context = sys::ibv_context { async_fd: events.fd(), ..Default::default() };
+    let mut context =
+        sys::ibv_context { async_fd: events.fd(), num_comp_vectors: VECTORS, ..Default::default() };
     context.device = pointer(leak(sys::ibv_device::default()));
     context.ops.post_send = Some(wire::post_send);
     context.ops.post_recv = Some(wire::post_recv);
@@ -210,11 +212,12 @@ extern "C" fn ibv_create_cq(
     entries: c_int,
     _: *mut c_void,
     channel: *mut sys::ibv_comp_channel,
-    _: c_int,
+    vector: c_int,
 ) -> *mut sys::ibv_cq {
-    if entries > COMPLETIONS_MAX {
+    if entries > COMPLETIONS_MAX || !(0..VECTORS).contains(&vector) {
         return failing(libc::EINVAL, null_mut());
     }
+    world().behaviour(context.addr()).vectors.insert(vector);
     let (world, queue) = (&mut *world(), wire::Queue::new(channel.addr(), entries as usize));
     let handle =
         world.create(context.addr(), sys::ibv_cq { context, channel, ..Default::default() });

@@ -111,6 +111,8 @@ impl Queue {
             let usage = &self.member().usage;
             usage.writes.add(1);
             usage.bytes_written.add(payload.len() as u64);
+        } else if matches!(request, Request::Flush) {
+            self.member().usage.flushes.add(1);
         }
         self.requests_out += 1;
         gate.submit(self.tickets.of(slot.0.into()), request);
