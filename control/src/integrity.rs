@@ -191,7 +191,7 @@ pub(crate) fn note_condition(node: &Node, volume: &Volume, link: &Link) {
         let why = match reason {
             CheckReason::Damaged => "it has many bad blocks",
             CheckReason::Changed => "something else may have written to its image",
-            CheckReason::Unread => "it has lost power, and has rejoined without rereading its data",
+            CheckReason::Unread => "it has rejoined after a crash without rereading its data",
             CheckReason::Unsummed => "its data has no checksums yet",
         };
         let line = format!("{name}: replica {address} needs a check: {why}");

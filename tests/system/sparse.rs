@@ -4,11 +4,14 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{SeekFrom, seek};
+use serde_json::Value;
 
-use crate::support::cluster::{Cluster, Fabric};
+use crate::support::cluster::{Cluster, Fabric, up};
 use crate::support::damage::{Platter, STORES};
 use crate::support::model::{BLOCK, CHUNK};
 use crate::support::nbd::{Request, TRIM};
+use crate::support::process::status;
+use crate::support::scratch::Scratch;
 use crate::support::{MIB, assert_same_bytes, noise, until};
 
 fn data_bytes(path: &str) -> usize {
@@ -79,5 +82,25 @@ fn verification_of_a_huge_volume_visits_only_its_data() {
     cluster.await_verified("--repair");
     for offset in offsets {
         assert_same_bytes(&platter.read(offset, MIB), &data, "the mended data");
+    }
+}
+
+/// ext4 would otherwise set all its free space aside, and the release of that must pass for no
+/// other program's write.
+#[test]
+fn scattered_writes_to_an_image_far_larger_than_its_disk_leave_it_healthy() {
+    let scratch = Scratch::on_disk();
+    for round in 0..8 {
+        let (mut relay, mut client) = up(&scratch, &["--size=8TiB", "--replicas=1"]);
+        let block = [round as u8 + 1; 4096];
+        let offsets = || (0..100).map(|index| (index << 36) + (round << 24));
+        offsets().for_each(|offset| client.write(offset, &block));
+        assert!(offsets().all(|offset| client.read(offset, 4096) == block));
+        assert_eq!(
+            status(&scratch.path("up"))["volumes"][0]["replicas"][0]["needs_check"],
+            Value::Null
+        );
+        client.write(round << 24, &block);
+        relay.stop();
     }
 }

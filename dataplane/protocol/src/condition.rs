@@ -22,7 +22,7 @@ pub enum CheckReason {
     Damaged,
     /// Something other than the replica may have changed its image.
     Changed,
-    /// It has lost power, and has rejoined without rereading its data. That is no fault.
+    /// It has rejoined after a crash without rereading its data. That is no fault.
     Unread,
     /// Its data has no checksums yet. That is no fault.
     Unsummed,
@@ -40,6 +40,8 @@ pub struct ReplicaCondition {
     pub is_unsummed: bool,
     /// Its image may have been changed behind its back.
     pub is_changed: bool,
+    /// It has rejoined without rereading data that its disk may have lost or spoilt.
+    pub is_unread: bool,
     /// Rises with each such change. A verification vouches only for those before it began.
     pub changes: u32,
 }

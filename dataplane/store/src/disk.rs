@@ -176,6 +176,10 @@ pub trait Disk {
     fn is_device(&self) -> bool {
         false
     }
+    /// Whether [`Medium::data_after`](crate::Medium::data_after) skips what has never been written.
+    fn reports_holes(&self) -> bool {
+        !self.is_device()
+    }
     /// Says that this range is about to be read.
     fn expect_read(&self, _offset: u64, _length: u32) {}
     /// Whether the disk would rather start what it has than be given more in this turn.

@@ -38,6 +38,11 @@ pub(crate) fn has_prompt_times(file: &File) -> bool {
     matches!(kind(file), Some(BTRFS | EXT4 | F2FS | OVERLAY | TMPFS | XFS))
 }
 
+/// Whether `SEEK_DATA` is known to skip holes. Elsewhere all of a file may pass for data.
+pub(crate) fn reports_holes(file: &File) -> bool {
+    matches!(kind(file), Some(BCACHEFS | BTRFS | EXT4 | F2FS | OVERLAY | TMPFS | XFS | ZFS))
+}
+
 /// Whether a write into a hole sets space aside that no size or count of blocks shows.
 pub(crate) fn preallocates_unseen(file: &File) -> bool {
     kind(file) == Some(EXT4)

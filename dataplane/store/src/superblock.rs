@@ -41,6 +41,7 @@ struct Stored {
     log_key: U64,
     lost_votes: U32,
     is_log_open: u8,
+    is_unread: u8,
 }
 
 fn checksum(sector: &Sector) -> u32 {
@@ -87,6 +88,8 @@ pub(crate) struct Superblock {
     pub is_unsummed: bool,
     /// The image may have been changed behind the replica's back, and has not been verified since.
     pub is_changed: bool,
+    /// As [`ReplicaCondition::is_unread`](tercet_protocol::ReplicaCondition::is_unread).
+    pub is_unread: bool,
     /// What the log's records must have to count. It outlasts the closing, for their checksums.
     pub log_key: u64,
     /// The log may have votes beyond the rank.
@@ -107,6 +110,7 @@ impl Superblock {
             image_time: 0,
             is_unsummed,
             is_changed,
+            is_unread: false,
             log_key: 0,
             is_log_open: false,
             lost_votes: 0,
@@ -128,6 +132,7 @@ impl Superblock {
             image_time: self.image_time.into(),
             is_unsummed: self.is_unsummed.into(),
             is_changed: self.is_changed.into(),
+            is_unread: self.is_unread.into(),
             additions: StoredAdditions::encode(&self.record),
             stopped_exact: self.stopped_exact.into(),
             log_key: self.log_key.into(),
@@ -181,6 +186,7 @@ impl Superblock {
                 image_time: stored.image_time.get(),
                 is_unsummed: stored.is_unsummed != 0,
                 is_changed: stored.is_changed != 0,
+                is_unread: stored.is_unread != 0,
                 log_key: stored.log_key.get(),
                 is_log_open: stored.is_log_open != 0,
                 lost_votes: stored.lost_votes.get(),
@@ -276,6 +282,7 @@ mod tests {
             births: [1, 2],
             image_time: 77,
             is_changed: true,
+            is_unread: true,
             log_key: 0x55,
             is_log_open: true,
             lost_votes: 6,

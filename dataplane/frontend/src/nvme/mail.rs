@@ -32,6 +32,7 @@ pub enum Arrival {
 pub struct Usage {
     pub reads: Counter,
     pub writes: Counter,
+    /// FUA writes too.
     pub flushes: Counter,
     pub bytes_read: Counter,
     pub bytes_written: Counter,

@@ -174,8 +174,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     (LinkState::Reported(_), None) if link.is_member => self.consult(index),
                     (LinkState::Reported(_) | LinkState::Consulted, Some(source)) => {
                         let report = link.report().filter(|_| !link.went_back);
-                        let shortcut =
-                            report.and_then(|report| Shortcut::open_to(report, self.epoch));
+                        let shortcut = report.map_or(Shortcut::Barred, |report| {
+                            Shortcut::for_target(report, self.epoch)
+                        });
                         if link.report().is_some() {
                             link.follow(LinkState::Repairing, position);
                         }

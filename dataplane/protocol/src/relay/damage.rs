@@ -64,8 +64,6 @@ pub(super) struct Tally {
     pub mended_blocks: u64,
     /// Since its last whole verification.
     bad_chunks: u32,
-    /// Since then, it has been believed about writes that a lying disk may have lost.
-    pub is_unread: bool,
 }
 
 impl Tally {
@@ -74,7 +72,7 @@ impl Tally {
     }
 
     pub(super) fn note_verified(&mut self) {
-        (self.bad_chunks, self.is_unread) = (0, false);
+        self.bad_chunks = 0;
     }
 }
 

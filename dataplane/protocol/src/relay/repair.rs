@@ -58,28 +58,26 @@ struct Flight<P> {
 }
 
 /// Lets a target take the source's checksums for the chunks that have not been written since its rank.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Shortcut {
-    /// If not, its disk may have lied about the last writes, so its data is checked afterwards.
-    is_intact: bool,
-    is_taken: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Shortcut {
+    Barred,
+    Open,
+    Taken,
 }
 
 impl Shortcut {
     /// Only in the epoch of its rank does the source have all that the target may have been sent.
-    pub(super) fn open_to(report: &Report, epoch: Epoch) -> Option<Self> {
-        let is_open = report.unknown_chunks > 0
-            && report.standing.rank.epoch == epoch
-            && report.lost_votes == 0
-            && !report.is_changed;
-        is_open.then_some(Self { is_intact: report.standing.intact, is_taken: false })
+    pub(super) fn for_target(report: &Report, epoch: Epoch) -> Self {
+        let is_open =
+            report.unknown_chunks > 0 && report.standing.rank.epoch == epoch && !report.is_changed;
+        if is_open { Self::Open } else { Self::Barred }
     }
 }
 
 #[derive(Debug)]
 pub(super) struct Repair<P> {
     pub source: usize,
-    shortcut: Option<Shortcut>,
+    shortcut: Shortcut,
     /// In the order of their positions.
     flights: VecDeque<Flight<P>>,
     next_overview: u64,
@@ -100,7 +98,7 @@ pub(super) struct Repair<P> {
 }
 
 impl<P> Repair<P> {
-    pub(super) fn new(source: usize, shortcut: Option<Shortcut>) -> Self {
+    pub(super) fn new(source: usize, shortcut: Shortcut) -> Self {
         Self {
             source,
             shortcut,
@@ -141,7 +139,7 @@ impl<P> Repair<P> {
     }
 
     pub(super) fn takes_sums(&self) -> bool {
-        self.shortcut.is_some_and(|shortcut| shortcut.is_taken)
+        self.shortcut == Shortcut::Taken
     }
 
     /// `can_salvage` says that the first damaged chunk has been inspected.
@@ -259,14 +257,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
             return true;
         }
         // The majority may be lost in the middle of the rereading, and then the comparison starts again.
-        if let Some(shortcut) = repair.shortcut.filter(|shortcut| !shortcut.is_taken && !is_serving)
-        {
+        if repair.shortcut == Shortcut::Open && !is_serving {
             if !repair.flights.is_empty() {
                 return false;
             }
-            let fresh = Repair::new(repair.source, Some(Shortcut { is_taken: true, ..shortcut }));
+            let fresh = Repair::new(repair.source, Shortcut::Taken);
             **repair = Repair { hashed: repair.hashed, copied: repair.copied, ..fresh };
-            link.tally.is_unread |= !shortcut.is_intact;
         }
         let is_comparing = repair.is_comparing(geometry);
         let steps_max = if is_comparing || !is_serving || self.last_submitted + BUSY_FOR < self.now

@@ -242,7 +242,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             damaged_blocks: self.damage.bad_blocks_of(index),
             needs_check: (link.tally.wants_verification().then_some(CheckReason::Damaged))
                 .or(link.condition.is_changed.then_some(CheckReason::Changed))
-                .or(link.tally.is_unread.then_some(CheckReason::Unread))
+                .or(link.condition.is_unread.then_some(CheckReason::Unread))
                 .or(link.condition.is_unsummed.then_some(CheckReason::Unsummed)),
             is_full: link.condition.is_full,
             went_back: link.went_back,

@@ -375,11 +375,12 @@ impl Message {
                 is_full,
                 is_unsummed,
                 is_changed,
+                is_unread,
                 changes,
                 ..
             }) => (
                 CONDITION,
-                bits(&[is_full, is_unsummed, is_changed]),
+                bits(&[is_full, is_unsummed, is_changed, is_unread]),
                 space.used,
                 space.free,
                 changes,
@@ -513,13 +514,14 @@ impl Message {
                 let [promised, capacity, allowance] =
                     <[U64; 3]>::read_from_bytes(payload).ok()?.map(U64::get);
                 let space = Space { used: first, promised, free: second, capacity };
-                let [is_full, is_unsummed, is_changed, _] = flags;
+                let [is_full, is_unsummed, is_changed, is_unread] = flags;
                 Self::Condition(ReplicaCondition {
                     space,
                     allowance,
                     is_full,
                     is_unsummed,
                     is_changed,
+                    is_unread,
                     changes: length,
                 })
             }

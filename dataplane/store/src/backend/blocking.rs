@@ -12,7 +12,7 @@ use super::files::{Files, allocate, read_padded};
 use super::{log_file, surface};
 use crate::reserve::{MayLackRoom, Need};
 use crate::zeros::{pieces, zero_device, zero_file};
-use crate::{Batch, Replay, Replayed, UNWRITABLE};
+use crate::{Batch, Replay, Replayed, UNWRITABLE, direct};
 
 /// Memory that its owner lends for the length of one job.
 #[derive(Debug)]
@@ -176,9 +176,10 @@ fn write(files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
 }
 
 pub(super) fn write_for(need: Need, files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    let _length = files.guard_length(offset + bytes.len() as u64);
     around_faults(files, offset..offset + bytes.len() as u64, &|piece| {
         let part = &bytes[(piece.start - offset) as usize..(piece.end - offset) as usize];
-        let write = || files.write_image(part, piece.start);
+        let write = || direct::write_at(&files.image, part, piece.start);
         if files.device.is_some() { write() } else { files.reserve.with_room(need, write) }
     })
 }
@@ -188,6 +189,7 @@ fn zero(files: &Files, bytes: Range<u64>, punch: bool) -> io::Result<Outcome> {
         let zero = |piece| zero_device(&files.image, piece, punch);
         return around_faults(files, bytes, &zero).map(|()| Outcome::Done);
     }
+    let _length = files.guard_length(bytes.end);
     if !punch {
         match around_faults(files, bytes.clone(), &|piece| zero_file(&files.image, piece, false)) {
             Err(cause) if cause.lacks_room() => files.reserve.give_up(),

@@ -426,6 +426,10 @@ impl Disk for FileDisk {
         self.room.files().device.is_some()
     }
 
+    fn reports_holes(&self) -> bool {
+        self.room.files().reports_holes
+    }
+
     #[inline]
     fn expect_read(&self, offset: u64, length: u32) {
         if let Driver::Mapped(mapped) = &self.driver {

@@ -16,12 +16,13 @@ use tercet_protocol::ReplicaId;
 use super::slow_faults::SlowFaults;
 use super::{log_file, writeback};
 use crate::device::Device;
+use crate::file_system::reports_holes;
 use crate::layout::PAGE_BYTES;
 use crate::live::LivePage;
 use crate::monitor::Findings;
 use crate::reserve::{Need, Reserve, Share};
 use crate::zeros::zero_file;
-use crate::{Batch, LoggedSums, Medium, Note, Replay, Replayed, direct, mtime};
+use crate::{Batch, LoggedSums, Medium, Note, Replay, Replayed, mtime};
 
 #[derive(Debug)]
 pub(crate) struct Files {
@@ -33,6 +34,7 @@ pub(crate) struct Files {
     pub image: File,
     /// If the image is one.
     pub device: Option<Arc<Device>>,
+    pub reports_holes: bool,
     pub reserve: Arc<Reserve>,
     pub findings: Findings,
     pub mtime: mtime::Watch,
@@ -41,6 +43,8 @@ pub(crate) struct Files {
     /// What the image file's length should be. Locked while that changes.
     length: Mutex<u64>,
     synced_time: AtomicU64,
+    /// When that was read.
+    synced_at: AtomicU64,
 }
 
 impl Files {
@@ -53,6 +57,7 @@ impl Files {
     ) -> io::Result<Self> {
         Ok(Self {
             length: image.metadata()?.len().max(size_bytes).into(),
+            reports_holes: device.is_none() && reports_holes(&image),
             metadata,
             sums,
             log,
@@ -65,6 +70,7 @@ impl Files {
             slow_faults: SlowFaults::default(),
             room_bytes: size_bytes.into(),
             synced_time: 0.into(),
+            synced_at: 0.into(),
         })
     }
 
@@ -121,6 +127,10 @@ impl Files {
     /// disk, and some fail. A truncation to the same length gives that space back.
     pub(crate) fn release_preallocations(&self) -> io::Result<()> {
         let Ok(mut length) = self.length.try_lock() else { return Ok(()) };
+        // It changes the modification time, which must stay as a clean stop has noted it.
+        if !self.mtime.is_written_since(self.synced_at.load(Ordering::Relaxed)) {
+            return Ok(());
+        }
         self.check_length(&mut length)?;
         // The kernel would pass a last block that is not whole through its cache, beside direct writes.
         if !length.is_multiple_of(self.image.metadata()?.blksize()) {
@@ -154,16 +164,18 @@ impl Files {
         if self.device.is_some() { Ok(0) } else { mtime::of(&self.image) }
     }
 
-    pub(super) fn write_image(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        // Such a write may change the length for a moment, which must not pass for another process's doing.
-        let ends_in_short_block =
-            (offset + bytes.len() as u64).next_multiple_of(PAGE_BYTES) > self.room_bytes();
-        let _length = ends_in_short_block.then(|| self.length.lock());
-        direct::write_at(&self.image, bytes, offset)
+    /// Hold this during a change that ends there. In a short last block it may make the file longer for a
+    /// moment, which must neither pass for another process's doing nor meet a growth.
+    pub(super) fn guard_length(&self, end: u64) -> impl Sized {
+        let is_at_risk =
+            self.device.is_none() && end.next_multiple_of(PAGE_BYTES) > self.room_bytes();
+        is_at_risk.then(|| self.length.lock())
     }
 
     pub(super) fn sync_image(&self) -> io::Result<()> {
         self.image.sync_data()?;
+        let _length = self.device.is_none().then(|| self.length.lock());
+        self.synced_at.store(mtime::now(), Ordering::Relaxed);
         self.synced_time.store(self.image_time()?, Ordering::Release);
         Ok(())
     }

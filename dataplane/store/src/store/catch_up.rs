@@ -52,7 +52,7 @@ impl<D: Disk> Store<D> {
 
     /// Whether this replica had the chunk as it is under the source's stamp, before the crash. The
     /// relay asks that only in the epoch of its rank.
-    fn has_held(&self, chunk: u64, theirs: Stamp) -> bool {
+    pub(super) fn has_held(&self, chunk: u64, theirs: Stamp) -> bool {
         let rank = self.standing.rank;
         self.stamps.get(chunk) == Stamp::UNKNOWN
             && ![Stamp::ZEROS, Stamp::UNKNOWN].contains(&theirs)
@@ -89,12 +89,18 @@ impl<D: Disk> Store<D> {
         if !self.has_pages_of(&held) || !self.may_restamp(&claim) {
             return false;
         }
+        // A disk that has lost power may have lied about the last writes.
+        let is_doubtful = !self.standing.intact || self.integrity.has_found_damage;
+        self.integrity.is_unread |= is_doubtful && !held.is_empty();
         let theirs = self.take_description().expect("it was there");
         for (chunk, stamp, listed) in self.held_in(step, theirs.as_ref()) {
-            // Its own record, if that was saved in time, also tells which blocks it has seen to be bad.
-            if !self.sums.get(chunk).is_some_and(|own| own.is_for(stamp)) {
-                let blocks = self.geometry.blocks_of(chunk);
-                let record = self.change_sums(chunk, Stamp::ZEROS, stamp);
+            // Its own record may have been saved in time, or while a write to part of a block had yet
+            // to give that a checksum.
+            let own = self.sums.get(chunk).filter(|own| own.is_for(stamp));
+            let old = if own.is_some() { stamp } else { Stamp::ZEROS };
+            let blocks = self.geometry.blocks_of(chunk) & !own.map_or(0, |own| own.known(stamp));
+            if blocks != 0 {
+                let record = self.change_sums(chunk, old, stamp);
                 for index in each_block(blocks) {
                     record.set(index, Some(listed.sums[index].get()));
                 }

@@ -390,7 +390,7 @@ impl<D: Disk> Store<D> {
     /// Whether nearly all chunks of zeros are holes, which a start can tell without reading them.
     fn is_sparse(&self) -> bool {
         let allocated = self.integrity.space.used / self.geometry.chunk_bytes();
-        !self.disk.is_device()
+        self.disk.reports_holes()
             && allocated <= self.stamps.all_data_chunks() + self.flags.limit_chunks() / 16
     }
 

@@ -18,6 +18,9 @@ const SAVE_DELAY: Duration = Duration::from_millis(400);
 pub(super) struct Integrity {
     pub is_unsummed: bool,
     pub is_changed: bool,
+    pub is_unread: bool,
+    /// A repair has found other bytes in a chunk that no write explains.
+    pub has_found_damage: bool,
     /// The disk's count of foreign changes, as it was last seen.
     pub changes: u32,
     pub space: Space,
@@ -36,7 +39,8 @@ pub(super) struct Integrity {
 
 impl Integrity {
     pub(super) fn new(stored: &Superblock) -> Self {
-        Self { is_unsummed: stored.is_unsummed, is_changed: stored.is_changed, ..Self::default() }
+        let Superblock { is_unsummed, is_changed, is_unread, .. } = *stored;
+        Self { is_unsummed, is_changed, is_unread, ..Self::default() }
     }
 
     pub(super) fn save_soon(&mut self, now: Instant) {
@@ -45,6 +49,7 @@ impl Integrity {
 
     pub(super) fn write_to(&mut self, next: &mut Superblock) {
         (next.is_unsummed, next.is_changed) = (self.is_unsummed, self.is_changed);
+        next.is_unread = self.is_unread;
         next.record.committed = next.record.committed.max(self.committed);
         self.joined.drain(..).for_each(|member| next.record.lineage.note_joined(member));
         self.save_at = None;
@@ -96,9 +101,10 @@ impl<D: Disk> Store<D> {
         };
         let integrity = &mut self.integrity;
         if let Some(changes) = integrity.verified.take_if(is_saved)
-            && (integrity.is_unsummed || integrity.is_changed)
+            && (integrity.is_unsummed || integrity.is_changed || integrity.is_unread)
         {
-            integrity.is_unsummed = false;
+            (integrity.is_unsummed, integrity.is_unread) = (false, false);
+            integrity.has_found_damage = false;
             integrity.is_changed &= changes != integrity.changes;
             integrity.save_soon(self.now);
         }

@@ -224,6 +224,7 @@ impl<D: Disk> Store<D> {
                     }
                     // The copy that follows may well mend a sector that cannot be read.
                     None => {
+                        self.integrity.has_found_damage |= self.has_held(step.index, stamp);
                         self.set_stamp(step.index, Stamp::UNKNOWN);
                         (step, Stamp::UNKNOWN)
                     }

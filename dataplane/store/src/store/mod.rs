@@ -297,13 +297,15 @@ impl<D: Disk> Storage for Store<D> {
     }
 
     fn condition(&self) -> ReplicaCondition {
-        let Integrity { space, allowance, is_unsummed, is_changed, changes, .. } = self.integrity;
+        let Integrity { space, allowance, is_unsummed, is_changed, is_unread, changes, .. } =
+            self.integrity;
         ReplicaCondition {
             space,
             allowance,
             is_full: self.is_full(),
             is_unsummed,
             is_changed,
+            is_unread,
             changes,
         }
     }

@@ -111,7 +111,8 @@ impl Queue {
             let usage = &self.member().usage;
             usage.writes.add(1);
             usage.bytes_written.add(payload.len() as u64);
-        } else if matches!(request, Request::Flush) {
+        }
+        if matches!(request, Request::Flush | Request::Write { fua: true, .. }) {
             self.member().usage.flushes.add(1);
         }
         self.requests_out += 1;
