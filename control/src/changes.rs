@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
-use tercet_engine::Order;
+use tercet_engine::VolumeCommand;
 use tercet_protocol::{RelayStatus, ReplicaState};
 use tokio::task::JoinSet;
 use tracing::info;
@@ -25,7 +25,7 @@ pub(crate) async fn set_repair_rate(node: &Node, volume: &Volume, rate: Rate) ->
     volume.repair_rate.set(rate);
     node.announce_change_of(volume);
     if volume.status.borrow().is_some() {
-        volume.order(node, Order::SetRepairRate(rate.bytes_per_second())).await??;
+        volume.order(node, VolumeCommand::SetRepairRate(rate.bytes_per_second())).await??;
     }
     Ok(announce(format!(
         "{}: repairs are capped at {}/s",
@@ -50,7 +50,7 @@ pub(crate) async fn accept_loss(node: &Node, volume: &Volume, dry_run: bool) -> 
     }
     let went_back = |status: &RelayStatus| status.replicas.iter().any(|replica| replica.went_back);
     let is_rollback = volume.reported(went_back) == Some(true);
-    volume.order(node, Order::AcceptLoss).await??;
+    volume.order(node, VolumeCommand::AcceptLoss).await??;
     volume.record(node, None, "loss-accepted", Some(at_stake.clone()));
     if is_rollback {
         let count = |known: &mut Known| {
@@ -181,7 +181,7 @@ pub(crate) async fn grow(
             }
         }
         volume.check_serving()?;
-        volume.order(node, Order::Grow(size.0)).await??;
+        volume.order(node, VolumeCommand::Grow(size.0)).await??;
     }
     drop(changing);
     let has_grown = |status: &RelayStatus| status.size_bytes >= size.0;

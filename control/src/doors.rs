@@ -31,7 +31,7 @@ const KEEPALIVE_PERIOD: Duration = Duration::from_secs(60);
 const KEEPALIVE_PROBES: u32 = 120;
 
 /// At start, clients wait this long in the backlog before any is told that its volume is not ready.
-const START_PATIENCE: Duration = Duration::from_secs(2);
+const START_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) async fn hold_clients_at_start(node: &Node) {
     let is_decided = |name: &VolumeName| match node.volume(name) {
@@ -39,7 +39,7 @@ pub(crate) async fn hold_clients_at_start(node: &Node) {
         None => failover::server_of(node, name).is_some(),
     };
     let all_serve = node.until_each_volume(is_decided);
-    _ = tokio::time::timeout(START_PATIENCE, all_serve).await;
+    _ = tokio::time::timeout(START_TIMEOUT, all_serve).await;
 }
 
 /// An error of `accept`, such as running out of descriptors, would otherwise repeat at once.

@@ -43,7 +43,7 @@ fn relay_of(event: &Event) -> Option<RelayKey> {
         | Event::RelayNotice { relay, .. }
         | Event::ClientClosed { relay, .. }
         | Event::DrainIncomplete { relay, .. }
-        | Event::Obeyed { relay, .. }
+        | Event::CommandDone { relay, .. }
         | Event::RelayRemoved(relay) => Some(relay),
         _ => None,
     }
@@ -85,7 +85,7 @@ fn handle(node: &Node, event: Event) {
         }
         Event::ReplicaRemoved(replica) => _ = node.images.borrow_mut().remove(&replica.0),
         Event::Nvme(queue, report) => nvme::hear(node, queue, report),
-        Event::Dispose(remains) => drop(remains),
+        Event::Dispose(deferred_drop) => drop(deferred_drop),
         Event::RelaysStopped | Event::Stopped => node.stop_answers.set(node.stop_answers.get() + 1),
         _ => unreachable!("it is a relay's"),
     }
@@ -121,7 +121,7 @@ fn handle_for(node: &Node, volume: &Volume, event: Event) {
                 "{name}: stopped without a majority to flush; writes left unflushed: {unflushed_writes}"
             );
         }
-        Event::Obeyed { number, result, .. } => volume.take_answer(number, result),
+        Event::CommandDone { number, result, .. } => volume.take_answer(number, result),
         Event::RelayRemoved(_) => service::close(node, volume),
         _ => unreachable!("it is no relay's"),
     }
@@ -164,7 +164,7 @@ fn log(node: &Node, volume: &Volume, notice: Notice) {
             error!("{name}: {cause}");
             volume.record(node, None, "writes-lost", Some(cause.into()));
         }
-        Notice::Interposed => {
+        Notice::Superseded => {
             warn!("{name}: another relay has had the volume in the meantime; closed all clients");
         }
         Notice::Repaired { link, hashed, copied, took_sums } => {

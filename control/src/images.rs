@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{Command, ImageCounters, ReplicaKey};
-use tercet_fabric::Owner;
+use tercet_fabric::EndpointContext;
 use tercet_protocol::{ReplicaId, VolumeId};
 use tercet_store::{DirtyLimits, Holding, IMAGES_MAX, OpenSettings, Room, StoreKind};
 
@@ -29,7 +29,7 @@ pub(crate) struct Image {
     pub store: StoreKind,
     pub id: VolumeId,
     pub replica: ReplicaId,
-    pub owner: Rc<Owner>,
+    pub owner: Rc<EndpointContext>,
     pub is_closing: Cell<bool>,
     /// Its disk's last.
     pub fault: RefCell<Option<(Instant, String)>>,

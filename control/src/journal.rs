@@ -23,7 +23,7 @@ pub use files::{History, read};
 const BACKLOG_MAX: usize = 16_384;
 const CAUSE_BYTES_MAX: usize = 1024;
 const RETRY: Duration = Duration::from_secs(1);
-const FINISH_PATIENCE: Duration = Duration::from_secs(5);
+const FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Entry {
@@ -99,7 +99,7 @@ impl Journal {
     pub(crate) async fn finish(&self) {
         let (receipt, written) = oneshot::channel();
         _ = self.messages.send(Message::Receipt(receipt));
-        if tokio::time::timeout(FINISH_PATIENCE, written).await.is_err() {
+        if tokio::time::timeout(FINISH_TIMEOUT, written).await.is_err() {
             warn!("the last events may not be kept: their disk does not answer");
         }
     }

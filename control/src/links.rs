@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
-use tercet_engine::{Command, Order};
+use tercet_engine::{Command, VolumeCommand};
 use tercet_protocol::{LINKS_MAX, ReplicaState, VolumeState};
 
 use crate::config::ReplicaAddress;
@@ -20,7 +20,7 @@ use crate::volume::Volume;
 const LONGEST_PAUSE_WITHOUT_MAJORITY: Duration = Duration::from_millis(250);
 /// A replica that has been current for this long starts the back-off afresh.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(1);
-const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 struct Backoff {
     first: Duration,
@@ -143,7 +143,7 @@ pub(crate) async fn add(
     let slot = (0..LINKS_MAX)
         .find(|&slot| volume.link_in(slot).is_none())
         .context("too many addresses")?;
-    volume.order(node, Order::ResetLink(slot)).await??;
+    volume.order(node, VolumeCommand::ResetLink(slot)).await??;
     let link = Rc::new(Link::new(slot, address, peer));
     volume.links.borrow_mut().push(link.clone());
     start(node, volume, link);
@@ -155,10 +155,10 @@ pub(crate) async fn remove(node: &Node, volume: &Volume, link: &Link) -> Result<
     link.is_dropped.set(true);
     volume.links.borrow_mut().retain(|other| other.slot != link.slot);
     node.announce_change_of(volume);
-    volume.order(node, Order::ResetLink(link.slot)).await??;
+    volume.order(node, VolumeCommand::ResetLink(link.slot)).await??;
     if let (Peer::Local(host), ReplicaAddress::Local(_)) = (&link.peer, &link.address) {
         // Its disk may well be hung, and the volume has no more need of it.
-        _ = tokio::time::timeout(CLOSE_PATIENCE, close_image(node, host, volume.name())).await;
+        _ = tokio::time::timeout(CLOSE_TIMEOUT, close_image(node, host, volume.name())).await;
     }
     Ok(())
 }

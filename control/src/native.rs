@@ -21,7 +21,7 @@ use crate::volume::Volume;
 use crate::{failover, peers};
 
 /// How long a client waits here for a takeover to finish, which is sooner than it would try again.
-const TAKEOVER_PATIENCE: Duration = Duration::from_millis(300);
+const TAKEOVER_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub(crate) async fn listen(node: Rc<Node>, listener: Listener) -> Result<()> {
     hold_clients_at_start(&node).await;
@@ -37,7 +37,7 @@ async fn welcome(node: &Rc<Node>, request: ConnectRequest) -> Result<()> {
         failover::is_elected(node, &name)
             && node.volume(&name).is_none_or(|volume| !volume.has_served.get())
     };
-    _ = tokio::time::timeout(TAKEOVER_PATIENCE, node.until(|| !is_coming())).await;
+    _ = tokio::time::timeout(TAKEOVER_TIMEOUT, node.until(|| !is_coming())).await;
     if hello.describe {
         return match node.open_volume(&name) {
             Ok(volume) => {
@@ -64,7 +64,7 @@ async fn welcome(node: &Rc<Node>, request: ConnectRequest) -> Result<()> {
     // Counted from here, since each handshake holds memory too.
     volume.clients.set(volume.clients.get() + 1);
     let owner = node.pools.owner_of(&node.cores[volume.core], arena.region());
-    let owner = owner.with_landing(volume.take_landing());
+    let owner = owner.with_zero_copy_pool(volume.take_zero_copy_pool());
     let connection = request.accept(&reply, &owner).await;
     let connection = connection.inspect_err(|_| volume.clients.set(volume.clients.get() - 1))?;
     node.send(volume.core, Command::AddNativeClient { relay, caller, connection, arena }).await;

@@ -18,7 +18,7 @@ use crate::volume::Volume;
 const SAVE_EVERY: Duration = Duration::from_millis(500);
 /// A scrub's progress alone is worth one save in this many.
 const PROGRESS_SPACING: u64 = 4;
-const LAST_SAVE_PATIENCE: Duration = Duration::from_secs(5);
+const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A status lists no more damaged chunks than this.
 const CHUNKS_LISTED_MAX: usize = 256;
 
@@ -138,7 +138,7 @@ pub(crate) async fn keep(node: Rc<Node>) -> Result<()> {
 
 /// As the process stops.
 pub(crate) async fn save_last(node: &Node) {
-    match timeout(LAST_SAVE_PATIENCE, node.ledger.save_notes()).await {
+    match timeout(LAST_SAVE_TIMEOUT, node.ledger.save_notes()).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => warn!("{error:#}"),
         Err(_) => warn!("relay.json may be out of date: its disk does not answer"),

@@ -273,7 +273,7 @@ impl Survivor {
     pub fn recover(&self) -> Result<VolumeId> {
         let (directory, id) =
             (Directory::lock(&self.dir)?, self.state.volume_id.successor(random_id()?));
-        directory.secede(self.name.as_str(), id)?;
+        directory.promote_alone(self.name.as_str(), id)?;
         Ok(id)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tercet_engine::CoreHandle;
-use tercet_fabric::{Backing, Owner, Region, Segment, Settings, Share, ShareSize};
+use tercet_fabric::{Backing, EndpointContext, Region, Segment, Settings, Share, ShareSize};
 use tercet_store::CoreIo;
 use tracing::info;
 
@@ -15,13 +15,13 @@ use crate::config::Config;
 /// A share, and what it takes to open connections and files that will use it.
 pub(crate) struct Allotment {
     pub share: Share,
-    pub owner: Rc<Owner>,
+    pub owner: Rc<EndpointContext>,
     pub io: Arc<CoreIo>,
 }
 
 #[derive(Default)]
 struct CorePool {
-    segments: Vec<(Segment, Rc<Owner>)>,
+    segments: Vec<(Segment, Rc<EndpointContext>)>,
     /// The core's ring registers only the first segment, so that idle images pin no memory.
     io: Option<Arc<CoreIo>>,
 }
@@ -47,7 +47,7 @@ impl Pools {
     pub(crate) fn allot(&self, core: &CoreHandle) -> Result<Allotment> {
         let CorePool { segments, io } = &mut self.cores.borrow_mut()[core.settings().number];
         loop {
-            let vacancy = |(segment, owner): &mut (Segment, Rc<Owner>)| {
+            let vacancy = |(segment, owner): &mut (Segment, Rc<EndpointContext>)| {
                 Some((segment.take_share()?, owner.clone()))
             };
             if let Some((share, owner)) = segments.iter_mut().find_map(vacancy) {
@@ -69,9 +69,9 @@ impl Pools {
     }
 
     /// Call before the memory is touched or registered, since that places it on the caller's NUMA node.
-    pub(crate) fn owner_of(&self, core: &CoreHandle, memory: &Arc<Region>) -> Owner {
+    pub(crate) fn owner_of(&self, core: &CoreHandle, memory: &Arc<Region>) -> EndpointContext {
         // Containers may forbid the call, and a refusal costs only speed.
         _ = core.numa_node().map(|node| memory.prefer_node(node));
-        Owner::new(core.poller().clone(), memory.clone(), self.settings)
+        EndpointContext::new(core.poller().clone(), memory.clone(), self.settings)
     }
 }

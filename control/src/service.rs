@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use tercet_engine::{Command, Order, RelayKey};
+use tercet_engine::{Command, RelayKey, VolumeCommand};
 use tercet_fabric::Share;
 use tercet_protocol::{Geometry, LINKS_MAX, READS_MAX, RelayConfig, ReplicaState, RunId};
 use tracing::{info, warn};
@@ -24,7 +24,7 @@ use crate::{integrity, members, notes, provision};
 const LINK_BUFFERS: usize = 512;
 
 /// How long `ready` waits for the rest once a majority serves.
-const STRAGGLER_PATIENCE: Duration = Duration::from_millis(300);
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(300);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
 
 /// There must be no term for this name.
@@ -139,7 +139,7 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, share: Share, takeover: bo
     volume.scrub.has_forgotten_damage.set(notes.has_more_damage);
     for &offset in &notes.damaged_chunks {
         // The term has ended already.
-        if volume.order(&node, Order::Inspect(offset)).await.is_err() {
+        if volume.order(&node, VolumeCommand::Inspect(offset)).await.is_err() {
             return Ok(());
         }
     }
@@ -154,7 +154,7 @@ async fn bring_up(node: Rc<Node>, volume: Rc<Volume>, share: Share, takeover: bo
         volume.replica_state(link) == ReplicaState::Current || link.is_unreachable.get()
     };
     let all_settled = volume.until(|| volume.links.borrow().iter().all(is_settled));
-    _ = tokio::time::timeout(STRAGGLER_PATIENCE, all_settled).await;
+    _ = tokio::time::timeout(STRAGGLER_TIMEOUT, all_settled).await;
     volume.has_started.set(true);
     node.announce_change_of(&volume);
     volume.spawn(&node, scrub::run(node.clone(), volume.clone()));

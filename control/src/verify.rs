@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
-use tercet_engine::Order;
+use tercet_engine::VolumeCommand;
 pub use tercet_protocol::Outcome;
 use tercet_protocol::{CHUNK_BYTES, Mismatch, Pass, ReplicaState};
 
@@ -92,7 +92,7 @@ pub(crate) async fn run(
     volume.findings.replace(Some(Findings::default()));
     let passed =
         pass(node, caller, volume, mends, rate.unwrap_or_else(|| volume.repair_rate.get())).await;
-    _ = volume.order(node, Order::EndVerification).await;
+    _ = volume.order(node, VolumeCommand::EndVerification).await;
     let Findings { ranges, mended_bytes, differing_bytes } =
         volume.findings.take().unwrap_or_default();
     let partly_compared_chunks = volume.pass_result.take();
@@ -137,7 +137,11 @@ async fn pass(
     volume
         .order(
             node,
-            Order::Verify(Pass { mends, bytes_per_second: rate.bytes_per_second(), offset: 0 }),
+            VolumeCommand::Verify(Pass {
+                mends,
+                bytes_per_second: rate.bytes_per_second(),
+                offset: 0,
+            }),
         )
         .await??;
     let progress = || {

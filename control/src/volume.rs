@@ -7,13 +7,13 @@ use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-use tercet_engine::{Command, Order, RelayKey, VolumeCounters};
-use tercet_fabric::{Landing, Owner, Region};
+use tercet_engine::{Command, RelayKey, VolumeCommand, VolumeCounters};
+use tercet_fabric::{EndpointContext, Region, ZeroCopyPool};
 use tercet_protocol::{MemberError, RelayStatus, ReplicaState, ReplicaStatus, VolumeState};
 use tokio::sync::{Mutex, oneshot};
 
 use crate::catalogue::Publish;
-use crate::config::{LANDING_CLIENTS, Rate, ReplicaAddress, VolumeConfig, VolumeName};
+use crate::config::{Rate, ReplicaAddress, VolumeConfig, VolumeName, ZERO_COPY_CLIENTS};
 use crate::greeting::Identity;
 use crate::integrity::BadBlocks;
 use crate::journal::Entry;
@@ -41,7 +41,7 @@ pub(crate) struct Volume {
     pub config: VolumeConfig,
     pub core: usize,
     pub memory: Arc<Region>,
-    pub owner: Rc<Owner>,
+    pub owner: Rc<EndpointContext>,
     pub counters: Arc<VolumeCounters>,
     pub slowest: Samples,
     /// In the order given.
@@ -79,7 +79,7 @@ pub(crate) struct Volume {
     /// Held while what is known of it is being changed.
     pub amending: Mutex<()>,
     pub waiters: Waiters,
-    landings: RefCell<Vec<Weak<Landing>>>,
+    landings: RefCell<Vec<Weak<ZeroCopyPool>>>,
     orders: RefCell<HashMap<u64, oneshot::Sender<Result<(), MemberError>>>>,
 }
 
@@ -89,7 +89,7 @@ impl Volume {
         config: VolumeConfig,
         core: usize,
         memory: Arc<Region>,
-        owner: Rc<Owner>,
+        owner: Rc<EndpointContext>,
         scrub: Scrub,
     ) -> Self {
         Self {
@@ -147,11 +147,11 @@ impl Volume {
             .cloned()
     }
 
-    pub(crate) fn take_landing(&self) -> Option<Arc<Landing>> {
+    pub(crate) fn take_zero_copy_pool(&self) -> Option<Arc<ZeroCopyPool>> {
         let mut taken = self.landings.borrow_mut();
         taken.retain(|landing| landing.strong_count() > 0);
-        let landing =
-            (taken.len() < LANDING_CLIENTS).then(|| Arc::new(Landing(self.memory.clone())))?;
+        let landing = (taken.len() < ZERO_COPY_CLIENTS)
+            .then(|| Arc::new(ZeroCopyPool(self.memory.clone())))?;
         taken.push(Arc::downgrade(&landing));
         Some(landing)
     }
@@ -219,10 +219,14 @@ impl Volume {
     }
 
     /// The outer error says that the volume has left its core.
-    pub(crate) async fn order(&self, node: &Node, order: Order) -> Result<Result<(), MemberError>> {
+    pub(crate) async fn order(
+        &self,
+        node: &Node,
+        order: VolumeCommand,
+    ) -> Result<Result<(), MemberError>> {
         let (number, (answer, answered)) = (node.next_number() as u64, oneshot::channel());
         self.orders.borrow_mut().insert(number, answer);
-        node.send(self.core, Command::Order { relay: self.key, number, order }).await;
+        node.send(self.core, Command::ForVolume { relay: self.key, number, command: order }).await;
         tokio::select! {
             result = answered => result.ok(),
             () = node.until(|| self.life.get() != Life::OnCore || node.is_stopping.get()) => None,

@@ -14,7 +14,7 @@ mod nvme {
     pub(crate) mod host;
     pub(crate) mod queue;
 
-    use crate::PATIENCE;
+    use crate::WAIT_TIMEOUT;
 }
 
 use std::io::{Read, Write};
@@ -35,7 +35,7 @@ const REGION_BYTES: u64 = 64 << 20;
 /// The first is for the round that warms up. Each round after that begins with a region of its own.
 const REGIONS: u64 = 5;
 const VOLUME_BYTES: u64 = REGIONS * REGION_BYTES;
-const PATIENCE: Duration = Duration::from_secs(120);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 /// Far more than the news of a dismissal takes to reach the status.
 const NEWS_DELAY_MAX: Duration = Duration::from_secs(5);
 
@@ -189,7 +189,7 @@ fn check(parent: &str, store: &str, fabric: &str) {
         nvme.iter_mut().for_each(|(_, queue)| nvme_round(queue));
         ALLOCATIONS.load(Relaxed) - before
     };
-    let all_current = || within(PATIENCE, || standing(&relay)).expect("a replica stays out");
+    let all_current = || within(WAIT_TIMEOUT, || standing(&relay)).expect("a replica stays out");
     all_current();
     round(0, &mut client);
     let began = Instant::now();
@@ -204,7 +204,10 @@ fn check(parent: &str, store: &str, fabric: &str) {
                 within(NEWS_DELAY_MAX, has_changed).is_some(),
                 "{store} over {fabric} allocated {count} times in region {region}"
             );
-            assert!(began.elapsed() < PATIENCE, "{store} over {fabric} keeps dismissing replicas");
+            assert!(
+                began.elapsed() < WAIT_TIMEOUT,
+                "{store} over {fabric} keeps dismissing replicas"
+            );
         }
     }
 }

@@ -7,7 +7,8 @@ use std::rc::Rc;
 
 use tercet_protocol::{Blocks, Seq};
 use tercet_store::{
-    Batch, Condition, Disk, Finished, LogKind, LoggedSums, Medium, Note, Replay, Replayed, Task,
+    Batch, Condition, CrashNote, Disk, Finished, LogKind, LoggedSums, Medium, Replay, Replayed,
+    Task,
 };
 
 use crate::context::{Payload, SECTOR, condense, expand};
@@ -171,7 +172,7 @@ impl Disk for SimulatedDisk {
         self.has_buffer().then(|| bytes.into())
     }
 
-    fn note(&mut self, note: Note) {
+    fn note(&mut self, note: CrashNote) {
         self.0.borrow_mut().note = Some(note);
     }
 
@@ -246,11 +247,11 @@ impl Medium for SimulatedDisk {
         Ok([1, 2])
     }
 
-    fn inherited_note(&mut self) -> Option<Note> {
+    fn inherited_note(&mut self) -> Option<CrashNote> {
         self.0.borrow().note
     }
 
-    fn note(&mut self, note: Note) {
+    fn note(&mut self, note: CrashNote) {
         Disk::note(self, note);
     }
 }

@@ -13,14 +13,14 @@ impl World {
     /// Submits one request and waits for its answer.
     #[track_caller]
     pub(crate) fn call(&mut self, relay: usize, action: Action) -> Outcome {
-        let ticket = self.plan(relay, Duration::ZERO, action);
-        self.answer_to(ticket)
+        let tag = self.plan(relay, Duration::ZERO, action);
+        self.answer_to(tag)
     }
 
     #[track_caller]
-    pub(crate) fn answer_to(&mut self, ticket: u64) -> Outcome {
-        self.expect("an answer", |world| world.judge.outcomes.contains_key(&ticket));
-        self.judge.outcomes[&ticket].clone()
+    pub(crate) fn answer_to(&mut self, tag: u64) -> Outcome {
+        self.expect("an answer", |world| world.judge.outcomes.contains_key(&tag));
+        self.judge.outcomes[&tag].clone()
     }
 
     /// Demands service from a majority, heals everything and demands equal images. Then it demands

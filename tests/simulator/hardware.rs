@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tercet_protocol::{Blocks, Geometry, Instant, Record};
 use tercet_store::{
-    Batch, Condition, Finished, LOG_MAGIC, LogKind, LoggedSums, Note, Replay, Replayed, Task,
+    Batch, Condition, CrashNote, Finished, LOG_MAGIC, LogKind, LoggedSums, Replay, Replayed, Task,
     UNWRITABLE, first_metadata,
 };
 
@@ -143,7 +143,7 @@ pub(crate) struct Hardware {
     pub condition: Condition,
     pub is_device: bool,
     pub image_reads: u64,
-    pub note: Option<Note>,
+    pub note: Option<CrashNote>,
     running: Vec<(Instant, Task, Work)>,
     /// It has reported an I/O error since this was last cleared.
     pub has_erred: bool,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tercet_protocol::{
     Basis, Cause, Completion, Durability, FaultKind, Instant, MemberChange, Notice, Path, Relay,
-    RelayConfig, RelayStatus, ReplicaState, Request, RequestError, Ticket, VolumeState,
+    RelayConfig, RelayStatus, ReplicaState, Request, RequestError, Tag, VolumeState,
 };
 
 use crate::context::{Context, Payload, SECTOR, Value, decode, encode};
@@ -17,7 +17,7 @@ use crate::world::{Judge, expect_only_corruption};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
-    /// Writes its ticket's number.
+    /// Writes its tag's number.
     Write {
         sectors: Range<usize>,
         fua: bool,
@@ -49,9 +49,9 @@ pub(crate) struct RelayHost {
     client: Client,
     /// When it last chose a source.
     recovered: u64,
-    planned: VecDeque<(Instant, Ticket, Action)>,
+    planned: VecDeque<(Instant, Tag, Action)>,
     unanswered: BTreeMap<u64, (Action, Invocation)>,
-    /// For each link that is current, the first ticket that was submitted since.
+    /// For each link that is current, the first tag that was submitted since.
     current_from: Vec<Option<u64>>,
     last_ticket: u64,
     is_full: bool,
@@ -94,9 +94,9 @@ impl RelayHost {
     }
 
     /// It is submitted this long after the one before it, or once there is room.
-    pub(crate) fn plan(&mut self, pause: Duration, ticket: Ticket, action: Action) {
+    pub(crate) fn plan(&mut self, pause: Duration, tag: Tag, action: Action) {
         let last = self.planned.back().map(|(at, ..)| *at).unwrap_or_default();
-        self.planned.push_back((last.max(self.context.now()) + pause, ticket, action));
+        self.planned.push_back((last.max(self.context.now()) + pause, tag, action));
     }
 
     pub(crate) fn plans_a_change_of_members(&self) -> bool {
@@ -196,29 +196,29 @@ impl RelayHost {
                 self.is_full = true;
                 break;
             }
-            let (_, ticket, action) = self.planned.pop_front().unwrap();
+            let (_, tag, action) = self.planned.pop_front().unwrap();
             space.err().inspect(|_| self.context.reach("a write found no space"));
-            self.last_ticket = ticket.0;
+            self.last_ticket = tag.0;
             match self.relay.failure().or(space.err()) {
-                Some(error) => _ = judge.outcomes.insert(ticket.0, Err(error)),
-                None => self.submit_one(judge, ticket, action),
+                Some(error) => _ = judge.outcomes.insert(tag.0, Err(error)),
+                None => self.submit_one(judge, tag, action),
             }
             worked = true;
         }
         worked
     }
 
-    fn submit_one(&mut self, judge: &mut Judge, ticket: Ticket, action: Action) {
+    fn submit_one(&mut self, judge: &mut Judge, tag: Tag, action: Action) {
         let bytes = |sectors: &Range<usize>| {
             ((sectors.start * SECTOR) as u64, (sectors.len() * SECTOR) as u32)
         };
         let oracle = &mut judge.oracle;
         let (request, invocation) = match action.clone() {
             Action::Write { sectors, fua } => {
-                let (offset, payload) = (bytes(&sectors).0, encode(&vec![ticket.0; sectors.len()]));
+                let (offset, payload) = (bytes(&sectors).0, encode(&vec![tag.0; sectors.len()]));
                 (
                     Some(Request::Write { offset, payload, fua }),
-                    oracle.invoke_write(self.client, sectors, ticket.0),
+                    oracle.invoke_write(self.client, sectors, tag.0),
                 )
             }
             Action::Zero { sectors, fua } => {
@@ -241,8 +241,8 @@ impl RelayHost {
             Action::ChangeMembers(change) => {
                 let is_too_few = matches!(change, MemberChange::Remove(_))
                     && self.relay.members().len() <= judge.members_min;
-                if is_too_few || self.relay.change_members(ticket, change).is_err() {
-                    judge.outcomes.insert(ticket.0, Err(RequestError::NoQuorum));
+                if is_too_few || self.relay.change_members(tag, change).is_err() {
+                    judge.outcomes.insert(tag.0, Err(RequestError::NoQuorum));
                     return;
                 }
                 judge.lists.push(self.relay.members().into());
@@ -251,10 +251,10 @@ impl RelayHost {
         };
         self.context.trace(format_args!(
             "relay {} takes #{}: {action:?} {invocation:?}",
-            self.index, ticket.0
+            self.index, tag.0
         ));
-        request.into_iter().for_each(|request| self.relay.submit(ticket, request));
-        self.unanswered.insert(ticket.0, (action, invocation));
+        request.into_iter().for_each(|request| self.relay.submit(tag, request));
+        self.unanswered.insert(tag.0, (action, invocation));
     }
 
     fn take_news(&mut self, judge: &mut Judge) -> bool {
@@ -268,7 +268,7 @@ impl RelayHost {
         }
         while let Some(notice) = self.relay.poll_notice() {
             self.context.trace(format_args!("relay {}: {notice:?}", self.index));
-            self.heed(judge, &notice);
+            self.on_notice(judge, &notice);
             worked = true;
         }
         if let Some(status) = self.relay.poll_status() {
@@ -303,7 +303,7 @@ impl RelayHost {
         worked
     }
 
-    fn heed(&mut self, judge: &mut Judge, notice: &Notice) {
+    fn on_notice(&mut self, judge: &mut Judge, notice: &Notice) {
         let is_excused = !self.context.are_peers_honest();
         let path = match *notice {
             Notice::HungUp { link, ref cause } => {
@@ -335,8 +335,8 @@ impl RelayHost {
                         return expect_only_corruption(&self.context, violation);
                     }
                     Cause::Promised(_) => "a replica had promised another run",
-                    Cause::Stranger { .. } => "a stranger was turned away",
-                    Cause::Twin { .. } => "a twin was turned away",
+                    Cause::NotAMember { .. } => "a stranger was turned away",
+                    Cause::DuplicateReplica { .. } => "a twin was turned away",
                     Cause::WrongVolume { .. } => "another volume was turned away",
                     Cause::Size { .. } => "a replica had no room to grow",
                     Cause::Fork(_) => {
@@ -367,7 +367,7 @@ impl RelayHost {
                 self.client.connection += 1;
                 "a loss was reported"
             }
-            Notice::Interposed => {
+            Notice::Superseded => {
                 self.client.connection += 1;
                 "clients were closed for another relay's epoch"
             }
@@ -393,18 +393,14 @@ impl RelayHost {
         self.context.reach(path);
     }
 
-    fn complete(
-        &mut self,
-        judge: &mut Judge,
-        Completion { ticket, result, .. }: Completion<Payload>,
-    ) {
-        let (action, invocation) = self.unanswered.remove(&ticket.0).expect("one answer each");
+    fn complete(&mut self, judge: &mut Judge, Completion { tag, result, .. }: Completion<Payload>) {
+        let (action, invocation) = self.unanswered.remove(&tag.0).expect("one answer each");
         let values = |data: Payload| match action {
             Action::Map(_) => data.iter().map(|&flag| flag.into()).collect(),
             _ => decode(&data),
         };
         let outcome = result.map(|data| data.map(values).unwrap_or_default());
-        self.context.trace(format_args!("relay {} answers #{}: {outcome:?}", self.index, ticket.0));
+        self.context.trace(format_args!("relay {} answers #{}: {outcome:?}", self.index, tag.0));
         let (oracle, epoch) = (&mut judge.oracle, self.client.epoch);
         let excused = judge.excused;
         let is_judged = |sector: &usize| excused.checked_shr(*sector as u32).unwrap_or(0) & 1 == 0;
@@ -431,7 +427,7 @@ impl RelayHost {
             (Action::Read(sectors), Err(RequestError::BadBlock)) => {
                 self.context.reach("a read failed for a bad block");
                 let was_current =
-                    |&link: &usize| self.current_from[link].is_some_and(|from| from <= ticket.0);
+                    |&link: &usize| self.current_from[link].is_some_and(|from| from <= tag.0);
                 judge
                     .failed_reads
                     .push((sectors, (0..self.links.len()).filter(was_current).collect()));
@@ -457,6 +453,6 @@ impl RelayHost {
             (_, Err(RequestError::NoQuorum)) => self.context.reach("a request timed out"),
             (_, Err(_)) => {}
         }
-        judge.outcomes.insert(ticket.0, outcome);
+        judge.outcomes.insert(tag.0, outcome);
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tercet_protocol::{
     Durability, Epoch, Floor, Geometry, Members, Mismatch, Record, RelayConfig, RelayName,
-    ReplicaId, ReplicaState, RunId, Ticket, Violation, VolumeId, VolumeState,
+    ReplicaId, ReplicaState, RunId, Tag, Violation, VolumeId, VolumeState,
 };
 use tercet_store::{DirtyLimits, LogKind};
 
@@ -126,7 +126,7 @@ pub(crate) struct World {
     pub addresses: Vec<usize>,
     pub has_had_rivals: bool,
     meanings: Meanings,
-    tickets: u64,
+    tags: u64,
     turns: u64,
 }
 
@@ -165,7 +165,7 @@ impl World {
             addresses: (0..count).collect(),
             has_had_rivals: false,
             meanings: Meanings::new(),
-            tickets: 0,
+            tags: 0,
             turns: 0,
             context,
             setup,
@@ -250,10 +250,10 @@ impl World {
 
     /// Returns its number, which is also the value that a write writes.
     pub(crate) fn plan(&mut self, relay: usize, pause: Duration, action: Action) -> u64 {
-        self.tickets += 1;
-        let ticket = self.tickets;
-        self.relay_mut(relay).plan(pause, Ticket(ticket), action);
-        ticket
+        self.tags += 1;
+        let tag = self.tags;
+        self.relay_mut(relay).plan(pause, Tag(tag), action);
+        tag
     }
 
     /// A member whose disk was wiped is on no host.
@@ -285,10 +285,10 @@ impl World {
     /// Returns whether the condition came to hold in time.
     pub(crate) fn run_until(
         &mut self,
-        patience: Duration,
+        timeout: Duration,
         mut holds: impl FnMut(&Self) -> bool,
     ) -> bool {
-        let end = self.context.now() + patience;
+        let end = self.context.now() + timeout;
         loop {
             self.assess_damage();
             self.excuse_the_undecidable();

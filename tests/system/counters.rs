@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use tercet_client::{Client, Options, Request};
 
-use crate::support::cluster::{Cluster, Fabric, await_all_at_rest, await_all_current, up};
+use crate::support::cluster::{Cluster, Fabric, await_all_current, await_all_parked, up};
 use crate::support::loop_device::with_loop_devices;
 use crate::support::mount::{Mount, scratch_on};
 use crate::support::native::options;
@@ -200,7 +200,7 @@ fn idle_volumes_and_connections_rest_and_then_serve() {
         let mut relay = Process::start(
             &[&["serve", "--config", &config, "--poll", poll][..], &SHARED_HOST].concat(),
         );
-        await_all_at_rest(&scratch.path("relay"));
+        await_all_parked(&scratch.path("relay"));
         let names = || (0..8).map(|index| format!("v{}", index % 4));
         let connect =
             |name| Options::new([relay.address("native")]).volume(name).connect_blocking().unwrap();
@@ -218,9 +218,9 @@ fn idle_volumes_and_connections_rest_and_then_serve() {
             native.write(512 << 10, &[mark; 512]).unwrap();
             assert_eq!(nbd.read(512 << 10, 512), [mark; 512]);
         }
-        await_all_at_rest(&scratch.path("relay"));
+        await_all_parked(&scratch.path("relay"));
         drop((natives, nbds, busy));
-        await_all_at_rest(&scratch.path("relay"));
+        await_all_parked(&scratch.path("relay"));
         relay.stop();
     }
 }

@@ -12,7 +12,7 @@ use crate::support::nbd::Client;
 use crate::support::process::{Process, SHARED_HOST, TERCET, refusal};
 use crate::support::scratch::Scratch;
 use crate::support::tools::{have, run};
-use crate::support::{PATIENCE, assert_contains, pass_over, skip, until};
+use crate::support::{WAIT_TIMEOUT, assert_contains, pass_over, skip, until};
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
 const VOLUME: &str = "[[volume]]\nname = 'a'\nsize = '1M'\nreplicas = ['local:r']\n";
@@ -114,7 +114,7 @@ struct Manager(UnixDatagram);
 impl Manager {
     fn start(scratch: &Scratch, role: &[&str]) -> (Self, Process) {
         let socket = UnixDatagram::bind(scratch.path("notify")).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         let mut command = Command::new(TERCET);
         command.args(role).args(["--dir", &scratch.path("data")]).args(SHARED_HOST);
         command.env("NOTIFY_SOCKET", scratch.path("notify")).env("WATCHDOG_USEC", "800000");

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tercet_client::Options;
 
-use crate::support::cluster::{await_all_at_rest, await_all_current};
+use crate::support::cluster::{await_all_current, await_all_parked};
 use crate::support::nbd::Client;
 use crate::support::process::{Process, TERCET};
 use crate::support::scratch::Scratch;
@@ -24,7 +24,7 @@ fn an_idle_process_sleeps_between_heartbeats() {
     native.write(0, &[1; 512]).unwrap();
     nbd.flush();
     await_all_current(&scratch.path("up"));
-    await_all_at_rest(&scratch.path("up"));
+    await_all_parked(&scratch.path("up"));
 
     // A spare helper thread ends by itself, so each thread keeps its last figure here.
     let figures = RefCell::new(HashMap::new());
@@ -105,7 +105,7 @@ fn the_traffic_class_marks_tcp_connections() {
 mod rdma {
     use super::*;
     use crate::support::cluster::{Cluster, Fabric, SECRET};
-    use crate::support::native::{Oracle, options, patiently};
+    use crate::support::native::{Oracle, options, retry_within};
     use crate::support::process::status;
     use crate::support::tools::run;
     use crate::support::{assert_contains, assert_same_bytes, gate_or_soak, lab};
@@ -192,8 +192,8 @@ mod rdma {
 
             let mut cluster = Cluster::start(Fabric::Rdma, "8MiB");
             let impatient = options(&[&cluster.native()]).reconnect_timeout(Duration::from_secs(1));
-            let mut volume = patiently(|| impatient.connect_blocking());
-            patiently(|| volume.write(0, &[1; 8192]));
+            let mut volume = retry_within(|| impatient.connect_blocking());
+            retry_within(|| volume.write(0, &[1; 8192]));
             until("all to have the write", || {
                 (0..3).all(|index| cluster.image(index)[..8192] == [1; 8192]).then_some(())
             });

@@ -11,7 +11,7 @@ use crate::support::cluster::{Cluster, Fabric, up};
 use crate::support::process::{Process, SHARED_HOST, command_in, refusal, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::{have, run};
-use crate::support::{MIB, PATIENCE, assert_contains, noise, until};
+use crate::support::{MIB, WAIT_TIMEOUT, assert_contains, noise, until};
 
 const ALERTS: &str = include_str!("../../deploy/monitoring/alerts.yml");
 const ALERT_TESTS: &str = include_str!("../../deploy/monitoring/alerts.test.yml");
@@ -21,7 +21,7 @@ const LISTEN: [&str; 2] = ["--metrics", "127.0.0.1:0"];
 
 fn ask(address: &str, request: &str) -> String {
     let (mut stream, mut answer) = (TcpStream::connect(address).unwrap(), String::new());
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     // A refusal may end in a reset.
     _ = stream.write_all(format!("{request} HTTP/1.1\r\nHost: test\r\n\r\n").as_bytes());
     _ = stream.read_to_string(&mut answer);

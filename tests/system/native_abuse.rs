@@ -5,8 +5,8 @@ use std::os::unix::fs::FileExt;
 
 use tercet_client::{Options, Request};
 use tercet_fabric::{
-    Arena, Endpoint, Header, Owner, POOL_BYTES_MIN, Poller, PollerHandle, Pool, Secret, Settings,
-    dial,
+    Arena, Endpoint, EndpointContext, Header, POOL_BYTES_MIN, Poller, PollerHandle, Pool, Secret,
+    Settings, dial,
 };
 use tercet_native::{self as native, Caller, Command, Hello, NATIVE_VERSION, Reply, Status};
 use tokio::runtime::Runtime;
@@ -27,7 +27,8 @@ struct RawClient {
 impl RawClient {
     fn connect(address: &str, attempt: u64) -> Self {
         let (handle, arena) = (PollerHandle::new().unwrap(), Arena::new(POOL_BYTES_MIN).unwrap());
-        let owner = Owner::new(handle.clone(), arena.region().clone(), Settings::default());
+        let owner =
+            EndpointContext::new(handle.clone(), arena.region().clone(), Settings::default());
         let caller = Caller { client: Default::default(), attempt };
         let hello = Hello {
             native: NATIVE_VERSION,

@@ -9,7 +9,7 @@ use crate::support::nbd::{
     Client, DISCONNECT, EINVAL, FLUSH, OPTION_GO, READ, REPLY_ACK, Request, TRIM, WRITE,
     export_request,
 };
-use crate::support::{MIB, PATIENCE, assert_same_bytes, noise, until};
+use crate::support::{MIB, WAIT_TIMEOUT, assert_same_bytes, noise, until};
 
 /// Both the places of a volume's clients, and the closed connections that it keeps besides.
 const PLACES: usize = 256;
@@ -38,7 +38,7 @@ fn open(cluster: &Cluster, socket: Socket) -> io::Result<Client> {
     let Socket::Tcp = socket else { return Client::open(&cluster.socket(), "") };
     let stream = TcpStream::connect(cluster.relay.address("NBD").trim_start_matches("tcp:"))?;
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
     // The client makes only calls that any stream socket has.
     let mut client = Client(OwnedFd::from(stream).into());
     client.take(18)?;

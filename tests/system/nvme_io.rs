@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use fastrand::Rng;
 
-use crate::support::cluster::{Cluster, FLUSHING, Fabric, await_all_at_rest, await_all_current};
+use crate::support::cluster::{Cluster, FLUSHING, Fabric, await_all_current, await_all_parked};
 use crate::support::nvme::code::{
     DO_NOT_RETRY, INTERNAL_ERROR, INVALID_FIELD, INVALID_NAMESPACE, INVALID_OPCODE, OUT_OF_RANGE,
     SGL_LENGTH, SGL_OFFSET, SGL_TYPE, TRANSIENT_TRANSPORT_ERROR, WRITE_FAULT,
@@ -110,12 +110,12 @@ fn a_volume_rests_before_beside_and_after_idle_queues() {
         let ((_tercet, host, _nbd), dir) =
             (up(&scratch, &["--size=1MiB", poll]), scratch.path("up"));
         for round in 0..2 {
-            await_all_at_rest(&dir);
+            await_all_parked(&dir);
             let (_controller, mut queue) = host.attach();
             let content = noise(round, TRANSFER_MAX);
-            await_all_at_rest(&dir);
+            await_all_parked(&dir);
             queue.write(0, &content);
-            await_all_at_rest(&dir);
+            await_all_parked(&dir);
             assert_same_bytes(&queue.read(0, content.len()), &content, "the volume");
         }
     }

@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::cluster::{Cluster, Fabric, await_all_at_rest, up};
+use crate::support::cluster::{Cluster, Fabric, await_all_parked, up};
 use crate::support::initiator::{Controller, Disk, KEEP_ALIVE, KernelLog, Port, load_drivers};
 use crate::support::process::{Process, command_in, status};
 use crate::support::scratch::Scratch;
@@ -108,7 +108,7 @@ fn nvme_cli_works_and_the_kernel_logs_no_error() {
             assert_eq!([number(&namespace["nsze"]) * 512, disk.size()], [(8 + round) * MIB; 2]);
 
             let content = noise(round as u64, MIB);
-            await_all_at_rest(&dir);
+            await_all_parked(&dir);
             disk.write(0, &content);
             let health = nvme_json(&format!("smart-log {device}"));
             // A unit is 1,000 blocks.
@@ -122,7 +122,7 @@ fn nvme_cli_works_and_the_kernel_logs_no_error() {
             nvme(&format!("disconnect -n {NQN}"));
             assert!(Controller::all().is_empty());
             await_no_controller(&dir);
-            await_all_at_rest(&dir);
+            await_all_parked(&dir);
             kernel.assert_no_error();
             json!([identity["sn"].as_str().unwrap(), namespace["nguid"].as_str().unwrap()])
         });

@@ -9,7 +9,7 @@ use tercet_fabric::{Secret, dial};
 use crate::support::cluster::{Cluster, Fabric};
 use crate::support::process::{Process, refusal, status};
 use crate::support::scratch::Scratch;
-use crate::support::{PATIENCE, assert_contains, until};
+use crate::support::{WAIT_TIMEOUT, assert_contains, until};
 
 fn replica(scratch: &Scratch, flags: &[&str]) -> (Process, String) {
     let dir = scratch.path("replica");
@@ -21,7 +21,7 @@ fn replica(scratch: &Scratch, flags: &[&str]) -> (Process, String) {
 
 fn connect(address: &str) -> TcpStream {
     let stream = TcpStream::connect(address.strip_prefix("tcp:").unwrap()).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
     stream
 }
 

@@ -69,7 +69,7 @@ fn a_repaired_or_new_copy_has_a_hole_for_each_empty_block() {
     }
 }
 
-/// A pass that read the holes would outlast the test's patience by hours.
+/// A pass that read the holes would outlast the test's timeout by hours.
 #[test]
 fn verification_of_a_huge_volume_visits_only_its_data() {
     let cluster = Cluster::start(Fabric::Shm, "16TiB");

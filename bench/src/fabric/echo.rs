@@ -41,7 +41,7 @@ impl Peer {
             .owed
             .take_if(|owed| self.endpoint.send(&owed.header, owed.payload.as_ref()))
             .is_some();
-        if self.endpoint.is_severed() {
+        if self.endpoint.is_disconnected() {
             return Err(Error::Closed);
         }
         Ok(self.endpoint.flush()? || worked)
@@ -58,7 +58,7 @@ pub(super) fn serve(mut poller: Poller, arrivals: &Receiver<Arrival>, spin: Opti
             peers.extend(endpoint.map(|endpoint| Peer { endpoint, owed: None, _place }));
             worked = true;
         }
-        while poller.take_remains().is_some() {}
+        while poller.take_deferred_drop().is_some() {}
         worked
     };
     let (watch, spin, mut idle_since) = (Stopwatch::start(), spin.map(nanoseconds), None);

@@ -10,7 +10,7 @@ use super::greeting::{Placement, Plan, Wish};
 use super::station::{Site, Station, sleep_unless};
 
 /// For connecting to every server, and for the results' way back.
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 const RESULTS_BYTES_MAX: usize = 16 << 20;
 const NO_HEADER: Header = [0; _];
 
@@ -19,10 +19,10 @@ type Results = Result<Vec<Measured>, String>;
 /// Sleeps between steps, until one says that it was the last.
 fn converse(
     poller: &mut Poller,
-    patience: Duration,
+    timeout: Duration,
     mut step: impl FnMut() -> Result<Step>,
 ) -> Result<()> {
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     let mut turn = |poller: &mut Poller| {
         let found = poller.poll();
         step().map(|step| if found && step == Step::Idle { Step::Worked } else { step })
@@ -68,7 +68,7 @@ pub(super) fn order(
         ensure!(json.len() <= RESULTS_BYTES_MAX, "its results are too long");
         Ok(Step::Worked)
     };
-    let collected = converse(&mut station.poller, plan.warmup + plan.time + PATIENCE, collect);
+    let collected = converse(&mut station.poller, plan.warmup + plan.time + WAIT_TIMEOUT, collect);
     let results = collected.and_then(|()| {
         let results = serde_json::from_slice::<Results>(&json)?.map_err(|error| anyhow!(error))?;
         ensure!(results.len() == plan.servers.len(), "its results are for other servers");
@@ -86,7 +86,7 @@ pub(super) fn deliver(
 ) -> Result<()> {
     let json = serde_json::to_vec(results)?;
     let mut pieces = json.chunks(SMALL_BUFFER_BYTES).chain([&[][..]]).peekable();
-    converse(poller, PATIENCE, || {
+    converse(poller, WAIT_TIMEOUT, || {
         match endpoint.receive() {
             Err(Error::Closed) => return Ok(Step::Last),
             other => other?,

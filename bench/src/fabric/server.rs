@@ -5,7 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use tercet_fabric::{Address, Arena, ConnectRequest, Listener, Owner, Poller, PollerHandle, Pool};
+use tercet_fabric::{
+    Address, Arena, ConnectRequest, EndpointContext, Listener, Poller, PollerHandle, Pool,
+};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::warn;
 
@@ -102,7 +104,8 @@ impl Server {
             Arena::for_client()?,
             serde_json::to_vec(&Placement { cpu, poll: self.site.poll.into() })?,
         );
-        let owner = Owner::new(handle.clone(), arena.region().clone(), self.site.settings);
+        let owner =
+            EndpointContext::new(handle.clone(), arena.region().clone(), self.site.settings);
         let connection = request.accept(&reply, &owner).await?;
         let Some(plan) = plan else {
             _ = self.arrivals.send((connection, arena, place));
@@ -110,14 +113,14 @@ impl Server {
             return Ok(());
         };
         let site = self.site.clone();
-        let obey = move || {
+        let execute = move || {
             let (_place, mut poller, pool) = (place, Poller::new(&handle)?, Pool::new(arena));
             let results = client::drive(&site, &plan, cpu).map_err(|error| format!("{error:#}"));
             let endpoint = connection.attach(&mut poller, pool.clone())?;
             remote::deliver(&mut poller, &pool, endpoint, &results)
         };
         thread::Builder::new()
-            .spawn(|| obey().unwrap_or_else(|error| warn!("delivering results: {error:#}")))?;
+            .spawn(|| execute().unwrap_or_else(|error| warn!("delivering results: {error:#}")))?;
         Ok(())
     }
 }

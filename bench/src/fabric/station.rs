@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tercet_fabric::{
-    Address, Arena, Endpoint, Header, Owner, POOL_BYTES_MIN, Poller, PollerHandle, Pool, Secret,
-    Settings, Wait, dial,
+    Address, Arena, Endpoint, EndpointContext, Header, POOL_BYTES_MIN, Poller, PollerHandle, Pool,
+    Secret, Settings, Wait, dial,
 };
 use tokio::runtime::Handle;
 
@@ -29,13 +29,13 @@ pub(super) struct Site {
 pub(super) struct Station {
     pub poller: Poller,
     pub pool: Pool,
-    owner: Owner,
+    owner: EndpointContext,
 }
 
 impl Station {
     pub(super) fn new(site: &Site) -> Result<Self> {
         let (handle, arena) = (PollerHandle::new()?, Arena::new(POOL_BYTES_MIN)?);
-        let owner = Owner::new(handle.clone(), arena.region().clone(), site.settings);
+        let owner = EndpointContext::new(handle.clone(), arena.region().clone(), site.settings);
         Ok(Self { poller: Poller::new(&handle)?, pool: Pool::new(arena), owner })
     }
 

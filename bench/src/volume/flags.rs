@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tercet_client::SECTOR_BYTES;
 use tercet_control::config::{MEMBERS_MAX, Size, Store, VolumeName};
 
-use super::target::Door;
+use super::target::Access;
 use crate::flags::{Common, RUNS_MAX};
 use crate::report::size_name;
 
@@ -33,7 +33,7 @@ pub struct Flags {
     /// A relay's --native address, an NBD URI, or the path of a file or a block device [default: a
     /// throwaway relay in this process]
     #[arg(long, value_name = "ADDR|URI|PATH")]
-    pub(super) connect: Option<Door>,
+    pub(super) connect: Option<Access>,
     /// The volume's name [default: the relay's first]
     #[arg(long, value_name = "NAME", requires = "connect")]
     pub(super) volume: Option<VolumeName>,

@@ -139,13 +139,13 @@ impl<'a> Generator<'a> {
             } else if due.is_none() && self.in_flight == 0 {
                 break;
             }
-            let patience =
+            let timeout =
                 if now - last_work < spin { Duration::ZERO } else { Self::free_time(due, now) };
-            if self.in_flight == 0 && !patience.is_zero() {
-                std::thread::sleep(patience);
+            if self.in_flight == 0 && !timeout.is_zero() {
+                std::thread::sleep(timeout);
             }
             let completion =
-                self.queue.poll(if self.in_flight > 0 { patience } else { Duration::ZERO })?;
+                self.queue.poll(if self.in_flight > 0 { timeout } else { Duration::ZERO })?;
             now = self.watch.read().max(now);
             match completion {
                 Some((slot, result)) => {

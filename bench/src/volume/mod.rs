@@ -27,7 +27,7 @@ pub(crate) use flags::Load;
 use generator::Generator;
 use ledger::Ledger;
 use results::{Replica, Results, Run, Setup};
-use target::{Door, Target};
+use target::{Access, Target};
 
 /// The coarsest that `--verify` keeps track in. It divides each step of a pass.
 const UNIT_BYTES_MAX: usize = 1 << 20;
@@ -36,7 +36,7 @@ pub fn run(flags: &Flags, print: impl FnOnce(&str)) -> Result<()> {
     flags.common.check()?;
     let loads = flags.loads()?;
     flags.hdr_log.as_deref().map(check_writable).transpose()?;
-    if let Some(Door::File(target)) = &flags.connect {
+    if let Some(Access::File(target)) = &flags.connect {
         let identity =
             |path: &Path| path.metadata().ok().map(|status| (status.dev(), status.ino()));
         let mut outputs = flags.hdr_log.iter().chain(&flags.common.output.plot);
@@ -102,10 +102,10 @@ fn measure(flags: &Flags, loads: &[Load], target: &Target) -> Result<Results> {
     }
     ledger.iter().try_for_each(|ledger| passes::read_back(target, span, ledger))?;
 
-    let (name, provider) = match &target.door {
-        Door::Native(address) => (address.to_string(), address.provider()),
-        Door::Nbd(uri) => (uri.to_string(), "nbd"),
-        Door::File(path) => (path.display().to_string(), "file"),
+    let (name, provider) = match &target.access {
+        Access::Native(address) => (address.to_string(), address.provider()),
+        Access::Nbd(uri) => (uri.to_string(), "nbd"),
+        Access::File(path) => (path.display().to_string(), "file"),
     };
     let relay = description.as_ref();
     let setup = Setup {
@@ -148,7 +148,7 @@ fn client_cpu(
 ) -> Result<Option<usize>> {
     let taken = relay
         .and_then(|relay| relay.cpu)
-        .filter(|_| matches!(target.door, Door::Native(Address::Shm(_))));
+        .filter(|_| matches!(target.access, Access::Native(Address::Shm(_))));
     let cpus = flags.common.cpus()?;
     let cpu = cpus.iter().find(|&&cpu| flags.common.cores.is_some() || Some(cpu) != taken).copied();
     let has_one_cpu = target.is_throwaway() && allowed_cpus()?.len() == 1;

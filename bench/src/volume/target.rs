@@ -19,13 +19,13 @@ const OUTAGE_MAX: Duration = Duration::from_secs(10);
 
 /// The value of `--connect`.
 #[derive(Clone, Debug)]
-pub(super) enum Door {
+pub(super) enum Access {
     Native(Address),
     Nbd(NbdUri),
     File(PathBuf),
 }
 
-impl FromStr for Door {
+impl FromStr for Access {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -41,7 +41,7 @@ impl FromStr for Door {
 }
 
 pub(super) struct Target {
-    pub door: Door,
+    pub access: Access,
     pub size_bytes: u64,
     pub can_flush: bool,
     writes: bool,
@@ -54,20 +54,20 @@ pub(super) struct Target {
 impl Target {
     /// Without `writes`, a file is opened only for reading.
     pub(super) fn open(flags: &Flags, writes: bool) -> Result<Self> {
-        let (door, secret, throwaway) = match &flags.connect {
-            Some(door) => (door.clone(), flags.common.secret()?, None),
+        let (access, secret, throwaway) = match &flags.connect {
+            Some(access) => (access.clone(), flags.common.secret()?, None),
             None => {
                 ensure!(
                     flags.common.secret_file.is_none(),
                     "--secret-file needs --connect; a throwaway relay has no secret"
                 );
                 let throwaway = Throwaway::start(flags, throwaway_cpu(flags)?)?;
-                (Door::Native(throwaway.address.clone()), Secret::default(), Some(throwaway))
+                (Access::Native(throwaway.address.clone()), Secret::default(), Some(throwaway))
             }
         };
         let volume = flags.volume.as_ref().map(ToString::to_string);
         let relay =
-            if let Door::Native(address) = &door { Some(address.to_string()) } else { None };
+            if let Access::Native(address) = &access { Some(address.to_string()) } else { None };
         ensure!(
             relay.is_some() || (volume.is_none() && flags.common.secret_file.is_none()),
             "--volume and --secret-file are for a relay's --native address; an NBD URI names its own export"
@@ -76,24 +76,24 @@ impl Target {
         options = volume.iter().fold(options, Options::volume);
         options = flags.common.traffic_class.into_iter().fold(options, Options::traffic_class);
         let probe = Slots { count: 1, bytes: SECTOR_BYTES };
-        let (size_bytes, can_flush) = match &door {
-            Door::Native(_) => (options.connect()?.size_bytes(), true),
-            Door::File(path) => (FileQueue::open(path, probe, writes)?.size_bytes, true),
-            Door::Nbd(uri) => {
+        let (size_bytes, can_flush) = match &access {
+            Access::Native(_) => (options.connect()?.size_bytes(), true),
+            Access::File(path) => (FileQueue::open(path, probe, writes)?.size_bytes, true),
+            Access::Nbd(uri) => {
                 let server = NbdQueue::open(uri, probe)?;
                 ensure!(!flags.fua || server.can_fua(), "{uri} does not offer FUA");
                 ensure!(flags.flush_every.is_none() || server.can_flush(), "{uri} offers no flush");
                 (server.size_bytes, server.can_flush())
             }
         };
-        Ok(Self { door, size_bytes, can_flush, writes, options, secret, volume, throwaway })
+        Ok(Self { access, size_bytes, can_flush, writes, options, secret, volume, throwaway })
     }
 
     pub(super) fn queue(&self, slots: Slots) -> Result<Box<dyn Queue>> {
-        Ok(match &self.door {
-            Door::Native(_) => Box::new(NativeQueue::open(&self.options, slots)?),
-            Door::Nbd(uri) => Box::new(NbdQueue::open(uri, slots)?),
-            Door::File(path) => Box::new(FileQueue::open(path, slots, self.writes)?),
+        Ok(match &self.access {
+            Access::Native(_) => Box::new(NativeQueue::open(&self.options, slots)?),
+            Access::Nbd(uri) => Box::new(NbdQueue::open(uri, slots)?),
+            Access::File(path) => Box::new(FileQueue::open(path, slots, self.writes)?),
         })
     }
 
@@ -108,14 +108,14 @@ impl Target {
 
     /// Call when a request has been in flight for this long. The native client has its own limit.
     pub(super) fn check_silence(&self, silence: Duration) -> Result<()> {
-        let is_native = matches!(self.door, Door::Native(_));
+        let is_native = matches!(self.access, Access::Native(_));
         ensure!(is_native || silence < OUTAGE_MAX, "no request has ended for {OUTAGE_MAX:?}");
         self.check_alive()
     }
 
     /// Only a relay's native door tells anything.
     pub(super) fn describe(&self) -> Result<Option<Description>> {
-        let Door::Native(address) = &self.door else { return Ok(None) };
+        let Access::Native(address) = &self.access else { return Ok(None) };
         let caller = Caller { client: Default::default(), attempt: 0 };
         let volume = self.volume.clone();
         let hello =

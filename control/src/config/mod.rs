@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 pub use tercet_fabric::Address;
-use tercet_fabric::{LANDING_SMALL_BUFFERS, POOL_BYTES_MIN, Secret, ShareSize};
+use tercet_fabric::{POOL_BYTES_MIN, Secret, ShareSize, ZERO_COPY_SMALL_BUFFERS};
 use tercet_frontend::nvme::TransportKind;
 pub use tercet_protocol::{Durability, MEMBERS_MAX};
 use tracing::warn;
@@ -31,7 +31,7 @@ pub use values::{Cores, Poll, Rate, ScrubPeriod, Size, Span, Store, VolumeName};
 const CONFIG_BYTES_MAX: u64 = 1 << 20;
 /// The RDMA clients of a volume whose writes land in its pool, and so are never copied. Each keeps
 /// some of that pool for as long as it is connected.
-pub(crate) const LANDING_CLIENTS: usize = 4;
+pub(crate) const ZERO_COPY_CLIENTS: usize = 4;
 const SECRET_BYTES_MAX: u64 = 4096;
 const SECRET_BYTES_ADVISED: usize = 16;
 
@@ -235,8 +235,10 @@ impl Config {
     pub(crate) fn share_size(&self) -> ShareSize {
         let has_native_over_rdma =
             self.native.iter().flatten().any(|address| matches!(address.0, Address::Rdma(_)));
-        let native = usize::from(has_native_over_rdma) * LANDING_CLIENTS * LANDING_SMALL_BUFFERS;
-        let nvme = usize::from(self.has_nvme_over_rdma()) * tercet_frontend::nvme::LANDING_BUFFERS;
+        let native =
+            usize::from(has_native_over_rdma) * ZERO_COPY_CLIENTS * ZERO_COPY_SMALL_BUFFERS;
+        let nvme =
+            usize::from(self.has_nvme_over_rdma()) * tercet_frontend::nvme::ZERO_COPY_BUFFERS;
         // `doctor` asks this of a config that may be invalid.
         let cap = self.pool.0.clamp(POOL_BYTES_MIN as u64, check::POOL_BYTES_MAX);
         ShareSize::new(cap as usize, native + nvme)

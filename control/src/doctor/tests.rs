@@ -227,6 +227,9 @@ fn an_nvme_listener_counts_for_pools_and_is_not_to_be_open_to_all() {
         let fault = |change, parts: &[_]| assert_one_fault(&rdma, &[pages[0], change], parts);
         fault(("sys/class/infiniband", GONE), &["Error rdma", "no device"]);
         fault(("PORT/gids/3", "::ffff:c000:0209"), &["Error gid", "rdma:192.0.2.1:4420"]);
-        fault(("proc/self/limits", "Max locked memory 65536 65536"), &["Error memlock", "124.0 MiB"]);
+        fault(
+            ("proc/self/limits", "Max locked memory 65536 65536"),
+            &["Error memlock", "124.0 MiB"],
+        );
     }
 }

@@ -12,7 +12,7 @@ use crate::config::VolumeName;
 use crate::node::Node;
 
 const ATTEMPTS_MAX: usize = 20;
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) async fn hand_over(
     node: &Node,
@@ -39,7 +39,7 @@ pub(crate) async fn hand_over(
         let is_settled =
             |owner: Owner| owner.successor.is_none() && owner.service == Service::Serving;
         let awaited = || {
-            let waits = !owner().is_some_and(is_settled) && began.elapsed() < PATIENCE;
+            let waits = !owner().is_some_and(is_settled) && began.elapsed() < WAIT_TIMEOUT;
             waits.then(|| format!("handing {name} over to {successor_name}"))
         };
         caller.wait(node, awaited).await?;

@@ -34,7 +34,7 @@ const RETRY_EVERY: Duration = Duration::from_millis(100);
 /// get half of it when this relay's lease has run out, since a stall of etcd ends everyone's.
 const CLAIM_DELAY: Duration = Duration::from_secs(3);
 /// After this long without etcd, a relay that has just started tries what it served last.
-const START_PATIENCE: Duration = Duration::from_secs(2);
+const START_TIMEOUT: Duration = Duration::from_secs(2);
 /// The most that etcd sends. The client's own limit is 4 MiB, and deleted volumes keep their keys.
 const ANSWER_BYTES_MAX: usize = i32::MAX as usize;
 
@@ -100,7 +100,7 @@ pub(crate) async fn run(node: Rc<Node>) {
 }
 
 async fn start_without_etcd(node: Rc<Node>) -> Result<()> {
-    if timeout(START_PATIENCE, node.until(|| node.failover.has_looked.get())).await.is_err() {
+    if timeout(START_TIMEOUT, node.until(|| node.failover.has_looked.get())).await.is_err() {
         election::resume(&node).await;
         node.failover.has_looked.set(true);
         node.announce_change();

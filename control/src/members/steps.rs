@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Result;
-use tercet_engine::Order;
+use tercet_engine::VolumeCommand;
 use tercet_protocol::{MemberChange, MemberError, ReplicaId, ReplicaState};
 use tracing::{info, warn};
 
@@ -42,12 +42,15 @@ async fn step(node: &Node, volume: &Volume) -> Result<()> {
     };
     let Some(link) = volume.link_at(&address) else { return Ok(()) };
     if !link.is_nominated.replace(true) {
-        volume.order(node, Order::Nominate(link.slot)).await??;
+        volume.order(node, VolumeCommand::Nominate(link.slot)).await??;
     }
     if volume.replica_state(&link) != ReplicaState::Current {
         return Ok(());
     }
-    match (volume.order(node, Order::ChangeMembers(MemberChange::Add(link.slot))).await?, leaving) {
+    match (
+        volume.order(node, VolumeCommand::ChangeMembers(MemberChange::Add(link.slot))).await?,
+        leaving,
+    ) {
         (Ok(()) | Err(MemberError::NoChange), _) => {
             let id = volume.report_of(&link).and_then(|replica| replica.replica);
             info!("{}: replica {address} is a member", volume.name());
@@ -78,7 +81,7 @@ async fn remove(node: &Node, volume: &Volume, id: ReplicaId) -> Result<()> {
         edits.id_at(address) == Some(id) && edits.joining != Some(address.absolute())
     };
     let link = volume.links().into_iter().find(|link| is_its(&link.address));
-    match volume.order(node, Order::ChangeMembers(MemberChange::Remove(id))).await? {
+    match volume.order(node, VolumeCommand::ChangeMembers(MemberChange::Remove(id))).await? {
         Ok(()) | Err(MemberError::NoChange) => {}
         Err(error @ MemberError::NoMajority)
             if edits.joining.is_none() && has_all_it_will_get(volume) =>

@@ -302,7 +302,7 @@ fn add_core(series: &mut Labelled, core: &CoreStatus) {
     series.gauge("core_longest_turn_seconds", "The longest busy turn so far.", longest);
     let (name, help) = ("core_recent_longest_turn_seconds", "The same, in the last 10 to 20 s.");
     series.gauge(name, help, seconds(core.recent_longest_turn_ns));
-    let help = "The volumes, images and connections that do not rest.";
+    let help = "The volumes, images and connections that are not parked.";
     series.gauge("core_awake", help, core.awake as f64);
     for (name, help, count) in [
         ("core_sleeps_total", "How often it has slept.", core.sleeps),

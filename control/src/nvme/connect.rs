@@ -9,7 +9,7 @@ use tercet_frontend::nvme::{
 };
 
 use super::review::{discoverable, has_volatile_cache, may_connect, term_of};
-use super::state::{Association, ControllerKey, Path, Queue, Standing, State};
+use super::state::{Association, ControllerKey, Path, Queue, QueueState, State};
 use crate::config::VolumeName;
 use crate::node::{Node, random_id};
 
@@ -36,7 +36,7 @@ impl State {
         command: &Command,
         data: &[u8],
     ) -> Answer {
-        let Some(&Queue { path, depth_max, standing: Standing::Unconnected { .. }, .. }) =
+        let Some(&Queue { path, depth_max, state: QueueState::Unconnected { .. }, .. }) =
             self.queues.get(&id)
         else {
             return Status::SEQUENCE_ERROR.into();
@@ -51,8 +51,8 @@ impl State {
         };
         match connected {
             Ok(key) => {
-                let standing = Standing::Connected(key.clone());
-                self.queues.entry(id).and_modify(|queue| queue.standing = standing);
+                let state = QueueState::Connected(key.clone());
+                self.queues.entry(id).and_modify(|queue| queue.state = state);
                 // An I/O queue is to be in its volume before its host hears the answer.
                 self.review(node, &key.volume);
                 Answer::with(key.id)

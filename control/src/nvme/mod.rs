@@ -14,8 +14,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tercet_engine::{Command, Order};
-use tercet_fabric::{Arena, Owner};
+use tercet_engine::{Command, VolumeCommand};
+use tercet_fabric::{Arena, EndpointContext};
 use tercet_frontend::nvme::{Arrival, QueueId, Report};
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -35,7 +35,7 @@ pub(crate) struct Target {
     /// There is something for [`run`] to do.
     wake: Notify,
     /// One for each core.
-    lobbies: OnceCell<Vec<Owner>>,
+    lobbies: OnceCell<Vec<EndpointContext>>,
     /// For connections that have not sent Connect.
     places: Arc<Semaphore>,
 }
@@ -57,7 +57,7 @@ impl Target {
         found.into_iter().flatten().filter_map(state::Association::status).collect()
     }
 
-    fn lobby(&self, core: usize) -> &Owner {
+    fn lobby(&self, core: usize) -> &EndpointContext {
         &self.lobbies.get().expect("listeners start after the lobbies")[core]
     }
 
@@ -77,7 +77,7 @@ pub(crate) async fn start(node: &Rc<Node>) -> Result<()> {
     for core in 0..node.cores.len() {
         let arena = Arena::for_client().context("allocating NVMe's buffers")?;
         lobbies.push(node.pools.owner_of(&node.cores[core], arena.region()));
-        node.send(core, Command::OpenLobby(arena)).await;
+        node.send(core, Command::OpenUnboundQueues(arena)).await;
     }
     _ = node.nvme.lobbies.set(lobbies);
     node.spawn(run(node.clone()));
@@ -127,7 +127,7 @@ async fn flush(node: Rc<Node>, key: ControllerKey) -> Result<()> {
     let is_wanted = || node.nvme.state.borrow_mut().association(&key).is_some();
     while let Some(volume) = key.volume.as_ref().and_then(|name| review::term_of(&node, name))
         && is_wanted()
-        && !matches!(volume.order(&node, Order::Flush).await, Ok(Ok(())))
+        && !matches!(volume.order(&node, VolumeCommand::Flush).await, Ok(Ok(())))
     {
         sleep(TICK).await;
     }

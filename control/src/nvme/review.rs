@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 use std::rc::Rc;
 
 use tercet_engine::Command;
-use tercet_frontend::nvme::{AnaState, Instruction, Namespace, Seat, Subject, nqn_of};
+use tercet_frontend::nvme::{AnaState, Instruction, Namespace, QueueBinding, Subject, nqn_of};
 use tercet_protocol::VolumeState;
 
 use super::state::{Association, ControllerKey, State};
@@ -109,7 +109,7 @@ impl State {
         promoted.into_iter().for_each(|queue| self.instruct(queue, Instruction::Promote));
         let Some(term) = term else { return };
         for key in self.keys_of(&volume) {
-            if let Err(cause) = self.seat_queues(&key, &term) {
+            if let Err(cause) = self.bind_queues(&key, &term) {
                 let is_it = |own: &Association| own.controller.id() == key.id;
                 self.end_where(node, &volume, is_it, Some(&cause.to_string()));
             }
@@ -117,7 +117,7 @@ impl State {
     }
 
     /// A queue joins one term in its life, and is closed when that ends.
-    fn seat_queues(&mut self, key: &ControllerKey, term: &Volume) -> anyhow::Result<()> {
+    fn bind_queues(&mut self, key: &ControllerKey, term: &Volume) -> anyhow::Result<()> {
         let all = self.subsystems.get(&key.volume).into_iter().flatten();
         for own in all.filter(|own| own.controller.id() == key.id && own.superseded.is_none()) {
             for &id in own.io.values() {
@@ -125,7 +125,7 @@ impl State {
                 else {
                     continue;
                 };
-                let seat = Seat {
+                let binding = QueueBinding {
                     host: self.hasher.hash_one(&own.host_nqn),
                     controller: key.id,
                     is_spare: own.is_spare,
@@ -134,7 +134,7 @@ impl State {
                     pool: queue.card.as_ref().map(|card| card.register(&term.owner)).transpose()?,
                 };
                 queue.relay = Some(term.key);
-                let command = Command::SeatQueue { queue: id, relay: term.key, seat };
+                let command = Command::BindQueue { queue: id, relay: term.key, binding };
                 self.outbox.push_back((queue.core, command));
             }
         }

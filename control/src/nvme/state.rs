@@ -45,7 +45,7 @@ pub(super) struct ControllerKey {
     pub id: u16,
 }
 
-pub(super) enum Standing {
+pub(super) enum QueueState {
     Unconnected {
         since: Instant,
         _place: OwnedSemaphorePermit,
@@ -64,7 +64,7 @@ pub(super) struct Queue {
     pub card: Option<Card>,
     /// Once it has left the lobby.
     pub relay: Option<RelayKey>,
-    pub standing: Standing,
+    pub state: QueueState,
 }
 
 impl Queue {
@@ -76,7 +76,7 @@ impl Queue {
             #[cfg(feature = "verbs")]
             card: None,
             relay: None,
-            standing: Standing::Unconnected { since: Instant::now(), _place: place },
+            state: QueueState::Unconnected { since: Instant::now(), _place: place },
         }
     }
 }
@@ -154,8 +154,8 @@ impl State {
     }
 
     pub(super) fn owner_of(&self, queue: QueueId) -> Option<ControllerKey> {
-        match &self.queues.get(&queue)?.standing {
-            Standing::Connected(key) => Some(key.clone()),
+        match &self.queues.get(&queue)?.state {
+            QueueState::Connected(key) => Some(key.clone()),
             _ => None,
         }
     }
@@ -172,7 +172,7 @@ impl State {
 
     pub(super) fn close(&mut self, id: QueueId) {
         self.instruct(id, Instruction::Close);
-        self.queues.entry(id).and_modify(|queue| queue.standing = Standing::Closing);
+        self.queues.entry(id).and_modify(|queue| queue.state = QueueState::Closing);
     }
 
     pub(super) fn hear(&mut self, node: &Node, id: QueueId, report: Report) {
@@ -210,7 +210,7 @@ impl State {
         let cause = if let Ending::Fault(cause) = &ending { Some(cause.to_string()) } else { None };
         let Some((association, key)) = key.and_then(|key| Some((self.association(&key)?, key)))
         else {
-            if let (Standing::Unconnected { .. }, Some(cause)) = (queue.standing, cause) {
+            if let (QueueState::Unconnected { .. }, Some(cause)) = (queue.state, cause) {
                 node.throttle.warn(format!("closed the NVMe host {}: {cause}", queue.path.host));
             }
             return;
@@ -258,7 +258,7 @@ impl State {
 
     pub(super) fn pass_time(&mut self, node: &Node) {
         let now = Instant::now();
-        let is_late = |queue: &Queue| matches!(queue.standing, Standing::Unconnected { since, .. } if since + CONNECT_TIMEOUT <= now);
+        let is_late = |queue: &Queue| matches!(queue.state, QueueState::Unconnected { since, .. } if since + CONNECT_TIMEOUT <= now);
         let late = self.queues.iter().filter(|(_, queue)| is_late(queue));
         for (id, host) in late.map(|(&id, queue)| (id, queue.path.host)).collect::<Vec<_>>() {
             node.throttle.warn(format!("closed the NVMe host {host}: it did not connect in time"));

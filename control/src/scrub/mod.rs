@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use tercet_engine::Order;
+use tercet_engine::VolumeCommand;
 use tercet_protocol::{CheckReason, Pass, ReplicaState, VolumeState};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
@@ -65,7 +65,7 @@ impl Scrub {
             running: Cell::new(None),
             has_forgotten_damage: Cell::new(false),
         };
-        scrub.heed_wall_clock();
+        scrub.follow_wall_clock();
         scrub
     }
 
@@ -74,7 +74,7 @@ impl Scrub {
     }
 
     /// The wall clock may bring a scrub forward, but never puts one off.
-    fn heed_wall_clock(&self) {
+    fn follow_wall_clock(&self) {
         let left = self.period.map(|period| self.record().time_left(period, now_unix_ms()));
         let by_wall_clock = left.map(|left| Instant::now() + left);
         self.due_at.update(|due| due.into_iter().chain(by_wall_clock).min());
@@ -131,7 +131,7 @@ async fn next_duty(
     present: Option<Duty>,
 ) -> Option<Duty> {
     loop {
-        volume.scrub.heed_wall_clock();
+        volume.scrub.follow_wall_clock();
         let (facts, now) = (facts_of(volume), Instant::now());
         let (duty, look_at) = schedule.decide(facts, volume.scrub.running.get(), now);
         if duty != present {
@@ -174,7 +174,9 @@ async fn pass(node: &Node, volume: &Volume, schedule: &mut Schedule, duty: Duty)
         node.throttle.info(format!("{}: the scrub goes on from {}", volume.name(), Size(offset)));
     }
     volume.pass_result.take();
-    volume.order(node, Order::Verify(Pass { mends: true, bytes_per_second, offset })).await??;
+    volume
+        .order(node, VolumeCommand::Verify(Pass { mends: true, bytes_per_second, offset }))
+        .await??;
     scrub.running.set(Some(duty));
     let is_over = || {
         let offset = volume.reported(|status| status.verified_bytes).flatten();
@@ -188,7 +190,7 @@ async fn pass(node: &Node, volume: &Volume, schedule: &mut Schedule, duty: Duty)
         () = volume.until(is_over) => {}
         _ = next_duty(schedule, volume, Some(duty)) => {}
     }
-    volume.order(node, Order::EndVerification).await??;
+    volume.order(node, VolumeCommand::EndVerification).await??;
     let Some(partly) = volume.pass_result.take() else { return Ok(()) };
     schedule.note_finished(duty, Instant::now());
     if offset == 0 {

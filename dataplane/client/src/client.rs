@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use tercet_fabric::{
-    self as fabric, Arena, BufferMut, Owner, POOL_BYTES_MIN, Poller, PollerHandle, Pool,
+    self as fabric, Arena, BufferMut, EndpointContext, POOL_BYTES_MIN, Poller, PollerHandle, Pool,
 };
 use tercet_native::HEARTBEAT;
 
@@ -73,9 +73,10 @@ impl Client {
         let arena = Arena::new(options.pool_bytes).map_err(Error::resources)?;
         let handle = PollerHandle::new().map_err(Error::resources)?;
         let mut poller = Poller::new(&handle).map_err(Error::resources)?;
-        let owner = Owner::new(handle.clone(), arena.region().clone(), options.settings);
+        let endpoint_context =
+            EndpointContext::new(handle.clone(), arena.region().clone(), options.settings);
         let (dialer, pool) =
-            (Dialer::spawn(options, owner, handle.waker().clone())?, Pool::new(arena));
+            (Dialer::spawn(options, endpoint_context, handle.waker().clone())?, Pool::new(arena));
         let session = Session::open(options, dialer, pool.clone(), &mut poller)?;
         Ok(Self { session, poller, pool: pool.keeping_headroom(), tickets: 0, spin: options.spin })
     }

@@ -5,7 +5,9 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use tercet_fabric::{self as fabric, Address, Connection, Owner, Remains, Secret, Waker, dial};
+use tercet_fabric::{
+    self as fabric, Address, Connection, DeferredDrop, EndpointContext, Secret, Waker, dial,
+};
 use tercet_native::{Admission, Caller, HEARTBEAT, Hello, NATIVE_VERSION, Welcome};
 use tercet_protocol::RunId;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -26,13 +28,13 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// The outcome of one pass over the addresses.
 pub(crate) type Found = Result<(Connection, Welcome), Error>;
 
-enum Order {
+enum Job {
     Find,
-    Dispose(Remains),
+    Dispose(DeferredDrop),
 }
 
 pub(crate) struct Dialer {
-    orders: Option<UnboundedSender<Order>>,
+    jobs: Option<UnboundedSender<Job>>,
     /// The latest only, so an application that was away finds no stale error.
     found: Arc<(Mutex<Option<Found>>, Condvar)>,
     ticks: Arc<AtomicU64>,
@@ -43,12 +45,16 @@ struct Search {
     addresses: Vec<Address>,
     secret: Secret,
     hello: Hello,
-    owner: Owner,
+    endpoint_context: EndpointContext,
     answer_timeout: Duration,
 }
 
 impl Dialer {
-    pub(crate) fn spawn(options: &Options, owner: Owner, waker: Arc<Waker>) -> Result<Self, Error> {
+    pub(crate) fn spawn(
+        options: &Options,
+        endpoint_context: EndpointContext,
+        waker: Arc<Waker>,
+    ) -> Result<Self, Error> {
         let addresses = options.addresses.iter().map(|address| address.trim().parse());
         let addresses: Vec<_> = addresses.collect::<Result<_, _>>().map_err(Error::invalid)?;
         if addresses.is_empty() {
@@ -63,13 +69,13 @@ impl Dialer {
             addresses,
             secret: options.secret.clone(),
             hello,
-            owner,
+            endpoint_context,
             answer_timeout: ANSWER_TIMEOUT,
         };
 
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let (runtime, ticks) = (runtime.map_err(Error::resources)?, Arc::<AtomicU64>::default());
-        let ((orders, inbox), found) = (unbounded_channel(), Arc::<(Mutex<_>, Condvar)>::default());
+        let ((jobs, inbox), found) = (unbounded_channel(), Arc::<(Mutex<_>, Condvar)>::default());
         let shared = found.clone();
         runtime.spawn(keep_time(ticks.clone(), waker.clone()));
         let thread = thread::Builder::new().name("tercet-client".into()).spawn(move || {
@@ -78,25 +84,20 @@ impl Dialer {
                 shared.1.notify_one();
                 waker.wake();
             };
-            runtime.block_on(obey(inbox, search, report));
+            runtime.block_on(execute(inbox, search, report));
             // A name lookup that hangs is not waited for.
             runtime.shutdown_background();
         });
-        Ok(Self {
-            orders: Some(orders),
-            found,
-            ticks,
-            thread: Some(thread.map_err(Error::resources)?),
-        })
+        Ok(Self { jobs: Some(jobs), found, ticks, thread: Some(thread.map_err(Error::resources)?) })
     }
 
-    fn order(&self, order: Order) {
-        self.orders.iter().zip([order]).for_each(|(orders, order)| _ = orders.send(order));
+    fn submit(&self, submit: Job) {
+        self.jobs.iter().zip([submit]).for_each(|(jobs, submit)| _ = jobs.send(submit));
     }
 
     /// It goes on until it has found a relay, whether or not the application polls.
     pub(crate) fn find(&self) {
-        self.order(Order::Find);
+        self.submit(Job::Find);
     }
 
     pub(crate) fn take_found(&self) -> Option<Found> {
@@ -110,8 +111,8 @@ impl Dialer {
         slot.expect("no holder panics").take().expect("it was waited for")
     }
 
-    pub(crate) fn dispose(&self, remains: Remains) {
-        self.order(Order::Dispose(remains));
+    pub(crate) fn dispose(&self, deferred_drop: DeferredDrop) {
+        self.submit(Job::Dispose(deferred_drop));
     }
 
     /// Rises once a heartbeat, which spares each poll a look at the clock.
@@ -122,7 +123,7 @@ impl Dialer {
 
 impl Drop for Dialer {
     fn drop(&mut self) {
-        self.orders = None;
+        self.jobs = None;
         self.thread.take().into_iter().for_each(|thread| _ = thread.join());
     }
 }
@@ -136,7 +137,7 @@ async fn keep_time(ticks: Arc<AtomicU64>, waker: Arc<Waker>) {
     }
 }
 
-async fn obey(mut inbox: UnboundedReceiver<Order>, mut search: Search, report: impl Fn(Found)) {
+async fn execute(mut inbox: UnboundedReceiver<Job>, mut search: Search, report: impl Fn(Found)) {
     let mut last_found = None::<Instant>;
     while next_search(&mut inbox).await.is_some() {
         let until_found = async {
@@ -164,11 +165,11 @@ async fn obey(mut inbox: UnboundedReceiver<Order>, mut search: Search, report: i
     }
 }
 
-async fn next_search(inbox: &mut UnboundedReceiver<Order>) -> Option<()> {
+async fn next_search(inbox: &mut UnboundedReceiver<Job>) -> Option<()> {
     loop {
         match inbox.recv().await? {
-            Order::Find => return Some(()),
-            Order::Dispose(remains) => drop(remains),
+            Job::Find => return Some(()),
+            Job::Dispose(deferred_drop) => drop(deferred_drop),
         }
     }
 }
@@ -214,7 +215,7 @@ impl Search {
             Admission::Welcome(welcome) => welcome,
             Admission::Later(reason) => return Ok(Err(reason)),
         };
-        let connection = offer.open(&self.owner).await?;
+        let connection = offer.open(&self.endpoint_context).await?;
         (self.hello.volume, self.hello.volume_id) =
             (Some(welcome.volume.clone()), Some(welcome.volume_id));
         Ok(Ok((connection, welcome)))

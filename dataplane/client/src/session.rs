@@ -114,8 +114,8 @@ impl Session {
             self.operations.fail_all(|| error.clone());
             self.waiting_since = None;
         }
-        while let Some(remains) = poller.take_remains() {
-            self.dialer.dispose(remains);
+        while let Some(deferred_drop) = poller.take_deferred_drop() {
+            self.dialer.dispose(deferred_drop);
         }
         self.operations.complete_into(&mut self.completions) || worked
     }

@@ -4,13 +4,13 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Backlog, Bell, CorePool, Endpoint, Poller, Pool, Rota, Wait, Watch};
-use tercet_frontend::nvme::{Instruction, Lobby};
+use tercet_fabric::{Backlog, CorePool, Endpoint, Poller, Pool, RunQueue, Wait, WakeFlag, Watch};
+use tercet_frontend::nvme::{Instruction, UnboundQueues};
 use tercet_protocol::Instant;
 use tercet_store::Ring;
 
+use crate::channel::{Outbox, Shared};
 use crate::clock::Clock;
-use crate::mail::{Outbox, Shared};
 use crate::relay::RelayVolume;
 use crate::replica::ReplicaVolume;
 use crate::socket_pace::SocketPace;
@@ -20,11 +20,11 @@ use crate::{Command, Event, PollMode, RelayKey, ReplicaKey};
 const OUTBOX_RETRY: Duration = Duration::from_millis(1);
 /// So that the count of sleeping time is never far behind.
 const SLEEP_MAX: Duration = Duration::from_secs(1);
-/// A volume or a connection rests once it has been idle for a whole period of this length.
-const REST_PERIOD: Duration = Duration::from_micros(100);
-/// The first pass after a member's work only notes that work, and the second rests the member.
-const PASSES_TO_REST: u8 = 2;
-/// One shared-memory ring is looked at in this time, so resting ones take a fixed small share of it.
+/// A volume or a connection is parked once it has been idle for a whole period of this length.
+const PARK_PERIOD: Duration = Duration::from_micros(100);
+/// The first pass after a member's work only notes that work, and the second parks the member.
+const PASSES_TO_PARK: u8 = 2;
+/// One shared-memory ring is looked at in this time, so parked ones take a fixed small share of it.
 const SWEEP_PERIOD_NS: u64 = 512;
 const RECENT_PERIOD_NS: u64 = 10_000_000_000;
 
@@ -39,8 +39,8 @@ enum Life {
 pub(crate) struct Core {
     shared: Arc<Shared>,
     outbox: Outbox,
-    relays: Rota<RelayVolume>,
-    replicas: Rota<ReplicaVolume>,
+    relays: RunQueue<RelayVolume>,
+    replicas: RunQueue<ReplicaVolume>,
     pool: CorePool,
     backlog: Backlog,
     /// From the first image that uses io_uring.
@@ -48,15 +48,15 @@ pub(crate) struct Core {
     /// Without it the kernel's results cannot end a sleep, so the core stays awake for them.
     ring_watch: Option<Watch>,
     /// Only with an NVMe listener.
-    lobby: Option<Lobby>,
+    unbound: Option<UnboundQueues>,
     life: Life,
     /// Relays and replicas that are being removed.
     leavers: usize,
     clock: Clock,
     now: Instant,
     last_work: Instant,
-    next_rest: Instant,
-    /// The calls of `rest_idle` that the last work still needs. A sleep must not put them off.
+    next_park: Instant,
+    /// The calls of `park_idle` that the last work still needs. A sleep must not put them off.
     passes_owed: u8,
     socket_pace: SocketPace,
     /// What the time since `now` is spent on.
@@ -76,19 +76,19 @@ impl Core {
         Self {
             shared,
             outbox: Outbox::new(),
-            relays: Rota::new(&Bell::default()),
-            replicas: Rota::new(&Bell::default()),
+            relays: RunQueue::new(&WakeFlag::default()),
+            replicas: RunQueue::new(&WakeFlag::default()),
             pool: CorePool::default(),
             backlog,
             ring: None,
             ring_watch: None,
-            lobby: None,
+            unbound: None,
             life: Life::Running,
             leavers: 0,
             clock: Clock::new(),
             now: Instant(0),
             last_work: Instant(0),
-            next_rest: Instant(0),
+            next_park: Instant(0),
             passes_owed: 0,
             socket_pace: SocketPace::default(),
             activity: Activity::Idle,
@@ -131,7 +131,7 @@ impl Core {
         self.pass_time(poller);
         let with_sockets =
             self.socket_pace.is_due(self.now, self.last_work, poller.descriptor_events());
-        let Self { shared, outbox, relays, replicas, lobby, clock, .. } = self;
+        let Self { shared, outbox, relays, replicas, unbound, clock, .. } = self;
         let (now, traffic) = (self.now, &shared.counters.traffic);
         let mut worked = poller.poll_sources(with_sockets);
         worked |= relays.take_turns(|relay| relay.forward_requests(now, traffic, outbox));
@@ -139,29 +139,30 @@ impl Core {
         worked |= replicas.take_turns(|replica| replica.turn(now, outbox));
         self.ring.iter().for_each(Ring::submit);
         worked |= relays.take_turns(|relay| relay.answer_requests(now, clock, traffic, outbox));
-        worked |= lobby.as_mut().is_some_and(|lobby| lobby.take_turns(traffic, &mut outbox.nvme()));
-        if self.next_rest <= now {
-            self.rest_idle();
+        worked |=
+            unbound.as_mut().is_some_and(|unbound| unbound.take_turns(traffic, &mut outbox.nvme()));
+        if self.next_park <= now {
+            self.park_idle();
         }
         // An empty queue's `pop` has a fence.
         if !self.shared.commands.is_empty()
             && let Some(command) = self.shared.commands.pop()
         {
-            self.obey(command, poller);
+            self.execute(command, poller);
             worked = true;
         }
         if self.life != Life::Running || self.leavers > 0 {
             worked |= self.wind_down();
         }
-        while let Some(remains) = poller.take_remains() {
-            self.outbox.push(Event::Dispose(remains));
+        while let Some(deferred_drop) = poller.take_deferred_drop() {
+            self.outbox.push(Event::Dispose(deferred_drop));
         }
         if !self.outbox.is_empty() {
             self.outbox.deliver(&self.shared);
         }
         self.activity = if worked { Activity::Busy } else { Activity::Idle };
         if worked {
-            self.passes_owed = PASSES_TO_REST;
+            self.passes_owed = PASSES_TO_PARK;
         }
         worked
     }
@@ -198,19 +199,19 @@ impl Core {
     }
 
     #[inline(never)]
-    fn rest_idle(&mut self) {
-        self.next_rest = self.now + REST_PERIOD;
+    fn park_idle(&mut self) {
+        self.next_park = self.now + PARK_PERIOD;
         self.passes_owed = self.passes_owed.saturating_sub(1);
-        let mut clients = self.lobby.as_mut().map_or(0, |lobby| {
-            lobby.rest_idle();
-            lobby.awake_count()
+        let mut clients = self.unbound.as_mut().map_or(0, |unbound| {
+            unbound.park_idle();
+            unbound.awake_count()
         });
-        self.relays.rest_idle(|relay| {
+        self.relays.park_idle(|relay| {
             let until = relay.settle();
             clients += relay.awake_clients();
             until.map(|until| until.0)
         });
-        self.replicas.rest_idle(|replica| replica.settle().map(|until| until.0));
+        self.replicas.park_idle(|replica| replica.settle().map(|until| until.0));
         self.backlog.release_if_empty();
         let awake = clients + self.relays.awake_count() + self.replicas.awake_count();
         self.shared.counters.awake.set(awake as u64);
@@ -220,21 +221,21 @@ impl Core {
         let relays = self.relays.deadline(|relay| relay.deadline().0);
         let replicas = self.replicas.deadline(|replica| replica.deadline().0);
         let longest = if self.outbox.is_empty() { SLEEP_MAX } else { OUTBOX_RETRY };
-        let rest = if self.passes_owed > 0 { self.next_rest.0 } else { u64::MAX };
+        let rest = if self.passes_owed > 0 { self.next_park.0 } else { u64::MAX };
         Instant(relays.min(replicas).min(rest)).since(self.now).min(longest)
     }
 
     /// A command for a volume that has stopped is dropped, which closes its connection.
     #[cold]
     #[inline(never)]
-    fn obey(&mut self, command: Command, poller: &mut Poller) {
-        let Self { shared, relays, replicas, lobby, outbox, .. } = self;
+    fn execute(&mut self, command: Command, poller: &mut Poller) {
+        let Self { shared, relays, replicas, unbound, outbox, .. } = self;
         let traffic = &shared.counters.traffic;
         match command {
             Command::AddRelay { key, config, share, counters } => {
                 let (pool, backlog) = (self.pool.open(share), self.backlog.clone());
-                relays.add(|bell| {
-                    RelayVolume::new(key, config, pool, backlog, counters, bell, self.now)
+                relays.add(|wake_flag| {
+                    RelayVolume::new(key, config, pool, backlog, counters, wake_flag, self.now)
                 });
             }
             Command::AddReplica { key, volume, share, counters } => {
@@ -243,7 +244,7 @@ impl Core {
                 if let (Some(ring), None) = (&self.ring, &self.ring_watch) {
                     self.ring_watch = ring.event_fd().and_then(|fd| poller.watch(fd.as_fd())).ok();
                 }
-                replicas.add(|bell| ReplicaVolume::new(key, store, pool, counters, bell));
+                replicas.add(|wake_flag| ReplicaVolume::new(key, store, pool, counters, wake_flag));
             }
             Command::ConnectLink { relay, link, replica, connection } => {
                 let Some(volume) = relay_of(relays, relay) else { return };
@@ -288,29 +289,31 @@ impl Core {
                 let Some(volume) = relay_of(relays, relay) else { return };
                 volume.add_native_client(caller, connection, arena, poller, outbox);
             }
-            Command::OpenLobby(arena) => *lobby = Some(Lobby::new(Pool::new(arena))),
-            Command::AddQueue { queue, arrival } => {
-                let Some(lobby) = lobby else { return };
-                lobby.add(queue, arrival, poller, &mut outbox.nvme());
+            Command::OpenUnboundQueues(arena) => {
+                *unbound = Some(UnboundQueues::new(Pool::new(arena)))
             }
-            Command::SeatQueue { queue, relay, seat } => {
-                let Some(lobby) = lobby else { return };
+            Command::AddQueue { queue, arrival } => {
+                let Some(unbound) = unbound else { return };
+                unbound.add(queue, arrival, poller, &mut outbox.nvme());
+            }
+            Command::BindQueue { queue, relay, binding } => {
+                let Some(unbound) = unbound else { return };
                 match relay_of(relays, relay).filter(|volume| volume.takes_clients()) {
-                    Some(volume) => volume.nvme().admit(lobby, queue, seat),
-                    None => lobby.obey(queue, Instruction::Close, traffic, &mut outbox.nvme()),
+                    Some(volume) => volume.nvme().admit(unbound, queue, binding),
+                    None => unbound.execute(queue, Instruction::Close, traffic, &mut outbox.nvme()),
                 }
             }
             Command::InstructQueue { queue, relay: None, instruction } => {
-                let Some(lobby) = lobby else { return };
-                lobby.obey(queue, instruction, traffic, &mut outbox.nvme());
+                let Some(unbound) = unbound else { return };
+                unbound.execute(queue, instruction, traffic, &mut outbox.nvme());
             }
             Command::InstructQueue { queue, relay: Some(relay), instruction } => {
                 let Some(volume) = relay_of(relays, relay) else { return };
-                volume.nvme().obey(queue, instruction, traffic, &mut outbox.nvme());
+                volume.nvme().execute(queue, instruction, traffic, &mut outbox.nvme());
             }
-            Command::Order { relay, number, order } => {
+            Command::ForVolume { relay, number, command } => {
                 let Some(volume) = relay_of(relays, relay) else { return };
-                volume.obey(number, order, outbox);
+                volume.execute(number, command, outbox);
             }
             Command::RemoveRelay(relay) => {
                 let Some(volume) = relay_of(relays, relay) else { return };
@@ -350,7 +353,7 @@ impl Core {
         });
         if life == Life::StoppingRelays && relays.is_empty() {
             self.life = Life::Running;
-            self.lobby.iter_mut().for_each(|lobby| lobby.close_all(&mut outbox.nvme()));
+            self.unbound.iter_mut().for_each(|unbound| unbound.close_all(&mut outbox.nvme()));
             outbox.push(Event::RelaysStopped);
         } else if life == Life::StoppingReplicas && replicas.is_empty() {
             self.life = Life::Over;
@@ -361,11 +364,14 @@ impl Core {
     }
 }
 
-fn relay_of(relays: &mut Rota<RelayVolume>, key: RelayKey) -> Option<&mut RelayVolume> {
+fn relay_of(relays: &mut RunQueue<RelayVolume>, key: RelayKey) -> Option<&mut RelayVolume> {
     relays.find(|relay| relay.key == key)
 }
 
-fn replica_of(replicas: &mut Rota<ReplicaVolume>, key: ReplicaKey) -> Option<&mut ReplicaVolume> {
+fn replica_of(
+    replicas: &mut RunQueue<ReplicaVolume>,
+    key: ReplicaKey,
+) -> Option<&mut ReplicaVolume> {
     replicas.find(|replica| replica.key == key)
 }
 

@@ -26,7 +26,7 @@ pub struct Counters {
     pub recent_longest_turn_ns: [Counter; 2],
     /// Turns that found a completion.
     pub polls: Counter,
-    /// Relays, images and connections that do not rest.
+    /// Relays, images and connections that are not parked.
     pub awake: Counter,
 }
 

@@ -9,9 +9,9 @@ use std::time::Duration;
 use core_affinity::CoreId;
 use tercet_fabric::{Backlog, Poller, PollerHandle};
 
+use crate::channel::Shared;
 use crate::core::Core;
 use crate::hardware::HardwareCounters;
-use crate::mail::Shared;
 use crate::{Command, Counters, Event, HardwareCounts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

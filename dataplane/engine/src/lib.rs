@@ -2,21 +2,21 @@
 
 #![forbid(unsafe_code)]
 
+mod channel;
 mod clock;
 mod core;
 mod counters;
-mod doors;
+mod frontends;
 mod handle;
 mod hardware;
-mod mail;
 mod relay;
 mod replica;
 mod slowest;
 mod socket_pace;
 mod wire;
 
+pub use channel::{Command, Event, RelayKey, ReplicaKey, VolumeCommand};
 pub use counters::{Counters, Histogram, ImageCounters, LinkCounters, VolumeCounters};
 pub use handle::{CoreHandle, CoreSettings, PollMode};
 pub use hardware::HardwareCounts;
-pub use mail::{Command, Event, Order, RelayKey, ReplicaKey};
 pub use slowest::SlowRequest;

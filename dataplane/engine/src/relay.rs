@@ -7,31 +7,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tercet_fabric::{
-    Arena, Backlog, Bell, Buffer, BufferMut, Connection, Endpoint, Error, Poller, Pool, Stall,
+    Arena, Backlog, Buffer, BufferMut, Connection, Endpoint, Error, Poller, Pool, Stall, WakeFlag,
 };
 use tercet_frontend::nbd::Dialect;
-use tercet_frontend::{Gate, Traffic, nvme};
+use tercet_frontend::{Admission, Traffic, nvme};
 use tercet_native::Caller;
 use tercet_protocol::{
     Completion, HEARTBEAT, Instant, MemberError, Notice, Relay, RelayConfig, ReplicaId, Request,
-    RequestError, Ticket,
+    RequestError, Tag,
 };
 
+use crate::channel::Outbox;
 use crate::clock::Clock;
 use crate::core::Stop;
-use crate::doors::Doors;
-use crate::mail::Outbox;
+use crate::frontends::Frontends;
 use crate::slowest::{Slowest, Stages, network_ns};
 use crate::wire::{RECEIVE_BATCH, path_of, sender};
-use crate::{Event, Order, RelayKey, VolumeCounters};
+use crate::{Event, RelayKey, VolumeCommand, VolumeCounters};
 
 /// At a stop, how long clients get to finish the requests that they have begun.
-const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(3);
 /// At a stop, how long replicas may go without progress.
-const REPLICA_PATIENCE: Duration = Duration::from_secs(5);
+const REPLICA_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The tickets of control's orders, which lie above those of every door.
-const ORDER_TICKETS: u64 = 3 << 62;
+/// The tags of control's commands, which lie above those of every front end.
+const COMMAND_TAGS: u64 = 3 << 62;
 
 #[derive(Clone, Copy)]
 enum Stopping {
@@ -43,12 +43,12 @@ pub(crate) struct RelayVolume {
     pub key: RelayKey,
     relay: Relay<Buffer>,
     links: Vec<Option<Endpoint>>,
-    clients: Doors,
+    clients: Frontends,
     pool: Pool,
     pool_for_clients: Pool,
     backlog: Backlog,
     stopping: Option<Stopping>,
-    bell: Bell,
+    wake_flag: WakeFlag,
     stall: Stall,
     turn_began: Instant,
     counters: Arc<VolumeCounters>,
@@ -65,19 +65,19 @@ impl RelayVolume {
         pool: Pool,
         backlog: Backlog,
         counters: Arc<VolumeCounters>,
-        bell: &Bell,
+        wake_flag: &WakeFlag,
         now: Instant,
     ) -> Self {
         Self {
             key,
             links: (0..config.link_count).map(|_| None).collect(),
             relay: Relay::new(config, now),
-            clients: Doors::new(key, bell, pool.keeping_headroom()),
+            clients: Frontends::new(key, wake_flag, pool.keeping_headroom()),
             pool_for_clients: pool.keeping_headroom(),
             pool,
             backlog,
             stopping: None,
-            bell: bell.clone(),
+            wake_flag: wake_flag.clone(),
             stall: Stall::default(),
             turn_began: now,
             counters,
@@ -93,43 +93,47 @@ impl RelayVolume {
     }
 
     pub(crate) fn connect(&mut self, link: usize, replica: ReplicaId, mut endpoint: Endpoint) {
-        endpoint.ring_on_input(&self.bell);
+        endpoint.wake_on_input(&self.wake_flag);
         self.links[link] = Some(endpoint);
         self.relay.handle_connect(link, replica);
     }
 
-    pub(crate) fn obey(&mut self, number: u64, order: Order, outbox: &mut Outbox) {
+    pub(crate) fn execute(&mut self, number: u64, command: VolumeCommand, outbox: &mut Outbox) {
         let mut result = Ok(());
-        match order {
-            Order::SetRepairRate(bytes_per_second) => self.relay.set_repair_rate(bytes_per_second),
-            Order::AcceptLoss => self.relay.accept_loss(),
-            Order::ResetLink(link) => {
+        match command {
+            VolumeCommand::SetRepairRate(bytes_per_second) => {
+                self.relay.set_repair_rate(bytes_per_second)
+            }
+            VolumeCommand::AcceptLoss => self.relay.accept_loss(),
+            VolumeCommand::ResetLink(link) => {
                 self.links.resize_with(self.links.len().max(link + 1), || None);
                 self.links[link] = None;
                 self.relay.reset_link(link);
                 self.counters.links[link].clear();
             }
-            Order::Nominate(link) => self.relay.nominate(link),
-            Order::ChangeMembers(change) => {
-                match self.relay.change_members(Ticket(ORDER_TICKETS + number), change) {
+            VolumeCommand::Nominate(link) => self.relay.nominate(link),
+            VolumeCommand::ChangeMembers(change) => {
+                match self.relay.change_members(Tag(COMMAND_TAGS + number), change) {
                     Ok(()) => return,
                     refused => result = refused,
                 }
             }
-            Order::Grow(size_bytes) => {
+            VolumeCommand::Grow(size_bytes) => {
                 result = self.relay.grow(size_bytes).then_some(()).ok_or(MemberError::NotNow);
             }
-            Order::Verify(pass) => self.relay.verify(pass),
-            Order::Inspect(offset) => self.relay.inspect(offset),
-            Order::EndVerification => self.relay.end_verification(),
-            Order::Flush if self.relay.failure().is_none() && self.relay.has_room_for_flush() => {
-                return self.relay.submit(Ticket(ORDER_TICKETS + number), Request::Flush);
+            VolumeCommand::Verify(pass) => self.relay.verify(pass),
+            VolumeCommand::Inspect(offset) => self.relay.inspect(offset),
+            VolumeCommand::EndVerification => self.relay.end_verification(),
+            VolumeCommand::Flush
+                if self.relay.failure().is_none() && self.relay.has_room_for_flush() =>
+            {
+                return self.relay.submit(Tag(COMMAND_TAGS + number), Request::Flush);
             }
-            Order::Flush => result = Err(MemberError::NotNow),
+            VolumeCommand::Flush => result = Err(MemberError::NotNow),
         }
-        // Control finds the order's effects when it hears the answer.
+        // Control finds the command's effects when it hears the answer.
         self.tell_news(outbox);
-        outbox.push(Event::Obeyed { relay: self.key, number, result });
+        outbox.push(Event::CommandDone { relay: self.key, number, result });
     }
 
     /// Returns whether the status has changed.
@@ -187,7 +191,7 @@ impl RelayVolume {
         match connection.attach(poller, inbound) {
             Ok(_) if self.relay.failure() == Some(RequestError::Fenced) => closed(None),
             Ok(mut endpoint) => {
-                endpoint.land_in(&self.pool_for_clients);
+                endpoint.receive_into(&self.pool_for_clients);
                 self.clients.native.add(caller, endpoint, own, &mut closed);
             }
             Err(error) => closed(Some(io::Error::other(error))),
@@ -236,7 +240,7 @@ impl RelayVolume {
         if let Notice::HungUp { link, cause } = &notice {
             self.close_link(*link, cause.to_string(), true, outbox);
         }
-        self.clients.heed(&notice, outbox);
+        self.clients.on_notice(&notice, outbox);
         outbox.push(Event::RelayNotice { relay: self.key, notice });
     }
 
@@ -260,14 +264,14 @@ impl RelayVolume {
         let majority = self.relay.majority();
         let is_late = |link, endpoint: &Endpoint| link >= majority && endpoint.is_loopback();
         worked |= self.transmit(is_late, outbox);
-        let mut gate = Gate {
+        let mut admission = Admission {
             relay: &mut self.relay,
             pool: &self.pool_for_clients,
             traffic,
             stall: &mut self.stall,
         };
         let (read, written) = (traffic.bytes_read.get(), traffic.bytes_written.get());
-        if self.clients.take_requests(now, &mut gate, outbox) {
+        if self.clients.take_requests(now, &mut admission, outbox) {
             self.counters.bytes_read.add(traffic.bytes_read.get() - read);
             self.counters.bytes_written.add(traffic.bytes_written.get() - written);
             worked = true;
@@ -309,21 +313,21 @@ impl RelayVolume {
         // Replicas on this core answer within the turn, so the turn's own time will not do.
         let (mut worked, heard_at) = (false, LazyCell::new(|| clock.read()));
         for link in 0..self.links.len() {
-            worked |= self.hear(link, || *heard_at).unwrap_or_else(|error| {
+            worked |= self.receive(link, || *heard_at).unwrap_or_else(|error| {
                 self.disconnect(link, &error, outbox);
                 true
             });
         }
         worked |= self.tell_news(outbox);
         while let Some(completion) = self.relay.poll_completion() {
-            match completion.ticket.0.checked_sub(ORDER_TICKETS) {
+            match completion.tag.0.checked_sub(COMMAND_TAGS) {
                 None => {
                     self.count(&completion, *heard_at);
                     self.clients.complete(completion, traffic);
                 }
                 Some(number) => {
                     let result = completion.result.map(drop).map_err(|_| MemberError::NotNow);
-                    outbox.push(Event::Obeyed { relay: self.key, number, result });
+                    outbox.push(Event::CommandDone { relay: self.key, number, result });
                 }
             }
             worked = true;
@@ -340,7 +344,7 @@ impl RelayVolume {
         });
     }
 
-    fn hear(&mut self, link: usize, now: impl Fn() -> Instant) -> Result<bool, Error> {
+    fn receive(&mut self, link: usize, now: impl Fn() -> Instant) -> Result<bool, Error> {
         let endpoint = self.links[link].as_mut().filter(|endpoint| !endpoint.is_idle_loopback());
         let Some(endpoint) = endpoint else { return Ok(false) };
         let (path, is_loopback) = (path_of(endpoint), endpoint.is_loopback());
@@ -362,9 +366,9 @@ impl RelayVolume {
         Ok(true)
     }
 
-    /// Rests its idle clients. If nothing else needs it either, returns until when it may rest.
+    /// Parks its idle clients. If nothing else needs it either, returns until when it may be parked.
     pub(crate) fn settle(&mut self) -> Option<Instant> {
-        let is_quiet = self.clients.rest_idle()
+        let is_quiet = self.clients.park_idle()
             && self.stopping.is_none()
             && self.relay.is_quiet()
             && self.links.iter().flatten().all(Endpoint::is_quiet);
@@ -389,11 +393,11 @@ impl RelayVolume {
     pub(crate) fn stop(&mut self, now: Instant, outbox: &mut Outbox) -> Stop {
         self.relay.announce_durable();
         let backlog = self.relay.backlog();
-        let replicas = Stopping::Replicas { until: now + REPLICA_PATIENCE, backlog };
+        let replicas = Stopping::Replicas { until: now + REPLICA_TIMEOUT, backlog };
         self.stopping = Some(match self.stopping {
             None => {
                 self.clients.drain();
-                Stopping::Clients { until: now + CLIENT_PATIENCE }
+                Stopping::Clients { until: now + CLIENT_TIMEOUT }
             }
             Some(Stopping::Clients { until }) if self.clients.is_empty() || until <= now => {
                 self.clients.close_all(outbox);

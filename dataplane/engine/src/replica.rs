@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Bell, Endpoint, Error, MEDIUM_BUFFER_BYTES, Pool, SMALL_BUFFER_BYTES};
+use tercet_fabric::{Endpoint, Error, MEDIUM_BUFFER_BYTES, Pool, SMALL_BUFFER_BYTES, WakeFlag};
 use tercet_protocol::{FaultKind, Instant, Path, Replica, ReplicaId, SESSIONS_MAX, Storage};
 use tercet_store::{FileDisk, Store};
 
+use crate::channel::Outbox;
 use crate::core::Stop;
-use crate::mail::Outbox;
 use crate::wire::{RECEIVE_BATCH, path_of, sender};
 use crate::{Event, ImageCounters, ReplicaKey};
 
@@ -29,7 +29,7 @@ pub(crate) struct ReplicaVolume {
     has_reported_fault: bool,
     /// While it stops: when to say that it is still waiting.
     next_complaint: Option<Instant>,
-    bell: Bell,
+    wake_flag: WakeFlag,
     /// Until then, only a message can give it anything to do.
     quiet_until: Instant,
 }
@@ -40,7 +40,7 @@ impl ReplicaVolume {
         store: Store<FileDisk>,
         pool: Pool,
         counters: Arc<ImageCounters>,
-        bell: &Bell,
+        wake_flag: &WakeFlag,
     ) -> Self {
         Self {
             key,
@@ -51,7 +51,7 @@ impl ReplicaVolume {
             counters,
             has_reported_fault: false,
             next_complaint: None,
-            bell: bell.clone(),
+            wake_flag: wake_flag.clone(),
             quiet_until: Instant(0),
         }
     }
@@ -66,7 +66,7 @@ impl ReplicaVolume {
         own.min(or_never(self.replica.storage().deadline()))
     }
 
-    /// If it has nothing to do, returns until when it may rest.
+    /// If it has nothing to do, returns until when it may be parked.
     pub(crate) fn settle(&self) -> Option<Instant> {
         (self.is_quiet() && self.sessions.iter().flatten().all(Endpoint::is_quiet))
             .then(|| self.deadline())
@@ -85,7 +85,7 @@ impl ReplicaVolume {
 
     /// When all sessions are taken, one that does not own the replica makes way.
     pub(crate) fn add_session(&mut self, mut endpoint: Endpoint) {
-        endpoint.ring_on_input(&self.bell);
+        endpoint.wake_on_input(&self.wake_flag);
         let vacant = self.sessions.iter().position(Option::is_none);
         let session = vacant.unwrap_or(usize::from(self.replica.owner() == Some(0)));
         self.close(session);
@@ -120,10 +120,10 @@ impl ReplicaVolume {
     #[inline(never)]
     fn work(&mut self, now: Instant, outbox: &mut Outbox) -> bool {
         self.replica.handle_time(now);
-        let mut worked = self.for_each_session(outbox, Self::hear);
+        let mut worked = self.for_each_session(outbox, Self::receive);
         worked |= self.replica.storage_mut().poll(now);
         worked |= self.replica.handle_storage();
-        worked |= self.for_each_session(outbox, Self::speak);
+        worked |= self.for_each_session(outbox, Self::send);
 
         let storage = self.replica.storage();
         if worked {
@@ -163,7 +163,7 @@ impl ReplicaVolume {
         worked
     }
 
-    fn hear(&mut self, session: usize, outbox: &mut Outbox) -> Result<bool, Error> {
+    fn receive(&mut self, session: usize, outbox: &mut Outbox) -> Result<bool, Error> {
         let path = self.sessions[session].as_ref().map_or(Path::Wire, path_of);
         if self.sessions[session].as_ref().is_some_and(Endpoint::is_idle_loopback) {
             return Ok(false);
@@ -195,7 +195,7 @@ impl ReplicaVolume {
         Ok(true)
     }
 
-    fn speak(&mut self, session: usize, _: &mut Outbox) -> Result<bool, Error> {
+    fn send(&mut self, session: usize, _: &mut Outbox) -> Result<bool, Error> {
         if self.replica.is_deposed(session) {
             return Err(Error::Refused("a newer one has taken its place".into()));
         }

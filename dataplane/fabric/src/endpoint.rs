@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::error::During;
 #[cfg(feature = "verbs")]
 use crate::verbs;
-use crate::{Bell, Buffer, Error, Poller, Pool, Region, loopback, shm, tcp};
+use crate::{Buffer, Error, Poller, Pool, Region, WakeFlag, loopback, shm, tcp};
 
 /// With the fabric's own 8 bytes this makes 48, which every card sends inline.
 pub type Header = [u8; 40];
@@ -39,7 +39,7 @@ impl Connection {
     /// Incoming payloads land in `pool`, and outgoing ones must come from the same memory.
     ///
     /// # Panics
-    /// If the poller or the pool is not that of the connection's [`Owner`](crate::Owner).
+    /// If the poller or the pool is not that of the connection's [`EndpointContext`](crate::EndpointContext).
     pub fn attach(self, poller: &mut Poller, pool: Pool) -> Result<Endpoint, Error> {
         Ok(Endpoint(match self.0 {
             Established::Shm(shm) => Provider::Shm(shm::Endpoint::new(shm, poller, pool)?),
@@ -116,33 +116,33 @@ impl Endpoint {
     }
 
     /// Whether it is known to have ended, though messages from before that may still be waiting.
-    pub fn is_severed(&self) -> bool {
+    pub fn is_disconnected(&self) -> bool {
         match &self.0 {
-            Provider::Shm(endpoint) => endpoint.is_severed(),
-            Provider::Tcp(endpoint) => endpoint.is_severed(),
+            Provider::Shm(endpoint) => endpoint.is_disconnected(),
+            Provider::Tcp(endpoint) => endpoint.is_disconnected(),
             #[cfg(feature = "verbs")]
-            Provider::Verbs(endpoint) => endpoint.is_severed(),
+            Provider::Verbs(endpoint) => endpoint.is_disconnected(),
             Provider::Loopback(_) => false,
         }
     }
 
-    /// Rings the bell whenever something comes for it, or it ends.
-    pub fn ring_on_input(&mut self, bell: &Bell) {
-        on_provider!(&mut self.0, ring_on_input(bell));
+    /// Raises the wake flag whenever something comes for it, or it ends.
+    pub fn wake_on_input(&mut self, wake_flag: &WakeFlag) {
+        on_provider!(&mut self.0, wake_on_input(wake_flag));
     }
 
-    /// After a turn without work: whether it can do without another until its bell rings. Room for
-    /// a message that was refused need not ring it.
+    /// After a turn without work: whether it can do without another until its wake flag is raised. Room for
+    /// a message that was refused need not raise it.
     pub fn is_quiet(&self) -> bool {
-        on_provider!(&self.0, is_quiet()) && !self.is_severed()
+        on_provider!(&self.0, is_quiet()) && !self.is_disconnected()
     }
 
-    /// Makes payloads land in this pool where they can, if it is its owner's [`Landing`](crate::Landing).
+    /// Makes payloads land in this pool where they can, if it is its owner's [`ZeroCopyPool`](crate::ZeroCopyPool).
     #[cfg_attr(not(feature = "verbs"), allow(unused_variables, reason = "only a card needs that"))]
-    pub fn land_in(&mut self, pool: &Pool) {
+    pub fn receive_into(&mut self, pool: &Pool) {
         #[cfg(feature = "verbs")]
         if let Provider::Verbs(endpoint) = &mut self.0 {
-            endpoint.land_in(pool);
+            endpoint.receive_into(pool);
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use crate::memory::LARGE_SENDS_MAX;
-use crate::{Bell, Buffer, Error, Header, Message};
+use crate::{Buffer, Error, Header, Message, WakeFlag};
 
 const DEPTH: usize = 256;
 
@@ -14,7 +14,7 @@ struct Queue {
     messages: VecDeque<Message>,
     large_messages: usize,
     /// The receiver's.
-    bell: Bell,
+    wake_flag: WakeFlag,
 }
 
 #[derive(Debug)]
@@ -27,7 +27,7 @@ pub(crate) fn pair() -> (Endpoint, Endpoint) {
     let queue = |()| Queue {
         messages: VecDeque::with_capacity(DEPTH),
         large_messages: 0,
-        bell: Bell::default(),
+        wake_flag: WakeFlag::default(),
     };
     let [there, back] = [(); 2].map(queue).map(RefCell::new).map(Rc::new);
     let near = Endpoint { outgoing: there.clone(), incoming: back.clone() };
@@ -35,8 +35,8 @@ pub(crate) fn pair() -> (Endpoint, Endpoint) {
 }
 
 impl Endpoint {
-    pub(crate) fn ring_on_input(&mut self, bell: &Bell) {
-        self.incoming.borrow_mut().bell = bell.clone();
+    pub(crate) fn wake_on_input(&mut self, wake_flag: &WakeFlag) {
+        self.incoming.borrow_mut().wake_flag = wake_flag.clone();
     }
 
     #[inline(always)]
@@ -48,13 +48,13 @@ impl Endpoint {
 
     #[inline(always)]
     pub(crate) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
-        let Queue { messages, large_messages, bell } = &mut *self.outgoing.borrow_mut();
+        let Queue { messages, large_messages, wake_flag } = &mut *self.outgoing.borrow_mut();
         let is_large = payload.is_some_and(Buffer::is_large);
         let has_room = messages.len() < DEPTH && !(is_large && *large_messages == LARGE_SENDS_MAX);
         if has_room {
             *large_messages += usize::from(is_large);
             messages.push_back(Message { header: *header, payload: payload.cloned() });
-            bell.ring();
+            wake_flag.raise();
         }
         has_room
     }
@@ -83,8 +83,8 @@ impl Endpoint {
 impl Drop for Endpoint {
     /// The other end may be stuck, and must not keep this one's buffers.
     fn drop(&mut self) {
-        let Queue { messages, bell, .. } = &mut *self.outgoing.borrow_mut();
+        let Queue { messages, wake_flag, .. } = &mut *self.outgoing.borrow_mut();
         messages.clear();
-        bell.ring();
+        wake_flag.raise();
     }
 }

@@ -44,7 +44,7 @@ impl PollerHandle {
 }
 
 /// What is left of a closed endpoint. Dropping it blocks, so do that on the control thread.
-pub type Remains = Box<dyn Send>;
+pub type DeferredDrop = Box<dyn Send>;
 
 #[derive(Debug)]
 pub enum Wait<'a> {
@@ -60,7 +60,7 @@ pub struct Poller {
     pub(crate) rings: Rc<Watchlist>,
     pub(crate) counters: Arc<Counters>,
     #[cfg(feature = "verbs")]
-    pub(crate) verbs: verbs::Hub,
+    pub(crate) verbs: verbs::PollGroup,
     may_have_slept: bool,
     _waker_watch: Watch,
 }
@@ -78,7 +78,7 @@ impl Poller {
             rings: Rc::default(),
             counters: handle.counters.clone(),
             #[cfg(feature = "verbs")]
-            verbs: verbs::Hub::default(),
+            verbs: verbs::PollGroup::default(),
             may_have_slept: false,
         })
     }
@@ -119,15 +119,15 @@ impl Poller {
         #[cfg(feature = "verbs")]
         let found = found | self.verbs.poll(&self.counters);
         if self.waker.take_alarm() {
-            self.sources.ring_all();
+            self.sources.raise_all();
             #[cfg(feature = "verbs")]
-            self.verbs.ring_all();
+            self.verbs.raise_all();
         }
         found
     }
 
-    /// Looks at the next few shared-memory rings, and rings the bells of those that rest and have a
-    /// message. Whoever lets endpoints rest must call it now and then while it does not sleep.
+    /// Looks at the next few shared-memory rings, and raises the wake flags of those that are parked and have a
+    /// message. Whoever parks endpoints must call it now and then while it does not sleep.
     pub fn sweep(&self, count: usize) {
         self.rings.sweep(count);
     }
@@ -143,7 +143,7 @@ impl Poller {
         #[cfg(feature = "verbs")]
         self.verbs.arm();
         fence(Ordering::SeqCst);
-        self.rings.let_resting_doze();
+        self.rings.arm_parked();
         if look_again(self) || self.rings.has_unarmed() {
             self.set_armed(false);
             return Wait::WorkIsPending;
@@ -165,9 +165,9 @@ impl Poller {
         self.rings.set_armed(armed);
     }
 
-    pub fn take_remains(&mut self) -> Option<Remains> {
+    pub fn take_deferred_drop(&mut self) -> Option<DeferredDrop> {
         #[cfg(feature = "verbs")]
-        return self.verbs.take_remains();
+        return self.verbs.take_deferred_drop();
         #[cfg(not(feature = "verbs"))]
         None
     }

@@ -15,7 +15,7 @@ use rustix::net::{
     recv, recvmsg, sendmsg, sockopt,
 };
 
-use crate::Bell;
+use crate::WakeFlag;
 
 const INPUT: EventFlags =
     EventFlags::IN.union(EventFlags::PRI).union(EventFlags::RDHUP).union(EventFlags::ET);
@@ -26,7 +26,7 @@ const HANGUP: EventFlags = EventFlags::RDHUP.union(EventFlags::HUP).union(EventF
 pub(crate) struct Sources {
     epoll: OwnedFd,
     /// What has been seen on each descriptor and not yet used up, and whom to tell of more.
-    seen: RefCell<Vec<Option<(EventFlags, Bell)>>>,
+    seen: RefCell<Vec<Option<(EventFlags, WakeFlag)>>>,
     /// Sockets that carry data. The others matter only to a core that sleeps.
     data_sockets: Cell<usize>,
     pub events: Cell<u64>,
@@ -64,16 +64,16 @@ impl Sources {
         self.events.set(self.events.get() + events.len() as u64);
         let mut seen = self.seen.borrow_mut();
         for &Event { flags, data, .. } in &*events {
-            if let Some((seen, bell)) = &mut seen[data.u64() as usize] {
+            if let Some((seen, wake_flag)) = &mut seen[data.u64() as usize] {
                 *seen |= flags;
-                bell.ring();
+                wake_flag.raise();
             }
         }
         !events.is_empty()
     }
 
-    pub(crate) fn ring_all(&self) {
-        self.seen.borrow().iter().flatten().for_each(|(_, bell)| bell.ring());
+    pub(crate) fn raise_all(&self) {
+        self.seen.borrow().iter().flatten().for_each(|(_, wake_flag)| wake_flag.raise());
     }
 }
 
@@ -93,13 +93,13 @@ impl Watch {
         if slot == seen.len() {
             seen.push(None);
         }
-        seen[slot] = Some((EventFlags::IN | EventFlags::OUT, Bell::default()));
+        seen[slot] = Some((EventFlags::IN | EventFlags::OUT, WakeFlag::default()));
         Ok(Self { sources: sources.clone(), fd, slot })
     }
 
-    pub(crate) fn ring_on_input(&self, bell: &Bell) {
+    pub(crate) fn wake_on_input(&self, wake_flag: &WakeFlag) {
         if let Some((_, own)) = &mut self.sources.seen.borrow_mut()[self.slot] {
-            *own = bell.clone();
+            *own = wake_flag.clone();
         }
     }
 
@@ -154,8 +154,8 @@ impl Socket {
     }
 
     /// Also when there is room again, or the stream has ended.
-    pub fn ring_on_input(&self, bell: &Bell) {
-        self.watch.ring_on_input(bell);
+    pub fn wake_on_input(&self, wake_flag: &WakeFlag) {
+        self.watch.wake_on_input(wake_flag);
     }
 
     pub fn may_have_input(&self) -> bool {

@@ -10,8 +10,8 @@ use arrayvec::ArrayVec;
 use crate::error::During;
 use crate::memory::LARGE_SENDS_MAX;
 use crate::{
-    BUFFER_BYTES_MAX, Bell, Buffer, BufferMut, Counters, Error, Header, Message, Pool, Socket,
-    Stall,
+    BUFFER_BYTES_MAX, Buffer, BufferMut, Counters, Error, Header, Message, Pool, Socket, Stall,
+    WakeFlag,
 };
 
 const LENGTH_BYTES: usize = size_of::<u32>();
@@ -72,11 +72,11 @@ impl Endpoint {
         }
     }
 
-    pub(crate) fn ring_on_input(&mut self, bell: &Bell) {
-        self.socket.ring_on_input(bell);
+    pub(crate) fn wake_on_input(&mut self, wake_flag: &WakeFlag) {
+        self.socket.wake_on_input(wake_flag);
     }
 
-    pub(crate) fn is_severed(&self) -> bool {
+    pub(crate) fn is_disconnected(&self) -> bool {
         self.socket.is_closed()
     }
 

@@ -12,7 +12,7 @@ use rustix::event::{EventfdFlags, eventfd};
 #[derive(Debug)]
 pub struct Waker {
     is_armed: AtomicBool,
-    /// Something rare has happened that rings no bell of its own, so all are to be rung.
+    /// Something rare has happened that raises no wake flag of its own, so all are to be raised.
     is_alarmed: AtomicBool,
     /// Watched edge-triggered, so it never needs to be read.
     event: OwnedFd,
@@ -47,13 +47,13 @@ impl Waker {
 
 /// Tells an endpoint, without a system call on its core, that its peer is gone.
 #[derive(Debug)]
-pub(crate) struct Severance {
+pub(crate) struct DisconnectSignal {
     has_happened: AtomicBool,
     cause: OnceLock<Option<String>>,
     waker: Arc<Waker>,
 }
 
-impl Severance {
+impl DisconnectSignal {
     pub(crate) fn new(waker: &Arc<Waker>) -> Arc<Self> {
         Self { has_happened: AtomicBool::new(false), cause: OnceLock::new(), waker: waker.clone() }
             .into()
@@ -91,7 +91,7 @@ mod tests {
     use super::*;
     use crate::{Poller, PollerHandle, Wait};
 
-    const PATIENCE: Duration = Duration::from_secs(120);
+    const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
     /// Two cores pass a count back and forth, as a core and the control thread pass mail.
     #[test]
@@ -104,8 +104,8 @@ mod tests {
                 while !is_due() {
                     if let Wait::BlockOn(_) = poller.try_wait(|poller| poller.poll() | is_due()) {
                         let start = Instant::now();
-                        poller.sleep(Some(PATIENCE));
-                        assert!(start.elapsed() < PATIENCE, "a wake-up was lost");
+                        poller.sleep(Some(WAIT_TIMEOUT));
+                        assert!(start.elapsed() < WAIT_TIMEOUT, "a wake-up was lost");
                     }
                 }
                 count.store(turn + 1, Ordering::Release);

@@ -1,14 +1,14 @@
-//! Front doors. Each turns its wire format into [`Request`](tercet_protocol::Request)s, which it
-//! passes to a volume through a [`Gate`].
+//! Front ends. Each turns its wire format into [`Request`](tercet_protocol::Request)s, which it
+//! passes to a volume through a [`Admission`].
 
 #![forbid(unsafe_code)]
 
-mod gate;
+mod admission;
+mod connection_table;
+mod held_writes;
 pub mod native;
 pub mod nbd;
 pub mod nvme;
-mod parked;
-mod roster;
 
-pub use gate::{Gate, Traffic};
-pub use roster::{CLIENTS_MAX, Door};
+pub use admission::{Admission, Traffic};
+pub use connection_table::{CLIENTS_MAX, FrontendKind};

@@ -39,10 +39,11 @@ pub use relay::{
     ReplicaStatus, VolumeState,
 };
 pub use replica::{Replica, SESSIONS_MAX};
-pub use request::{Completion, Request, RequestError, Ticket};
+pub use request::{Completion, Request, RequestError, Tag};
 pub use step::{ChunkHash, Contents, Differences, Level, ListedSums, Step, hash_chunk};
 pub use storage::{
-    Adoption, Answer, Fault, FaultKind, Finding, Operation, Progress, Standing, Storage, Terms,
+    Adoption, Answer, Fault, FaultKind, Finding, Operation, Progress, ReplicaProgress, Storage,
+    Terms,
 };
 pub use tercet_checksum::checksum;
 pub use timing::{Decider, Load, RequestKind, Spent, Submission};

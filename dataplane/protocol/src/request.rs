@@ -4,7 +4,7 @@ use crate::{Decider, Submission};
 
 /// The caller's name for a request. It comes back in exactly one [`Completion`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket(pub u64);
+pub struct Tag(pub u64);
 
 /// Ranges are whole sectors inside the volume, of at most a chunk, or a region for `Zero`
 /// and `Map`.
@@ -49,7 +49,7 @@ pub enum RequestError {
     #[error("a majority lost power, and with it writes that were answered but not flushed")]
     Lost,
     #[error("another relay has had the volume in the meantime")]
-    Interposed,
+    Superseded,
     #[error("no member has an undamaged copy of this range")]
     BadBlock,
     #[error("the replicas' disks were full for longer than no_quorum_timeout")]
@@ -60,7 +60,7 @@ pub enum RequestError {
 
 #[derive(Debug)]
 pub struct Completion<P> {
-    pub ticket: Ticket,
+    pub tag: Tag,
     /// The data, for a read.
     pub result: Result<Option<P>, RequestError>,
     pub submission: Submission,
@@ -71,7 +71,7 @@ pub struct Completion<P> {
 /// A request that has yet to complete.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Waiter {
-    pub ticket: Ticket,
+    pub tag: Tag,
     pub submission: Submission,
 }
 
@@ -81,7 +81,7 @@ impl Waiter {
         result: Result<Option<P>, RequestError>,
         decider: Option<Decider>,
     ) -> Completion<P> {
-        Completion { ticket: self.ticket, result, submission: self.submission, decider }
+        Completion { tag: self.tag, result, submission: self.submission, decider }
     }
 
     pub(crate) fn failure<P>(self, error: RequestError) -> Completion<P> {

@@ -116,7 +116,7 @@ pub enum Finding<P> {
 
 /// What a replica can vouch for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct ReplicaProgress {
     /// What it has applied as a current replica if it is intact, and what it stored if not.
     pub rank: Rank,
     /// Nothing that it voted for is lost.
@@ -173,7 +173,7 @@ pub trait Storage {
 
     /// What is durable.
     fn record(&self) -> &Record;
-    fn standing(&self) -> Standing;
+    fn standing(&self) -> ReplicaProgress;
     fn progress(&self) -> Progress;
     /// How many writes beyond its rank it may have voted durable, and then lost with its log.
     fn lost_votes(&self) -> u32;

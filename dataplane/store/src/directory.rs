@@ -26,9 +26,9 @@ use crate::{
 };
 
 /// How long a dead process's I/O may take to leave the kernel.
-pub(crate) const IMAGE_LOCK_PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const IMAGE_LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 /// Whoever asks whether a directory is in use holds its lock for a moment.
-const DIRECTORY_LOCK_PATIENCE: Duration = Duration::from_millis(250);
+const DIRECTORY_LOCK_TIMEOUT: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub struct OpenSettings {
@@ -68,7 +68,7 @@ impl Directory {
                 .at(created, "sync")?;
         }
         let handle = File::open(path).at(path, "open the directory")?;
-        if !try_lock(&handle, DIRECTORY_LOCK_PATIENCE).at(path, "lock the directory")? {
+        if !try_lock(&handle, DIRECTORY_LOCK_TIMEOUT).at(path, "lock the directory")? {
             return Err(StoreError::new(path, "locked: in use by another tercet process"));
         }
         let reserve = Arc::new(Reserve::new(path).at(path, "open the directory")?);
@@ -330,21 +330,21 @@ impl Directory {
 /// io_uring finishes a killed process's writes after it is gone. They keep its lock on the file
 /// until they have landed, so none can overwrite newer data.
 pub(crate) fn lock_image(image: &File, path: &Path) -> Result<(), StoreError> {
-    let is_ours = try_lock(image, IMAGE_LOCK_PATIENCE).at(path, "lock")?;
+    let is_ours = try_lock(image, IMAGE_LOCK_TIMEOUT).at(path, "lock")?;
     is_ours.then_some(()).ok_or_else(|| StoreError::new(path, "in use by another process"))
 }
 
-fn try_lock(file: &File, patience: Duration) -> io::Result<bool> {
+fn try_lock(file: &File, timeout: Duration) -> io::Result<bool> {
     let attempt = || match file.try_lock() {
         Ok(()) => Some(Ok(true)),
         Err(TryLockError::WouldBlock) => None,
         Err(TryLockError::Error(cause)) => Some(Err(cause)),
     };
-    patiently(patience, attempt).unwrap_or(Ok(false))
+    retry_within(timeout, attempt).unwrap_or(Ok(false))
 }
 
-pub(crate) fn patiently<T>(patience: Duration, attempt: impl Fn() -> Option<T>) -> Option<T> {
-    let deadline = Instant::now() + patience;
+pub(crate) fn retry_within<T>(timeout: Duration, attempt: impl Fn() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + timeout;
     loop {
         match attempt() {
             None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(5)),

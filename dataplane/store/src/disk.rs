@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use tercet_protocol::{Blocks, Seq, Space};
 
-use crate::{LogKind, Note, Replay, Replayed};
+use crate::{CrashNote, LogKind, Replay, Replayed};
 
 /// The most data operations that a store runs at once.
 pub(crate) const RUNNING_MAX: usize = 64;
@@ -166,7 +166,7 @@ pub trait Disk {
     /// `None` if there is no buffer at present.
     fn copy_of(&mut self, bytes: &[u8]) -> Option<Self::Payload>;
     /// Takes effect at once. Outlives the process, but not the power.
-    fn note(&mut self, note: Note);
+    fn note(&mut self, note: CrashNote);
 
     /// The offsets of blocks that are known to be unreadable.
     fn bad_blocks(&self) -> impl Iterator<Item = u64> {

@@ -37,7 +37,7 @@ pub use directory::{Directory, OpenSettings};
 pub use disk::{Batch, Condition, Disk, Finished, Task, UNWRITABLE};
 pub use error::StoreError;
 pub use flags::DirtyLimits;
-pub use live::Note;
+pub use live::CrashNote;
 pub use log::{LOG_MAGIC, LogKind, LogLimits, LoggedSums, Replay, Replayed};
 pub use offline::{Examined, ReplayOutcome, examine, is_in_use, volumes_in};
 pub use paths::Holding;

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering;
 
 use rustix::fs::{AtFlags, FallocateFlags, StatxFlags};
 use tercet_fabric::SharedMap;
-use tercet_protocol::{Epoch, Rank, ReplicaId, Seq, Standing};
+use tercet_protocol::{Epoch, Rank, ReplicaId, ReplicaProgress, Seq};
 
 use crate::device::attachment;
 use crate::file_system::device_name;
@@ -27,10 +27,10 @@ const TIMES_OFFSET: usize = TAG_OFFSET + TAG_BYTES;
 const STATX_MNT_ID_UNIQUE: u32 = 0x4000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Note {
+pub struct CrashNote {
     /// Of the last superblock known to be written.
     pub generation: u64,
-    pub standing: Standing,
+    pub standing: ReplicaProgress,
     /// A sync was running. If it failed, the process may have died with the only news of that.
     pub is_syncing: bool,
     /// No change had begun beyond the rank.
@@ -80,20 +80,20 @@ fn locate(replica: ReplicaId, image: &File) -> io::Result<(PathBuf, [u8; TAG_BYT
     Ok((path, tag.try_into().expect("resized above")))
 }
 
-fn decode(word_at: impl Fn(usize) -> u64) -> Note {
+fn decode(word_at: impl Fn(usize) -> u64) -> CrashNote {
     let [intact, seq, epoch, generation, is_syncing, is_exact] =
         std::array::from_fn(|index| word_at(index * 8));
     let rank = Rank { epoch: Epoch(epoch), seq: Seq(seq) };
-    Note {
+    CrashNote {
         generation,
-        standing: Standing { rank, intact: intact == 1 },
+        standing: ReplicaProgress { rank, intact: intact == 1 },
         is_syncing: is_syncing != 0,
         is_exact: is_exact == 1,
     }
 }
 
 /// What a process of the user `owner` would inherit. It creates nothing.
-pub(crate) fn peek(replica: ReplicaId, image: &File, owner: u32) -> Option<Note> {
+pub(crate) fn peek(replica: ReplicaId, image: &File, owner: u32) -> Option<CrashNote> {
     let (path, tag) = locate(replica, image).ok()?;
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
     let file = OpenOptions::new().read(true).custom_flags(flags).open(path).ok()?;
@@ -124,14 +124,14 @@ impl LivePage {
     }
 
     /// The last process's note, if it is of this boot and mount.
-    pub(crate) fn inherited(&self) -> Option<Note> {
+    pub(crate) fn inherited(&self) -> Option<CrashNote> {
         let mut tag = [0; TAG_BYTES];
         self.map.copy_out(TAG_OFFSET, &mut tag);
         (tag == self.tag).then(|| decode(|at| self.map.load(at, Ordering::Acquire)))
     }
 
     /// Writes the first note, and then vouches for it.
-    pub(crate) fn claim(&self, note: Note) {
+    pub(crate) fn claim(&self, note: CrashNote) {
         self.write(note);
         self.map.copy_in(TAG_OFFSET, &self.tag);
     }
@@ -140,7 +140,7 @@ impl LivePage {
     /// with it, so that the old count is never read under the new epoch.
     pub(crate) fn write(
         &self,
-        Note { generation, standing: Standing { rank, intact }, is_syncing, is_exact }: Note,
+        CrashNote { generation, standing: ReplicaProgress { rank, intact }, is_syncing, is_exact }: CrashNote,
     ) {
         let words = [
             intact.into(),

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use tercet_protocol::{Record, Standing, VolumeId};
+use tercet_protocol::{Record, ReplicaProgress, VolumeId};
 
 use crate::backend::{births, read_log, read_padded, write_durably};
 use crate::device::{Claim, open_device};
@@ -23,7 +23,7 @@ use crate::{
 pub struct Examined {
     /// With the rank that its log gives it.
     pub record: Record,
-    pub standing: Standing,
+    pub standing: ReplicaProgress,
     /// Of the regions that are flagged dirty.
     pub dirty_bytes: u64,
     /// How many writes the image may lack until its log is replayed.
@@ -90,7 +90,7 @@ impl Directory {
     }
 
     /// Makes the replica the only member of another volume, in one write of its superblock.
-    pub fn secede(&self, volume: &str, id: VolumeId) -> Result<(), StoreError> {
+    pub fn promote_alone(&self, volume: &str, id: VolumeId) -> Result<(), StoreError> {
         self.replay(volume)?;
         let stopped = Stopped::open(Paths::new(self.path(), volume), true)?;
         let Stopped { paths, image, metadata, found, .. } = &stopped;
@@ -148,7 +148,7 @@ impl Stopped {
 
     /// A sync that was running on a file is taken to have succeeded. To ask the file system would
     /// use up the one report of a failure, which is for the next start.
-    fn standing(&self) -> Standing {
+    fn standing(&self) -> ReplicaProgress {
         let owner = self.metadata.metadata().ok().map(|status| status.uid());
         let note =
             owner.and_then(|owner| live::peek(self.found.record.replica, &self.image, owner));

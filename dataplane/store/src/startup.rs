@@ -4,14 +4,14 @@ use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
-use tercet_protocol::{Record, Standing};
+use tercet_protocol::{Record, ReplicaProgress};
 
 use crate::flags::Flags;
 use crate::layout::{self, DIRTY, GROUP_REGIONS, PAGE_BYTES};
 use crate::stamps::Stamps;
 use crate::sums::{Pages, SumCache};
 use crate::{
-    Batch, Damage, DirtyLimits, LoggedSums, Note, Replay, Replayed, SUPERBLOCKS_BYTES, Stamp,
+    Batch, CrashNote, Damage, DirtyLimits, LoggedSums, Replay, Replayed, SUPERBLOCKS_BYTES, Stamp,
     Superblock, spot_check,
 };
 
@@ -42,7 +42,7 @@ pub trait Medium {
     /// Of the metadata and of the image. Each changes when its file is made anew.
     fn births(&mut self) -> io::Result<[u64; 2]>;
     /// The last process's, if neither the power nor the mount has gone since.
-    fn inherited_note(&mut self) -> Option<Note>;
+    fn inherited_note(&mut self) -> Option<CrashNote>;
     /// Whether the image is known to have been written since that process died.
     fn has_changed_since_kill(&mut self) -> io::Result<bool> {
         Ok(false)
@@ -51,7 +51,7 @@ pub trait Medium {
     fn image_lead(&mut self) -> io::Result<Duration> {
         Ok(Duration::ZERO)
     }
-    fn note(&mut self, note: Note);
+    fn note(&mut self, note: CrashNote);
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -66,7 +66,7 @@ pub enum LoadError {
 #[derive(Debug)]
 pub struct Loaded {
     pub(crate) stored: Superblock,
-    pub(crate) standing: Standing,
+    pub(crate) standing: ReplicaProgress,
     pub(crate) is_exact: bool,
     pub(crate) stamps: Stamps,
     pub(crate) flags: Flags,
@@ -104,7 +104,8 @@ impl Loaded {
         let (stamps, entries) = read_stamps(medium, &found.record)?;
 
         // A clean stop must not be believed twice, so from here on the note speaks for it.
-        let note = Note { generation: found.generation, standing, is_syncing: false, is_exact };
+        let note =
+            CrashNote { generation: found.generation, standing, is_syncing: false, is_exact };
         medium.note(note);
         // This is all that the migration from format 1 takes: its replicas have no checksums.
         let is_unsummed =
@@ -125,7 +126,7 @@ impl Loaded {
         let mut batch = Batch::default();
         stored.write_to(&mut batch);
         medium.write_metadata(&batch)?;
-        medium.note(Note { generation: stored.generation, ..note });
+        medium.note(CrashNote { generation: stored.generation, ..note });
 
         let Record { replica, geometry, .. } = stored.record;
         let is_guessed =
@@ -146,13 +147,17 @@ impl Loaded {
 
 /// The dead process may have left either file unsynced, and an error that is reported only once.
 /// Returns its note, if that still holds.
-fn sync_what_was_left(medium: &mut impl Medium) -> io::Result<Option<Note>> {
-    let void =
-        Note { generation: 0, standing: Standing::default(), is_syncing: false, is_exact: false };
+fn sync_what_was_left(medium: &mut impl Medium) -> io::Result<Option<CrashNote>> {
+    let void = CrashNote {
+        generation: 0,
+        standing: ReplicaProgress::default(),
+        is_syncing: false,
+        is_exact: false,
+    };
     let note = medium
         .inherited_note()
         .filter(|note| !note.is_syncing || medium.check_file_system().is_ok());
-    medium.note(note.map_or(void, |note| Note { is_syncing: true, ..note }));
+    medium.note(note.map_or(void, |note| CrashNote { is_syncing: true, ..note }));
     medium.sync_and_drop_cache().inspect_err(|_| medium.note(void)).map(|()| note)
 }
 
@@ -160,12 +165,12 @@ fn sync_what_was_left(medium: &mut impl Medium) -> io::Result<Option<Note>> {
 fn close_log(
     medium: &mut impl Medium,
     found: &mut Superblock,
-    note: Option<Note>,
+    note: Option<CrashNote>,
 ) -> io::Result<()> {
     match (found.replay(), found.standing(note)) {
         (None, _) => {}
         // The image has lost nothing and is synced now. A replay would take back its later writes.
-        (Some(_), Standing { rank, intact: true }) => {
+        (Some(_), ReplicaProgress { rank, intact: true }) => {
             (found.record.rank, found.is_log_open) = (rank, false)
         }
         (Some(replay), _) => {

@@ -3,14 +3,14 @@
 //! One copy could not tell a torn write, after which the older superblock is right, from damage,
 //! after which it would take back a promise or a vote.
 
-use tercet_protocol::{Record, Standing};
+use tercet_protocol::{Record, ReplicaProgress};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::layout::{PAGE_BYTES, SUPERBLOCK_PAGES, Sector};
 use crate::stored_record::{StoredAdditions, StoredRecord};
-use crate::{Batch, Note, Replay, Replayed};
+use crate::{Batch, CrashNote, Replay, Replayed};
 
 const MAGIC: [u8; 16] = *b"tercet metadata\n";
 const FORMAT_VERSION: u32 = 2;
@@ -203,17 +203,17 @@ impl Superblock {
     }
 
     /// What the image holds at start-up, given the last process's note if that has survived.
-    pub(crate) fn standing(&self, note: Option<Note>) -> Standing {
+    pub(crate) fn standing(&self, note: Option<CrashNote>) -> ReplicaProgress {
         let stored = self.record.rank;
         // A note is made after each superblock, so any other distance means a restored copy.
         let note = note.filter(|note| self.generation.wrapping_sub(note.generation) <= 1);
         match note.map(|note| note.standing) {
-            Some(Standing { rank, intact: true })
+            Some(ReplicaProgress { rank, intact: true })
                 if !self.stopped_intact && rank.epoch <= stored.epoch =>
             {
-                Standing { rank: rank.max(stored), intact: true }
+                ReplicaProgress { rank: rank.max(stored), intact: true }
             }
-            _ => Standing { rank: stored, intact: self.stopped_intact },
+            _ => ReplicaProgress { rank: stored, intact: self.stopped_intact },
         }
     }
 
@@ -340,17 +340,18 @@ mod tests {
 
     #[test]
     fn only_a_clean_stop_or_a_matching_note_makes_a_replica_intact() {
-        let standing = Standing { rank: rank(12), intact: true };
-        let note =
-            |generation| Some(Note { generation, standing, is_syncing: false, is_exact: false });
-        let lost = Standing { rank: rank(10), intact: false };
+        let standing = ReplicaProgress { rank: rank(12), intact: true };
+        let note = |generation| {
+            Some(CrashNote { generation, standing, is_syncing: false, is_exact: false })
+        };
+        let lost = ReplicaProgress { rank: rank(10), intact: false };
         assert_eq!(block(7).standing(note(7)), standing);
         assert_eq!(block(7).standing(note(6)), standing);
         assert_eq!(block(7).standing(note(5)), lost);
         assert_eq!(block(7).standing(note(8)), lost);
         assert_eq!(block(7).standing(None), lost);
         let stopped = Superblock { stopped_intact: true, ..block(7) };
-        assert_eq!(stopped.standing(None), Standing { intact: true, ..lost });
+        assert_eq!(stopped.standing(None), ReplicaProgress { intact: true, ..lost });
         assert_eq!(stopped.successor().standing(None), lost);
     }
 }

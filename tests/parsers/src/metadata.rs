@@ -3,7 +3,7 @@
 
 use fastrand::Rng;
 use tercet_fabric::Pool;
-use tercet_protocol::{Record, Request, Storage, Ticket};
+use tercet_protocol::{Record, Request, Storage, Tag};
 use tercet_store::{Loaded, Stamp, Store};
 
 use crate::rig::{GEOMETRY, LIMITS, MemoryDisk, Rig, on_core};
@@ -16,7 +16,7 @@ fn used_metadata(pool: &Pool) -> Vec<u8> {
     let mut rig = Rig::serving(pool);
     for offset in [0, 20 << 10, 150 << 10] {
         rig.relay.submit(
-            Ticket(0),
+            Tag(0),
             Request::Write { offset, payload: pool.copy_of(&[1; 512]).unwrap(), fua: false },
         );
     }

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use tercet_native::{Command, Epochs, Reply, Request, Status};
-use tercet_protocol::{self as protocol, Header, Ticket};
+use tercet_protocol::{self as protocol, Header, Tag};
 
 use crate::rig::{GEOMETRY, Rig, on_core};
 
@@ -33,7 +33,7 @@ pub fn check(bytes: &[u8]) -> usize {
                 }
                 Command::Flush => protocol::Request::Flush,
             };
-            rig.relay.submit(Ticket(0), request);
+            rig.relay.submit(Tag(0), request);
             while rig.turn(&mut |_, _| {}) {}
             rig.relay.poll_completion().unwrap().result.unwrap();
             taken += 1;

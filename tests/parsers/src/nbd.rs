@@ -13,8 +13,8 @@ use std::task::{Context, Poll, Waker};
 
 use fastrand::Rng;
 use tercet_frontend::nbd::{Clients, Dialect, Export, negotiate};
-use tercet_frontend::{Gate, Traffic};
-use tercet_protocol::{Geometry, Request, Ticket};
+use tercet_frontend::{Admission, Traffic};
+use tercet_protocol::{Geometry, Request, Tag};
 
 use crate::rig::{Rig, on_core};
 
@@ -216,7 +216,7 @@ fn check_requests(mut stream: Vec<u8>, dialect: Dialect) -> usize {
         client.set_nonblocking(true).unwrap();
         let mut rig = Rig::serving_shaped(Geometry::standard(VOLUME_BYTES), pool);
         let payload = pool.copy_of(&[9; 512]).unwrap();
-        rig.relay.submit(Ticket(0), Request::Write { offset: WRITTEN.start, payload, fua: false });
+        rig.relay.submit(Tag(0), Request::Write { offset: WRITTEN.start, payload, fua: false });
         while rig.relay.poll_completion().is_none() {
             assert!(rig.turn(&mut |_, _| {}));
         }
@@ -227,7 +227,7 @@ fn check_requests(mut stream: Vec<u8>, dialect: Dialect) -> usize {
         while !clients.is_empty() {
             let mut worked = poller.poll();
             worked |= clients.take_requests(
-                &mut Gate { relay: &mut rig.relay, pool, traffic, stall },
+                &mut Admission { relay: &mut rig.relay, pool, traffic, stall },
                 &mut |_| {},
             );
             worked |= rig.turn(&mut |_, _| {});

@@ -2,7 +2,7 @@
 //! Such a peer can spoil the data, but nobody may panic, spin or keep a buffer.
 
 use fastrand::Rng;
-use tercet_protocol::{Header, Notice, Request, Ticket};
+use tercet_protocol::{Header, Notice, Request, Tag};
 
 use crate::rig::{Rig, on_core};
 
@@ -45,7 +45,7 @@ pub fn check(bytes: &[u8]) -> usize {
                     2 => Request::Flush,
                     _ => Request::Write { offset, payload: buffer, fua: false },
                 };
-                relay.submit(Ticket(turn), request);
+                relay.submit(Tag(turn), request);
             }
             // The survivor runs ahead, so that there is something to repair.
             match turn {

@@ -12,7 +12,7 @@ use tercet_protocol::{
     ReplicaId, Seq, VolumeId,
 };
 use tercet_store::{
-    Batch, Condition, DirtyLimits, Disk, Finished, Loaded, LogKind, LoggedSums, Medium, Note,
+    Batch, Condition, CrashNote, DirtyLimits, Disk, Finished, Loaded, LogKind, LoggedSums, Medium,
     Replay, Replayed, Store, Task, first_metadata,
 };
 
@@ -191,7 +191,7 @@ impl Disk for MemoryDisk {
         self.pool.copy_of(bytes)
     }
 
-    fn note(&mut self, _: Note) {}
+    fn note(&mut self, _: CrashNote) {}
 
     fn submit(&mut self) {}
 
@@ -249,11 +249,11 @@ impl Medium for MemoryDisk {
         Ok([1, 2])
     }
 
-    fn inherited_note(&mut self) -> Option<Note> {
+    fn inherited_note(&mut self) -> Option<CrashNote> {
         None
     }
 
-    fn note(&mut self, _: Note) {}
+    fn note(&mut self, _: CrashNote) {}
 }
 
 pub(crate) struct Rig {

@@ -26,7 +26,7 @@ fn a_blank_replica_does_not_count_and_is_not_written() {
     play(&setup(3), |world| {
         world.fill();
         world.replicas[C] = world.new_stranger();
-        assert_does_not_count(world, |cause| matches!(cause, Cause::Stranger { .. }));
+        assert_does_not_count(world, |cause| matches!(cause, Cause::NotAMember { .. }));
         assert!(world.replicas[C].image().iter().all(|&value| value == 0));
     });
 }
@@ -46,7 +46,7 @@ fn a_replica_of_another_volume_does_not_count_and_is_not_written() {
 fn a_replica_that_is_listed_twice_counts_once() {
     play(&setup(3), |world| {
         world.addresses[C] = A;
-        assert_does_not_count(world, |cause| matches!(cause, Cause::Twin { .. }));
+        assert_does_not_count(world, |cause| matches!(cause, Cause::DuplicateReplica { .. }));
         world.addresses[C] = C;
         world.start_relay(0, false);
     });

@@ -17,7 +17,7 @@ use std::io::ErrorKind;
 use std::time::Duration;
 
 use tercet_protocol::{
-    Durability, Geometry, RelayStatus, ReplicaState, RequestError, Standing, Storage,
+    Durability, Geometry, RelayStatus, ReplicaProgress, ReplicaState, RequestError, Storage,
 };
 use tercet_store::{DirtyLimits, LogKind, LogLimits};
 
@@ -143,8 +143,8 @@ impl World {
         self.call(0, Action::Flush).unwrap();
     }
 
-    fn is_answered(&self, ticket: u64) -> bool {
-        self.judge.outcomes.contains_key(&ticket)
+    fn is_answered(&self, tag: u64) -> bool {
+        self.judge.outcomes.contains_key(&tag)
     }
 
     #[track_caller]
@@ -202,7 +202,7 @@ impl World {
         self.expect("the stop", |world| world.replicas[replica].store().is_none());
     }
 
-    fn standing(&self, replica: usize) -> Standing {
+    fn standing(&self, replica: usize) -> ReplicaProgress {
         self.replicas[replica].store().unwrap().standing()
     }
 

@@ -131,9 +131,9 @@ fn max_dirty_holds_when_the_holes_of_flagged_regions_fill_up() {
     play(&Setup { limits, ..setup(3) }, |world| {
         world.replicas[C].hardware().is_device = false;
         for chunk in 0..4 {
-            let tickets: Vec<_> =
+            let tags: Vec<_> =
                 (0..8).map(|region| world.send_write(8 * region + 2 * chunk)).collect();
-            tickets.into_iter().for_each(|ticket| _ = world.answer_to(ticket).unwrap());
+            tags.into_iter().for_each(|tag| _ = world.answer_to(tag).unwrap());
         }
         world.kill_and_restart(C);
         assert!(unknown_chunks(world, C) <= 4 * world.setup.geometry.fanout());

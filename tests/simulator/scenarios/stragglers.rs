@@ -24,8 +24,8 @@ fn load(world: &mut World, time: Duration) -> Duration {
                 world.send_write(first)
             }
         };
-        for ticket in (0..8).map(&mut send).collect::<Vec<_>>() {
-            world.answer_to(ticket).unwrap();
+        for tag in (0..8).map(&mut send).collect::<Vec<_>>() {
+            world.answer_to(tag).unwrap();
         }
         longest = longest.max(world.context.now().since(start));
     }

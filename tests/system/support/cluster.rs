@@ -251,7 +251,7 @@ pub(crate) fn await_all_current(dir: &str) {
 
 /// No turn of any core visits a volume, an image or a connection.
 #[track_caller]
-pub(crate) fn await_all_at_rest(dir: &str) {
+pub(crate) fn await_all_parked(dir: &str) {
     until("everything to rest", || {
         let status = status(dir);
         status["cores"].as_array()?.iter().all(|core| core["awake"] == 0).then_some(())

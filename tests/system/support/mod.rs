@@ -30,7 +30,7 @@ pub(crate) const MIB: usize = 1 << 20;
 const SKIPPED: &str = "!!! SKIPPED";
 
 /// Turns a hang into a failure. It is far above any real wait, even on an emulated CPU.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 const POLL_MIN: Duration = Duration::from_millis(5);
 const POLL_MAX: Duration = Duration::from_millis(50);
@@ -42,7 +42,7 @@ pub(crate) fn until<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
         if let Some(found) = find() {
             return found;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(began.elapsed() < WAIT_TIMEOUT, "gave up waiting for {what}");
         std::thread::sleep((began.elapsed() / 20).clamp(POLL_MIN, POLL_MAX));
     }
 }

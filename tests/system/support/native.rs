@@ -17,7 +17,7 @@ pub(crate) fn options(addresses: &[&str]) -> Options {
 
 /// Each call tries a relay once, and on a busy machine it may be slow or not serving just then.
 #[track_caller]
-pub(crate) fn patiently<T>(mut call: impl FnMut() -> Result<T, Error>) -> T {
+pub(crate) fn retry_within<T>(mut call: impl FnMut() -> Result<T, Error>) -> T {
     until("the relay to be reachable", || match call() {
         Err(Error::Unreachable { .. }) => None,
         outcome => Some(outcome.unwrap()),
@@ -41,7 +41,7 @@ pub(crate) struct Oracle {
 impl Oracle {
     /// The volume must hold zeros.
     pub(crate) fn new(options: &Options) -> Self {
-        let mut client = patiently(|| options.connect());
+        let mut client = retry_within(|| options.connect());
         // A byte off, since an application's memory has any alignment.
         struct Unaligned(Vec<u8>);
         impl AsMut<[u8]> for Unaligned {
@@ -126,7 +126,7 @@ impl Oracle {
         while self.complete().is_some() {}
         assert!(self.in_flight.is_empty() && self.own_buffers.len() == 2);
         let mut found = vec![1; self.expected.len()];
-        patiently(|| self.options.connect_blocking()).read(0, &mut found).unwrap();
+        retry_within(|| self.options.connect_blocking()).read(0, &mut found).unwrap();
         assert_same_bytes(&found, &self.expected, "the volume");
         found
     }

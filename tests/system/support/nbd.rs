@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use rustix::net::{RecvFlags, recv};
 
-use super::PATIENCE;
+use super::WAIT_TIMEOUT;
 
 pub(crate) const INVALID: u32 = 1 << 31 | 3;
 pub(crate) const UNKNOWN: u32 = 1 << 31 | 6;
@@ -63,8 +63,8 @@ impl Client {
     /// Stops before the first option.
     pub(crate) fn greet(socket: &str, client_flags: u32) -> io::Result<Self> {
         let stream = UnixStream::connect(socket)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
+        stream.set_write_timeout(Some(WAIT_TIMEOUT))?;
         let mut client = Self(stream);
         assert_eq!(client.take(18)?, b"NBDMAGICIHAVEOPT\x00\x03");
         client.0.write_all(&client_flags.to_be_bytes())?;

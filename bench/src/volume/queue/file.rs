@@ -49,8 +49,8 @@ impl Queue for FileQueue {
         self.ring.submit(slot, operation);
     }
 
-    fn poll(&mut self, patience: Duration) -> Result<Option<(usize, Result<()>)>> {
-        Ok(self.ring.poll(patience)?.map(|(slot, result)| match result {
+    fn poll(&mut self, timeout: Duration) -> Result<Option<(usize, Result<()>)>> {
+        Ok(self.ring.poll(timeout)?.map(|(slot, result)| match result {
             Ok(moved) if moved == self.expected[slot] => (slot, Ok(())),
             Ok(moved) => (slot, Err(anyhow!("only {moved} bytes were moved"))),
             Err(cause) => (slot, Err(cause.into())),

@@ -33,5 +33,5 @@ pub(super) trait Queue {
     /// It is sent by the next poll at the latest. A read or a write is of the whole buffer.
     fn submit(&mut self, slot: usize, operation: Operation);
     /// The slot of a request that has ended, and how. It waits at most this long for one.
-    fn poll(&mut self, patience: Duration) -> Result<Option<(usize, Result<()>)>>;
+    fn poll(&mut self, timeout: Duration) -> Result<Option<(usize, Result<()>)>>;
 }

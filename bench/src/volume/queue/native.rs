@@ -43,12 +43,9 @@ impl Queue for NativeQueue {
         self.slots.push_back(Some(slot));
     }
 
-    fn poll(&mut self, patience: Duration) -> Result<Option<(usize, Result<()>)>> {
-        let completion = if patience.is_zero() {
-            self.client.poll()
-        } else {
-            self.client.wait_timeout(patience)
-        };
+    fn poll(&mut self, timeout: Duration) -> Result<Option<(usize, Result<()>)>> {
+        let completion =
+            if timeout.is_zero() { self.client.poll() } else { self.client.wait_timeout(timeout) };
         let Some(completion) = completion else { return Ok(None) };
         let place = (completion.ticket.0 - self.first_ticket) as usize;
         let slot = self.slots[place].take().expect("each completes once");

@@ -17,7 +17,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 
 use super::{Operation, Queue, Slots};
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const GREETING: &[u8; 16] = b"NBDMAGICIHAVEOPT";
 const FIXED_NEWSTYLE: u16 = 1;
 const OPTION_GO: u32 = 7;
@@ -165,7 +165,7 @@ impl NbdQueue {
                     stream.into()
                 }
             };
-            set_socket_timeout(&socket, Timeout::Recv, Some(HANDSHAKE_PATIENCE))?;
+            set_socket_timeout(&socket, Timeout::Recv, Some(HANDSHAKE_TIMEOUT))?;
             let mut socket = File::from(socket);
             let export = choose_export(&mut socket, &uri.export)?;
             rustix::io::ioctl_fionbio(&socket, true)?;
@@ -260,14 +260,14 @@ impl Queue for NbdQueue {
         self.outgoing.push_back(slot);
     }
 
-    fn poll(&mut self, patience: Duration) -> Result<Option<(usize, Result<()>)>> {
+    fn poll(&mut self, timeout: Duration) -> Result<Option<(usize, Result<()>)>> {
         self.send()?;
         let ended = self.receive()?;
-        if ended.is_none() && !patience.is_zero() {
+        if ended.is_none() && !timeout.is_zero() {
             let room = if self.outgoing.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
             let watched = &mut [PollFd::new(&self.socket, PollFlags::IN | room)];
-            let patience = Timespec::try_from(patience)?;
-            rustix::io::retry_on_intr(|| poll(watched, Some(&patience)))?;
+            let timeout = Timespec::try_from(timeout)?;
+            rustix::io::retry_on_intr(|| poll(watched, Some(&timeout)))?;
             return self.receive();
         }
         Ok(ended)

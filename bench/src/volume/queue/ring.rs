@@ -59,12 +59,12 @@ impl Ring {
     /// A slot, and how many bytes its request has moved.
     pub(super) fn poll(
         &mut self,
-        patience: Duration,
+        timeout: Duration,
     ) -> io::Result<Option<(usize, io::Result<usize>)>> {
-        let waits = !patience.is_zero() && self.ring.completion().is_empty();
+        let waits = !timeout.is_zero() && self.ring.completion().is_empty();
         let result = if waits {
-            let patience = types::Timespec::from(patience);
-            self.ring.submitter().submit_with_args(1, &types::SubmitArgs::new().timespec(&patience))
+            let timeout = types::Timespec::from(timeout);
+            self.ring.submitter().submit_with_args(1, &types::SubmitArgs::new().timespec(&timeout))
         } else if self.ring.submission().is_empty() {
             Ok(0)
         } else {

@@ -8,7 +8,7 @@ use super::into_data_socket;
 use super::{CONNECT_TIMEOUT, Pass, Secret, in_time};
 use crate::endpoint::Established;
 use crate::error::During;
-use crate::{Address, Connection, Error, Owner, shm};
+use crate::{Address, Connection, EndpointContext, Error, shm};
 
 /// Connects, proves the secret, sends `request` and waits for the listener's answer.
 pub async fn dial(address: &Address, secret: &Secret, request: &[u8]) -> Result<Offer, Error> {
@@ -72,14 +72,18 @@ impl Offer {
     }
 
     /// Only if the listener used [`accept`](crate::ConnectRequest::accept).
-    pub async fn open(self, owner: &Owner) -> Result<Connection, Error> {
+    pub async fn open(self, endpoint_context: &EndpointContext) -> Result<Connection, Error> {
         Ok(Connection(match self.channel {
-            Channel::Shm(stream) => Established::Shm(in_time(shm::join(stream, owner)).await?),
-            Channel::Tcp(stream) => Established::Tcp(into_data_socket(stream, owner, None)?),
-            #[cfg(feature = "verbs")]
-            Channel::Verbs(bootstrap) => {
-                Established::Verbs(in_time(bootstrap.dial_data(&self.pass, owner)).await?)
+            Channel::Shm(stream) => {
+                Established::Shm(in_time(shm::join(stream, endpoint_context)).await?)
             }
+            Channel::Tcp(stream) => {
+                Established::Tcp(into_data_socket(stream, endpoint_context, None)?)
+            }
+            #[cfg(feature = "verbs")]
+            Channel::Verbs(bootstrap) => Established::Verbs(
+                in_time(bootstrap.dial_data(&self.pass, endpoint_context)).await?,
+            ),
         }))
     }
 }

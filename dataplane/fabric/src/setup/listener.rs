@@ -10,21 +10,21 @@ use super::into_data_socket;
 use super::{Pass, PrivateUnixListener, Secret, bind_tcp, in_time};
 use crate::endpoint::Established;
 use crate::error::During;
-use crate::{Address, Connection, Error, Owner, shm};
+use crate::{Address, Connection, EndpointContext, Error, shm};
 
 /// Whoever accepts sends heartbeats and answers, so a dialer that takes none for this long is gone
 /// or stuck. The reverse does not hold: a slow disk rightly keeps requests waiting.
-const DIALER_PATIENCE: Duration = Duration::from_millis(1500);
+const DIALER_TIMEOUT: Duration = Duration::from_millis(1500);
 
 #[derive(Debug)]
 pub struct Listener {
-    door: Door,
+    transport: Transport,
     address: Address,
     secret: Secret,
 }
 
 #[derive(Debug)]
-enum Door {
+enum Transport {
     Shm(PrivateUnixListener),
     Tcp(TcpListener),
     #[cfg(feature = "verbs")]
@@ -35,8 +35,10 @@ impl Listener {
     /// Refuses to face other hosts without a secret.
     pub async fn bind(address: &Address, secret: Secret) -> Result<Self, Error> {
         let needs_secret = |who| Error::Refused(format!("{who} needs --secret-file"));
-        let (door, address) = match address {
-            Address::Shm(path) => (Door::Shm(PrivateUnixListener::bind(path)?), address.clone()),
+        let (transport, address) = match address {
+            Address::Shm(path) => {
+                (Transport::Shm(PrivateUnixListener::bind(path)?), address.clone())
+            }
             Address::Tcp(place) => {
                 let wanted = place.resolve().await?[0];
                 if secret.is_empty() && !wanted.ip().to_canonical().is_loopback() {
@@ -44,7 +46,7 @@ impl Listener {
                 }
                 let listener = bind_tcp(wanted)?;
                 let bound = listener.local_addr().during("listening")?;
-                (Door::Tcp(listener), Address::Tcp(bound.into()))
+                (Transport::Tcp(listener), Address::Tcp(bound.into()))
             }
             // RDMA has no loopback: the kernel treats 127.0.0.1 as a wildcard over all devices.
             Address::Rdma(_) if secret.is_empty() => {
@@ -53,14 +55,14 @@ impl Listener {
             #[cfg(feature = "verbs")]
             Address::Rdma(place) => {
                 let (listener, bound) = crate::verbs::Listener::bind(place.resolve().await?[0])?;
-                (Door::Verbs(listener), Address::Rdma(bound.into()))
+                (Transport::Verbs(listener), Address::Rdma(bound.into()))
             }
             #[cfg(not(feature = "verbs"))]
             Address::Rdma(_) => {
                 return Err(Error::Rdma("this tercet was built without verbs".into()));
             }
         };
-        Ok(Self { door, address, secret })
+        Ok(Self { transport, address, secret })
     }
 
     /// With the real port, if 0 was asked for.
@@ -70,18 +72,18 @@ impl Listener {
 
     /// Waits for no peer's handshake. An error leaves the listener usable.
     pub async fn accept(&mut self) -> Result<Incoming, Error> {
-        let (channel, peer) = match &mut self.door {
-            Door::Shm(listener) => {
+        let (channel, peer) = match &mut self.transport {
+            Transport::Shm(listener) => {
                 let stream = listener.accept().await.during("accepting")?;
                 let process = stream.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or(0);
                 (Channel::Shm(stream), format!("process {process}"))
             }
-            Door::Tcp(listener) => {
+            Transport::Tcp(listener) => {
                 let (stream, peer) = listener.accept().await.during("accepting")?;
                 (Channel::Tcp(stream), peer.ip().to_string())
             }
             #[cfg(feature = "verbs")]
-            Door::Verbs(listener) => {
+            Transport::Verbs(listener) => {
                 let bootstrap = listener.accept().await?;
                 let peer = bootstrap.peer().map_or_else(String::new, |peer| peer.ip().to_string());
                 (Channel::Verbs(bootstrap), peer)
@@ -136,17 +138,21 @@ impl ConnectRequest {
         in_time(say_yes(&mut self.channel, &Pass::default(), reply)).await
     }
 
-    pub async fn accept(self, reply: &[u8], owner: &Owner) -> Result<Connection, Error> {
-        in_time(establish(self.channel, reply, owner)).await.map(Connection)
+    pub async fn accept(
+        self,
+        reply: &[u8],
+        endpoint_context: &EndpointContext,
+    ) -> Result<Connection, Error> {
+        in_time(establish(self.channel, reply, endpoint_context)).await.map(Connection)
     }
 }
 
 async fn establish(
     mut channel: Channel,
     reply: &[u8],
-    owner: &Owner,
+    endpoint_context: &EndpointContext,
 ) -> Result<Established, Error> {
-    let preparation = match prepare(&channel, owner) {
+    let preparation = match prepare(&channel, endpoint_context) {
         Ok(preparation) => preparation,
         Err(error) => return Err(say_no(&mut channel, error.to_string()).await),
     };
@@ -158,14 +164,14 @@ async fn establish(
     say_yes(&mut channel, &pass, reply).await?;
     Ok(match (preparation, channel) {
         (Preparation::Shm(invitation), Channel::Shm(stream)) => {
-            Established::Shm(invitation.send(stream, owner).await?)
+            Established::Shm(invitation.send(stream, endpoint_context).await?)
         }
         (Preparation::Tcp, Channel::Tcp(stream)) => {
-            Established::Tcp(into_data_socket(stream, owner, Some(DIALER_PATIENCE))?)
+            Established::Tcp(into_data_socket(stream, endpoint_context, Some(DIALER_TIMEOUT))?)
         }
         #[cfg(feature = "verbs")]
         (Preparation::Verbs(expected), _open_until_done) => {
-            Established::Verbs(expected.accept(owner).await?)
+            Established::Verbs(expected.accept(endpoint_context).await?)
         }
         _ => unreachable!("prepared for this very channel"),
     })
@@ -180,11 +186,13 @@ enum Preparation {
 }
 
 #[cfg_attr(not(feature = "verbs"), allow(unused_variables, reason = "only verbs registers memory"))]
-fn prepare(channel: &Channel, owner: &Owner) -> Result<Preparation, Error> {
+fn prepare(channel: &Channel, endpoint_context: &EndpointContext) -> Result<Preparation, Error> {
     match channel {
         Channel::Shm(_) => shm::Invitation::new().map(Preparation::Shm),
         Channel::Tcp(_) => Ok(Preparation::Tcp),
         #[cfg(feature = "verbs")]
-        Channel::Verbs(bootstrap) => bootstrap.expect_data(owner).map(Preparation::Verbs),
+        Channel::Verbs(bootstrap) => {
+            bootstrap.expect_data(endpoint_context).map(Preparation::Verbs)
+        }
     }
 }

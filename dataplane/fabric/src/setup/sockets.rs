@@ -1,4 +1,4 @@
-//! Sockets, for the fabric and for the front doors.
+//! Sockets, for the fabric and for the front ends.
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
@@ -12,7 +12,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockop
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
 
 use crate::error::During;
-use crate::{Error, Owner};
+use crate::{EndpointContext, Error};
 
 const BACKLOG: u32 = 1024;
 
@@ -86,11 +86,11 @@ impl Drop for PrivateUnixListener {
     }
 }
 
-/// Readies a TCP stream for a core. It fails once what was sent has waited for `patience`.
+/// Readies a TCP stream for a core. It fails once what was sent has waited for `timeout`.
 pub fn into_data_socket(
     stream: TcpStream,
-    owner: &Owner,
-    patience: Option<Duration>,
+    endpoint_context: &EndpointContext,
+    timeout: Option<Duration>,
 ) -> Result<OwnedFd, Error> {
     let tune = || {
         stream.set_nodelay(true)?;
@@ -98,8 +98,8 @@ pub fn into_data_socket(
         sockopt::set_tcp_keepidle(&stream, Duration::from_secs(5))?;
         sockopt::set_tcp_keepintvl(&stream, Duration::from_secs(1))?;
         sockopt::set_tcp_keepcnt(&stream, 5)?;
-        sockopt::set_tcp_user_timeout(&stream, patience.unwrap_or_default().as_millis() as u32)?;
-        if let Some(class) = owner.settings.traffic_class {
+        sockopt::set_tcp_user_timeout(&stream, timeout.unwrap_or_default().as_millis() as u32)?;
+        if let Some(class) = endpoint_context.settings.traffic_class {
             // An IPv6 socket may carry IPv4 too, and then uses the older option.
             sockopt::set_ip_tos(&stream, class)?;
             if stream.local_addr()?.is_ipv6() {

@@ -15,8 +15,8 @@ use std::sync::Arc;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use crate::error::During;
-use crate::waker::Severance;
-use crate::{Bell, Buffer, Counters, Error, Header, Message, Poller, Pool, Stall, Watch};
+use crate::waker::DisconnectSignal;
+use crate::{Buffer, Counters, Error, Header, Message, Poller, Pool, Stall, WakeFlag, Watch};
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_rings;
 use rings::Producer;
@@ -32,7 +32,7 @@ pub(crate) struct Endpoint {
     producer: Producer,
     pool: Pool,
     doorbell: Watch,
-    severance: Arc<Severance>,
+    disconnect_signal: Arc<DisconnectSignal>,
     has_produced: bool,
     has_consumed: bool,
     counters: Arc<Counters>,
@@ -43,14 +43,14 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub(crate) fn new(connection: Connection, poller: &Poller, pool: Pool) -> Result<Self, Error> {
-        let Connection { rings, doorbell, severance, lifeline } = connection;
+        let Connection { rings, doorbell, disconnect_signal, lifeline } = connection;
         Ok(Self {
             watched: poller.rings.add(rings),
             watchlist: poller.rings.clone(),
             producer: Producer::new(),
             pool,
             doorbell: Watch::new(&poller.sources, doorbell).during("watching a doorbell")?,
-            severance,
+            disconnect_signal,
             has_produced: false,
             has_consumed: false,
             counters: poller.counters.clone(),
@@ -60,9 +60,9 @@ impl Endpoint {
         })
     }
 
-    pub(crate) fn ring_on_input(&mut self, bell: &Bell) {
-        self.watched.bell.replace(bell.clone());
-        self.doorbell.ring_on_input(bell);
+    pub(crate) fn wake_on_input(&mut self, wake_flag: &WakeFlag) {
+        self.watched.wake_flag.replace(wake_flag.clone());
+        self.doorbell.wake_on_input(wake_flag);
     }
 
     pub(crate) fn is_quiet(&self) -> bool {
@@ -82,8 +82,8 @@ impl Endpoint {
         true
     }
 
-    pub(crate) fn is_severed(&self) -> bool {
-        self.severance.has_happened()
+    pub(crate) fn is_disconnected(&self) -> bool {
+        self.disconnect_signal.has_happened()
     }
 
     #[inline(never)]
@@ -111,11 +111,11 @@ impl Endpoint {
     #[inline(never)]
     pub(crate) fn receive(&mut self) -> Result<Option<Message>, Error> {
         // Read first, so that everything which the peer sent before it left is delivered.
-        let is_severed = self.severance.has_happened();
+        let is_disconnected = self.disconnect_signal.has_happened();
         let (rings, mut consumer) = (&self.watched.rings, self.watched.consumer.get());
         let Some(length) = consumer.peek(rings)? else {
             self.lacks_buffer.end();
-            return if is_severed { Err(Error::Closed) } else { Ok(None) };
+            return if is_disconnected { Err(Error::Closed) } else { Ok(None) };
         };
         let mut payload = None;
         if length > 0 {

@@ -15,8 +15,8 @@ use tokio::net::UnixStream;
 
 use super::rings::{MAP_BYTES, Rings};
 use crate::error::During;
-use crate::waker::Severance;
-use crate::{Error, Owner, SharedMap, collapse};
+use crate::waker::DisconnectSignal;
+use crate::{EndpointContext, Error, SharedMap, collapse};
 
 /// Room for the two descriptors: the memory and the doorbell.
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
@@ -25,7 +25,7 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
 pub(crate) struct Connection {
     pub(super) rings: Rings,
     pub(super) doorbell: OwnedFd,
-    pub(super) severance: Arc<Severance>,
+    pub(super) disconnect_signal: Arc<DisconnectSignal>,
     pub(super) lifeline: Lifeline,
 }
 
@@ -44,16 +44,16 @@ impl Connection {
         rings: Rings,
         doorbell: OwnedFd,
         mut stream: UnixStream,
-        owner: &Owner,
+        endpoint_context: &EndpointContext,
     ) -> Result<Self, Error> {
         let lifeline = Lifeline(stream.as_fd().try_clone_to_owned().during("keeping a socket")?);
-        let severance = Severance::new(owner.poller.waker());
-        let announcer = severance.clone();
+        let disconnect_signal = DisconnectSignal::new(endpoint_context.poller.waker());
+        let announcer = disconnect_signal.clone();
         tokio::spawn(async move {
             _ = stream.read_u8().await;
             announcer.announce(None);
         });
-        Ok(Self { rings, doorbell, severance, lifeline })
+        Ok(Self { rings, doorbell, disconnect_signal, lifeline })
     }
 }
 
@@ -77,7 +77,11 @@ impl Invitation {
         Ok(Self { memory, map, doorbells: [near.into(), far.into()] })
     }
 
-    pub(crate) async fn send(self, stream: UnixStream, owner: &Owner) -> Result<Connection, Error> {
+    pub(crate) async fn send(
+        self,
+        stream: UnixStream,
+        endpoint_context: &EndpointContext,
+    ) -> Result<Connection, Error> {
         let Self { memory, map, doorbells: [near, far] } = self;
         let pass = || {
             let descriptors = [memory.as_fd(), far.as_fd()];
@@ -87,7 +91,7 @@ impl Invitation {
             Ok(sendmsg(&stream, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?)
         };
         stream.async_io(Interest::WRITABLE, pass).await.during("passing shared memory")?;
-        Connection::new(Rings::new(map, true), near, stream, owner)
+        Connection::new(Rings::new(map, true), near, stream, endpoint_context)
     }
 }
 
@@ -101,7 +105,10 @@ fn sealed_memory(kind: MemfdFlags) -> rustix::io::Result<OwnedFd> {
     Ok(memory)
 }
 
-pub(crate) async fn join(stream: UnixStream, owner: &Owner) -> Result<Connection, Error> {
+pub(crate) async fn join(
+    stream: UnixStream,
+    endpoint_context: &EndpointContext,
+) -> Result<Connection, Error> {
     let take = || {
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -123,5 +130,5 @@ pub(crate) async fn join(stream: UnixStream, owner: &Owner) -> Result<Connection
         return Err(Error::Malformed("shared memory that is unsealed or of the wrong size"));
     }
     let map = SharedMap::new(&memory, MAP_BYTES).during("mapping shared memory")?;
-    Connection::new(Rings::new(map, false), doorbell, stream, owner)
+    Connection::new(Rings::new(map, false), doorbell, stream, endpoint_context)
 }

@@ -1,26 +1,26 @@
-//! A poller's rings. No event tells of a message in one, so those that rest are looked at in turn.
+//! A poller's rings. No event tells of a message in one, so those that are parked are looked at in turn.
 
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 
 use super::rings::{Consumer, Rings};
-use crate::Bell;
+use crate::WakeFlag;
 
 /// The part of an endpoint that its poller sees.
 #[derive(Debug)]
 pub(super) struct Watched {
     pub rings: Rings,
     pub consumer: Cell<Consumer>,
-    pub bell: RefCell<Bell>,
-    /// It rests, and is left armed, so that a sleep costs nothing for it.
-    is_dozing: Cell<bool>,
+    pub wake_flag: RefCell<WakeFlag>,
+    /// The ring is parked, and is left armed, so that a sleep costs nothing for it.
+    is_left_armed: Cell<bool>,
 }
 
 impl Watched {
     fn ring_if_due(&self) {
-        let bell = self.bell.borrow();
-        if bell.is_silent() && !matches!(self.consumer.get().peek(&self.rings), Ok(None)) {
-            bell.ring();
+        let wake_flag = self.wake_flag.borrow();
+        if wake_flag.is_lowered() && !matches!(self.consumer.get().peek(&self.rings), Ok(None)) {
+            wake_flag.raise();
         }
     }
 }
@@ -36,8 +36,9 @@ pub(crate) struct Watchlist {
 
 impl Watchlist {
     pub(super) fn add(&self, rings: Rings) -> Rc<Watched> {
-        let (consumer, bell) = Default::default();
-        let watched = Rc::new(Watched { rings, consumer, bell, is_dozing: Cell::new(false) });
+        let (consumer, wake_flag) = Default::default();
+        let watched =
+            Rc::new(Watched { rings, consumer, wake_flag, is_left_armed: Cell::new(false) });
         for list in [&self.all, &self.to_arm] {
             list.borrow_mut().retain(|other| other.strong_count() > 0);
             list.borrow_mut().push(Rc::downgrade(&watched));
@@ -50,7 +51,7 @@ impl Watchlist {
     /// Call in each turn of an endpoint, since its peer may have disarmed it.
     #[inline]
     pub(super) fn rouse(&self, watched: &Rc<Watched>) {
-        if watched.is_dozing.take() {
+        if watched.is_left_armed.take() {
             watched.rings.set_asleep(false);
             self.to_arm.borrow_mut().push(Rc::downgrade(watched));
             self.has_unarmed.set(true);
@@ -70,12 +71,12 @@ impl Watchlist {
     }
 
     /// After the arming and its fence: the second look, for the rings that no turn will look at.
-    pub(crate) fn let_resting_doze(&self) {
+    pub(crate) fn arm_parked(&self) {
         self.to_arm.borrow_mut().retain(|watched| {
             let Some(watched) = watched.upgrade() else { return false };
             watched.ring_if_due();
-            watched.is_dozing.set(watched.bell.borrow().is_silent());
-            !watched.is_dozing.get()
+            watched.is_left_armed.set(watched.wake_flag.borrow().is_lowered());
+            !watched.is_left_armed.get()
         });
     }
 

@@ -16,7 +16,7 @@ use super::raw::{
 };
 use crate::error::During;
 use crate::setup::{FRAME_BYTES_MAX, Pass};
-use crate::{Error, Owner, Readiness, Region};
+use crate::{EndpointContext, Error, Readiness, Region};
 
 /// Each side hears three messages in all. Each has a slot, and the next is for sending.
 const RECEIVES: usize = 3;
@@ -162,12 +162,19 @@ impl Bootstrap {
     pub(crate) async fn dial_data(
         self,
         pass: &Pass,
-        owner: &Owner,
+        endpoint_context: &EndpointContext,
     ) -> Result<super::Connection, Error> {
-        connection::dial(self.peer().ok_or(Error::Closed)?, pass, owner).await
+        connection::dial(self.peer().ok_or(Error::Closed)?, pass, endpoint_context).await
     }
 
-    pub(crate) fn expect_data(&self, owner: &Owner) -> Result<Expected, Error> {
-        Expected::new(self.passes.clone().expect("only a listener expects"), &self.device, owner)
+    pub(crate) fn expect_data(
+        &self,
+        endpoint_context: &EndpointContext,
+    ) -> Result<Expected, Error> {
+        Expected::new(
+            self.passes.clone().expect("only a listener expects"),
+            &self.device,
+            endpoint_context,
+        )
     }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
-use super::berth::{Berth, READS_MAX};
 use super::credits::{CONTROL_CREDITS, DATA_CREDITS};
 use super::device::Device;
 use super::events::watch_fd;
 use super::frame::{FRAME_BYTES, INJECT_BYTES_MAX, WorkId};
 use super::listener::{FOR_DATA, Passes};
+use super::qp_handle::{QueuePairHandle, READS_MAX};
 use super::raw::{
     CmEvent, ConnectionId, Depths, Exposure, Parameters, ReceiveChain, Registration, Span,
 };
@@ -18,7 +18,7 @@ use super::requests::Request;
 use super::resources::pool_registration;
 use crate::error::During;
 use crate::setup::{Pass, random};
-use crate::{Buffer, BufferMut, Error, Landing, Owner, Region, Settings};
+use crate::{Buffer, BufferMut, EndpointContext, Error, Region, Settings, ZeroCopyPool};
 
 pub(super) const DEPTHS: Depths =
     Depths { send: 128, receive: (DATA_CREDITS + CONTROL_CREDITS) as usize + 1 };
@@ -38,12 +38,12 @@ const STAGING_BYTES: usize = DEPTHS.send * INJECT_BYTES_MAX + DEPTHS.receive * 6
 /// The core posts the rest, from its pool.
 #[derive(Debug)]
 pub(crate) struct Connection {
-    pub(super) berth: Berth,
+    pub(super) qp_handle: QueuePairHandle,
     pub(super) pool: Arc<Registration>,
     pub(super) staging: Arc<Registration>,
     /// An application's own memory.
     lent: Vec<Arc<Registration>>,
-    pub(super) landing: Option<(Arc<Registration>, Arc<Landing>)>,
+    pub(super) zero_copy_pool: Option<(Arc<Registration>, Arc<ZeroCopyPool>)>,
     pub(super) settings: Settings,
     pub(super) reads_max: u8,
     pub(super) is_dialer: bool,
@@ -53,7 +53,7 @@ impl Connection {
     /// Also returns what to offer the peer, within what it asked for.
     fn new(
         id: ConnectionId,
-        owner: &Owner,
+        endpoint_context: &EndpointContext,
         asked: Option<&Parameters>,
     ) -> Result<(Self, Parameters), Error> {
         let device = Device::of(&id)?;
@@ -72,27 +72,31 @@ impl Connection {
         if offer.reads_outgoing == 0 || offer.reads_incoming == 0 {
             return Err(Error::Rdma("one of the two devices cannot do RDMA READ".into()));
         }
-        let pool = pool_registration(owner, &device)?;
+        let pool = pool_registration(endpoint_context, &device)?;
         let staging = Region::ordinary(STAGING_BYTES).during("mapping memory")?;
         let staging = Registration::new(pool.domain(), staging.into(), Exposure::STAGING)?;
         // Without the locked memory for it, payloads are copied.
-        let landing = owner.landing.clone().and_then(|landing| {
-            let exposure = Exposure::Private { relaxed_ordering: owner.settings.relaxed_ordering };
-            Some((Registration::new(pool.domain(), landing.0.clone(), exposure).ok()?, landing))
+        let zero_copy_pool = endpoint_context.zero_copy_pool.clone().and_then(|zero_copy_pool| {
+            let exposure =
+                Exposure::Private { relaxed_ordering: endpoint_context.settings.relaxed_ordering };
+            Some((
+                Registration::new(pool.domain(), zero_copy_pool.0.clone(), exposure).ok()?,
+                zero_copy_pool,
+            ))
         });
         let mut memory = vec![pool.clone(), staging.clone()];
-        memory.extend(landing.iter().map(|(registration, _)| registration.clone()));
-        let berth = Berth::new(id, &device, owner, memory, DEPTHS)?;
+        memory.extend(zero_copy_pool.iter().map(|(registration, _)| registration.clone()));
+        let qp_handle = QueuePairHandle::new(id, &device, endpoint_context, memory, DEPTHS)?;
         let mut chain = ReceiveChain::new(1);
-        let first = WorkId::new(&berth.seat, true, 0).encode();
+        let first = WorkId::new(&qp_handle.cq_slot, true, 0).encode();
         chain.push(first, staging.span(receive_slot(0), FRAME_BYTES), None);
         // SAFETY: the slot is read only after its completion, and the queue pair keeps the memory.
-        unsafe { berth.pair.post_receives(&mut chain)? };
+        unsafe { qp_handle.pair.post_receives(&mut chain)? };
         let connection = Self {
-            berth,
+            qp_handle,
             lent: Vec::new(),
-            landing,
-            settings: owner.settings,
+            zero_copy_pool,
+            settings: endpoint_context.settings,
             pool,
             staging,
             reads_max: offer.reads_outgoing,
@@ -114,13 +118,14 @@ impl Connection {
 
     /// Where the card is to put what comes for this buffer.
     pub(super) fn target(&self, buffer: &BufferMut) -> Span {
-        let landing = self.landing.as_ref().map(|(registration, _)| registration);
-        let registration = landing.filter(|landing| buffer.is_in(landing.region()));
+        let zero_copy_pool = self.zero_copy_pool.as_ref().map(|(registration, _)| registration);
+        let registration =
+            zero_copy_pool.filter(|zero_copy_pool| buffer.is_in(zero_copy_pool.region()));
         registration.unwrap_or(&self.pool).span_of(buffer.as_raw())
     }
 
     async fn establish(mut self) -> Result<Self, Error> {
-        self.berth.establish().await.map(|()| self)
+        self.qp_handle.establish().await.map(|()| self)
     }
 }
 
@@ -147,12 +152,15 @@ fn events_of(id: &mut ConnectionId) -> impl FnMut() -> Result<Option<CmEvent>, E
 pub(super) async fn dial(
     peer: SocketAddr,
     pass: &Pass,
-    owner: &Owner,
+    endpoint_context: &EndpointContext,
 ) -> Result<Connection, Error> {
-    let (connection, offer) =
-        Connection::new(route_to(peer, owner.settings.traffic_class).await?, owner, None)?;
+    let (connection, offer) = Connection::new(
+        route_to(peer, endpoint_context.settings.traffic_class).await?,
+        endpoint_context,
+        None,
+    )?;
     connection
-        .berth
+        .qp_handle
         .pair
         .id()
         .connect(&Parameters { private_data: [FOR_DATA, pass].concat(), ..offer })?;
@@ -168,9 +176,13 @@ pub(crate) struct Expected {
 }
 
 impl Expected {
-    pub(super) fn new(passes: Passes, device: &Arc<Device>, owner: &Owner) -> Result<Self, Error> {
+    pub(super) fn new(
+        passes: Passes,
+        device: &Arc<Device>,
+        endpoint_context: &EndpointContext,
+    ) -> Result<Self, Error> {
         // The likeliest failure, a memlock limit, comes now, while the peer can still be told.
-        pool_registration(owner, device)?;
+        pool_registration(endpoint_context, device)?;
         let (pass, (sender, arrival)) = (random()?, oneshot::channel());
         passes.lock().expect("no holder panics").insert(pass, sender);
         Ok(Self { pass, arrival, passes })
@@ -180,11 +192,14 @@ impl Expected {
         self.pass
     }
 
-    pub(crate) async fn accept(mut self, owner: &Owner) -> Result<Connection, Error> {
+    pub(crate) async fn accept(
+        mut self,
+        endpoint_context: &EndpointContext,
+    ) -> Result<Connection, Error> {
         let (id, asked) = (&mut self.arrival).await.map_err(|_| Error::Closed)?;
         id.tune(None)?;
-        let (connection, offer) = Connection::new(id, owner, Some(&asked))?;
-        connection.berth.pair.id().accept(&offer)?;
+        let (connection, offer) = Connection::new(id, endpoint_context, Some(&asked))?;
+        connection.qp_handle.pair.id().accept(&offer)?;
         connection.establish().await
     }
 }

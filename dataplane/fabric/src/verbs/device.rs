@@ -7,7 +7,7 @@ use tracing::{debug, error, info};
 
 use super::events::{Task, lasting_runtime, watch_fd};
 use super::raw::{AsyncEvent, ConnectionId, Context, Domain, QueuePair};
-use crate::waker::Severance;
+use crate::waker::DisconnectSignal;
 use crate::{Error, Readiness};
 
 /// Every device in use, once. Each entry has the only task that reads its async events.
@@ -24,7 +24,7 @@ pub(super) struct Device {
     pub context: Arc<Context>,
     is_dead: AtomicBool,
     /// With the way to tell each one's core.
-    dependents: Mutex<Vec<(Dependent, Weak<Severance>)>>,
+    dependents: Mutex<Vec<(Dependent, Weak<DisconnectSignal>)>>,
     closed_domain: Mutex<Option<Arc<Domain>>>,
     watcher: Task,
 }
@@ -73,20 +73,24 @@ impl Device {
         self.is_dead.load(Ordering::Acquire)
     }
 
-    pub(super) fn add_dependent(&self, dependent: Dependent, severance: &Arc<Severance>) {
+    pub(super) fn add_dependent(
+        &self,
+        dependent: Dependent,
+        disconnect_signal: &Arc<DisconnectSignal>,
+    ) {
         let mut dependents = self.dependents.lock().expect("no holder panics");
-        dependents.retain(|(_, severance)| severance.strong_count() > 0);
-        dependents.push((dependent, Arc::downgrade(severance)));
+        dependents.retain(|(_, disconnect_signal)| disconnect_signal.strong_count() > 0);
+        dependents.push((dependent, Arc::downgrade(disconnect_signal)));
         if self.is_dead() {
-            severance.announce(Some("the device has failed".into()));
+            disconnect_signal.announce(Some("the device has failed".into()));
         }
     }
 
     fn sever(&self, cause: &str, is_hit: impl Fn(&Dependent) -> bool) {
         let dependents = self.dependents.lock().expect("no holder panics");
-        for (_, severance) in dependents.iter().filter(|(dependent, _)| is_hit(dependent)) {
-            if let Some(severance) = severance.upgrade() {
-                severance.announce(Some(format!("{}: {cause}", self.context.name())));
+        for (_, disconnect_signal) in dependents.iter().filter(|(dependent, _)| is_hit(dependent)) {
+            if let Some(disconnect_signal) = disconnect_signal.upgrade() {
+                disconnect_signal.announce(Some(format!("{}: {cause}", self.context.name())));
             }
         }
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::Connection;
-use super::hub::Seated;
 use super::link::Link;
-use crate::{Bell, Buffer, Error, Header, Message, Poller, Pool, Region};
+use super::poll_group::Seated;
+use crate::{Buffer, Error, Header, Message, Poller, Pool, Region, WakeFlag};
 
 #[derive(Debug)]
 pub(crate) struct Endpoint(Seated<Link>);
@@ -24,12 +24,12 @@ impl Endpoint {
         self.0.with(|link| link.connection.register(region))
     }
 
-    pub(crate) fn land_in(&mut self, pool: &Pool) {
-        self.0.with(|link| link.land_in(pool));
+    pub(crate) fn receive_into(&mut self, pool: &Pool) {
+        self.0.with(|link| link.receive_into(pool));
     }
 
-    pub(crate) fn ring_on_input(&mut self, bell: &Bell) {
-        self.0.with(|link| link.vitals.bell = bell.clone());
+    pub(crate) fn wake_on_input(&mut self, wake_flag: &WakeFlag) {
+        self.0.with(|link| link.qp_health.wake_flag = wake_flag.clone());
     }
 
     pub(crate) fn is_quiet(&self) -> bool {
@@ -41,8 +41,8 @@ impl Endpoint {
         self.0.with(|link| link.send(header, payload))
     }
 
-    pub(crate) fn is_severed(&self) -> bool {
-        self.0.with(|link| link.is_severed())
+    pub(crate) fn is_disconnected(&self) -> bool {
+        self.0.with(|link| link.is_disconnected())
     }
 
     #[inline(never)]

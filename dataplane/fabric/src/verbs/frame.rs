@@ -4,7 +4,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::credits::Grants;
-use super::resources::Seat;
+use super::resources::CqSlot;
 use crate::{BUFFER_BYTES_MAX, Error, Header, SMALL_BUFFER_BYTES};
 
 pub(super) const FRAME_BYTES: usize = size_of::<Frame>();
@@ -63,7 +63,7 @@ impl Frame {
 /// All that a failed completion can be trusted to say, so it names the request fully.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct WorkId {
-    pub seat: u8,
+    pub cq_slot: u8,
     pub generation: u32,
     pub is_receive: bool,
     /// The request's place in its queue, counted modulo 2^16.
@@ -71,13 +71,18 @@ pub(super) struct WorkId {
 }
 
 impl WorkId {
-    pub(super) fn new(seat: &Seat, is_receive: bool, number: u64) -> Self {
-        Self { seat: seat.index, generation: seat.generation, is_receive, number: number as u16 }
+    pub(super) fn new(cq_slot: &CqSlot, is_receive: bool, number: u64) -> Self {
+        Self {
+            cq_slot: cq_slot.index,
+            generation: cq_slot.generation,
+            is_receive,
+            number: number as u16,
+        }
     }
 
     pub(super) fn encode(self) -> u64 {
         u64::from(self.generation) << 32
-            | u64::from(self.seat) << 24
+            | u64::from(self.cq_slot) << 24
             | u64::from(self.is_receive) << 16
             | u64::from(self.number)
     }
@@ -85,7 +90,7 @@ impl WorkId {
     pub(super) fn decode(id: u64) -> Self {
         Self {
             generation: (id >> 32) as u32,
-            seat: (id >> 24) as u8,
+            cq_slot: (id >> 24) as u8,
             is_receive: id >> 16 & 1 == 1,
             number: id as u16,
         }

@@ -1,8 +1,8 @@
 //! One queue pair on its core: inject, eager and rendezvous sends, and the receives for them.
 //!
 //! Every buffer that the card may touch is held in one of the queues here until a completion says
-//! that it is done. After any error nothing more is released: the hub keeps the whole of
-//! [`Holdings`] until the queue pair is destroyed.
+//! that it is done. After any error nothing more is released: the poll group keeps the whole of
+//! [`PostedBuffers`] until the queue pair is destroyed.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -10,19 +10,19 @@ use std::sync::Arc;
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::berth::{Berth, Vitals};
 use super::connection::{Connection, DEPTHS, receive_slot, send_slot};
 use super::credits::{CONTROL_CREDITS, Credits, DATA_CREDITS};
 use super::frame::{
     CREDIT, Content, EAGER, EAGER_BYTES_MAX, FRAME_BYTES, Frame, INJECT_BYTES_MAX, RENDEZVOUS,
     Source, WorkId,
 };
-use super::hub::Tenant;
+use super::poll_group::CompletionHandler;
+use super::qp_handle::{QpHealth, QueuePairHandle};
 use super::raw::{ReceiveChain, SendChain, Verb};
 use crate::memory::LARGE_SENDS_MAX;
 use crate::{
-    Buffer, BufferMut, Counters, Error, Header, LANDING_SMALL_BUFFERS, Message, Pool, Remains,
-    Stall,
+    Buffer, BufferMut, Counters, DeferredDrop, Error, Header, Message, Pool, Stall,
+    ZERO_COPY_SMALL_BUFFERS,
 };
 
 /// Cards free send slots only at a signalled completion. An eighth of the queue keeps it moving.
@@ -32,7 +32,7 @@ const SIGNAL_EVERY: u64 = 16;
 const LANDED_PULLS_MAX: usize = 6;
 
 // One more waits with whoever received it.
-const _: () = assert!(DEPTHS.receive + LANDED_PULLS_MAX < LANDING_SMALL_BUFFERS);
+const _: () = assert!(DEPTHS.receive + LANDED_PULLS_MAX < ZERO_COPY_SMALL_BUFFERS);
 
 /// What occupies a slot of the send queue.
 #[derive(Debug)]
@@ -67,7 +67,7 @@ enum Arrival {
 }
 
 #[derive(Debug)]
-struct Holdings {
+struct PostedBuffers {
     sends: VecDeque<Work>,
     /// Until the peer says that it has fetched them.
     offered: VecDeque<Buffer>,
@@ -77,11 +77,11 @@ struct Holdings {
 
 pub(super) struct Link {
     pub(super) connection: Connection,
-    pub(super) vitals: Vitals,
+    pub(super) qp_health: QpHealth,
     pool: Pool,
-    landing: Option<Pool>,
+    zero_copy_pool: Option<Pool>,
     credits: Credits,
-    holdings: Holdings,
+    posted_buffers: PostedBuffers,
     sends_completed: u64,
     sends_posted: u64,
     receives_completed: u64,
@@ -103,11 +103,11 @@ impl Link {
     pub(super) fn new(connection: Connection, pool: Pool, counters: Arc<Counters>) -> Self {
         Self {
             connection,
-            vitals: Vitals::default(),
+            qp_health: QpHealth::default(),
             pool,
-            landing: None,
+            zero_copy_pool: None,
             credits: Credits::new(),
-            holdings: Holdings {
+            posted_buffers: PostedBuffers {
                 sends: VecDeque::with_capacity(DEPTHS.send),
                 offered: VecDeque::with_capacity(LARGE_SENDS_MAX),
                 receives: VecDeque::with_capacity(DEPTHS.receive),
@@ -129,15 +129,15 @@ impl Link {
         }
     }
 
-    pub(super) fn land_in(&mut self, pool: &Pool) {
-        let landing = self.connection.landing.as_ref();
-        let is_registered =
-            landing.is_some_and(|(_, landing)| Arc::ptr_eq(&landing.0, pool.region()));
-        self.landing = is_registered.then(|| pool.clone());
+    pub(super) fn receive_into(&mut self, pool: &Pool) {
+        let zero_copy_pool = self.connection.zero_copy_pool.as_ref();
+        let is_registered = zero_copy_pool
+            .is_some_and(|(_, zero_copy_pool)| Arc::ptr_eq(&zero_copy_pool.0, pool.region()));
+        self.zero_copy_pool = is_registered.then(|| pool.clone());
     }
 
     fn allocate(&self, length: usize) -> Option<BufferMut> {
-        self.landing.iter().chain([&self.pool]).find_map(|pool| pool.allocate(length))
+        self.zero_copy_pool.iter().chain([&self.pool]).find_map(|pool| pool.allocate(length))
     }
 
     pub(super) fn is_quiet(&self) -> bool {
@@ -145,10 +145,10 @@ impl Link {
     }
 
     pub(super) fn send(&mut self, header: &Header, payload: Option<&Buffer>) -> bool {
-        let Holdings { sends, offered, .. } = &mut self.holdings;
+        let PostedBuffers { sends, offered, .. } = &mut self.posted_buffers;
         let has_room = sends.len() < DEPTHS.send
             && !(payload.is_some_and(Buffer::is_large) && offered.len() == LARGE_SENDS_MAX);
-        if self.vitals.has_failed || !has_room || !self.credits.take_for_data() {
+        if self.qp_health.has_failed || !has_room || !self.credits.take_for_data() {
             let Counters { credit_stalls, send_slot_stalls, .. } = &*self.counters;
             self.lacks_room.begin(if has_room { credit_stalls } else { send_slot_stalls });
             return false;
@@ -167,8 +167,8 @@ impl Link {
         true
     }
 
-    pub(super) fn is_severed(&self) -> bool {
-        self.vitals.is_severed(&self.connection.berth)
+    pub(super) fn is_disconnected(&self) -> bool {
+        self.qp_health.is_disconnected(&self.connection.qp_handle)
     }
 
     pub(super) fn receive(&mut self) -> Result<Option<Message>, Error> {
@@ -181,12 +181,12 @@ impl Link {
             Some(incomplete) => self.arrivals.push_front(incomplete),
             None => {}
         }
-        self.vitals.check(&self.connection.berth).map(|()| None)
+        self.qp_health.check(&self.connection.qp_handle).map(|()| None)
     }
 
     /// A failure shows in `receive`, after the messages that came before it.
     pub(super) fn flush(&mut self) -> bool {
-        if self.vitals.has_failed {
+        if self.qp_health.has_failed {
             return false;
         }
         let mut post = || {
@@ -195,14 +195,15 @@ impl Link {
             Ok(self.post_sends()? | has_posted_receives)
         };
         post().unwrap_or_else(|error| {
-            self.vitals.fail(error);
+            self.qp_health.fail(error);
             true
         })
     }
 
     fn post_receives(&mut self) -> Result<bool, Error> {
-        let Connection { berth: Berth { pair, seat, .. }, staging, .. } = &self.connection;
-        let before = self.holdings.receives.len();
+        let Connection { qp_handle: QueuePairHandle { pair, cq_slot, .. }, staging, .. } =
+            &self.connection;
+        let before = self.posted_buffers.receives.len();
         for posted in
             before..usize::from(DATA_CREDITS + CONTROL_CREDITS).saturating_sub(self.arrivals.len())
         {
@@ -213,15 +214,15 @@ impl Link {
             self.lacks_receive_buffer.end();
             let number = self.receives_completed.max(1) + posted as u64;
             let frame = staging.span(receive_slot(number), FRAME_BYTES);
-            let id = WorkId::new(seat, true, number).encode();
+            let id = WorkId::new(cq_slot, true, number).encode();
             self.receive_chain.push(id, frame, Some(self.connection.target(&buffer)));
-            self.holdings.receives.push_back(buffer);
+            self.posted_buffers.receives.push_back(buffer);
         }
         // SAFETY: each buffer stays untouched in `receives` until its completion, and there are as
         // many frame slots as receives can be posted.
         unsafe { pair.post_receives(&mut self.receive_chain)? };
-        self.credits.note_posted(self.holdings.receives.len());
-        Ok(self.holdings.receives.len() > before)
+        self.credits.note_posted(self.posted_buffers.receives.len());
+        Ok(self.posted_buffers.receives.len() > before)
     }
 
     fn start_pulls(&mut self) {
@@ -233,8 +234,8 @@ impl Link {
                 continue;
             };
             if self.pulls_in_flight >= self.connection.reads_max
-                || self.holdings.sends.len() >= DEPTHS.send
-                || (self.landing.is_some() && self.pulls_undelivered >= LANDED_PULLS_MAX)
+                || self.posted_buffers.sends.len() >= DEPTHS.send
+                || (self.zero_copy_pool.is_some() && self.pulls_undelivered >= LANDED_PULLS_MAX)
             {
                 return;
             }
@@ -242,7 +243,7 @@ impl Link {
                 return self.lacks_pull_buffer.begin(&self.counters.buffer_stalls);
             };
             self.lacks_pull_buffer.end();
-            self.holdings.sends.push_back(Work::Pull { header, source, buffer });
+            self.posted_buffers.sends.push_back(Work::Pull { header, source, buffer });
             self.arrivals[index] = Arrival::Pulling;
             self.offers_waiting -= 1;
             self.pulls_in_flight += 1;
@@ -252,7 +253,7 @@ impl Link {
 
     fn post_sends(&mut self) -> Result<bool, Error> {
         let first_new = (self.sends_posted - self.sends_completed) as usize;
-        let sends = &mut self.holdings.sends;
+        let sends = &mut self.posted_buffers.sends;
         // The acceptor cannot know that the dialer is ready until it has heard from it.
         let may_speak = self.connection.is_dialer || self.receives_completed > 0;
         let has_ride = sends.range(first_new..).any(|work| !matches!(work, Work::Pull { .. }));
@@ -260,12 +261,12 @@ impl Link {
             sends.push_back(Work::Credit);
         }
         let mut holds_payload = false;
-        for index in first_new..self.holdings.sends.len() {
+        for index in first_new..self.posted_buffers.sends.len() {
             let number = self.sends_posted;
             let verb = self.prepare(index, send_slot(number));
             self.sends_posted += 1;
             holds_payload |= matches!(verb, Verb::Send(_, Some(_)));
-            let ends_burst = holds_payload && index + 1 == self.holdings.sends.len();
+            let ends_burst = holds_payload && index + 1 == self.posted_buffers.sends.len();
             let signalled = matches!(verb, Verb::Read { .. })
                 || self.sends_posted.is_multiple_of(SIGNAL_EVERY)
                 || (ends_burst && self.connection.settings.releases_promptly);
@@ -273,24 +274,24 @@ impl Link {
             self.counters.signalled_sends.add(signalled.into());
             self.counters.inline_sends.add(matches!(verb, Verb::SendInline(_)).into());
             self.send_chain.push(
-                WorkId::new(&self.connection.berth.seat, false, number).encode(),
+                WorkId::new(&self.connection.qp_handle.cq_slot, false, number).encode(),
                 verb,
                 signalled,
             );
         }
         // SAFETY: each request's buffer stays in `sends`, and its frame slot unused, until a
         // completion of it or of a later request.
-        unsafe { self.connection.berth.pair.post_sends(&mut self.send_chain)? };
-        let has_posted = self.holdings.sends.len() > first_new;
+        unsafe { self.connection.qp_handle.pair.post_sends(&mut self.send_chain)? };
+        let has_posted = self.posted_buffers.sends.len() > first_new;
         self.counters.doorbells.add(has_posted.into());
         Ok(has_posted)
     }
 
     /// Writes the work's frame into its slot, and says how to send it.
     fn prepare(&mut self, index: usize, slot: usize) -> Verb {
-        let Connection { berth: Berth { pair, .. }, staging, .. } = &self.connection;
+        let Connection { qp_handle: QueuePairHandle { pair, .. }, staging, .. } = &self.connection;
         let inline_bytes = pair.inline_bytes().min(INJECT_BYTES_MAX);
-        let (kind, header, length, copied, gathered) = match &self.holdings.sends[index] {
+        let (kind, header, length, copied, gathered) = match &self.posted_buffers.sends[index] {
             Work::Pull { source, buffer, .. } => {
                 let (remote_address, remote_key) = (source.address.get(), source.key.get());
                 return Verb::Read {
@@ -331,13 +332,13 @@ impl Link {
     }
 }
 
-impl Tenant for Link {
-    fn berth(&self) -> &Berth {
-        &self.connection.berth
+impl CompletionHandler for Link {
+    fn qp_handle(&self) -> &QueuePairHandle {
+        &self.connection.qp_handle
     }
 
-    fn vitals(&mut self) -> &mut Vitals {
-        &mut self.vitals
+    fn qp_health(&mut self) -> &mut QpHealth {
+        &mut self.qp_health
     }
 
     fn complete_sends(&mut self, number: u16) -> Result<(), Error> {
@@ -346,7 +347,7 @@ impl Tenant for Link {
             return Err(Error::Rdma("the card completed a send that was not posted".into()));
         }
         self.sends_completed += count;
-        for work in self.holdings.sends.drain(..count as usize) {
+        for work in self.posted_buffers.sends.drain(..count as usize) {
             if let Work::Pull { header, buffer, .. } = work {
                 let arrival =
                     self.arrivals.iter_mut().find(|arrival| matches!(arrival, Arrival::Pulling));
@@ -370,18 +371,19 @@ impl Tenant for Link {
                 .staging
                 .read(receive_slot(self.receives_completed), frame.as_mut_bytes())
         };
-        let buffer =
-            (self.receives_completed > 0).then(|| self.holdings.receives.pop_front()).flatten();
+        let buffer = (self.receives_completed > 0)
+            .then(|| self.posted_buffers.receives.pop_front())
+            .flatten();
         self.receives_completed += 1;
         let rest = bytes.checked_sub(FRAME_BYTES).ok_or(Error::Malformed("a short frame"))?;
         let rest = buffer.as_deref().unwrap_or_default().get(..rest);
         let content =
             frame.content(rest.ok_or(Error::Malformed("a frame that overran its buffer"))?)?;
         let pulled = usize::from(self.credits.receive(frame.grants, frame.kind == CREDIT)?);
-        if pulled > self.holdings.offered.len() {
+        if pulled > self.posted_buffers.offered.len() {
             return Err(Error::Malformed("a receipt for a payload that was never offered"));
         }
-        self.holdings.offered.drain(..pulled);
+        self.posted_buffers.offered.drain(..pulled);
 
         let header = frame.header;
         let (arrival, unused) = match (content, buffer) {
@@ -404,7 +406,7 @@ impl Tenant for Link {
         Ok(())
     }
 
-    fn into_parts(self) -> (Remains, Box<dyn Any>) {
-        (Box::new(self.connection), Box::new(self.holdings))
+    fn into_parts(self) -> (DeferredDrop, Box<dyn Any>) {
+        (Box::new(self.connection), Box::new(self.posted_buffers))
     }
 }

@@ -4,7 +4,6 @@
 //! handshake. The second, for data, joins its core's completion queue, and needs a pass that the
 //! first handed out. So nothing that has not proved the secret reaches a core or learns a key.
 
-mod berth;
 mod bootstrap;
 pub mod capsules;
 mod connection;
@@ -15,9 +14,10 @@ mod events;
 mod frame;
 #[cfg(feature = "fuzzing")]
 mod fuzzing;
-mod hub;
 mod link;
 mod listener;
+mod poll_group;
+mod qp_handle;
 mod raw;
 mod requests;
 mod resources;
@@ -27,6 +27,6 @@ pub(crate) use connection::{Connection, Expected};
 pub(crate) use endpoint::Endpoint;
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_frames;
-pub(crate) use hub::Hub;
 pub(crate) use listener::Listener;
+pub(crate) use poll_group::PollGroup;
 pub(crate) use resources::{QueueCache, RegistrationCache};

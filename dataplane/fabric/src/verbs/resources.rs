@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use super::connection::DEPTHS;
 use super::device::{Dependent, Device};
 use super::raw::{CompletionQueue, Domain, Exposure, Registration};
-use crate::waker::Severance;
-use crate::{Error, Owner};
+use crate::waker::DisconnectSignal;
+use crate::{EndpointContext, Error};
 
 /// mlx5 adds one, rounds up to a power of two, and locks 64 bytes for each.
 const QUEUE_ENTRIES: u32 = (1 << 14) - 1;
@@ -16,7 +16,7 @@ const QUEUE_ENTRIES: u32 = (1 << 14) - 1;
 #[derive(Debug)]
 pub(super) struct CoreQueue {
     pub raw: Arc<CompletionQueue>,
-    pub death: Arc<Severance>,
+    pub death: Arc<DisconnectSignal>,
     /// A flush completes all requests of a queue pair at once, and a queue that overflows is dead,
     /// so only this many may share it.
     pub seat_count: u8,
@@ -27,14 +27,14 @@ pub(super) struct CoreQueue {
 
 /// A queue pair's place on a core's queue.
 #[derive(Debug)]
-pub(super) struct Seat {
+pub(super) struct CqSlot {
     pub queue: Arc<CoreQueue>,
     pub index: u8,
     /// Tells its completions from late ones of an earlier holder.
     pub generation: u32,
 }
 
-impl Drop for Seat {
+impl Drop for CqSlot {
     fn drop(&mut self) {
         self.queue.vacant.lock().expect("no holder panics").push(self.index);
     }
@@ -58,37 +58,40 @@ impl Default for QueueCache {
 #[derive(Debug, Default)]
 pub(crate) struct RegistrationCache(Mutex<Vec<(Arc<Device>, Arc<Registration>)>>);
 
-/// A seat on the owner's core's queue for this device. A second queue is made only when it is full.
-pub(super) fn take_seat(owner: &Owner, device: &Arc<Device>) -> Result<Seat, Error> {
+/// A CQ slot on the owner's core's queue for this device. A second queue is made only when it is full.
+pub(super) fn take_seat(
+    endpoint_context: &EndpointContext,
+    device: &Arc<Device>,
+) -> Result<CqSlot, Error> {
     let seat_on = |queue: &Arc<CoreQueue>| {
         let index = queue.vacant.lock().expect("no holder panics").pop()?;
         let generation = queue.generation.fetch_add(1, Ordering::Relaxed);
-        Some(Seat { queue: queue.clone(), index, generation })
+        Some(CqSlot { queue: queue.clone(), index, generation })
     };
-    let QueueCache { core, queues } = &*owner.poller.queues;
+    let QueueCache { core, queues } = &*endpoint_context.poller.queues;
     let mut queues = queues.lock().expect("no holder panics");
     queues.retain(|queue| !queue.death.has_happened());
-    if let Some(seat) =
+    if let Some(cq_slot) =
         queues.iter().filter(|queue| Arc::ptr_eq(&queue.device, device)).find_map(seat_on)
     {
-        return Ok(seat);
+        return Ok(cq_slot);
     }
     let entries = QUEUE_ENTRIES.min(device.context.limits().completions);
     // Half, since some cards leave a destroyed queue pair's completions behind.
     let seat_count = (entries as usize / (DEPTHS.send + DEPTHS.receive) / 2) as u8;
     let queue = Arc::new(CoreQueue {
         raw: CompletionQueue::new(&device.context, entries, *core)?,
-        death: Severance::new(owner.poller.waker()),
+        death: DisconnectSignal::new(endpoint_context.poller.waker()),
         seat_count,
         vacant: Mutex::new((0..seat_count).rev().collect()),
         generation: AtomicU32::new(0),
         device: device.clone(),
     });
-    let seat = seat_on(&queue)
+    let cq_slot = seat_on(&queue)
         .ok_or_else(|| Error::Rdma(format!("a completion queue holds only {entries} entries")))?;
     device.add_dependent(Dependent::Queue { identity: queue.raw.identity() }, &queue.death);
     queues.push(queue);
-    Ok(seat)
+    Ok(cq_slot)
 }
 
 impl RegistrationCache {
@@ -108,22 +111,24 @@ impl RegistrationCache {
 
 /// The owner's memory, in a domain of its own: its key opens no other owner's.
 pub(super) fn pool_registration(
-    owner: &Owner,
+    endpoint_context: &EndpointContext,
     device: &Arc<Device>,
 ) -> Result<Arc<Registration>, Error> {
-    let exposure = Exposure::Readable { relaxed_ordering: owner.settings.relaxed_ordering };
-    owner.registrations.get_or_make(device, || {
-        Registration::new(&Domain::new(&device.context)?, owner.memory.clone(), exposure)
+    let exposure =
+        Exposure::Readable { relaxed_ordering: endpoint_context.settings.relaxed_ordering };
+    endpoint_context.registrations.get_or_make(device, || {
+        Registration::new(&Domain::new(&device.context)?, endpoint_context.memory.clone(), exposure)
     })
 }
 
 /// The owner's pool, in the device's closed domain.
 pub(super) fn closed_registration(
-    owner: &Owner,
+    endpoint_context: &EndpointContext,
     device: &Arc<Device>,
 ) -> Result<Arc<Registration>, Error> {
-    let exposure = Exposure::Private { relaxed_ordering: owner.settings.relaxed_ordering };
-    owner.closed_registrations.get_or_make(device, || {
-        Registration::new(&device.closed_domain()?, owner.memory.clone(), exposure)
+    let exposure =
+        Exposure::Private { relaxed_ordering: endpoint_context.settings.relaxed_ordering };
+    endpoint_context.closed_registrations.get_or_make(device, || {
+        Registration::new(&device.closed_domain()?, endpoint_context.memory.clone(), exposure)
     })
 }

@@ -8,11 +8,11 @@ use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tercet_fabric::{
-    BUFFER_BYTES_MAX, Bell, BufferMut, Endpoint, Poller, Rota, Secret, Wait, dial,
+    BUFFER_BYTES_MAX, BufferMut, Endpoint, Poller, RunQueue, Secret, Wait, WakeFlag, dial,
 };
 
 use rig::{
-    Core, End, PATIENCE, Site, Unattached, header, in_time, mixed, noise, run_until, secret,
+    Core, End, Site, Unattached, WAIT_TIMEOUT, header, in_time, mixed, noise, run_until, secret,
     spin_until,
 };
 
@@ -44,33 +44,33 @@ pub(crate) fn conform(address: &str, effort: &Effort) {
     no_wake_up_is_lost(&mut site, effort.races);
 }
 
-/// A rota whose one member stands for the endpoint.
-fn rota_of(endpoint: &mut Endpoint) -> Rota<()> {
-    let mut rota = Rota::new(&Bell::default());
-    rota.add(|bell| endpoint.ring_on_input(bell));
-    rota
+/// A run queue whose one member stands for the endpoint.
+fn rota_of(endpoint: &mut Endpoint) -> RunQueue<()> {
+    let mut run_queue = RunQueue::new(&WakeFlag::default());
+    run_queue.add(|wake_flag| endpoint.wake_on_input(wake_flag));
+    run_queue
 }
 
 /// On a core that never sleeps, and so has no doorbell to go by.
 fn a_resting_endpoint_is_woken_by_a_message_and_by_its_end(site: &mut Site) {
     let mut ends = site.connect().map(End::new);
-    let mut rota = rota_of(ends[1].endpoint());
+    let mut run_queue = rota_of(ends[1].endpoint());
     for round in 0..20 {
         run_until(&mut ends, |_, far| {
             assert!(!far.receive(mixed).unwrap());
-            rota.take_turns(|()| false);
-            rota.rest_idle(|()| far.endpoint().is_quiet().then_some(u64::MAX));
-            rota.all_rest()
+            run_queue.take_turns(|()| false);
+            run_queue.park_idle(|()| far.endpoint().is_quiet().then_some(u64::MAX));
+            run_queue.all_parked()
         });
         let [near, far] = &mut ends;
         near.endpoint.take_if(|_| round == 19);
-        let outcome = spin_until("a bell", || {
+        let outcome = spin_until("a wake flag", || {
             _ = near.endpoint.is_some() && near.sent == round && near.send(mixed);
             near.turn();
             far.poller.poll();
             far.poller.sweep(1);
             let mut outcome = None;
-            rota.take_turns(|()| {
+            run_queue.take_turns(|()| {
                 outcome = Some(far.receive(mixed)).filter(|found| !matches!(found, Ok(false)));
                 far.endpoint().flush().unwrap()
             });
@@ -140,12 +140,12 @@ fn one_discovered_value_opens_many_endpoints(site: &mut Site) {
 
 /// Both ends share a core and a pool, and close in either order with messages in flight.
 fn a_connection_to_oneself_leaves_nothing(site: &mut Site, times: usize) {
-    let (mut poller, pool, owner) = Core::new(site.settings).start();
+    let (mut poller, pool, endpoint_context) = Core::new(site.settings).start();
     for round in 0..times {
         let attach = |connection: tercet_fabric::Connection| {
             connection.attach(&mut poller, pool.clone()).unwrap()
         };
-        let mut ends: [Endpoint; 2] = site.link(&owner, &owner).map(attach);
+        let mut ends: [Endpoint; 2] = site.link(&endpoint_context, &endpoint_context).map(attach);
         ends.rotate_left(round % 2);
         let payload = pool.copy_of(&noise(round as u64, mixed(round))).unwrap();
         let message = spin_until("its own message", || {
@@ -159,7 +159,7 @@ fn a_connection_to_oneself_leaves_nothing(site: &mut Site, times: usize) {
         assert_eq!(message.header, header(round));
         drop((ends, payload, message));
         spin_until("every buffer", || {
-            while poller.take_remains().is_some() {}
+            while poller.take_deferred_drop().is_some() {}
             poller.poll();
             (pool.buffers_in_use() == 0).then_some(())
         });
@@ -256,7 +256,7 @@ fn no_wake_up_is_lost(site: &mut Site, races: usize) {
         let (mut end, mut sleeps) = (End::new(end), 0);
         let End { endpoint, poller, pool, sent, received } = &mut end;
         let endpoint = endpoint.as_mut().unwrap();
-        let mut rota = rota_of(endpoint);
+        let mut run_queue = rota_of(endpoint);
         // The follower plays until the leader hangs up, so that its last message gets out.
         let mut exchange = |endpoint: &mut Endpoint| {
             let mut worked = false;
@@ -277,7 +277,7 @@ fn no_wake_up_is_lost(site: &mut Site, races: usize) {
         };
         let mut turn = |poller: &mut Poller| {
             let (found, mut is_over) = (poller.poll(), false);
-            let worked = rota.take_turns(|()| {
+            let worked = run_queue.take_turns(|()| {
                 let worked;
                 (worked, is_over) = exchange(endpoint);
                 worked
@@ -285,7 +285,7 @@ fn no_wake_up_is_lost(site: &mut Site, races: usize) {
             // Half of the sleeps are with the endpoint at rest.
             if fastrand::bool() {
                 (0..2 - u8::from(worked)).for_each(|_| {
-                    rota.rest_idle(|()| (!worked && endpoint.is_quiet()).then_some(u64::MAX))
+                    run_queue.park_idle(|()| (!worked && endpoint.is_quiet()).then_some(u64::MAX))
                 });
             }
             (found || worked, is_over)
@@ -303,13 +303,13 @@ fn no_wake_up_is_lost(site: &mut Site, races: usize) {
                 let start = Instant::now();
                 // As an application's own loop does, or as a core does.
                 if fastrand::bool() {
-                    let timeout = Timespec::try_from(PATIENCE).unwrap();
+                    let timeout = Timespec::try_from(WAIT_TIMEOUT).unwrap();
                     poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout)).unwrap();
                     poller.poll();
                 } else {
-                    poller.sleep(Some(PATIENCE));
+                    poller.sleep(Some(WAIT_TIMEOUT));
                 }
-                assert!(start.elapsed() < PATIENCE, "a wake-up was lost");
+                assert!(start.elapsed() < WAIT_TIMEOUT, "a wake-up was lost");
                 sleeps += 1;
             }
         }

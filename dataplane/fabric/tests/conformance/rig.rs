@@ -4,13 +4,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tercet_fabric::{
-    Address, Arena, BUFFER_BYTES_MAX, Connection, Endpoint, Error, Header, Listener, Message,
-    Owner, POOL_BYTES_MIN, Poller, PollerHandle, Pool, Secret, Settings, dial,
+    Address, Arena, BUFFER_BYTES_MAX, Connection, Endpoint, EndpointContext, Error, Header,
+    Listener, Message, POOL_BYTES_MIN, Poller, PollerHandle, Pool, Secret, Settings, dial,
 };
 use tokio::runtime::Runtime;
 
 /// Turns a hang into a failure. It is far above any real wait, even on an emulated CPU.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Around each limit of inline, eager and pooled messages.
 const SIZES: [usize; 12] =
@@ -24,7 +24,7 @@ pub(crate) fn noise(seed: u64, length: usize) -> Vec<u8> {
 
 #[track_caller]
 pub(crate) fn spin_until<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
         if let Some(found) = find() {
             return found;
@@ -62,17 +62,25 @@ pub(crate) fn secret() -> Secret {
 pub(crate) struct Core {
     handle: PollerHandle,
     arena: Arena,
-    pub owner: Owner,
+    pub endpoint_context: EndpointContext,
 }
 
 impl Core {
     pub(crate) fn new(settings: Settings) -> Self {
         let (handle, arena) = (PollerHandle::new().unwrap(), Arena::new(POOL_BYTES_MIN).unwrap());
-        Self { owner: Owner::new(handle.clone(), arena.region().clone(), settings), handle, arena }
+        Self {
+            endpoint_context: EndpointContext::new(
+                handle.clone(),
+                arena.region().clone(),
+                settings,
+            ),
+            handle,
+            arena,
+        }
     }
 
-    pub(crate) fn start(self) -> (Poller, Pool, Owner) {
-        (Poller::new(&self.handle).unwrap(), Pool::new(self.arena), self.owner)
+    pub(crate) fn start(self) -> (Poller, Pool, EndpointContext) {
+        (Poller::new(&self.handle).unwrap(), Pool::new(self.arena), self.endpoint_context)
     }
 }
 
@@ -93,11 +101,15 @@ impl Site {
     /// The dialer's end, and the listener's, each on a core of its own.
     pub(crate) fn connect(&mut self) -> [Unattached; 2] {
         let [near, far] = [(); 2].map(|()| Core::new(self.settings));
-        let [dialed, accepted] = self.link(&near.owner, &far.owner);
+        let [dialed, accepted] = self.link(&near.endpoint_context, &far.endpoint_context);
         [Unattached(near, dialed), Unattached(far, accepted)]
     }
 
-    pub(crate) fn link(&mut self, near: &Owner, far: &Owner) -> [Connection; 2] {
+    pub(crate) fn link(
+        &mut self,
+        near: &EndpointContext,
+        far: &EndpointContext,
+    ) -> [Connection; 2] {
         let address = self.address();
         let dialing = async {
             let offer = in_time(dial(&address, &secret(), b"request").await).unwrap();
@@ -163,7 +175,7 @@ impl End {
 
     pub(crate) fn turn(&mut self) {
         self.poller.poll();
-        while self.poller.take_remains().is_some() {}
+        while self.poller.take_deferred_drop().is_some() {}
         if let Some(endpoint) = &mut self.endpoint {
             endpoint.flush().unwrap();
         }
@@ -173,7 +185,7 @@ impl End {
 /// Gives both ends their turns until `step` returns true.
 #[track_caller]
 pub(crate) fn run_until(ends: &mut [End; 2], mut step: impl FnMut(&mut End, &mut End) -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     let [near, far] = ends;
     while !step(near, far) {
         assert!(Instant::now() < deadline, "stuck at {} and {}", near.received, far.received);

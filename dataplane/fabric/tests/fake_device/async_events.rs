@@ -137,9 +137,10 @@ fn a_fatal_event_ends_what_it_names_and_nothing_else() {
 fn a_core_outlives_its_completion_queue_and_its_devices() {
     let (mut card, steady) = (Card::plug(), Card::plug());
     let (mut site, mut steady_site) = (Site::new(&card.address()), Site::new(&steady.address()));
-    let (mut poller, pool, owner) = Core::new(site.settings).start();
+    let (mut poller, pool, endpoint_context) = Core::new(site.settings).start();
     let link = |site: &mut Site, poller: &mut _| {
-        site.link(&owner, &owner).map(|end| end.attach(poller, pool.clone()).unwrap())
+        site.link(&endpoint_context, &endpoint_context)
+            .map(|end| end.attach(poller, pool.clone()).unwrap())
     };
     let ping = |ends: &mut [tercet_fabric::Endpoint; 2], poller: &mut tercet_fabric::Poller| {
         let mut is_sent = false;
@@ -156,7 +157,7 @@ fn a_core_outlives_its_completion_queue_and_its_devices() {
         let mut ends = link(&mut site, &mut poller);
         ping(&mut ends, &mut poller).unwrap();
         spin_until("the dead device to be let go", || {
-            while poller.take_remains().is_some() {}
+            while poller.take_deferred_drop().is_some() {}
             (card.watchers() == 1 && card.objects() <= *most_objects.get_or_insert(card.objects()))
                 .then_some(())
         });
@@ -166,7 +167,7 @@ fn a_core_outlives_its_completion_queue_and_its_devices() {
         }
         ping(&mut ends, &mut poller).unwrap_err();
         drop(ends);
-        while poller.take_remains().is_some() {}
+        while poller.take_deferred_drop().is_some() {}
         ping(&mut bystanders, &mut poller).unwrap();
         if round % 3 > 0 {
             site.control.block_on(dial(&site.address(), &secret(), b"")).unwrap_err();
@@ -176,7 +177,7 @@ fn a_core_outlives_its_completion_queue_and_its_devices() {
     }
     drop(bystanders);
     spin_until("every buffer", || {
-        while poller.take_remains().is_some() {}
+        while poller.take_deferred_drop().is_some() {}
         poller.poll();
         (pool.buffers_in_use() == 0).then_some(())
     });
@@ -217,7 +218,7 @@ fn data_that_beats_the_handshake_establishes_the_connection() {
     };
     let accepting = async {
         let request = site.listener.accept().await.unwrap().authenticate().await.unwrap();
-        request.accept(b"", &far.owner).await
+        request.accept(b"", &far.endpoint_context).await
     };
     site.control.block_on(async { tokio::join!(dialing, accepting) }).1.unwrap();
 }

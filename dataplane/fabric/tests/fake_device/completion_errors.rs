@@ -45,10 +45,12 @@ fn every_send_state_fails_cleanly_at_every_step() {
 fn completions_of_a_destroyed_queue_pair_do_not_reach_its_successor() {
     let card = Card::plug();
     let mut site = Site::new(&card.address());
-    let (mut poller, pool, owner) = crate::conformance::rig::Core::new(site.settings).start();
+    let (mut poller, pool, endpoint_context) =
+        crate::conformance::rig::Core::new(site.settings).start();
     for round in 0..5 {
-        let [mut near, mut far] =
-            site.link(&owner, &owner).map(|end| end.attach(&mut poller, pool.clone()).unwrap());
+        let [mut near, mut far] = site
+            .link(&endpoint_context, &endpoint_context)
+            .map(|end| end.attach(&mut poller, pool.clone()).unwrap());
         let message = spin_until("a message", || {
             poller.poll();
             _ = near.send(&[round; 40], None);
@@ -60,7 +62,7 @@ fn completions_of_a_destroyed_queue_pair_do_not_reach_its_successor() {
         (0..20).for_each(|_| _ = near.send(&[round; 40], None));
         near.flush().unwrap();
         drop((near, far));
-        while poller.take_remains().is_some() {}
+        while poller.take_deferred_drop().is_some() {}
     }
 }
 

@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use tercet_fabric::{Bell, Buffer, BufferMut, Endpoint, Error, Pool};
+use tercet_fabric::{Buffer, BufferMut, Endpoint, Error, Pool, WakeFlag};
 use tercet_native::{Caller, Command, Epochs, REQUESTS_MAX, Reply, Request, Status};
 use tercet_protocol::{self as protocol, CHUNK_BYTES, RequestError};
 
-use crate::Gate;
-use crate::gate::Stall;
-use crate::parked::Parked;
-use crate::roster::Tickets;
+use crate::Admission;
+use crate::admission::Stall;
+use crate::connection_table::TagRange;
+use crate::held_writes::HeldWrites;
 
 #[derive(Debug, Default)]
 struct Open {
@@ -22,13 +22,13 @@ struct Open {
 pub(super) struct Connection {
     pub caller: Caller,
     pub owes_heartbeat: bool,
-    tickets: Tickets,
+    tags: TagRange,
     endpoint: Endpoint,
     own: Pool,
     /// Received, and waiting for room in the volume.
     next: Option<(Request, Option<Buffer>)>,
     /// By id. A vacant slot is kept for each.
-    parked: Parked<u64>,
+    held_writes: HeldWrites<u64>,
     open: Box<[Open]>,
     vacant: Vec<usize>,
     replies: VecDeque<(Reply, Option<Buffer>)>,
@@ -36,21 +36,21 @@ pub(super) struct Connection {
 
 impl Connection {
     pub(super) fn new(
-        tickets: Tickets,
+        tags: TagRange,
         caller: Caller,
         mut endpoint: Endpoint,
         own: Pool,
-        bell: &Bell,
+        wake_flag: &WakeFlag,
     ) -> Self {
-        endpoint.ring_on_input(bell);
+        endpoint.wake_on_input(wake_flag);
         Self {
             caller,
             owes_heartbeat: false,
-            tickets,
+            tags,
             endpoint,
             own,
             next: None,
-            parked: Parked::new(),
+            held_writes: HeldWrites::new(),
             open: (0..REQUESTS_MAX).map(|_| Open::default()).collect(),
             vacant: (0..REQUESTS_MAX).collect(),
             replies: VecDeque::with_capacity(REQUESTS_MAX),
@@ -64,45 +64,46 @@ impl Connection {
     pub(super) fn is_quiet(&self) -> bool {
         self.is_finished()
             && self.next.is_none()
-            && self.parked.is_empty()
+            && self.held_writes.is_empty()
             && !self.owes_heartbeat
             && self.endpoint.is_quiet()
     }
 
     /// At most a window of requests, so that no client can keep the core to itself.
-    pub(super) fn take_requests(&mut self, gate: &mut Gate<'_>) -> Result<bool, Error> {
+    pub(super) fn take_requests(&mut self, admission: &mut Admission<'_>) -> Result<bool, Error> {
         // Its client has given up on what it sent here, and may have written newer data since.
-        if self.endpoint.is_severed() {
+        if self.endpoint.is_disconnected() {
             return Err(Error::Closed);
         }
         let mut worked = false;
-        while let Some((id, admission)) = self.parked.resume(gate) {
-            match admission {
-                Ok(request) => self.open(gate, Open { id, room: None }, request),
+        while let Some((id, admitted)) = self.held_writes.resume(admission) {
+            match admitted {
+                Ok(request) => self.open(admission, Open { id, room: None }, request),
                 Err(error) => self.refuse(id, status_of(error)),
             }
             worked = true;
         }
-        // Whatever is received can be parked, so that it never waits for space in the pool.
-        while self.replies.len() + self.parked.len() < self.vacant.len()
-            && self.parked.make_room(CHUNK_BYTES as usize)
+        // Whatever is received can be held, so that it never waits for space in the pool.
+        while self.replies.len() + self.held_writes.len() < self.vacant.len()
+            && self.held_writes.make_room(CHUNK_BYTES as usize)
         {
             if self.next.is_none() {
                 let Some(message) = self.endpoint.receive()? else {
                     if self.endpoint.is_starved() {
-                        gate.note_full();
+                        admission.note_full();
                     }
                     break;
                 };
                 worked = true;
                 let payload_bytes = message.payload.as_ref().map_or(0, |payload| payload.len());
-                match Request::decode(&message.header, payload_bytes, gate.relay.size_bytes()) {
+                match Request::decode(&message.header, payload_bytes, admission.relay.size_bytes())
+                {
                     Ok(request) => self.next = Some((request, message.payload)),
                     Err(id) => self.refuse(id, Status::Invalid),
                 }
             }
             let Some((request, payload)) = self.next.take() else { continue };
-            match self.submit(gate, request, payload.as_ref()) {
+            match self.submit(admission, request, payload.as_ref()) {
                 Ok(()) => {}
                 Err(Stall::Failed(error)) => self.refuse(request.id, status_of(error)),
                 Err(Stall::Full | Stall::Space) => {
@@ -121,7 +122,7 @@ impl Connection {
 
     fn submit(
         &mut self,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         request: Request,
         payload: Option<&Buffer>,
     ) -> Result<(), Stall> {
@@ -132,32 +133,37 @@ impl Connection {
                 protocol::Request::Read {
                     offset,
                     length,
-                    reservation: gate.admit_read(length as usize)?,
+                    reservation: admission.admit_read(length as usize)?,
                 }
             }
             Command::Write { fua } => {
                 let data = payload.expect("its length was checked");
-                match gate.admit_payload(offset, data) {
-                    Err(Stall::Space) => return self.parked.park_write(id, offset, data, fua),
-                    admission => protocol::Request::Write { offset, payload: admission?, fua },
+                match admission.admit_payload(offset, data) {
+                    Err(Stall::Space) => return self.held_writes.hold_write(id, offset, data, fua),
+                    admitted => protocol::Request::Write { offset, payload: admitted?, fua },
                 }
             }
-            Command::Zero { punch, fua } => match gate.admit_zero(offset, length, punch) {
-                Err(Stall::Space) => return self.parked.park_zero(id, offset, length, fua),
-                admission => {
-                    admission.map(|()| protocol::Request::Zero { offset, length, punch, fua })?
+            Command::Zero { punch, fua } => match admission.admit_zero(offset, length, punch) {
+                Err(Stall::Space) => return self.held_writes.hold_zero(id, offset, length, fua),
+                admitted => {
+                    admitted.map(|()| protocol::Request::Zero { offset, length, punch, fua })?
                 }
             },
-            Command::Flush => gate.admit_flush().map(|()| protocol::Request::Flush)?,
+            Command::Flush => admission.admit_flush().map(|()| protocol::Request::Flush)?,
         };
-        self.open(gate, Open { id, room }, request);
+        self.open(admission, Open { id, room }, request);
         Ok(())
     }
 
-    fn open(&mut self, gate: &mut Gate<'_>, open: Open, request: protocol::Request<Buffer>) {
+    fn open(
+        &mut self,
+        admission: &mut Admission<'_>,
+        open: Open,
+        request: protocol::Request<Buffer>,
+    ) {
         let slot = self.vacant.pop().expect("intake keeps one for each request that it takes");
         self.open[slot] = open;
-        gate.submit(self.tickets.of(slot as u32), request);
+        admission.submit(self.tags.of(slot as u32), request);
     }
 
     pub(super) fn complete(
@@ -193,7 +199,7 @@ impl Connection {
         }
         let has_flushed = self.endpoint.flush()?;
         // Intake may be stopped, and with it the usual way to learn that the client is gone.
-        if self.endpoint.is_severed() {
+        if self.endpoint.is_disconnected() {
             return Err(Error::Closed);
         }
         Ok(has_flushed || self.replies.len() < before)
@@ -206,7 +212,7 @@ fn status_of(error: RequestError) -> Status {
         RequestError::BadBlock | RequestError::Unwritable => Status::BadBlock,
         RequestError::NoSpace => Status::NoSpace,
         // The last two close the connection before any answer leaves.
-        RequestError::NoQuorum | RequestError::Fenced | RequestError::Interposed => {
+        RequestError::NoQuorum | RequestError::Fenced | RequestError::Superseded => {
             Status::NoQuorum
         }
     }

@@ -1,21 +1,21 @@
-//! The native front door: requests as the fabric's own messages.
+//! The native front end: requests as the fabric's own messages.
 
 mod connection;
 
 use std::io;
 
-use tercet_fabric::{Bell, Buffer, Endpoint, Error, Pool};
+use tercet_fabric::{Buffer, Endpoint, Error, Pool, WakeFlag};
 use tercet_native::{Caller, Epochs, HEARTBEAT};
 use tercet_protocol::{Completion, Instant};
 
-use crate::Gate;
-use crate::roster::{Door, Roster};
+use crate::Admission;
+use crate::connection_table::{ConnectionTable, FrontendKind};
 use connection::Connection;
 
 /// All native connections of one volume.
 #[derive(Debug)]
 pub struct Clients {
-    roster: Roster<Connection>,
+    connection_table: ConnectionTable<Connection>,
     /// Goes out with every answer.
     pub epochs: Epochs,
     pub is_serving: bool,
@@ -24,9 +24,9 @@ pub struct Clients {
 }
 
 impl Clients {
-    pub fn new(volume: &Bell) -> Self {
+    pub fn new(volume: &WakeFlag) -> Self {
         Self {
-            roster: Roster::new(Door::Native, volume),
+            connection_table: ConnectionTable::new(FrontendKind::Native, volume),
             epochs: Epochs::default(),
             is_serving: false,
             next_heartbeat: Instant(0),
@@ -44,38 +44,39 @@ impl Clients {
     ) {
         let is_twin = |other: &Connection| other.caller.client == caller.client;
         if self
-            .roster
+            .connection_table
             .iter_mut()
             .any(|other| is_twin(other) && other.caller.attempt > caller.attempt)
         {
             return closed(None);
         }
-        self.roster.close_where(is_twin, closed);
-        self.roster.add(|tickets, bell| Connection::new(tickets, caller, endpoint, own, bell));
+        self.connection_table.close_where(is_twin, closed);
+        self.connection_table
+            .add(|tags, wake_flag| Connection::new(tags, caller, endpoint, own, wake_flag));
     }
 
     pub fn is_empty(&self) -> bool {
-        self.roster.is_empty()
+        self.connection_table.is_empty()
     }
 
-    /// Returns whether all connections rest.
-    pub fn rest_idle(&mut self) -> bool {
-        self.roster.rest_idle(Connection::is_quiet)
+    /// Returns whether all connections are parked.
+    pub fn park_idle(&mut self) -> bool {
+        self.connection_table.park_idle(Connection::is_quiet)
     }
 
     pub fn awake_count(&self) -> usize {
-        self.roster.awake_count()
+        self.connection_table.awake_count()
     }
 
     /// From now on, each connection answers what it has submitted and closes.
     pub fn drain(&mut self) {
         self.is_draining = true;
-        self.roster.wake_all();
+        self.connection_table.wake_all();
     }
 
     /// Their clients send again what was unanswered, here or elsewhere.
     pub fn close_all(&mut self, closed: &mut impl FnMut(Option<io::Error>)) {
-        self.roster.close_where(|_| true, closed);
+        self.connection_table.close_where(|_| true, closed);
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -86,21 +87,23 @@ impl Clients {
     pub fn take_requests(
         &mut self,
         now: Instant,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         closed: &mut impl FnMut(Option<io::Error>),
     ) -> bool {
         if self.next_heartbeat <= now {
             self.next_heartbeat = now.next_multiple_of(HEARTBEAT);
-            self.roster.iter_mut().for_each(|connection| connection.owes_heartbeat = true);
+            self.connection_table
+                .iter_mut()
+                .for_each(|connection| connection.owes_heartbeat = true);
         }
-        let take = |connection: &mut Connection, gate: &mut Gate<'_>| {
-            connection.take_requests(gate).map_err(unless_routine)
+        let take = |connection: &mut Connection, admission: &mut Admission<'_>| {
+            connection.take_requests(admission).map_err(unless_routine)
         };
-        !self.is_draining && self.roster.take_requests(gate, take, closed)
+        !self.is_draining && self.connection_table.take_requests(admission, take, closed)
     }
 
-    pub fn complete(&mut self, Completion { ticket, result, .. }: Completion<Buffer>) {
-        if let Some((connection, slot)) = self.roster.holder_of(ticket) {
+    pub fn complete(&mut self, Completion { tag, result, .. }: Completion<Buffer>) {
+        if let Some((connection, slot)) = self.connection_table.holder_of(tag) {
             connection.complete(slot as usize, result, self.epochs);
         }
     }
@@ -110,7 +113,7 @@ impl Clients {
             let has_sent = connection.send_replies(self.is_serving).map_err(unless_routine)?;
             if self.is_draining && connection.is_finished() { Err(None) } else { Ok(has_sent) }
         };
-        self.roster.take_turns(send, closed)
+        self.connection_table.take_turns(send, closed)
     }
 }
 

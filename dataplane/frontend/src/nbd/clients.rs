@@ -3,14 +3,14 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use tercet_fabric::{Bell, Buffer, Poller};
+use tercet_fabric::{Buffer, Poller, WakeFlag};
 use tercet_protocol::Completion;
 
 use super::Dialect;
 use super::connection::Connection;
 use super::departure::means_departure;
-use crate::roster::{Door, Roster, Tickets};
-use crate::{CLIENTS_MAX, Gate};
+use crate::connection_table::{ConnectionTable, FrontendKind, TagRange};
+use crate::{Admission, CLIENTS_MAX};
 
 /// The most connections that have closed after a DISC and still have requests. They do not count
 /// among the volume's clients.
@@ -20,75 +20,80 @@ const DEPARTED_BYTES_MAX: usize = 256 << 20;
 
 #[derive(Debug)]
 pub struct Clients {
-    roster: Roster<Connection>,
+    connection_table: ConnectionTable<Connection>,
     /// The oldest departed connection that has writes to begin. Newer connections wait for it, so
     /// that a client which comes back is not overwritten by its own past.
-    first_in_line: Option<Tickets>,
+    first_in_line: Option<TagRange>,
     is_draining: bool,
 }
 
 impl Clients {
-    pub fn new(volume: &Bell) -> Self {
-        Self { roster: Roster::new(Door::Nbd, volume), first_in_line: None, is_draining: false }
+    pub fn new(volume: &WakeFlag) -> Self {
+        Self {
+            connection_table: ConnectionTable::new(FrontendKind::Nbd, volume),
+            first_in_line: None,
+            is_draining: false,
+        }
     }
 
     /// Takes a socket whose handshake is over.
     pub fn add(&mut self, socket: OwnedFd, dialect: Dialect, poller: &Poller) -> io::Result<()> {
         let socket = poller.socket(socket)?;
-        self.roster.add(|tickets, bell| Connection::new(tickets, socket, dialect, bell));
+        self.connection_table
+            .add(|tags, wake_flag| Connection::new(tags, socket, dialect, wake_flag));
         Ok(())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.roster.is_empty()
+        self.connection_table.is_empty()
     }
 
-    /// Returns whether all connections rest.
-    pub fn rest_idle(&mut self) -> bool {
-        self.roster.rest_idle(Connection::is_quiet)
+    /// Returns whether all connections are parked.
+    pub fn park_idle(&mut self) -> bool {
+        self.connection_table.park_idle(Connection::is_quiet)
     }
 
     pub fn awake_count(&self) -> usize {
-        self.roster.awake_count()
+        self.connection_table.awake_count()
     }
 
     /// From now on, each connection finishes what it has begun and closes.
     pub fn drain(&mut self) {
         self.is_draining = true;
-        self.roster.wake_all();
+        self.connection_table.wake_all();
     }
 
     /// Requests that are in flight are carried out, and their answers dropped.
     pub fn close_all(&mut self, closed: &mut impl FnMut(Option<io::Error>)) {
-        let holders = self.roster.iter_mut().filter(|connection| connection.holds_place);
+        let holders = self.connection_table.iter_mut().filter(|connection| connection.holds_place);
         holders.for_each(|_| closed(None));
-        self.roster.close_where(|_| true, &mut drop);
+        self.connection_table.close_where(|_| true, &mut drop);
     }
 
     pub fn fail_next_flushes(&mut self) {
-        self.roster.iter_mut().for_each(|connection| connection.has_lost_writes = true);
+        self.connection_table.iter_mut().for_each(|connection| connection.has_lost_writes = true);
     }
 
     /// `closed` hears once of each connection, when it gives up its place among the volume's
     /// clients, and of the cause if that was not routine.
     pub fn take_requests(
         &mut self,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         closed: &mut impl FnMut(Option<io::Error>),
     ) -> bool {
         let (mut first_in_line, mut has_departures) = (None, false);
-        let take = |connection: &mut Connection, gate: &mut Gate<'_>| {
-            let tickets = connection.tickets;
-            let is_held = self.first_in_line.is_some_and(|first| first < tickets);
-            let outcome = connection.take_requests(gate, self.is_draining, is_held);
+        let take = |connection: &mut Connection, admission: &mut Admission<'_>| {
+            let tags = connection.tags;
+            let is_held = self.first_in_line.is_some_and(|first| first < tags);
+            let outcome = connection.take_requests(admission, self.is_draining, is_held);
             let worked = outcome.map_err(|cause| end(connection, Some(cause), closed))?;
-            if connection.goes_first() && first_in_line.is_none_or(|first| tickets < first) {
-                first_in_line = Some(tickets);
+            if connection.goes_first() && first_in_line.is_none_or(|first| tags < first) {
+                first_in_line = Some(tags);
             }
             has_departures |= connection.has_departed() && connection.holds_place;
             Ok(worked)
         };
-        let worked = self.roster.take_requests(gate, take, &mut drop);
+        let worked = self.connection_table.take_requests(admission, take, &mut drop);
         if has_departures {
             self.free_places(closed);
         }
@@ -98,17 +103,21 @@ impl Clients {
     /// Those that have just departed give up their places, and stay only within the limits.
     #[cold]
     fn free_places(&mut self, closed: &mut impl FnMut(Option<io::Error>)) {
-        if self.roster.iter_mut().filter(|other| other.has_departed()).count() > DEPARTED_MAX {
+        if self.connection_table.iter_mut().filter(|other| other.has_departed()).count()
+            > DEPARTED_MAX
+        {
             // Those that only wait for replies, which they may not even read, make way first.
             let only_waits = |other: &Connection| !other.holds_place && !other.has_changes_left();
-            self.roster.close_where(only_waits, &mut drop);
+            self.connection_table.close_where(only_waits, &mut drop);
         }
         let (mut count, mut bytes) = (0, 0);
-        for connection in self.roster.iter_mut().filter(|connection| !connection.holds_place) {
+        for connection in
+            self.connection_table.iter_mut().filter(|connection| !connection.holds_place)
+        {
             (count, bytes) = (count + 1, bytes + connection.input_bytes());
         }
         let is_new = |connection: &Connection| connection.has_departed() && connection.holds_place;
-        for connection in self.roster.iter_mut().filter(|connection| is_new(connection)) {
+        for connection in self.connection_table.iter_mut().filter(|connection| is_new(connection)) {
             if count < DEPARTED_MAX && bytes + connection.input_bytes() <= DEPARTED_BYTES_MAX {
                 (count, bytes) = (count + 1, bytes + connection.input_bytes());
                 connection.holds_place = false;
@@ -121,11 +130,11 @@ impl Clients {
                 }));
             }
         }
-        self.roster.close_where(is_new, &mut drop);
+        self.connection_table.close_where(is_new, &mut drop);
     }
 
-    pub fn complete(&mut self, Completion { ticket, result, .. }: Completion<Buffer>) {
-        if let Some((connection, slot)) = self.roster.holder_of(ticket) {
+    pub fn complete(&mut self, Completion { tag, result, .. }: Completion<Buffer>) {
+        if let Some((connection, slot)) = self.connection_table.holder_of(tag) {
             connection.complete(slot, result);
         }
     }
@@ -136,12 +145,12 @@ impl Clients {
             Ok(has_sent) => Ok(has_sent),
             Err(cause) => Err(end(connection, Some(cause), closed)),
         };
-        self.roster.take_turns(send, &mut drop)
+        self.connection_table.take_turns(send, &mut drop)
     }
 }
 
 /// Tells `closed` of a connection's end, unless it has given up its place already. Returns the
-/// cause that is left for the roster, which is none.
+/// cause that is left for the table, which is none.
 fn end(
     connection: &Connection,
     cause: Option<io::Error>,

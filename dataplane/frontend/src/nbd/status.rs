@@ -33,7 +33,7 @@ impl Status {
     /// `None` if the client must get no reply, since another relay can carry out its request.
     /// Clients send a request again after a hang-up, but pass any error on to their applications.
     pub(super) fn of(error: RequestError) -> Option<Self> {
-        (!matches!(error, RequestError::Fenced | RequestError::Interposed))
+        (!matches!(error, RequestError::Fenced | RequestError::Superseded))
             .then_some(Self::Failed(error))
     }
 

@@ -2,28 +2,28 @@
 
 use std::collections::VecDeque;
 
-use tercet_fabric::{Bell, Buffer, Pool};
+use tercet_fabric::{Buffer, Pool, WakeFlag};
 use tercet_protocol::{Completion, Instant};
 
 use super::queue::{Loss, Member, Queue, Turn};
 use super::transport::Supply;
-use super::{DEPTH_MAX, Ending, Instruction, Lobby, QueueId, Report, Seat, Slot};
-use crate::roster::{Door, Roster};
-use crate::{Gate, Traffic};
+use super::{DEPTH_MAX, Ending, Instruction, QueueBinding, QueueId, Report, Slot, UnboundQueues};
+use crate::connection_table::{ConnectionTable, FrontendKind};
+use crate::{Admission, Traffic};
 
 /// The RDMA queues whose receives lie in the volume's pool.
-const LANDED_QUEUES_MAX: usize = 8;
+const ZERO_COPY_QUEUES_MAX: usize = 8;
 /// The small buffers that those keep.
-pub const LANDING_BUFFERS: usize = LANDED_QUEUES_MAX * DEPTH_MAX;
+pub const ZERO_COPY_BUFFERS: usize = ZERO_COPY_QUEUES_MAX * DEPTH_MAX;
 /// Those that have been away longest are forgotten first.
 const HOSTS_REMEMBERED: usize = 1024;
 
 #[derive(Debug)]
 pub struct Clients {
-    roster: Roster<Queue>,
+    connection_table: ConnectionTable<Queue>,
     pool: Pool,
     /// Takes a write that is only to be refused, when the volume's own pool may be exhausted.
-    lobby_pool: Option<Pool>,
+    unbound_pool: Option<Pool>,
     /// A host reconnects without telling its applications, so a loss must outlive its queues. With
     /// each, whether it has yet to hear of one.
     hosts: VecDeque<(u64, bool)>,
@@ -31,35 +31,37 @@ pub struct Clients {
 }
 
 impl Clients {
-    /// `pool` is the gate's.
-    pub fn new(volume: &Bell, pool: Pool) -> Self {
+    /// `pool` is the admission's.
+    pub fn new(volume: &WakeFlag, pool: Pool) -> Self {
         Self {
-            roster: Roster::new(Door::Nvme, volume),
+            connection_table: ConnectionTable::new(FrontendKind::Nvme, volume),
             pool,
-            lobby_pool: None,
+            unbound_pool: None,
             hosts: VecDeque::new(),
             is_draining: false,
         }
     }
 
-    /// Takes a queue from the lobby, unless it has closed.
-    pub fn admit(&mut self, lobby: &mut Lobby, id: QueueId, seat: Seat) {
-        let Some(mut queue) = lobby.roster.remove(|queue| queue.id == id) else { return };
-        self.lobby_pool = Some(lobby.pool.clone());
-        let Seat { host, controller, is_spare, .. } = seat;
+    /// Takes a queue from the unbound queues, unless it has closed.
+    pub fn admit(&mut self, unbound: &mut UnboundQueues, id: QueueId, binding: QueueBinding) {
+        let Some(mut queue) = unbound.connection_table.remove(|queue| queue.id == id) else {
+            return;
+        };
+        self.unbound_pool = Some(unbound.pool.clone());
+        let QueueBinding { host, controller, is_spare, .. } = binding;
         let known = self.hosts.iter().position(|&(other, _)| other == host);
         let known = known.and_then(|index| self.hosts.remove(index));
         let has_lost_writes = known.is_some_and(|(_, has_lost_writes)| has_lost_writes);
         self.hosts.truncate(HOSTS_REMEMBERED - 1);
         self.hosts.push_front((host, has_lost_writes));
         #[cfg(feature = "verbs")]
-        let is_landed = seat.pool.is_some_and(|registered| {
-            let landed = self.members().filter(|member| member.is_landed).count();
-            let landing = (landed < LANDED_QUEUES_MAX).then(|| self.pool.clone());
-            queue.transport.add_pool(registered, landing);
-            landed < LANDED_QUEUES_MAX
+        let is_zero_copy = binding.pool.is_some_and(|registered| {
+            let zero_copy = self.members().filter(|member| member.is_zero_copy).count();
+            let zero_copy_pool = (zero_copy < ZERO_COPY_QUEUES_MAX).then(|| self.pool.clone());
+            queue.transport.add_pool(registered, zero_copy_pool);
+            zero_copy < ZERO_COPY_QUEUES_MAX
         });
-        let usage = seat.usage;
+        let usage = binding.usage;
         queue.member = Some(Member {
             host,
             controller,
@@ -67,54 +69,54 @@ impl Clients {
             is_superseded: false,
             loss: if has_lost_writes { Loss::Untold } else { Loss::None },
             #[cfg(feature = "verbs")]
-            is_landed,
+            is_zero_copy,
             usage,
         });
-        self.roster.add(|tickets, bell| queue.enrolled(tickets, bell));
+        self.connection_table.add(|tags, wake_flag| queue.enrolled(tags, wake_flag));
     }
 
     #[cfg(feature = "verbs")]
     fn members(&self) -> impl Iterator<Item = &Member> {
-        self.roster.iter().filter_map(|queue| queue.member.as_ref())
+        self.connection_table.iter().filter_map(|queue| queue.member.as_ref())
     }
 
     fn members_mut(&mut self) -> impl Iterator<Item = &mut Member> {
-        self.roster.iter_mut().filter_map(|queue| queue.member.as_mut())
+        self.connection_table.iter_mut().filter_map(|queue| queue.member.as_mut())
     }
 
     /// One for a queue that has closed is dropped.
-    pub fn obey(
+    pub fn execute(
         &mut self,
         id: QueueId,
         instruction: Instruction,
         traffic: &Traffic,
         report: &mut impl FnMut(QueueId, Report),
     ) {
-        self.roster.obey(id, instruction, traffic, report);
+        self.connection_table.execute(id, instruction, traffic, report);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.roster.is_empty()
+        self.connection_table.is_empty()
     }
 
-    /// Returns whether all queues rest.
-    pub fn rest_idle(&mut self) -> bool {
-        self.roster.rest_idle(Queue::is_quiet)
+    /// Returns whether all queues are parked.
+    pub fn park_idle(&mut self) -> bool {
+        self.connection_table.park_idle(Queue::is_quiet)
     }
 
     pub fn awake_count(&self) -> usize {
-        self.roster.awake_count()
+        self.connection_table.awake_count()
     }
 
     /// From now on, each queue answers what it has submitted and closes.
     pub fn drain(&mut self) {
         self.is_draining = true;
-        self.roster.wake_all();
+        self.connection_table.wake_all();
     }
 
     /// Their hosts send again what was unanswered, here or elsewhere.
     pub fn close_all(&mut self, report: &mut impl FnMut(QueueId, Report)) {
-        self.roster.dismiss(|_| true, report);
+        self.connection_table.dismiss(|_| true, report);
     }
 
     /// Each host's next one.
@@ -127,33 +129,40 @@ impl Clients {
     pub fn take_requests(
         &mut self,
         now: Instant,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         report: &mut impl FnMut(QueueId, Report),
     ) -> bool {
-        !self.roster.all_rest() && !self.is_draining && self.take_turns(now, gate, report)
+        !self.connection_table.all_parked()
+            && !self.is_draining
+            && self.take_turns(now, admission, report)
     }
 
     #[inline(never)]
     fn take_turns(
         &mut self,
         now: Instant,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         report: &mut impl FnMut(QueueId, Report),
     ) -> bool {
-        let (traffic, has_failed) = (gate.traffic, gate.relay.failure().is_some());
-        let pool = self.lobby_pool.as_ref().filter(|_| has_failed).unwrap_or(&self.pool);
+        let (traffic, has_failed) = (admission.traffic, admission.relay.failure().is_some());
+        let pool = self.unbound_pool.as_ref().filter(|_| has_failed).unwrap_or(&self.pool);
         let supply = Supply { pool, bytes_copied: &traffic.bytes_copied };
         let (mut usurper, mut news) = (None, None);
         let loss_of =
             |queue: &Queue| queue.member.as_ref().map_or(Loss::None, |member| member.loss);
-        let take = |queue: &mut Queue, gate: &mut Gate<'_>| {
+        let take = |queue: &mut Queue, admission: &mut Admission<'_>| {
             let loss = loss_of(queue);
             // One such queue a turn, since the others learn of it only afterwards.
             if loss != Loss::None && news.is_some() {
                 return Ok(true);
             }
             let outcome = queue.transport.check_progress(now).and_then(|()| {
-                queue.take_commands(&mut Turn { supply, traffic, gate: Some(gate), report })
+                queue.take_commands(&mut Turn {
+                    supply,
+                    traffic,
+                    admission: Some(admission),
+                    report,
+                })
             });
             if let Some(member) = queue.member.as_ref().filter(|member| member.loss != loss) {
                 news = Some((member.host, member.controller, member.loss));
@@ -163,7 +172,7 @@ impl Clients {
             }
             queue.unless_ended(outcome, report)
         };
-        let worked = self.roster.take_requests(gate, take, &mut drop);
+        let worked = self.connection_table.take_requests(admission, take, &mut drop);
         if let Some((host, controller, loss)) = news {
             self.follow_loss(host, controller, loss == Loss::Heard);
         }
@@ -188,8 +197,10 @@ impl Clients {
     /// The host's other paths may still deliver older copies of what it now writes.
     #[cold]
     fn take_over(&mut self, id: QueueId, report: &mut impl FnMut(QueueId, Report)) {
-        let usurper =
-            self.roster.find(|queue| queue.id == id).and_then(|queue| queue.member.as_ref());
+        let usurper = self
+            .connection_table
+            .find(|queue| queue.id == id)
+            .and_then(|queue| queue.member.as_ref());
         let &Member { host, controller, .. } = usurper.expect("it has just had its turn");
         report(id, Report::TookOver);
         for member in self.members_mut().filter(|member| member.host == host) {
@@ -203,10 +214,10 @@ impl Clients {
 
     pub fn complete(
         &mut self,
-        Completion { ticket, result, .. }: Completion<Buffer>,
+        Completion { tag, result, .. }: Completion<Buffer>,
         traffic: &Traffic,
     ) {
-        if let Some((queue, slot)) = self.roster.holder_of(ticket) {
+        if let Some((queue, slot)) = self.connection_table.holder_of(tag) {
             queue.complete(Slot(slot as u8), result, traffic);
         }
     }
@@ -225,6 +236,6 @@ impl Clients {
             }
             queue.unless_ended(outcome, report)
         };
-        !self.roster.all_rest() && self.roster.take_turns(send, &mut drop)
+        !self.connection_table.all_parked() && self.connection_table.take_turns(send, &mut drop)
     }
 }

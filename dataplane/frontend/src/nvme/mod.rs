@@ -1,32 +1,34 @@
 //! An NVMe over Fabrics target.
 //!
-//! Every queue begins in a core's [`Lobby`], which passes Connect and admin commands to a
+//! Every queue begins in a core's [`UnboundQueues`], which passes Connect and admin commands to a
 //! [`Controller`] on the control thread. An I/O queue then joins its volume's [`Clients`].
 
+mod channel;
 mod clients;
 mod command;
+mod connection_table;
 mod controller;
 mod io;
-mod lobby;
-mod mail;
 mod nqn;
 mod queue;
 pub mod rdma;
-mod roster;
 mod status;
 pub mod tcp;
 mod transport;
+mod unbound;
 
-pub use clients::{Clients, LANDING_BUFFERS};
+pub use channel::{
+    Answer, Arrival, Ending, Instruction, QueueBinding, QueueId, Report, Slot, Usage,
+};
+pub use clients::{Clients, ZERO_COPY_BUFFERS};
 pub use command::Command;
 pub use controller::{
     AnaState, CONTROLLER_IDS, Connect, ConnectField, Controller, Namespace, Port, Subject,
     TransportKind,
 };
-pub use lobby::Lobby;
-pub use mail::{Answer, Arrival, Ending, Instruction, QueueId, Report, Seat, Slot, Usage};
 pub use nqn::{DISCOVERY_NQN, NQN_BYTES_MAX, nqn_of};
 pub use status::Status;
+pub use unbound::UnboundQueues;
 
 /// The most commands that a queue has open.
 pub const DEPTH_MAX: usize = 128;

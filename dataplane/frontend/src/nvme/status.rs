@@ -42,7 +42,7 @@ impl Status {
 impl From<RequestError> for Status {
     fn from(error: RequestError) -> Self {
         match error {
-            RequestError::Fenced | RequestError::Interposed => Self::INACCESSIBLE,
+            RequestError::Fenced | RequestError::Superseded => Self::INACCESSIBLE,
             RequestError::NoQuorum => Self::INTERNAL,
             RequestError::Lost | RequestError::Unwritable => Self::WRITE_FAULT,
             RequestError::BadBlock => Self::UNRECOVERED_READ,

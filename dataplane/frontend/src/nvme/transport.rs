@@ -4,7 +4,7 @@ use std::fmt::Debug;
 
 #[cfg(feature = "verbs")]
 use tercet_fabric::capsules;
-use tercet_fabric::{Bell, Buffer, Counter, Poller, Pool};
+use tercet_fabric::{Buffer, Counter, Poller, Pool, WakeFlag};
 use tercet_protocol::Instant;
 
 use super::command::{Completion, Sgl};
@@ -30,7 +30,7 @@ pub(super) struct Supply<'a> {
 }
 
 pub(super) trait Transport: Debug {
-    fn ring_on_input(&mut self, bell: &Bell);
+    fn wake_on_input(&mut self, wake_flag: &WakeFlag);
 
     /// Connect has succeeded.
     fn open(&mut self) {}
@@ -61,7 +61,7 @@ pub(super) trait Transport: Debug {
     /// What it still holds for the host; 0 only if all has left.
     fn backlog_bytes(&self) -> usize;
 
-    /// After a turn without work: whether it can do without another until its bell rings.
+    /// After a turn without work: whether it can do without another until its wake flag is raised.
     fn is_quiet(&self) -> bool;
 }
 

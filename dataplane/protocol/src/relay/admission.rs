@@ -23,7 +23,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.phase == Phase::Fenced {
             self.hang_up(link, Cause::Fenced);
         } else if let Some(other) = self.links.iter().position(twin) {
-            self.hang_up(link, Cause::Twin { replica, other });
+            self.hang_up(link, Cause::DuplicateReplica { replica, other });
         } else {
             for other in self.links.iter_mut().filter(|other| other.replica == Some(replica)) {
                 other.replica = None;
@@ -187,7 +187,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 }
             } else if is_list_settled && (link.is_following() || link.report().is_some()) {
                 let replica = link.replica.expect("it is connected");
-                self.hang_up(index, Cause::Stranger { replica, members: self.list_members() });
+                self.hang_up(index, Cause::NotAMember { replica, members: self.list_members() });
                 self.damage.forget_link(index);
             }
         }

@@ -21,7 +21,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         };
         let waiting = entries().filter(|(_, entry)| entry.waiter.is_some()).count();
         let open = waiting + self.flush_waiters.len() + self.reads.len() + self.completions.len();
-        assert_eq!(self.tickets_out, open, "each ticket waits in one place");
+        assert_eq!(self.tickets_out, open, "each tag waits in one place");
         let unacknowledged = entries().filter(|&(seq, _)| seq > self.acknowledged);
         assert_eq!(
             self.zeroing_bytes,

@@ -3,7 +3,7 @@
 use super::window::Change;
 use super::{Phase, Relay};
 use crate::request::Waiter;
-use crate::{MEMBERS_MAX, ReplicaId, RequestError, Ticket};
+use crate::{MEMBERS_MAX, ReplicaId, RequestError, Tag};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemberChange {
@@ -38,13 +38,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.review();
     }
 
-    /// The ticket completes once a majority of the new list has stored it. If a recovery comes
+    /// The tag completes once a majority of the new list has stored it. If a recovery comes
     /// first it fails, and [`members`](Self::members) says whether the change took effect.
-    pub fn change_members(
-        &mut self,
-        ticket: Ticket,
-        change: MemberChange,
-    ) -> Result<(), MemberError> {
+    pub fn change_members(&mut self, tag: Tag, change: MemberChange) -> Result<(), MemberError> {
         // Until a majority holds this epoch, an older epoch's change could still surface.
         let is_settled =
             self.phase == Phase::Leading && self.durable >= Some(self.members_changed_at);
@@ -80,9 +76,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.members.clone_from(&members);
         self.mark_members();
         self.tickets_out += 1;
-        self.append(ticket, 0, 0, Change::Members(Box::new(members)), true);
+        self.append(tag, 0, 0, Change::Members(Box::new(members)), true);
         self.members_changed_at = self.window.head();
-        self.member_ticket = Some(ticket);
+        self.member_ticket = Some(tag);
         self.review();
         Ok(())
     }
@@ -95,8 +91,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub(super) fn abandon_member_change(&mut self) {
-        let waiter = self.member_ticket.take().map(|ticket| (self.members_changed_at, ticket));
-        let is_it = |&(seq, Waiter { ticket, .. }): &_| Some((seq, ticket)) == waiter;
+        let waiter = self.member_ticket.take().map(|tag| (self.members_changed_at, tag));
+        let is_it = |&(seq, Waiter { tag, .. }): &_| Some((seq, tag)) == waiter;
         let index = self.flush_waiters.iter().position(is_it);
         if let Some((_, waiter)) = index.and_then(|index| self.flush_waiters.remove(index)) {
             self.completions.push_back(waiter.failure(RequestError::NoQuorum));

@@ -37,7 +37,7 @@ use crate::timing::Arrivals;
 use crate::{
     CHUNK_BYTES, Completion, Decider, Durability, Epoch, Geometry, HEARTBEAT, Instant, Lineage,
     MEMBERS_MAX, Members, REGION_BYTES, RelayName, Request, RequestError, RequestKind, RunId, Seq,
-    Submission, Ticket, VolumeId, checksum, is_valid_range,
+    Submission, Tag, VolumeId, checksum, is_valid_range,
 };
 use damage::Damage;
 pub use damage::{DamageStatus, Mismatch, Outcome};
@@ -125,7 +125,7 @@ pub struct Relay<P> {
 
     members: Members,
     members_changed_at: Seq,
-    member_ticket: Option<Ticket>,
+    member_ticket: Option<Tag>,
 
     window: Window<P>,
     /// The epoch that the window's numbers count in.
@@ -272,7 +272,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// # Panics
     /// If there is no room, there is a [`failure`](Self::failure), or the range is invalid.
-    pub fn submit(&mut self, ticket: Ticket, request: Request<P>) {
+    pub fn submit(&mut self, tag: Tag, request: Request<P>) {
         assert!(self.has_room_for_flush() && self.failing.is_none());
         self.tickets_out += 1;
         self.last_submitted = self.now;
@@ -282,7 +282,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 let length = payload.as_ref().len().try_into().unwrap_or(u32::MAX);
                 assert!(is_valid_range(offset, length, CHUNK_BYTES, size_bytes));
                 let change = Change::Write { checksum: checksum(payload.as_ref()), payload };
-                self.append(ticket, offset, length, change, fua);
+                self.append(tag, offset, length, change, fua);
             }
             Request::Zero { offset, length, punch, fua } => {
                 assert!(is_valid_range(offset, length, REGION_BYTES, size_bytes));
@@ -290,39 +290,37 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     self.note_punch(offset, length);
                 }
                 self.zeroing_bytes += u64::from(length);
-                self.append(ticket, offset, length, Change::Zero { punch }, fua);
+                self.append(tag, offset, length, Change::Zero { punch }, fua);
             }
             Request::Read { offset, length, reservation } => {
                 assert!(is_valid_range(offset, length, CHUNK_BYTES, size_bytes));
-                self.start_read(ticket, offset, length, None, reservation);
+                self.start_read(tag, offset, length, None, reservation);
             }
             Request::Map { offset, length, reservation } => {
                 assert!(is_valid_range(offset, length, REGION_BYTES, size_bytes));
                 let chunks =
                     self.config.geometry.chunks_touching(&(offset..offset + u64::from(length)));
-                self.start_read(ticket, offset, length, Some(chunks.count() as u32), reservation);
+                self.start_read(tag, offset, length, Some(chunks.count() as u32), reservation);
             }
             // It covers only the writes that have been answered.
             Request::Flush if self.config.durability == Durability::Always => {
-                let waiter = self.waiter(ticket, RequestKind::Flush, 0, 0);
+                let waiter = self.waiter(tag, RequestKind::Flush, 0, 0);
                 self.completions.push_back(waiter.completion(Ok(None), None));
             }
-            Request::Flush => {
-                self.answer_when_durable(self.waiter(ticket, RequestKind::Flush, 0, 0))
-            }
+            Request::Flush => self.answer_when_durable(self.waiter(tag, RequestKind::Flush, 0, 0)),
         }
     }
 
-    fn waiter(&self, ticket: Ticket, kind: RequestKind, offset: u64, length: u32) -> Waiter {
-        Waiter { ticket, submission: Submission { kind, offset, length, at: self.now } }
+    fn waiter(&self, tag: Tag, kind: RequestKind, offset: u64, length: u32) -> Waiter {
+        Waiter { tag, submission: Submission { kind, offset, length, at: self.now } }
     }
 
-    fn append(&mut self, ticket: Ticket, offset: u64, length: u32, change: Change<P>, fua: bool) {
+    fn append(&mut self, tag: Tag, offset: u64, length: u32, change: Change<P>, fua: bool) {
         let fua = fua || self.config.durability == Durability::Always;
         if self.has_steps || !self.damage.is_empty() {
             self.note_overwrite(offset, length);
         }
-        let waiter = self.waiter(ticket, RequestKind::Write, offset, length);
+        let waiter = self.waiter(tag, RequestKind::Write, offset, length);
         self.window.push(Entry {
             offset,
             length,

@@ -11,7 +11,7 @@ pub enum Notice {
     /// Answered writes are gone. Fail the next flush of each client that is connected now.
     WritesLost,
     /// Another relay came between, so clients may have sent their requests there too. Close them.
-    Interposed,
+    Superseded,
     /// A link is current. `hashed` and `copied` count chunks.
     Repaired { link: usize, hashed: u64, copied: u64, took_sums: bool },
     /// A link has reported this rank, though it had reached a higher one.
@@ -58,12 +58,12 @@ pub enum Cause {
         "it is member {replica}, and so is number {} in the list: one directory is listed twice, \
          or is a copy of the other; list each member once", other + 1
     )]
-    Twin { replica: ReplicaId, other: usize },
+    DuplicateReplica { replica: ReplicaId, other: usize },
     #[error(
         "it is replica {replica}, but the members are {members}; list a member in its place, or \
          add it as a new one"
     )]
-    Stranger { replica: ReplicaId, members: String },
+    NotAMember { replica: ReplicaId, members: String },
     #[error("it holds volume {held}, not {wanted}; correct its address")]
     WrongVolume { held: VolumeId, wanted: VolumeId },
     #[error("it has {held} bytes, and could not grow to the volume's {wanted}")]

@@ -10,7 +10,7 @@ use crate::request::Waiter;
 use crate::wire::{Envelope, Message};
 use crate::{
     Body, Decider, Header, Instant, REGION_BYTES, RequestError, RequestKind, Seq, Spent,
-    Submission, Ticket, Violation, is_valid_range,
+    Submission, Tag, Violation, is_valid_range,
 };
 
 /// The most reads that one volume has in flight.
@@ -183,13 +183,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
     #[inline(never)]
     pub(super) fn start_read(
         &mut self,
-        ticket: Ticket,
+        tag: Tag,
         offset: u64,
         length: u32,
         mapped_chunks: Option<u32>,
         reservation: P,
     ) {
-        let waiter = self.waiter(ticket, RequestKind::Read, offset, length);
+        let waiter = self.waiter(tag, RequestKind::Read, offset, length);
         let reads = &mut self.reads;
         let hedge_at = self.now + reads.median_wait * HEDGE_MEDIANS;
         reads.next_hedge = Some(reads.next_hedge().map_or(hedge_at, |next| next.min(hedge_at)));

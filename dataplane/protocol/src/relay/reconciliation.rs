@@ -11,7 +11,7 @@ use super::verdict::Age;
 use super::walk::Walk;
 use super::{LINKS_MAX, Link, LinkState, PerLink, Relay};
 use crate::wire::Report;
-use crate::{Durability, Epoch, Instant, Members, Seq, Standing};
+use crate::{Durability, Epoch, Instant, Members, ReplicaProgress, Seq};
 
 /// How long the members beyond the first majority get to promise, since they may break a tie.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(200);
@@ -19,7 +19,7 @@ const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(200);
 /// What a member has reported.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Witness {
-    standing: Standing,
+    standing: ReplicaProgress,
     mixed: Option<Epoch>,
     /// Its list of members is the source's.
     has_same_members: bool,
@@ -87,7 +87,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let believed = self
             .witness(link)
             .filter(|witness| witness.mixed.is_none() || witness.mixed == best.mixed);
-        let Some(Standing { rank, .. }) = believed.map(|witness| witness.standing) else {
+        let Some(ReplicaProgress { rank, .. }) = believed.map(|witness| witness.standing) else {
             return Age::Old;
         };
         if rank == best.standing.rank {

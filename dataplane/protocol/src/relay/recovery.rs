@@ -181,8 +181,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let rank = source.standing.rank;
         self.abandon_member_change();
         if self.has_served && !self.history.explains(source) {
-            self.fail_waiting(RequestError::Interposed);
-            self.notices.push_back(Notice::Interposed);
+            self.fail_waiting(RequestError::Superseded);
+            self.notices.push_back(Notice::Superseded);
             self.history.answered = Rank::default();
             self.window.clear();
         } else if rank < self.history.answered {

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, transmut
 
 use crate::{
     Adoption, Blocks, Epoch, Fault, FaultKind, Level, Members, Progress, Promise, Rank, Record,
-    ReplicaCondition, ReplicaId, Seq, Space, Spent, Standing, Step, Terms,
+    ReplicaCondition, ReplicaId, ReplicaProgress, Seq, Space, Spent, Step, Terms,
 };
 use payloads::{Candidate, SentRecord, SentTerms};
 
@@ -156,7 +156,7 @@ pub(crate) enum Message {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Report {
     pub record: Record,
-    pub standing: Standing,
+    pub standing: ReplicaProgress,
     /// As [`Storage::lost_votes`](crate::Storage::lost_votes).
     pub lost_votes: u32,
     pub unknown_chunks: u64,
@@ -487,7 +487,7 @@ impl Message {
             (REPORT, false) => {
                 let record = SentRecord::ref_from_bytes(payload).ok()?.decode()?;
                 let [intact, has_doubts, is_changed, is_exact] = flags;
-                let standing = Standing { rank: Rank { seq, ..record.rank }, intact };
+                let standing = ReplicaProgress { rank: Rank { seq, ..record.rank }, intact };
                 let unknown_chunks = second;
                 Self::Report(Box::new(Report {
                     record,
@@ -565,7 +565,7 @@ mod tests {
         );
         let record = Record { lineage: lineage.clone(), committed: Some(Seq(0)), ..record };
         let space = Space { used: 1, promised: 2, free: 3, capacity: 4 };
-        let standing = Standing { rank: Rank { seq: Seq(4), ..record.rank }, intact: true };
+        let standing = ReplicaProgress { rank: Rank { seq: Seq(4), ..record.rank }, intact: true };
         let step = |level| Step { id: 5, level, index: 1 << 33 };
         let promise = Promise { epoch: Epoch(7), name: RelayName([8; 16]), run: RunId([9; 16]) };
         vec![

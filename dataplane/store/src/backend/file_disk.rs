@@ -17,7 +17,7 @@ use super::log_file::Aligned;
 use super::{Driver, Room};
 use crate::disk::RUNNING_MAX;
 use crate::live::{LivePage, Time};
-use crate::{Batch, Condition, Disk, Finished, LogKind, LogLimits, Note, Replay, Task, mtime};
+use crate::{Batch, Condition, CrashNote, Disk, Finished, LogKind, LogLimits, Replay, Task, mtime};
 
 const SUMS_PAGE_BYTES: usize = 4096;
 const SUMS_WRITE_BYTES_MAX: usize = 64 * SUMS_PAGE_BYTES;
@@ -412,7 +412,7 @@ impl Disk for FileDisk {
         self.pool.copy_of(bytes)
     }
 
-    fn note(&mut self, note: Note) {
+    fn note(&mut self, note: CrashNote) {
         if let Some(page) = &self.page {
             page.write(note);
         }

@@ -22,7 +22,7 @@ use crate::live::LivePage;
 use crate::monitor::Findings;
 use crate::reserve::{Need, Reserve, Share};
 use crate::zeros::zero_file;
-use crate::{Batch, LoggedSums, Medium, Note, Replay, Replayed, mtime};
+use crate::{Batch, CrashNote, LoggedSums, Medium, Replay, Replayed, mtime};
 
 #[derive(Debug)]
 pub(crate) struct Files {
@@ -317,7 +317,7 @@ impl Medium for FileMedium {
         births(&self.files.metadata, &self.files.image)
     }
 
-    fn inherited_note(&mut self) -> Option<Note> {
+    fn inherited_note(&mut self) -> Option<CrashNote> {
         self.page.as_ref()?.inherited()
     }
 
@@ -339,7 +339,7 @@ impl Medium for FileMedium {
             .unwrap_or_default())
     }
 
-    fn note(&mut self, note: Note) {
+    fn note(&mut self, note: CrashNote) {
         self.page.iter().for_each(|page| page.claim(note));
     }
 }

@@ -22,7 +22,7 @@ use tracing::{info, warn};
 
 use crate::StoreError;
 use crate::backend::reopen;
-use crate::directory::{IMAGE_LOCK_PATIENCE, patiently};
+use crate::directory::{IMAGE_LOCK_TIMEOUT, retry_within};
 use crate::error::At;
 use crate::paths::{Paths, install};
 use crate::reserve::MayLackRoom;
@@ -38,7 +38,7 @@ const DEVICE_BYTES_MIN: u64 = 1 << 20;
 const SWEEP_STEP_BYTES: usize = 64 << 20;
 const PROGRESS_EVERY: Duration = Duration::from_secs(10);
 /// Well within a handshake's time.
-const ERASING_PATIENCE: Duration = Duration::from_secs(5);
+const ERASING_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(crate) struct Device {
@@ -274,7 +274,7 @@ impl Device {
     /// An error unless the device holds only zeros, or will in a moment.
     pub(crate) fn await_blank(self: &Arc<Self>) -> Result<(), StoreError> {
         self.keep_erasing()?;
-        if patiently(ERASING_PATIENCE, || (self.claim().erasing == 0).then_some(())).is_none() {
+        if retry_within(ERASING_TIMEOUT, || (self.claim().erasing == 0).then_some(())).is_none() {
             let problem = "a deleted volume is still being erased from it; try again when the \
                            replica's log says that this is done";
             return Err(StoreError::new(&self.path, problem));
@@ -337,7 +337,7 @@ pub(crate) fn open_device(path: &Path, is_exclusive: bool) -> Result<File, Store
     });
     let is_busy = |cause: &io::Error| cause.kind() == ErrorKind::ResourceBusy;
     let attempt = || Some(options.open(path)).filter(|file| !file.as_ref().is_err_and(is_busy));
-    match patiently(IMAGE_LOCK_PATIENCE, attempt) {
+    match retry_within(IMAGE_LOCK_TIMEOUT, attempt) {
         Some(Err(cause)) if cause.kind() == ErrorKind::PermissionDenied => Err(StoreError::new(
             path,
             format!("cannot open: {cause}; give the device to this user, as with a udev rule"),

@@ -7,7 +7,7 @@
 use std::io;
 
 use tercet_protocol::{
-    Epoch, FaultKind, Geometry, Instant, Operation, Promise, Seq, Standing, Storage, Terms,
+    Epoch, FaultKind, Geometry, Instant, Operation, Promise, ReplicaProgress, Seq, Storage, Terms,
 };
 
 use super::{Store, Survey, fault_kind};
@@ -183,7 +183,7 @@ impl<D: Disk> Store<D> {
         if self.flags.choose_all() {
             self.start_saving();
         }
-        let (Standing { rank, intact }, is_exact) = (self.standing, self.is_exact);
+        let (ReplicaProgress { rank, intact }, is_exact) = (self.standing, self.is_exact);
         self.commit(Reason::Stop, Stage::SyncDue, |next| {
             (next.record.rank, next.stopped_intact, next.stopped_exact) = (rank, intact, is_exact);
             next.is_log_open = false;

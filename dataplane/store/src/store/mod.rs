@@ -18,14 +18,14 @@ use std::time::Duration;
 
 use tercet_protocol::{
     Answer, Fault, FaultKind, Geometry, Instant, Marker, Operation, Progress, Promise, Rank,
-    Record, ReplicaCondition, ReplicaId, Seq, Standing, Storage, ZEROS, sum_block,
+    Record, ReplicaCondition, ReplicaId, ReplicaProgress, Seq, Storage, ZEROS, sum_block,
 };
 
 use crate::flags::Flags;
 use crate::queue::{Parked, Queue};
 use crate::stamps::Stamps;
 use crate::sums::{ChunkSums, SumCache};
-use crate::{Batch, Disk, Finished, Loaded, LoggedSums, Note, Stamp, Superblock, Task};
+use crate::{Batch, CrashNote, Disk, Finished, Loaded, LoggedSums, Stamp, Superblock, Task};
 use commits::Commits;
 use integrity::Integrity;
 use logging::Logging;
@@ -36,7 +36,7 @@ pub struct Store<D: Disk> {
     disk: D,
     geometry: Geometry,
     stored: Superblock,
-    standing: Standing,
+    standing: ReplicaProgress,
     /// No change has begun beyond the standing's rank.
     is_exact: bool,
     stamps: Stamps,
@@ -160,7 +160,7 @@ impl<D: Disk> Store<D> {
 
     /// Before any vote, so that `kill -9` cannot make the replica forget one.
     fn note(&mut self) {
-        self.disk.note(Note {
+        self.disk.note(CrashNote {
             generation: self.stored.generation,
             standing: self.standing,
             is_syncing: self.commits.is_syncing(),
@@ -231,7 +231,7 @@ impl<D: Disk> Store<D> {
             self.abort(number);
         }
         if kind == FaultKind::Disk {
-            self.standing = Standing { rank: self.stored.record.rank, intact: false };
+            self.standing = ReplicaProgress { rank: self.stored.record.rank, intact: false };
             self.is_current = false;
             for region in self.flags.raised() {
                 for chunk in self.geometry.chunks_of(region) {
@@ -267,7 +267,7 @@ impl<D: Disk> Storage for Store<D> {
         &self.stored.record
     }
 
-    fn standing(&self) -> Standing {
+    fn standing(&self) -> ReplicaProgress {
         self.standing
     }
 

@@ -17,11 +17,11 @@ use tercet_fabric::{Arena, PollerHandle};
 use tercet_protocol::{Epoch, Geometry, Record, ReplicaId, Space, VolumeId};
 
 use super::*;
-use crate::directory::patiently;
+use crate::directory::retry_within;
 
 const MIB: u64 = 1 << 20;
 const NAME: &str = "vol0";
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 fn skip(lacking: &str) {
     _ = writeln!(io::stderr(), "\n!!! SKIPPED a test of the store: no use of {lacking} !!!");
@@ -166,7 +166,7 @@ fn a_device_is_zeros_wherever_a_volume_grows_or_is_made_again() {
 
     directory.delete(NAME, record.volume).unwrap();
     let mut again = new_record(MIB);
-    patiently(Duration::from_secs(120), || directory.create(NAME, again.clone()).ok()).unwrap();
+    retry_within(Duration::from_secs(120), || directory.create(NAME, again.clone()).ok()).unwrap();
     assert!(device.used_pages().is_empty() && !has_note(&record));
 
     // A deletion that a crash cut short, after its first step.

@@ -19,7 +19,10 @@ pub(super) fn kinds() -> Vec<StoreKind> {
 
 #[track_caller]
 pub(super) fn until(what: &str, holds: impl Fn() -> bool) {
-    assert!(patiently(PATIENCE, || holds().then_some(())).is_some(), "never saw that {what}");
+    assert!(
+        retry_within(WAIT_TIMEOUT, || holds().then_some(())).is_some(),
+        "never saw that {what}"
+    );
 }
 
 pub(super) fn allocated_bytes(path: &Path) -> u64 {
@@ -55,7 +58,7 @@ impl Rig {
     }
 
     pub(super) fn next(&mut self) -> Finished<Buffer> {
-        let deadline = std::time::Instant::now() + PATIENCE;
+        let deadline = std::time::Instant::now() + WAIT_TIMEOUT;
         loop {
             self.disk().submit();
             if let Some(ring) = &self.ring {

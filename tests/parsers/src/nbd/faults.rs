@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 
 use tercet_fabric::Buffer;
 use tercet_frontend::nbd::{Clients, Dialect};
-use tercet_frontend::{Gate, Traffic};
-use tercet_protocol::{Geometry, Request, RequestError, Ticket};
+use tercet_frontend::{Admission, Traffic};
+use tercet_protocol::{Geometry, Request, RequestError, Tag};
 
 use super::{CHUNK_MAGIC, READ, REQUEST_MAGIC, SIMPLE_MAGIC, TRIM, number};
 use crate::rig::{Rig, on_core};
@@ -34,7 +34,7 @@ fn replies(
         client.set_nonblocking(true).unwrap();
         let mut rig = Rig::serving_shaped(Geometry::standard(12 * MIB), pool);
         let payload = pool.copy_of(&[9; 512]).unwrap();
-        rig.relay.submit(Ticket(0), Request::Write { offset: MARKED, payload, fua: false });
+        rig.relay.submit(Tag(0), Request::Write { offset: MARKED, payload, fua: false });
         while rig.relay.poll_completion().is_none() {
             assert!(rig.turn(&mut |_, _| {}));
         }
@@ -44,8 +44,8 @@ fn replies(
         let stall = &mut Default::default();
         while !clients.is_empty() {
             let mut worked = poller.poll();
-            let gate = &mut Gate { relay: &mut rig.relay, pool, traffic, stall };
-            worked |= clients.take_requests(gate, &mut drop) | rig.turn(&mut |_, _| {});
+            let admission = &mut Admission { relay: &mut rig.relay, pool, traffic, stall };
+            worked |= clients.take_requests(admission, &mut drop) | rig.turn(&mut |_, _| {});
             while let Some(mut done) = rig.relay.poll_completion() {
                 if let Some(error) = fail(done.result.as_ref().unwrap().as_ref()) {
                     done.result = Err(error);
@@ -112,7 +112,7 @@ fn full_disks_are_no_space() {
 
 #[test]
 fn the_loss_of_the_volume_to_another_relay_is_never_a_reply() {
-    for error in [RequestError::Fenced, RequestError::Interposed] {
+    for error in [RequestError::Fenced, RequestError::Superseded] {
         for dialect in [Dialect::Simple, Dialect::Structured] {
             for kind in [READ, TRIM] {
                 assert_eq!(replies(&request(kind, 0, 0, 512), dialect, |_| Some(error)), []);

@@ -1,4 +1,4 @@
-//! One TCP queue with all that is behind it: a lobby, a controller and a volume on the rig.
+//! One TCP queue with all that is behind it: a unbound queues, a controller and a volume on the rig.
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use tercet_fabric::{Poller, Pool};
 use tercet_frontend::nvme::{
-    AnaState, Answer, Arrival, Clients, Command, Connect, Controller, Instruction, Lobby,
-    Namespace, Port, QueueId, Report, Seat, Slot, Status, Subject, TransportKind,
+    AnaState, Answer, Arrival, Clients, Command, Connect, Controller, Instruction, Namespace, Port,
+    QueueBinding, QueueId, Report, Slot, Status, Subject, TransportKind, UnboundQueues,
 };
-use tercet_frontend::{Gate, Traffic};
-use tercet_protocol::{Geometry, Request, Ticket};
+use tercet_frontend::{Admission, Traffic};
+use tercet_protocol::{Geometry, Request, Tag};
 
 use super::Mode;
 use crate::rig::Rig;
@@ -29,7 +29,7 @@ pub(super) struct Target<'a> {
     pool: Pool,
     traffic: Traffic,
     rig: Rig,
-    lobby: Lobby,
+    unbound: UnboundQueues,
     clients: Clients,
     controller: Option<Controller>,
     subject: Subject,
@@ -41,9 +41,9 @@ impl<'a> Target<'a> {
     pub(super) fn new(mode: Mode, poller: &'a mut Poller, pool: &Pool) -> Self {
         let (host, socket) = UnixStream::pair().unwrap();
         host.set_nonblocking(true).unwrap();
-        let (mut lobby, arrival) =
-            (Lobby::new(pool.clone()), Arrival::Tcp(socket.into(), mode.digests));
-        lobby.add(QUEUE, arrival, poller, &mut |_, report| panic!("{report:?}"));
+        let (mut unbound, arrival) =
+            (UnboundQueues::new(pool.clone()), Arrival::Tcp(socket.into(), mode.digests));
+        unbound.add(QUEUE, arrival, poller, &mut |_, report| panic!("{report:?}"));
         let volume = Subject::Volume(Namespace {
             has_volatile_cache: true,
             nqn: "nqn.volume".into(),
@@ -58,7 +58,7 @@ impl<'a> Target<'a> {
             pool: pool.keeping_headroom(),
             traffic: Traffic::default(),
             rig: Rig::serving_shaped(Geometry::standard(VOLUME_BYTES as u64), pool),
-            lobby,
+            unbound,
             clients: Clients::new(&Default::default(), pool.keeping_headroom()),
             controller: None,
             subject: if mode.is_discovery { Subject::Discovery(Vec::new()) } else { volume },
@@ -73,7 +73,7 @@ impl<'a> Target<'a> {
     }
 
     fn ask_volume(&mut self, request: Request<tercet_fabric::Buffer>) -> Vec<u8> {
-        self.rig.relay.submit(Ticket(0), request);
+        self.rig.relay.submit(Tag(0), request);
         while self.rig.turn(&mut |_, _| {}) {}
         let data = self.rig.relay.poll_completion().unwrap().result.unwrap();
         data.map_or_else(Vec::new, |data| data.to_vec())
@@ -129,13 +129,13 @@ impl<'a> Target<'a> {
     }
 
     fn turn(&mut self) -> bool {
-        let Self { poller, pool, traffic, rig, lobby, clients, .. } = self;
+        let Self { poller, pool, traffic, rig, unbound, clients, .. } = self;
         let (mut reports, stall) = (Vec::new(), &mut Default::default());
         let report = &mut |_, report| reports.push(report);
         let mut worked = poller.poll();
         worked |= clients.take_requests(
             tercet_protocol::Instant(0),
-            &mut Gate { relay: &mut rig.relay, pool, traffic, stall },
+            &mut Admission { relay: &mut rig.relay, pool, traffic, stall },
             report,
         );
         worked |= rig.turn(&mut |_, _| {});
@@ -143,7 +143,7 @@ impl<'a> Target<'a> {
             clients.complete(completion, traffic);
             worked = true;
         }
-        worked |= clients.send_replies(traffic, report) | lobby.take_turns(traffic, report);
+        worked |= clients.send_replies(traffic, report) | unbound.take_turns(traffic, report);
         for report in reports {
             assert!(!self.is_closed, "a report after the last");
             match report {
@@ -181,7 +181,7 @@ impl<'a> Target<'a> {
             self.controller =
                 Some(Controller::new(1, &connect, port, self.subject.clone(), Instant::now()));
         } else {
-            let seat = Seat {
+            let binding = QueueBinding {
                 host: 0,
                 controller: 1,
                 is_spare: false,
@@ -189,7 +189,7 @@ impl<'a> Target<'a> {
                 #[cfg(feature = "verbs")]
                 pool: None,
             };
-            self.clients.admit(&mut self.lobby, QUEUE, seat);
+            self.clients.admit(&mut self.unbound, QUEUE, binding);
         }
         Answer::with(1u8)
     }
@@ -203,9 +203,9 @@ impl<'a> Target<'a> {
     fn instruct(&mut self, instruction: Instruction) {
         let report = &mut |_, report| panic!("{report:?}");
         if self.clients.is_empty() {
-            self.lobby.obey(QUEUE, instruction, &self.traffic, report);
+            self.unbound.execute(QUEUE, instruction, &self.traffic, report);
         } else {
-            self.clients.obey(QUEUE, instruction, &self.traffic, report);
+            self.clients.execute(QUEUE, instruction, &self.traffic, report);
         }
     }
 }

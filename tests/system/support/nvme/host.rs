@@ -7,7 +7,7 @@ use std::time::Instant;
 use crc32c::crc32c;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, connect, socket_with};
 
-use super::PATIENCE;
+use super::WAIT_TIMEOUT;
 use super::command::{Command, EVENT_MASK, QUEUE_COUNT, number, property, put};
 use super::queue::{Answer, Queue};
 
@@ -66,8 +66,8 @@ impl Host {
         connect(&socket, &self.target)?;
         let stream = TcpStream::from(socket);
         stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
+        stream.set_write_timeout(Some(WAIT_TIMEOUT))?;
         Ok(Queue::new(stream, self.digests))
     }
 
@@ -144,7 +144,7 @@ impl Controller {
         self.admin.call(Command::set_property(property::CONFIGURATION, configuration));
         let began = Instant::now();
         while self.property(property::STATUS) != status {
-            assert!(began.elapsed() < PATIENCE, "CSTS never became {status:#x}");
+            assert!(began.elapsed() < WAIT_TIMEOUT, "CSTS never became {status:#x}");
         }
     }
 

@@ -12,7 +12,7 @@ pub(crate) use queue::*;
 use super::cluster::{self, Cluster};
 use super::process::Process;
 use super::scratch::Scratch;
-use super::{PATIENCE, nbd};
+use super::{WAIT_TIMEOUT, nbd};
 
 pub(crate) const LISTEN: [&str; 2] = ["--nvme", "tcp:127.0.0.1:0"];
 

@@ -1,18 +1,18 @@
 //! One host's queue pair on its core.
 //!
-//! Every buffer that the card may touch is held in [`Holdings`] until a completion says that it is
+//! Every buffer that the card may touch is held in [`PostedBuffers`] until a completion says that it is
 //! done. After any error nothing more is released, until the queue pair is destroyed.
 
 use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::super::berth::{Berth, Vitals};
 use super::super::frame::WorkId;
-use super::super::hub::{Seated, Tenant};
+use super::super::poll_group::{CompletionHandler, Seated};
+use super::super::qp_handle::{QpHealth, QueuePairHandle};
 use super::super::raw::{ReceiveChain, Registration, SendChain, Verb};
 use super::{COMMAND_BYTES, Connection, DATA_BYTES_MAX, RESPONSE_BYTES, Registered, SEND_DEPTH};
-use crate::{Bell, Buffer, BufferMut, Counters, Error, Poller, Pool, Remains};
+use crate::{Buffer, BufferMut, Counters, DeferredDrop, Error, Poller, Pool, WakeFlag};
 
 /// Cards free send slots only at a signalled completion.
 const SIGNAL_EVERY: u64 = 16;
@@ -40,7 +40,7 @@ enum Work {
     Respond,
 }
 
-struct Holdings {
+struct PostedBuffers {
     sends: VecDeque<Work>,
     /// The data halves of the posted receives. `None` stands for the connection's own slot.
     receives: VecDeque<Option<BufferMut>>,
@@ -48,11 +48,11 @@ struct Holdings {
 
 struct Link {
     connection: Connection,
-    vitals: Vitals,
-    landing: Option<Pool>,
+    qp_health: QpHealth,
+    zero_copy_pool: Option<Pool>,
     /// Until it is open, one for each response: a receive that was posted sooner would miss the pool.
     receives_wanted: usize,
-    holdings: Holdings,
+    posted_buffers: PostedBuffers,
     /// Completed receives, with their lengths of data. Their slots are not posted again meanwhile.
     arrivals: VecDeque<(usize, Option<BufferMut>)>,
     receives_taken: u64,
@@ -68,7 +68,7 @@ struct Link {
 
 impl Link {
     fn check(&mut self) -> Result<(), Error> {
-        self.vitals.check(&self.connection.berth)
+        self.qp_health.check(&self.connection.qp_handle)
     }
 
     fn registration_of(&self, is_in: impl Fn(&Registration) -> bool) -> &Registration {
@@ -76,15 +76,15 @@ impl Link {
     }
 
     fn next_send(&self) -> u64 {
-        self.sends_completed + self.holdings.sends.len() as u64
+        self.sends_completed + self.posted_buffers.sends.len() as u64
     }
 
     fn queue(&mut self, work: Work, verb: Verb, is_awaited: bool) {
-        assert!(self.holdings.sends.len() < SEND_DEPTH);
+        assert!(self.posted_buffers.sends.len() < SEND_DEPTH);
         let number = self.next_send();
         let signalled = is_awaited || (number + 1).is_multiple_of(SIGNAL_EVERY);
-        let id = WorkId::new(&self.connection.berth.seat, false, number).encode();
-        self.holdings.sends.push_back(work);
+        let id = WorkId::new(&self.connection.qp_handle.cq_slot, false, number).encode();
+        self.posted_buffers.sends.push_back(work);
         self.send_chain.push(id, verb, signalled);
         self.sends_unposted = true;
         self.counters.sends.add(1);
@@ -92,28 +92,29 @@ impl Link {
     }
 
     fn post_receives(&mut self) -> Result<bool, Error> {
-        let in_use = self.arrivals.len() + self.holdings.receives.len();
+        let in_use = self.arrivals.len() + self.posted_buffers.receives.len();
         for place in in_use..self.receives_wanted {
-            let Connection { berth, own, layout, .. } = &self.connection;
+            let Connection { qp_handle, own, layout, .. } = &self.connection;
             let number = self.receives_taken + place as u64;
-            let buffer = self.landing.as_ref().and_then(|pool| pool.allocate(DATA_BYTES_MAX));
+            let buffer =
+                self.zero_copy_pool.as_ref().and_then(|pool| pool.allocate(DATA_BYTES_MAX));
             let data = match &buffer {
                 Some(buffer) => self
                     .registration_of(|pool| buffer.is_in(pool.region()))
                     .span_of(buffer.as_raw()),
                 None => own.span(layout.data(number), DATA_BYTES_MAX),
             };
-            let id = WorkId::new(&berth.seat, true, number).encode();
+            let id = WorkId::new(&qp_handle.cq_slot, true, number).encode();
             self.receive_chain.push(
                 id,
                 own.span(layout.command(number), COMMAND_BYTES),
                 Some(data),
             );
-            self.holdings.receives.push_back(buffer);
+            self.posted_buffers.receives.push_back(buffer);
         }
         // SAFETY: each buffer stays untouched in `receives` until its completion. There are as many
         // slots as receives that are posted or not yet taken.
-        unsafe { self.connection.berth.pair.post_receives(&mut self.receive_chain)? };
+        unsafe { self.connection.qp_handle.pair.post_receives(&mut self.receive_chain)? };
         Ok(in_use < self.receives_wanted)
     }
 
@@ -122,7 +123,7 @@ impl Link {
         let has_posted_receives = self.post_receives()?;
         // SAFETY: each request's buffer stays in `sends`, and its response slot unused, until a
         // completion of it or of a later request.
-        unsafe { self.connection.berth.pair.post_sends(&mut self.send_chain)? };
+        unsafe { self.connection.qp_handle.pair.post_sends(&mut self.send_chain)? };
         let has_posted_sends = std::mem::take(&mut self.sends_unposted);
         self.counters.doorbells.add(has_posted_sends.into());
         Ok(has_posted_receives || has_posted_sends)
@@ -153,22 +154,22 @@ impl Link {
     }
 }
 
-impl Tenant for Link {
-    fn berth(&self) -> &Berth {
-        &self.connection.berth
+impl CompletionHandler for Link {
+    fn qp_handle(&self) -> &QueuePairHandle {
+        &self.connection.qp_handle
     }
 
-    fn vitals(&mut self) -> &mut Vitals {
-        &mut self.vitals
+    fn qp_health(&mut self) -> &mut QpHealth {
+        &mut self.qp_health
     }
 
     fn complete_sends(&mut self, number: u16) -> Result<(), Error> {
         let count = usize::from(number.wrapping_sub(self.sends_completed as u16)) + 1;
-        if count > self.holdings.sends.len() {
+        if count > self.posted_buffers.sends.len() {
             return Err(Error::Rdma("the card completed a send that was not posted".into()));
         }
         self.sends_completed += count as u64;
-        for work in self.holdings.sends.drain(..count) {
+        for work in self.posted_buffers.sends.drain(..count) {
             match work {
                 Work::Pull { tag, buffer } => {
                     self.pulls_in_flight -= 1;
@@ -183,7 +184,7 @@ impl Tenant for Link {
 
     fn complete_receive(&mut self, number: u16, bytes: usize) -> Result<(), Error> {
         let is_next = number == (self.receives_taken + self.arrivals.len() as u64) as u16;
-        let buffer = is_next.then(|| self.holdings.receives.pop_front()).flatten();
+        let buffer = is_next.then(|| self.posted_buffers.receives.pop_front()).flatten();
         let buffer = buffer
             .ok_or_else(|| Error::Rdma("the card completed a receive out of order".into()))?;
         let length = bytes.checked_sub(COMMAND_BYTES).filter(|&length| length <= DATA_BYTES_MAX);
@@ -192,8 +193,8 @@ impl Tenant for Link {
         Ok(())
     }
 
-    fn into_parts(self) -> (Remains, Box<dyn Any>) {
-        (Box::new(self.connection), Box::new(self.holdings))
+    fn into_parts(self) -> (DeferredDrop, Box<dyn Any>) {
+        (Box::new(self.connection), Box::new(self.posted_buffers))
     }
 }
 
@@ -203,17 +204,17 @@ pub struct Endpoint(Seated<Link>);
 
 impl Endpoint {
     /// # Panics
-    /// If the poller is not that of the connection's [`Owner`](crate::Owner).
+    /// If the poller is not that of the connection's [`EndpointContext`](crate::EndpointContext).
     pub fn new(connection: Connection, poller: &mut Poller) -> Result<Self, Error> {
         let depth = connection.layout.depth;
         let mut receives = VecDeque::with_capacity(depth);
         receives.push_back(None);
         let link = Link {
             connection,
-            vitals: Vitals::default(),
-            landing: None,
+            qp_health: QpHealth::default(),
+            zero_copy_pool: None,
             receives_wanted: 1,
-            holdings: Holdings { sends: VecDeque::with_capacity(SEND_DEPTH), receives },
+            posted_buffers: PostedBuffers { sends: VecDeque::with_capacity(SEND_DEPTH), receives },
             arrivals: VecDeque::with_capacity(depth),
             receives_taken: 0,
             sends_completed: 0,
@@ -228,16 +229,16 @@ impl Endpoint {
         Seated::new(link, poller).map(Self)
     }
 
-    pub fn ring_on_input(&mut self, bell: &Bell) {
-        self.0.with(|link| link.vitals.bell = bell.clone());
+    pub fn wake_on_input(&mut self, wake_flag: &WakeFlag) {
+        self.0.with(|link| link.qp_health.wake_flag = wake_flag.clone());
     }
 
     /// With `landing`, which is that pool, receives are posted there from now on.
-    pub fn add_pool(&mut self, Registered(pool): Registered, landing: Option<Pool>) {
+    pub fn add_pool(&mut self, Registered(pool): Registered, zero_copy_pool: Option<Pool>) {
         self.0.with(|link| {
             assert!(Arc::ptr_eq(pool.domain(), link.connection.own.domain()));
             link.connection.pools.push(pool);
-            link.landing = landing;
+            link.zero_copy_pool = zero_copy_pool;
         });
     }
 
@@ -258,7 +259,7 @@ impl Endpoint {
     /// A READ that the card had to hold back would hold up all that follows it.
     pub fn can_pull(&self) -> bool {
         self.0.with(|link| {
-            link.holdings.sends.len() < SEND_DEPTH
+            link.posted_buffers.sends.len() < SEND_DEPTH
                 && link.pulls_in_flight < link.connection.reads_max.into()
                 && link.pulls_in_flight + link.pulled.len() < PULLS_MAX
         })
@@ -280,7 +281,7 @@ impl Endpoint {
     }
 
     pub fn can_respond(&self) -> bool {
-        self.0.with(|link| link.holdings.sends.len() + 2 <= SEND_DEPTH)
+        self.0.with(|link| link.posted_buffers.sends.len() + 2 <= SEND_DEPTH)
     }
 
     pub fn can_send_from(&self, buffer: &Buffer) -> bool {
@@ -304,14 +305,14 @@ impl Endpoint {
                 link.bytes_pushing += buffer.len();
                 link.queue(Work::Push(buffer), verb, false);
             }
-            assert!(link.holdings.sends.len() < SEND_DEPTH);
-            let Connection { berth, own, layout, can_invalidate, .. } = &link.connection;
+            assert!(link.posted_buffers.sends.len() < SEND_DEPTH);
+            let Connection { qp_handle, own, layout, can_invalidate, .. } = &link.connection;
             let slot = layout.response(link.next_send());
             // SAFETY: there are as many slots as the send queue is deep, and that has room, so this
             // one's last request has completed.
             unsafe { own.write(slot, response) };
             let from = own.span(slot, RESPONSE_BYTES);
-            let is_inline = berth.pair.inline_bytes() >= RESPONSE_BYTES;
+            let is_inline = qp_handle.pair.inline_bytes() >= RESPONSE_BYTES;
             let verb = match invalidates.filter(|_| *can_invalidate) {
                 Some(remote_key) => Verb::Invalidate { from, is_inline, remote_key },
                 None if is_inline => Verb::SendInline(from),
@@ -344,14 +345,14 @@ impl Endpoint {
             Work::Push(buffer) => buffer.is_scarce(),
             Work::Respond => false,
         };
-        self.0.with(|link| link.holdings.sends.iter().any(is_scarce))
+        self.0.with(|link| link.posted_buffers.sends.iter().any(is_scarce))
     }
 
     /// Starts all that is queued, with one doorbell. Says whether it did anything.
     pub fn flush(&mut self) -> Result<bool, Error> {
         self.0.with(|link| {
             link.check()?;
-            link.post().inspect_err(|_| link.vitals.has_failed = true)
+            link.post().inspect_err(|_| link.qp_health.has_failed = true)
         })
     }
 
@@ -360,11 +361,11 @@ impl Endpoint {
         self.0.with(Link::check)
     }
 
-    /// Whether it can do without a turn until its bell rings.
+    /// Whether it can do without a turn until its wake flag is raised.
     pub fn is_quiet(&self) -> bool {
         self.0.with(|link| {
-            let is_severed = link.vitals.is_severed(&link.connection.berth);
-            link.arrivals.is_empty() && link.pulled.is_empty() && !is_severed
+            let is_disconnected = link.qp_health.is_disconnected(&link.connection.qp_handle);
+            link.arrivals.is_empty() && link.pulled.is_empty() && !is_disconnected
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Queue pairs for NVMe's way of using RDMA, whose peer is a host's own driver.
 //!
 //! The host sends capsules and names its memory. This side reads and writes that memory, and sends
-//! short responses. It never gives out a key. What the bytes mean is the front door's business.
+//! short responses. It never gives out a key. What the bytes mean is the front end's business.
 
 mod link;
 mod setup;
@@ -20,7 +20,7 @@ pub const DEPTH_MAX: usize = 128;
 
 const SEND_DEPTH: usize = 64;
 
-// A seat on a completion queue is made for the fabric's own links.
+// A CQ slot on a completion queue is made for the fabric's own links.
 const _: () = {
     let Depths { send, receive } = super::connection::DEPTHS;
     assert!(SEND_DEPTH + DEPTH_MAX <= send + receive);

@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
-use super::super::berth::{Berth, READS_MAX};
 use super::super::device::Device;
 use super::super::events::Task;
 use super::super::frame::WorkId;
+use super::super::qp_handle::{QueuePairHandle, READS_MAX};
 use super::super::raw::{ConnectionId, Depths, Exposure, Parameters, ReceiveChain, Registration};
 use super::super::requests::{self, BACKLOG};
 use super::super::resources::closed_registration;
 use super::{COMMAND_BYTES, DATA_BYTES_MAX, DEPTH_MAX, Layout, SEND_DEPTH};
 use crate::error::During;
-use crate::{Error, Owner, Region};
+use crate::{EndpointContext, Error, Region};
 
 #[derive(Debug)]
 pub struct Listener {
@@ -66,7 +66,7 @@ impl Request {
     /// Unless `depth` is from 1 to [`DEPTH_MAX`].
     pub async fn accept(
         self,
-        owner: &Owner,
+        endpoint_context: &EndpointContext,
         depth: usize,
         private_data: &[u8],
     ) -> Result<Connection, Error> {
@@ -79,37 +79,43 @@ impl Request {
         if reads_max == 0 {
             return Err(Error::Rdma("one of the two devices cannot do RDMA READ".into()));
         }
-        let pool = closed_registration(owner, &device)?;
+        let pool = closed_registration(endpoint_context, &device)?;
         let own = Region::ordinary(layout.bytes()).during("mapping memory")?;
         let own = Registration::new(pool.domain(), own.into(), Exposure::STAGING)?;
         let depths = Depths { send: SEND_DEPTH, receive: depth };
-        let mut berth = Berth::new(id, &device, owner, vec![own.clone(), pool.clone()], depths)?;
+        let mut qp_handle = QueuePairHandle::new(
+            id,
+            &device,
+            endpoint_context,
+            vec![own.clone(), pool.clone()],
+            depths,
+        )?;
         let mut chain = ReceiveChain::new(1);
         chain.push(
-            WorkId::new(&berth.seat, true, 0).encode(),
+            WorkId::new(&qp_handle.cq_slot, true, 0).encode(),
             own.span(layout.command(0), COMMAND_BYTES),
             Some(own.span(layout.data(0), DATA_BYTES_MAX)),
         );
         // SAFETY: the slots are read only after the completion, and the queue pair keeps the memory.
-        unsafe { berth.pair.post_receives(&mut chain)? };
-        berth.pair.id().accept(&Parameters {
+        unsafe { qp_handle.pair.post_receives(&mut chain)? };
+        qp_handle.pair.id().accept(&Parameters {
             private_data: private_data.into(),
             reads_outgoing: reads_max,
             reads_incoming: 0,
             peer_may_wait: true,
         })?;
-        berth.establish().await?;
+        qp_handle.establish().await?;
         let can_invalidate = limits.can_invalidate;
-        Ok(Connection { berth, own, pools: vec![pool], layout, reads_max, can_invalidate })
+        Ok(Connection { qp_handle, own, pools: vec![pool], layout, reads_max, can_invalidate })
     }
 }
 
 /// Established, with one receive posted: a host sends nothing more until its Connect is answered.
 #[derive(Debug)]
 pub struct Connection {
-    pub(super) berth: Berth,
+    pub(super) qp_handle: QueuePairHandle,
     pub(super) own: Arc<Registration>,
-    /// Declared after the berth, so that they outlive the queue pair.
+    /// Declared after the handle, so that they outlive the queue pair.
     pub(super) pools: Vec<Arc<Registration>>,
     pub(super) layout: Layout,
     pub(super) reads_max: u8,
@@ -118,7 +124,7 @@ pub struct Connection {
 
 impl Connection {
     pub fn card(&self) -> Card {
-        Card(self.berth.seat.queue.device.clone())
+        Card(self.qp_handle.cq_slot.queue.device.clone())
     }
 }
 
@@ -128,8 +134,8 @@ pub struct Card(Arc<Device>);
 
 impl Card {
     /// It blocks the first time for each owner.
-    pub fn register(&self, owner: &Owner) -> Result<Registered, Error> {
-        closed_registration(owner, &self.0).map(Registered)
+    pub fn register(&self, endpoint_context: &EndpointContext) -> Result<Registered, Error> {
+        closed_registration(endpoint_context, &self.0).map(Registered)
     }
 }
 

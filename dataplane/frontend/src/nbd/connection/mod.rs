@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 
-use tercet_fabric::{Bell, Buffer, Socket};
+use tercet_fabric::{Buffer, Socket, WakeFlag};
 use tercet_protocol::{CHUNK_BYTES, Request, RequestError};
 use zerocopy::FromBytes;
 
@@ -19,14 +19,14 @@ use super::command::{Command, Extent, Query, RequestHeader};
 use super::departure::{REMAINDER_BYTES_MAX, find_disconnect, means_departure};
 use super::replies::{COMMANDS_MAX, Replies};
 use super::status::Status;
-use crate::Gate;
-use crate::gate::Stall;
-use crate::parked::Parked;
-use crate::roster::Tickets;
+use crate::Admission;
+use crate::admission::Stall;
+use crate::connection_table::TagRange;
+use crate::held_writes::HeldWrites;
 
 const INPUT_BYTES: usize = 2 * CHUNK_BYTES as usize;
 
-/// Tickets from here on stand for pieces of reads, and those below for open commands.
+/// Tags from here on stand for pieces of reads, and those below for open commands.
 const FIRST_READ: u32 = 1 << u16::BITS;
 
 /// A write, zeroing or flush that is not answered yet.
@@ -78,7 +78,7 @@ struct State {
     vacant: Vec<u16>,
     reads: VecDeque<WaitingRead>,
     /// Pieces of open commands, by slot. Each has a hold.
-    parked: Parked<u16>,
+    held_writes: HeldWrites<u16>,
     /// Parsed, and not yet answered into the output.
     commands_out: usize,
     replies: Replies,
@@ -93,7 +93,7 @@ impl State {
             open: vec![Open::default(); COMMANDS_MAX].into(),
             vacant: (0..COMMANDS_MAX as u16).collect(),
             reads: VecDeque::with_capacity(COMMANDS_MAX),
-            parked: Parked::new(),
+            held_writes: HeldWrites::new(),
             commands_out: 0,
             replies: Replies::new(dialect),
         }
@@ -114,7 +114,7 @@ impl State {
 
 #[derive(Debug)]
 pub(super) struct Connection {
-    pub tickets: Tickets,
+    pub tags: TagRange,
     dialect: Dialect,
     /// It counts among the volume's clients.
     pub holds_place: bool,
@@ -138,10 +138,15 @@ enum Step {
 }
 
 impl Connection {
-    pub(super) fn new(tickets: Tickets, socket: Socket, dialect: Dialect, bell: &Bell) -> Self {
-        socket.ring_on_input(bell);
+    pub(super) fn new(
+        tags: TagRange,
+        socket: Socket,
+        dialect: Dialect,
+        wake_flag: &WakeFlag,
+    ) -> Self {
+        socket.wake_on_input(wake_flag);
         Self {
-            tickets,
+            tags,
             dialect,
             holds_place: true,
             peer: Peer::Present,
@@ -165,16 +170,16 @@ impl Connection {
     /// Whether it has departed, and left a write, zeroing or flush that is not submitted yet.
     pub(super) fn has_changes_left(&self) -> bool {
         let Peer::Departed { changes_end } = self.peer else { return false };
-        let State { intake, unparsed, parked, .. } = &self.state;
+        let State { intake, unparsed, held_writes, .. } = &self.state;
         matches!(intake, Intake::Command(command, _) if command.is_change())
             || unparsed.start < changes_end
-            || !parked.is_empty()
+            || !held_writes.is_empty()
     }
 
     /// Whether it has changes left that wait only for what any other request would wait for.
     pub(super) fn goes_first(&self) -> bool {
         self.has_changes_left()
-            && self.state.parked.is_empty()
+            && self.state.held_writes.is_empty()
             && (!self.takes_replies || self.socket.may_have_room())
     }
 
@@ -202,33 +207,33 @@ impl Connection {
     #[inline(never)]
     pub(super) fn take_requests(
         &mut self,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         is_draining: bool,
         is_held: bool,
     ) -> io::Result<bool> {
         let (mut worked, mut has_received) = (false, false);
         if self.peer == Peer::Present && (self.socket.is_closed() || !self.takes_replies) {
-            self.depart(gate.relay.size_bytes())?;
+            self.depart(admission.relay.size_bytes())?;
             worked = true;
         }
         if is_held {
             return Ok(worked);
         }
-        worked |= self.resume_parked(gate);
+        worked |= self.resume_parked(admission);
         loop {
-            worked |= self.submit_reads(gate);
+            worked |= self.submit_reads(admission);
             let step = match self.state.intake {
                 // Nobody would send a departed client's requests again.
                 Intake::Header if is_draining && !self.has_departed() => self.end(),
-                Intake::Header => self.parse(gate)?,
-                Intake::Command(command, slot) => self.carry_out(gate, command, slot),
+                Intake::Header => self.parse(admission)?,
+                Intake::Command(command, slot) => self.carry_out(admission, command, slot),
                 Intake::Ended => Step::Blocked,
             };
             match step {
                 Step::Advanced => worked = true,
                 Step::NeedsBytes(count) if !has_received && self.socket.may_have_input() => {
                     has_received = true;
-                    match self.receive(gate, count) {
+                    match self.receive(admission, count) {
                         Ok(has_bytes) => worked |= has_bytes,
                         // One that has only half-closed a Unix socket still reads.
                         Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
@@ -279,7 +284,7 @@ impl Connection {
     }
 
     /// Works towards `needed` unparsed bytes.
-    fn receive(&mut self, gate: &mut Gate<'_>, needed: usize) -> io::Result<bool> {
+    fn receive(&mut self, admission: &mut Admission<'_>, needed: usize) -> io::Result<bool> {
         let State { input, unparsed, intake, .. } = &mut self.state;
         if unparsed.start == unparsed.end || unparsed.start + needed > input.len() {
             input.copy_within(unparsed.clone(), 0);
@@ -290,11 +295,11 @@ impl Connection {
         if let Intake::Command(Command::Write { extent, fua }, slot) = *intake
             && is_whole_chunk
             && unparsed.end == 0
-            && let Ok(mut buffer) = gate.admit_write(extent.offset, needed)
+            && let Ok(mut buffer) = admission.admit_write(extent.offset, needed)
         {
             let count = self.socket.receive(&mut buffer)?;
             if count == needed {
-                self.submit_write(gate, slot, extent, fua, buffer.freeze());
+                self.submit_write(admission, slot, extent, fua, buffer.freeze());
             } else {
                 input[..count].copy_from_slice(&buffer[..count]);
                 unparsed.end = count;
@@ -308,7 +313,7 @@ impl Connection {
         Ok(count > 0)
     }
 
-    fn parse(&mut self, gate: &Gate<'_>) -> io::Result<Step> {
+    fn parse(&mut self, admission: &Admission<'_>) -> io::Result<Step> {
         let state = &mut self.state;
         if state.commands_out == COMMANDS_MAX {
             return Ok(Step::Blocked);
@@ -321,8 +326,8 @@ impl Connection {
         let garbage =
             || io::Error::new(io::ErrorKind::InvalidData, "a request without its magic number");
         let cookie = header.cookie.get();
-        gate.traffic.nbd_requests.add(1);
-        match header.command(gate.relay.size_bytes(), self.dialect).ok_or_else(garbage)? {
+        admission.traffic.nbd_requests.add(1);
+        match header.command(admission.relay.size_bytes(), self.dialect).ok_or_else(garbage)? {
             Command::Disconnect => {
                 self.has_parsed_disconnect = true;
                 return Ok(self.end());
@@ -342,7 +347,7 @@ impl Connection {
         Ok(Step::Advanced)
     }
 
-    fn carry_out(&mut self, gate: &mut Gate<'_>, command: Command, slot: u16) -> Step {
+    fn carry_out(&mut self, admission: &mut Admission<'_>, command: Command, slot: u16) -> Step {
         let available = self.state.unparsed.len();
         let mut skip = 0;
         let result = match command {
@@ -352,14 +357,16 @@ impl Connection {
                     return Step::NeedsBytes(length);
                 }
                 skip = extent.length;
-                self.write_piece(gate, slot, extent, fua, length)
+                self.write_piece(admission, slot, extent, fua, length)
             }
-            Command::Zero { extent, punch, fua } => self.zero_piece(gate, slot, extent, punch, fua),
+            Command::Zero { extent, punch, fua } => {
+                self.zero_piece(admission, slot, extent, punch, fua)
+            }
             Command::Flush if std::mem::take(&mut self.has_lost_writes) => {
                 Err(Stall::Failed(RequestError::Lost))
             }
             Command::Flush => {
-                gate.admit_flush().map(|()| self.submit(gate, slot, Request::Flush, None))
+                admission.admit_flush().map(|()| self.submit(admission, slot, Request::Flush, None))
             }
             Command::Answer { status, skip: 0 } => {
                 self.state.intake = Intake::Header;
@@ -389,12 +396,12 @@ impl Connection {
 
     fn submit(
         &mut self,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         slot: u16,
         request: Request<Buffer>,
         rest: Option<Command>,
     ) {
-        gate.submit(self.tickets.of(slot.into()), request);
+        admission.submit(self.tags.of(slot.into()), request);
         self.go_on(slot, rest);
     }
 

@@ -7,11 +7,11 @@ use super::super::command::{Extent, Query};
 use super::super::replies::Piece;
 use super::super::status::Status;
 use super::{Connection, FIRST_READ, State};
-use crate::Gate;
-use crate::gate::Stall;
+use crate::Admission;
+use crate::admission::Stall;
 
 impl Connection {
-    pub(super) fn submit_reads(&mut self, gate: &mut Gate<'_>) -> bool {
+    pub(super) fn submit_reads(&mut self, admission: &mut Admission<'_>) -> bool {
         let State { reads, replies, .. } = &mut self.state;
         let mut worked = false;
         while let Some(read) = reads.front_mut() {
@@ -27,7 +27,7 @@ impl Connection {
             if !replies.has_room_for_piece(query, length) {
                 break;
             }
-            let admission = match gate.admit_read(answer_bytes) {
+            let admitted = match admission.admit_read(answer_bytes) {
                 Err(Stall::Full | Stall::Space) => break,
                 Err(Stall::Failed(error)) => Err(error),
                 Ok(reservation) => Ok(reservation),
@@ -44,13 +44,13 @@ impl Connection {
                 is_trial,
                 result: None,
             });
-            match admission {
+            match admitted {
                 Ok(reservation) => {
                     let request = match query {
                         Query::Data => Request::Read { offset, length, reservation },
                         Query::Allocation { .. } => Request::Map { offset, length, reservation },
                     };
-                    gate.submit(self.tickets.of(FIRST_READ + u32::from(number)), request);
+                    admission.submit(self.tags.of(FIRST_READ + u32::from(number)), request);
                 }
                 Err(error) => match Status::of(error) {
                     Some(status) => replies.fill_piece(number, Err(status)),

@@ -1,32 +1,37 @@
-//! Submits the pieces of a connection's writes and zeroings, or parks those that lack space.
+//! Submits the pieces of a connection's writes and zeroings, or holds those that lack space.
 
 use tercet_fabric::Buffer;
 use tercet_protocol::{REGION_BYTES, Request};
 
 use super::super::command::{Command, Extent};
 use super::Connection;
-use crate::Gate;
-use crate::gate::Stall;
+use crate::Admission;
+use crate::admission::Stall;
 
 impl Connection {
     /// Takes the next `length` bytes of a write from the input.
     pub(super) fn write_piece(
         &mut self,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         slot: u16,
         mut extent: Extent,
         fua: bool,
         length: usize,
     ) -> Result<(), Stall> {
         let data = &self.state.input[self.state.unparsed.start..][..length];
-        match gate.admit_write(extent.offset, length) {
+        match admission.admit_write(extent.offset, length) {
             Ok(mut buffer) => {
                 buffer.copy_from_slice(data);
-                self.submit_write(gate, slot, extent, fua, buffer.freeze());
+                self.submit_write(admission, slot, extent, fua, buffer.freeze());
             }
             Err(Stall::Space) => {
                 // The last piece may overtake this one, which therefore needs its own FUA.
-                self.state.parked.park_write(slot, extent.take(length as u32).offset, data, fua)?;
+                self.state.held_writes.hold_write(
+                    slot,
+                    extent.take(length as u32).offset,
+                    data,
+                    fua,
+                )?;
                 self.go_on(slot, (extent.length > 0).then_some(Command::Write { extent, fua }));
             }
             Err(stall) => return Err(stall),
@@ -37,7 +42,7 @@ impl Connection {
 
     pub(super) fn zero_piece(
         &mut self,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         slot: u16,
         mut extent: Extent,
         punch: bool,
@@ -46,13 +51,13 @@ impl Connection {
         let to_boundary = REGION_BYTES - (extent.offset % u64::from(REGION_BYTES)) as u32;
         let Extent { offset, length } = extent.take(extent.length.min(to_boundary));
         let rest = (extent.length > 0).then_some(Command::Zero { extent, punch, fua });
-        match gate.admit_zero(offset, length, punch) {
+        match admission.admit_zero(offset, length, punch) {
             Ok(()) => {
                 let fua = fua && rest.is_none();
-                self.submit(gate, slot, Request::Zero { offset, length, punch, fua }, rest);
+                self.submit(admission, slot, Request::Zero { offset, length, punch, fua }, rest);
             }
             Err(Stall::Space) => {
-                self.state.parked.park_zero(slot, offset, length, fua)?;
+                self.state.held_writes.hold_zero(slot, offset, length, fua)?;
                 self.go_on(slot, rest);
             }
             Err(stall) => return Err(stall),
@@ -62,7 +67,7 @@ impl Connection {
 
     pub(super) fn submit_write(
         &mut self,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         slot: u16,
         mut extent: Extent,
         fua: bool,
@@ -72,14 +77,14 @@ impl Connection {
         let rest = (extent.length > 0).then_some(Command::Write { extent, fua });
         // Durability is cumulative, so FUA on the last piece covers them all.
         let fua = fua && rest.is_none();
-        self.submit(gate, slot, Request::Write { offset, payload, fua }, rest);
+        self.submit(admission, slot, Request::Write { offset, payload, fua }, rest);
     }
 
-    pub(super) fn resume_parked(&mut self, gate: &mut Gate<'_>) -> bool {
+    pub(super) fn resume_parked(&mut self, admission: &mut Admission<'_>) -> bool {
         let mut worked = false;
-        while let Some((slot, admission)) = self.state.parked.resume(gate) {
-            match admission {
-                Ok(request) => gate.submit(self.tickets.of(slot.into()), request),
+        while let Some((slot, admitted)) = self.state.held_writes.resume(admission) {
+            match admitted {
+                Ok(request) => admission.submit(self.tags.of(slot.into()), request),
                 Err(error) => self.complete(slot.into(), Err(error)),
             }
             worked = true;

@@ -41,7 +41,7 @@ const UNSUPPORTED: u32 = 0x3ff << 4;
 
 /// Linux sends its first Keep Alive only once all its I/O queues are up.
 const FIRST_KEEP_ALIVE_GRACE: Duration = Duration::from_secs(5);
-const DISCOVERY_PATIENCE: Duration = Duration::from_secs(120);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Phase {
@@ -129,12 +129,12 @@ impl Controller {
     /// When its host counts as gone. Safety does not depend on it, so it is generous.
     pub fn deadline(&self) -> Option<Instant> {
         let grace = if self.has_kept_alive { Duration::ZERO } else { FIRST_KEEP_ALIVE_GRACE };
-        let patience = match (self.keep_alive, &self.subject) {
+        let timeout = match (self.keep_alive, &self.subject) {
             (Duration::ZERO, Subject::Volume(_)) => return None,
-            (Duration::ZERO, Subject::Discovery(_)) => DISCOVERY_PATIENCE,
+            (Duration::ZERO, Subject::Discovery(_)) => DISCOVERY_TIMEOUT,
             (keep_alive, _) => 2 * keep_alive + grace,
         };
-        Some(self.last_heard + patience)
+        Some(self.last_heard + timeout)
     }
 
     /// Whether a shutdown needs one. If so, flush the volume from now on, and then

@@ -6,7 +6,7 @@ mod submission;
 use std::collections::VecDeque;
 use std::io;
 
-use tercet_fabric::{Bell, Buffer, BufferMut};
+use tercet_fabric::{Buffer, BufferMut, WakeFlag};
 use tercet_protocol::RequestError;
 use zerocopy::FromZeros;
 
@@ -15,9 +15,9 @@ use super::controller::CONNECT_DATA_BYTES;
 use super::io::Io;
 use super::transport::{Input, Supply, Transport};
 use super::{Answer, Command, DEPTH_MAX, Ending, QueueId, Report, Slot, Status};
-use crate::parked::Parked;
-use crate::roster::Tickets;
-use crate::{Gate, Traffic};
+use crate::connection_table::TagRange;
+use crate::held_writes::HeldWrites;
+use crate::{Admission, Traffic};
 use submission::Pending;
 pub(super) use submission::{Loss, Member};
 
@@ -43,8 +43,8 @@ struct Open {
 pub(super) struct Turn<'a, 'g> {
     pub supply: Supply<'a>,
     pub traffic: &'a Traffic,
-    /// `None` in the lobby.
-    pub gate: Option<&'a mut Gate<'g>>,
+    /// `None` while the queue is unbound.
+    pub admission: Option<&'a mut Admission<'g>>,
     pub report: &'a mut dyn FnMut(QueueId, Report),
 }
 
@@ -55,7 +55,7 @@ pub(super) struct Queue {
     pub transport: Box<dyn Transport>,
     /// Once it has joined its volume.
     pub member: Option<Member>,
-    tickets: Tickets,
+    tags: TagRange,
     role: Role,
     depth: usize,
     commands_taken: u64,
@@ -73,12 +73,12 @@ pub(super) struct Queue {
     writers_without_space: VecDeque<Slot>,
     /// The data of writes that has been asked for and has not come.
     fetching_bytes: usize,
-    parked: Parked<Slot>,
+    held_writes: HeldWrites<Slot>,
     requests_out: usize,
 }
 
 impl Queue {
-    pub(super) fn new(id: QueueId, transport: Box<dyn Transport>, tickets: Tickets) -> Self {
+    pub(super) fn new(id: QueueId, transport: Box<dyn Transport>, tags: TagRange) -> Self {
         let open = |_| Open {
             command: Command::new_zeroed(),
             io: Io::default(),
@@ -90,7 +90,7 @@ impl Queue {
             id,
             transport,
             member: None,
-            tickets,
+            tags,
             role: Role::Unconnected,
             depth: DEPTH_MAX,
             commands_taken: 0,
@@ -102,15 +102,15 @@ impl Queue {
             writers: VecDeque::with_capacity(DEPTH_MAX),
             writers_without_space: VecDeque::with_capacity(DEPTH_MAX),
             fetching_bytes: 0,
-            parked: Parked::new(),
+            held_writes: HeldWrites::new(),
             requests_out: 0,
         }
     }
 
-    /// For each roster that it enters.
-    pub(super) fn enrolled(mut self, tickets: Tickets, bell: &Bell) -> Self {
-        self.transport.ring_on_input(bell);
-        Self { tickets, ..self }
+    /// For each table that it enters.
+    pub(super) fn enrolled(mut self, tags: TagRange, wake_flag: &WakeFlag) -> Self {
+        self.transport.wake_on_input(wake_flag);
+        Self { tags, ..self }
     }
 
     /// Whether it has answered all that it has submitted.
@@ -131,10 +131,10 @@ impl Queue {
         let mut worked = false;
         for _ in 0..DEPTH_MAX {
             worked |= self.start_readers(turn);
-            if let Some(gate) = &mut turn.gate {
-                worked |= self.resume_writes(gate);
-                worked |= self.submit_pending(gate);
-                worked |= self.start_writers(gate);
+            if let Some(admission) = &mut turn.admission {
+                worked |= self.resume_writes(admission);
+                worked |= self.submit_pending(admission);
+                worked |= self.start_writers(admission);
             }
             if self.pending.is_some() {
                 break;
@@ -151,7 +151,7 @@ impl Queue {
                 Input::Part => {}
                 Input::Nothing => break,
                 Input::NoBuffer => {
-                    turn.gate.iter_mut().for_each(|gate| gate.note_no_buffer());
+                    turn.admission.iter_mut().for_each(|admission| admission.note_no_buffer());
                     break;
                 }
             }
@@ -197,8 +197,8 @@ impl Queue {
             (Role::Unconnected, false) | (_, true) => return Err(Status::SEQUENCE_ERROR),
             (Role::Admin, _) => false,
             (Role::Io { .. }, _) => {
-                let gate = turn.gate.as_ref().ok_or(Status::INACCESSIBLE)?;
-                let io = Io::of(command, gate.relay.size_bytes())?;
+                let admission = turn.admission.as_ref().ok_or(Status::INACCESSIBLE)?;
+                let io = Io::of(command, admission.relay.size_bytes())?;
                 self.open[usize::from(slot.0)].io = io;
                 matches!(io, Io::Write { .. } | Io::Deallocate { .. })
             }
@@ -238,8 +238,8 @@ impl Queue {
     fn start_readers(&mut self, turn: &mut Turn<'_, '_>) -> bool {
         let before = self.readers.len();
         while let Some(&slot) = self.readers.front() {
-            let has_started = match &mut turn.gate {
-                Some(gate) => self.submit_read(slot, gate),
+            let has_started = match &mut turn.admission {
+                Some(admission) => self.submit_read(slot, admission),
                 None => self.ask_for_data(slot, turn),
             };
             if !has_started {
@@ -250,7 +250,7 @@ impl Queue {
         self.readers.len() < before
     }
 
-    /// One at a time, since all admin queues share the lobby's few buffers.
+    /// One at a time, since all admin queues share a few buffers.
     fn ask_for_data(&mut self, slot: Slot, turn: &mut Turn<'_, '_>) -> bool {
         let open = &mut self.open[usize::from(slot.0)];
         let length = open.command.sgl.length();

@@ -8,8 +8,8 @@ use tercet_protocol::{REGION_BYTES, Request, RequestError};
 use super::super::io::{self, Io};
 use super::super::{OUTBOUND_BYTES_MAX, Slot, Status, Usage};
 use super::Queue;
-use crate::Gate;
-use crate::gate::Stall;
+use crate::Admission;
+use crate::admission::Stall;
 
 /// A queue's standing in its volume.
 #[derive(Debug)]
@@ -23,7 +23,7 @@ pub(in super::super) struct Member {
     pub loss: Loss,
     /// Its receives lie in the volume's pool.
     #[cfg(feature = "verbs")]
-    pub is_landed: bool,
+    pub is_zero_copy: bool,
     pub usage: Arc<Usage>,
 }
 
@@ -96,7 +96,7 @@ impl From<Status> for Halt {
 
 impl Queue {
     pub(super) fn member(&mut self) -> &mut Member {
-        self.member.as_mut().expect("only a member has a gate")
+        self.member.as_mut().expect("only a member is admitted to a volume")
     }
 
     /// Whether it is a spare that has something to write.
@@ -106,7 +106,12 @@ impl Queue {
             && self.pending.as_ref().is_some_and(writes)
     }
 
-    pub(super) fn submit(&mut self, slot: Slot, request: Request<Buffer>, gate: &mut Gate<'_>) {
+    pub(super) fn submit(
+        &mut self,
+        slot: Slot,
+        request: Request<Buffer>,
+        admission: &mut Admission<'_>,
+    ) {
         if let Request::Write { payload, .. } = &request {
             let usage = &self.member().usage;
             usage.writes.add(1);
@@ -116,41 +121,41 @@ impl Queue {
             self.member().usage.flushes.add(1);
         }
         self.requests_out += 1;
-        gate.submit(self.tickets.of(slot.0.into()), request);
+        admission.submit(self.tags.of(slot.0.into()), request);
     }
 
     /// False if it must wait.
-    pub(super) fn submit_read(&mut self, slot: Slot, gate: &mut Gate<'_>) -> bool {
+    pub(super) fn submit_read(&mut self, slot: Slot, admission: &mut Admission<'_>) -> bool {
         let Io::Read { offset, length } = self.open[usize::from(slot.0)].io else {
             unreachable!("no other I/O command sends data to the host")
         };
         if self.member().is_superseded {
-            self.finish(slot, Status::INACCESSIBLE, gate.traffic);
+            self.finish(slot, Status::INACCESSIBLE, admission.traffic);
             return true;
         }
         let outbound = self.promised_bytes + self.transport.backlog_bytes();
         if outbound + length as usize > OUTBOUND_BYTES_MAX {
             return false;
         }
-        match gate.admit_read(length as usize) {
+        match admission.admit_read(length as usize) {
             Ok(reservation) => {
                 self.promised_bytes += length as usize;
                 let usage = &self.member().usage;
                 usage.reads.add(1);
                 usage.bytes_read.add(length.into());
-                self.submit(slot, Request::Read { offset, length, reservation }, gate);
+                self.submit(slot, Request::Read { offset, length, reservation }, admission);
             }
-            Err(Stall::Failed(error)) => self.finish(slot, error.into(), gate.traffic),
+            Err(Stall::Failed(error)) => self.finish(slot, error.into(), admission.traffic),
             Err(Stall::Full | Stall::Space) => return false,
         }
         true
     }
 
     /// Says whether it did anything.
-    pub(super) fn submit_pending(&mut self, gate: &mut Gate<'_>) -> bool {
+    pub(super) fn submit_pending(&mut self, admission: &mut Admission<'_>) -> bool {
         let (may_start, before) = (!self.must_take_over(), self.requests_out);
         let Some(mut pending) = self.pending.take_if(|_| may_start) else { return false };
-        let status = match self.advance(&mut pending, gate) {
+        let status = match self.advance(&mut pending, admission) {
             Ok(()) => Status::SUCCESS,
             Err(Halt::Failed(status)) => status,
             Err(Halt::Full) => {
@@ -158,11 +163,15 @@ impl Queue {
                 return self.requests_out > before;
             }
         };
-        self.finish(pending.slot, status, gate.traffic);
+        self.finish(pending.slot, status, admission.traffic);
         true
     }
 
-    fn advance(&mut self, pending: &mut Pending, gate: &mut Gate<'_>) -> Result<(), Halt> {
+    fn advance(
+        &mut self,
+        pending: &mut Pending,
+        admission: &mut Admission<'_>,
+    ) -> Result<(), Halt> {
         let io = self.open[usize::from(pending.slot.0)].io;
         let request = match io {
             _ if self.member().is_superseded => return Err(Status::INACCESSIBLE.into()),
@@ -173,31 +182,32 @@ impl Queue {
                 self.member().loss = Loss::Told { command_id, heard_at_count };
                 return Err(Stall::Failed(RequestError::Lost).into());
             }
-            Io::Flush => gate.admit_flush().map(|()| Request::Flush)?,
+            Io::Flush => admission.admit_flush().map(|()| Request::Flush)?,
             Io::Write { offset, fua } => {
                 let data = pending.data.as_ref().expect("it has its data");
-                match gate.admit_payload(offset, data) {
+                match admission.admit_payload(offset, data) {
                     Err(Stall::Space) => {
-                        self.parked.park_write(pending.slot, offset, data, fua)?;
+                        self.held_writes.hold_write(pending.slot, offset, data, fua)?;
                         self.hold(pending.slot);
                         return Ok(());
                     }
-                    admission => Request::Write { offset, payload: admission?, fua },
+                    admitted => Request::Write { offset, payload: admitted?, fua },
                 }
             }
-            Io::Zero { offset, length, punch, fua } => match gate.admit_zero(offset, length, punch)
-            {
-                Err(Stall::Space) => {
-                    self.parked.park_zero(pending.slot, offset, length, fua)?;
-                    self.hold(pending.slot);
-                    return Ok(());
+            Io::Zero { offset, length, punch, fua } => {
+                match admission.admit_zero(offset, length, punch) {
+                    Err(Stall::Space) => {
+                        self.held_writes.hold_zero(pending.slot, offset, length, fua)?;
+                        self.hold(pending.slot);
+                        return Ok(());
+                    }
+                    admitted => admitted.map(|()| Request::Zero { offset, length, punch, fua })?,
                 }
-                admission => admission.map(|()| Request::Zero { offset, length, punch, fua })?,
-            },
-            Io::Deallocate { count } => return self.deallocate(pending, count, gate),
+            }
+            Io::Deallocate { count } => return self.deallocate(pending, count, admission),
             Io::Read { .. } => unreachable!("it waits among the readers"),
         };
-        self.submit_part(pending.slot, request, gate);
+        self.submit_part(pending.slot, request, admission);
         Ok(())
     }
 
@@ -205,9 +215,9 @@ impl Queue {
         self.open[usize::from(slot.0)].holds += 1;
     }
 
-    fn submit_part(&mut self, slot: Slot, request: Request<Buffer>, gate: &mut Gate<'_>) {
+    fn submit_part(&mut self, slot: Slot, request: Request<Buffer>, admission: &mut Admission<'_>) {
         self.hold(slot);
-        self.submit(slot, request, gate);
+        self.submit(slot, request, admission);
     }
 
     /// Replicas must stay equal, so it is a zeroing and not a hint.
@@ -215,10 +225,10 @@ impl Queue {
         &mut self,
         pending: &mut Pending,
         count: usize,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
     ) -> Result<(), Halt> {
         let (data, size_bytes) =
-            (pending.data.as_ref().expect("it has its data"), gate.relay.size_bytes());
+            (pending.data.as_ref().expect("it has its data"), admission.relay.size_bytes());
         if pending.next_range == 0 {
             (0..count).try_for_each(|index| io::range(data, index, size_bytes).map(drop))?;
         }
@@ -232,11 +242,11 @@ impl Queue {
                 (offset, left) => {
                     let length =
                         left.min(u64::from(REGION_BYTES) - offset % u64::from(REGION_BYTES));
-                    gate.admit_zero(offset, length as u32, true)?;
+                    admission.admit_zero(offset, length as u32, true)?;
                     pending.rest = (offset + length, left - length);
                     let request =
                         Request::Zero { offset, length: length as u32, punch: true, fua: false };
-                    self.submit_part(pending.slot, request, gate);
+                    self.submit_part(pending.slot, request, admission);
                 }
             }
         }

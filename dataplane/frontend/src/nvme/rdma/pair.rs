@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use tercet_fabric::capsules::{self, Connection, Endpoint, Registered, Remote};
-use tercet_fabric::{Bell, Buffer, Error, Poller, Pool};
+use tercet_fabric::{Buffer, Error, Poller, Pool, WakeFlag};
 use tercet_protocol::Instant;
 use zerocopy::transmute;
 
@@ -19,7 +19,7 @@ const _: () = assert!(
 
 /// The card tries for ever to reach a host that has no receive posted. It gives up on a dead one
 /// far sooner than this.
-const STALL_PATIENCE: Duration = Duration::from_secs(2);
+const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 struct Response {
@@ -85,16 +85,16 @@ impl Pair {
 }
 
 impl Transport for Pair {
-    fn ring_on_input(&mut self, bell: &Bell) {
-        self.endpoint.ring_on_input(bell);
+    fn wake_on_input(&mut self, wake_flag: &WakeFlag) {
+        self.endpoint.wake_on_input(wake_flag);
     }
 
     fn open(&mut self) {
         self.endpoint.open();
     }
 
-    fn add_pool(&mut self, pool: Registered, landing: Option<Pool>) {
-        self.endpoint.add_pool(pool, landing);
+    fn add_pool(&mut self, pool: Registered, zero_copy_pool: Option<Pool>) {
+        self.endpoint.add_pool(pool, zero_copy_pool);
     }
 
     fn reaches(&self, sgl: &Sgl) -> bool {
@@ -161,7 +161,7 @@ impl Transport for Pair {
         self.stall = is_waiting.then_some((count, since));
         let mut unsent = self.responses.iter().filter_map(|response| response.data.as_ref());
         if is_waiting
-            && now.since(since) >= STALL_PATIENCE
+            && now.since(since) >= STALL_TIMEOUT
             && (self.endpoint.holds_scarce_buffer() || unsent.any(Buffer::is_scarce))
         {
             return Err(

@@ -11,7 +11,7 @@ mod pdu;
 use std::io;
 use std::sync::Arc;
 
-use tercet_fabric::{Bell, Buffer, Counters, Socket};
+use tercet_fabric::{Buffer, Counters, Socket, WakeFlag};
 
 use super::command::{Completion, Sgl};
 use super::transport::{Input, Supply, Transport};
@@ -39,8 +39,8 @@ impl Stream {
 }
 
 impl Transport for Stream {
-    fn ring_on_input(&mut self, bell: &Bell) {
-        self.socket.ring_on_input(bell);
+    fn wake_on_input(&mut self, wake_flag: &WakeFlag) {
+        self.socket.wake_on_input(wake_flag);
     }
 
     fn reaches(&self, sgl: &Sgl) -> bool {

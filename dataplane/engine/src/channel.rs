@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
-use tercet_fabric::{Arena, Connection, Remains, Share};
+use tercet_fabric::{Arena, Connection, DeferredDrop, Share};
 use tercet_frontend::nbd::Dialect;
 use tercet_frontend::nvme::{self, QueueId};
 use tercet_native::Caller;
@@ -73,29 +73,29 @@ pub enum Command {
         arena: Arena,
     },
     /// Once, before any other for NVMe. The arena is for admin data.
-    OpenLobby(Arena),
+    OpenUnboundQueues(Arena),
     /// Answered in the end by a [`Report::Closed`](nvme::Report::Closed).
     AddQueue {
         queue: QueueId,
         arrival: nvme::Arrival,
     },
-    /// Moves it from the lobby to a volume, or closes it if that takes no more clients.
-    SeatQueue {
+    /// Moves it from the core's unbound queues to a volume, or closes it if that takes no more clients.
+    BindQueue {
         queue: QueueId,
         relay: RelayKey,
-        seat: nvme::Seat,
+        binding: nvme::QueueBinding,
     },
     InstructQueue {
         queue: QueueId,
-        /// `None` while it is in the lobby.
+        /// The queue's volume; `None` while the queue is unbound.
         relay: Option<RelayKey>,
         instruction: nvme::Instruction,
     },
-    /// Answered by [`Event::Obeyed`] with this number, which is below 2^62, unless the relay goes first.
-    Order {
+    /// Answered by [`Event::CommandDone`] with this number, which is below 2^62, unless the relay goes first.
+    ForVolume {
         relay: RelayKey,
         number: u64,
-        order: Order,
+        command: VolumeCommand,
     },
     /// Stops one as [`StopRelays`](Self::StopRelays) does. Answered by [`Event::RelayRemoved`].
     RemoveRelay(RelayKey),
@@ -109,7 +109,7 @@ pub enum Command {
 
 /// Each but `Flush` is the method of [`Relay`](tercet_protocol::Relay) with that name.
 #[derive(Clone, Copy, Debug)]
-pub enum Order {
+pub enum VolumeCommand {
     SetRepairRate(u64),
     AcceptLoss,
     /// No event of the link's old connection follows the answer.
@@ -126,7 +126,7 @@ pub enum Order {
 }
 
 pub enum Event {
-    Obeyed {
+    CommandDone {
         relay: RelayKey,
         number: u64,
         result: Result<(), MemberError>,
@@ -181,7 +181,7 @@ pub enum Event {
         reason: String,
     },
     /// Drop it.
-    Dispose(Remains),
+    Dispose(DeferredDrop),
     RelaysStopped,
     Stopped,
 }

@@ -1,43 +1,43 @@
-//! The connections of one front door of one volume: whose turn it is, and whose ticket.
+//! The connections of one front end of one volume: whose turn it is, and whose tag.
 
 use std::io;
 
-use tercet_fabric::{Bell, Rota};
-use tercet_protocol::Ticket;
+use tercet_fabric::{RunQueue, WakeFlag};
+use tercet_protocol::Tag;
 
-use crate::Gate;
+use crate::Admission;
 
 /// The most NBD and native connections to one volume.
 pub const CLIENTS_MAX: usize = 256;
 
 const SLOT_BITS: u32 = 17;
-const DOOR_SHIFT: u32 = 62;
+const KIND_SHIFT: u32 = 62;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Door {
+pub enum FrontendKind {
     Nbd,
     Native,
     Nvme,
 }
 
-impl Door {
+impl FrontendKind {
     pub const ALL: [Self; 3] = [Self::Nbd, Self::Native, Self::Nvme];
 
-    /// For a ticket that a door has given.
-    pub fn of(Ticket(ticket): Ticket) -> Self {
-        Self::ALL[(ticket >> DOOR_SHIFT) as usize]
+    /// For a tag that a front end has given.
+    pub fn of(Tag(tag): Tag) -> Self {
+        Self::ALL[(tag >> KIND_SHIFT) as usize]
     }
 }
 
-/// One connection's share of the tickets. It is never used twice, so a completion cannot reach a
+/// One connection's share of the tags. It is never used twice, so a completion cannot reach a
 /// later connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Tickets(u64);
+pub(crate) struct TagRange(u64);
 
-impl Tickets {
+impl TagRange {
     /// `slot` is below 2^17.
-    pub(crate) fn of(self, slot: u32) -> Ticket {
-        Ticket(self.0 | u64::from(slot))
+    pub(crate) fn of(self, slot: u32) -> Tag {
+        Tag(self.0 | u64::from(slot))
     }
 }
 
@@ -46,40 +46,40 @@ pub(crate) type Turn = Result<bool, Option<io::Error>>;
 
 #[derive(Debug)]
 struct Entry<C> {
-    tickets: Tickets,
+    tags: TagRange,
     connection: C,
     has_ended: bool,
 }
 
 #[derive(Debug)]
-pub(crate) struct Roster<C> {
-    /// In the order of their tickets.
-    entries: Rota<Entry<C>>,
-    next_tickets: Tickets,
+pub(crate) struct ConnectionTable<C> {
+    /// In the order of their tags.
+    entries: RunQueue<Entry<C>>,
+    next_tags: TagRange,
 }
 
-impl<C> Roster<C> {
-    pub(crate) fn new(door: Door, volume: &Bell) -> Self {
-        Self { entries: Rota::new(volume), next_tickets: Tickets((door as u64) << DOOR_SHIFT) }
+impl<C> ConnectionTable<C> {
+    pub(crate) fn new(kind: FrontendKind, volume: &WakeFlag) -> Self {
+        Self { entries: RunQueue::new(volume), next_tags: TagRange((kind as u64) << KIND_SHIFT) }
     }
 
-    pub(crate) fn add(&mut self, connect: impl FnOnce(Tickets, &Bell) -> C) {
-        let tickets = self.next_tickets;
-        self.entries.add(|bell| Entry {
-            tickets,
-            connection: connect(tickets, bell),
+    pub(crate) fn add(&mut self, connect: impl FnOnce(TagRange, &WakeFlag) -> C) {
+        let tags = self.next_tags;
+        self.entries.add(|wake_flag| Entry {
+            tags,
+            connection: connect(tags, wake_flag),
             has_ended: false,
         });
-        self.next_tickets.0 += 1 << SLOT_BITS;
+        self.next_tags.0 += 1 << SLOT_BITS;
     }
 
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
-    /// Only then may a turn be skipped. An empty roster too needs one before its volume can rest.
-    pub(crate) fn all_rest(&self) -> bool {
-        self.entries.all_rest()
+    /// Only then may a turn be skipped. An empty table too needs one before its volume can be parked.
+    pub(crate) fn all_parked(&self) -> bool {
+        self.entries.all_parked()
     }
 
     pub(crate) fn wake_all(&mut self) {
@@ -105,9 +105,9 @@ impl<C> Roster<C> {
     }
 
     /// With the slot, unless the connection has gone.
-    pub(crate) fn holder_of(&mut self, Ticket(ticket): Ticket) -> Option<(&mut C, u32)> {
-        let slot = ticket % (1 << SLOT_BITS);
-        let entry = self.entries.search(|entry| entry.tickets.cmp(&Tickets(ticket - slot)))?;
+    pub(crate) fn holder_of(&mut self, Tag(tag): Tag) -> Option<(&mut C, u32)> {
+        let slot = tag % (1 << SLOT_BITS);
+        let entry = self.entries.search(|entry| entry.tags.cmp(&TagRange(tag - slot)))?;
         Some((&mut entry.connection, slot as u32))
     }
 
@@ -134,16 +134,16 @@ impl<C> Roster<C> {
     /// When room is scarce, the last to get some goes to the back of the line.
     pub(crate) fn take_requests(
         &mut self,
-        gate: &mut Gate<'_>,
-        mut take: impl FnMut(&mut C, &mut Gate<'_>) -> Turn,
+        admission: &mut Admission<'_>,
+        mut take: impl FnMut(&mut C, &mut Admission<'_>) -> Turn,
         closed: &mut impl FnMut(Option<io::Error>),
     ) -> bool {
         let (mut place, mut last_served) = (0, 0);
         let turn = |connection: &mut C| {
-            let submitted = gate.traffic.operations.get();
-            let outcome = take(connection, gate);
+            let submitted = admission.traffic.operations.get();
+            let outcome = take(connection, admission);
             place += 1;
-            if gate.traffic.operations.get() != submitted {
+            if admission.traffic.operations.get() != submitted {
                 last_served = place;
             }
             outcome
@@ -163,10 +163,10 @@ impl<C> Roster<C> {
         self.entries.retain(|entry| ends(&entry.connection).then(|| closed(None)).is_none());
     }
 
-    /// Rests those that are idle and quiet. Returns whether all rest.
-    pub(crate) fn rest_idle(&mut self, is_quiet: impl Fn(&C) -> bool) -> bool {
-        self.entries.rest_idle(|entry| is_quiet(&entry.connection).then_some(u64::MAX));
-        self.all_rest()
+    /// Parks the connections that are idle and quiet. Returns whether all are parked.
+    pub(crate) fn park_idle(&mut self, is_quiet: impl Fn(&C) -> bool) -> bool {
+        self.entries.park_idle(|entry| is_quiet(&entry.connection).then_some(u64::MAX));
+        self.all_parked()
     }
 
     pub(crate) fn awake_count(&self) -> usize {

@@ -1,7 +1,7 @@
 //! The way into a volume: a request first gets room and memory, and only then is submitted.
 
 use tercet_fabric::{self as fabric, Buffer, BufferMut, Counter, Pool};
-use tercet_protocol::{Relay, Request, RequestError, Ticket};
+use tercet_protocol::{Relay, Request, RequestError, Tag};
 
 /// Running totals of what clients submitted, after splitting into chunks.
 #[derive(Debug, Default)]
@@ -34,7 +34,7 @@ pub(crate) enum Stall {
 }
 
 #[derive(Debug)]
-pub struct Gate<'a> {
+pub struct Admission<'a> {
     pub relay: &'a mut Relay<Buffer>,
     /// Must keep headroom.
     pub pool: &'a Pool,
@@ -42,7 +42,7 @@ pub struct Gate<'a> {
     pub stall: &'a mut fabric::Stall,
 }
 
-impl Gate<'_> {
+impl Admission<'_> {
     /// Whether the disks can take a write to this range. It may be asked many times for one write.
     #[inline]
     pub(crate) fn check_space(&mut self, offset: u64, length: u32) -> Result<(), Stall> {
@@ -53,25 +53,26 @@ impl Gate<'_> {
 
     pub(crate) fn admit_write(&mut self, offset: u64, length: usize) -> Result<BufferMut, Stall> {
         self.check_space(offset, length as u32)?;
-        self.admit(Relay::has_room_for_write, |gate| gate.pool.allocate(length))
+        self.admit(Relay::has_room_for_write, |admission| admission.pool.allocate(length))
     }
 
     /// Returns the payload in the volume's pool, which takes a copy if it is not there yet.
     pub(crate) fn admit_payload(&mut self, offset: u64, payload: &Buffer) -> Result<Buffer, Stall> {
         self.check_space(offset, payload.len() as u32)?;
-        self.admit(Relay::has_room_for_write, |gate| {
-            if payload.is_in(gate.pool.region()) {
+        self.admit(Relay::has_room_for_write, |admission| {
+            if payload.is_in(admission.pool.region()) {
                 return Some(payload.clone());
             }
-            gate.pool
+            admission
+                .pool
                 .copy_of(payload)
-                .inspect(|copy| gate.traffic.bytes_copied.add(copy.len() as u64))
+                .inspect(|copy| admission.traffic.bytes_copied.add(copy.len() as u64))
         })
     }
 
     /// Returns the read's reservation.
     pub(crate) fn admit_read(&mut self, length: usize) -> Result<Buffer, Stall> {
-        self.admit(Relay::has_room_for_read, |gate| gate.pool.allocate(length))
+        self.admit(Relay::has_room_for_read, |admission| admission.pool.allocate(length))
             .map(BufferMut::freeze)
     }
 
@@ -120,7 +121,7 @@ impl Gate<'_> {
     }
 
     /// Only right after the matching `admit_*`.
-    pub(crate) fn submit(&mut self, ticket: Ticket, request: Request<Buffer>) {
+    pub(crate) fn submit(&mut self, tag: Tag, request: Request<Buffer>) {
         self.stall.end();
         self.traffic.operations.add(1);
         match &request {
@@ -128,6 +129,6 @@ impl Gate<'_> {
             Request::Read { length, .. } => self.traffic.bytes_read.add(u64::from(*length)),
             Request::Zero { .. } | Request::Map { .. } | Request::Flush => {}
         }
-        self.relay.submit(ticket, request);
+        self.relay.submit(tag, request);
     }
 }

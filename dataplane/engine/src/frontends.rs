@@ -1,35 +1,35 @@
-//! The clients of one volume, whichever door they came through.
+//! The clients of one volume, whichever front end they came through.
 
-use tercet_fabric::{Bell, Buffer, Pool};
-use tercet_frontend::{Door, Gate, Traffic, native, nbd, nvme};
+use tercet_fabric::{Buffer, Pool, WakeFlag};
+use tercet_frontend::{Admission, FrontendKind, Traffic, native, nbd, nvme};
 use tercet_protocol::{Basis, Completion, Instant, Notice, VolumeState};
 
 use crate::RelayKey;
-use crate::mail::Outbox;
+use crate::channel::Outbox;
 
-pub(crate) struct Doors {
+pub(crate) struct Frontends {
     pub nbd: nbd::Clients,
     pub native: native::Clients,
     pub nvme: nvme::Clients,
     key: RelayKey,
-    order: [Door; Door::ALL.len()],
+    order: [FrontendKind; FrontendKind::ALL.len()],
 }
 
-impl Doors {
-    /// `pool` is the gate's.
-    pub(crate) fn new(key: RelayKey, bell: &Bell, pool: Pool) -> Self {
+impl Frontends {
+    /// `pool` is the admission's.
+    pub(crate) fn new(key: RelayKey, wake_flag: &WakeFlag, pool: Pool) -> Self {
         Self {
-            nbd: nbd::Clients::new(bell),
-            native: native::Clients::new(bell),
-            nvme: nvme::Clients::new(bell, pool),
+            nbd: nbd::Clients::new(wake_flag),
+            native: native::Clients::new(wake_flag),
+            nvme: nvme::Clients::new(wake_flag, pool),
             key,
-            order: Door::ALL,
+            order: FrontendKind::ALL,
         }
     }
 
-    /// Returns whether all connections rest.
-    pub(crate) fn rest_idle(&mut self) -> bool {
-        self.nbd.rest_idle() & self.native.rest_idle() & self.nvme.rest_idle()
+    /// Returns whether all connections are parked.
+    pub(crate) fn park_idle(&mut self) -> bool {
+        self.nbd.park_idle() & self.native.park_idle() & self.nvme.park_idle()
     }
 
     pub(crate) fn awake_count(&self) -> usize {
@@ -55,33 +55,37 @@ impl Doors {
     pub(crate) fn take_requests(
         &mut self,
         now: Instant,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
         outbox: &mut Outbox,
     ) -> bool {
         let (mut worked, mut last_served) = (false, None);
-        for door in self.order {
-            let submitted = gate.traffic.operations.get();
-            worked |= match door {
-                Door::Nbd => self.nbd.take_requests(gate, &mut outbox.closed(self.key)),
-                Door::Native => self.native.take_requests(now, gate, &mut outbox.closed(self.key)),
-                Door::Nvme => self.nvme.take_requests(now, gate, &mut outbox.nvme()),
+        for kind in self.order {
+            let submitted = admission.traffic.operations.get();
+            worked |= match kind {
+                FrontendKind::Nbd => {
+                    self.nbd.take_requests(admission, &mut outbox.closed(self.key))
+                }
+                FrontendKind::Native => {
+                    self.native.take_requests(now, admission, &mut outbox.closed(self.key))
+                }
+                FrontendKind::Nvme => self.nvme.take_requests(now, admission, &mut outbox.nvme()),
             };
-            if gate.traffic.operations.get() != submitted {
-                last_served = Some(door);
+            if admission.traffic.operations.get() != submitted {
+                last_served = Some(kind);
             }
         }
-        // When room is scarce, the last door to get some goes to the back of the line.
-        while last_served.is_some_and(|door| self.order.last() != Some(&door)) {
+        // When room is scarce, the last front end to get some goes to the back of the line.
+        while last_served.is_some_and(|kind| self.order.last() != Some(&kind)) {
             self.order.rotate_left(1);
         }
         worked
     }
 
     pub(crate) fn complete(&mut self, completion: Completion<Buffer>, traffic: &Traffic) {
-        match Door::of(completion.ticket) {
-            Door::Nbd => self.nbd.complete(completion),
-            Door::Native => self.native.complete(completion),
-            Door::Nvme => self.nvme.complete(completion, traffic),
+        match FrontendKind::of(completion.tag) {
+            FrontendKind::Nbd => self.nbd.complete(completion),
+            FrontendKind::Native => self.native.complete(completion),
+            FrontendKind::Nvme => self.nvme.complete(completion, traffic),
         }
     }
 
@@ -91,7 +95,7 @@ impl Doors {
         self.nvme.send_replies(traffic, &mut outbox.nvme()) || worked
     }
 
-    pub(crate) fn heed(&mut self, notice: &Notice, outbox: &mut Outbox) {
+    pub(crate) fn on_notice(&mut self, notice: &Notice, outbox: &mut Outbox) {
         let epochs = &mut self.native.epochs;
         match *notice {
             Notice::Recovered { epoch, basis, .. } => {
@@ -106,7 +110,7 @@ impl Doors {
                 self.nbd.fail_next_flushes();
                 self.nvme.fail_next_flushes();
             }
-            Notice::Interposed => self.close_all(outbox),
+            Notice::Superseded => self.close_all(outbox),
             Notice::HungUp { .. }
             | Notice::Repaired { .. }
             | Notice::WentBack { .. }

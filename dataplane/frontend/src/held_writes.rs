@@ -10,10 +10,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use tercet_fabric::Buffer;
 use tercet_protocol::{Request, RequestError};
 
-use crate::Gate;
-use crate::gate::Stall;
+use crate::Admission;
+use crate::admission::Stall;
 
-/// What every connection can park.
+/// What every connection can hold.
 pub(crate) const PARKED_BYTES_ASSURED: usize = 6 << 20;
 /// What a few at a time can, which bounds the memory of all.
 const PARKED_BYTES_MAX: usize = 64 << 20;
@@ -55,16 +55,16 @@ impl Write {
     }
 }
 
-/// The writes, oldest first, each with the door's own name `K` for it. Its memory is allocated
+/// The writes, oldest first, each with the front end's own name `K` for it. Its memory is allocated
 /// when the first write comes, and kept until the disks have room again.
 #[derive(Debug)]
-pub(crate) struct Parked<K> {
+pub(crate) struct HeldWrites<K> {
     writes: VecDeque<(K, Write)>,
     data: VecDeque<u8>,
     permit: Option<Permit>,
 }
 
-impl<K> Parked<K> {
+impl<K> HeldWrites<K> {
     pub(crate) fn new() -> Self {
         Self { writes: VecDeque::new(), data: VecDeque::new(), permit: None }
     }
@@ -81,7 +81,7 @@ impl<K> Parked<K> {
         self.data.len()
     }
 
-    /// Whether one more write with this much data can be parked.
+    /// Whether one more write with this much data can be held.
     #[inline]
     pub(crate) fn make_room(&mut self, data_bytes: usize) -> bool {
         let bytes = self.data.len() + data_bytes;
@@ -97,29 +97,29 @@ impl<K> Parked<K> {
     }
 
     /// Fails with [`Stall::Full`] if there is no room here either.
-    pub(crate) fn park_write(
+    pub(crate) fn hold_write(
         &mut self,
         key: K,
         offset: u64,
         data: &[u8],
         fua: bool,
     ) -> Result<(), Stall> {
-        self.park(key, Write { offset, length: data.len() as u32, fua, has_data: true }, data)
+        self.hold(key, Write { offset, length: data.len() as u32, fua, has_data: true }, data)
     }
 
     /// Fails with [`Stall::Full`] if there is no room here either.
-    pub(crate) fn park_zero(
+    pub(crate) fn hold_zero(
         &mut self,
         key: K,
         offset: u64,
         length: u32,
         fua: bool,
     ) -> Result<(), Stall> {
-        self.park(key, Write { offset, length, fua, has_data: false }, &[])
+        self.hold(key, Write { offset, length, fua, has_data: false }, &[])
     }
 
     #[cold]
-    fn park(&mut self, key: K, write: Write, data: &[u8]) -> Result<(), Stall> {
+    fn hold(&mut self, key: K, write: Write, data: &[u8]) -> Result<(), Stall> {
         if !self.make_room(data.len()) {
             return Err(Stall::Full);
         }
@@ -133,32 +133,32 @@ impl<K> Parked<K> {
     }
 
     #[inline]
-    pub(crate) fn free_if_needless(&mut self, gate: &Gate<'_>) {
+    pub(crate) fn free_if_needless(&mut self, admission: &Admission<'_>) {
         let is_unused = self.is_empty() && self.writes.capacity() > 0;
         // Others may be waiting for a large buffer.
-        if is_unused && (self.permit.is_some() || !gate.relay.lacks_space()) {
+        if is_unused && (self.permit.is_some() || !admission.relay.lacks_space()) {
             *self = Self::new();
         }
     }
 
-    /// The oldest write, once the gate has admitted or refused it. The caller submits it at once.
+    /// The oldest write, once the admission has admitted or refused it. The caller submits it at once.
     #[inline]
     pub(crate) fn resume(
         &mut self,
-        gate: &mut Gate<'_>,
+        admission: &mut Admission<'_>,
     ) -> Option<(K, Result<Request<Buffer>, RequestError>)> {
-        self.free_if_needless(gate);
+        self.free_if_needless(admission);
         let &(_, Write { offset, length, fua, has_data }) = self.writes.front()?;
-        let admission = if has_data {
-            gate.admit_write(offset, length as usize).map(|mut buffer| {
-                self.data.read_exact(&mut buffer).expect("its data was parked with it");
+        let admitted = if has_data {
+            admission.admit_write(offset, length as usize).map(|mut buffer| {
+                self.data.read_exact(&mut buffer).expect("its data was held with it");
                 Request::Write { offset, payload: buffer.freeze(), fua }
             })
         } else {
             let request = Request::Zero { offset, length, punch: false, fua };
-            gate.admit_zero(offset, length, false).map(|()| request)
+            admission.admit_zero(offset, length, false).map(|()| request)
         };
-        match admission {
+        match admitted {
             Ok(request) => Some((self.pop()?, Ok(request))),
             Err(Stall::Failed(error)) => Some((self.discard()?, Err(error))),
             Err(Stall::Full | Stall::Space) => None,
@@ -187,16 +187,17 @@ mod tests {
 
     use super::*;
 
-    fn fill(parked: &mut Parked<()>) -> usize {
-        while parked.park_write((), 0, &[1; CHUNK_BYTES as usize], false).is_ok() {}
-        parked.data_bytes()
+    fn fill(held_writes: &mut HeldWrites<()>) -> usize {
+        while held_writes.hold_write((), 0, &[1; CHUNK_BYTES as usize], false).is_ok() {}
+        held_writes.data_bytes()
     }
 
     #[test]
     fn memory_is_bounded_and_is_not_allocated_for_each_write() {
-        let mut large: Vec<Parked<()>> = (0..LARGE_BUFFERS_MAX).map(|_| Parked::new()).collect();
-        assert!(large.iter_mut().all(|parked| parked.make_room(PARKED_BYTES_MAX)));
-        let mut last = Parked::new();
+        let mut large: Vec<HeldWrites<()>> =
+            (0..LARGE_BUFFERS_MAX).map(|_| HeldWrites::new()).collect();
+        assert!(large.iter_mut().all(|held_writes| held_writes.make_room(PARKED_BYTES_MAX)));
+        let mut last = HeldWrites::new();
         assert_eq!(fill(&mut last), PARKED_BYTES_ASSURED);
         while last.discard().is_some() {}
         assert_eq!(last.data.capacity(), PARKED_BYTES_ASSURED);

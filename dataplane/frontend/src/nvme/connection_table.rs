@@ -1,12 +1,12 @@
-//! What the lobby and a volume both do with their queues.
+//! What the unbound queues and a volume both do with their queues.
 
 use super::queue::{Member, Queue};
 use super::{Ending, Instruction, QueueId, Report};
 use crate::Traffic;
-use crate::roster::{Roster, Turn};
+use crate::connection_table::{ConnectionTable, Turn};
 
-impl Roster<Queue> {
-    pub(super) fn obey(
+impl ConnectionTable<Queue> {
+    pub(super) fn execute(
         &mut self,
         id: QueueId,
         instruction: Instruction,

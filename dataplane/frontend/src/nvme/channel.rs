@@ -40,7 +40,7 @@ pub struct Usage {
 
 /// What an I/O queue needs to join its volume.
 #[derive(Debug)]
-pub struct Seat {
+pub struct QueueBinding {
     /// Stands for the host's NQN.
     pub host: u64,
     pub controller: u16,

@@ -20,35 +20,35 @@ impl Default for Settings {
     }
 }
 
-/// The most small buffers that one connection holds of a [`Landing`].
-pub const LANDING_SMALL_BUFFERS: usize = 80;
+/// The most small buffers that one connection holds of a [`ZeroCopyPool`].
+pub const ZERO_COPY_SMALL_BUFFERS: usize = 80;
 
 /// Another pool's memory, which a card may fill but the peer cannot read. What lands there needs
 /// no copy to go on from that pool. Each connection that uses it holds a reference.
 #[derive(Debug)]
-pub struct Landing(pub Arc<Region>);
+pub struct ZeroCopyPool(pub Arc<Region>);
 
 /// A core and one of its pools, as the control thread sees them.
 #[derive(Debug)]
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only verbs registers memory"))]
-pub struct Owner {
+pub struct EndpointContext {
     pub(crate) poller: PollerHandle,
     pub(crate) memory: Arc<Region>,
     pub(crate) settings: Settings,
-    pub(crate) landing: Option<Arc<Landing>>,
+    pub(crate) zero_copy_pool: Option<Arc<ZeroCopyPool>>,
     #[cfg(feature = "verbs")]
     pub(crate) registrations: crate::verbs::RegistrationCache,
     #[cfg(feature = "verbs")]
     pub(crate) closed_registrations: crate::verbs::RegistrationCache,
 }
 
-impl Owner {
+impl EndpointContext {
     pub fn new(poller: PollerHandle, memory: Arc<Region>, settings: Settings) -> Self {
         Self {
             poller,
             memory,
             settings,
-            landing: None,
+            zero_copy_pool: None,
             #[cfg(feature = "verbs")]
             registrations: Default::default(),
             #[cfg(feature = "verbs")]
@@ -57,7 +57,7 @@ impl Owner {
     }
 
     #[must_use]
-    pub fn with_landing(self, landing: Option<Arc<Landing>>) -> Self {
-        Self { landing, ..self }
+    pub fn with_zero_copy_pool(self, zero_copy_pool: Option<Arc<ZeroCopyPool>>) -> Self {
+        Self { zero_copy_pool, ..self }
     }
 }
