@@ -6,8 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use tercet_engine::Command;
-use tercet_fabric::{Arena, ConnectRequest, Listener};
+use tercet_fabric::{ConnectRequest, Listener};
 use tercet_frontend::CLIENTS_MAX;
+use tercet_memory::Arena;
 use tercet_native::{Admission, Description, Hello, NATIVE_VERSION, ReplicaDescription, Welcome};
 use tercet_protocol::{HEARTBEAT, VolumeId, VolumeState};
 

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tercet_engine::CoreHandle;
-use tercet_fabric::{Backing, EndpointContext, Region, Segment, Settings, Share, ShareSize};
+use tercet_fabric::{EndpointContext, Settings};
+use tercet_memory::{Backing, Region, Segment, Share, ShareSize};
 use tercet_store::CoreIo;
 use tracing::info;
 

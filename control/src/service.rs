@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use tercet_engine::{Command, RelayKey, VolumeCommand};
-use tercet_fabric::Share;
+use tercet_memory::Share;
 use tercet_protocol::{Geometry, LINKS_MAX, READS_MAX, RelayConfig, ReplicaState, RunId};
 use tracing::{info, warn};
 

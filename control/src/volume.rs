@@ -8,7 +8,8 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{Command, RelayKey, VolumeCommand, VolumeCounters};
-use tercet_fabric::{EndpointContext, Region, ZeroCopyPool};
+use tercet_fabric::{EndpointContext, ZeroCopyPool};
+use tercet_memory::Region;
 use tercet_protocol::{MemberError, RelayStatus, ReplicaState, ReplicaStatus, VolumeState};
 use tokio::sync::{Mutex, oneshot};
 

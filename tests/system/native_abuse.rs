@@ -5,9 +5,9 @@ use std::os::unix::fs::FileExt;
 
 use tercet_client::{Options, Request};
 use tercet_fabric::{
-    Arena, Endpoint, EndpointContext, Header, POOL_BYTES_MIN, Poller, PollerHandle, Pool, Secret,
-    Settings, dial,
+    Endpoint, EndpointContext, Header, Poller, PollerHandle, Secret, Settings, dial,
 };
+use tercet_memory::{Arena, POOL_BYTES_MIN, Pool};
 use tercet_native::{self as native, Caller, Command, Hello, NATIVE_VERSION, Reply, Status};
 use tokio::runtime::Runtime;
 

@@ -1,6 +1,6 @@
 //! What a majority does and does not allow, with replicas that are frozen or killed.
 
-use tercet_fabric::POOL_BYTES_MIN;
+use tercet_memory::POOL_BYTES_MIN;
 
 use crate::support::cluster::{Cluster, FLUSHING, Fabric};
 use crate::support::load::{Load, OnClose};

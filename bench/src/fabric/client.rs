@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use tercet_fabric::{Buffer, Endpoint, Poller};
+use tercet_fabric::{Endpoint, Poller};
+use tercet_memory::Buffer;
 
 use super::greeting::{Placement, Plan, Wish};
 use super::station::{Site, Station, header, parse, sleep_unless};

@@ -3,7 +3,8 @@
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use tercet_fabric::{Arena, Connection, Endpoint, Error, Message, Poller, Pool};
+use tercet_fabric::{Connection, Endpoint, Error, Message, Poller};
+use tercet_memory::{Arena, Pool};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::station::{header, parse, sleep_unless};

@@ -5,7 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tercet_fabric::{Address, BUFFER_BYTES_MAX};
+use tercet_fabric::Address;
+use tercet_memory::BUFFER_BYTES_MAX;
 
 use crate::flags::TIME_MAX;
 

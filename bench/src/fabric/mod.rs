@@ -11,7 +11,8 @@ mod station;
 use anyhow::{Result, ensure};
 use clap::{Args, value_parser};
 use tercet_control::config::Size;
-use tercet_fabric::{Address, BUFFER_BYTES_MAX};
+use tercet_fabric::Address;
+use tercet_memory::BUFFER_BYTES_MAX;
 
 use crate::flags::{Common, RUNS_MAX};
 use crate::{progress, report};

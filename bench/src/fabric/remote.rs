@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tercet_fabric::{Address, Endpoint, Error, Header, Poller, Pool, SMALL_BUFFER_BYTES};
+use tercet_fabric::{Address, Endpoint, Error, Header, Poller};
+use tercet_memory::{Pool, SMALL_BUFFER_BYTES};
 
 use super::client::Measured;
 use super::greeting::{Placement, Plan, Wish};

@@ -5,9 +5,8 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use tercet_fabric::{
-    Address, Arena, ConnectRequest, EndpointContext, Listener, Poller, PollerHandle, Pool,
-};
+use tercet_fabric::{Address, ConnectRequest, EndpointContext, Listener, Poller, PollerHandle};
+use tercet_memory::{Arena, Pool};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::warn;
 

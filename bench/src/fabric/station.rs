@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tercet_fabric::{
-    Address, Arena, Endpoint, EndpointContext, Header, POOL_BYTES_MIN, Poller, PollerHandle, Pool,
-    Secret, Settings, Wait, dial,
+    Address, Endpoint, EndpointContext, Header, Poller, PollerHandle, Secret, Settings, Wait, dial,
 };
+use tercet_memory::{Arena, POOL_BYTES_MIN, Pool};
 use tokio::runtime::Handle;
 
 use super::greeting::{Placement, Wish};

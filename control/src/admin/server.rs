@@ -75,7 +75,8 @@ impl Caller {
 
 pub(crate) fn bind(node: &Node) -> Result<PrivateUnixListener> {
     let path = node.config.dir.join(SOCKET_NAME);
-    node.directory.bind(&path).with_context(|| path.display().to_string())
+    let bind = || PrivateUnixListener::bind(&path).map_err(std::io::Error::from);
+    node.directory.with_reserve(bind).with_context(|| path.display().to_string())
 }
 
 /// Goes on while the process stops, so that `status` can show why that is slow.

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{CoreSettings, PollMode};
-use tercet_fabric::POOL_BYTES_MIN;
 use tercet_frontend::nvme::TransportKind;
+use tercet_memory::POOL_BYTES_MIN;
 use tercet_protocol::{MEMBERS_MAX, REGION_BYTES, SECTOR_BYTES, VOLUME_BYTES_MAX};
 
 use super::{

@@ -16,8 +16,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 pub use tercet_fabric::Address;
-use tercet_fabric::{POOL_BYTES_MIN, Secret, ShareSize, ZERO_COPY_SMALL_BUFFERS};
+use tercet_fabric::{Secret, ZERO_COPY_SMALL_BUFFERS};
 use tercet_frontend::nvme::TransportKind;
+use tercet_memory::{POOL_BYTES_MIN, ShareSize};
 pub use tercet_protocol::{Durability, MEMBERS_MAX};
 use tracing::warn;
 

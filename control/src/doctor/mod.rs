@@ -12,7 +12,8 @@ mod tests;
 
 use anyhow::Result;
 use serde::Serialize;
-use tercet_fabric::{Address, CLIENT_POOL_BYTES};
+use tercet_fabric::Address;
+use tercet_memory::CLIENT_POOL_BYTES;
 
 use crate::config::{Config, Cores, NvmeAddress, ReplicaAddress, VolumeName};
 use crate::ledger::known_replicas;

@@ -15,8 +15,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tercet_engine::{Command, VolumeCommand};
-use tercet_fabric::{Arena, EndpointContext};
+use tercet_fabric::EndpointContext;
 use tercet_frontend::nvme::{Arrival, QueueId, Report};
+use tercet_memory::Arena;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{Instant, sleep, sleep_until};
 

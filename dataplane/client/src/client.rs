@@ -5,9 +5,8 @@ use std::num::NonZeroU32;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use tercet_fabric::{
-    self as fabric, Arena, BufferMut, EndpointContext, POOL_BYTES_MIN, Poller, PollerHandle, Pool,
-};
+use tercet_fabric::{self as fabric, EndpointContext, Poller, PollerHandle};
+use tercet_memory::{Arena, BufferMut, POOL_BYTES_MIN, Pool};
 use tercet_native::HEARTBEAT;
 
 use crate::dialer::Dialer;

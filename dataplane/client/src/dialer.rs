@@ -6,10 +6,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use tercet_fabric::{
-    self as fabric, Address, Connection, DeferredDrop, EndpointContext, Secret, Waker, dial,
+    self as fabric, Address, Connection, DeferredDrop, EndpointContext, Secret, dial,
 };
 use tercet_native::{Admission, Caller, HEARTBEAT, Hello, NATIVE_VERSION, Welcome};
 use tercet_protocol::RunId;
+use tercet_scheduler::Waker;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::{Error, Options};

@@ -41,4 +41,4 @@ pub use request::{Buffer, Completion, Request, Ticket};
 pub const SECTOR_BYTES: usize = tercet_protocol::SECTOR_BYTES as usize;
 
 /// The largest buffer that [`Client::buffer`] gives.
-pub const POOL_BUFFER_BYTES_MAX: usize = tercet_fabric::BUFFER_BYTES_MAX;
+pub const POOL_BUFFER_BYTES_MAX: usize = tercet_memory::BUFFER_BYTES_MAX;

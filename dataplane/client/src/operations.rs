@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use tercet_fabric::{self as fabric, Message, Pool};
+use tercet_fabric::{self as fabric, Message};
+use tercet_memory::Pool;
 use tercet_native::{self as native, Command, Epochs, REQUESTS_MAX, Status};
 use tercet_protocol::{Epoch, Header};
 
@@ -12,7 +13,7 @@ use crate::{Buffer, Completion, Error, Request, Ticket};
 enum Data {
     None,
     Into(Buffer),
-    From(fabric::Buffer),
+    From(tercet_memory::Buffer),
 }
 
 struct Operation {
@@ -173,7 +174,7 @@ impl Operations {
     /// Offers pieces to `send` until it returns false. Returns whether it took any.
     pub(crate) fn transmit(
         &mut self,
-        mut send: impl FnMut(&Header, Option<&fabric::Buffer>) -> bool,
+        mut send: impl FnMut(&Header, Option<&tercet_memory::Buffer>) -> bool,
     ) -> bool {
         let mut has_sent = false;
         while let Some(place) = self.unsent.pop_front().or_else(|| self.cut_piece()) {
@@ -290,7 +291,7 @@ impl Operations {
 }
 
 /// A pool's buffer of the same size just changes places with the one that the data came in.
-fn place_data(buffer: &mut Buffer, start: usize, data: fabric::Buffer, pool: &Pool) {
+fn place_data(buffer: &mut Buffer, start: usize, data: tercet_memory::Buffer, pool: &Pool) {
     let can_swap = buffer.whole.is_in(pool.region()) && buffer.capacity() == data.len();
     match if can_swap { data.thaw() } else { Err(data) } {
         Ok(data) => buffer.whole = data,
@@ -300,7 +301,7 @@ fn place_data(buffer: &mut Buffer, start: usize, data: fabric::Buffer, pool: &Po
 
 #[cfg(test)]
 mod tests {
-    use tercet_fabric::{Arena, POOL_BYTES_MIN};
+    use tercet_memory::{Arena, POOL_BYTES_MIN};
 
     use super::*;
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use tercet_fabric::{POOL_BYTES_MIN, Secret, Settings};
+use tercet_fabric::{Secret, Settings};
+use tercet_memory::POOL_BYTES_MIN;
 
 use crate::{BlockingClient, Client, Error};
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use tercet_fabric::BufferMut;
+use tercet_memory::BufferMut;
 
 use crate::Error;
 

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tercet_fabric::{Connection, Endpoint, Poller, Pool, Region};
+use tercet_fabric::{Connection, Endpoint, Poller};
+use tercet_memory::{Pool, Region};
 use tercet_native::{REQUESTS_MAX, Reply, Welcome};
 
 use crate::dialer::Dialer;

@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
-use tercet_fabric::{Arena, Connection, DeferredDrop, Share};
+use tercet_fabric::{Connection, DeferredDrop};
 use tercet_frontend::nbd::Dialect;
 use tercet_frontend::nvme::{self, QueueId};
+use tercet_memory::{Arena, Share};
 use tercet_native::Caller;
 use tercet_protocol::{
     MemberChange, MemberError, Notice, Pass, RelayConfig, RelayStatus, ReplicaId,

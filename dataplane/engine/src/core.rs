@@ -4,9 +4,11 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Backlog, CorePool, Endpoint, Poller, Pool, RunQueue, Wait, WakeFlag, Watch};
+use tercet_fabric::{Endpoint, Poller, Wait, Watch};
 use tercet_frontend::nvme::{Instruction, UnboundQueues};
+use tercet_memory::{Backlog, CorePool, Pool};
 use tercet_protocol::Instant;
+use tercet_scheduler::{RunQueue, WakeFlag};
 use tercet_store::Ring;
 
 use crate::channel::{Outbox, Shared};

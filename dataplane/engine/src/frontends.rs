@@ -1,8 +1,9 @@
 //! The clients of one volume, whichever front end they came through.
 
-use tercet_fabric::{Buffer, Pool, WakeFlag};
 use tercet_frontend::{Admission, FrontendKind, Traffic, native, nbd, nvme};
+use tercet_memory::{Buffer, Pool};
 use tercet_protocol::{Basis, Completion, Instant, Notice, VolumeState};
+use tercet_scheduler::WakeFlag;
 
 use crate::RelayKey;
 use crate::channel::Outbox;

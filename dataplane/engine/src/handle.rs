@@ -7,7 +7,8 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use core_affinity::CoreId;
-use tercet_fabric::{Backlog, Poller, PollerHandle};
+use tercet_fabric::{Poller, PollerHandle};
+use tercet_memory::Backlog;
 
 use crate::channel::Shared;
 use crate::core::Core;

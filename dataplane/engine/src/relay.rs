@@ -6,16 +6,16 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{
-    Arena, Backlog, Buffer, BufferMut, Connection, Endpoint, Error, Poller, Pool, Stall, WakeFlag,
-};
+use tercet_fabric::{Connection, Endpoint, Error, Poller, Stall};
 use tercet_frontend::nbd::Dialect;
 use tercet_frontend::{Admission, Traffic, nvme};
+use tercet_memory::{Arena, Backlog, Buffer, BufferMut, Pool};
 use tercet_native::Caller;
 use tercet_protocol::{
     Completion, HEARTBEAT, Instant, MemberError, Notice, Relay, RelayConfig, ReplicaId, Request,
     RequestError, Tag,
 };
+use tercet_scheduler::WakeFlag;
 
 use crate::channel::Outbox;
 use crate::clock::Clock;

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Endpoint, Error, MEDIUM_BUFFER_BYTES, Pool, SMALL_BUFFER_BYTES, WakeFlag};
+use tercet_fabric::{Endpoint, Error};
+use tercet_memory::{MEDIUM_BUFFER_BYTES, Pool, SMALL_BUFFER_BYTES};
 use tercet_protocol::{FaultKind, Instant, Path, Replica, ReplicaId, SESSIONS_MAX, Storage};
+use tercet_scheduler::WakeFlag;
 use tercet_store::{FileDisk, Store};
 
 use crate::channel::Outbox;

@@ -1,12 +1,13 @@
 //! Joins a state machine's `transmit` to an endpoint.
 
-use tercet_fabric::{Backlog, Buffer, Endpoint, Pool};
+use tercet_fabric::Endpoint;
+use tercet_memory::{Backlog, Buffer, Pool};
 use tercet_protocol::{Body, Header, Path};
 
 /// The most messages taken from one endpoint in a turn, so that no peer keeps the core to itself.
 pub(crate) const RECEIVE_BATCH: usize = 256;
 
-const _: () = assert!(tercet_protocol::CHUNK_BYTES as usize <= tercet_fabric::BUFFER_BYTES_MAX);
+const _: () = assert!(tercet_protocol::CHUNK_BYTES as usize <= tercet_memory::BUFFER_BYTES_MAX);
 
 pub(crate) fn path_of(endpoint: &Endpoint) -> Path {
     if endpoint.is_loopback() { Path::Memory } else { Path::Wire }

@@ -3,10 +3,13 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use tercet_memory::{Buffer, Pool, Region};
+use tercet_scheduler::WakeFlag;
+
 use crate::error::During;
 #[cfg(feature = "verbs")]
 use crate::verbs;
-use crate::{Buffer, Error, Poller, Pool, Region, WakeFlag, loopback, shm, tcp};
+use crate::{Error, Poller, loopback, shm, tcp};
 
 /// With the fabric's own 8 bytes this makes 48, which every card sends inline.
 pub type Header = [u8; 40];

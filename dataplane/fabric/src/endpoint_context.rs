@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::{PollerHandle, Region};
+use tercet_memory::Region;
+
+use crate::PollerHandle;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Settings {

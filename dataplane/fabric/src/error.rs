@@ -27,6 +27,16 @@ pub enum Error {
     Rdma(String),
 }
 
+/// Keeps the kind of an I/O error, such as that a disk is full.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Io { cause, .. } => cause,
+            error => Self::other(error),
+        }
+    }
+}
+
 pub(crate) trait During<T> {
     /// Names the action that failed. A peer that hung up is not an I/O error.
     fn during(self, action: &'static str) -> Result<T, Error>;

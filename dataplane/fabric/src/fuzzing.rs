@@ -3,8 +3,10 @@
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
+use tercet_memory::{BUFFER_BYTES_MAX, Pool};
+
 use crate::endpoint::Established;
-use crate::{BUFFER_BYTES_MAX, Connection, Error, Message, Poller, Pool};
+use crate::{Connection, Error, Message, Poller};
 
 pub use crate::setup::fuzz_handshake as handshake;
 pub use crate::shm::fuzz_rings as shm_rings;

@@ -4,8 +4,11 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use crate::memory::LARGE_SENDS_MAX;
-use crate::{Buffer, Error, Header, Message, WakeFlag};
+use tercet_memory::Buffer;
+use tercet_memory::LARGE_SENDS_MAX;
+use tercet_scheduler::WakeFlag;
+
+use crate::{Error, Header, Message};
 
 const DEPTH: usize = 256;
 

@@ -7,11 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::time::Duration;
 
+use tercet_scheduler::Waker;
+
 use crate::shm::Watchlist;
 use crate::socket::Sources;
 #[cfg(feature = "verbs")]
 use crate::verbs;
-use crate::{Counters, Socket, Waker, Watch};
+use crate::{Counters, Socket, Watch};
 
 /// The control thread's end of one core's [`Poller`].
 #[derive(Clone, Debug)]
@@ -170,5 +172,41 @@ impl Poller {
         return self.verbs.take_deferred_drop();
         #[cfg(not(feature = "verbs"))]
         None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU64;
+    use std::thread;
+    use std::time::Instant;
+
+    use super::*;
+
+    const WAIT_TIMEOUT: Duration = Duration::from_secs(120);
+
+    /// Two cores pass a count back and forth, as a core and the control thread pass messages.
+    #[test]
+    fn no_wake_up_is_lost_between_threads() {
+        let (handles, count) = ([(); 2].map(|()| PollerHandle::new().unwrap()), AtomicU64::new(0));
+        let play = |side: usize| {
+            let mut poller = Poller::new(&handles[side]).unwrap();
+            for turn in (side as u64..200_000).step_by(2) {
+                let is_due = || count.load(Ordering::Acquire) == turn;
+                while !is_due() {
+                    if let Wait::BlockOn(_) = poller.try_wait(|poller| poller.poll() | is_due()) {
+                        let start = Instant::now();
+                        poller.sleep(Some(WAIT_TIMEOUT));
+                        assert!(start.elapsed() < WAIT_TIMEOUT, "a wake-up was lost");
+                    }
+                }
+                count.store(turn + 1, Ordering::Release);
+                handles[1 - side].waker().wake();
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| play(1));
+            play(0);
+        });
     }
 }

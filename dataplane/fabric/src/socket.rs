@@ -14,8 +14,7 @@ use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendFlags,
     recv, recvmsg, sendmsg, sockopt,
 };
-
-use crate::WakeFlag;
+use tercet_scheduler::WakeFlag;
 
 const INPUT: EventFlags =
     EventFlags::IN.union(EventFlags::PRI).union(EventFlags::RDHUP).union(EventFlags::ET);

@@ -6,13 +6,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
+use tercet_memory::LARGE_SENDS_MAX;
+use tercet_memory::{BUFFER_BYTES_MAX, Buffer, BufferMut, Pool};
+use tercet_scheduler::WakeFlag;
 
 use crate::error::During;
-use crate::memory::LARGE_SENDS_MAX;
-use crate::{
-    BUFFER_BYTES_MAX, Buffer, BufferMut, Counters, Error, Header, Message, Pool, Socket, Stall,
-    WakeFlag,
-};
+use crate::{Counters, Error, Header, Message, Socket, Stall};
 
 const LENGTH_BYTES: usize = size_of::<u32>();
 const PREFIX_BYTES: usize = LENGTH_BYTES + size_of::<Header>();

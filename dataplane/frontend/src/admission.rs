@@ -1,6 +1,7 @@
 //! The way into a volume: a request first gets room and memory, and only then is submitted.
 
-use tercet_fabric::{self as fabric, Buffer, BufferMut, Counter, Pool};
+use tercet_fabric::{self as fabric, Counter};
+use tercet_memory::{Buffer, BufferMut, Pool};
 use tercet_protocol::{Relay, Request, RequestError, Tag};
 
 /// Running totals of what clients submitted, after splitting into chunks.

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use tercet_fabric::{RunQueue, WakeFlag};
 use tercet_protocol::Tag;
+use tercet_scheduler::{RunQueue, WakeFlag};
 
 use crate::Admission;
 

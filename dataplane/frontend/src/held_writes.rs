@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::io::Read;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use tercet_fabric::Buffer;
+use tercet_memory::Buffer;
 use tercet_protocol::{Request, RequestError};
 
 use crate::Admission;

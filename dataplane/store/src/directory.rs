@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
-use tercet_fabric::PrivateUnixListener;
 use tercet_protocol::{Record, VolumeId};
 use tracing::warn;
 
@@ -100,9 +99,9 @@ impl Directory {
         self.with_room(|| crate::paths::replace_unsynced(path, content))
     }
 
-    /// Makes a socket in the directory, with the reserve's space if need be.
-    pub fn bind(&self, path: &Path) -> Result<PrivateUnixListener, tercet_fabric::Error> {
-        self.reserve.with_room(Need::Upkeep, || PrivateUnixListener::bind(path))
+    /// Runs `make`, which adds a small file to the directory, with the reserve's space if need be.
+    pub fn with_reserve<T>(&self, make: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        self.reserve.with_room(Need::Upkeep, make)
     }
 
     fn with_room<T>(

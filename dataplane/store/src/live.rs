@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 
 use rustix::fs::{AtFlags, FallocateFlags, StatxFlags};
-use tercet_fabric::SharedMap;
+use tercet_memory::SharedMap;
 use tercet_protocol::{Epoch, Rank, ReplicaId, ReplicaProgress, Seq};
 
 use crate::device::attachment;

@@ -51,12 +51,6 @@ impl MayLackRoom for io::Error {
     }
 }
 
-impl MayLackRoom for tercet_fabric::Error {
-    fn lacks_room(&self) -> bool {
-        matches!(self, Self::Io { cause, .. } if cause.lacks_room())
-    }
-}
-
 /// Of a file system, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {

@@ -1,7 +1,8 @@
 //! The fabric's four parsers. The first byte picks one.
 
 use fastrand::Rng;
-use tercet_fabric::{BUFFER_BYTES_MAX, Error, fuzzing};
+use tercet_fabric::{Error, fuzzing};
+use tercet_memory::BUFFER_BYTES_MAX;
 
 use crate::rig::on_core;
 

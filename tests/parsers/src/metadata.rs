@@ -2,7 +2,7 @@
 //! replica believe something else. With its checksums made right again, it causes no panic.
 
 use fastrand::Rng;
-use tercet_fabric::Pool;
+use tercet_memory::Pool;
 use tercet_protocol::{Record, Request, Storage, Tag};
 use tercet_store::{Loaded, Stamp, Store};
 

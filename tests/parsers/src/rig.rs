@@ -6,7 +6,8 @@ use std::io;
 use std::ops::Range;
 use std::time::Duration;
 
-use tercet_fabric::{Arena, Buffer, POOL_BYTES_MIN, Poller, PollerHandle, Pool};
+use tercet_fabric::{Poller, PollerHandle};
+use tercet_memory::{Arena, Buffer, POOL_BYTES_MIN, Pool};
 use tercet_protocol::{
     Blocks, Body, Geometry, Header, Instant, Members, Path, Record, Relay, RelayConfig, Replica,
     ReplicaId, Seq, VolumeId,

@@ -1,9 +1,9 @@
 //! A peer that writes anything anywhere, at any moment.
 
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use tercet_memory::{BUFFER_BYTES_MAX, SharedMap};
 
 use super::rings::{Consumer, DESCRIPTORS, HALF_BYTES, MAP_BYTES, Producer, Rings};
-use crate::{BUFFER_BYTES_MAX, SharedMap};
 
 /// Each ten bytes are a step. Returns how many messages were delivered.
 pub fn fuzz_rings(steps: &[u8]) -> usize {

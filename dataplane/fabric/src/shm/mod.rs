@@ -13,10 +13,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rustix::net::{RecvFlags, SendFlags, recv, send};
+use tercet_memory::{Buffer, Pool};
+use tercet_scheduler::WakeFlag;
 
+use crate::disconnect::DisconnectSignal;
 use crate::error::During;
-use crate::waker::DisconnectSignal;
-use crate::{Buffer, Counters, Error, Header, Message, Poller, Pool, Stall, WakeFlag, Watch};
+use crate::{Counters, Error, Header, Message, Poller, Stall, Watch};
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_rings;
 use rings::Producer;

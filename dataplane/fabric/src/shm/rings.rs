@@ -7,7 +7,9 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use crate::{BUFFER_BYTES_MAX, Error, Header, SharedMap};
+use tercet_memory::{BUFFER_BYTES_MAX, SharedMap};
+
+use crate::{Error, Header};
 
 /// One huge page.
 pub(super) const MAP_BYTES: usize = 2 << 20;

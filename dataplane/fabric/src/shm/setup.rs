@@ -10,13 +10,14 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, Shutdown, recvmsg, sendmsg,
 };
+use tercet_memory::{SharedMap, collapse};
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::UnixStream;
 
 use super::rings::{MAP_BYTES, Rings};
+use crate::disconnect::DisconnectSignal;
 use crate::error::During;
-use crate::waker::DisconnectSignal;
-use crate::{EndpointContext, Error, SharedMap, collapse};
+use crate::{EndpointContext, Error};
 
 /// Room for the two descriptors: the memory and the doorbell.
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));

@@ -3,8 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 
+use tercet_scheduler::WakeFlag;
+
 use super::rings::{Consumer, Rings};
-use crate::WakeFlag;
 
 /// The part of an endpoint that its poller sees.
 #[derive(Debug)]

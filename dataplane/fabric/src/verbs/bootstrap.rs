@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
+use tercet_memory::Region;
 
 use super::connection::{self, Expected, route_to};
 use super::device::Device;
@@ -16,7 +17,7 @@ use super::raw::{
 };
 use crate::error::During;
 use crate::setup::{FRAME_BYTES_MAX, Pass};
-use crate::{EndpointContext, Error, Readiness, Region};
+use crate::{EndpointContext, Error, Readiness};
 
 /// Each side hears three messages in all. Each has a slot, and the next is for sending.
 const RECEIVES: usize = 3;

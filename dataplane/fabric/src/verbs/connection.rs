@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use tercet_memory::{Buffer, BufferMut, Region};
 use tokio::sync::oneshot;
 
 use super::credits::{CONTROL_CREDITS, DATA_CREDITS};
@@ -18,7 +19,7 @@ use super::requests::Request;
 use super::resources::pool_registration;
 use crate::error::During;
 use crate::setup::{Pass, random};
-use crate::{Buffer, BufferMut, EndpointContext, Error, Region, Settings, ZeroCopyPool};
+use crate::{EndpointContext, Error, Settings, ZeroCopyPool};
 
 pub(super) const DEPTHS: Depths =
     Depths { send: 128, receive: (DATA_CREDITS + CONTROL_CREDITS) as usize + 1 };

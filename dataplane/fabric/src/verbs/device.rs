@@ -7,7 +7,7 @@ use tracing::{debug, error, info};
 
 use super::events::{Task, lasting_runtime, watch_fd};
 use super::raw::{AsyncEvent, ConnectionId, Context, Domain, QueuePair};
-use crate::waker::DisconnectSignal;
+use crate::disconnect::DisconnectSignal;
 use crate::{Error, Readiness};
 
 /// Every device in use, once. Each entry has the only task that reads its async events.

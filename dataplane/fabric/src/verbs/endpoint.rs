@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use tercet_memory::{Buffer, Pool, Region};
+use tercet_scheduler::WakeFlag;
+
 use super::Connection;
 use super::link::Link;
 use super::poll_group::Seated;
-use crate::{Buffer, Error, Header, Message, Poller, Pool, Region, WakeFlag};
+use crate::{Error, Header, Message, Poller};
 
 #[derive(Debug)]
 pub(crate) struct Endpoint(Seated<Link>);

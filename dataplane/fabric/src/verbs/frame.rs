@@ -1,11 +1,12 @@
 //! What travels in a SEND, and what comes back in a completion.
 
+use tercet_memory::{BUFFER_BYTES_MAX, SMALL_BUFFER_BYTES};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::credits::Grants;
 use super::resources::CqSlot;
-use crate::{BUFFER_BYTES_MAX, Error, Header, SMALL_BUFFER_BYTES};
+use crate::{Error, Header};
 
 pub(super) const FRAME_BYTES: usize = size_of::<Frame>();
 /// The most that is ever sent inline, frame included.

@@ -1,10 +1,10 @@
 //! A peer that sends any frames.
 
+use tercet_memory::BUFFER_BYTES_MAX;
 use zerocopy::FromBytes;
 
 use super::credits::{CONTROL_CREDITS, Credits, DATA_CREDITS};
 use super::frame::{CREDIT, Content, FRAME_BYTES, Frame};
-use crate::BUFFER_BYTES_MAX;
 
 /// Each frame is followed by 12 bytes and the count of those that came with it. Returns how many
 /// were taken before one was refused.

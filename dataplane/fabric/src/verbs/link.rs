@@ -8,6 +8,8 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use tercet_memory::LARGE_SENDS_MAX;
+use tercet_memory::{Buffer, BufferMut, Pool};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::connection::{Connection, DEPTHS, receive_slot, send_slot};
@@ -19,11 +21,7 @@ use super::frame::{
 use super::poll_group::CompletionHandler;
 use super::qp_handle::{QpHealth, QueuePairHandle};
 use super::raw::{ReceiveChain, SendChain, Verb};
-use crate::memory::LARGE_SENDS_MAX;
-use crate::{
-    Buffer, BufferMut, Counters, DeferredDrop, Error, Header, Message, Pool, Stall,
-    ZERO_COPY_SMALL_BUFFERS,
-};
+use crate::{Counters, DeferredDrop, Error, Header, Message, Stall, ZERO_COPY_SMALL_BUFFERS};
 
 /// Cards free send slots only at a signalled completion. An eighth of the queue keeps it moving.
 const SIGNAL_EVERY: u64 = 16;

@@ -7,13 +7,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
+use tercet_scheduler::Waker;
 
 use super::frame::WorkId;
 use super::qp_handle::{QpHealth, QueuePairHandle};
 use super::raw::DestroyedFlag;
 use super::resources::CoreQueue;
 use crate::error::During;
-use crate::{Counters, DeferredDrop, Error, Poller, Waker, Watch};
+use crate::{Counters, DeferredDrop, Error, Poller, Watch};
 
 const POLL_BATCH: usize = 32;
 

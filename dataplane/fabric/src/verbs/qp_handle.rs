@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use tercet_scheduler::WakeFlag;
+
 use super::device::{Dependent, Device};
 use super::events::{Task, watch_fd};
 use super::raw::{CmEvent, ConnectionId, Depths, QueuePair, Registration};
 use super::resources::{CqSlot, take_seat};
-use crate::waker::DisconnectSignal;
-use crate::{EndpointContext, Error, WakeFlag};
+use crate::disconnect::DisconnectSignal;
+use crate::{EndpointContext, Error};
 
 /// Common cards allow this many RDMA READs at a time, and a fast link needs no more.
 pub(super) const READS_MAX: u8 = 16;

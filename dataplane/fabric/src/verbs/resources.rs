@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::connection::DEPTHS;
 use super::device::{Dependent, Device};
 use super::raw::{CompletionQueue, Domain, Exposure, Registration};
-use crate::waker::DisconnectSignal;
+use crate::disconnect::DisconnectSignal;
 use crate::{EndpointContext, Error};
 
 /// mlx5 adds one, rounds up to a power of two, and locks 64 bytes for each.

@@ -7,9 +7,9 @@ use std::thread;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tercet_fabric::{
-    BUFFER_BYTES_MAX, BufferMut, Endpoint, Poller, RunQueue, Secret, Wait, WakeFlag, dial,
-};
+use tercet_fabric::{Endpoint, Poller, Secret, Wait, dial};
+use tercet_memory::{BUFFER_BYTES_MAX, BufferMut};
+use tercet_scheduler::{RunQueue, WakeFlag};
 
 use rig::{
     Core, End, Site, Unattached, WAIT_TIMEOUT, header, in_time, mixed, noise, run_until, secret,

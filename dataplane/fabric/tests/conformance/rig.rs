@@ -4,9 +4,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tercet_fabric::{
-    Address, Arena, BUFFER_BYTES_MAX, Connection, Endpoint, EndpointContext, Error, Header,
-    Listener, Message, POOL_BYTES_MIN, Poller, PollerHandle, Pool, Secret, Settings, dial,
+    Address, Connection, Endpoint, EndpointContext, Error, Header, Listener, Message, Poller,
+    PollerHandle, Secret, Settings, dial,
 };
+use tercet_memory::{Arena, BUFFER_BYTES_MAX, POOL_BYTES_MIN, Pool};
 use tokio::runtime::Runtime;
 
 /// Turns a hang into a failure. It is far above any real wait, even on an emulated CPU.

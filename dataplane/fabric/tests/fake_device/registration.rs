@@ -4,7 +4,7 @@ use std::num::NonZeroU32;
 
 use ibverbs_sys::ibv_access_flags as Access;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tercet_fabric::{BufferMut, POOL_BYTES_MIN};
+use tercet_memory::{BufferMut, POOL_BYTES_MIN};
 
 use crate::card::Card;
 use crate::conformance::rig::{End, Site};

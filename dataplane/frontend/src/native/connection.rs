@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 
-use tercet_fabric::{Buffer, BufferMut, Endpoint, Error, Pool, WakeFlag};
+use tercet_fabric::{Endpoint, Error};
+use tercet_memory::{Buffer, BufferMut, Pool};
 use tercet_native::{Caller, Command, Epochs, REQUESTS_MAX, Reply, Request, Status};
 use tercet_protocol::{self as protocol, CHUNK_BYTES, RequestError};
+use tercet_scheduler::WakeFlag;
 
 use crate::Admission;
 use crate::admission::Stall;

@@ -4,9 +4,11 @@ mod connection;
 
 use std::io;
 
-use tercet_fabric::{Buffer, Endpoint, Error, Pool, WakeFlag};
+use tercet_fabric::{Endpoint, Error};
+use tercet_memory::{Buffer, Pool};
 use tercet_native::{Caller, Epochs, HEARTBEAT};
 use tercet_protocol::{Completion, Instant};
+use tercet_scheduler::WakeFlag;
 
 use crate::Admission;
 use crate::connection_table::{ConnectionTable, FrontendKind};

@@ -3,8 +3,10 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use tercet_fabric::{Buffer, Poller, WakeFlag};
+use tercet_fabric::Poller;
+use tercet_memory::Buffer;
 use tercet_protocol::Completion;
+use tercet_scheduler::WakeFlag;
 
 use super::Dialect;
 use super::connection::Connection;

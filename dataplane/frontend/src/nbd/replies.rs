@@ -9,7 +9,8 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice};
 
-use tercet_fabric::{Buffer, Socket};
+use tercet_fabric::Socket;
+use tercet_memory::Buffer;
 use tercet_protocol::SECTOR_BYTES;
 
 use super::Dialect;

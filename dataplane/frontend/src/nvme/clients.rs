@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
-use tercet_fabric::{Buffer, Pool, WakeFlag};
+use tercet_memory::{Buffer, Pool};
 use tercet_protocol::{Completion, Instant};
+use tercet_scheduler::WakeFlag;
 
 use super::queue::{Loss, Member, Queue, Turn};
 use super::transport::Supply;

@@ -4,8 +4,10 @@ use std::fmt::Debug;
 
 #[cfg(feature = "verbs")]
 use tercet_fabric::capsules;
-use tercet_fabric::{Buffer, Counter, Poller, Pool, WakeFlag};
+use tercet_fabric::{Counter, Poller};
+use tercet_memory::{Buffer, Pool};
 use tercet_protocol::Instant;
+use tercet_scheduler::WakeFlag;
 
 use super::command::{Completion, Sgl};
 use super::{Arrival, Command, Ending, Slot, Status, tcp};

@@ -1,7 +1,9 @@
 //! A core's queues that belong to no volume: admin queues, those that have not connected yet, and
 //! I/O queues whose volume this relay does not serve.
 
-use tercet_fabric::{Poller, Pool, WakeFlag};
+use tercet_fabric::Poller;
+use tercet_memory::Pool;
+use tercet_scheduler::WakeFlag;
 
 use super::queue::{Queue, Turn};
 use super::transport::{self, Supply};

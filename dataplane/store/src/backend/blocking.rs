@@ -208,7 +208,7 @@ fn reserve(files: &Files, Reservation { offset, mapped, is_huge }: Reservation) 
         return Outcome::Unallocated;
     }
     if is_huge {
-        tercet_fabric::collapse(mapped.0);
+        tercet_memory::collapse(mapped.0);
     }
     if let Err(cause) = allocate(&files.image, offset, mapped.0.len() as u64) {
         // The write may fit where a huge page does not.

@@ -8,7 +8,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use tercet_fabric::{Buffer, BufferMut, ImageMap, Pool};
+use tercet_memory::{Buffer, BufferMut, ImageMap, Pool};
 use tercet_protocol::{BLOCK_BYTES, Blocks, Seq};
 
 use super::blocking::{Bytes, Job, Lent, Outcome, runs};

@@ -14,7 +14,7 @@ use std::time::Duration;
 use crossbeam_queue::ArrayQueue;
 use rustix::io::Errno;
 use rustix::thread::futex::{self, Flags, Timespec};
-use tercet_fabric::Waker;
+use tercet_scheduler::Waker;
 
 use super::blocking::{Job, Outcome};
 use super::{Files, IMAGES_MAX};

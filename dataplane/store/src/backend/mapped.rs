@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustix::mm::{Advice, madvise};
-use tercet_fabric::{HUGE_PAGE_BYTES, ImageMap};
+use tercet_memory::{HUGE_PAGE_BYTES, ImageMap};
 use tercet_protocol::Blocks;
 
 use super::blocking::{Lent, Outcome, Reservation, runs};

@@ -17,7 +17,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use tercet_fabric::{ImageMap, Pool};
+use tercet_memory::{ImageMap, Pool};
 use tercet_protocol::Record;
 use tracing::{info, warn};
 

@@ -12,7 +12,8 @@ use crossbeam_queue::ArrayQueue;
 use io_uring::squeue::Entry;
 use io_uring::{IoUring, Probe, opcode};
 use rustix::thread::{CpuSet, sched_getaffinity};
-use tercet_fabric::{Region, Waker};
+use tercet_memory::Region;
+use tercet_scheduler::Waker;
 
 use super::IMAGES_MAX;
 use crate::disk::{RUNNING_MAX, SUMS_READS_MAX};

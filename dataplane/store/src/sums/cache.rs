@@ -151,7 +151,7 @@ impl SumCache {
     pub(crate) fn prefetch(&self, chunk: u64) {
         let (page, index) = self.pages.place_of(chunk);
         if let Some(slot) = self.find(page) {
-            tercet_fabric::prefetch(&self.records[self.records_of(slot).start + index]);
+            tercet_memory::prefetch(&self.records[self.records_of(slot).start + index]);
         }
     }
 

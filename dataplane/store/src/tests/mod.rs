@@ -13,8 +13,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use tempfile::{NamedTempFile, TempDir};
-use tercet_fabric::{Arena, PollerHandle};
+use tercet_memory::Arena;
 use tercet_protocol::{Epoch, Geometry, Record, ReplicaId, Space, VolumeId};
+use tercet_scheduler::Waker;
 
 use super::*;
 use crate::directory::retry_within;
@@ -39,7 +40,7 @@ fn new_record(size_bytes: u64) -> Record {
 
 fn settings() -> OpenSettings {
     let limits = DirtyLimits { max_bytes: 1 << 30, quiet: Duration::from_secs(10) };
-    let waker = PollerHandle::new().unwrap().waker().clone();
+    let waker = std::sync::Arc::new(Waker::new().unwrap());
     let core = CoreIo::new(waker, Arena::for_client().unwrap().region().clone());
     OpenSettings { kind: StoreKind::Auto, limits, pool_bytes: MIB, core }
 }

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use tercet_fabric::{Arena, Buffer, POOL_BYTES_MIN, Pool};
+use tercet_memory::{Arena, Buffer, POOL_BYTES_MIN, Pool};
 use tercet_protocol::{Blocks, CHUNK_BYTES};
 
 use super::*;

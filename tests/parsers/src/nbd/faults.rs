@@ -4,9 +4,9 @@ use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
-use tercet_fabric::Buffer;
 use tercet_frontend::nbd::{Clients, Dialect};
 use tercet_frontend::{Admission, Traffic};
+use tercet_memory::Buffer;
 use tercet_protocol::{Geometry, Request, RequestError, Tag};
 
 use super::{CHUNK_MAGIC, READ, REQUEST_MAGIC, SIMPLE_MAGIC, TRIM, number};

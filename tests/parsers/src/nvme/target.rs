@@ -4,12 +4,13 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use tercet_fabric::{Poller, Pool};
+use tercet_fabric::Poller;
 use tercet_frontend::nvme::{
     AnaState, Answer, Arrival, Clients, Command, Connect, Controller, Instruction, Namespace, Port,
     QueueBinding, QueueId, Report, Slot, Status, Subject, TransportKind, UnboundQueues,
 };
 use tercet_frontend::{Admission, Traffic};
+use tercet_memory::Pool;
 use tercet_protocol::{Geometry, Request, Tag};
 
 use super::Mode;
@@ -72,7 +73,7 @@ impl<'a> Target<'a> {
         target
     }
 
-    fn ask_volume(&mut self, request: Request<tercet_fabric::Buffer>) -> Vec<u8> {
+    fn ask_volume(&mut self, request: Request<tercet_memory::Buffer>) -> Vec<u8> {
         self.rig.relay.submit(Tag(0), request);
         while self.rig.turn(&mut |_, _| {}) {}
         let data = self.rig.relay.poll_completion().unwrap().result.unwrap();

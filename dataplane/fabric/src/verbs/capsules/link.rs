@@ -7,12 +7,15 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use tercet_memory::{Buffer, BufferMut, Pool};
+use tercet_scheduler::WakeFlag;
+
 use super::super::frame::WorkId;
 use super::super::poll_group::{CompletionHandler, Seated};
 use super::super::qp_handle::{QpHealth, QueuePairHandle};
 use super::super::raw::{ReceiveChain, Registration, SendChain, Verb};
 use super::{COMMAND_BYTES, Connection, DATA_BYTES_MAX, RESPONSE_BYTES, Registered, SEND_DEPTH};
-use crate::{Buffer, BufferMut, Counters, DeferredDrop, Error, Poller, Pool, WakeFlag};
+use crate::{Counters, DeferredDrop, Error, Poller};
 
 /// Cards free send slots only at a signalled completion.
 const SIGNAL_EVERY: u64 = 16;

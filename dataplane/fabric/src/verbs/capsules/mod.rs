@@ -14,7 +14,7 @@ use super::raw::Depths;
 pub const COMMAND_BYTES: usize = 64;
 pub const RESPONSE_BYTES: usize = 16;
 /// What may follow the command in a capsule.
-pub const DATA_BYTES_MAX: usize = crate::SMALL_BUFFER_BYTES;
+pub const DATA_BYTES_MAX: usize = tercet_memory::SMALL_BUFFER_BYTES;
 /// The most capsules that a host may have on their way.
 pub const DEPTH_MAX: usize = 128;
 

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use tercet_memory::Region;
 use tokio::sync::mpsc;
 
 use super::super::device::Device;
@@ -14,7 +15,7 @@ use super::super::requests::{self, BACKLOG};
 use super::super::resources::closed_registration;
 use super::{COMMAND_BYTES, DATA_BYTES_MAX, DEPTH_MAX, Layout, SEND_DEPTH};
 use crate::error::During;
-use crate::{EndpointContext, Error, Region};
+use crate::{EndpointContext, Error};
 
 #[derive(Debug)]
 pub struct Listener {

@@ -5,9 +5,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use ibverbs_sys::{self as sys, ibv_access_flags as Access};
+use tercet_memory::Region;
 
 use super::{Context, RAISE_MEMLOCK, created, failure, memlock_limit};
-use crate::{Error, Region};
+use crate::Error;
 
 /// A key opens memory only to queue pairs of the same domain.
 #[derive(Debug)]

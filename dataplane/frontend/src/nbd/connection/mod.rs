@@ -10,8 +10,10 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 
-use tercet_fabric::{Buffer, Socket, WakeFlag};
+use tercet_fabric::Socket;
+use tercet_memory::Buffer;
 use tercet_protocol::{CHUNK_BYTES, Request, RequestError};
+use tercet_scheduler::WakeFlag;
 use zerocopy::FromBytes;
 
 use super::Dialect;

@@ -1,6 +1,6 @@
 //! Submits the pieces of a connection's writes and zeroings, or holds those that lack space.
 
-use tercet_fabric::Buffer;
+use tercet_memory::Buffer;
 use tercet_protocol::{REGION_BYTES, Request};
 
 use super::super::command::{Command, Extent};

@@ -6,8 +6,9 @@ mod submission;
 use std::collections::VecDeque;
 use std::io;
 
-use tercet_fabric::{Buffer, BufferMut, WakeFlag};
+use tercet_memory::{Buffer, BufferMut};
 use tercet_protocol::RequestError;
+use tercet_scheduler::WakeFlag;
 use zerocopy::FromZeros;
 
 use super::command::{Completion, Sgl};

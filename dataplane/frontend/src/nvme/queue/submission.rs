@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tercet_fabric::Buffer;
+use tercet_memory::Buffer;
 use tercet_protocol::{REGION_BYTES, Request, RequestError};
 
 use super::super::io::{self, Io};

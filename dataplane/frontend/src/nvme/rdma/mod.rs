@@ -9,7 +9,7 @@ pub(super) use pair::Pair;
 use super::DEPTH_MAX;
 
 /// More would gain little, and Linux 5.4 to 5.12 can corrupt writes with more.
-pub(super) const CAPSULE_DATA_BYTES: usize = tercet_fabric::SMALL_BUFFER_BYTES;
+pub(super) const CAPSULE_DATA_BYTES: usize = tercet_memory::SMALL_BUFFER_BYTES;
 
 const PRIVATE_DATA_BYTES: usize = 32;
 

@@ -5,8 +5,10 @@ use std::io;
 use std::time::Duration;
 
 use tercet_fabric::capsules::{self, Connection, Endpoint, Registered, Remote};
-use tercet_fabric::{Buffer, Error, Poller, Pool, WakeFlag};
+use tercet_fabric::{Error, Poller};
+use tercet_memory::{Buffer, Pool};
 use tercet_protocol::Instant;
+use tercet_scheduler::WakeFlag;
 use zerocopy::transmute;
 
 use super::super::command::{Completion, Sgl};

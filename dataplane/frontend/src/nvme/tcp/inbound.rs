@@ -5,7 +5,8 @@ use std::io::{self, IoSliceMut};
 use std::ops::Range;
 
 use tercet_checksum::checksum;
-use tercet_fabric::{Buffer, BufferMut, Socket};
+use tercet_fabric::Socket;
+use tercet_memory::{Buffer, BufferMut};
 use zerocopy::little_endian::U16;
 
 use super::super::transport::{Input, Supply};

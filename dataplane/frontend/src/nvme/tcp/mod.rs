@@ -11,7 +11,9 @@ mod pdu;
 use std::io;
 use std::sync::Arc;
 
-use tercet_fabric::{Buffer, Counters, Socket, WakeFlag};
+use tercet_fabric::{Counters, Socket};
+use tercet_memory::Buffer;
+use tercet_scheduler::WakeFlag;
 
 use super::command::{Completion, Sgl};
 use super::transport::{Input, Supply, Transport};

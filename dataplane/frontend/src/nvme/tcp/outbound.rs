@@ -5,7 +5,8 @@ use std::io::{self, IoSlice};
 
 use arrayvec::ArrayVec;
 use tercet_checksum::checksum;
-use tercet_fabric::{Buffer, Socket};
+use tercet_fabric::Socket;
+use tercet_memory::Buffer;
 use zerocopy::little_endian::U16;
 use zerocopy::transmute;
 

@@ -8,14 +8,14 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::Region;
+use crate::Region;
 
 /// Buffers of each size that only work in progress may take: one for each replica, and one more.
-pub(super) const HEADROOM: usize = 8;
+pub(crate) const HEADROOM: usize = 8;
 
 /// A part of a region, divided into buffers of one size.
 #[derive(Debug)]
-pub(super) struct Slab {
+pub(crate) struct Slab {
     pub region: Arc<Region>,
     pub first_offset: usize,
     pub buffer_bytes: usize,
@@ -27,7 +27,7 @@ pub(super) struct Slab {
 }
 
 impl Slab {
-    pub(super) fn new(
+    pub(crate) fn new(
         region: &Arc<Region>,
         first_offset: usize,
         buffer_bytes: usize,
@@ -47,7 +47,7 @@ impl Slab {
 
 /// One pool's claim on a slab.
 #[derive(Debug)]
-pub(super) struct Quota {
+pub(crate) struct Quota {
     pub slab: Rc<Slab>,
     own: usize,
     own_free: Cell<usize>,
@@ -58,7 +58,7 @@ pub(super) struct Quota {
 }
 
 impl Quota {
-    pub(super) fn new(
+    pub(crate) fn new(
         slab: Rc<Slab>,
         own: usize,
         borrowed_max: usize,
@@ -69,7 +69,7 @@ impl Quota {
     }
 
     /// For a pool that has the slab to itself.
-    pub(super) fn whole(slab: Rc<Slab>) -> Rc<Self> {
+    pub(crate) fn whole(slab: Rc<Slab>) -> Rc<Self> {
         let count = slab.references.len();
         Self::new(slab, count, 0, None)
     }
@@ -83,7 +83,7 @@ impl Quota {
 
     /// The headroom is taken last, so that no other pool can keep work in progress from finishing.
     #[inline]
-    pub(super) fn take(&self, keep: usize) -> Option<u32> {
+    pub(crate) fn take(&self, keep: usize) -> Option<u32> {
         let own_free = self.own_free.get();
         if own_free <= keep.max(HEADROOM) && own_free >= keep && self.borrowable() > 0 {
             self.borrowed.set(self.borrowed.get() + 1);
@@ -97,7 +97,7 @@ impl Quota {
     }
 
     #[inline]
-    pub(super) fn give_back(&self, index: u32) {
+    pub(crate) fn give_back(&self, index: u32) {
         if self.borrowed.get() > 0 && self.own_free.get() >= HEADROOM {
             self.borrowed.set(self.borrowed.get() - 1);
             self.slab.lendable.set(self.slab.lendable.get() + 1);
@@ -107,17 +107,17 @@ impl Quota {
         self.slab.free.borrow_mut().push(index);
     }
 
-    pub(super) fn in_use(&self) -> usize {
+    pub(crate) fn in_use(&self) -> usize {
         self.own - self.own_free.get() + self.borrowed.get()
     }
 
-    pub(super) fn is_scarce(&self) -> bool {
+    pub(crate) fn is_scarce(&self) -> bool {
         let left = self.own_free.get() + self.borrowable();
         left < HEADROOM + (left + self.in_use()) / 4
     }
 
     /// Whether it has run out below its cap, because other pools hold the rest.
-    pub(super) fn is_contended(&self) -> bool {
+    pub(crate) fn is_contended(&self) -> bool {
         self.own_free.get() <= HEADROOM
             && self.borrowed.get() < self.borrowed_max
             && self.borrowable() == 0

@@ -7,9 +7,9 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::pool::{SIXTEENTHS, SIZES, buffer_counts, slabs};
-use super::quota::{Quota, Slab};
-use super::{POOL_BYTES_MIN, Pool, Region};
+use crate::pool::{SIXTEENTHS, SIZES, buffer_counts, slabs};
+use crate::quota::{Quota, Slab};
+use crate::{POOL_BYTES_MIN, Pool, Region};
 
 /// The buffers of each size that a share can always get, which make 6 MiB. Most of the small ones are
 /// for the receives that RDMA links keep posted. The others outlast a local disk that hangs with some.

@@ -25,7 +25,7 @@ impl WakeFlag {
     }
 
     #[inline]
-    pub(crate) fn raise(&self) {
+    pub fn raise(&self) {
         let mut next = Some(self);
         while let Some(wake_flag) = next.filter(|wake_flag| wake_flag.is_lowered()) {
             wake_flag.0.is_lowered.set(false);
@@ -34,7 +34,7 @@ impl WakeFlag {
     }
 
     #[inline]
-    pub(crate) fn is_lowered(&self) -> bool {
+    pub fn is_lowered(&self) -> bool {
         self.0.is_lowered.get()
     }
 }

@@ -16,10 +16,9 @@ pub use backlog::Backlog;
 pub use buffer::{Buffer, BufferMut};
 pub use core_pool::{CorePool, Segment, Share, ShareSize};
 pub use image_map::ImageMap;
-pub(crate) use pool::LARGE_SENDS_MAX;
 pub use pool::{
-    Arena, BUFFER_BYTES_MAX, CLIENT_POOL_BYTES, MEDIUM_BUFFER_BYTES, POOL_BYTES_MIN, Pool,
-    SMALL_BUFFER_BYTES,
+    Arena, BUFFER_BYTES_MAX, CLIENT_POOL_BYTES, LARGE_SENDS_MAX, MEDIUM_BUFFER_BYTES,
+    POOL_BYTES_MIN, Pool, SMALL_BUFFER_BYTES,
 };
 pub use region::{Backing, Region};
 pub use shared_map::{HUGE_PAGE_BYTES, SharedMap, collapse};

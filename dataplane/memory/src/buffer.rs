@@ -10,8 +10,8 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::quota::{Quota, Slab};
-use super::{Region, SMALL_BUFFER_BYTES};
+use crate::quota::{Quota, Slab};
+use crate::{Region, SMALL_BUFFER_BYTES};
 
 /// Bytes that no longer change. Clones share them.
 #[derive(Debug)]
@@ -46,7 +46,7 @@ impl Buffer {
         Arc::ptr_eq(&self.quota.slab.region, region)
     }
 
-    pub(crate) fn is_large(&self) -> bool {
+    pub fn is_large(&self) -> bool {
         self.len() > SMALL_BUFFER_BYTES
     }
 
@@ -95,7 +95,7 @@ pub struct BufferMut(Buffer);
 impl BufferMut {
     /// `None` if the quota has no more than `keep` left.
     #[inline]
-    pub(super) fn take(quota: &Rc<Quota>, length: usize, keep: usize) -> Option<Self> {
+    pub(crate) fn take(quota: &Rc<Quota>, length: usize, keep: usize) -> Option<Self> {
         let slab = &quota.slab;
         assert!(length <= slab.buffer_bytes);
         let index = quota.take(keep)?;

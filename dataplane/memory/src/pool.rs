@@ -4,8 +4,8 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::quota::{HEADROOM, Quota, Slab};
-use super::{Buffer, BufferMut, Region};
+use crate::quota::{HEADROOM, Quota, Slab};
+use crate::{Buffer, BufferMut, Region};
 
 pub const BUFFER_BYTES_MAX: usize = 128 << 10;
 pub const SMALL_BUFFER_BYTES: usize = 4 << 10;
@@ -16,19 +16,19 @@ pub const POOL_BYTES_MIN: usize = 16 << 20;
 pub const CLIENT_POOL_BYTES: usize = 4 << 20;
 /// The most buffers above the smallest size that an endpoint keeps for a peer that takes nothing.
 /// The volume needs the rest to go on without that peer.
-pub(crate) const LARGE_SENDS_MAX: usize = 24;
+pub const LARGE_SENDS_MAX: usize = 24;
 
-pub(super) const SIZES: [usize; 3] = [SMALL_BUFFER_BYTES, MEDIUM_BUFFER_BYTES, BUFFER_BYTES_MAX];
+pub(crate) const SIZES: [usize; 3] = [SMALL_BUFFER_BYTES, MEDIUM_BUFFER_BYTES, BUFFER_BYTES_MAX];
 /// The part of a pool that each size gets.
-pub(super) const SIXTEENTHS: [usize; 3] = [7, 2, 7];
+pub(crate) const SIXTEENTHS: [usize; 3] = [7, 2, 7];
 
 /// How many buffers of each size fill these parts of so many bytes.
-pub(super) fn buffer_counts(bytes: usize, sixteenths: [usize; 3]) -> [usize; 3] {
+pub(crate) fn buffer_counts(bytes: usize, sixteenths: [usize; 3]) -> [usize; 3] {
     std::array::from_fn(|class| bytes / 16 * sixteenths[class] / SIZES[class])
 }
 
 /// The largest buffers come first, so each lies at a multiple of its size.
-pub(super) fn slabs(region: &Arc<Region>, counts: [usize; 3]) -> [Rc<Slab>; 3] {
+pub(crate) fn slabs(region: &Arc<Region>, counts: [usize; 3]) -> [Rc<Slab>; 3] {
     std::array::from_fn(|class| {
         let first_offset = (class + 1..3).map(|larger| counts[larger] * SIZES[larger]).sum();
         Slab::new(region, first_offset, SIZES[class], counts[class])
@@ -69,12 +69,12 @@ impl Pool {
         Self::dividing(&region, SIXTEENTHS)
     }
 
-    pub(super) fn dividing(region: &Arc<Region>, sixteenths: [usize; 3]) -> Self {
+    pub(crate) fn dividing(region: &Arc<Region>, sixteenths: [usize; 3]) -> Self {
         let counts = buffer_counts(region.size_bytes(), sixteenths);
         Self::with_quotas(slabs(region, counts).map(Quota::whole))
     }
 
-    pub(super) fn with_quotas(quotas: [Rc<Quota>; 3]) -> Self {
+    pub(crate) fn with_quotas(quotas: [Rc<Quota>; 3]) -> Self {
         Self { quotas, keep: 0 }
     }
 

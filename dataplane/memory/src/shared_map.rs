@@ -48,7 +48,7 @@ impl SharedMap {
     }
 
     /// Puts the file behind a part that starts at a page. After an error, do not touch that part.
-    pub(super) fn map_file(&self, file: impl AsFd, offset: usize, length: usize) -> io::Result<()> {
+    pub(crate) fn map_file(&self, file: impl AsFd, offset: usize, length: usize) -> io::Result<()> {
         let start = self.address_of(offset, length).as_ptr().cast();
         let (access, kind) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);

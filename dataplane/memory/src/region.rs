@@ -5,7 +5,7 @@ use std::io;
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::lent::Lent;
+use crate::lent::Lent;
 
 const PAGE_BYTES: usize = 4096;
 
@@ -35,7 +35,7 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    pub(crate) fn huge(bytes: usize) -> io::Result<Self> {
+    pub fn huge(bytes: usize) -> io::Result<Self> {
         let layout = Self::layout(bytes)?;
         let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
         // SAFETY: the layout's size is not zero.
@@ -51,7 +51,7 @@ impl Region {
         Ok(region)
     }
 
-    pub(crate) fn ordinary(bytes: usize) -> io::Result<Self> {
+    pub fn ordinary(bytes: usize) -> io::Result<Self> {
         let layout = Self::layout(bytes)?;
         let (access, kind) =
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
@@ -63,7 +63,7 @@ impl Region {
         }
     }
 
-    pub(super) fn lent(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
+    pub(crate) fn lent(owner: impl AsMut<[u8]> + Send + 'static) -> Self {
         let (lent, bytes) = Lent::new(owner);
         let layout = Layout::array::<u8>(bytes.len()).expect("it exists");
         Self::at(bytes.cast(), layout, Backing::Lent, Some(lent))
@@ -77,7 +77,7 @@ impl Region {
     ///
     /// # Panics
     /// The second time.
-    pub(super) fn claim(&self) {
+    pub(crate) fn claim(&self) {
         assert!(!self.is_claimed.swap(true, Ordering::Relaxed), "a region is divided once");
     }
 
@@ -114,7 +114,7 @@ impl Region {
     ///
     /// # Safety
     /// Nothing is using the memory, and no card or ring has it registered.
-    pub(super) unsafe fn release(&self) {
+    pub(crate) unsafe fn release(&self) {
         // SAFETY: the caller's promise.
         unsafe {
             libc::madvise(self.start.as_ptr().cast(), self.size_bytes(), libc::MADV_DONTNEED)

@@ -9,8 +9,8 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
 
-use super::bus_guard::BusGuard;
-use super::{SharedMap, streaming};
+use crate::bus_guard::BusGuard;
+use crate::{SharedMap, streaming};
 
 const PAGE_BYTES: usize = 4096;
 

@@ -27,12 +27,12 @@ thread_local! {
 
 /// Proof that the process has the handler.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct BusGuard {
+pub(crate) struct BusGuard {
     page_bytes: usize,
 }
 
 impl BusGuard {
-    pub(super) fn install() -> Self {
+    pub(crate) fn install() -> Self {
         // SAFETY: zeros are a valid `sigaction`, and the handler has the form that its flags state.
         let installed = INSTALLED.get_or_init(|| unsafe {
             let (mut ours, mut previous): (libc::sigaction, _) = (mem::zeroed(), mem::zeroed());
@@ -50,7 +50,7 @@ impl BusGuard {
     /// # Safety
     /// The pages of `part` are the caller's own mapping, and nothing borrows from them.
     #[inline]
-    pub(super) unsafe fn survive(self, part: NonNull<[u8]>, copy: impl FnOnce()) -> bool {
+    pub(crate) unsafe fn survive(self, part: NonNull<[u8]>, copy: impl FnOnce()) -> bool {
         let start = part.as_ptr().expose_provenance();
         GUARDED.set((start, start + part.len()));
         compiler_fence(Ordering::SeqCst);
@@ -60,7 +60,7 @@ impl BusGuard {
     }
 
     /// The whole pages that hold a range of addresses, or of offsets in a mapping.
-    pub(super) fn pages(self, bytes: Range<usize>) -> Range<usize> {
+    pub(crate) fn pages(self, bytes: Range<usize>) -> Range<usize> {
         bytes.start - bytes.start % self.page_bytes..bytes.end.next_multiple_of(self.page_bytes)
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::{Buffer, Pool, Region};
+use crate::{Buffer, Pool, Region};
 
 const BACKLOG_BYTES: usize = 128 << 20;
 /// The part of it that each size of buffer gets, from the smallest.

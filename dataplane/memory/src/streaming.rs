@@ -17,7 +17,7 @@ pub fn prefetch<T>(value: &T) {
 }
 
 #[inline]
-pub(super) fn prefetch_bytes(start: *const i8, length: usize) {
+pub(crate) fn prefetch_bytes(start: *const i8, length: usize) {
     #[cfg(target_arch = "x86_64")]
     for offset in (0..length).step_by(LINE_BYTES) {
         // SAFETY: every x86-64 processor has the instruction, which takes any address.
@@ -28,7 +28,7 @@ pub(super) fn prefetch_bytes(start: *const i8, length: usize) {
 
 /// Orders this thread's copies before its later loads and stores.
 #[inline]
-pub(super) fn fence() {
+pub(crate) fn fence() {
     // SAFETY: every x86-64 processor has the instruction.
     #[cfg(target_arch = "x86_64")]
     unsafe {
@@ -39,7 +39,7 @@ pub(super) fn fence() {
 /// # Safety
 /// `target` is writable for the length of `bytes`, and does not overlap them. This thread calls
 /// [`fence`] before it touches the target again, or lets another.
-pub(super) unsafe fn copy(bytes: &[u8], target: *mut u8) {
+pub(crate) unsafe fn copy(bytes: &[u8], target: *mut u8) {
     #[cfg(target_arch = "x86_64")]
     if (target.addr() | bytes.len()).is_multiple_of(LINE_BYTES) {
         // SAFETY: the caller's promise, and whole aligned lines. AVX is used only where found.
