@@ -210,7 +210,7 @@ impl Search {
         if offer.is_err() {
             self.answer_timeout = (self.answer_timeout * 3 / 2).min(ANSWER_TIMEOUT);
         }
-        let offer = offer.map_err(|_| fabric::Error::Timeout)??;
+        let offer = offer.map_err(|_| fabric::Error::Timeout("connecting to the relay"))??;
         let admission = serde_json::from_slice(offer.reply());
         let welcome = match admission.map_err(|_| fabric::Error::Malformed("a malformed reply"))? {
             Admission::Welcome(welcome) => welcome,

@@ -10,6 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use tercet_fabric::{Connection, DeferredDrop};
 use tercet_frontend::nbd::Dialect;
 use tercet_frontend::nvme::{self, QueueId};
+use tercet_frontend::{ClientId, FrontendEvent};
 use tercet_memory::{Arena, Share};
 use tercet_native::Caller;
 use tercet_protocol::{
@@ -50,7 +51,7 @@ pub enum Command {
         replica: ReplicaId,
         connection: Connection,
     },
-    /// The same, to a replica on this core.
+    /// Connects a link that is down to a replica on this core.
     ConnectLoopback {
         relay: RelayKey,
         link: usize,
@@ -61,14 +62,16 @@ pub enum Command {
         connection: Connection,
     },
     /// Answered in the end by [`Event::ClientClosed`].
-    AddClient {
+    AddNbdClient {
         relay: RelayKey,
-        client: OwnedFd,
+        client: ClientId,
+        socket: OwnedFd,
         dialect: Dialect,
     },
-    /// The same. `arena` is the connection's own.
+    /// Answered in the end by [`Event::ClientClosed`]. `arena` is the connection's own.
     AddNativeClient {
         relay: RelayKey,
+        client: ClientId,
         caller: Caller,
         connection: Connection,
         arena: Arena,
@@ -108,7 +111,7 @@ pub enum Command {
     StopReplicas,
 }
 
-/// Each but `Flush` is the method of [`Relay`](tercet_protocol::Relay) with that name.
+/// Each command but `Evict` and `Flush` is the method of [`Relay`](tercet_protocol::Relay) with that name.
 #[derive(Clone, Copy, Debug)]
 pub enum VolumeCommand {
     SetRepairRate(u64),
@@ -122,6 +125,8 @@ pub enum VolumeCommand {
     Verify(Pass),
     Inspect(u64),
     EndVerification,
+    /// Closes one NBD or native connection.
+    Evict(ClientId),
     /// As a client's. It is answered once it is done.
     Flush,
 }
@@ -153,6 +158,7 @@ pub enum Event {
     /// With a cause, unless the client simply left.
     ClientClosed {
         relay: RelayKey,
+        client: ClientId,
         cause: Option<io::Error>,
     },
     Nvme(QueueId, nvme::Report),
@@ -221,9 +227,16 @@ impl Outbox {
         self.0.push_back(event);
     }
 
-    /// Hears of each connection that ends, and of the cause if that was not routine.
-    pub(crate) fn closed(&mut self, relay: RelayKey) -> impl FnMut(Option<io::Error>) {
-        move |cause| self.push(Event::ClientClosed { relay, cause })
+    /// Passes on what a front end of this volume reports.
+    pub(crate) fn for_frontend(&mut self, relay: RelayKey) -> impl FnMut(FrontendEvent) {
+        move |event| {
+            self.push(match event {
+                FrontendEvent::ClientClosed(client, cause) => {
+                    Event::ClientClosed { relay, client, cause }
+                }
+                FrontendEvent::Nvme(queue, report) => Event::Nvme(queue, report),
+            });
+        }
     }
 
     pub(crate) fn nvme(&mut self) -> impl FnMut(QueueId, nvme::Report) {

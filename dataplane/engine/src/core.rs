@@ -281,15 +281,15 @@ impl Core {
                     }),
                 }
             }
-            Command::AddClient { relay, client, dialect } => {
+            Command::AddNbdClient { relay, client, socket, dialect } => {
                 let Some(volume) = relay_of(relays, relay) else { return };
-                if let Err(cause) = volume.add_client(client, dialect, poller) {
-                    outbox.push(Event::ClientClosed { relay, cause: Some(cause) });
+                if let Err(cause) = volume.add_nbd_client(client, socket, dialect, poller) {
+                    outbox.push(Event::ClientClosed { relay, client, cause: Some(cause) });
                 }
             }
-            Command::AddNativeClient { relay, caller, connection, arena } => {
+            Command::AddNativeClient { relay, client, caller, connection, arena } => {
                 let Some(volume) = relay_of(relays, relay) else { return };
-                volume.add_native_client(caller, connection, arena, poller, outbox);
+                volume.add_native_client(client, caller, connection, arena, poller, outbox);
             }
             Command::OpenUnboundQueues(arena) => {
                 *unbound = Some(UnboundQueues::new(Pool::new(arena)))

@@ -1,12 +1,43 @@
-//! The clients of one volume, whichever front end they came through.
+//! The front ends of one volume, driven as one.
 
-use tercet_frontend::{Admission, FrontendKind, Traffic, native, nbd, nvme};
+use tercet_frontend::{Admission, ClientId, Frontend, FrontendKind, Traffic, native, nbd, nvme};
 use tercet_memory::{Buffer, Pool};
 use tercet_protocol::{Basis, Completion, Instant, Notice, VolumeState};
 use tercet_scheduler::WakeFlag;
 
 use crate::RelayKey;
 use crate::channel::Outbox;
+
+/// Evaluates `$call` with the front end of one kind. A `match` keeps the call static.
+macro_rules! with {
+    ($all:ident[$kind:expr], |$frontend:ident| $call:expr) => {
+        match $kind {
+            FrontendKind::Nbd => {
+                let $frontend = &mut $all.nbd;
+                $call
+            }
+            FrontendKind::Native => {
+                let $frontend = &mut $all.native;
+                $call
+            }
+            FrontendKind::Nvme => {
+                let $frontend = &mut $all.nvme;
+                $call
+            }
+        }
+    };
+}
+
+/// Evaluates `$call` with each front end, and gives the results as an array.
+macro_rules! with_each {
+    ($all:ident, |$frontend:ident| $call:expr) => {
+        [
+            with!($all[FrontendKind::Nbd], |$frontend| $call),
+            with!($all[FrontendKind::Native], |$frontend| $call),
+            with!($all[FrontendKind::Nvme], |$frontend| $call),
+        ]
+    };
+}
 
 pub(crate) struct Frontends {
     pub nbd: nbd::Clients,
@@ -30,27 +61,30 @@ impl Frontends {
 
     /// Returns whether all connections are parked.
     pub(crate) fn park_idle(&mut self) -> bool {
-        self.nbd.park_idle() & self.native.park_idle() & self.nvme.park_idle()
+        !with_each!(self, |frontend| frontend.park_idle()).contains(&false)
     }
 
-    pub(crate) fn awake_count(&self) -> usize {
-        self.nbd.awake_count() + self.native.awake_count() + self.nvme.awake_count()
+    pub(crate) fn awake_count(&mut self) -> usize {
+        with_each!(self, |frontend| frontend.awake_count()).iter().sum()
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.nbd.is_empty() && self.native.is_empty() && self.nvme.is_empty()
+    pub(crate) fn have_no_clients(&mut self) -> bool {
+        !with_each!(self, |frontend| frontend.is_empty()).contains(&false)
     }
 
     pub(crate) fn drain(&mut self) {
-        self.nbd.drain();
-        self.native.drain();
-        self.nvme.drain();
+        _ = with_each!(self, |frontend| frontend.drain());
     }
 
     pub(crate) fn close_all(&mut self, outbox: &mut Outbox) {
-        self.nbd.close_all(&mut outbox.closed(self.key));
-        self.native.close_all(&mut outbox.closed(self.key));
-        self.nvme.close_all(&mut outbox.nvme());
+        let report = &mut outbox.for_frontend(self.key);
+        _ = with_each!(self, |frontend| frontend.close_all(report));
+    }
+
+    pub(crate) fn evict(&mut self, client: ClientId, outbox: &mut Outbox) {
+        let report = &mut outbox.for_frontend(self.key);
+        self.nbd.evict(client, report);
+        self.native.evict(client, report);
     }
 
     pub(crate) fn take_requests(
@@ -60,17 +94,10 @@ impl Frontends {
         outbox: &mut Outbox,
     ) -> bool {
         let (mut worked, mut last_served) = (false, None);
+        let report = &mut outbox.for_frontend(self.key);
         for kind in self.order {
             let submitted = admission.traffic.operations.get();
-            worked |= match kind {
-                FrontendKind::Nbd => {
-                    self.nbd.take_requests(admission, &mut outbox.closed(self.key))
-                }
-                FrontendKind::Native => {
-                    self.native.take_requests(now, admission, &mut outbox.closed(self.key))
-                }
-                FrontendKind::Nvme => self.nvme.take_requests(now, admission, &mut outbox.nvme()),
-            };
+            worked |= with!(self[kind], |frontend| frontend.take_requests(now, admission, report));
             if admission.traffic.operations.get() != submitted {
                 last_served = Some(kind);
             }
@@ -83,17 +110,13 @@ impl Frontends {
     }
 
     pub(crate) fn complete(&mut self, completion: Completion<Buffer>, traffic: &Traffic) {
-        match FrontendKind::of(completion.tag) {
-            FrontendKind::Nbd => self.nbd.complete(completion),
-            FrontendKind::Native => self.native.complete(completion),
-            FrontendKind::Nvme => self.nvme.complete(completion, traffic),
-        }
+        with!(self[FrontendKind::of(completion.tag)], |frontend| frontend
+            .complete(completion, traffic));
     }
 
     pub(crate) fn send_replies(&mut self, traffic: &Traffic, outbox: &mut Outbox) -> bool {
-        let mut worked = self.nbd.send_replies(&mut outbox.closed(self.key));
-        worked |= self.native.send_replies(&mut outbox.closed(self.key));
-        self.nvme.send_replies(traffic, &mut outbox.nvme()) || worked
+        let report = &mut outbox.for_frontend(self.key);
+        with_each!(self, |frontend| frontend.send_replies(traffic, report)) != [false; _]
     }
 
     pub(crate) fn on_notice(&mut self, notice: &Notice, outbox: &mut Outbox) {
@@ -106,11 +129,7 @@ impl Frontends {
                     epochs.last_loss = epoch;
                 }
             }
-            Notice::WritesLost => {
-                epochs.last_loss = epochs.current;
-                self.nbd.fail_next_flushes();
-                self.nvme.fail_next_flushes();
-            }
+            Notice::WritesLost => _ = with_each!(self, |frontend| frontend.note_lost_writes()),
             Notice::Superseded => self.close_all(outbox),
             Notice::HungUp { .. }
             | Notice::Repaired { .. }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tercet_fabric::{Connection, Endpoint, Error, Poller, Stall};
 use tercet_frontend::nbd::Dialect;
-use tercet_frontend::{Admission, Traffic, nvme};
+use tercet_frontend::{Admission, ClientId, FrontendEvent, Traffic, nvme};
 use tercet_memory::{Arena, Backlog, Buffer, BufferMut, Pool};
 use tercet_native::Caller;
 use tercet_protocol::{
@@ -124,6 +124,7 @@ impl RelayVolume {
             VolumeCommand::Verify(pass) => self.relay.verify(pass),
             VolumeCommand::Inspect(offset) => self.relay.inspect(offset),
             VolumeCommand::EndVerification => self.relay.end_verification(),
+            VolumeCommand::Evict(client) => self.clients.evict(client, outbox),
             VolumeCommand::Flush
                 if self.relay.failure().is_none() && self.relay.has_room_for_flush() =>
             {
@@ -161,27 +162,29 @@ impl RelayVolume {
         }
     }
 
-    pub(crate) fn add_client(
+    pub(crate) fn add_nbd_client(
         &mut self,
-        client: OwnedFd,
+        client: ClientId,
+        socket: OwnedFd,
         dialect: Dialect,
         poller: &Poller,
     ) -> io::Result<()> {
         if !self.takes_clients() {
             return Err(io::Error::other("this relay no longer serves the volume"));
         }
-        self.clients.nbd.add(client, dialect, poller)
+        self.clients.nbd.add(client, socket, dialect, poller)
     }
 
     pub(crate) fn add_native_client(
         &mut self,
+        client: ClientId,
         caller: Caller,
         connection: Connection,
         arena: Arena,
         poller: &mut Poller,
         outbox: &mut Outbox,
     ) {
-        let (own, mut closed) = (Pool::new(arena), outbox.closed(self.key));
+        let (own, mut report) = (Pool::new(arena), outbox.for_frontend(self.key));
         // The headroom keeps later writes from taking the buffer that a read before them needs.
         let inbound = if connection.holds_no_buffers() {
             self.pool_for_clients.clone()
@@ -189,12 +192,16 @@ impl RelayVolume {
             own.keeping_headroom()
         };
         match connection.attach(poller, inbound) {
-            Ok(_) if self.relay.failure() == Some(RequestError::Fenced) => closed(None),
+            Ok(_) if self.relay.failure() == Some(RequestError::Fenced) => {
+                report(FrontendEvent::ClientClosed(client, None))
+            }
             Ok(mut endpoint) => {
                 endpoint.receive_into(&self.pool_for_clients);
-                self.clients.native.add(caller, endpoint, own, &mut closed);
+                self.clients.native.add(client, caller, endpoint, own, &mut report);
             }
-            Err(error) => closed(Some(io::Error::other(error))),
+            Err(error) => {
+                report(FrontendEvent::ClientClosed(client, Some(io::Error::other(error))))
+            }
         }
     }
 
@@ -375,7 +382,7 @@ impl RelayVolume {
         is_quiet.then(|| self.deadline())
     }
 
-    pub(crate) fn awake_clients(&self) -> usize {
+    pub(crate) fn awake_clients(&mut self) -> usize {
         self.clients.awake_count()
     }
 
@@ -393,13 +400,14 @@ impl RelayVolume {
     pub(crate) fn stop(&mut self, now: Instant, outbox: &mut Outbox) -> Stop {
         self.relay.announce_durable();
         let backlog = self.relay.backlog();
+        let have_left = self.clients.have_no_clients();
         let replicas = Stopping::Replicas { until: now + REPLICA_TIMEOUT, backlog };
         self.stopping = Some(match self.stopping {
             None => {
                 self.clients.drain();
                 Stopping::Clients { until: now + CLIENT_TIMEOUT }
             }
-            Some(Stopping::Clients { until }) if self.clients.is_empty() || until <= now => {
+            Some(Stopping::Clients { until }) if have_left || until <= now => {
                 self.clients.close_all(outbox);
                 self.relay.flush_everything();
                 replicas

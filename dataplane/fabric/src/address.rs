@@ -5,8 +5,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::Error;
-use crate::error::During;
+use crate::{Error, resolver};
 
 /// A plain value: it can open any number of connections.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,13 +69,11 @@ pub struct HostPort {
 }
 
 impl HostPort {
-    /// Never empty.
+    /// The socket addresses that it stands for, at least one. While the name servers fail, these are
+    /// the last that they gave.
     pub async fn resolve(&self) -> Result<Vec<SocketAddr>, Error> {
-        let found = tokio::net::lookup_host((self.host.as_str(), self.port)).await;
-        let found: Vec<_> = found.during("resolving the host name")?.collect();
-        if found.is_empty() {
-            return Err(Error::Refused(format!("{} has no address", self.host)));
-        }
+        let mut found = resolver::SYSTEM.resolve(&self.host).await?;
+        found.iter_mut().for_each(|address| address.set_port(self.port));
         Ok(found)
     }
 }

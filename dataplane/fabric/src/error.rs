@@ -9,10 +9,11 @@ pub enum Error {
     Io { action: &'static str, cause: io::Error },
     #[error("the peer closed the connection")]
     Closed,
-    #[error("no answer within {} s", crate::setup::CONNECT_TIMEOUT.as_secs())]
+    #[error("connecting: no answer within {} s", crate::setup::CONNECT_TIMEOUT.as_secs())]
     Unreachable,
-    #[error("the peer did not finish its handshake in time")]
-    Timeout,
+    /// Names the step that took too long.
+    #[error("{0}: no answer in time")]
+    Timeout(&'static str),
     /// The peer turned us away, and gave this reason.
     #[error("rejected: {0}")]
     Rejected(String),

@@ -15,6 +15,7 @@ pub mod fuzzing;
 mod loopback;
 mod poller;
 mod readiness;
+mod resolver;
 mod setup;
 mod shm;
 mod socket;

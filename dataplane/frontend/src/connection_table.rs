@@ -1,7 +1,5 @@
 //! The connections of one front end of one volume: whose turn it is, and whose tag.
 
-use std::io;
-
 use tercet_protocol::Tag;
 use tercet_scheduler::{RunQueue, WakeFlag};
 
@@ -41,8 +39,11 @@ impl TagRange {
     }
 }
 
-/// Whether a connection did anything; or that it has ended, with a cause unless that was routine.
-pub(crate) type Turn = Result<bool, Option<io::Error>>;
+/// A connection has ended, and has reported that.
+pub(crate) struct Ended;
+
+/// Whether a connection did anything in its turn.
+pub(crate) type Turn = Result<bool, Ended>;
 
 #[derive(Debug)]
 struct Entry<C> {
@@ -112,15 +113,10 @@ impl<C> ConnectionTable<C> {
     }
 
     /// For those that are awake.
-    pub(crate) fn take_turns(
-        &mut self,
-        mut turn: impl FnMut(&mut C) -> Turn,
-        closed: &mut impl FnMut(Option<io::Error>),
-    ) -> bool {
+    pub(crate) fn take_turns(&mut self, mut turn: impl FnMut(&mut C) -> Turn) -> bool {
         let mut has_endings = false;
         let worked = self.entries.take_turns(|entry| {
-            turn(&mut entry.connection).unwrap_or_else(|cause| {
-                closed(cause);
+            turn(&mut entry.connection).unwrap_or_else(|Ended| {
                 (entry.has_ended, has_endings) = (true, true);
                 true
             })
@@ -136,7 +132,6 @@ impl<C> ConnectionTable<C> {
         &mut self,
         admission: &mut Admission<'_>,
         mut take: impl FnMut(&mut C, &mut Admission<'_>) -> Turn,
-        closed: &mut impl FnMut(Option<io::Error>),
     ) -> bool {
         let (mut place, mut last_served) = (0, 0);
         let turn = |connection: &mut C| {
@@ -148,19 +143,15 @@ impl<C> ConnectionTable<C> {
             }
             outcome
         };
-        let worked = self.take_turns(turn, closed);
+        let worked = self.take_turns(turn);
         if last_served > 0 {
             self.entries.rotate(last_served);
         }
         worked
     }
 
-    pub(crate) fn close_where(
-        &mut self,
-        mut ends: impl FnMut(&C) -> bool,
-        closed: &mut impl FnMut(Option<io::Error>),
-    ) {
-        self.entries.retain(|entry| ends(&entry.connection).then(|| closed(None)).is_none());
+    pub(crate) fn close_where(&mut self, mut ends: impl FnMut(&C) -> bool) {
+        self.entries.retain(|entry| !ends(&entry.connection));
     }
 
     /// Parks the connections that are idle and quiet. Returns whether all are parked.

@@ -6,9 +6,11 @@
 mod admission;
 mod connection_table;
 mod held_writes;
+mod interface;
 pub mod native;
 pub mod nbd;
 pub mod nvme;
 
 pub use admission::{Admission, Traffic};
 pub use connection_table::{CLIENTS_MAX, FrontendKind};
+pub use interface::{ClientId, Frontend, FrontendEvent};

@@ -10,10 +10,18 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 macro_rules! identity {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
         #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
         #[repr(transparent)]
         pub struct $name(#[serde(with = "hex")] pub [u8; 16]);
+
+        impl std::str::FromStr for $name {
+            type Err = hex::FromHexError;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                hex::FromHex::from_hex(text).map(Self)
+            }
+        }
 
         impl fmt::Display for $name {
             fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -23,6 +31,10 @@ macro_rules! identity {
     };
 }
 
+identity! {
+    /// The relays and copies that share one catalogue. Random, chosen with the first volume.
+    ClusterId
+}
 identity! {
     /// Tells apart volumes that share a name. Random, chosen at creation.
     VolumeId

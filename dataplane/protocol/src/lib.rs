@@ -30,7 +30,7 @@ pub use blocks::{
 };
 pub use condition::{CheckReason, ReplicaCondition, Space};
 pub use geometry::{FANOUT_MAX, Geometry};
-pub use ids::{Epoch, Instant, Rank, RelayName, ReplicaId, RunId, Seq, VolumeId};
+pub use ids::{ClusterId, Epoch, Instant, Rank, RelayName, ReplicaId, RunId, Seq, VolumeId};
 pub use lineage::{LINEAGE_MAX, Lineage, Origin};
 pub use record::{Durability, Members, Promise, Record};
 pub use relay::{

@@ -3,13 +3,13 @@
 
 use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
-use tercet_protocol::{Record, VolumeId};
+use tercet_protocol::{ClusterId, Record, VolumeId};
 use tracing::warn;
 
 use crate::backend::{FileMedium, Files, Helpers, write_durably};
@@ -188,6 +188,29 @@ impl Directory {
         Ok(Some(device))
     }
 
+    /// Fails if the volume's image could never have this size here. It changes nothing.
+    pub fn check_size(&self, volume: &str, size_bytes: u64) -> Result<(), StoreError> {
+        let (paths, device) = (self.paths(volume), self.devices().get(volume).cloned());
+        let fits = match device {
+            Some(device) => device.check_room(size_bytes),
+            None => self.with_reserve(|| tempfile::tempfile_in(&self.path)?.set_len(size_bytes)),
+        };
+        fits.at(&paths.image, &format!("hold an image of {size_bytes} bytes"))
+    }
+
+    /// The cluster whose relay last opened the copy, if the copy names one.
+    pub fn cluster_of(&self, volume: &str) -> Option<ClusterId> {
+        let text = io::read_to_string(open_if_present(&self.paths(volume).cluster).ok()??.take(64));
+        text.ok()?.trim().parse().ok()
+    }
+
+    pub fn set_cluster(&self, volume: &str, cluster: ClusterId) -> Result<(), StoreError> {
+        if self.cluster_of(volume) == Some(cluster) {
+            return Ok(());
+        }
+        self.install(&self.paths(volume).cluster, format!("{cluster}\n").as_bytes(), true)
+    }
+
     /// Makes a replica that holds only zeros.
     pub fn create(&self, volume: &str, record: Record) -> Result<(), StoreError> {
         let paths = self.paths(volume);
@@ -201,7 +224,9 @@ impl Directory {
                 ));
             }
         };
-        let (size_bytes, metadata) = (record.geometry.size_bytes, first_metadata(&record));
+        let size_bytes = record.geometry.size_bytes;
+        self.check_size(volume, size_bytes)?;
+        let metadata = first_metadata(&record);
         let describe = || {
             remove(&paths.log)?;
             remove(&paths.sums)?;
@@ -210,7 +235,6 @@ impl Directory {
         };
         let device = self.devices().get(volume).cloned();
         if let Some(device) = device {
-            device.check_room(size_bytes).at(&paths.image, "create the volume")?;
             if !replace {
                 device.await_blank()?;
             }

@@ -33,13 +33,16 @@ pub(crate) struct Paths {
     /// Not `.log`, which tools that tidy up would take for text.
     pub log: PathBuf,
     pub claim: PathBuf,
+    /// Names the cluster whose relay last opened the copy.
+    pub cluster: PathBuf,
 }
 
 impl Paths {
     pub(crate) fn new(dir: &Path, volume: &str) -> Self {
-        let [image, metadata, sums, log, claim] = ["img", "meta", "sums", "redo", "device"]
-            .map(|ending| dir.join(format!("{volume}.{ending}")));
-        Self { image, metadata, sums, log, claim }
+        let [image, metadata, sums, log, claim, cluster] =
+            ["img", "meta", "sums", "redo", "device", "cluster"]
+                .map(|ending| dir.join(format!("{volume}.{ending}")));
+        Self { image, metadata, sums, log, claim, cluster }
     }
 
     /// Creates it empty, durably, if it is missing.
@@ -47,13 +50,14 @@ impl Paths {
         open_or_create(&self.sums, 0)
     }
 
-    /// The same. Each write to it is durable when it ends.
+    /// Opens the log, and creates it if it is missing. Each write to it is durable when it ends.
     pub(crate) fn open_log(&self) -> Result<File, StoreError> {
         open_or_create(&self.log, libc::O_DSYNC)
     }
 
     /// The metadata goes last, as it tells a repeated deletion whose files these are.
     pub(crate) fn remove_all_but_image(&self) -> Result<(), StoreError> {
+        remove(&self.cluster)?;
         remove(&self.log)?;
         remove(&self.sums)?;
         remove(&self.metadata)

@@ -13,7 +13,7 @@ use std::task::{Context, Poll, Waker};
 
 use fastrand::Rng;
 use tercet_frontend::nbd::{Clients, Dialect, Export, negotiate};
-use tercet_frontend::{Admission, Traffic};
+use tercet_frontend::{Admission, ClientId, Frontend, Traffic};
 use tercet_protocol::{Geometry, Request, Tag};
 
 use crate::rig::{Rig, on_core};
@@ -221,19 +221,20 @@ fn check_requests(mut stream: Vec<u8>, dialect: Dialect) -> usize {
             assert!(rig.turn(&mut |_, _| {}));
         }
         let (mut clients, mut said) = (Clients::new(&Default::default()), Vec::new());
-        clients.add(server.into(), dialect, poller).unwrap();
+        clients.add(ClientId(0), server.into(), dialect, poller).unwrap();
         let (pool, traffic) = (&pool.keeping_headroom(), &Traffic::default());
         let stall = &mut Default::default();
         while !clients.is_empty() {
             let mut worked = poller.poll();
             worked |= clients.take_requests(
+                tercet_protocol::Instant(0),
                 &mut Admission { relay: &mut rig.relay, pool, traffic, stall },
                 &mut |_| {},
             );
             worked |= rig.turn(&mut |_, _| {});
             std::iter::from_fn(|| rig.relay.poll_completion())
-                .for_each(|done| clients.complete(done));
-            worked |= clients.send_replies(&mut |_| {});
+                .for_each(|done| clients.complete(done, traffic));
+            worked |= clients.send_replies(traffic, &mut |_| {});
             let before = said.len();
             _ = client.read_to_end(&mut said);
             assert!(worked || said.len() > before, "the connection is stuck");

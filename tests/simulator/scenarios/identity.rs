@@ -1,6 +1,6 @@
 //! Whatever answers at a member's address is not thereby that member.
 
-use tercet_protocol::{Cause, Epoch, ReplicaId, VolumeId};
+use tercet_protocol::{Cause, Epoch, ReplicaId, VolumeId, VolumeState};
 
 use super::{A, AGES, B, C, play, setup};
 use crate::replica_host::ReplicaHost;
@@ -69,4 +69,19 @@ fn a_replica_that_claims_the_last_epoch_is_not_outbid() {
             world.replicas[C] = honest;
         });
     }
+}
+
+#[test]
+fn a_relay_that_its_clone_has_deposed_is_fenced() {
+    play(&setup(3), |world| {
+        world.fill();
+        world.start_relay(0, false);
+        world.await_serving(0);
+        world.ledgers[1] = (world.ledgers[0].0, world.relay(0).status.last_served);
+        world.start_relay(1, false);
+        world.await_serving(1);
+        let epoch = world.relay(1).status.epoch;
+        world.expect("the fencing", |world| world.relay(0).status.state == VolumeState::Fenced);
+        assert!(!world.run_until(AGES, |world| world.relay(1).status.epoch != epoch));
+    });
 }

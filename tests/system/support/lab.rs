@@ -54,7 +54,7 @@ pub(crate) fn run_despite_stalls(body: impl Fn() + std::panic::RefUnwindSafe) {
     run(|| {
         for _ in 0..2 {
             let Err(panic) = std::panic::catch_unwind(&body) else { return };
-            let Some(Timeout | Unreachable) = panic.downcast_ref() else {
+            let Some(Timeout(_) | Unreachable) = panic.downcast_ref() else {
                 std::panic::resume_unwind(panic);
             };
             note_timeout();

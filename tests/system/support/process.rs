@@ -7,7 +7,6 @@ use std::thread::{self, JoinHandle};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
-use tercet_fabric::Error;
 
 use super::{assert_contains, lab, until};
 
@@ -218,11 +217,7 @@ pub(crate) fn bench(kind: &str, flags: &str) -> Value {
     until("a benchmark to connect in time", || {
         let mut process = Process::spawn(&arguments);
         let has_failed = !process.exit_status().success();
-        let is_cause = |error: &Error| process.log().trim_end().ends_with(&error.to_string());
-        if has_failed
-            && lab::is_inside()
-            && [Error::Timeout, Error::Unreachable].iter().any(is_cause)
-        {
+        if has_failed && lab::is_inside() && process.log().contains(": no answer ") {
             lab::note_timeout();
             return None;
         }

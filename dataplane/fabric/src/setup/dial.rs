@@ -12,26 +12,24 @@ use crate::{Address, Connection, EndpointContext, Error, shm};
 
 /// Connects, proves the secret, sends `request` and waits for the listener's answer.
 pub async fn dial(address: &Address, secret: &Secret, request: &[u8]) -> Result<Offer, Error> {
-    let mut channel = in_time(async {
-        let mut channel = connect_to_any(address).await?;
-        prove_as_dialer(&mut channel, secret).await?;
-        Ok(channel)
-    })
-    .await?;
-    let answer = in_time(async {
+    let (mut channel, reached) = connect_to_any(address).await?;
+    in_time("proving the secret", prove_as_dialer(&mut channel, secret)).await?;
+    let answer = in_time("waiting for the reply to a request", async {
         channel.send(&[request]).await?;
         hear_yes(&mut channel).await
     })
     .await?;
     let (&pass, reply) = answer.split_first_chunk().ok_or(Error::Malformed("a short answer"))?;
-    Ok(Offer { channel, pass, reply: reply.to_vec() })
+    Ok(Offer { channel, reached, pass, reply: reply.to_vec() })
 }
 
-async fn connect_to_any(address: &Address) -> Result<Channel, Error> {
+/// Also returns the place that answered.
+async fn connect_to_any(address: &Address) -> Result<(Channel, Address), Error> {
     let mut result = Err(Error::Unreachable);
     for found in address.discover().await? {
         let attempt = tokio::time::timeout(CONNECT_TIMEOUT, connect(&found));
-        result = attempt.await.unwrap_or(Err(Error::Unreachable));
+        let channel = attempt.await.unwrap_or(Err(Error::Unreachable));
+        result = channel.map(|channel| (channel, found));
         if result.is_ok() {
             break;
         }
@@ -61,12 +59,18 @@ async fn connect(address: &Address) -> Result<Channel, Error> {
 #[derive(Debug)]
 pub struct Offer {
     channel: Channel,
+    reached: Address,
     #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only verbs connects twice"))]
     pass: Pass,
     reply: Vec<u8>,
 }
 
 impl Offer {
+    /// The place that answered, with its name resolved.
+    pub fn reached(&self) -> &Address {
+        &self.reached
+    }
+
     pub fn reply(&self) -> &[u8] {
         &self.reply
     }
@@ -74,15 +78,19 @@ impl Offer {
     /// Only if the listener used [`accept`](crate::ConnectRequest::accept).
     pub async fn open(self, endpoint_context: &EndpointContext) -> Result<Connection, Error> {
         Ok(Connection(match self.channel {
-            Channel::Shm(stream) => {
-                Established::Shm(in_time(shm::join(stream, endpoint_context)).await?)
-            }
+            Channel::Shm(stream) => Established::Shm(
+                in_time("opening the data connection", shm::join(stream, endpoint_context)).await?,
+            ),
             Channel::Tcp(stream) => {
                 Established::Tcp(into_data_socket(stream, endpoint_context, None)?)
             }
             #[cfg(feature = "verbs")]
             Channel::Verbs(bootstrap) => Established::Verbs(
-                in_time(bootstrap.dial_data(&self.pass, endpoint_context)).await?,
+                in_time(
+                    "opening the data connection",
+                    bootstrap.dial_data(&self.pass, endpoint_context),
+                )
+                .await?,
             ),
         }))
     }

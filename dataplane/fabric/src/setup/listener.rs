@@ -109,7 +109,7 @@ impl Incoming {
 
     pub async fn authenticate(self) -> Result<ConnectRequest, Error> {
         let Self { mut channel, secret, .. } = self;
-        in_time(async {
+        in_time("proving the secret", async {
             prove_as_acceptor(&mut channel, &secret).await?;
             Ok(ConnectRequest { body: channel.receive().await?, channel })
         })
@@ -130,12 +130,15 @@ impl ConnectRequest {
     }
 
     pub async fn reject(mut self, reason: &str) {
-        _ = in_time(async { Ok(say_no(&mut self.channel, reason.into()).await) }).await;
+        _ = in_time("sending a reply", async {
+            Ok(say_no(&mut self.channel, reason.into()).await)
+        })
+        .await;
     }
 
     /// Replies, and opens no connection.
     pub async fn answer(mut self, reply: &[u8]) -> Result<(), Error> {
-        in_time(say_yes(&mut self.channel, &Pass::default(), reply)).await
+        in_time("sending a reply", say_yes(&mut self.channel, &Pass::default(), reply)).await
     }
 
     pub async fn accept(
@@ -143,7 +146,9 @@ impl ConnectRequest {
         reply: &[u8],
         endpoint_context: &EndpointContext,
     ) -> Result<Connection, Error> {
-        in_time(establish(self.channel, reply, endpoint_context)).await.map(Connection)
+        in_time("opening the data connection", establish(self.channel, reply, endpoint_context))
+            .await
+            .map(Connection)
     }
 }
 

@@ -31,8 +31,11 @@ pub(crate) const FRAME_BYTES_MAX: usize = 4096;
 /// Ties a second RDMA connection, the one for data, to the handshake that allowed it.
 pub(crate) type Pass = [u8; 16];
 
-async fn in_time<T>(stage: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    tokio::time::timeout(STAGE_TIMEOUT, stage).await.map_err(|_| Error::Timeout)?
+async fn in_time<T>(
+    step: &'static str,
+    stage: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    tokio::time::timeout(STAGE_TIMEOUT, stage).await.map_err(|_| Error::Timeout(step))?
 }
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N], Error> {

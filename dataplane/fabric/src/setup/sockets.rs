@@ -21,6 +21,10 @@ pub fn bind_tcp(address: SocketAddr) -> Result<TcpListener, Error> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         // A restart must not wait for the old connections to time out.
         socket.set_reuseaddr(true)?;
+        // `[::]` stands for both families, whatever net.ipv6.bindv6only says.
+        if address.is_ipv6() {
+            sockopt::set_ipv6_v6only(&socket, false)?;
+        }
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };

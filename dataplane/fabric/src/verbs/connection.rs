@@ -137,12 +137,21 @@ pub(super) async fn route_to(
 ) -> Result<ConnectionId, Error> {
     let mut id = ConnectionId::new()?;
     let events = watch_fd(id.event_fd())?;
-    id.resolve_address(peer)?;
+    id = off_thread(id, move |id| id.resolve_address(peer)).await?;
     events.step(events_of(&mut id), |event| matches!(event, CmEvent::AddressResolved)).await?;
     id.tune(traffic_class)?;
-    id.resolve_route()?;
+    id = off_thread(id, ConnectionId::resolve_route).await?;
     events.step(events_of(&mut id), |event| matches!(event, CmEvent::RouteResolved)).await?;
     Ok(id)
+}
+
+/// Where ibacm runs, librdmacm asks it for a route and waits with no timeout.
+async fn off_thread(
+    id: ConnectionId,
+    call: impl FnOnce(&ConnectionId) -> Result<(), Error> + Send + 'static,
+) -> Result<ConnectionId, Error> {
+    let called = tokio::task::spawn_blocking(move || call(&id).map(|()| id));
+    called.await.map_err(|_| Error::Closed)?
 }
 
 /// An exclusive borrow, unlike a shared one, may be held across an await on any thread.

@@ -40,7 +40,7 @@ pub(crate) fn spin_until<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> 
 #[track_caller]
 pub(crate) fn in_time<T>(result: Result<T, Error>) -> Result<T, Error> {
     match result {
-        Err(error @ (Error::Timeout | Error::Unreachable)) => {
+        Err(error @ (Error::Timeout(_) | Error::Unreachable)) => {
             eprintln!("{error}");
             std::panic::panic_any(error)
         }

@@ -8,10 +8,10 @@ use tercet_native::{Caller, Command, Epochs, REQUESTS_MAX, Reply, Request, Statu
 use tercet_protocol::{self as protocol, CHUNK_BYTES, RequestError};
 use tercet_scheduler::WakeFlag;
 
-use crate::Admission;
 use crate::admission::Stall;
 use crate::connection_table::TagRange;
 use crate::held_writes::HeldWrites;
+use crate::{Admission, ClientId};
 
 #[derive(Debug, Default)]
 struct Open {
@@ -22,6 +22,7 @@ struct Open {
 
 #[derive(Debug)]
 pub(super) struct Connection {
+    pub id: ClientId,
     pub caller: Caller,
     pub owes_heartbeat: bool,
     tags: TagRange,
@@ -38,6 +39,7 @@ pub(super) struct Connection {
 
 impl Connection {
     pub(super) fn new(
+        id: ClientId,
         tags: TagRange,
         caller: Caller,
         mut endpoint: Endpoint,
@@ -46,6 +48,7 @@ impl Connection {
     ) -> Self {
         endpoint.wake_on_input(wake_flag);
         Self {
+            id,
             caller,
             owes_heartbeat: false,
             tags,

@@ -10,8 +10,8 @@ use tercet_native::{Caller, Epochs, HEARTBEAT};
 use tercet_protocol::{Completion, Instant};
 use tercet_scheduler::WakeFlag;
 
-use crate::Admission;
-use crate::connection_table::{ConnectionTable, FrontendKind};
+use crate::connection_table::{ConnectionTable, Ended, FrontendKind};
+use crate::{Admission, ClientId, Frontend, FrontendEvent, Traffic};
 use connection::Connection;
 
 /// All native connections of one volume.
@@ -36,61 +36,59 @@ impl Clients {
         }
     }
 
-    /// `own` is the connection's pool: what its peer can hold up, and all that it can read.
+    /// Takes a connection in place of any earlier one of its client. `own` is the connection's
+    /// pool: what its peer can hold up, and all that it can read.
     pub fn add(
         &mut self,
+        id: ClientId,
         caller: Caller,
         endpoint: Endpoint,
         own: Pool,
-        closed: &mut impl FnMut(Option<io::Error>),
+        report: &mut impl FnMut(FrontendEvent),
     ) {
-        let is_twin = |other: &Connection| other.caller.client == caller.client;
-        if self
-            .connection_table
-            .iter_mut()
-            .any(|other| is_twin(other) && other.caller.attempt > caller.attempt)
-        {
-            return closed(None);
+        let is_same_client = |other: &Connection| other.caller.client == caller.client;
+        let is_later =
+            |other: &Connection| is_same_client(other) && other.caller.attempt > caller.attempt;
+        if self.connection_table.find(is_later).is_some() {
+            return report(FrontendEvent::ClientClosed(id, None));
         }
-        self.connection_table.close_where(is_twin, closed);
+        self.close_where(is_same_client, report);
         self.connection_table
-            .add(|tags, wake_flag| Connection::new(tags, caller, endpoint, own, wake_flag));
+            .add(|tags, wake_flag| Connection::new(id, tags, caller, endpoint, own, wake_flag));
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.connection_table.is_empty()
+    pub fn evict(&mut self, id: ClientId, report: &mut impl FnMut(FrontendEvent)) {
+        self.close_where(|connection| connection.id == id, report);
     }
 
-    /// Returns whether all connections are parked.
-    pub fn park_idle(&mut self) -> bool {
-        self.connection_table.park_idle(Connection::is_quiet)
-    }
-
-    pub fn awake_count(&self) -> usize {
-        self.connection_table.awake_count()
-    }
-
-    /// From now on, each connection answers what it has submitted and closes.
-    pub fn drain(&mut self) {
-        self.is_draining = true;
-        self.connection_table.wake_all();
-    }
-
-    /// Their clients send again what was unanswered, here or elsewhere.
-    pub fn close_all(&mut self, closed: &mut impl FnMut(Option<io::Error>)) {
-        self.connection_table.close_where(|_| true, closed);
+    fn close_where(
+        &mut self,
+        ends: impl Fn(&Connection) -> bool,
+        report: &mut impl FnMut(FrontendEvent),
+    ) {
+        self.connection_table.close_where(|connection| {
+            ends(connection).then(|| end(connection, Error::Closed, report)).is_some()
+        });
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        (!self.is_empty()).then_some(self.next_heartbeat)
+        (!self.connection_table.is_empty()).then_some(self.next_heartbeat)
     }
+}
 
-    /// `closed` hears of each connection that ends, and of the cause if that was not routine.
-    pub fn take_requests(
+#[cold]
+fn end(connection: &Connection, error: Error, report: &mut impl FnMut(FrontendEvent)) -> Ended {
+    let cause = (!matches!(error, Error::Closed)).then(|| io::Error::other(error));
+    report(FrontendEvent::ClientClosed(connection.id, cause));
+    Ended
+}
+
+impl Frontend for Clients {
+    fn take_requests(
         &mut self,
         now: Instant,
         admission: &mut Admission<'_>,
-        closed: &mut impl FnMut(Option<io::Error>),
+        report: &mut impl FnMut(FrontendEvent),
     ) -> bool {
         if self.next_heartbeat <= now {
             self.next_heartbeat = now.next_multiple_of(HEARTBEAT);
@@ -99,26 +97,50 @@ impl Clients {
                 .for_each(|connection| connection.owes_heartbeat = true);
         }
         let take = |connection: &mut Connection, admission: &mut Admission<'_>| {
-            connection.take_requests(admission).map_err(unless_routine)
+            connection.take_requests(admission).map_err(|error| end(connection, error, report))
         };
-        !self.is_draining && self.connection_table.take_requests(admission, take, closed)
+        !self.is_draining && self.connection_table.take_requests(admission, take)
     }
 
-    pub fn complete(&mut self, Completion { tag, result, .. }: Completion<Buffer>) {
+    fn complete(&mut self, Completion { tag, result, .. }: Completion<Buffer>, _: &Traffic) {
         if let Some((connection, slot)) = self.connection_table.holder_of(tag) {
             connection.complete(slot as usize, result, self.epochs);
         }
     }
 
-    pub fn send_replies(&mut self, closed: &mut impl FnMut(Option<io::Error>)) -> bool {
-        let send = |connection: &mut Connection| {
-            let has_sent = connection.send_replies(self.is_serving).map_err(unless_routine)?;
-            if self.is_draining && connection.is_finished() { Err(None) } else { Ok(has_sent) }
+    fn send_replies(&mut self, _: &Traffic, report: &mut impl FnMut(FrontendEvent)) -> bool {
+        let send = |connection: &mut Connection| match connection.send_replies(self.is_serving) {
+            Ok(_) if self.is_draining && connection.is_finished() => {
+                Err(end(connection, Error::Closed, report))
+            }
+            outcome => outcome.map_err(|error| end(connection, error, report)),
         };
-        self.connection_table.take_turns(send, closed)
+        self.connection_table.take_turns(send)
     }
-}
 
-fn unless_routine(error: Error) -> Option<io::Error> {
-    (!matches!(error, Error::Closed)).then(|| io::Error::other(error))
+    /// A native client learns of the loss from the epochs that go out with every answer.
+    fn note_lost_writes(&mut self) {
+        self.epochs.last_loss = self.epochs.current;
+    }
+
+    fn close_all(&mut self, report: &mut impl FnMut(FrontendEvent)) {
+        self.close_where(|_| true, report);
+    }
+
+    fn drain(&mut self) {
+        self.is_draining = true;
+        self.connection_table.wake_all();
+    }
+
+    fn is_empty(&self) -> bool {
+        self.connection_table.is_empty()
+    }
+
+    fn park_idle(&mut self) -> bool {
+        self.connection_table.park_idle(Connection::is_quiet)
+    }
+
+    fn awake_count(&self) -> usize {
+        self.connection_table.awake_count()
+    }
 }

@@ -10,7 +10,7 @@ use super::queue::{Loss, Member, Queue, Turn};
 use super::transport::Supply;
 use super::{DEPTH_MAX, Ending, Instruction, QueueBinding, QueueId, Report, Slot, UnboundQueues};
 use crate::connection_table::{ConnectionTable, FrontendKind};
-use crate::{Admission, Traffic};
+use crate::{Admission, Frontend, FrontendEvent, Traffic};
 
 /// The RDMA queues whose receives lie in the volume's pool.
 const ZERO_COPY_QUEUES_MAX: usize = 8;
@@ -96,48 +96,6 @@ impl Clients {
         self.connection_table.execute(id, instruction, traffic, report);
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.connection_table.is_empty()
-    }
-
-    /// Returns whether all queues are parked.
-    pub fn park_idle(&mut self) -> bool {
-        self.connection_table.park_idle(Queue::is_quiet)
-    }
-
-    pub fn awake_count(&self) -> usize {
-        self.connection_table.awake_count()
-    }
-
-    /// From now on, each queue answers what it has submitted and closes.
-    pub fn drain(&mut self) {
-        self.is_draining = true;
-        self.connection_table.wake_all();
-    }
-
-    /// Their hosts send again what was unanswered, here or elsewhere.
-    pub fn close_all(&mut self, report: &mut impl FnMut(QueueId, Report)) {
-        self.connection_table.dismiss(|_| true, report);
-    }
-
-    /// Each host's next one.
-    pub fn fail_next_flushes(&mut self) {
-        self.hosts.iter_mut().for_each(|(_, has_lost_writes)| *has_lost_writes = true);
-        self.members_mut().for_each(|member| member.loss = Loss::Untold);
-    }
-
-    #[inline]
-    pub fn take_requests(
-        &mut self,
-        now: Instant,
-        admission: &mut Admission<'_>,
-        report: &mut impl FnMut(QueueId, Report),
-    ) -> bool {
-        !self.connection_table.all_parked()
-            && !self.is_draining
-            && self.take_turns(now, admission, report)
-    }
-
     #[inline(never)]
     fn take_turns(
         &mut self,
@@ -173,7 +131,7 @@ impl Clients {
             }
             queue.unless_ended(outcome, report)
         };
-        let worked = self.connection_table.take_requests(admission, take, &mut drop);
+        let worked = self.connection_table.take_requests(admission, take);
         if let Some((host, controller, loss)) = news {
             self.follow_loss(host, controller, loss == Loss::Heard);
         }
@@ -212,31 +170,67 @@ impl Clients {
             }
         }
     }
+}
 
-    pub fn complete(
+fn for_nvme(report: &mut impl FnMut(FrontendEvent)) -> impl FnMut(QueueId, Report) {
+    |queue, event| report(FrontendEvent::Nvme(queue, event))
+}
+
+impl Frontend for Clients {
+    #[inline]
+    fn take_requests(
         &mut self,
-        Completion { tag, result, .. }: Completion<Buffer>,
-        traffic: &Traffic,
-    ) {
+        now: Instant,
+        admission: &mut Admission<'_>,
+        report: &mut impl FnMut(FrontendEvent),
+    ) -> bool {
+        !self.connection_table.all_parked()
+            && !self.is_draining
+            && self.take_turns(now, admission, &mut for_nvme(report))
+    }
+
+    fn complete(&mut self, Completion { tag, result, .. }: Completion<Buffer>, traffic: &Traffic) {
         if let Some((queue, slot)) = self.connection_table.holder_of(tag) {
             queue.complete(Slot(slot as u8), result, traffic);
         }
     }
 
     #[inline]
-    pub fn send_replies(
-        &mut self,
-        traffic: &Traffic,
-        report: &mut impl FnMut(QueueId, Report),
-    ) -> bool {
+    fn send_replies(&mut self, traffic: &Traffic, report: &mut impl FnMut(FrontendEvent)) -> bool {
         let supply = Supply { pool: &self.pool, bytes_copied: &traffic.bytes_copied };
         let send = |queue: &mut Queue| {
             let mut outcome = queue.transport.flush(supply);
             if self.is_draining && queue.is_finished() {
                 outcome = outcome.and(Err(Ending::Dismissed));
             }
-            queue.unless_ended(outcome, report)
+            queue.unless_ended(outcome, &mut for_nvme(report))
         };
-        !self.connection_table.all_parked() && self.connection_table.take_turns(send, &mut drop)
+        !self.connection_table.all_parked() && self.connection_table.take_turns(send)
+    }
+
+    fn note_lost_writes(&mut self) {
+        self.hosts.iter_mut().for_each(|(_, has_lost_writes)| *has_lost_writes = true);
+        self.members_mut().for_each(|member| member.loss = Loss::Untold);
+    }
+
+    fn close_all(&mut self, report: &mut impl FnMut(FrontendEvent)) {
+        self.connection_table.dismiss(|_| true, &mut for_nvme(report));
+    }
+
+    fn drain(&mut self) {
+        self.is_draining = true;
+        self.connection_table.wake_all();
+    }
+
+    fn is_empty(&self) -> bool {
+        self.connection_table.is_empty()
+    }
+
+    fn park_idle(&mut self) -> bool {
+        self.connection_table.park_idle(Queue::is_quiet)
+    }
+
+    fn awake_count(&self) -> usize {
+        self.connection_table.awake_count()
     }
 }

@@ -3,7 +3,7 @@
 use super::queue::{Member, Queue};
 use super::{Ending, Instruction, QueueId, Report};
 use crate::Traffic;
-use crate::connection_table::{ConnectionTable, Turn};
+use crate::connection_table::{ConnectionTable, Ended, Turn};
 
 impl ConnectionTable<Queue> {
     pub(super) fn execute(
@@ -31,7 +31,7 @@ impl ConnectionTable<Queue> {
         let ends = |queue: &Queue| {
             ends(queue).then(|| report(queue.id, Report::Closed(Ending::Dismissed))).is_some()
         };
-        self.close_where(ends, &mut drop);
+        self.close_where(ends);
     }
 }
 
@@ -44,7 +44,7 @@ impl Queue {
     ) -> Turn {
         outcome.map_err(|ending| {
             report(self.id, Report::Closed(ending));
-            None
+            Ended
         })
     }
 }

@@ -76,6 +76,6 @@ impl UnboundQueues {
                 .and_then(|worked| Ok(queue.transport.flush(supply)? || worked));
             queue.unless_ended(outcome, report)
         };
-        self.connection_table.take_turns(turn, &mut drop)
+        self.connection_table.take_turns(turn)
     }
 }

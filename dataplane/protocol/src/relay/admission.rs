@@ -89,9 +89,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if is_plausible {
             self.highest_seen = self.highest_seen.max(promised);
         }
-        self.links[link].claimed_in = claimed.then_some(promised);
         let is_gathering = matches!(self.phase, Phase::Gathering { .. });
         let can_outbid = promised >= self.epoch && is_plausible;
+        // A replica cannot tell a restart of this relay from a clone, but this run can: only another
+        // live run can have got a later promise from a majority since this one served.
+        let is_own_name = !claimed && can_outbid && self.has_served && promised > self.last_served;
+        self.may_renew_alone |= is_own_name;
+        let claimed = claimed || is_own_name;
+        self.links[link].claimed_in = claimed.then_some(promised);
         if claimed || !can_outbid || (!is_gathering && self.has_majority()) {
             self.hang_up(link, Cause::Promised(promised));
         }

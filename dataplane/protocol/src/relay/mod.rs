@@ -114,6 +114,9 @@ pub struct Relay<P> {
     /// The size in the last epoch that it served, which a majority has therefore stored.
     served_bytes: u64,
     renew_at: Option<Instant>,
+    /// A minority has promised more to a run of this name, which is likely dead. So the renewal need
+    /// not wait for a majority.
+    may_renew_alone: bool,
     /// When a source first failed since the relay last served. The grace runs from then, or one
     /// that keeps coming back with the highest rank would be chosen for ever.
     source_failed_at: Option<Instant>,
@@ -195,6 +198,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             has_served: false,
             served_bytes: config.geometry.size_bytes,
             renew_at: None,
+            may_renew_alone: false,
             source_failed_at: None,
             accepts_loss: false,
             history: History::default(),
@@ -411,7 +415,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             self.check_links();
         }
         if self.review_deadline().is_some_and(|due| due <= now) {
-            if self.renew_at.take_if(|due| *due <= now).is_some() && self.has_majority() {
+            let may_renew =
+                self.has_majority() || (self.may_renew_alone && self.phase != Phase::Fenced);
+            if self.renew_at.take_if(|due| *due <= now).is_some() && may_renew {
                 self.gather();
             }
             self.review();

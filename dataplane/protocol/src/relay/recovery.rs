@@ -38,7 +38,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     pub(super) fn gather(&mut self) {
         self.epoch = Epoch(self.epoch.max(self.highest_seen).0.saturating_add(1));
         self.phase = Phase::Gathering { grace_ends: None };
-        self.renew_at = None;
+        (self.renew_at, self.may_renew_alone) = (None, false);
         for link in 0..self.links.len() {
             if self.links[link].is_connected() {
                 self.withdraw(link, LinkState::PromiseDue);

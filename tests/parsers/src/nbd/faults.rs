@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
 use tercet_frontend::nbd::{Clients, Dialect};
-use tercet_frontend::{Admission, Traffic};
+use tercet_frontend::{Admission, ClientId, Frontend, Traffic};
 use tercet_memory::Buffer;
 use tercet_protocol::{Geometry, Request, RequestError, Tag};
 
@@ -39,20 +39,21 @@ fn replies(
             assert!(rig.turn(&mut |_, _| {}));
         }
         let (mut clients, mut said) = (Clients::new(&Default::default()), Vec::new());
-        clients.add(server.into(), dialect, poller).unwrap();
+        clients.add(ClientId(0), server.into(), dialect, poller).unwrap();
         let (pool, traffic) = (&pool.keeping_headroom(), &Traffic::default());
         let stall = &mut Default::default();
         while !clients.is_empty() {
             let mut worked = poller.poll();
             let admission = &mut Admission { relay: &mut rig.relay, pool, traffic, stall };
-            worked |= clients.take_requests(admission, &mut drop) | rig.turn(&mut |_, _| {});
+            worked |= clients.take_requests(tercet_protocol::Instant(0), admission, &mut drop)
+                | rig.turn(&mut |_, _| {});
             while let Some(mut done) = rig.relay.poll_completion() {
                 if let Some(error) = fail(done.result.as_ref().unwrap().as_ref()) {
                     done.result = Err(error);
                 }
-                clients.complete(done);
+                clients.complete(done, traffic);
             }
-            worked |= clients.send_replies(&mut drop);
+            worked |= clients.send_replies(traffic, &mut drop);
             let before = said.len();
             _ = client.read_to_end(&mut said);
             assert!(worked || said.len() > before, "the connection is stuck");

@@ -9,7 +9,7 @@ use tercet_frontend::nvme::{
     AnaState, Answer, Arrival, Clients, Command, Connect, Controller, Instruction, Namespace, Port,
     QueueBinding, QueueId, Report, Slot, Status, Subject, TransportKind, UnboundQueues,
 };
-use tercet_frontend::{Admission, Traffic};
+use tercet_frontend::{Admission, Frontend, FrontendEvent, Traffic};
 use tercet_memory::Pool;
 use tercet_protocol::{Geometry, Request, Tag};
 
@@ -132,7 +132,10 @@ impl<'a> Target<'a> {
     fn turn(&mut self) -> bool {
         let Self { poller, pool, traffic, rig, unbound, clients, .. } = self;
         let (mut reports, stall) = (Vec::new(), &mut Default::default());
-        let report = &mut |_, report| reports.push(report);
+        let report = &mut |event| match event {
+            FrontendEvent::Nvme(_, report) => reports.push(report),
+            other => panic!("{other:?} is not about NVMe"),
+        };
         let mut worked = poller.poll();
         worked |= clients.take_requests(
             tercet_protocol::Instant(0),
@@ -144,7 +147,8 @@ impl<'a> Target<'a> {
             clients.complete(completion, traffic);
             worked = true;
         }
-        worked |= clients.send_replies(traffic, report) | unbound.take_turns(traffic, report);
+        worked |= clients.send_replies(traffic, report);
+        worked |= unbound.take_turns(traffic, &mut |_, report| reports.push(report));
         for report in reports {
             assert!(!self.is_closed, "a report after the last");
             match report {

@@ -21,10 +21,10 @@ use super::command::{Command, Extent, Query, RequestHeader};
 use super::departure::{REMAINDER_BYTES_MAX, find_disconnect, means_departure};
 use super::replies::{COMMANDS_MAX, Replies};
 use super::status::Status;
-use crate::Admission;
 use crate::admission::Stall;
 use crate::connection_table::TagRange;
 use crate::held_writes::HeldWrites;
+use crate::{Admission, ClientId};
 
 const INPUT_BYTES: usize = 2 * CHUNK_BYTES as usize;
 
@@ -116,6 +116,7 @@ impl State {
 
 #[derive(Debug)]
 pub(super) struct Connection {
+    pub id: ClientId,
     pub tags: TagRange,
     dialect: Dialect,
     /// It counts among the volume's clients.
@@ -141,6 +142,7 @@ enum Step {
 
 impl Connection {
     pub(super) fn new(
+        id: ClientId,
         tags: TagRange,
         socket: Socket,
         dialect: Dialect,
@@ -148,6 +150,7 @@ impl Connection {
     ) -> Self {
         socket.wake_on_input(wake_flag);
         Self {
+            id,
             tags,
             dialect,
             holds_place: true,
