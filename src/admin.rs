@@ -1,4 +1,4 @@
-//! What the commands that give a running relay an order have in common.
+//! What the commands that are sent to a running relay have in common.
 
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use serde::de::DeserializeOwned;
-use tercet_control::admin::{self, Request, VolumeChange};
+use serde_json::json;
+use tercet_control::admin::{self, Refusal, Request, VolumeChange};
 use tercet_control::config::VolumeName;
 
 use crate::arguments::DEFAULT_DIR;
@@ -21,6 +22,9 @@ pub(crate) struct Relay {
     /// The relay's directory
     #[arg(long, default_value = DEFAULT_DIR)]
     pub dir: PathBuf,
+    /// Print one JSON object; that of a failure has a code for its cause
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(clap::Args)]
@@ -56,10 +60,27 @@ impl Relay {
         answer
     }
 
-    /// For a request whose answer is a sentence.
+    /// Runs a command. With `--json`, its failure is printed as that too.
+    pub(crate) fn report(&self, command: impl FnOnce() -> Result<ExitCode>) -> Result<ExitCode> {
+        command().inspect_err(|error| {
+            if self.json {
+                print(&format!("{}\n", json!({ "ok": false, "error": Refusal::of(error) })));
+            }
+        })
+    }
+
+    /// Runs a request whose answer is a sentence.
     pub(crate) fn order(&self, request: &Request) -> Result<ExitCode> {
-        print(&(self.ask::<String>(request)? + "\n"));
-        Ok(ExitCode::SUCCESS)
+        self.report(|| {
+            let message: String = self.ask(request)?;
+            let text = if self.json {
+                json!({ "ok": true, "message": message }).to_string()
+            } else {
+                message
+            };
+            print(&(text + "\n"));
+            Ok(ExitCode::SUCCESS)
+        })
     }
 }
 

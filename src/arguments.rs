@@ -10,8 +10,8 @@ use tracing::Level;
 
 use crate::admin::Relay;
 use crate::{
-    doctor, events, inspect, manual, member, print, recover, replay, roles, status, top, verify,
-    volume,
+    client, doctor, events, inspect, manual, member, print, recover, replay, roles, status, top,
+    verify, volume,
 };
 
 pub(crate) const DEFAULT_DIR: &str = "tercet-data";
@@ -41,6 +41,9 @@ enum Command {
     /// Add, remove and replace the replicas of a volume that is being served
     #[command(subcommand)]
     Member(member::Command),
+    /// List and evict the clients of volumes
+    #[command(subcommand)]
+    Client(client::Command),
     /// Check all data on every replica under load; exit 0 when it is sound, or was mended
     Verify(verify::Flags),
     /// Move volumes to another relay of the same etcd
@@ -93,6 +96,7 @@ impl Arguments {
             Command::Events(flags) => events::run(flags),
             Command::Volume(command) => volume::run(command),
             Command::Member(command) => member::run(command),
+            Command::Client(command) => client::run(command),
             Command::Verify(flags) => verify::run(flags),
             Command::Handover { relay, volume, to } => {
                 relay.order(&Request::Handover { volume, to })

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use tercet_control::journal::{self, Entry, History, TimedEntry};
+use tercet_control::log::events::{self, Entry, History, TimedEntry};
 use tracing::warn;
 
 use crate::arguments::DEFAULT_DIR;
@@ -22,7 +22,7 @@ pub(crate) struct Flags {
 }
 
 pub(crate) fn run(Flags { dir, json }: Flags) -> Result<ExitCode> {
-    let History { entries, damaged_lines } = journal::read(&dir)?;
+    let History { entries, damaged_lines } = events::read(&dir)?;
     let mut text = String::new();
     for entry in &entries {
         text += &if json { serde_json::to_string(entry)? } else { line(entry) };

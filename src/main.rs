@@ -5,6 +5,7 @@
 mod admin;
 mod arguments;
 mod banner;
+mod client;
 mod doctor;
 mod events;
 mod inspect;
@@ -23,27 +24,33 @@ use std::panic;
 use std::process::{self, ExitCode};
 
 use clap::Parser;
+use tercet_control::log::LogWriter;
 
 use arguments::Arguments;
 
 fn main() -> ExitCode {
     abort_on_panic();
     let arguments = Arguments::parse();
-    // A log that cannot be written must not take the volumes down with it.
+    let mut log = match LogWriter::spawn(io::stderr()) {
+        Ok(log) => log,
+        Err(cause) => {
+            _ = writeln!(io::stderr(), "tercet: starting the log's thread: {cause}");
+            return ExitCode::FAILURE;
+        }
+    };
+    let writer = log.clone();
     tracing_subscriber::fmt()
-        .with_writer(io::stderr)
+        .with_writer(move || writer.clone())
         .with_max_level(arguments.log_level())
         .with_target(false)
         .with_ansi(false)
-        .log_internal_errors(false)
         .init();
-    match arguments.run() {
-        Ok(code) => code,
-        Err(error) => {
-            _ = writeln!(io::stderr(), "tercet: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let code = arguments.run().unwrap_or_else(|error| {
+        _ = log.write_all(format!("tercet: {error:#}\n").as_bytes());
+        ExitCode::FAILURE
+    });
+    _ = log.flush();
+    code
 }
 
 /// A broken invariant must stop the whole process: one dead thread would leave clients hanging.

@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Subcommand;
-use tercet_control::admin::{Member, VolumeChange};
+use tercet_control::admin::{ErrorCode, Member, VolumeChange};
 use tercet_control::config::ReplicaAddress;
 
 use crate::admin::Target;
@@ -18,7 +18,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Take a member out; its files stay where they are
+    /// Take a member out; its files stay until the volume is deleted
     Remove {
         #[arg(value_name = "ADDR|ID", value_parser = member)]
         member: Member,
@@ -52,8 +52,11 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         Command::Replace { old: Member::At(old), new, target } => {
             (target, new.or_else(|| Some(old.clone())), Some(Member::At(old)))
         }
-        Command::Replace { new: None, .. } => {
-            bail!("after an id, give the new member's address too")
+        Command::Replace { new: None, target, .. } => {
+            return target.relay.report(|| {
+                Err(ErrorCode::InvalidArgument
+                    .with("after an id, give the new member's address too"))
+            });
         }
         Command::Replace { old, new, target } => (target, new, Some(old)),
     };

@@ -1,6 +1,7 @@
 //! The commands that serve, and the config that their flags are shorthand for.
 
 use std::collections::BTreeMap;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -12,6 +13,7 @@ use tercet_control::config::{
     Span, Store, VolumeConfig, VolumeName,
 };
 use tercet_control::known_replica_count;
+use tercet_control::log::LogWriter;
 
 use crate::arguments::DEFAULT_DIR;
 use crate::{banner, print};
@@ -178,8 +180,12 @@ pub(crate) fn run(role: Role) -> Result<ExitCode> {
         role.into_config()?.validate().context(file.clone())?;
         print(&format!("{file} is valid\n"));
     } else {
-        let announce = |ready| print(&banner::text(&ready, with_examples));
-        tercet_control::run(role.into_config()?, announce)?;
+        // Nobody may be reading this either.
+        let mut output = LogWriter::spawn(io::stdout())?;
+        let announce = |ready| _ = output.write_all(banner::text(&ready, with_examples).as_bytes());
+        let served = tercet_control::run(role.into_config()?, announce);
+        _ = output.flush();
+        served?;
     }
     Ok(ExitCode::SUCCESS)
 }

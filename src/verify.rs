@@ -2,13 +2,13 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use serde_json::json;
-use tercet_control::admin::{Request, VolumeChange};
+use tercet_control::admin::{ErrorCode, Request, VolumeChange};
 use tercet_control::config::{Rate, Size, VolumeName};
 use tercet_control::query_status;
 use tercet_control::status::VolumeState;
-use tercet_control::verify::{Outcome, Range, Report};
+use tercet_control::status::verification::{Outcome, Range, Report};
 
 use crate::admin::Relay;
 use crate::print;
@@ -17,7 +17,7 @@ use crate::print;
 pub(crate) struct Flags {
     #[command(flatten)]
     relay: Relay,
-    /// [default: each that this relay serves]
+    /// [default: each that this relay serves, or all if it serves none]
     #[arg(long, value_name = "NAME")]
     volume: Option<VolumeName>,
     /// Rewrite each bad block from a good copy
@@ -26,18 +26,27 @@ pub(crate) struct Flags {
     /// The most data to read in a second, on each replica [default: the volume's repair rate]
     #[arg(long, value_name = "SIZE")]
     rate: Option<Rate>,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
 }
 
-pub(crate) fn run(Flags { relay, volume, repair, rate, json }: Flags) -> Result<ExitCode> {
+pub(crate) fn run(Flags { relay, volume, repair, rate }: Flags) -> Result<ExitCode> {
+    relay.report(|| verify(&relay, volume, repair, rate))
+}
+
+fn verify(
+    relay: &Relay,
+    volume: Option<VolumeName>,
+    repair: bool,
+    rate: Option<Rate>,
+) -> Result<ExitCode> {
     let names = match volume {
         Some(name) => vec![name],
         None => {
             let volumes = query_status(&relay.dir)?.volumes.into_iter();
-            let (others, own): (Vec<_>, Vec<_>) =
+            let (mut others, mut own): (Vec<_>, Vec<_>) =
                 volumes.partition(|volume| volume.state == VolumeState::Standby);
+            if own.is_empty() {
+                own = std::mem::take(&mut others);
+            }
             for volume in others {
                 tracing::warn!(
                     "{}: not verified, since this relay only stands by for it",
@@ -50,17 +59,20 @@ pub(crate) fn run(Flags { relay, volume, repair, rate, json }: Flags) -> Result<
                 .map_err(anyhow::Error::msg)?
         }
     };
-    ensure!(!names.is_empty(), "this process serves no volume; give the serving relay's --dir");
+    if names.is_empty() {
+        return Err(ErrorCode::NoSuchVolume
+            .with("this process serves no volume; give the serving relay's --dir"));
+    }
     let mut reports = Vec::new();
     for name in names {
         let change = VolumeChange::Verify { repair, rate };
         let report = relay.ask(&Request::Change { volume: Some(name), change })?;
-        if !json {
+        if !relay.json {
             print(&text(&report, repair));
         }
         reports.push(report);
     }
-    if json {
+    if relay.json {
         print(&(json!({ "volumes": reports }).to_string() + "\n"));
     }
     let agrees = |report: &Report| report.differing_bytes + report.partly_compared_bytes == 0;

@@ -2,16 +2,17 @@
 
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Subcommand;
 use serde_json::json;
-use tercet_control::admin::{Request, VolumeChange};
+use tercet_control::admin::{ErrorCode, Request, VolumeChange};
 use tercet_control::config::{Durability, HostNqn, Rate, ReplicaAddress, Size, VolumeName};
 use tercet_control::query_status;
 use tercet_control::status::{VolumeStatus, word};
 
 use crate::admin::{Relay, Target};
 use crate::print;
+use crate::status::health::Health;
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -35,13 +36,7 @@ pub(crate) enum Command {
         relay: Relay,
     },
     /// Show each volume on a line
-    List {
-        #[command(flatten)]
-        relay: Relay,
-        /// Print one JSON object
-        #[arg(long)]
-        json: bool,
-    },
+    List(Relay),
     /// Make a volume larger
     Grow {
         /// The same as --volume
@@ -53,14 +48,14 @@ pub(crate) enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Destroy a volume and its data on every member
+    /// Destroy a volume and its data on every replica
     Delete {
         /// It must have no clients
         name: VolumeName,
         /// Really do so
         #[arg(long)]
         yes: bool,
-        /// Even if this relay does not serve it, and so cannot know that no other does
+        /// Even if it is not being served, so that no relay can know that it has no clients
         #[arg(long)]
         force: bool,
         #[command(flatten)]
@@ -94,20 +89,24 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
             let replicas = replica.iter().map(ReplicaAddress::absolute).collect();
             relay.order(&Request::Create { volume: name, size, replicas, durability, nvme_hosts })
         }
-        Command::List { relay, json } => {
+        Command::List(relay) => relay.report(|| {
             let volumes = query_status(&relay.dir)?.volumes;
-            print(&if json {
+            print(&if relay.json {
                 json!({ "volumes": volumes }).to_string() + "\n"
             } else {
                 table(&volumes)
             });
             Ok(ExitCode::SUCCESS)
-        }
+        }),
         Command::Grow { name, size, target } => {
             Target { volume: name.or(target.volume), ..target }.change(VolumeChange::Grow(size))
         }
         Command::Delete { name, yes, force, relay } => {
-            ensure!(yes, "this destroys every copy of {name}, for good; add --yes to do so");
+            if !yes {
+                let advice =
+                    format!("this destroys every copy of {name}, for good; add --yes to do so");
+                return relay.report(|| Err(ErrorCode::NeedsConfirmation.with(advice)));
+            }
             relay.order(&Request::Delete { volume: name, force })
         }
         Command::Set { target, repair_rate } => {
@@ -121,20 +120,22 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
 
 /// The name comes last, since it may hold spaces.
 fn table(volumes: &[VolumeStatus]) -> String {
-    let line = |[state, size, members, relay, name]: [&str; 5]| {
-        format!("{state:<10} {size:>10} {members:>7}  {relay:<12} {name}\n")
+    let line = |[state, health, size, members, relay, name]: [&str; 6]| {
+        format!("{state:<10} {health:<8} {size:>10} {members:>7}  {relay:<12} {name}\n")
     };
     let rows = volumes.iter().map(|volume| {
         let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
         let size = or_dash(volume.size_bytes.map(|bytes| Size(bytes).to_string()));
-        let members = or_dash((volume.members > 0).then(|| volume.members.to_string()));
+        let members = volume.cluster.as_ref().map(|view| view.members).filter(|&count| count > 0);
+        let members = or_dash(members.map(|count| count.to_string()));
         line([
             &word(volume.state),
+            Health::of_volume(volume).word(),
             &size,
             &members,
             &or_dash(volume.served_by.clone()),
             &volume.name,
         ])
     });
-    line(["STATE", "SIZE", "MEMBERS", "RELAY", "NAME"]) + &rows.collect::<String>()
+    line(["STATE", "HEALTH", "SIZE", "MEMBERS", "RELAY", "NAME"]) + &rows.collect::<String>()
 }

@@ -1,49 +1,33 @@
-//! The slow path. One thread starts the cores, makes their connections and answers `status`.
-//! Whatever waits for a disk runs on further threads, so it delays neither this one nor a core.
+//! The slow path. One thread starts the cores, makes their connections and answers commands.
+//! Whatever may wait for a disk or a name server runs on further threads.
+//!
+//! The modules form layers, and each uses only those before it: `support`, `config`, `log`, `status`
+//! and `admin`; `rpc`, `catalog` and `election`, which decide and do no I/O of their own; `runtime`;
+//! `replica`; `relay`; `frontends`; `observe`; `commands`; `process`.
 
 #![forbid(unsafe_code)]
 
 pub mod admin;
-mod catalogue;
-mod changes;
+mod catalog;
+mod commands;
 pub mod config;
-mod devices;
 pub mod doctor;
-mod doors;
-mod events;
-mod failover;
-mod flapping;
-mod greeting;
-mod host;
-mod images;
-mod integrity;
-pub mod journal;
-mod known;
-mod ledger;
-mod links;
-mod members;
-mod metrics;
-mod native;
-mod node;
-mod notes;
-mod nvme;
-pub mod offline;
-mod peers;
-mod pools;
-mod provision;
-mod run;
-mod scrub;
-mod service;
-mod settings;
-mod signals;
+mod election;
+mod frontends;
+pub mod log;
+mod observe;
+mod process;
+mod relay;
+mod replica;
+mod rpc;
+mod runtime;
+#[cfg(test)]
+mod simulation;
 pub mod status;
-mod systemd;
-mod throttle;
-pub mod verify;
-mod volume;
-mod waiting;
+mod support;
 
 pub use admin::query_status;
-pub use ledger::known_replica_count;
-pub use run::{Ready, run, run_until};
-pub use signals::{on_stop_signal, stop_signal};
+pub use process::{Ready, run, run_until};
+pub use relay::known_replica_count;
+pub use replica::offline;
+pub use support::signals::{on_stop_signal, stop_signal};

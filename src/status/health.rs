@@ -18,6 +18,14 @@ pub(crate) enum Health {
 }
 
 impl Health {
+    pub(crate) fn word(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Degraded => "degraded",
+            Self::Down => "down",
+        }
+    }
+
     pub(crate) fn of(status: &Status) -> Self {
         let own = if lacks_etcd(status) { Self::Degraded } else { Self::Healthy };
         let images = status.images.iter().map(Self::of_image);
@@ -30,7 +38,10 @@ impl Health {
 
     pub(crate) fn of_volume(volume: &VolumeStatus) -> Self {
         match volume.state {
-            VolumeState::Standby if volume.served_by.is_some() => Self::Healthy,
+            VolumeState::Standby if volume.served_by.is_some() => match &volume.cluster {
+                Some(view) if view.degraded => Self::Degraded,
+                _ => Self::Healthy,
+            },
             VolumeState::Serving
                 if sound_members(volume) >= volume.members
                     && concerns::of_volume(volume).is_empty() =>
@@ -72,11 +83,7 @@ pub(crate) fn worst_first(status: &Status) -> Vec<&VolumeStatus> {
 
 /// One line, which starts with the verdict.
 pub(crate) fn headline(status: &Status) -> String {
-    let verdict = match Health::of(status) {
-        Health::Healthy => "healthy",
-        Health::Degraded => "degraded",
-        Health::Down => "down",
-    };
+    let verdict = Health::of(status).word();
     let count =
         |holds: fn(&VolumeStatus) -> bool| status.volumes.iter().filter(|one| holds(one)).count();
     let serving = count(|volume| volume.state == VolumeState::Serving);
@@ -108,7 +115,19 @@ pub(crate) fn outlook(volume: &VolumeStatus) -> String {
             let (sound, members) = (sound_members(volume), volume.members);
             format!("serving, can take {margin}; {sound} of {members} members keep up")
         }
-        (VolumeState::Standby, Some(relay), _) => format!("standby, served by {relay}"),
+        (VolumeState::Standby, Some(relay), _) => match &volume.cluster {
+            Some(view) if view.degraded => format!(
+                "standby, served by {relay}, where it is degraded; {} of {} members keep up",
+                view.current_members, view.members
+            ),
+            _ => format!("standby, served by {relay}"),
+        },
+        (VolumeState::Standby, None, Some(reason))
+            if volume.cluster.as_ref().is_some_and(|view| view.reason.is_some()) =>
+        {
+            let theirs = volume.cluster.iter().flat_map(|view| &view.reason);
+            format!("NOT SERVING, standby: {reason}: {}", theirs.cloned().collect::<String>())
+        }
         (state, _, Some(reason)) => format!("NOT SERVING, {}: {reason}", word(state)),
         (VolumeState::Standby, ..) => "NOT SERVING, standby: no relay is elected".into(),
         (state, ..) => format!("NOT SERVING, {}", word(state)),

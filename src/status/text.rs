@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use tercet_control::config::Size;
 use tercet_control::status::{
-    CheckReason, CoreStatus, EtcdStatus, HardwareCount, ImageStatus, Latency, NvmeController,
-    RepairStatus, ReplicaStatus, ScrubStatus, SpaceStatus, Stalls, Status, VolumeState,
-    VolumeStatus,
+    CheckReason, ClientStatus, ClosedCopy, CoreStatus, EtcdStatus, HardwareCount, ImageStatus,
+    Latency, NvmeController, PendingDeletion, RepairStatus, ReplicaStatus, ScrubStatus,
+    SpaceStatus, Stalls, Status, VolumeState, VolumeStatus,
 };
 
 use super::concerns;
@@ -16,22 +16,58 @@ use super::words::{age, counted, printable, slow_request, span, time, word};
 /// The JSON has more.
 const SLOWEST_SHOWN: usize = 3;
 
-/// The verdict, a line for each volume, and only then the details.
+/// With more volumes than this, their details are left to `--volume`.
+const DETAILED_MAX: usize = 4;
+/// The most lines of one kind.
+const LISTED_MAX: usize = 12;
+
+/// The verdict, a line for each of the worst volumes, and only then the details.
 pub(super) fn text(status: &Status) -> String {
     let volumes = worst_first(status);
-    let mut summary = headline(status) + "\n";
-    for volume in &volumes {
-        summary += &(printable(&format!("volume {}: {}", volume.name, outlook(volume))) + "\n");
-        summary.extend(concerns::of_volume(volume).iter().map(|concern| format!("  {concern}\n")));
-    }
-    summary.extend(status.etcd.iter().map(etcd));
-    let rest = status.images.iter().map(image).chain(status.cores.iter().map(core)).collect();
-    let has_details = |volume: &&VolumeStatus| {
-        volume.state != VolumeState::Standby || !volume.nvme_controllers.is_empty()
+    let outline = |volume: &&VolumeStatus| {
+        let concerns: String =
+            concerns::of_volume(volume).iter().map(|concern| format!("  {concern}\n")).collect();
+        printable(&format!("volume {}: {}", volume.name, outlook(volume))) + "\n" + &concerns
     };
-    let details = volumes.into_iter().filter(has_details);
+    let mut summary = headline(status) + "\n" + &first_few(&volumes, "volume", outline);
+    summary += &first_few(
+        &status.pending_deletions,
+        "deleted volume",
+        |PendingDeletion { name, replicas, .. }| {
+            printable(&format!(
+                "deleted volume {name}: its copies go when these are back: {}",
+                replicas.join(", ")
+            )) + "\n"
+        },
+    );
+    summary.extend(status.etcd.iter().map(etcd));
+
+    let mut images: Vec<_> = status.images.iter().collect();
+    images.sort_by_key(|image| concerns::of_image(image).is_none());
+    let mut rest = first_few(&images, "image", |open| image(open));
+    rest += &first_few(&status.closed_copies, "closed copy", |ClosedCopy { path, .. }| {
+        printable(&format!("closed copy {path}: no relay uses it, as after its member was removed"))
+            + "\n"
+    });
+    rest.extend(status.cores.iter().map(core));
+    let has_details = |volume: &&VolumeStatus| {
+        status.volumes.len() <= DETAILED_MAX
+            && (volume.state != VolumeState::Standby || !volume.nvme_controllers.is_empty())
+    };
+    let details = volumes.iter().copied().filter(has_details);
     let parts: Vec<_> = [summary].into_iter().chain(details.map(volume)).chain([rest]).collect();
     parts.join("\n")
+}
+
+fn first_few<T>(items: &[T], kind: &str, describe: impl Fn(&T) -> String) -> String {
+    let mut text: String = items.iter().take(LISTED_MAX).map(describe).collect();
+    if items.len() > LISTED_MAX {
+        text += &format!(
+            "{kind}: {} more, none of them worse; see --volume NAME or --json\n",
+            items.len() - LISTED_MAX
+        );
+    }
+    text
 }
 
 fn etcd(EtcdStatus { connected, reason, relays }: &EtcdStatus) -> String {
@@ -60,9 +96,15 @@ fn volume(volume: &VolumeStatus) -> String {
     let nqn: String = volume.nqn.iter().map(nqn).collect();
     let hosts: String = volume.nvme_controllers.iter().map(controller).collect();
     let (since, requests) = (since(volume.since_unix_ms), requests(volume));
+    let others: Vec<_> = volume.clients.iter().filter(|client| client.protocol != "nvme").collect();
+    let clients =
+        first_few(&others, "  client", |ClientStatus { id, address, since_unix_ms, .. }| {
+            printable(&format!("  {:<9} {id} at {address}, for {}", "client", age(*since_unix_ms)))
+                + "\n"
+        });
     let scrub = format!("  {:<9} {}\n", "scrub", scrub(&volume.scrub));
     format!(
-        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{nqn}{hosts}"
+        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{clients}{nqn}{hosts}"
     )
 }
 
@@ -265,6 +307,25 @@ mod tests {
         check(|status| status.volumes[1].has_more_damage = true, 1, "more bad blocks");
         check(|status| status.volumes[1].damaged_chunks = 1, 1, "1 chunk may have");
         check(|status| status.volumes[1].full = true, 1, "are held back");
+    }
+
+    #[test]
+    fn a_standby_shares_the_verdict_of_the_serving_relay() {
+        let degrade = |status: &mut Status| {
+            stand_by(status, Some("b"));
+            let view = r#"{"state": "serving", "degraded": true, "members": 3, "current_members": 2, "failures_tolerated": 0}"#;
+            status.volumes[1].cluster = serde_json::from_str(view).unwrap();
+        };
+        check(degrade, 1, "v1: standby, served by b, where it is degraded; 2 of 3");
+    }
+
+    #[test]
+    fn many_volumes_give_a_short_text_with_the_worst_first() {
+        let mut status = healthy(1000, 1);
+        status.volumes[700].members = 4;
+        let text = text(&status);
+        assert!(text.lines().count() < 25 && text.contains("988 more"), "{text}");
+        assert!(text.lines().nth(1).unwrap().starts_with("volume v700:"), "{text}");
     }
 
     #[test]

@@ -11,9 +11,10 @@ use crate::support::cluster::{Cluster, Fabric};
 use crate::support::etcd::{start_etcd, unused_host};
 use crate::support::native::{Oracle, options};
 use crate::support::nbd::Client;
-use crate::support::process::{Process, SHARED_HOST, command_in, status};
+use crate::support::process::{Process, SHARED_HOST, TERCET, command_in, status};
 use crate::support::tools::{have, run};
 use crate::support::{MIB, assert_contains, assert_same_bytes, gate_or_soak, notice, until};
+use crate::watching::await_report;
 
 const NAMES: [&str; 2] = ["a", "b"];
 
@@ -34,11 +35,12 @@ impl Pair {
         let host = unused_host();
         let mut pair =
             Self { relays: Vec::new(), etcd: start_etcd(&cluster, &host), host, cluster };
-        // Each has its own way to the replicas, which a test can cut.
+        // The replicas' addresses start at each relay's own working directory, so a test can cut one off.
         for name in NAMES {
+            fs::create_dir(pair.cluster.scratch.path(&format!("home-{name}"))).unwrap();
             symlink(
                 pair.cluster.scratch.path(""),
-                pair.cluster.scratch.path(&format!("route-{name}")),
+                pair.cluster.scratch.path(&format!("home-{name}/route")),
             )
             .unwrap();
         }
@@ -50,14 +52,25 @@ impl Pair {
     /// Its first endpoint is dead.
     fn spawn(&self, relay: usize) -> Process {
         let (name, scratch) = (NAMES[relay], &self.cluster.scratch);
-        let replicas = [0, 1, 2].map(|index| format!("shm:route-{name}/replica-{index}.sock"));
+        let replicas =
+            [0, 1, 2].map(|index| format!("shm:/proc/self/cwd/route/replica-{index}.sock"));
         let config = format!(
             "dir = '{name}'\nname = '{name}'\nsecret_file = 'secret'\netcd = ['{0}:23791', 'http://{0}:23790']\n\
              [[volume]]\nname = 'vol0'\nreplicas = {replicas:?}",
             self.host
         );
         let config = scratch.write(&format!("{name}.toml"), config);
-        Process::spawn(&[&["serve", "--config", &config][..], &SHARED_HOST].concat())
+        self.serve(relay, &config)
+    }
+
+    fn serve(&self, relay: usize, config: &str) -> Process {
+        let home = self.cluster.scratch.path(&format!("home-{}", NAMES[relay]));
+        Process::of(
+            Command::new(TERCET)
+                .current_dir(home)
+                .args(["serve", "--config", config])
+                .args(SHARED_HOST),
+        )
     }
 
     fn dir(&self, relay: usize) -> String {
@@ -222,7 +235,7 @@ fn a_relay_that_is_cut_off_from_the_replicas_gives_way() {
         &Process::spawn(&["doctor", "--config", &config]).outcome().1,
         "replica-2.sock",
     );
-    fs::remove_file(pair.cluster.scratch.path(&format!("route-{}", NAMES[server]))).unwrap();
+    fs::remove_file(pair.cluster.scratch.path(&format!("home-{}/route", NAMES[server]))).unwrap();
     for replica in 0..3 {
         pair.cluster.replicas[replica].kill();
         pair.cluster.restart_replica(replica);
@@ -258,7 +271,7 @@ fn a_new_volume_goes_to_the_idlest_relay() {
         command_in(&pair.dir(find_server()), &format!("volume delete w{round} --yes")).succeeds();
         until("both relays to let go of it", || {
             let is_listed = (0..2).any(|relay| !status(&pair.dir(relay))["volumes"][1].is_null());
-            (!is_listed && pair.keys(&format!("owners/w{round}")).is_null()).then_some(())
+            (!is_listed && pair.keys("owners/")[1].is_null()).then_some(())
         });
         (spread == 6).then_some(())
     });
@@ -273,12 +286,20 @@ fn the_catalogue_carries_changes_to_the_next_relay() {
     let more = |pair: &Pair, relay| status(&pair.dir(relay))["volumes"][1].clone();
     run(server, format!("volume create more --size 1M --replica {replicas}")).succeeds();
     run(server, format!("handover --volume more --to {}", NAMES[standby])).succeeds();
-    run(server, "volume grow more --size 2M".into())
-        .fails_with(&format!("the relay {} serves it", NAMES[standby]));
     run(server, "handover --to nobody".into()).fails_with("there are");
-    run(standby, format!("member replace {} {spare} --volume more", pair.cluster.addresses[0]))
+    // The relay that is asked passes these on to the one that serves.
+    run(server, format!("member replace {} {spare} --volume more", pair.cluster.addresses[0]))
         .succeeds();
-    run(standby, "volume grow more --size 2M".into()).succeeds();
+    run(server, "volume grow more --size 2M".into()).succeeds();
+    let refused = run(server, "volume grow more --size 1M --json".into()).outcome().1;
+    assert_eq!(
+        serde_json::from_str::<Value>(&refused).unwrap()["error"]["code"],
+        "invalid-argument"
+    );
+    assert_contains(
+        &run(server, "verify --volume more".into()).outcome().1,
+        "more: compared 2.0 MiB",
+    );
     Client::open(&format!("{}/nbd.sock", pair.dir(standby)), "more").unwrap().write(MIB, &[5; 512]);
 
     pair.relays[standby].kill();
@@ -291,10 +312,14 @@ fn the_catalogue_carries_changes_to_the_next_relay() {
         (command_in(&pair.dir(server), "volume delete more --yes").outcome().0 == Some(0))
             .then_some(())
     });
-    // Its ledger still has the volume.
+    // Its file still has the volume.
     pair.relays[standby] = pair.spawn(standby);
     pair.settle();
     assert_eq!([0, 1].map(|relay| more(&pair, relay)), [Value::Null, Value::Null]);
+    let file = format!("{}/relay.json", pair.dir(standby));
+    until("it to be forgotten", || {
+        (!fs::read_to_string(&file).unwrap().contains("more")).then_some(())
+    });
     assert_eq!(pair.volume(standby)["name"], "vol0");
 }
 
@@ -306,7 +331,7 @@ fn a_deletion_outlives_etcd_and_keys_that_are_deleted_come_back() {
     run("etcdctl", &[&endpoint, "del", "--prefix", "/tercet/"]);
     until("the keys", || {
         let keys = run("etcdctl", &[&endpoint, "get", "--keys-only", "--prefix", "/tercet/"]);
-        (keys.split_whitespace().count() == 4).then_some(())
+        (keys.split_whitespace().count() == 5 && !keys.contains("settling")).then_some(())
     });
     pair.relays[server].kill();
     pair.relays[server] = pair.spawn(server);
@@ -317,17 +342,78 @@ fn a_deletion_outlives_etcd_and_keys_that_are_deleted_come_back() {
         (command_in(&pair.dir(server), "volume delete vol0 --yes").outcome().0 == Some(0))
             .then_some(())
     });
-    let ledger = format!("{}/relay.json", pair.dir(1 - server));
-    until("the standby to note it", || {
-        fs::read_to_string(&ledger).unwrap().contains("\"deleted\": []").then_some(())
+    let file = format!("{}/relay.json", pair.dir(1 - server));
+    until("the standby to forget it", || {
+        (!fs::read_to_string(&file).unwrap().contains("phase")).then_some(())
     });
     pair.relays[server].kill();
     run("etcdctl", &[&endpoint, "del", "--prefix", "/tercet/"]);
-    let entry = until("the catalogue", || {
-        Some(run("etcdctl", &[&endpoint, "get", "/tercet/volumes/vol0"]))
-            .filter(|entry| !entry.is_empty())
-    });
-    assert_contains(&entry, "\"deleted\":[]");
+    pair.relays[1 - server].stop();
+    // Its config still lists the volume.
+    pair.relays[1 - server] = pair.spawn(1 - server);
+    pair.relays[1 - server].await_log("it has been deleted");
+    assert_eq!(status(&pair.dir(1 - server))["volumes"], json!([]));
+}
+
+#[test]
+fn a_standby_tells_how_the_volume_fares_on_its_relay() {
+    let Some(mut pair) = Pair::start() else { return };
+    let standby = pair.dir(1 - pair.settle());
+    pair.cluster.replicas[2].kill();
+    await_report(&standby, 1, "where it is degraded; 2 of 3 members");
+    let volume = status(&standby)["volumes"][0].take();
+    assert_eq!(
+        (&volume["state"], &volume["cluster"]["failures_tolerated"]),
+        (&json!("standby"), &json!(0))
+    );
+    assert_contains(&command_in(&standby, "volume list").succeeds(), "standby    degraded");
+    pair.cluster.restart_replica(2);
+    await_report(&standby, 0, "healthy");
+}
+
+#[test]
+fn a_new_directory_that_finds_etcd_empty_waits_for_the_relay_that_serves() {
+    let Some(mut pair) = Pair::start() else { return };
+    let (server, oracle) = (pair.settle(), pair.oracle());
+    let (standby, id) = (1 - server, pair.volume(server)["id"].take());
+    pair.relays[standby].stop();
+    fs::remove_dir_all(pair.dir(standby)).unwrap();
+    pair.relays[server].freeze();
+    run("etcdctl", &[&format!("--endpoints={}:23790", pair.host), "del", "--prefix", "/tercet/"]);
+    // It would create a blank volume of that name on this replica.
+    let config = format!(
+        "dir = '{0}'\nname = '{0}'\nsecret_file = 'secret'\netcd = ['{1}:23790']\n[[volume]]\nname = 'vol0'\nsize = '1MiB'\nreplicas = ['{2}']",
+        NAMES[standby],
+        pair.host.clone(),
+        pair.cluster.add_replica()
+    );
+    pair.relays[standby] = pair.serve(standby, &pair.cluster.scratch.write("blank.toml", config));
+    until("its wait", || (!pair.keys("settling").is_null()).then_some(()));
+    pair.relays[server].thaw();
+    pair.settle();
+    assert_eq!([0, 1].map(|relay| pair.volume(relay)["id"].take()), [id.clone(), id]);
+    assert!(!fs::exists(pair.cluster.scratch.path("replica-3/vol0.img")).unwrap());
+    oracle.finish();
+}
+
+#[test]
+fn two_clusters_that_meet_refuse_each_other() {
+    let Some(pair) = Pair::start() else { return };
+    let (mut other, etcd) = (Cluster::start(Fabric::Shm, "1MiB"), format!("{}:23790", pair.host));
+    other.relay.stop();
+    other.relay = other.spawn_relay("relay", &["--etcd", &etcd, "--name", "c"]);
+    other.relay.await_log("wrong cluster: it belongs to cluster");
+    other.relay.ready_line();
+    other.client().write(0, &[1; 512]);
+
+    // A relay of the first cluster is pointed at the second's replicas.
+    other.command("volume create theirs --size 1M").fails_with("needs etcd");
+    other.relay.stop();
+    other.restart_relay();
+    other.command("volume create theirs --size 1M").succeeds();
+    let stray = other.spawn_relay("stray", &["--volume", "theirs", "--etcd", &etcd, "--name", "d"]);
+    stray.await_log("wrong cluster: its copies belong to cluster");
+    assert_eq!(other.status()["volumes"][1]["state"], "serving");
 }
 
 #[test]
@@ -351,21 +437,22 @@ fn a_relay_reads_more_than_4_mib_of_keys() {
 }
 
 #[test]
-fn a_relay_without_the_volume_in_its_config_follows_the_serving_relays_settings() {
+fn a_relay_without_the_volume_in_its_config_follows_the_catalogue() {
     let Some(mut pair) = Pair::start() else { return };
     pair.relays.iter_mut().for_each(Process::stop);
     let scratch = &pair.cluster.scratch;
     let [first, second] =
         NAMES.map(|name| String::from_utf8(scratch.read(&format!("{name}.toml"))).unwrap());
     let serve = |name: &str, config: &str| {
-        Process::start(
-            &[&["serve", "--config", &scratch.write(name, config)][..], &SHARED_HOST].concat(),
-        )
+        let relay = pair.serve(usize::from(name == "b.toml"), &scratch.write(name, config));
+        relay.ready_line();
+        relay
     };
     let _stricter =
         serve("a.toml", &format!("{first}\ndurability = 'always'\nnvme_hosts = ['nqn.a']"));
     until("the settings in the catalogue", || {
-        let key = ["--endpoints", &format!("{}:23790", pair.host), "get", "/tercet/volumes/vol0"];
+        let key =
+            ["--endpoints", &format!("{}:23790", pair.host), "get", "--prefix", "/tercet/catalog/"];
         run("etcdctl", &key).contains("nqn.a").then_some(())
     });
     let _bare = serve("b.toml", second.split_once("[[volume]]").unwrap().0);

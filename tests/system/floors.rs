@@ -5,14 +5,15 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::support::cluster::{Cluster, FLUSHING, Fabric};
-use crate::support::scratch::remove_notes;
+use crate::support::scratch::{only_volume, remove_notes};
 use crate::support::tools::run;
 use crate::support::{assert_contains, until};
 use crate::watching::{await_event, await_report, events_in};
 
 fn floors(cluster: &Cluster) -> Vec<Value> {
-    let ledger: Value = serde_json::from_slice(&cluster.scratch.read("relay/relay.json")).unwrap();
-    ledger["volumes"]["vol0"]["notes"]["floors"].as_array().unwrap().clone()
+    let mut file: Value =
+        serde_json::from_slice(&cluster.scratch.read("relay/relay.json")).unwrap();
+    only_volume(&mut file)["notes"]["floors"].as_array().unwrap().clone()
 }
 
 /// Stops it, and replaces the directory `to` with a copy of `from`, whose times it keeps.
@@ -76,6 +77,7 @@ fn unflushed_writes_move_the_floors_without_a_sync() {
         floors.iter().filter(|floor| floor[field] == seq).count() == 3
     };
     until("the flush to be noted", || have_reached(&floors(&cluster), "durable", 1).then_some(()));
+    let id = cluster.volume()["id"].as_str().unwrap().to_owned();
     // Any other news is saved with a sync, and takes a write's floors along.
     let mut seq = 1;
     let unsynced = until("a write that is noted without a sync", || {
@@ -83,7 +85,7 @@ fn unflushed_writes_move_the_floors_without_a_sync() {
         seq += 1;
         let unsynced = until("the write to be noted", || {
             let saved = fs::read(format!("{dir}/.floors")).unwrap_or_else(|_| b"{}".into());
-            let unsynced = serde_json::from_slice::<Value>(&saved).unwrap()["vol0"].take();
+            let unsynced = serde_json::from_slice::<Value>(&saved).unwrap()[&id].take();
             let unsynced = unsynced.as_array().cloned().unwrap_or_default();
             let is_noted = |floors: &[Value]| have_reached(floors, "applied", seq);
             (is_noted(&unsynced) || is_noted(&floors(&cluster))).then_some(unsynced)
@@ -95,7 +97,7 @@ fn unflushed_writes_move_the_floors_without_a_sync() {
     cluster.relay.kill();
     let mut raised = unsynced;
     raised.iter_mut().for_each(|floor| floor["applied"] = (seq + 1).into());
-    cluster.scratch.write("relay/.floors", json!({ "vol0": raised }).to_string());
+    cluster.scratch.write("relay/.floors", json!({ id: raised }).to_string());
     cluster.relay = cluster.spawn_relay("relay", &[FLUSHING]);
     await_event(&dir, "went-back");
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::support::cluster::{Cluster, Fabric, up};
 use crate::support::nbd::{Client, EIO, READ, Request};
 use crate::support::process::{Process, SHARED_HOST, status};
-use crate::support::scratch::Scratch;
+use crate::support::scratch::{Scratch, only_volume};
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
 use crate::watching::{await_event, await_report, events_in, report};
 
@@ -92,8 +92,8 @@ fn a_scrub_goes_on_after_a_stop_a_kill_and_a_verify() {
     let resumed = offset(&await_scrub(&dir, "it to go on", |scrub| scrub["running"] == true));
     assert!(resumed >= before, "{resumed} after {before}");
     let stored = until("a save of its progress", || {
-        let ledger: Value = serde_json::from_slice(&scratch.read("up/relay.json")).unwrap();
-        ledger["volumes"]["vol0"]["notes"]["scrub"]["offset"].as_u64().filter(|&at| at > resumed)
+        let mut file: Value = serde_json::from_slice(&scratch.read("up/relay.json")).unwrap();
+        only_volume(&mut file)["notes"]["scrub"]["offset"].as_u64().filter(|&at| at > resumed)
     });
     tercet.kill();
     let (mut tercet, _) = up(&scratch, &slow);
@@ -121,10 +121,10 @@ fn the_period_outlasts_restarts_and_a_clock_that_jumped_back() {
     for (since_unix_ms, period) in [(1_000, "366d"), (u64::MAX / 2, "1h")] {
         let scratch = Scratch::in_memory();
         up(&scratch, &["--size", "1MiB"]).0.stop();
-        let mut ledger: Value = serde_json::from_slice(&scratch.read("up/relay.json")).unwrap();
-        let since = &mut ledger["volumes"]["vol0"]["notes"]["scrub"]["since_unix_ms"];
+        let mut file: Value = serde_json::from_slice(&scratch.read("up/relay.json")).unwrap();
+        let since = &mut only_volume(&mut file)["notes"]["scrub"]["since_unix_ms"];
         assert!(std::mem::replace(since, since_unix_ms.into()).is_u64());
-        scratch.write("up/relay.json", ledger.to_string());
+        scratch.write("up/relay.json", file.to_string());
         let _tercet = up(&scratch, &["--scrub-every", period]);
         await_scrub(&scratch.path("up"), "a scrub", has_finished);
     }

@@ -61,19 +61,34 @@ fn creation_and_deletion_outlast_a_restart_with_the_old_flags() {
 }
 
 #[test]
-fn a_deletion_names_the_replica_that_missed_it_and_can_be_finished() {
+fn a_deletion_finishes_by_itself_and_spares_a_new_volume_of_the_same_name() {
     let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let ([a, b, c], spare) = (cluster.addresses.clone().try_into().unwrap(), cluster.add_replica());
     cluster.replicas[1].kill();
-    cluster.command("volume delete vol0 --yes").fails_with(&cluster.addresses[1]);
+    assert_contains(&cluster.command("volume delete vol0 --yes").succeeds(), &b);
     cluster.relay.kill();
     cluster.restart_relay();
-    assert_eq!(cluster.status()["volumes"], json!([]));
+    let status = cluster.status();
+    assert_eq!(
+        (&status["volumes"], &status["pending_deletions"][0]["replicas"]),
+        (&json!([]), &json!([b]))
+    );
+    cluster.command(&format!("volume create vol0 --size 1M --replica {a} {c} {spare}")).succeeds();
+    cluster.client().write(0, &[2; 512]);
+
     cluster.restart_replica(1);
-    cluster.command("volume create vol0 --size 1M").fails_with("holds a volume named vol0");
-    cluster.command("volume delete vol0 --yes").succeeds();
-    for file in ["replica-0/vol0.img", "replica-1/vol0.img", "replica-1/vol0.meta"] {
-        assert!(!fs::exists(cluster.scratch.path(file)).unwrap(), "{file}");
-    }
+    until("the deletion to end", || {
+        (cluster.status()["pending_deletions"] == json!([])).then_some(())
+    });
+    assert_eq!(
+        fs::read_dir(cluster.scratch.path("replica-1"))
+            .unwrap()
+            .flatten()
+            .filter(|file| file.file_name().to_string_lossy().starts_with("vol0"))
+            .count(),
+        0
+    );
+    assert_eq!(cluster.client().read(0, 512), [2; 512]);
 }
 
 #[test]

@@ -5,12 +5,13 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::de::DeserializeOwned;
 
 use super::{Line, Request, SOCKET_NAME};
 use crate::status::Status;
+use crate::support::refusal::refusal;
 
 const SILENCE_MAX: Duration = Duration::from_secs(5);
 
@@ -39,15 +40,19 @@ pub fn ask<T: DeserializeOwned>(
     let (request, path) = (serde_json::to_string(request)? + "\n", dir.join(SOCKET_NAME));
     let explain = |cause: io::Error| match cause.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
-            anyhow!("no tercet process is running in {}", dir.display())
+            refusal!(NotRunning, "no tercet process is running in {}", dir.display())
         }
         ErrorKind::WouldBlock => {
-            anyhow!("the process in {} does not answer; is it stopped?", dir.display())
+            refusal!(NotRunning, "the process in {} does not answer; is it stopped?", dir.display())
         }
         ErrorKind::PermissionDenied => {
-            anyhow!("{}: {cause}; run this as the process's user, or as root", path.display())
+            refusal!(
+                NotRunning,
+                "{}: {cause}; run this as the process's user, or as root",
+                path.display()
+            )
         }
-        _ => anyhow!("{}: {cause}", path.display()),
+        _ => refusal!(NotRunning, "{}: {cause}", path.display()),
     };
     let mut stream = connect(&path).map_err(explain)?;
     stream.set_read_timeout(Some(SILENCE_MAX))?;
@@ -56,10 +61,11 @@ pub fn ask<T: DeserializeOwned>(
         match serde_json::from_str(&line.map_err(explain)?).context(OTHER_RELEASE)? {
             Line::Progress(text) => progress(&text),
             Line::Ok(answer) => return Ok(answer),
-            Line::Err(error) => bail!(error),
+            Line::Err(error) => return Err(error.into()),
         }
     }
-    bail!(
+    Err(refusal!(
+        Interrupted,
         "the process ended before it answered; a change that it had begun goes on when it is back"
-    )
+    ))
 }

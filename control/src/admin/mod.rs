@@ -1,15 +1,14 @@
-//! The admin socket. A request is one line of JSON. Lines of progress may follow, and then the answer.
+//! The messages of the admin socket. A request is one line of JSON. Lines of progress may follow, and then the answer.
 
 mod client;
-mod server;
 
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Durability, HostNqn, Rate, ReplicaAddress, Size, VolumeName};
+pub use crate::support::refusal::{ErrorCode, Refusal};
 pub use client::{ask, query_status};
-pub(crate) use server::{Caller, bind, listen};
 
-const SOCKET_NAME: &str = "admin.sock";
+pub(crate) const SOCKET_NAME: &str = "admin.sock";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -39,11 +38,12 @@ pub enum Request {
     },
 }
 
-/// Each is answered by a sentence, but `Verify` by a [`Report`](crate::verify::Report).
+/// A command for one volume. `Verify` is answered by a [`Report`](crate::status::verification::Report),
+/// `ListClients` by a list of clients, and each of the others by a sentence.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum VolumeChange {
-    /// It holds until the process stops.
+    /// The cap holds until the process stops.
     RepairRate(Rate),
     /// For the recovery that is waiting now.
     AcceptLoss {
@@ -59,9 +59,12 @@ pub enum VolumeChange {
         repair: bool,
         rate: Option<Rate>,
     },
+    ListClients,
+    /// Closes the clients with this id or address.
+    Evict(String),
 }
 
-/// How an operator names one.
+/// How an operator names a member.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Member {
@@ -71,9 +74,9 @@ pub enum Member {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Line<T> {
-    /// It comes often, changed or not, so that each side knows that the other is still there.
+pub(crate) enum Line<T> {
+    /// Progress comes often, changed or not, so that each side knows that the other is still there.
     Progress(String),
     Ok(T),
-    Err(String),
+    Err(Refusal),
 }

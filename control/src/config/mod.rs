@@ -8,7 +8,7 @@ mod values;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -16,7 +16,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 pub use tercet_fabric::Address;
-use tercet_fabric::{Secret, ZERO_COPY_SMALL_BUFFERS};
+use tercet_fabric::{HostPort, Secret, ZERO_COPY_SMALL_BUFFERS};
 use tercet_frontend::nvme::TransportKind;
 use tercet_memory::{POOL_BYTES_MIN, ShareSize};
 pub use tercet_protocol::{Durability, MEMBERS_MAX};
@@ -143,7 +143,7 @@ pub struct VolumeConfig {
     pub nvme_hosts: Vec<HostNqn>,
 }
 
-fn default_recovery_grace() -> Span {
+pub(crate) fn default_recovery_grace() -> Span {
     Span(Duration::from_secs(10))
 }
 
@@ -222,6 +222,56 @@ impl Config {
             *path = base.join(&*path);
         }
         Ok(())
+    }
+
+    /// Drops each TCP listener on an IPv4 address that one of its kind on `[::]` already covers.
+    pub(crate) fn merge_listeners(&mut self) {
+        fn merge<T: Clone>(
+            all: &mut Vec<T>,
+            place: fn(&T) -> Option<&HostPort>,
+            is_same_kind: fn(&T, &T) -> bool,
+        ) {
+            let given = all.clone();
+            all.retain(|one| {
+                let Some(own) =
+                    place(one).filter(|own| own.port != 0 && own.host.parse::<Ipv4Addr>().is_ok())
+                else {
+                    return true;
+                };
+                let is_wide = |other: &HostPort| {
+                    other.port == own.port && other.host.parse() == Ok(Ipv6Addr::UNSPECIFIED)
+                };
+                !given
+                    .iter()
+                    .any(|other| is_same_kind(one, other) && place(other).is_some_and(is_wide))
+            });
+        }
+        fn tcp(ListenAddress(address): &ListenAddress) -> Option<&HostPort> {
+            if let Address::Tcp(place) = address { Some(place) } else { None }
+        }
+
+        if let Some(all) = &mut self.nbd {
+            merge(
+                all,
+                |address| if let NbdAddress::Tcp(place) = address { Some(place) } else { None },
+                |_, _| true,
+            );
+        }
+        self.native.iter_mut().for_each(|all| merge(all, tcp, |_, _| true));
+        merge(
+            &mut self.nvme,
+            |address| (address.transport == TransportKind::Tcp).then_some(&address.place),
+            |_, _| true,
+        );
+        merge(
+            &mut self.replicas,
+            |replica| tcp(&replica.listen),
+            |one, other| one.dir == other.dir && one.devices == other.devices,
+        );
+    }
+
+    pub(crate) fn has_etcd(&self) -> bool {
+        !self.etcd.is_empty()
     }
 
     /// For NBD over TCP and for NVMe. An empty list is accepted only on loopback.

@@ -11,6 +11,7 @@ use tercet_fabric::{Address, HostPort};
 use tercet_frontend::nvme::TransportKind;
 
 use super::{Config, NbdAddress, NvmeAddress, ReplicaAddress};
+use crate::support::listen::own_addresses;
 
 const SOCKET_PATH_BYTES_MAX: usize = 107;
 
@@ -59,8 +60,10 @@ impl Config {
             results
                 .push(check_directory(dir).with_context(|| format!("directory {}", dir.display())));
         }
+        let mut merged = self.clone();
+        merged.merge_listeners();
         let mut claims = Vec::<(String, Claim)>::new();
-        for (name, claim) in self.claims(&dirs) {
+        for (name, claim) in merged.claims(&dirs) {
             let checked = claim.and_then(|claim| {
                 if let Some((rival, _)) =
                     claims.iter().find(|(_, other)| claim.collides_with(other))
@@ -187,8 +190,12 @@ fn is_loopback(address: SocketAddr) -> bool {
 /// Whether its port is free is not asked, since the process may be running.
 fn own_address(place: &HostPort) -> Result<SocketAddr> {
     let found = (place.host.as_str(), place.port).to_socket_addrs();
-    let found =
-        found.context("resolving the host name")?.next().context("the name has no address")?;
+    let found = own_addresses(found.context("resolving the host name")?.collect());
+    // The one that asks the most of the config stands for them all.
+    let found = found
+        .into_iter()
+        .min_by_key(|&found| is_loopback(found))
+        .context("the name has no address")?;
     let mut any_port = found;
     any_port.set_port(0);
     UdpSocket::bind(any_port).with_context(|| {

@@ -79,6 +79,13 @@ impl VolumeName {
     pub fn as_str(&self) -> &str {
         &self.0
     }
+
+    /// `NAME@SUFFIX`, with the name cut short if the whole would be too long.
+    pub(crate) fn with_suffix(&self, suffix: &str) -> Self {
+        let fits = |&end: &usize| self.0.is_char_boundary(end);
+        let end = (0..NAME_BYTES_MAX - suffix.len()).rfind(fits).unwrap_or(0);
+        Self(format!("{}@{suffix}", &self.0[..end]))
+    }
 }
 
 impl FromStr for VolumeName {

@@ -4,6 +4,7 @@ mod cpus;
 mod devices;
 mod kernel;
 mod machine;
+mod names;
 mod nvme;
 mod peers;
 mod rdma;
@@ -15,9 +16,9 @@ use serde::Serialize;
 use tercet_fabric::Address;
 use tercet_memory::CLIENT_POOL_BYTES;
 
+use crate::admin::query_status;
 use crate::config::{Config, Cores, NvmeAddress, ReplicaAddress, VolumeName};
-use crate::ledger::known_replicas;
-use crate::query_status;
+use crate::relay::known_replicas;
 use crate::status::VolumeStatus;
 use machine::Machine;
 
@@ -88,13 +89,14 @@ impl<'a> Needs<'a> {
     fn ask_the_process(&mut self) {
         let dir = Some(&self.config.dir).filter(|dir| !dir.as_os_str().is_empty());
         let Some(status) = dir.and_then(|dir| query_status(dir).ok()) else { return };
+        let known = known_replicas(&self.config.dir);
         let volume = |volume: &VolumeStatus| {
             let name: VolumeName = volume.name.parse().ok()?;
             let addresses = match &volume.replicas[..] {
                 // A standby has no links, but will need them all.
                 [] => {
                     let configured = self.config.volumes.iter().find(|volume| volume.name == name);
-                    known_replicas(&self.config.dir, &name, configured)
+                    known.get(&name).or(configured.map(|volume| &volume.replicas))?.clone()
                 }
                 replicas => replicas.iter().flat_map(|replica| replica.address.parse()).collect(),
             };
@@ -163,6 +165,7 @@ pub fn examine(config: &Config) -> Result<Vec<Finding>> {
     let mut findings = examine_machine(&Machine::at("/", uring_error), &needs);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     findings.extend(tokio::task::LocalSet::new().block_on(&runtime, peers::examine(&needs)));
+    findings.extend(runtime.block_on(names::examine(&needs)));
     // A name lookup that hangs is not waited for.
     runtime.shutdown_background();
     Ok(findings)

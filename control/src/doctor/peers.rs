@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use futures_util::StreamExt;
 use serde_json::Value;
 use tercet_fabric::{Address, Error, HostPort, Secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,8 +13,11 @@ use tokio::task::spawn_local;
 
 use super::{Check, Finding, Needs};
 use crate::config::{ReplicaAddress, VolumeName};
-use crate::greeting::{Greeting, Survey, Wish};
+use crate::rpc::{Hello, ProbeReply, ReplicaRequest, survey};
 
+/// Nearly the most that a handshake carries, and more than fits a packet at the usual MTU.
+const ECHO_BYTES: usize = 3600;
+const ECHO_TIMEOUT: Duration = Duration::from_secs(3);
 const ETCD_TIMEOUT: Duration = Duration::from_secs(10);
 const ETCD_ANSWER_BYTES_MAX: u64 = 16 << 10;
 
@@ -24,7 +28,7 @@ const ETCD: Check = Check("etcd");
 /// What one replica said of each volume that it should have.
 struct Answers {
     address: Address,
-    surveys: Vec<(VolumeName, Survey)>,
+    surveys: Vec<(VolumeName, ProbeReply)>,
     finding: Finding,
 }
 
@@ -65,31 +69,28 @@ async fn examine_replicas(needs: &Needs<'_>) -> Vec<Finding> {
             return vec![REPLICA.error(format!("none was asked: {error:#}"), fix)];
         }
     };
-    let tasks: Vec<_> = (replicas.into_iter())
-        .map(|(address, volumes)| spawn_local(ask(address, volumes, secret.clone())))
-        .collect();
-    let mut answers = Vec::new();
-    for task in tasks {
-        answers.push(task.await.expect("a panic aborts the process"));
-    }
+    let asked = survey(&replicas, |(address, volumes)| ask(address.clone(), volumes, &secret));
+    let mut answers: Vec<_> = asked.map(|(_, answers)| answers).collect().await;
+    answers.sort_by_key(|answers| {
+        replicas.iter().position(|(address, _)| *address == answers.address)
+    });
     let conflicts: Vec<_> =
         needs.volumes.iter().filter_map(|(volume, _)| find_conflict(volume, &answers)).collect();
     answers.into_iter().map(|answers| answers.finding).chain(conflicts).collect()
 }
 
-async fn ask(address: Address, volumes: Vec<VolumeName>, secret: Secret) -> Answers {
+async fn ask(address: Address, volumes: &[VolumeName], secret: &Secret) -> Answers {
     let (mut surveys, mut fastest) = (Vec::new(), Duration::MAX);
     for volume in volumes {
-        // These two only keep the replica from refusing or warning. An inquiry changes nothing.
-        let greeting = Greeting::new(&volume, Wish::Inquire { takeover: true, may_create: true });
+        let hello = Hello::new(volume, ReplicaRequest::Probe);
         let start = Instant::now();
-        let survey = greeting.send(&address, &secret).await.and_then(|offer| {
-            serde_json::from_slice::<Survey>(offer.reply())
+        let survey = hello.send(&address, secret).await.and_then(|offer| {
+            serde_json::from_slice::<ProbeReply>(offer.reply())
                 .map_err(|_| Error::Malformed("a malformed reply"))
         });
         fastest = fastest.min(start.elapsed());
         match survey {
-            Ok(survey) => surveys.push((volume, survey)),
+            Ok(survey) => surveys.push((volume.clone(), survey)),
             Err(error) => {
                 let finding =
                     REPLICA.error(format!("{address}: {error}"), fix_for(&address, &error));
@@ -97,7 +98,16 @@ async fn ask(address: Address, volumes: Vec<VolumeName>, secret: Secret) -> Answ
             }
         }
     }
-    let held = surveys.iter().filter(|(_, survey)| survey.holds.is_some()).count();
+    let echo = Hello::new(&volumes[0], ReplicaRequest::Echo(" ".repeat(ECHO_BYTES)));
+    if tokio::time::timeout(ECHO_TIMEOUT + 10 * fastest, echo.send(&address, secret)).await.is_err()
+    {
+        let finding = REPLICA.error(
+            format!("{address}: it answers small messages, but the path drops large packets"),
+            "give both hosts and every switch between them the same MTU",
+        );
+        return Answers { address, surveys, finding };
+    }
+    let held = surveys.iter().filter(|(_, survey)| survey.copy.is_some()).count();
     let finding = REPLICA.ok(format!(
         "{address}: the handshake and an answer took {fastest:.1?}; volumes held: {held} of {}",
         surveys.len()
@@ -118,7 +128,10 @@ fn fix_for(address: &Address, error: &Error) -> &'static str {
         (Error::Rejected(_) | Error::Malformed(_) | Error::Closed, _) => {
             "check that this is a replica's `listen` address, and read that replica's log"
         }
-        (Error::Timeout, _) => "see whether its process is frozen, or its disk hangs",
+        (Error::Timeout(step), _) if step.contains("resolving") => {
+            "check the name servers in /etc/resolv.conf"
+        }
+        (Error::Timeout(_), _) => "see whether its process is frozen, or its disk hangs",
         (Error::Io { action, .. }, _) if action.contains("resolving") => {
             "correct the name, or add it to DNS or /etc/hosts"
         }
@@ -136,7 +149,7 @@ fn fix_for(address: &Address, error: &Error) -> &'static str {
 }
 
 fn find_conflict(volume: &VolumeName, answers: &[Answers]) -> Option<Finding> {
-    let mut seen = Vec::<(&Address, &Survey)>::new();
+    let mut seen = Vec::<(&Address, &ProbeReply)>::new();
     for Answers { address, surveys, .. } in answers {
         let Some((_, survey)) = surveys.iter().find(|(name, _)| name == volume) else { continue };
         if let Some((twin, _)) = seen.iter().find(|(_, other)| other.host == survey.host) {
@@ -145,9 +158,9 @@ fn find_conflict(volume: &VolumeName, answers: &[Answers]) -> Option<Finding> {
         }
         seen.push((address, survey));
     }
-    let id = |survey: &Survey| survey.holds.as_ref().map(|held| held.id);
+    let id = ProbeReply::volume;
     seen.iter().any(|(_, survey)| id(survey) != id(seen[0].1)).then(|| {
-        let describe = |(address, survey): &(&Address, &Survey)| {
+        let describe = |(address, survey): &(&Address, &ProbeReply)| {
             format!(
                 "{address} holds {}",
                 id(survey).map_or_else(|| "none".into(), |id| id.to_string())

@@ -130,7 +130,7 @@ impl CoreStatus {
 }
 
 impl Latency {
-    pub(super) fn of(histogram: &Histogram) -> Self {
+    pub(crate) fn of(histogram: &Histogram) -> Self {
         let buckets: Vec<_> = histogram.buckets().collect();
         let (count, max) = (buckets.iter().map(|(_, count)| count).sum(), histogram.max.get());
         let [p50, p99, p999] = [0.5, 0.99, 0.999].map(|share| {

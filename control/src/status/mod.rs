@@ -1,35 +1,37 @@
 //! The answer to `tercet status`. Its field names are the JSON's, and so a promise to users.
 
 mod counters;
-mod slowest;
-mod snapshot;
+pub mod verification;
 
 use serde::{Deserialize, Serialize};
-use tercet_protocol::Durability;
 pub use tercet_protocol::{CheckReason, ReplicaState, VolumeState};
+use tercet_protocol::{Durability, RequestKind, Space};
 
+pub use crate::support::word;
 pub use counters::{CoreStatus, HardwareCount, Latencies, Latency, Stalls};
-pub(crate) use slowest::Samples;
-pub use slowest::SlowRequest;
-pub(crate) use snapshot::unix_ms;
-pub use snapshot::word;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
-    /// Those that this process relays.
+    /// The volumes that this process serves or stands by for.
     pub volumes: Vec<VolumeStatus>,
-    /// Those that it keeps as a replica, once a relay has opened them.
+    /// The copies that it keeps as a replica, and that a relay has opened.
     pub images: Vec<ImageStatus>,
+    /// The copies in its directories that no relay has open, such as those of former members.
+    pub closed_copies: Vec<ClosedCopy>,
+    /// Deleted volumes of which some copy has not been removed yet.
+    pub pending_deletions: Vec<PendingDeletion>,
+    /// `None` until a relay has a volume, and in a process that only keeps replicas.
+    pub cluster_id: Option<String>,
     pub cores: Vec<CoreStatus>,
-    /// `None` if it is not configured.
+    /// `None` if no etcd is configured.
     pub etcd: Option<EtcdStatus>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct EtcdStatus {
-    /// Without it, volumes go on but cannot fail over.
+    /// Without a connection, volumes go on but cannot fail over.
     pub connected: bool,
-    /// Why it is not.
+    /// Why etcd is not connected.
     pub reason: Option<String>,
     /// The names of the relays that it last knew, this one included.
     pub relays: Vec<String>,
@@ -38,6 +40,8 @@ pub struct EtcdStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct VolumeStatus {
     pub name: String,
+    /// `None` until the volume is created or found.
+    pub id: Option<String>,
     pub state: VolumeState,
     /// Why it is not serving.
     pub reason: Option<String>,
@@ -45,6 +49,8 @@ pub struct VolumeStatus {
     pub since_unix_ms: u64,
     /// The relay that etcd has elected for it, if there is one.
     pub served_by: Option<String>,
+    /// How the volume fares on the relay that has it, be that this one or another.
+    pub cluster: Option<ClusterView>,
     /// 0 until a replica has said, and on a standby.
     pub members: usize,
     /// How many more members can fail while it goes on serving. 0 if it does not serve.
@@ -59,14 +65,14 @@ pub struct VolumeStatus {
     pub full: bool,
     /// What no reachable member has a good copy of, and so reads as an error.
     pub lost_bytes: u64,
-    /// The first of those, in order.
+    /// The first lost ranges, in order.
     pub lost_ranges: Vec<ByteRange>,
     /// The chunks that have bad blocks, or wait to be inspected for them. It counts up to 256.
     pub damaged_chunks: usize,
     /// There are bad blocks that these figures leave out.
     pub has_more_damage: bool,
     pub scrub: ScrubStatus,
-    /// By its clients, in this term.
+    /// What its clients have read and written in this term.
     pub bytes_read: u64,
     pub bytes_written: u64,
     /// From a request's submission to the volume until its answer.
@@ -75,9 +81,63 @@ pub struct VolumeStatus {
     pub replicas: Vec<ReplicaStatus>,
     /// Its NVMe name, if this relay has an NVMe listener.
     pub nqn: Option<String>,
-    /// Those that may connect to this relay for it. With none, any.
+    /// The NVMe hosts that may connect. An empty list admits any.
     pub nvme_hosts: Vec<String>,
     pub nvme_controllers: Vec<NvmeController>,
+    /// The clients that are connected to this relay, in any protocol.
+    pub clients: Vec<ClientStatus>,
+}
+
+/// What a volume's relay tells the other relays about it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ClusterView {
+    pub state: VolumeState,
+    /// Why the volume is not serving.
+    pub reason: Option<String>,
+    /// The volume serves, but `status` on its relay does not call it healthy.
+    pub degraded: bool,
+    pub members: usize,
+    /// The members that are current and have not stalled.
+    pub current_members: usize,
+    pub failures_tolerated: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ClientStatus {
+    /// What `tercet client evict` takes.
+    pub id: String,
+    /// `nbd`, `native` or `nvme`.
+    pub protocol: String,
+    /// An IP address, or a process on this host.
+    pub address: String,
+    pub since_unix_ms: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ClosedCopy {
+    pub volume: String,
+    pub path: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PendingDeletion {
+    pub name: String,
+    pub id: String,
+    /// The addresses that still have a copy.
+    pub replicas: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SlowRequest {
+    pub kind: RequestKind,
+    pub offset: u64,
+    pub length: u32,
+    pub unix_ms: u64,
+    pub latency_ns: u64,
+    /// The replica whose answer completed the request. It and the two parts are `None` if none did.
+    pub replica: Option<String>,
+    pub disk_ns: Option<u64>,
+    pub network_ns: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -102,7 +162,7 @@ pub struct ScrubStatus {
 /// Of the file system or device that holds an image.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct SpaceStatus {
-    /// By this image.
+    /// What this image has allocated.
     pub used_bytes: u64,
     /// The sizes of all the images in its directory.
     pub promised_bytes: u64,
@@ -110,11 +170,23 @@ pub struct SpaceStatus {
     pub capacity_bytes: u64,
 }
 
+impl SpaceStatus {
+    /// `None` while the replica has not measured it.
+    pub(crate) fn of(Space { used, promised, free, capacity }: Space) -> Option<Self> {
+        (capacity > 0).then_some(Self {
+            used_bytes: used,
+            promised_bytes: promised,
+            free_bytes: free,
+            capacity_bytes: capacity,
+        })
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct NvmeController {
     pub id: u16,
     pub host_nqn: String,
-    /// The host's.
+    /// The host's IP address.
     pub address: String,
     /// What the host has dialled.
     pub listener: String,
@@ -143,10 +215,10 @@ pub struct ReplicaStatus {
     pub repair: Option<RepairStatus>,
     /// The reads that it could not answer, for a wrong checksum or an I/O error.
     pub bad_reads: u64,
-    /// Those that have been found on it in this term, and how many of them were rewritten.
+    /// The bad blocks that have been found on it in this term, and how many were rewritten.
     pub bad_blocks: u64,
     pub mended_blocks: u64,
-    /// Those that are known to be bad now.
+    /// The blocks that are known to be bad now.
     pub damaged_blocks: u64,
     pub needs_check: Option<CheckReason>,
     /// Its disk has only the reserve left.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tercet_fabric::{self as fabric, Message};
+use tercet_fabric::Message;
 use tercet_memory::Pool;
 use tercet_native::{self as native, Command, Epochs, REQUESTS_MAX, Status};
 use tercet_protocol::{Epoch, Header};

@@ -271,7 +271,11 @@ mod tests {
     fn a_full_queue_loses_no_event_and_keeps_the_order() {
         let (shared, mut outbox) = (Shared::new().unwrap(), Outbox::new());
         for key in 0..3 * QUEUE_DEPTH {
-            outbox.push(Event::ClientClosed { relay: RelayKey(key), cause: None });
+            outbox.push(Event::ClientClosed {
+                relay: RelayKey(key),
+                client: ClientId(0),
+                cause: None,
+            });
         }
         let mut keys = Vec::new();
         while !outbox.is_empty() {

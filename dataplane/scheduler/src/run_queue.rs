@@ -241,7 +241,7 @@ mod tests {
         let mut run_queue = resting(&WakeFlag::default());
         run_queue.wake_due(99);
         assert_eq!(visited(&mut run_queue), [0; 0]);
-        run_queue.iter().nth(2).unwrap().1.ring();
+        run_queue.iter().nth(2).unwrap().1.raise();
         assert_eq!(visited(&mut run_queue), [2]);
         run_queue.wake_due(100);
         assert_eq!((visited(&mut run_queue), run_queue.deadline(|_| 500)), (vec![2, 0], 101));
@@ -284,7 +284,7 @@ mod tests {
             outer.park_idle(|inner| inner.all_parked().then_some(u64::MAX));
         }
         assert!(outer.all_parked());
-        outer.iter().flat_map(RunQueue::iter).nth(1).unwrap().1.ring();
+        outer.iter().flat_map(RunQueue::iter).nth(1).unwrap().1.raise();
         assert!(outer.take_turns(|inner| visited(inner) == [1]));
     }
 }

@@ -261,15 +261,18 @@ impl Directory {
         create().at(&paths.image, &format!("create an image of {size_bytes} bytes"))
     }
 
-    /// Removes the replica of this very volume, which is not open. It may be repeated.
-    pub fn delete(&self, volume: &str, id: VolumeId) -> Result<(), StoreError> {
+    /// Removes the replica of this very volume, which is not open, and returns whether there was one.
+    /// It may be repeated.
+    pub fn delete(&self, volume: &str, id: VolumeId) -> Result<bool, StoreError> {
         let paths = self.paths(volume);
         let record = paths.superblock()?.map(|found| found.record);
-        let Some(record) = record.filter(|record| record.volume == id) else { return Ok(()) };
+        let Some(record) = record.filter(|record| record.volume == id) else { return Ok(false) };
         if let Some(device) = self.device(volume)? {
             paths.check_claim(&device.claim(), &record)?;
             live::forget(record.replica, &device.image().at(&paths.image, "open")?);
-            return self.with_room(|| device.delete_volume(record.geometry.size_bytes));
+            return self
+                .with_room(|| device.delete_volume(record.geometry.size_bytes))
+                .map(|()| true);
         }
         if let Some(image) = open_if_present(&paths.image)? {
             live::forget(record.replica, &image);
@@ -280,7 +283,7 @@ impl Directory {
         if !others.iter().any(|other| self.paths(other).image.is_file()) {
             self.reserve.remove();
         }
-        self.with_room(|| paths.remove_all_but_image())
+        self.with_room(|| paths.remove_all_but_image()).map(|()| true)
     }
 
     pub fn open(&self, volume: &str, settings: OpenSettings) -> Result<OpenVolume, StoreError> {

@@ -68,3 +68,8 @@ pub(crate) fn remove_notes(path: &Path) {
         }
     }
 }
+
+/// The part of a `relay.json` that is about its one volume.
+pub(crate) fn only_volume(file: &mut serde_json::Value) -> &mut serde_json::Value {
+    file["volumes"].as_object_mut().unwrap().values_mut().next().unwrap()
+}

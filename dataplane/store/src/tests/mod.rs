@@ -89,7 +89,7 @@ fn room_that_was_never_used_may_be_written_zeros_but_nothing_else() {
 
     directory.delete(NAME, VolumeId::default()).unwrap();
     assert!(image.exists() && has_note(&record));
-    (0..2).for_each(|_| directory.delete(NAME, record.volume).unwrap());
+    assert_eq!([(); 2].map(|()| directory.delete(NAME, record.volume).unwrap()), [true, false]);
     assert!(fs::read_dir(dir.path()).unwrap().count() == 0 && !has_note(&record));
 }
 

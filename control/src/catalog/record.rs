@@ -1,0 +1,257 @@
+//! The one definition of a volume, and the changes that it can go through.
+
+use serde::{Deserialize, Serialize};
+use tercet_protocol::{LINKS_MAX, ReplicaId, RunId, VolumeId};
+
+use super::{ScrubRecord, Settings};
+use crate::config::{ReplicaAddress, VolumeName, check_volume_size};
+use crate::rpc::Identity;
+
+/// Beyond this many former members, the oldest is forgotten, and its copy outlives the volume.
+const SPARE_COPIES_MAX: usize = 64;
+/// No record gets this far by counting.
+const REVISION_MAX: u64 = 1 << 62;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct VolumeRecord {
+    pub id: VolumeId,
+    pub name: VolumeName,
+    /// Counts the changes to this record.
+    pub revision: u64,
+    /// Counts the changes of members, which need a majority and so cannot come from a stale relay.
+    pub member_changes: u64,
+    pub phase: Phase,
+    pub origin: Origin,
+    /// The size may lag behind the replicas', which have the last word on it.
+    pub size_bytes: u64,
+    pub settings: Settings,
+    /// Where the members are, and the one that is joining. All addresses are absolute.
+    pub replicas: Vec<Replica>,
+    /// The replica that is to be repaired and made a member.
+    pub joining: Option<ReplicaAddress>,
+    /// The member that is to be removed after that.
+    pub leaving: Option<ReplicaId>,
+    /// Copies that no member uses, and that are to go with the volume.
+    pub spare_copies: Vec<SpareCopy>,
+    /// How far the scrubs have got, for the next relay. It lags behind the serving relay's own.
+    pub scrub: Option<ScrubRecord>,
+    /// How often an operator has accepted that members went back in time. Each time voids the floors
+    /// that any relay has kept.
+    pub rollbacks_accepted: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Phase {
+    /// This run of a relay is making the copies. Nobody serves the volume yet.
+    Creating {
+        creator: RunId,
+    },
+    /// The creation has failed, and its blank copies are being removed.
+    Abandoned {
+        unix_ms: u64,
+    },
+    Active,
+    /// The volume is gone, and its copies are being removed.
+    Deleted {
+        unix_ms: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Origin {
+    Config,
+    Command,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Replica {
+    pub address: ReplicaAddress,
+    /// The member that was last seen there, so that a dead one can be named by its address.
+    pub id: Option<ReplicaId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct SpareCopy {
+    pub address: ReplicaAddress,
+    /// Its host has not yet been told to close it.
+    pub may_be_open: bool,
+}
+
+impl VolumeRecord {
+    pub(crate) fn new(
+        Identity { id, size_bytes }: Identity,
+        name: VolumeName,
+        origin: Origin,
+        addresses: &[ReplicaAddress],
+        settings: Settings,
+    ) -> Self {
+        let replica = |address: &ReplicaAddress| Replica { address: address.absolute(), id: None };
+        Self {
+            id,
+            name,
+            revision: 1,
+            member_changes: 0,
+            phase: Phase::Active,
+            origin,
+            size_bytes,
+            settings,
+            replicas: addresses.iter().map(replica).collect(),
+            joining: None,
+            leaving: None,
+            spare_copies: Vec::new(),
+            scrub: None,
+            rollbacks_accepted: 0,
+        }
+    }
+
+    /// Refuses a record from a file or from etcd that no relay could have written.
+    pub(crate) fn check(&self) -> anyhow::Result<()> {
+        check_volume_size(self.size_bytes)?;
+        let counts = [self.revision, self.member_changes];
+        anyhow::ensure!(
+            counts.iter().all(|&count| count < REVISION_MAX),
+            "its revision is not plausible"
+        );
+        let count = self.replicas.len();
+        anyhow::ensure!(
+            self.is_gone() || (1..=LINKS_MAX).contains(&count),
+            "it has {count} replicas"
+        );
+        Ok(())
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        Identity { id: self.id, size_bytes: self.size_bytes }
+    }
+
+    pub(crate) fn is_active(&self) -> bool {
+        self.phase == Phase::Active
+    }
+
+    /// Whether it has given up its name, and is kept only until its copies are removed.
+    pub(crate) fn is_gone(&self) -> bool {
+        matches!(self.phase, Phase::Abandoned { .. } | Phase::Deleted { .. })
+    }
+
+    /// Whether this is a later state of the volume than `other`. No clock has a say.
+    pub(crate) fn is_newer_than(&self, other: &Self) -> bool {
+        let age = |record: &Self| {
+            let phase = match record.phase {
+                Phase::Creating { .. } => 0,
+                Phase::Abandoned { .. } => 1,
+                Phase::Active => 2,
+                Phase::Deleted { .. } => 3,
+            };
+            (phase, record.member_changes, record.revision)
+        };
+        age(self) > age(other)
+    }
+
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = &ReplicaAddress> {
+        self.replicas.iter().map(|replica| &replica.address)
+    }
+
+    pub(crate) fn majority(&self) -> usize {
+        let members = self.addresses().filter(|&address| Some(address) != self.joining.as_ref());
+        members.count() / 2 + 1
+    }
+
+    pub(crate) fn is_changing_members(&self) -> bool {
+        self.joining.is_some() || self.leaving.is_some()
+    }
+
+    pub(crate) fn id_at(&self, address: &ReplicaAddress) -> Option<ReplicaId> {
+        let address = address.absolute();
+        self.replicas.iter().find(|replica| replica.address == address)?.id
+    }
+
+    pub(crate) fn note_id(&mut self, address: &ReplicaAddress, id: ReplicaId) {
+        let address = address.absolute();
+        for replica in &mut self.replicas {
+            replica.id = if replica.address == address {
+                Some(id)
+            } else {
+                replica.id.filter(|&other| other != id)
+            };
+        }
+    }
+
+    pub(crate) fn add_address(&mut self, address: &ReplicaAddress) {
+        let address = address.absolute();
+        self.spare_copies.retain(|copy| copy.address != address);
+        if self.addresses().all(|other| *other != address) {
+            self.replicas.push(Replica { address, id: None });
+        }
+    }
+
+    /// Drops an address at which no copy is left.
+    pub(crate) fn drop_address(&mut self, address: &ReplicaAddress) {
+        let address = address.absolute();
+        self.replicas.retain(|replica| replica.address != address);
+    }
+
+    /// Drops an address, and remembers that it has a copy.
+    pub(crate) fn retire_address(&mut self, address: &ReplicaAddress) {
+        self.drop_address(address);
+        self.note_spare_copy(address, true);
+    }
+
+    pub(crate) fn note_spare_copy(&mut self, address: &ReplicaAddress, may_be_open: bool) {
+        let address = address.absolute();
+        self.spare_copies.retain(|copy| copy.address != address);
+        if self.addresses().all(|other| *other != address) {
+            self.spare_copies.push(SpareCopy { address, may_be_open });
+        }
+        if self.spare_copies.len() > SPARE_COPIES_MAX {
+            self.spare_copies.remove(0);
+        }
+    }
+
+    /// Writes down a change of members before its first step.
+    pub(crate) fn begin_change(
+        &mut self,
+        joining: Option<&ReplicaAddress>,
+        leaving: Option<ReplicaId>,
+    ) {
+        joining.into_iter().for_each(|address| self.add_address(address));
+        (self.joining, self.leaving) = (joining.map(ReplicaAddress::absolute), leaving);
+        self.member_changes += 1;
+    }
+
+    /// The replica that was joining has become the member with this id.
+    pub(crate) fn finish_join(&mut self, id: Option<ReplicaId>) {
+        if let Some((address, id)) = self.joining.take().zip(id) {
+            self.note_id(&address, id);
+        }
+        // The newcomer may be the very member that was to go, if that has come back at its address.
+        self.leaving.take_if(|leaving| Some(*leaving) == id);
+        self.member_changes += 1;
+    }
+
+    /// The address of the member that is leaving, unless its replacement has that address too.
+    pub(crate) fn leavers_address(&self) -> Option<ReplicaAddress> {
+        let leaver = self
+            .replicas
+            .iter()
+            .find(|replica| replica.id.is_some() && replica.id == self.leaving)?;
+        Some(leaver.address.clone()).filter(|address| Some(address) != self.joining.as_ref())
+    }
+
+    /// The member that was leaving has been removed.
+    pub(crate) fn finish_leave(&mut self) {
+        if let Some(address) = self.leavers_address() {
+            self.retire_address(&address);
+        }
+        self.leaving = None;
+        self.member_changes += 1;
+    }
+
+    /// Ends the volume. Every copy that it has ever had is then to be removed.
+    pub(crate) fn end(&mut self, phase: Phase) {
+        let spare = |Replica { address, .. }| SpareCopy { address, may_be_open: false };
+        self.spare_copies.extend(std::mem::take(&mut self.replicas).into_iter().map(spare));
+        (self.phase, self.joining, self.leaving) = (phase, None, None);
+    }
+}

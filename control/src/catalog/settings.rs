@@ -1,0 +1,49 @@
+//! A volume's settings, as the catalogue stores them.
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{
+    Durability, HostNqn, Rate, ScrubPeriod, Span, VolumeConfig, default_recovery_grace,
+};
+
+/// Each field is the `[[volume]]` key of that name. `core` is not among them, since another relay has
+/// other cores.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Settings {
+    pub durability: Durability,
+    pub no_quorum_timeout: Option<Span>,
+    pub recovery_grace: Span,
+    pub repair_rate: Rate,
+    pub scrub_every: ScrubPeriod,
+    pub scrub_rate: Option<Rate>,
+    pub nvme_hosts: Vec<HostNqn>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            durability: Durability::default(),
+            no_quorum_timeout: None,
+            recovery_grace: default_recovery_grace(),
+            repair_rate: Rate::default(),
+            scrub_every: ScrubPeriod::default(),
+            scrub_rate: None,
+            nvme_hosts: Vec::new(),
+        }
+    }
+}
+
+impl From<&VolumeConfig> for Settings {
+    fn from(config: &VolumeConfig) -> Self {
+        Self {
+            durability: config.durability(),
+            no_quorum_timeout: config.no_quorum_timeout,
+            recovery_grace: config.recovery_grace,
+            repair_rate: config.repair_rate,
+            scrub_every: config.scrub_every,
+            scrub_rate: config.scrub_rate,
+            nvme_hosts: config.nvme_hosts.clone(),
+        }
+    }
+}

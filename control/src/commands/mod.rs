@@ -1,0 +1,159 @@
+//! The commands that a running process takes, and the socket that they come through.
+
+mod server;
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use serde_json::{Value, to_value};
+
+use crate::admin::{Request, VolumeChange};
+use crate::config::{VolumeConfig, VolumeName};
+use crate::observe::Parts;
+use crate::runtime::Caller;
+use crate::status::ClientStatus;
+use crate::support::list;
+use crate::support::refusal::{ErrorCode, refusal, require};
+pub(crate) use server::{bind, listen};
+
+/// An answer through etcd must fit one of its values.
+const PASSED_RANGES_MAX: usize = 1000;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Socket,
+    /// Another relay has passed the command on, so it goes no further.
+    Relay,
+}
+
+/// Answers the commands that other relays pass to this one.
+pub(crate) async fn take_passed(parts: Parts) -> Result<()> {
+    let relay = Rc::clone(&parts.relay);
+    let answer = async move |request: Value, caller: &Caller| {
+        carry_out(&parts, request, caller, Source::Relay).await
+    };
+    relay.take_passed_commands(answer).await
+}
+
+async fn carry_out(
+    parts: &Parts,
+    request: Value,
+    caller: &Caller,
+    source: Source,
+) -> Result<Value> {
+    let Parts { runtime, relay, replicas, .. } = parts;
+    let mut request: Request = serde_json::from_value(request).map_err(|cause| {
+        refusal!(InvalidArgument, "the process does not know this request: {cause}")
+    })?;
+    if !matches!(request, Request::Status) {
+        require!(
+            runtime.config.is_relay(),
+            NotARelay,
+            "this process relays no volume; give the relay's --dir"
+        );
+        require!(runtime.is_listening(), NotRunning, "the process is starting or stopping");
+    }
+    let subject = match &mut request {
+        Request::Delete { volume, .. } => Some(volume.clone()),
+        Request::Change { volume, .. } => {
+            Some(volume.insert(choose(parts, volume.clone())?).clone())
+        }
+        _ => None,
+    };
+    if let Some(owner) =
+        subject.and_then(|label| relay.other_owner(&label)).filter(|_| source == Source::Socket)
+    {
+        return relay.pass_on(owner, to_value(request)?, caller).await;
+    }
+    let sentence = match request {
+        Request::Status => {
+            replicas.list_copies().await;
+            return Ok(to_value(parts.status())?);
+        }
+        Request::Create { volume, size, replicas, durability, nvme_hosts } => {
+            let config = VolumeConfig {
+                durability,
+                nvme_hosts,
+                ..VolumeConfig::new(volume, Some(size), replicas)
+            };
+            relay.create(caller, config, size).await
+        }
+        Request::Delete { volume, force } => {
+            let check_hosts = || match parts.nvme.clients_of(&volume).first() {
+                Some(host) => Err(refusal!(
+                    InUse,
+                    "{volume} has clients connected, such as the NVMe host at {}; detach them first, or run `tercet client evict`",
+                    host.address
+                )),
+                None => Ok(()),
+            };
+            relay.delete(&volume, force, check_hosts).await
+        }
+        Request::Handover { volume, to } => relay.hand_over(caller, volume, to).await,
+        Request::Change { volume, change } => {
+            return self::change(parts, &choose(parts, volume)?, change, caller, source).await;
+        }
+    };
+    sentence.map(Value::String)
+}
+
+async fn change(
+    parts: &Parts,
+    label: &VolumeName,
+    change: VolumeChange,
+    caller: &Caller,
+    source: Source,
+) -> Result<Value> {
+    let (relay, term) = (&parts.relay, &parts.relay.served_term(label)?);
+    let sentence = match change {
+        VolumeChange::RepairRate(rate) => term.set_repair_rate(rate).await,
+        VolumeChange::AcceptLoss { dry_run } => relay.accept_loss(term, dry_run).await,
+        VolumeChange::Grow(size) => relay.grow(caller, term, size).await,
+        VolumeChange::Members { add, remove } => {
+            relay.change_members(caller, term, add, remove).await
+        }
+        VolumeChange::Verify { repair, rate } => {
+            let mut report = term.verify(caller, repair, rate).await?;
+            if source == Source::Relay {
+                report.ranges.truncate(PASSED_RANGES_MAX);
+            }
+            return Ok(to_value(report)?);
+        }
+        VolumeChange::ListClients => {
+            let own = relay.volume_status(label).into_iter().flat_map(|status| status.clients);
+            return Ok(to_value(own.chain(parts.nvme.clients_of(label)).collect::<Vec<_>>())?);
+        }
+        VolumeChange::Evict(wanted) => {
+            let is_meant = |client: &ClientStatus| client.id == wanted || client.address == wanted;
+            let mut closed = term.evict(is_meant).await?;
+            closed.extend(parts.nvme.evict(label, is_meant));
+            require!(
+                !closed.is_empty(),
+                NoSuchClient,
+                "{label} has no client with the id or address {wanted:?}; see `tercet client list`"
+            );
+            let closed =
+                list(closed.iter().map(|client| format!("{} at {}", client.id, client.address)));
+            relay.record_event(label, "evicted", Some(closed.clone()));
+            Ok(format!("{label}: evicted {closed}"))
+        }
+    };
+    sentence.map(Value::String)
+}
+
+/// The volume that a command means.
+fn choose(parts: &Parts, named: Option<VolumeName>) -> Result<VolumeName> {
+    if let Some(label) = named {
+        return Ok(label);
+    }
+    match &parts.relay.labels()[..] {
+        [only] => Ok(only.clone()),
+        [] => Err(ErrorCode::NoSuchVolume
+            .with("this process relays no volume; see `tercet volume create`")),
+        all => Err(refusal!(
+            Ambiguous,
+            "this process relays {} volumes; name one with --volume",
+            all.len()
+        )),
+    }
+}

@@ -1,0 +1,64 @@
+//! The process's side of the admin socket.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use tercet_fabric::PrivateUnixListener;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+
+use super::{Source, carry_out};
+use crate::admin::{Line, SOCKET_NAME};
+use crate::observe::Parts;
+use crate::runtime::{Caller, Runtime};
+use crate::support::accept::accept_loop;
+use crate::support::refusal::Refusal;
+
+const REQUEST_BYTES_MAX: u64 = 64 << 10;
+const TIMEOUT: Duration = Duration::from_secs(5);
+const PROGRESS_EVERY: Duration = Duration::from_millis(250);
+
+pub(crate) fn bind(runtime: &Runtime) -> Result<PrivateUnixListener> {
+    let path = runtime.config.dir.join(SOCKET_NAME);
+    let bind = || PrivateUnixListener::bind(&path).map_err(io::Error::from);
+    runtime.directory.with_reserve(bind).with_context(|| path.display().to_string())
+}
+
+/// Goes on while the process stops, so that `status` can show why that is slow.
+pub(crate) async fn listen(parts: Parts, listener: PrivateUnixListener) -> Result<()> {
+    let start = |stream, _| _ = spawn_local(answer(parts.clone(), stream));
+    let report = |error| parts.runtime.log.warn(format!("accepting on {SOCKET_NAME}: {error}"));
+    accept_loop(async || Ok(listener.accept().await?), start, report).await
+}
+
+async fn send(stream: &mut UnixStream, line: Line<Value>) -> Result<()> {
+    let line = serde_json::to_string(&line)? + "\n";
+    Ok(timeout(TIMEOUT, stream.write_all(line.as_bytes())).await??)
+}
+
+async fn answer(parts: Parts, mut stream: UnixStream) -> Result<()> {
+    let (mut request, caller) = (String::new(), Caller::default());
+    timeout(TIMEOUT, BufReader::new((&mut stream).take(REQUEST_BYTES_MAX)).read_line(&mut request))
+        .await??;
+    let done = tokio::sync::Notify::new();
+    let work = async {
+        let request = serde_json::from_str(&request).unwrap_or_default();
+        let answer = carry_out(&parts, request, &caller, Source::Socket).await;
+        done.notify_one();
+        answer
+    };
+    let tell = async {
+        while timeout(PROGRESS_EVERY, done.notified()).await.is_err() && !caller.is_gone() {
+            if send(&mut stream, Line::Progress(caller.progress())).await.is_err() {
+                caller.note_gone();
+            }
+            parts.runtime.announce_change();
+        }
+    };
+    let (answer, ()) = tokio::join!(work, tell);
+    send(&mut stream, answer.map_or_else(|error| Line::Err(Refusal::of(&error)), Line::Ok)).await
+}

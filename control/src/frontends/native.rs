@@ -1,0 +1,140 @@
+//! Native clients: which volume each may have, and the hand-over to its core.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::Value;
+use tercet_engine::Command;
+use tercet_fabric::{ConnectRequest, Listener};
+use tercet_memory::Arena;
+use tercet_native::{Admission, Hello, NATIVE_VERSION, Welcome};
+use tercet_protocol::VolumeState;
+
+use super::hold_clients_at_start;
+use crate::config::VolumeName;
+use crate::relay::{ClientKind, ClientSlot, Relay, Term};
+use crate::runtime::refuse_peer;
+use crate::support::refusal::{ErrorCode, Refusal};
+
+/// How long a client waits here for a takeover to finish, which is sooner than it would try again.
+const TAKEOVER_TIMEOUT: Duration = Duration::from_millis(300);
+
+pub(crate) async fn listen(relay: Rc<Relay>, listener: Listener) -> Result<()> {
+    hold_clients_at_start(&relay).await;
+    let runtime = relay.runtime.clone();
+    runtime
+        .take_peers(listener, async move |request, peer: &str| welcome(&relay, request, peer).await)
+        .await
+}
+
+async fn welcome(relay: &Relay, request: ConnectRequest, peer: &str) -> Result<()> {
+    let (label, hello) = match parse(relay, request.body()) {
+        Ok(parsed) => parsed,
+        Err(error) => return refuse_peer(request, error).await,
+    };
+    let is_coming =
+        || relay.is_elected(&label) && relay.term_of(&label).is_none_or(|term| !term.has_served());
+    _ = tokio::time::timeout(TAKEOVER_TIMEOUT, relay.runtime.until(|| !is_coming())).await;
+    if hello.describe {
+        return match relay.open_term(&label) {
+            Ok(term) => Ok(request.answer(&serde_json::to_vec(&term.describe())?).await?),
+            Err(reason) => refuse_peer(request, anyhow::Error::msg(reason)).await,
+        };
+    }
+    if let Err(error) = check(relay, &label, &hello) {
+        return refuse_peer(request, error).await;
+    }
+    // The client is counted from here, since each handshake holds memory too.
+    let (term, slot, welcome) = match admit(relay, &label, &hello, peer) {
+        Ok(admitted) => admitted,
+        Err(reason) => {
+            request.answer(&serde_json::to_vec(&Admission::Later(reason.clone()))?).await?;
+            // Clients ask a standby as a matter of course.
+            ensure!(relay.open_term(&label).is_err(), reason);
+            return Ok(());
+        }
+    };
+    let (runtime, reply) = (&relay.runtime, serde_json::to_vec(&Admission::Welcome(welcome))?);
+    let arena = Arena::for_client().context("allocating its buffers")?;
+    let context = runtime.pools.context_of(&runtime.cores[term.core()], arena.region());
+    let connection =
+        request.accept(&reply, &context.with_zero_copy_pool(term.take_zero_copy_pool())).await?;
+    let caller = hello.caller;
+    slot.hand_over(|client| Command::AddNativeClient {
+        relay: term.key,
+        client,
+        caller,
+        connection,
+        arena,
+    })
+    .await;
+    Ok(())
+}
+
+/// Returns the request, and the label of the volume that it asks for.
+fn parse(relay: &Relay, body: &[u8]) -> Result<(VolumeName, Hello)> {
+    let request: Value = serde_json::from_slice(body).context("a malformed request")?;
+    let version = request
+        .get("native")
+        .context("this is a relay's door for clients, not a replica or a benchmark's server")?;
+    ensure!(
+        *version == NATIVE_VERSION,
+        "wrong version: the client speaks native version {version}, the relay {NATIVE_VERSION}"
+    );
+    let hello: Hello = serde_json::from_value(request).context("a malformed request")?;
+    // A client that comes back knows its volume's id, which holds whatever has become of the name.
+    if let Some(label) = hello.volume_id.and_then(|id| relay.label_of(id)) {
+        return Ok((label, hello));
+    }
+    let name = match &hello.volume {
+        None => relay
+            .default_volume()
+            .context("this relay has no default volume, so name one")?
+            .as_str(),
+        Some(name) => name,
+    };
+    let unknown = || anyhow!("this relay has no volume named {name:?}");
+    let label = name.parse().map_err(|_| unknown())?;
+    match relay.find(&label) {
+        Err(error) if Refusal::of(&error).code == ErrorCode::Ambiguous => Err(error),
+        Err(_) if !relay.has_label(&label) => Err(unknown()),
+        _ => Ok((label, hello)),
+    }
+}
+
+fn check(relay: &Relay, label: &VolumeName, hello: &Hello) -> Result<()> {
+    if let Some((held, wanted)) = relay.find(label).ok().zip(hello.volume_id) {
+        ensure!(
+            held.id == wanted,
+            "wrong volume: this relay's {label} is {}, but the client's is {wanted}",
+            held.id
+        );
+    }
+    let is_evicted = relay.term_of(label).is_some_and(|term| term.has_evicted(hello.caller.client));
+    ensure!(!is_evicted, "an operator has evicted this client from {label}");
+    Ok(())
+}
+
+/// The error is why the client must try later, or elsewhere.
+fn admit(
+    relay: &Relay,
+    label: &VolumeName,
+    hello: &Hello,
+    peer: &str,
+) -> Result<(Rc<Term>, ClientSlot, Welcome), String> {
+    let not_now =
+        |reason: String| format!("this relay does not serve {label} at present: {reason}");
+    let term = relay.open_term(label).map_err(not_now)?;
+    let slot = term.add_client(ClientKind::Native(hello.caller.client), peer)?;
+    let welcome = term.reported(|status| match status.state {
+        VolumeState::Serving => Ok(Welcome {
+            volume: label.to_string(),
+            volume_id: term.id,
+            size_bytes: status.size_bytes,
+            epoch: status.epoch,
+        }),
+        _ => Err(status.reason.clone().unwrap_or_default()),
+    });
+    Ok((term, slot, welcome.unwrap_or_else(|| Err("it is starting".into())).map_err(not_now)?))
+}

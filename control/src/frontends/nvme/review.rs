@@ -1,0 +1,142 @@
+//! Keeps each controller in step with its volume: the size, the ANA state, and where its queues are.
+
+use std::hash::BuildHasher;
+use std::rc::Rc;
+
+use tercet_engine::Command;
+use tercet_frontend::nvme::{AnaState, Instruction, Namespace, QueueBinding, Subject, nqn_of};
+
+use super::state::{Association, ControllerKey, State};
+use crate::config::{Durability, VolumeName};
+use crate::relay::{Relay, Term};
+
+/// The term in which this relay serves it, be that with a majority or waiting for one.
+pub(super) fn term_of(relay: &Relay, name: &VolumeName) -> Option<Rc<Term>> {
+    relay.term_of(name).filter(|term| term.is_held() && term.has_served())
+}
+
+pub(super) fn may_connect(relay: &Relay, name: &VolumeName, host: &str) -> bool {
+    relay.find(name).is_ok_and(|record| {
+        let hosts = &record.settings.nvme_hosts;
+        hosts.is_empty() || hosts.iter().any(|listed| listed.0 == host)
+    })
+}
+
+pub(super) fn discoverable(relay: &Relay, host: &str) -> Vec<String> {
+    let names = relay.labels().into_iter().filter(|name| may_connect(relay, name, host));
+    names.map(|name| nqn_of(name.as_str())).collect()
+}
+
+pub(super) fn has_volatile_cache(relay: &Relay, name: &VolumeName) -> bool {
+    let stored = || Some(relay.find(name).ok()?.settings.durability);
+    term_of(relay, name).map(|term| term.durability()).or_else(stored) == Some(Durability::Flush)
+}
+
+impl State {
+    pub(super) fn review_all(&mut self, relay: &Relay) {
+        for volume in self.subsystems.keys().cloned().collect::<Vec<_>>() {
+            self.review(relay, &volume);
+        }
+    }
+
+    pub(super) fn review(&mut self, relay: &Relay, volume: &Option<VolumeName>) {
+        match volume {
+            Some(name) => self.review_volume(relay, name),
+            None => {
+                for own in self.subsystems.get_mut(&None).into_iter().flatten() {
+                    own.controller.update(Subject::Discovery(discoverable(relay, &own.host_nqn)));
+                }
+            }
+        }
+        for key in self.keys_of(volume) {
+            self.announce_events(&key);
+        }
+    }
+
+    fn keys_of(&self, volume: &Option<VolumeName>) -> Vec<ControllerKey> {
+        let all = self.subsystems.get(volume).into_iter().flatten();
+        all.map(|own| ControllerKey { volume: volume.clone(), id: own.controller.id() }).collect()
+    }
+
+    fn review_volume(&mut self, relay: &Relay, name: &VolumeName) {
+        let (volume, term) = (Some(name.clone()), term_of(relay, name));
+        let identity = relay.find(name).ok().map(|record| record.identity());
+        let is_orphan = |own: &Association| match own.controller.subject() {
+            Subject::Volume(held) => identity.is_none_or(|identity| identity.id.0 != held.id),
+            Subject::Discovery(_) => false,
+        };
+        self.end_where(relay, &volume, is_orphan, Some("its volume has been deleted"));
+        let skips_flushes = |own: &Association| matches!(own.controller.subject(), Subject::Volume(held) if !held.has_volatile_cache);
+        if has_volatile_cache(relay, name) {
+            self.end_where(relay, &volume, skips_flushes, Some("its volume now needs flushes"));
+        }
+        let served = term.as_ref().and_then(|term| term.reported(|status| status.size_bytes));
+        let size_bytes = served.or(identity.map(|identity| identity.size_bytes)).unwrap_or(0);
+        let all = self.subsystems.get_mut(&volume).map_or(&mut [][..], Vec::as_mut_slice);
+        let mut promoted = Vec::new();
+        for index in 0..all.len() {
+            let is_sibling = |other: &Association| {
+                other.host_nqn == all[index].host_nqn && other.superseded.is_none()
+            };
+            let has_older = all[..index].iter().any(is_sibling);
+            let is_alone = !has_older && !all[index + 1..].iter().any(is_sibling);
+            let own = &mut all[index];
+            // While the states of its paths change, a host may pick any. So it is safe from the
+            // others only on a path that has been optimized since before they came.
+            let is_spare = !is_alone && (own.is_spare || term.is_none());
+            if std::mem::replace(&mut own.is_spare, is_spare) && !is_spare {
+                promoted.extend(own.io.values().copied());
+            }
+            let state = match (term.as_ref().filter(|_| own.superseded.is_none()), has_older) {
+                (None, _) => AnaState::Inaccessible,
+                (Some(_), false) => AnaState::Optimized,
+                (Some(_), true) => AnaState::NonOptimized,
+            };
+            if let Subject::Volume(old) = own.controller.subject() {
+                let size_bytes = size_bytes.max(old.size_bytes);
+                own.controller.update(Subject::Volume(Namespace {
+                    size_bytes,
+                    state,
+                    ..old.clone()
+                }));
+            }
+        }
+        promoted.into_iter().for_each(|queue| self.instruct(queue, Instruction::Promote));
+        let Some(term) = term else { return };
+        for key in self.keys_of(&volume) {
+            if let Err(cause) = self.bind_queues(&key, &term) {
+                let is_it = |own: &Association| own.controller.id() == key.id;
+                self.end_where(relay, &volume, is_it, Some(&cause.to_string()));
+            }
+        }
+    }
+
+    /// A queue joins one term in its life, and is closed when that ends.
+    fn bind_queues(&mut self, key: &ControllerKey, term: &Term) -> anyhow::Result<()> {
+        let all = self.subsystems.get(&key.volume).into_iter().flatten();
+        for own in all.filter(|own| own.controller.id() == key.id && own.superseded.is_none()) {
+            for &id in own.io.values() {
+                let Some(queue) = self.queues.get_mut(&id).filter(|queue| queue.relay.is_none())
+                else {
+                    continue;
+                };
+                let binding = QueueBinding {
+                    host: self.hasher.hash_one(&own.host_nqn),
+                    controller: key.id,
+                    is_spare: own.is_spare,
+                    usage: self.usage.entry(term.id).or_default().clone(),
+                    #[cfg(feature = "verbs")]
+                    pool: queue
+                        .card
+                        .as_ref()
+                        .map(|card| card.register(&term.endpoint_context))
+                        .transpose()?,
+                };
+                queue.relay = Some(term.key);
+                let command = Command::BindQueue { queue: id, relay: term.key, binding };
+                self.outbox.push_back((queue.core, command));
+            }
+        }
+        Ok(())
+    }
+}

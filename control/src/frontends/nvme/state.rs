@@ -1,0 +1,319 @@
+//! Which queues and controllers there are, and how each comes to its end.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::hash::RandomState;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use tercet_engine::{Command, RelayKey};
+use tercet_fabric::Address;
+#[cfg(feature = "verbs")]
+use tercet_fabric::capsules::Card;
+use tercet_frontend::nvme::{
+    self, AnaState, Answer, Arrival, Controller, Ending, Instruction, Port, QueueId, Report, Slot,
+    Subject, TransportKind, Usage,
+};
+use tercet_protocol::VolumeId;
+use tokio::sync::OwnedSemaphorePermit;
+use tracing::warn;
+
+use crate::config::{Durability, Size, VolumeName};
+use crate::relay::Relay;
+use crate::status::{ClientStatus, NvmeController};
+use crate::support::unix_ms;
+
+/// A file system has flushed before it has written this much.
+const UNFLUSHED_BYTES_MAX: u64 = 256 << 20;
+
+/// On RDMA, a host opens all its I/O queues before it sends Connect on any.
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How long a superseded controller stays. Linux moves its I/O away first when it disconnects one,
+/// and would then miss a close, and wait for its commands and its shutdown to time out.
+const TIME_TO_LEAVE: Duration = Duration::from_secs(10);
+
+/// Who has connected to what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Path {
+    pub host: IpAddr,
+    pub port: Port,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct ControllerKey {
+    /// `None` for discovery.
+    pub volume: Option<VolumeName>,
+    pub id: u16,
+}
+
+pub(super) enum QueueState {
+    Unconnected {
+        since: Instant,
+        _place: OwnedSemaphorePermit,
+    },
+    Connected(ControllerKey),
+    /// Its core has been told to close it.
+    Closing,
+}
+
+pub(super) struct Queue {
+    pub core: usize,
+    pub path: Path,
+    /// What its transport has room for.
+    pub depth_max: usize,
+    #[cfg(feature = "verbs")]
+    pub card: Option<Card>,
+    /// The term that the queue is bound to.
+    pub relay: Option<RelayKey>,
+    pub state: QueueState,
+}
+
+impl Queue {
+    pub(super) fn new(core: usize, path: Path, place: OwnedSemaphorePermit) -> Self {
+        Self {
+            core,
+            path,
+            depth_max: nvme::DEPTH_MAX,
+            #[cfg(feature = "verbs")]
+            card: None,
+            relay: None,
+            state: QueueState::Unconnected { since: Instant::now(), _place: place },
+        }
+    }
+}
+
+/// A controller with its host and its queues.
+pub(super) struct Association {
+    pub controller: Controller,
+    pub host_nqn: String,
+    pub path: Path,
+    /// Where its I/O queues belong.
+    pub core: usize,
+    pub admin: QueueId,
+    pub io: BTreeMap<u16, QueueId>,
+    /// Its first write supersedes its host's other controllers.
+    pub is_spare: bool,
+    /// When its host began to write on another path.
+    pub superseded: Option<Instant>,
+    pub since: SystemTime,
+    pub asked_for_queues: Option<Instant>,
+    pub is_being_flushed: bool,
+}
+
+impl Association {
+    pub(super) fn as_client(&self) -> ClientStatus {
+        ClientStatus {
+            id: format!("nvme-{}", self.controller.id()),
+            protocol: "nvme".into(),
+            address: self.path.host.to_string(),
+            since_unix_ms: unix_ms(self.since),
+        }
+    }
+
+    /// `None` for discovery.
+    pub(super) fn status(&self) -> Option<NvmeController> {
+        let Subject::Volume(namespace) = self.controller.subject() else { return None };
+        let Path { host, port } = self.path;
+        let listener = match port.transport {
+            TransportKind::Rdma => Address::Rdma(port.address.into()),
+            TransportKind::Tcp => Address::Tcp(port.address.into()),
+        };
+        Some(NvmeController {
+            id: self.controller.id(),
+            host_nqn: self.host_nqn.clone(),
+            address: host.to_string(),
+            listener: listener.to_string(),
+            io_queues: self.io.len(),
+            ana_state: match namespace.state {
+                AnaState::Optimized => "optimized",
+                AnaState::NonOptimized => "non-optimized",
+                AnaState::Inaccessible => "inaccessible",
+            }
+            .into(),
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Each stays until its core has reported its end.
+    pub queues: HashMap<QueueId, Queue>,
+    /// None is empty, and each has its oldest first.
+    pub subsystems: HashMap<Option<VolumeName>, Vec<Association>>,
+    pub usage: BTreeMap<VolumeId, Arc<Usage>>,
+    /// The volumes whose hosts the log has warned of, for never flushing.
+    pub unflushed: BTreeSet<VolumeId>,
+    /// Turns a host's NQN into a number.
+    pub hasher: RandomState,
+    /// Requests for queues that wait for their turn.
+    pub deferred: Vec<(QueueId, Slot, nvme::Command)>,
+    /// With their cores. They must go in this order.
+    pub outbox: VecDeque<(usize, Command)>,
+    /// Those whose flush is to begin.
+    pub shutdowns: Vec<ControllerKey>,
+}
+
+impl State {
+    pub(super) fn add_queue(&mut self, id: QueueId, queue: Queue, arrival: Arrival) {
+        self.outbox.push_back((queue.core, Command::AddQueue { queue: id, arrival }));
+        self.queues.insert(id, queue);
+    }
+
+    pub(super) fn association(&mut self, key: &ControllerKey) -> Option<&mut Association> {
+        let all = self.subsystems.get_mut(&key.volume)?;
+        all.iter_mut().find(|association| association.controller.id() == key.id)
+    }
+
+    pub(super) fn owner_of(&self, queue: QueueId) -> Option<ControllerKey> {
+        match &self.queues.get(&queue)?.state {
+            QueueState::Connected(key) => Some(key.clone()),
+            _ => None,
+        }
+    }
+
+    pub(super) fn instruct(&mut self, id: QueueId, instruction: Instruction) {
+        if let Some(&Queue { core, relay, .. }) = self.queues.get(&id) {
+            self.outbox.push_back((core, Command::InstructQueue { queue: id, relay, instruction }));
+        }
+    }
+
+    pub(super) fn answer(&mut self, id: QueueId, slot: Slot, answer: Answer) {
+        self.instruct(id, Instruction::Answer(slot, answer));
+    }
+
+    pub(super) fn close(&mut self, id: QueueId) {
+        self.instruct(id, Instruction::Close);
+        self.queues.entry(id).and_modify(|queue| queue.state = QueueState::Closing);
+    }
+
+    pub(super) fn on_report(&mut self, relay: &Relay, id: QueueId, report: Report) {
+        match report {
+            Report::Command(slot, command, data) if command.is_connect() => {
+                let answer = self.connect(relay, id, &command, &data);
+                self.answer(id, slot, answer);
+                self.retry_deferred();
+            }
+            Report::Command(slot, command, _) => self.administer(id, slot, command),
+            Report::TookOver => self.take_over(relay, id),
+            Report::Closed(ending) => self.note_closed(relay, id, ending),
+        }
+    }
+
+    fn take_over(&mut self, relay: &Relay, id: QueueId) {
+        let Some(key) = self.owner_of(id) else { return };
+        let Some(host) = self.association(&key).map(|own| own.host_nqn.clone()) else { return };
+        let is_rival =
+            |other: &Association| other.host_nqn == host && other.controller.id() != key.id;
+        let (all, mut queues) =
+            (self.subsystems.get_mut(&key.volume).into_iter().flatten(), Vec::new());
+        for rival in all.filter(|other| is_rival(other)) {
+            rival.superseded.get_or_insert_with(Instant::now);
+            queues.extend(rival.io.values().copied());
+        }
+        // One of them may have joined the volume since.
+        queues.into_iter().for_each(|queue| self.instruct(queue, Instruction::Supersede));
+        self.review(relay, &key.volume);
+    }
+
+    fn note_closed(&mut self, relay: &Relay, id: QueueId, ending: Ending) {
+        let key = self.owner_of(id);
+        let Some(queue) = self.queues.remove(&id) else { return };
+        let cause = if let Ending::Fault(cause) = &ending { Some(cause.to_string()) } else { None };
+        let Some((association, key)) = key.and_then(|key| Some((self.association(&key)?, key)))
+        else {
+            if let (QueueState::Unconnected { .. }, Some(cause)) = (queue.state, cause) {
+                relay
+                    .runtime
+                    .log
+                    .warn(format!("closed the NVMe host {}: {cause}", queue.path.host));
+            }
+            return;
+        };
+        // A host that leaves in good order closes its I/O queues, and then shuts the controller down.
+        if association.admin != id && matches!(ending, Ending::HostLeft) {
+            association.io.retain(|_, other| *other != id);
+        } else {
+            self.end_where(
+                relay,
+                &key.volume,
+                |own| own.controller.id() == key.id,
+                cause.as_deref(),
+            );
+        }
+    }
+
+    /// With a cause, the log hears of each.
+    pub(super) fn end_where(
+        &mut self,
+        relay: &Relay,
+        volume: &Option<VolumeName>,
+        ends: impl Fn(&Association) -> bool,
+        cause: Option<&str>,
+    ) {
+        let Some(all) = self.subsystems.get_mut(volume) else { return };
+        let ended: Vec<_> = all.extract_if(.., |association| ends(association)).collect();
+        if ended.is_empty() {
+            return;
+        } else if all.is_empty() {
+            self.subsystems.remove(volume);
+        }
+        for Association { host_nqn, path, admin, io, .. } in ended {
+            io.into_values().chain([admin]).for_each(|queue| self.close(queue));
+            if let Some(cause) = cause {
+                let name = volume.as_ref().map_or("discovery", VolumeName::as_str);
+                relay.runtime.log.warn(format!(
+                    "{name}: closed a controller of the NVMe host {host_nqn:?} at {}: {cause}",
+                    path.host
+                ));
+            }
+        }
+        self.review(relay, volume);
+    }
+
+    pub(super) fn pass_time(&mut self, relay: &Relay) {
+        let now = Instant::now();
+        let is_late = |queue: &Queue| matches!(queue.state, QueueState::Unconnected { since, .. } if since + CONNECT_TIMEOUT <= now);
+        let late = self.queues.iter().filter(|(_, queue)| is_late(queue));
+        for (id, host) in late.map(|(&id, queue)| (id, queue.path.host)).collect::<Vec<_>>() {
+            relay
+                .runtime
+                .log
+                .warn(format!("closed the NVMe host {host}: it did not connect in time"));
+            self.close(id);
+        }
+        let is_silent = |own: &Association| own.controller.deadline().is_some_and(|due| due <= now);
+        self.end_anywhere(relay, is_silent, "its keep-alive has run out");
+        let has_stayed =
+            |own: &Association| own.superseded.is_some_and(|since| since + TIME_TO_LEAVE <= now);
+        let cause = "it has begun to write on another path, or two hosts share that NQN";
+        self.end_anywhere(relay, has_stayed, cause);
+        self.retry_deferred();
+        self.warn_of_missing_flushes(relay);
+    }
+
+    /// SPDK sends no flush by default, and tells its own users that one has succeeded.
+    fn warn_of_missing_flushes(&mut self, relay: &Relay) {
+        for (&id, usage) in &self.usage {
+            if usage.flushes.get() == 0
+                && usage.bytes_written.get() >= UNFLUSHED_BYTES_MAX
+                && let Some(name) = relay.label_of(id)
+                && relay.term_of(&name).is_some_and(|term| term.durability() == Durability::Flush)
+                && self.unflushed.insert(id)
+            {
+                warn!(
+                    "{name}: NVMe hosts have written {} and sent no flush, so a power loss may take their \
+                     data; use `durability = \"always\"`, or set `enable_flush` in SPDK",
+                    Size(usage.bytes_written.get())
+                );
+            }
+        }
+    }
+
+    fn end_anywhere(&mut self, relay: &Relay, ends: impl Fn(&Association) -> bool, cause: &str) {
+        let affected = self.subsystems.iter().filter(|(_, all)| all.iter().any(&ends));
+        for volume in affected.map(|(volume, _)| volume.clone()).collect::<Vec<_>>() {
+            self.end_where(relay, &volume, &ends, Some(cause));
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The event log on disk: two files, each a header and then a line of JSON for each entry. When the
+//! newer is full it replaces the older. Everything here blocks.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use super::TimedEntry;
+
+const NEWER: &str = "events.jsonl";
+const OLDER: &str = "events.old.jsonl";
+const HEADER: &[u8] = b"{\"format\":\"tercet-events\",\"version\":1}\n";
+/// The entry that fills a file may end beyond this.
+const FULL_BYTES: u64 = 4 << 20;
+
+#[derive(Debug, Default)]
+pub struct History {
+    /// The oldest first.
+    pub entries: Vec<TimedEntry>,
+    pub damaged_lines: usize,
+}
+
+/// Works whether or not a process is running in the directory.
+pub fn read(dir: &Path) -> Result<History> {
+    // In this order, a rotation between the two shows as one file under both names.
+    let newer = open(&dir.join(NEWER), false)?;
+    let mut files: Vec<_> = open(&dir.join(OLDER), false)?.into_iter().chain(newer).collect();
+    files.dedup_by_key(|file| file.metadata().map(|found| found.ino()).ok());
+    ensure!(
+        !files.is_empty(),
+        "there are no events in {}; give the --dir of a process that has run",
+        dir.display()
+    );
+    let mut history = History::default();
+    for file in &files {
+        let lines = whole_lines(file).with_context(|| format!("events in {}", dir.display()))?;
+        for line in lines.split_inclusive(|&byte| byte == b'\n').skip(1) {
+            match serde_json::from_slice(line) {
+                Ok(entry) => history.entries.push(entry),
+                Err(_) => history.damaged_lines += 1,
+            }
+        }
+    }
+    Ok(history)
+}
+
+/// Takes out of `pending` what it has written, which may not be all even without an error.
+pub(super) fn append(dir: &Path, pending: &mut VecDeque<TimedEntry>) -> Result<()> {
+    let (newer, older) = (dir.join(NEWER), dir.join(OLDER));
+    let mut file = open(&newer, true)?;
+    if file.as_ref().map(File::metadata).transpose()?.is_some_and(|found| found.len() >= FULL_BYTES)
+    {
+        // Only a event log may be replaced.
+        open(&older, false)?;
+        fs::rename(&newer, &older).with_context(|| older.display().to_string())?;
+        file = None;
+    }
+    let fill = || -> Result<()> {
+        let mut file = file.map_or_else(|| create(dir, &newer), Ok)?;
+        let mut length = mend(&file)?;
+        while let Some(entry) = pending.front().filter(|_| length < FULL_BYTES) {
+            let line = serde_json::to_string(entry)? + "\n";
+            file.write_all(line.as_bytes())?;
+            length += line.len() as u64;
+            pending.pop_front();
+        }
+        Ok(file.sync_data()?)
+    };
+    fill().with_context(|| newer.display().to_string())
+}
+
+/// `None` if there is no such file, and an error if it is not a event log of this version.
+fn open(path: &Path, to_append: bool) -> Result<Option<File>> {
+    const FOREIGN: &str = "it is no event log that this version of tercet knows; move it away";
+    let open = || {
+        match fs::symlink_metadata(path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+            // Opening a pipe would block, and a link leads to somebody else's file.
+            found => ensure!(found?.is_file(), FOREIGN),
+        }
+        let file = match File::options().read(true).append(to_append).open(path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
+            opened => opened?,
+        };
+        let mut start = [0; HEADER.len()];
+        let length = file.read_at(&mut start, 0)?;
+        // A crash or a full disk may have cut the header short.
+        ensure!(HEADER.starts_with(&start[..length]), FOREIGN);
+        Ok(Some(file))
+    };
+    open().with_context(|| path.display().to_string())
+}
+
+fn create(dir: &Path, path: &Path) -> Result<File> {
+    let file = File::options().read(true).append(true).create_new(true).mode(0o600).open(path)?;
+    File::open(dir)?.sync_all()?;
+    Ok(file)
+}
+
+/// Cuts off a torn last line, and sees to the header. Returns the new length.
+fn mend(mut file: &File) -> Result<u64> {
+    let (mut length, mut last) = (file.metadata()?.len(), [0]);
+    if length > 0 && (file.read_at(&mut last, length - 1)?, last) != (1, *b"\n") {
+        length = whole_lines(file)?.len() as u64;
+        file.set_len(length)?;
+    }
+    if length == 0 {
+        file.write_all(HEADER)?;
+        length = HEADER.len() as u64;
+    }
+    Ok(length)
+}
+
+/// Of a file that has just been opened.
+fn whole_lines(file: &File) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(2 * FULL_BYTES).read_to_end(&mut bytes)?;
+    bytes.truncate(bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
+    Ok(bytes)
+}

@@ -1,0 +1,42 @@
+//! Gives each event of a core to the part of the process that it concerns.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use tercet_engine::Event;
+use tercet_fabric::Readiness;
+
+use crate::observe::Parts;
+
+/// `stop_answers` counts the cores that have answered a command to stop.
+pub(super) async fn follow(
+    parts: Parts,
+    core: usize,
+    signal: Readiness,
+    stop_answers: Rc<Cell<usize>>,
+) {
+    while signal.changed().await.is_ok() {
+        while let Some(event) = parts.runtime.cores[core].poll_event() {
+            match event {
+                Event::RelayChanged { relay, .. }
+                | Event::LinkClosed { relay, .. }
+                | Event::RelayNotice { relay, .. }
+                | Event::ClientClosed { relay, .. }
+                | Event::DrainIncomplete { relay, .. }
+                | Event::CommandDone { relay, .. }
+                | Event::RelayRemoved(relay) => parts.relay.on_event(relay, event),
+                Event::ReplicaNotice { replica, .. }
+                | Event::DiskFault { replica, .. }
+                | Event::ReplicaSlowToStop { replica }
+                | Event::ReplicaFailedToStop { replica, .. }
+                | Event::ReplicaRemoved(replica) => parts.replicas.on_event(replica, event),
+                Event::Nvme(queue, report) => parts.nvme.on_report(queue, report),
+                Event::Dispose(resources) => drop(resources),
+                Event::RelaysStopped | Event::Stopped => {
+                    stop_answers.update(|count| count + 1);
+                    parts.runtime.announce_change();
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! A relay among others that share an etcd: its copy of the keys, and its changes to them.
+
+#[cfg_attr(not(feature = "etcd"), path = "no_client.rs")]
+mod client;
+mod elections;
+mod handover;
+mod passing;
+mod session;
+
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tercet_protocol::{ClusterId, RunId, VolumeId};
+use tokio::time::timeout;
+
+use super::Relay;
+use crate::catalog::VolumeRecord;
+use crate::config::Config;
+use crate::election::{Key, Memory, SETTLING_TIME, Service, Snapshot, Transaction, Value};
+use crate::status::{ClusterView, EtcdStatus};
+use crate::support::random_id;
+use crate::support::refusal::{refusal, require};
+use client::Connection;
+pub(super) use session::run;
+
+/// For what etcd must write to its disks.
+const TIMEOUT: Duration = Duration::from_secs(5);
+/// After a transaction has failed, how long its cause may take to show in the snapshot.
+const CONFLICT_PAUSE: Duration = Duration::from_millis(250);
+
+/// A key that etcd has written or deleted. The error says why its value cannot be read.
+struct Change {
+    key: Key,
+    value: Result<Option<Value>>,
+    revision: i64,
+}
+
+pub(super) struct Etcd {
+    /// This process, to the other relays. To them, a restart is a new relay.
+    pub run: RunId,
+    pub name: String,
+    /// What etcd last said.
+    snapshot: RefCell<Snapshot>,
+    connection: RefCell<Option<Connection>>,
+    /// Why there is no connection.
+    outage: RefCell<Option<String>>,
+    /// The relay has heard from etcd, or has stopped waiting to.
+    has_looked: Cell<bool>,
+    has_resigned: Cell<bool>,
+    memory: RefCell<Memory>,
+    /// Held for each new record, since any two that race would make one of them start again.
+    inserting: tokio::sync::Mutex<()>,
+}
+
+impl Etcd {
+    pub(super) fn new(config: &Config) -> Result<Self> {
+        let name = match &config.name {
+            Some(name) => name.clone(),
+            None => std::fs::read_to_string("/proc/sys/kernel/hostname")
+                .context("give --name")?
+                .trim()
+                .into(),
+        };
+        Ok(Self {
+            run: RunId(random_id()?),
+            name,
+            snapshot: RefCell::default(),
+            connection: RefCell::default(),
+            outage: Some("it has not answered yet".into()).into(),
+            has_looked: Cell::new(false),
+            has_resigned: Cell::new(false),
+            memory: RefCell::default(),
+            inserting: tokio::sync::Mutex::default(),
+        })
+    }
+
+    pub(super) fn status(&self) -> EtcdStatus {
+        let mut relays: Vec<_> =
+            self.snapshot.borrow().relays().map(|(_, relay)| relay.name.clone()).collect();
+        relays.sort();
+        let reason = self.outage.borrow().clone();
+        EtcdStatus { connected: reason.is_none(), reason, relays }
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.outage.borrow().is_none()
+    }
+
+    pub(super) fn has_looked(&self) -> bool {
+        self.has_looked.get()
+    }
+
+    /// Whether a name that the catalogue lacks can be taken for free.
+    pub(super) fn is_settled(&self) -> bool {
+        self.connection.borrow().is_some() && !self.snapshot.borrow().is_settling()
+    }
+
+    pub(super) fn is_running(&self, run: RunId) -> bool {
+        self.snapshot.borrow().relay(run).is_some()
+    }
+
+    /// The name of the other relay that serves the volume.
+    pub(super) fn server_of(&self, id: VolumeId) -> Option<String> {
+        let snapshot = self.snapshot.borrow();
+        let owner = snapshot.owner(id).filter(|owner| owner.service == Service::Serving)?;
+        (owner.relay != self.run).then(|| snapshot.name_of(owner.relay))
+    }
+
+    /// What another relay that has the volume last said of it. Nothing is known without etcd.
+    pub(super) fn view_of(&self, id: VolumeId) -> Option<ClusterView> {
+        self.snapshot
+            .borrow()
+            .owner(id)
+            .filter(|owner| owner.relay != self.run && self.is_connected())?
+            .view
+            .clone()
+    }
+
+    pub(super) fn is_elected(&self, id: VolumeId) -> bool {
+        self.snapshot
+            .borrow()
+            .owner(id)
+            .is_some_and(|owner| owner.successor.unwrap_or(owner.relay) == self.run)
+    }
+
+    pub(super) fn why_standby(&self, id: VolumeId) -> String {
+        let snapshot = self.snapshot.borrow();
+        match (snapshot.owner(id), &*self.outage.borrow()) {
+            (Some(owner), _) if owner.relay != self.run => {
+                let has = if owner.service == Service::Serving {
+                    "serves it"
+                } else {
+                    "has it, but does not serve it at present"
+                };
+                format!("the relay {} {has}", snapshot.name_of(owner.relay))
+            }
+            (_, Some(outage)) => format!("no relay can be elected without etcd: {outage}"),
+            _ if snapshot.volume(id).is_none() => {
+                "etcd has lost it, and too few of its replicas have confirmed that it exists".into()
+            }
+            _ => "a relay is being elected".into(),
+        }
+    }
+
+    fn connection(&self) -> Result<Connection> {
+        self.connection.borrow().clone().ok_or_else(|| {
+            let outage = self.outage.borrow();
+            refusal!(
+                EtcdUnavailable,
+                "this needs etcd: {}",
+                outage.as_deref().unwrap_or("it is being reconnected; try again")
+            )
+        })
+    }
+
+    pub(super) fn check_connected(&self) -> Result<()> {
+        self.connection().map(drop)
+    }
+
+    /// Returns whether the transaction was carried out. If it was, the snapshot shows it. `None` stands
+    /// for one that the snapshot itself rules out.
+    async fn commit(&self, relay: &Relay, transaction: Option<Transaction>) -> Result<bool> {
+        let (connection, seen) = (self.connection()?, self.snapshot.borrow().revision);
+        let Some(transaction) = transaction else { return Ok(false) };
+        let failed = |error| {
+            refusal!(
+                EtcdUnavailable,
+                "etcd has failed, and the change may or may not take effect: {error:#}"
+            )
+        };
+        let revision = connection.commit(transaction).await.map_err(failed)?;
+        let shown =
+            relay.runtime.until(|| self.snapshot.borrow().revision >= revision.unwrap_or(seen + 1));
+        match revision {
+            Some(_) => {
+                timeout(TIMEOUT, shown).await.context("its watch is behind").map_err(failed)?
+            }
+            None => _ = timeout(CONFLICT_PAUSE, shown).await,
+        }
+        Ok(revision.is_some())
+    }
+
+    async fn until_settled(&self, relay: &Relay) -> Result<()> {
+        _ = timeout(
+            SETTLING_TIME + TIMEOUT,
+            relay.runtime.until(|| self.is_settled() || !self.is_connected()),
+        )
+        .await;
+        self.check_connected()?;
+        require!(
+            self.is_settled(),
+            EtcdUnavailable,
+            "etcd was found empty, and is being filled again; try again"
+        );
+        Ok(())
+    }
+
+    pub(super) async fn swap(
+        &self,
+        relay: &Relay,
+        old: Option<&VolumeRecord>,
+        new: Option<VolumeRecord>,
+    ) -> Result<bool> {
+        let _inserting = match old {
+            Some(old) => {
+                let can_read = self.snapshot.borrow().can_read(old.id);
+                require!(
+                    can_read,
+                    StorageFailed,
+                    "one of {}'s keys in etcd cannot be read; the relay's log names it",
+                    old.name
+                );
+                None
+            }
+            None => {
+                self.until_settled(relay).await?;
+                Some(self.inserting.lock().await)
+            }
+        };
+        // etcd reports no change for the deletion of a key that it lacks.
+        if let Some(old) =
+            old.filter(|old| new.is_none() && self.snapshot.borrow().volume(old.id).is_none())
+        {
+            self.check_connected()?;
+            relay.forget_volume(old.id);
+            return Ok(true);
+        }
+        let removed = old.filter(|_| new.is_none()).map(|old| old.id);
+        let swap = self.snapshot.borrow().swap(&relay.catalog.borrow(), old, new);
+        let is_done = self.commit(relay, swap).await?;
+        removed.filter(|_| is_done).into_iter().for_each(|id| relay.forget_volume(id));
+        Ok(is_done)
+    }
+
+    pub(super) async fn adopt_cluster(
+        &self,
+        relay: &Relay,
+        cluster: ClusterId,
+    ) -> Result<ClusterId> {
+        loop {
+            self.until_settled(relay).await?;
+            if let Some(id) = self.snapshot.borrow().cluster().and_then(|cluster| cluster.id) {
+                return Ok(id);
+            }
+            let adoption = self
+                .snapshot
+                .borrow()
+                .set_cluster(relay.catalog.borrow().cluster.unwrap_or(cluster));
+            self.commit(relay, adoption).await?;
+        }
+    }
+
+    /// Frees this relay's volumes at once, and not when its lease runs out.
+    pub(super) async fn resign(&self) {
+        self.has_resigned.set(true);
+        if let Ok(connection) = self.connection() {
+            connection.revoke_lease().await;
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! What a relay has lately seen of a volume, and keeps in `relay.json` for its next term: how far each
+//! member had got, where damage lies, and how far the scrub is.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tercet_protocol::{Epoch, Floor, Rank, ReplicaId, Seq, VolumeState};
+use tokio::time::{MissedTickBehavior, interval, timeout};
+use tracing::warn;
+
+use super::{Relay, Term};
+use crate::catalog::ScrubRecord;
+
+/// A rollback of the writes since the last save goes unnoticed.
+const SAVE_EVERY: Duration = Duration::from_millis(500);
+/// A scrub's progress alone is worth one save in this many.
+const PROGRESS_SPACING: u64 = 4;
+const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A status lists no more damaged chunks than this.
+const CHUNKS_LISTED_MAX: usize = 256;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Notes {
+    floors: Vec<StoredFloor>,
+    /// The offsets of chunks that have bad blocks.
+    pub damaged_chunks: Vec<u64>,
+    /// It takes a check to find the rest again.
+    pub has_more_damage: bool,
+    pub scrub: Option<ScrubRecord>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct StoredFloor {
+    replica: ReplicaId,
+    epoch: u64,
+    durable: u64,
+    applied: u64,
+}
+
+impl Notes {
+    pub(super) fn floors(&self) -> Vec<Floor> {
+        let floor = |&StoredFloor { replica, epoch, durable, applied }: &StoredFloor| {
+            let [durable, applied] =
+                [durable, applied].map(|seq| Rank { epoch: Epoch(epoch), seq: Seq(seq) });
+            Floor { replica, durable, applied }
+        };
+        self.floors.iter().map(floor).collect()
+    }
+
+    pub(super) fn stored_floors(&self) -> &[StoredFloor] {
+        &self.floors
+    }
+
+    /// Whether they differ at most in writes that nobody has flushed.
+    pub(super) fn is_durably_equal(&self, other: &Self) -> bool {
+        let durable = |notes: &Self| {
+            let floors = notes.floors.iter().map(|&floor| StoredFloor { applied: 0, ..floor });
+            Self { floors: floors.collect(), ..notes.clone() }
+        };
+        durable(self) == durable(other)
+    }
+
+    /// Takes in the floors that were saved later, and without a sync.
+    pub(super) fn raise_applied(&mut self, later: &[StoredFloor]) {
+        for floor in &mut self.floors {
+            for later in later {
+                if (StoredFloor { applied: floor.applied, ..*later }) == *floor {
+                    floor.applied = floor.applied.max(later.applied);
+                }
+            }
+        }
+    }
+
+    pub(super) fn forget_floors(&mut self) {
+        self.floors.clear();
+    }
+
+    /// The latest counts and not the highest, so that no floor outlives an accepted loss.
+    fn set_floor(&mut self, Floor { replica, durable, applied }: Floor) {
+        let (epoch, durable, applied) = (durable.epoch.0, durable.seq.0, applied.seq.0);
+        let floor = StoredFloor { replica, epoch, durable, applied };
+        match self.floors.iter_mut().find(|other| other.replica == replica) {
+            Some(other) => *other = floor,
+            None => self.floors.push(floor),
+        }
+    }
+
+    fn update(&mut self, term: &Term, with_progress: bool) {
+        let status = term.status.borrow();
+        let Some(status) = status.as_ref() else { return };
+        let floors = term.counters.links.iter().filter_map(|counters| counters.take_floor());
+        floors
+            .filter(|floor| status.members.contains(&floor.replica))
+            .for_each(|floor| self.set_floor(floor));
+        // Until then the list of members may be that of a replica which went back.
+        if status.state == VolumeState::Serving {
+            self.floors.retain(|floor| status.members.contains(&floor.replica));
+        }
+        if term.has_recalled_damage.get() {
+            self.damaged_chunks.clone_from(&status.damage.chunks);
+            self.has_more_damage = status.damage.has_more
+                || status.damage.chunks.len() >= CHUNKS_LISTED_MAX
+                || term.scrub.has_forgotten_damage.get();
+        }
+        let record = term.scrub.record();
+        if with_progress || self.scrub.is_none_or(|noted| noted.finished != record.finished) {
+            self.scrub = Some(record);
+        }
+    }
+}
+
+/// Brings the volume's notes up to date. The next save stores them.
+pub(super) fn take(relay: &Relay, term: &Term) {
+    relay.file.change_notes(term.id, |notes| notes.update(term, true));
+}
+
+/// Saves the file whenever it has news. One task does so for all volumes, so that they share each write.
+pub(super) async fn keep(relay: Rc<Relay>) -> Result<()> {
+    let mut ticks = interval(SAVE_EVERY);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut rounds = 0;
+    loop {
+        tokio::select! {
+            _ = ticks.tick() => {
+                let with_progress = rounds % PROGRESS_SPACING == 0;
+                rounds += 1;
+                for term in relay.terms.borrow().values() {
+                    relay.file.change_notes(term.id, |notes| notes.update(term, with_progress));
+                }
+            }
+            () = relay.file.save_due.notified() => {}
+        }
+        // Old notes can only miss a fault, so this is no reason to stop.
+        if let Err(error) = relay.file.save_news().await {
+            relay.runtime.log.warn(format!("{error:#}"));
+        }
+    }
+}
+
+/// Saves what is left, as the process stops.
+pub(super) async fn save_last(relay: &Relay) {
+    match timeout(LAST_SAVE_TIMEOUT, relay.file.save()).await {
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => warn!("{error:#}"),
+        Err(_) => warn!("relay.json may be out of date: its disk does not answer"),
+    }
+}

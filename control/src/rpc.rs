@@ -1,0 +1,142 @@
+//! What a relay asks of a replica's host once both have proved the secret. It travels as JSON.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::stream::{FuturesUnordered, Stream};
+use serde::{Deserialize, Serialize};
+use tercet_fabric::{Address, Error, Offer, Secret, dial};
+use tercet_protocol::{ClusterId, PROTOCOL_VERSION, ReplicaId, RunId, VolumeId};
+
+use crate::config::VolumeName;
+use crate::support::refusal::ErrorCode;
+
+const UPGRADE_STEP: &str =
+    "stop the relay, upgrade and restart all replicas, and then upgrade and start the relay";
+
+/// The first and only message of a connection to a replica's host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Hello {
+    protocol: u32,
+    pub volume: VolumeName,
+    pub request: ReplicaRequest,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum ReplicaRequest {
+    /// Asks what the host has under the name. Answered by a [`ProbeReply`].
+    Probe,
+    /// Answered by the same text, so that `doctor` can send large packets both ways.
+    Echo(String),
+    /// Makes a blank copy. With no members, it makes one that can be added to a volume.
+    Create { identity: Identity, replica: ReplicaId, members: Vec<ReplicaId> },
+    /// Opens the copy and makes room for the size. Answered by [`Opened`], and by a connection unless
+    /// `process` is the host's own.
+    Open { identity: Identity, cluster: Option<ClusterId>, process: RunId },
+    /// Fails if the copy could never have this size, and changes nothing.
+    CheckSize { size_bytes: u64 },
+    /// Makes room for the size, so that the copy can grow to it.
+    MakeRoom { identity: Identity },
+    /// Closes the copy of this volume, and leaves its files.
+    Close { id: VolumeId },
+    /// Removes the copy of this volume. With `if_unused`, one that a relay has ever served stays.
+    Delete { id: VolumeId, if_unused: bool },
+}
+
+/// What a replica must know of a volume, apart from its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub id: VolumeId,
+    pub size_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct ProbeReply {
+    /// The same for two addresses that lead to one directory.
+    pub host: RunId,
+    /// `None` also for a copy that no relay has used yet, since a creation may replace that.
+    pub copy: Option<FoundCopy>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct FoundCopy {
+    pub identity: Identity,
+    pub replica: ReplicaId,
+    pub cluster: Option<ClusterId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Opened {
+    pub replica: ReplicaId,
+    pub store: String,
+    /// The image's key, for a relay in the same process.
+    pub local_key: Option<usize>,
+}
+
+impl ProbeReply {
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        serde_json::from_slice(bytes).context("a malformed reply")
+    }
+
+    pub(crate) fn volume(&self) -> Option<VolumeId> {
+        self.copy.map(|copy| copy.identity.id)
+    }
+}
+
+impl Hello {
+    pub(crate) fn new(volume: &VolumeName, request: ReplicaRequest) -> Self {
+        Self { protocol: PROTOCOL_VERSION, volume: volume.clone(), request }
+    }
+
+    /// A replica of protocol 1 names both versions when it refuses, but not what to do.
+    pub(crate) async fn send(&self, address: &Address, secret: &Secret) -> Result<Offer, Error> {
+        let bytes = serde_json::to_vec(self).expect("plain data");
+        dial(address, secret, &bytes).await.map_err(|error| match error {
+            Error::Rejected(reason)
+                if reason.starts_with("wrong version") && !reason.contains(UPGRADE_STEP) =>
+            {
+                Error::Rejected(format!("{reason}; {UPGRADE_STEP}"))
+            }
+            error => error,
+        })
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        /// The one field that every version has.
+        #[derive(Deserialize)]
+        struct Versioned {
+            protocol: u32,
+        }
+
+        let Versioned { protocol } = serde_json::from_slice(bytes)
+            .map_err(|_| anyhow!("this is a replica, and only relays may connect to it"))?;
+        ensure!(
+            protocol == PROTOCOL_VERSION,
+            "wrong version: the relay speaks protocol {protocol}, the replica {PROTOCOL_VERSION}; \
+             {UPGRADE_STEP}"
+        );
+        serde_json::from_slice(bytes).context("a malformed request")
+    }
+}
+
+/// Tells a host that has said no from one that has said nothing, which may yet answer.
+pub(crate) fn with_code(error: Error) -> anyhow::Error {
+    let is_answer = matches!(error, Error::Rejected(_) | Error::Refused(_));
+    (if is_answer { ErrorCode::ReplicaRefused } else { ErrorCode::ReplicaUnreachable }).wrap()(
+        error,
+    )
+}
+
+/// Asks all replicas at once. Each answer comes with its replica, as soon as it is there.
+pub(crate) fn survey<'a, A, F: Future>(
+    replicas: impl IntoIterator<Item = &'a A>,
+    ask: impl Fn(&'a A) -> F,
+) -> impl Stream<Item = (&'a A, F::Output)> + Unpin
+where
+    A: 'a,
+{
+    let with_replica = |replica| {
+        let answer = ask(replica);
+        async move { (replica, answer.await) }
+    };
+    replicas.into_iter().map(with_replica).collect::<FuturesUnordered<_>>()
+}

@@ -1,0 +1,27 @@
+//! The answer to `tercet verify`.
+
+use serde::{Deserialize, Serialize};
+pub use tercet_protocol::Outcome;
+
+/// The outcome of one pass. Its field names are the JSON's, and so a promise to users.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub volume: String,
+    pub size_bytes: u64,
+    /// Compared without some member, which was not current.
+    pub partly_compared_bytes: u64,
+    pub mended_bytes: u64,
+    /// What is still bad.
+    pub differing_bytes: u64,
+    /// In order. The totals also count what lies beyond the limit on these.
+    pub ranges: Vec<Range>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Range {
+    pub offset: u64,
+    pub length: u64,
+    /// The replicas whose copy was bad.
+    pub replicas: Vec<String>,
+    pub outcome: Outcome,
+}
