@@ -51,7 +51,7 @@ pub(crate) struct Identity {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct ProbeReply {
-    /// The same for two addresses that lead to one directory.
+    /// The id of the directory's host. Two addresses that lead to one directory give the same id.
     pub host: RunId,
     /// `None` also for a copy that no relay has used yet, since a creation may replace that.
     pub copy: Option<FoundCopy>,

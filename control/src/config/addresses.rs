@@ -62,7 +62,7 @@ impl Serialize for ReplicaAddress {
 }
 
 impl ReplicaAddress {
-    /// The same for every process, wherever it was started.
+    /// This address with its path made absolute, so that it means one place to every process.
     #[must_use]
     pub fn absolute(&self) -> Self {
         let absolute = |path: &PathBuf| std::path::absolute(path).unwrap_or_else(|_| path.clone());

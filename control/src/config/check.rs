@@ -36,7 +36,7 @@ fn first_repeat<T: PartialEq>(items: &[T]) -> Option<&T> {
 }
 
 impl Config {
-    /// With etcd, its volumes may all come from the catalogue.
+    /// Whether the process is a relay. With etcd, its volumes may all come from the catalogue.
     pub(crate) fn is_relay(&self) -> bool {
         !self.volumes.is_empty() || !self.etcd.is_empty()
     }

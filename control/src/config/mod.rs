@@ -40,26 +40,26 @@ const SECRET_BYTES_ADVISED: usize = 16;
 #[serde(deny_unknown_fields, default)]
 pub struct Config {
     pub dir: PathBuf,
-    /// By default, the last CPU that the process may use.
+    /// The CPUs that cores run on: by default, the last that the process may use.
     pub cores: Option<Cores>,
     pub poll: Poll,
     pub spin: Span,
     pub store: Store,
     pub secret_file: Option<PathBuf>,
-    /// For each volume and each image.
+    /// The size of the buffer pool of each volume and each image.
     pub pool: Size,
     pub relaxed_ordering: bool,
     pub traffic_class: Option<u8>,
-    /// For each image.
+    /// The limit on each image's data that is not yet written back to its disk.
     pub max_dirty: Size,
-    /// By default, `nbd.sock` in `dir`.
+    /// Where to listen for NBD clients: by default, `nbd.sock` in `dir`.
     pub nbd: Option<Vec<NbdAddress>>,
-    /// By default, `native.sock` in `dir`.
+    /// Where to listen for native clients: by default, `native.sock` in `dir`.
     pub native: Option<Vec<ListenAddress>>,
     pub nvme: Vec<NvmeAddress>,
     pub allow: Vec<Network>,
     pub metrics: Option<MetricsAddress>,
-    /// Its endpoints. With none, this relay alone serves its volumes.
+    /// The endpoints of etcd. With none, this relay alone serves its volumes.
     pub etcd: Vec<EtcdAddress>,
     /// What the keys of one cluster start with.
     pub etcd_prefix: String,
@@ -110,7 +110,7 @@ impl Default for Config {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ReplicaConfig {
-    /// By default, the process's.
+    /// The directory of this replica's copies: by default, the process's.
     pub dir: Option<PathBuf>,
     pub listen: ListenAddress,
     /// The volumes whose images are block devices, and not files in `dir`.
@@ -136,9 +136,9 @@ pub struct VolumeConfig {
     pub repair_rate: Rate,
     #[serde(default)]
     pub scrub_every: ScrubPeriod,
-    /// By default, a gentle rate that ends a scrub within half its period.
+    /// How fast a scrub reads: by default, a gentle rate that ends it within half its period.
     pub scrub_rate: Option<Rate>,
-    /// With none, any host that `allow` lets in.
+    /// The NVMe hosts that may connect. If empty, any host that `allow` lets in may.
     #[serde(default)]
     pub nvme_hosts: Vec<HostNqn>,
 }
@@ -274,7 +274,7 @@ impl Config {
         !self.etcd.is_empty()
     }
 
-    /// For NBD over TCP and for NVMe. An empty list is accepted only on loopback.
+    /// Whether `allow` admits an NBD or NVMe client. An empty list is accepted only on loopback.
     pub(crate) fn allows(&self, peer: IpAddr) -> bool {
         self.allow.is_empty() || self.allow.iter().any(|network| network.0.contains(&peer))
     }

@@ -42,7 +42,7 @@ impl Claim {
 }
 
 impl Config {
-    /// For `serve --check`. It creates nothing, and works beside a running process.
+    /// Checks the config for `serve --check`. It creates nothing, and works beside a running process.
     pub fn validate(&self) -> Result<()> {
         let problems: Vec<_> =
             self.problems().iter().map(|problem| format!("{problem:#}")).collect();
@@ -93,7 +93,7 @@ impl Config {
         results.into_iter().filter_map(Result::err).collect()
     }
 
-    /// Those for relays and for native clients.
+    /// The addresses at which the process listens for relays and for native clients.
     pub(crate) fn fabric_listeners(&self) -> Vec<Address> {
         let default = (self.native.is_none() && self.is_relay())
             .then(|| Address::Shm(self.dir.join("native.sock")));
@@ -102,7 +102,7 @@ impl Config {
         given.map(|address| address.0.clone()).chain(default).collect()
     }
 
-    /// Those that a start creates.
+    /// The directories that a start creates.
     fn directories(&self) -> Vec<&Path> {
         let mut dirs = vec![self.dir.as_path()];
         dirs.extend(self.replicas.iter().filter_map(|replica| replica.dir.as_deref()));

@@ -187,7 +187,7 @@ impl Serialize for Span {
     }
 }
 
-/// From the end of one scrub to the start of the next, or `never`.
+/// The time from the end of one scrub to the start of the next, or `never`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ScrubPeriod(Option<Duration>);
 

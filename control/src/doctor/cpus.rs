@@ -114,7 +114,7 @@ fn quota(machine: &Machine, cores: usize) -> Finding {
     )
 }
 
-/// In CPUs, of this process's cgroup and of each above it, in both versions of cgroups.
+/// The quotas, in CPUs, of this process's cgroup and of each above it, in both versions of cgroups.
 fn quotas(machine: &Machine) -> Vec<(f64, String)> {
     let mut quotas = Vec::new();
     for line in machine.read("/proc/self/cgroup").unwrap_or_default().lines() {

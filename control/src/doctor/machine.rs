@@ -62,7 +62,7 @@ impl Machine {
     }
 }
 
-/// From the kernel's form, such as `0,2-3`.
+/// Parses a list of CPUs in the kernel's form, such as `0,2-3`.
 pub(super) fn cpu_list(text: Option<String>) -> Vec<usize> {
     match text.map(|text| text.parse()) {
         Some(Ok(Cores::Cpus(cpus))) => cpus,

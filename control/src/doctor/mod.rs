@@ -26,13 +26,13 @@ use machine::Machine;
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     Ok,
-    /// It works, but more slowly or less safely than it could.
+    /// Something works, but more slowly or less safely than it could.
     Warning,
     /// Something that was asked for cannot work.
     Error,
 }
 
-/// Its field names are the JSON's, and so a promise to users.
+/// The result of one check. Its field names are the JSON's, and so a promise to users.
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub level: Level,
@@ -157,7 +157,7 @@ pub fn examine_config(config: &Config) -> Vec<Finding> {
     problems.iter().map(|problem| check.error(format!("{problem:#}"), fix)).collect()
 }
 
-/// This host as this process sees it, and then the peers.
+/// Examines this host as this process sees it, and then the peers.
 pub fn examine(config: &Config) -> Result<Vec<Finding>> {
     let mut needs = Needs::of(config);
     needs.ask_the_process();

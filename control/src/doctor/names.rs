@@ -39,7 +39,7 @@ pub(super) async fn examine(needs: &Needs<'_>) -> Vec<Finding> {
         .collect()
 }
 
-/// The other checks report a name that cannot be resolved.
+/// Reports a name that means only loopback. The other checks report one that cannot be resolved.
 async fn examine_name(host: String) -> Option<Finding> {
     let place = HostPort { host, port: 0 };
     let found: Vec<_> = place.resolve().await.ok()?.iter().map(|address| address.ip()).collect();

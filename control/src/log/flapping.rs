@@ -14,7 +14,7 @@ type Subject = (&'static str, Option<String>, Option<String>);
 struct Period {
     began: Instant,
     changes: u32,
-    /// The last that was held back, so that the event log never ends in a state that is over.
+    /// The last entry that was held back, so that the event log never ends in a state that is over.
     held: Option<Entry>,
 }
 

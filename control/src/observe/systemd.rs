@@ -17,7 +17,7 @@ const STALLED_AFTER: Duration = Duration::from_secs(3);
 /// How much longer the start may take, from each report on.
 const EXTENSION_US: u32 = 30_000_000;
 
-/// From before the devices are prepared until the process ends.
+/// Keeps systemd informed, from before the devices are prepared until the process ends.
 pub(crate) async fn report(parts: Parts) {
     if std::env::var_os("NOTIFY_SOCKET").is_none() {
         return;
@@ -84,7 +84,7 @@ async fn report_service(parts: &Parts, period: Duration, has_watchdog: bool) {
     }
 }
 
-/// It rises with every turn of the core's loop.
+/// The time that a core has accounted for, which rises with every turn of its loop.
 fn time_counted(core: &CoreHandle) -> u64 {
     let counters = core.counters();
     counters.busy_ns.get() + counters.idle_ns.get() + counters.sleeping_ns.get()

@@ -20,7 +20,7 @@ use crate::support::unix_ms;
 #[derive(Clone, Copy)]
 pub(crate) enum ClientKind {
     Nbd,
-    /// With the id that the client keeps across its connections.
+    /// A native client, with the id that it keeps across its connections.
     Native(RunId),
 }
 

@@ -64,7 +64,7 @@ impl Relay {
         created.inspect(|_| self.record_event(name, "created", None))
     }
 
-    /// Without replicas, the volume gets those of the first.
+    /// Creates a volume. If `config` lists no replicas, it gets those of the first volume.
     pub(crate) async fn create(
         self: &Rc<Self>,
         caller: &Caller,

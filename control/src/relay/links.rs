@@ -53,7 +53,7 @@ pub(super) struct Link {
     pub peer: Peer,
     /// Whether the core has a connection for it.
     pub is_attached: Cell<bool>,
-    /// Its address has turned out to lead to this very process.
+    /// Whether the link's address has turned out to lead to this very process.
     pub is_own: Cell<bool>,
     /// The last attempt to connect failed.
     pub is_unreachable: Cell<bool>,

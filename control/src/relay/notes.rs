@@ -27,7 +27,7 @@ pub(super) struct Notes {
     floors: Vec<StoredFloor>,
     /// The offsets of chunks that have bad blocks.
     pub damaged_chunks: Vec<u64>,
-    /// It takes a check to find the rest again.
+    /// Whether more chunks are damaged than are listed. It takes a check to find the rest again.
     pub has_more_damage: bool,
     pub scrub: Option<ScrubRecord>,
 }

@@ -37,7 +37,7 @@ const SAVE_PAUSE_MAX: Duration = Duration::from_millis(100);
 struct Line {
     #[serde(flatten)]
     entry: Entry,
-    /// The last epoch in which this relay served the volume. It keeps it from outbidding a successor.
+    /// The last epoch in which this relay served the volume, kept so that it never outbids a successor.
     last_served: Epoch,
     #[serde(default)]
     notes: Notes,
@@ -244,7 +244,7 @@ impl StateFile {
         Some(self.content.borrow().volumes.get(&id)?.entry.clone())
     }
 
-    /// Without an entry, all that is known of the volume is dropped.
+    /// Stores a volume's entry. With `None`, all that is known of the volume is dropped.
     pub(super) fn set_entry(&self, id: VolumeId, entry: Option<Entry>) {
         self.change(|content| match (content.volumes.get_mut(&id), entry) {
             (_, None) => _ = content.volumes.remove(&id),

@@ -32,10 +32,10 @@ use crate::support::waiting::Waiters;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Life {
-    /// Its replicas' directories are being locked.
+    /// The directories of the volume's replicas are being locked.
     Starting,
     OnCore,
-    /// Its clients finish, and no more are let in.
+    /// The volume's clients finish, and no more are let in.
     Retiring,
     Over,
 }

@@ -43,7 +43,7 @@ pub(crate) struct Image {
     is_closing: Cell<bool>,
     /// The last fault of its disk.
     fault: RefCell<Option<(Instant, String)>>,
-    /// Also tells of its disk's space, and whether its files are still in place.
+    /// The image's room on its disk, which also tells the free space and whether its files are in place.
     room: DroppedOffThread<Room>,
     counters: Arc<ImageCounters>,
     host: Rc<Host>,

@@ -57,7 +57,7 @@ pub struct State {
     pub writes_to_replay: u64,
     /// The writes beyond its rank that it may have confirmed, and then lost with its log.
     pub lost_votes: u32,
-    /// Some of its data has no checksums yet.
+    /// Whether some of the copy's data has no checksums yet.
     pub unsummed: bool,
     /// Something other than the replica may have written to its image.
     pub changed: bool,
@@ -111,7 +111,7 @@ impl State {
         self.members.contains(&self.replica_id)
     }
 
-    /// Then there is nothing for a recovery to do.
+    /// Whether this copy is its volume's only member, which leaves nothing for a recovery to do.
     pub fn is_only_member(&self) -> bool {
         self.members == [self.replica_id] && !self.mixed
     }
@@ -162,7 +162,7 @@ impl Comparison {
         Ok(all)
     }
 
-    /// As a relay chooses its source. Among equals, the first given.
+    /// Picks the newest copy, as a relay chooses its source. Among equals, the first given wins.
     fn choose_newest(&mut self) {
         let ranked = self.states().rev().filter(|(_, state)| !state.members.is_empty());
         let Some((dir, newest)) = ranked.max_by_key(|(_, state)| {

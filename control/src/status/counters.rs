@@ -16,7 +16,7 @@ pub struct CoreStatus {
     pub sleeping_ns: u64,
     pub sleeps: u64,
     pub longest_turn_ns: u64,
-    /// Within the last 10 to 20 seconds.
+    /// The longest turn of the core's loop within the last 10 to 20 seconds.
     pub recent_longest_turn_ns: u64,
     pub awake: u64,
     pub polls: u64,

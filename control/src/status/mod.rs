@@ -29,7 +29,7 @@ pub struct Status {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct EtcdStatus {
-    /// Without a connection, volumes go on but cannot fail over.
+    /// Whether etcd is connected. Without it, volumes go on but cannot fail over.
     pub connected: bool,
     /// Why etcd is not connected.
     pub reason: Option<String>,
@@ -75,11 +75,11 @@ pub struct VolumeStatus {
     /// What its clients have read and written in this term.
     pub bytes_read: u64,
     pub bytes_written: u64,
-    /// From a request's submission to the volume until its answer.
+    /// The time from a request's submission to the volume until its answer.
     pub latency_ns: Latencies,
     pub slowest: Vec<SlowRequest>,
     pub replicas: Vec<ReplicaStatus>,
-    /// Its NVMe name, if this relay has an NVMe listener.
+    /// The volume's NVMe name, if this relay has an NVMe listener.
     pub nqn: Option<String>,
     /// The NVMe hosts that may connect. An empty list admits any.
     pub nvme_hosts: Vec<String>,
@@ -159,7 +159,7 @@ pub struct ScrubStatus {
     pub every_ms: Option<u64>,
 }
 
-/// Of the file system or device that holds an image.
+/// The space of the file system or device that holds an image.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct SpaceStatus {
     /// What this image has allocated.
@@ -198,7 +198,7 @@ pub struct NvmeController {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReplicaStatus {
     pub address: String,
-    /// Of the replica that answered there last.
+    /// The id of the replica that last answered at this address.
     pub id: Option<String>,
     pub state: ReplicaState,
     /// When it entered that state.
@@ -221,11 +221,11 @@ pub struct ReplicaStatus {
     /// The blocks that are known to be bad now.
     pub damaged_blocks: u64,
     pub needs_check: Option<CheckReason>,
-    /// Its disk has only the reserve left.
+    /// Whether the replica's disk has only the reserve left.
     pub full: bool,
-    /// It has forgotten writes, and has not been repaired yet.
+    /// Whether the replica has forgotten writes, and has not been repaired yet.
     pub went_back: bool,
-    /// It holds flushed writes that the volume's history lacks, and is left as it is.
+    /// Whether the replica holds flushed writes that the volume's history lacks. It is left as it is.
     pub forked: bool,
     /// How often in this term it was found to have gone back, and to have a changed image.
     pub rollbacks: u64,
@@ -234,7 +234,7 @@ pub struct ReplicaStatus {
     pub space: Option<SpaceStatus>,
     /// How often its connection has ended.
     pub disconnections: u64,
-    /// From a write's arrival at the relay until this replica has confirmed it.
+    /// The time from a write's arrival at the relay until this replica has confirmed it.
     pub latency_ns: Latency,
     /// The two parts of that: the time that the replica says it took, and the rest.
     pub disk_ns: Latency,
@@ -244,7 +244,7 @@ pub struct ReplicaStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RepairStatus {
     pub bytes_done: u64,
-    /// To compare or copy. It grows until all stamps are compared.
+    /// The bytes to compare or copy. The figure grows until all stamps are compared.
     pub bytes_total: u64,
     pub seconds_left: Option<u64>,
 }
@@ -254,9 +254,9 @@ pub struct ImageStatus {
     pub volume: String,
     pub path: String,
     pub store: String,
-    /// That its files are missing, or what its disk has failed at in the last 15 s.
+    /// The image's fault: its files are missing, or its disk has failed at something in the last 15 s.
     pub fault: Option<String>,
-    /// Its disk has only the reserve left.
+    /// Whether the image's disk has only the reserve left.
     pub full: bool,
     pub space: Option<SpaceStatus>,
     pub core: usize,

@@ -13,7 +13,7 @@ pub struct Report {
     pub mended_bytes: u64,
     /// What is still bad.
     pub differing_bytes: u64,
-    /// In order. The totals also count what lies beyond the limit on these.
+    /// The ranges found, in order. The totals also count what lies beyond the limit on this list.
     pub ranges: Vec<Range>,
 }
 

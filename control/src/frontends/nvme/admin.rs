@@ -67,7 +67,7 @@ impl State {
         all.filter(move |own| own.path == path && own.io.len() < own.controller.io_queues().into())
     }
 
-    /// For an I/O queue that must have a core before it names its volume.
+    /// Guesses the core for an I/O queue that must have one before it names its volume.
     pub(super) fn likely_core(&self, path: Path, named: Option<u16>) -> Option<usize> {
         let rank = |own: &&Association| (Some(own.controller.id()) == named, own.asked_for_queues);
         self.expecting(path).max_by_key(rank).map(|own| own.core)

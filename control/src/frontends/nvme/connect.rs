@@ -14,11 +14,11 @@ use crate::config::VolumeName;
 use crate::relay::Relay;
 use crate::support::random_id;
 
-/// Of one volume, and of discovery.
+/// The most controllers that one volume may have. Discovery has the same limit.
 const SUBSYSTEM_CONTROLLERS_MAX: usize = 64;
 const CONTROLLERS_MAX: usize = 4096;
 
-/// With its cause in words.
+/// The answer that refuses a Connect, and its cause in words.
 type Refusal = (Answer, String);
 
 fn refuse<T>(answer: impl Into<Answer>, cause: impl Into<String>) -> Result<T, Refusal> {
@@ -122,7 +122,7 @@ impl State {
         Ok(ControllerKey { volume, id })
     }
 
-    /// Its state is left to the review.
+    /// Finds the namespace that a Connect asks for. The namespace's state is left to the review.
     fn find_namespace(
         &mut self,
         relay: &Relay,

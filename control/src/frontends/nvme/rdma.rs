@@ -41,7 +41,7 @@ pub(super) fn take(
     }
 }
 
-/// It needs its core's completion queue before Connect can say which volume it is for.
+/// Picks a new queue's core, whose completion queue it needs before Connect can name its volume.
 fn admit(
     target: &Target,
     request: &Request,

@@ -53,7 +53,7 @@ pub(super) enum QueueState {
         _place: OwnedSemaphorePermit,
     },
     Connected(ControllerKey),
-    /// Its core has been told to close it.
+    /// The queue's core has been told to close it.
     Closing,
 }
 
@@ -92,7 +92,7 @@ pub(super) struct Association {
     pub core: usize,
     pub admin: QueueId,
     pub io: BTreeMap<u16, QueueId>,
-    /// Its first write supersedes its host's other controllers.
+    /// Whether this controller's first write will supersede its host's other controllers.
     pub is_spare: bool,
     /// When its host began to write on another path.
     pub superseded: Option<Instant>,
@@ -139,7 +139,7 @@ impl Association {
 pub(super) struct State {
     /// Each stays until its core has reported its end.
     pub queues: HashMap<QueueId, Queue>,
-    /// None is empty, and each has its oldest first.
+    /// Each subsystem's associations, oldest first. No list is empty.
     pub subsystems: HashMap<Option<VolumeName>, Vec<Association>>,
     pub usage: BTreeMap<VolumeId, Arc<Usage>>,
     /// The volumes whose hosts the log has warned of, for never flushing.
@@ -148,9 +148,9 @@ pub(super) struct State {
     pub hasher: RandomState,
     /// Requests for queues that wait for their turn.
     pub deferred: Vec<(QueueId, Slot, nvme::Command)>,
-    /// With their cores. They must go in this order.
+    /// Commands to send, each with its core. They must go in this order.
     pub outbox: VecDeque<(usize, Command)>,
-    /// Those whose flush is to begin.
+    /// The controllers that are shutting down, and whose flush is to begin.
     pub shutdowns: Vec<ControllerKey>,
 }
 
@@ -243,7 +243,7 @@ impl State {
         }
     }
 
-    /// With a cause, the log hears of each.
+    /// Ends the volume's associations that match. If a cause is given, each is logged.
     pub(super) fn end_where(
         &mut self,
         relay: &Relay,

@@ -115,7 +115,7 @@ fn mend(mut file: &File) -> Result<u64> {
     Ok(length)
 }
 
-/// Of a file that has just been opened.
+/// Reads a file that has just been opened, up to the end of its last whole line.
 fn whole_lines(file: &File) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(2 * FULL_BYTES).read_to_end(&mut bytes)?;

@@ -28,7 +28,7 @@ const FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Entry {
     pub volume: Option<String>,
-    /// Its address, or an image's path.
+    /// The replica's address, or an image's path.
     pub replica: Option<String>,
     /// A new state, or a word such as `grown`.
     pub event: String,

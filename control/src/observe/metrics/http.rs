@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use super::{Snapshots, families};
 
 const CONNECTIONS_MAX: usize = 16;
-/// For the request and the answer together.
+/// The time allowed for a request and its answer together.
 const CONNECTION_TIME_MAX: Duration = Duration::from_secs(30);
 const REQUEST_BYTES_MAX: usize = 16 << 10;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);

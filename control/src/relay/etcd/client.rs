@@ -17,9 +17,9 @@ use crate::election::{CATALOG, Key, Lease, SETTLING_TIME, Transaction};
 
 /// The least that etcd grants with its default election timeout.
 const LEASE_SECONDS: i64 = 2;
-/// From each answer. `etcd grpc-proxy` gives one a second, so this and the timeout must exceed that.
+/// The pause after each renewal. `etcd grpc-proxy` answers once a second: with the timeout, exceed that.
 const RENEW_EVERY: Duration = Duration::from_millis(300);
-/// It leaves time to renew the lease through another endpoint.
+/// How long a renewal may take. This leaves time to renew the lease through another endpoint.
 const RENEWAL_TIMEOUT: Duration = Duration::from_millis(800);
 /// The most that etcd sends. The client's own limit is 4 MiB.
 const ANSWER_BYTES_MAX: usize = i32::MAX as usize;
@@ -28,7 +28,7 @@ const ANSWER_BYTES_MAX: usize = i32::MAX as usize;
 pub(super) struct Connection {
     client: Client,
     pub lease: i64,
-    /// With its last slash.
+    /// The prefix of the cluster's keys, with its last slash.
     prefix: String,
 }
 

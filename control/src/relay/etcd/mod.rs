@@ -24,7 +24,7 @@ use crate::support::refusal::{refusal, require};
 use client::Connection;
 pub(super) use session::run;
 
-/// For what etcd must write to its disks.
+/// The time allowed for a request that etcd must write to its disks.
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// After a transaction has failed, how long its cause may take to show in the snapshot.
 const CONFLICT_PAUSE: Duration = Duration::from_millis(250);

@@ -229,12 +229,12 @@ fn rate_for(relay: &Relay, term: &Term, duty: Duty) -> u64 {
     }
 }
 
-/// From the rates that one volume needs, and that all of the relay's need together.
+/// A scrub's default rate, from what its volume needs and what all of the relay's need together.
 fn default_rate(own: u64, all: u64) -> u64 {
     GENTLE_BYTES_PER_SECOND.max(own).max(all / AT_ONCE as u64)
 }
 
-/// At which its data is read within half its period.
+/// The rate at which the volume's data is read within half of its scrub period.
 fn needed_rate(term: &Term) -> u64 {
     let Some(period) = term.scrub.period else { return 0 };
     let size = term.reported(|status| status.size_bytes).unwrap_or(0);

@@ -13,7 +13,7 @@ const RETRY_LONGEST: Duration = Duration::from_secs(3600);
 /// The most urgent first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Duty {
-    /// For a replica that is damaged or was changed. It always starts from 0.
+    /// A pass for a replica that is damaged or was changed. It always starts from 0.
     Check,
     /// A scrub that gives a replica its first checksums.
     Summing,
