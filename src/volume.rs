@@ -61,7 +61,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         relay: Relay,
     },
-    /// Change a setting, until the process stops
+    /// Change a setting, until this relay stops serving the volume
     Set {
         #[command(flatten)]
         target: Target,

@@ -62,10 +62,8 @@ pub(super) fn text(status: &Status) -> String {
 fn first_few<T>(items: &[T], kind: &str, describe: impl Fn(&T) -> String) -> String {
     let mut text: String = items.iter().take(LISTED_MAX).map(describe).collect();
     if items.len() > LISTED_MAX {
-        text += &format!(
-            "{kind}: {} more, none of them worse; see --volume NAME or --json\n",
-            items.len() - LISTED_MAX
-        );
+        text +=
+            &format!("{kind}: {} more; see --volume NAME or --json\n", items.len() - LISTED_MAX);
     }
     text
 }

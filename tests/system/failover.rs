@@ -11,7 +11,7 @@ use crate::support::cluster::{Cluster, Fabric};
 use crate::support::etcd::{start_etcd, unused_host};
 use crate::support::native::{Oracle, options};
 use crate::support::nbd::Client;
-use crate::support::process::{Process, SHARED_HOST, TERCET, command_in, status};
+use crate::support::process::{Process, SHARED_HOST, TERCET, command_in, error_code, status};
 use crate::support::tools::{have, run};
 use crate::support::{MIB, assert_contains, assert_same_bytes, gate_or_soak, notice, until};
 use crate::watching::await_report;
@@ -318,7 +318,7 @@ fn the_catalogue_carries_changes_to_the_next_relay() {
     assert_eq!([0, 1].map(|relay| more(&pair, relay)), [Value::Null, Value::Null]);
     let file = format!("{}/relay.json", pair.dir(standby));
     until("it to be forgotten", || {
-        (!fs::read_to_string(&file).unwrap().contains("more")).then_some(())
+        (!fs::read_to_string(&file).unwrap().contains("\"more\"")).then_some(())
     });
     assert_eq!(pair.volume(standby)["name"], "vol0");
 }
@@ -434,6 +434,49 @@ fn a_relay_reads_more_than_4_mib_of_keys() {
     pair.relays[standby].stop();
     pair.relays[standby] = pair.spawn(standby);
     pair.settle();
+}
+
+#[test]
+fn two_volumes_that_an_emptied_etcd_let_share_a_name_are_both_kept() {
+    let Some(mut pair) = Pair::start() else { return };
+    let open = |pair: &Pair, relay, name: &str| {
+        Client::open(&format!("{}/nbd.sock", pair.dir(relay)), name)
+    };
+    pair.relays.iter_mut().for_each(Process::stop);
+    for relay in [0, 1] {
+        let endpoint = format!("--endpoints={}:23790", pair.host);
+        run("etcdctl", &[&endpoint, "del", "--prefix", "/tercet/"]);
+        pair.relays[relay] = pair.spawn(relay);
+        pair.relays[relay].ready_line();
+        let create =
+            format!("volume create db --size 1M --replica {}", pair.cluster.addresses[relay]);
+        until("the creation", || {
+            (command_in(&pair.dir(relay), &create).outcome().0 == Some(0)).then_some(())
+        });
+        until("the volume", || open(&pair, relay, "db").ok()).write(0, &[relay as u8 + 1; 512]);
+        pair.relays[relay].stop();
+    }
+
+    pair.relays = (0..2).map(|relay| pair.spawn(relay)).collect();
+    pair.relays.iter().for_each(|relay| _ = relay.ready_line());
+    let labels = until("both volumes on both relays", || {
+        let [first, second] = [0, 1].map(|relay| {
+            let status = status(&pair.dir(relay));
+            let names = status["volumes"].as_array().unwrap().iter();
+            let names = names.map(|volume| volume["name"].as_str().unwrap().to_owned());
+            names.filter(|name| name.starts_with("db@")).collect::<Vec<_>>()
+        });
+        (first.len() == 2 && first == second).then_some(first)
+    });
+    let first_byte = |label: &String| {
+        until("its server", || (0..2).find_map(|relay| open(&pair, relay, label).ok())).read(0, 512)
+            [0]
+    };
+    let mut bytes: Vec<_> = labels.iter().map(first_byte).collect();
+    bytes.sort_unstable();
+    assert_eq!(bytes, [1, 2]);
+    assert!((0..2).all(|relay| open(&pair, relay, "db").is_err()));
+    assert_eq!(error_code(&pair.dir(0), "volume delete db --yes"), "ambiguous");
 }
 
 #[test]

@@ -4,6 +4,7 @@
 
 mod bench_fabric;
 mod bench_volume;
+mod catalogue;
 mod clients;
 mod command_line;
 mod counters;
@@ -11,6 +12,7 @@ mod deployment;
 mod device_errors;
 mod devices;
 mod doctor;
+mod eviction;
 mod fabric;
 #[cfg(feature = "etcd")]
 mod failover;
@@ -19,6 +21,7 @@ mod floors;
 mod full_disks;
 mod golden;
 mod hardware;
+mod log_readers;
 mod machines;
 mod members;
 mod metrics;
@@ -31,6 +34,7 @@ mod nbd_fencing;
 mod nbd_handshake;
 mod nbd_requests;
 mod nbd_sparse;
+mod networks;
 mod nvme_abuse;
 mod nvme_admin;
 mod nvme_connect;

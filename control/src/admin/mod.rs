@@ -43,7 +43,7 @@ pub enum Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum VolumeChange {
-    /// The cap holds until the process stops.
+    /// The cap holds until this relay stops serving the volume.
     RepairRate(Rate),
     /// For the recovery that is waiting now.
     AcceptLoss {

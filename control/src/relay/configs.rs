@@ -85,7 +85,13 @@ impl Relay {
                     match self.try_config(config, &pending, is_new_directory).await {
                         Ok(Attempt::Done) => break,
                         Ok(Attempt::Undecided) => {
-                            tokio::time::sleep(RETRY_WHILE_UNANSWERED).await;
+                            // Another relay may enter the volume, and this one is then ready at once.
+                            let is_entered = || {
+                                let named = self.catalog.borrow().named(name);
+                                named.iter().any(|record| record.is_active())
+                            };
+                            let entered = self.runtime.until(is_entered);
+                            _ = tokio::time::timeout(RETRY_WHILE_UNANSWERED, entered).await;
                             continue;
                         }
                         Ok(Attempt::Refused(error)) => (error, false),

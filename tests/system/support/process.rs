@@ -230,3 +230,12 @@ pub(crate) fn bench(kind: &str, flags: &str) -> Value {
 pub(crate) fn status(dir: &str) -> Value {
     serde_json::to_value(tercet_control::query_status(dir.as_ref()).unwrap()).unwrap()
 }
+
+/// The code with which a command must fail under `--json`.
+#[track_caller]
+pub(crate) fn error_code(dir: &str, words: &str) -> String {
+    let (code, output) = command_in(dir, &format!("{words} --json")).outcome();
+    let answer: Value = serde_json::from_str(&output).unwrap();
+    assert!(code != Some(0) && answer["ok"] == false, "{words}: {output}");
+    answer["error"]["code"].as_str().unwrap().into()
+}
