@@ -44,7 +44,10 @@ impl Relay {
             .collect();
         for index in 0..self.runtime.config.volumes.len() {
             let relay = self.clone();
+            // Volumes get their cores in the config's order, whichever is ready first.
+            let core = self.runtime.hold_core(&self.runtime.config.volumes[index].name);
             self.runtime.spawn(async move {
+                let _core = core;
                 let config = &relay.runtime.config.volumes[index];
                 relay
                     .start_volume(config, is_new_directory)
