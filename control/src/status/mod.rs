@@ -45,7 +45,7 @@ pub struct VolumeStatus {
     pub state: VolumeState,
     /// Why it is not serving.
     pub reason: Option<String>,
-    /// When it entered that state; in an outage, when that began.
+    /// When the replica entered its present state. in an outage, when that began.
     pub since_unix_ms: u64,
     /// The relay that etcd has elected for it, if there is one.
     pub served_by: Option<String>,
@@ -201,11 +201,11 @@ pub struct ReplicaStatus {
     /// The id of the replica that last answered at this address.
     pub id: Option<String>,
     pub state: ReplicaState,
-    /// When it entered that state.
+    /// When the replica entered its present state.
     pub since_unix_ms: u64,
-    /// False while it is being added, and for a stranger.
+    /// Whether the replica is one of the volume's members. False while it is being added.
     pub member: bool,
-    /// The writes of this run that it is not known to have. Up to 250 ms old.
+    /// The writes of this run that the replica is not known to have. Up to 250 ms old.
     pub lag_writes: u64,
     pub repair_bytes_copied: u64,
     /// Why it is stale or down.

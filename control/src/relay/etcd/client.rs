@@ -17,7 +17,7 @@ use crate::election::{CATALOG, Key, Lease, SETTLING_TIME, Transaction};
 
 /// The least that etcd grants with its default election timeout.
 const LEASE_SECONDS: i64 = 2;
-/// The pause after each renewal. `etcd grpc-proxy` answers once a second: with the timeout, exceed that.
+/// The pause after each renewal. With the timeout it must exceed 1 s, the pace of `etcd grpc-proxy`.
 const RENEW_EVERY: Duration = Duration::from_millis(300);
 /// How long a renewal may take. This leaves time to renew the lease through another endpoint.
 const RENEWAL_TIMEOUT: Duration = Duration::from_millis(800);

@@ -78,7 +78,7 @@ impl Scrub {
         self.due_at.update(|due| due.into_iter().chain(by_wall_clock).min());
     }
 
-    /// A pass that mends has reached the volume's end.
+    /// A pass that repairs has reached the volume's end.
     pub(super) fn note_finished(&self) {
         let finished = self.record().finished.saturating_add(1);
         let since_unix_ms = now_unix_ms();
