@@ -45,7 +45,7 @@ pub struct VolumeStatus {
     pub state: VolumeState,
     /// Why it is not serving.
     pub reason: Option<String>,
-    /// When the replica entered its present state. in an outage, when that began.
+    /// When the volume entered its present state; in an outage, when that began.
     pub since_unix_ms: u64,
     /// The relay that etcd has elected for it, if there is one.
     pub served_by: Option<String>,
