@@ -63,7 +63,7 @@ impl Relay {
                 }
             };
             if self.etcd.is_none() || self.is_etcd_connected() {
-                stream::iter(due).for_each_concurrent(UPKEEP_AT_ONCE, |record| step(record)).await;
+                stream::iter(due).for_each_concurrent(UPKEEP_AT_ONCE, step).await;
             }
             tokio::select! {
                 () = self.upkeep_due.notified() => tokio::time::sleep(UPKEEP_SPACING).await,
