@@ -115,6 +115,11 @@ impl Catalog {
                 self.set(Entry { record, generation, absence: None });
                 return has_changed;
             }
+            // The creation may have been undone unseen, so it must neither finish nor keep its name.
+            (Some(own), None) if matches!(own.record.phase, Phase::Creating { .. }) => {
+                self.forget(id);
+                return true;
+            }
             (Some(own), None) if own.generation != Some(generation) => {
                 self.set(Entry { absence: Some(Absence::StoreEmptied), ..own });
             }

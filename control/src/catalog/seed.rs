@@ -28,6 +28,10 @@ pub(crate) async fn seed(
     mut heard: impl FnMut(&ReplicaAddress, Result<()>),
 ) -> Result<Seeded> {
     let (name, mut replies) = (&config.name, Vec::<(&ReplicaAddress, ProbeReply)>::new());
+    // A deletion may end, and its record go, while the answers are on their way.
+    let known: Vec<_> = (environment.catalog().entries())
+        .filter_map(|entry| (entry.record.name == *name).then_some(entry.record.id))
+        .collect();
     let mut answers = survey(&config.replicas, |address| environment.probe(address, name));
     while let Some((address, reply)) = answers.next().await {
         let reply = match reply {
@@ -52,6 +56,11 @@ pub(crate) async fn seed(
         let copies: Vec<_> =
             copies.filter(|copy| Some(copy.identity.id) == reply.volume()).collect();
         if copies.len() > config.replicas.len() / 2 {
+            let id = copies[0].identity.id;
+            ensure!(
+                !known.contains(&id) && environment.catalog().get(id).is_none(),
+                "the replicas hold only what is left of a deleted volume of this name"
+            );
             return adopt(environment, config, &copies, takeover).await.map(|()| Seeded::Adopted);
         }
     }
@@ -83,8 +92,6 @@ async fn adopt(
     takeover: bool,
 ) -> Result<()> {
     let identity = copies[0].identity;
-    let is_known = environment.catalog().get(identity.id).is_some();
-    ensure!(!is_known, "the replicas hold only what is left of a deleted volume of this name");
     let mut theirs = copies.iter().filter_map(|copy| copy.cluster);
     let proposed =
         theirs.clone().next().map_or_else(|| environment.random_id().map(ClusterId), Ok)?;

@@ -1,0 +1,379 @@
+//! One run of a relay. It drives the real catalogue and election as `crate::relay` does.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::pin::pin;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::future::{join_all, select, try_join_all};
+use tercet_protocol::{ClusterId, RunId, VolumeId};
+
+use super::{SIZE, TICK, World};
+use crate::catalog::{self, Catalog, Entry, Environment, Origin, Seeded, VolumeRecord};
+use crate::config::{ReplicaAddress, VolumeConfig, VolumeName};
+use crate::election::{
+    self, Action, Key, Lease, Memory, RunningRelay, SETTLING_TIME, Situation, Snapshot, TermState,
+    Transaction, Value,
+};
+use crate::rpc::ReplicaRequest;
+use crate::support::refusal::require;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What outlives a run.
+#[derive(Clone, Default)]
+pub(super) struct Directory {
+    catalog: Catalog,
+    has_applied_config: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Relay {
+    pub world: Rc<World>,
+    pub run: RunId,
+    pub catalog: RefCell<Catalog>,
+    pub terms: RefCell<BTreeMap<VolumeId, TermState>>,
+    pub stalled_until: Cell<Duration>,
+    /// Until this time, the hosts in this bit set do not answer.
+    pub partition: Cell<(Duration, u8)>,
+    epochs: RefCell<BTreeMap<VolumeId, u64>>,
+    has_applied_config: Cell<bool>,
+    snapshot: RefCell<Snapshot>,
+    memory: RefCell<Memory>,
+    /// The incarnation of etcd that the relay has joined.
+    connection: Cell<Option<u32>>,
+    creating: RefCell<BTreeMap<VolumeName, Option<VolumeId>>>,
+    probes_due: RefCell<BTreeSet<VolumeId>>,
+}
+
+impl Relay {
+    pub(super) fn new(world: Rc<World>, directory: Directory) -> Self {
+        let mut catalog = Catalog::default();
+        catalog.cluster = directory.catalog.cluster;
+        for entry in directory.catalog.entries() {
+            catalog.set(Entry { absence: None, ..entry.clone() });
+        }
+        let (run, has_applied_config) = (RunId(world.id()), directory.has_applied_config.into());
+        Self { world, run, catalog: catalog.into(), has_applied_config, ..Self::default() }
+    }
+
+    pub(super) fn directory(&self) -> Directory {
+        let catalog = self.catalog().clone();
+        Directory { catalog, has_applied_config: self.has_applied_config.get() }
+    }
+
+    fn reaches(&self, host: usize) -> bool {
+        let (until, hosts) = self.partition.get();
+        until <= self.world.now() || hosts & (1 << host) == 0
+    }
+
+    fn is_settled(&self) -> bool {
+        self.connection.get().is_some() && !self.snapshot.borrow().is_settling()
+    }
+
+    async fn until_settled(&self) -> Result<()> {
+        self.world.until(SETTLING_TIME + TIMEOUT, || self.is_settled()).await;
+        require!(self.is_settled(), EtcdUnavailable, "etcd is away or settling");
+        Ok(())
+    }
+
+    async fn send(&self, incarnation: u32, change: Transaction) -> Result<Option<i64>> {
+        let world = &self.world;
+        ensure!(world.travel().await, "the request is lost");
+        ensure!(world.etcd.borrow().incarnation == incarnation, "the connection is broken");
+        let outcome = world.etcd.borrow_mut().commit(change.clone(), world.now());
+        let revision = outcome.map_err(|()| anyhow!("the lease has ended"))?;
+        match revision {
+            Some(_) => world.note_commit(self.run, &change),
+            None => world.reach("conflict"),
+        }
+        ensure!(world.travel().await, "the reply is lost");
+        Ok(revision)
+    }
+
+    async fn commit(&self, change: Option<Transaction>) -> Result<bool> {
+        let incarnation = self.connection.get().context("etcd is away")?;
+        let (Some(change), seen) = (change, self.snapshot.borrow().revision) else {
+            return Ok(false);
+        };
+        let revision = self.send(incarnation, change).await?;
+        let is_shown = || self.snapshot.borrow().revision >= revision.unwrap_or(seen + 1);
+        self.world.until(if revision.is_some() { TIMEOUT } else { TICK }, is_shown).await;
+        ensure!(revision.is_none() || is_shown(), "the watch is behind");
+        Ok(revision.is_some())
+    }
+
+    fn next_setup(&self, snapshot: &Snapshot) -> Option<Transaction> {
+        snapshot.next_setup(&self.catalog(), self.world.id(), self.unix_ms())
+    }
+
+    pub(super) async fn keep_session(self: Rc<Self>) {
+        let (world, mut lease) = (&self.world, None);
+        loop {
+            let granted = world.etcd.borrow_mut().renew_or_grant(lease, world.now());
+            if lease.replace(granted).is_some_and(|old| old != granted) {
+                world.reach("lease lost");
+                self.memory.borrow_mut().delay_claims(world.now() + SETTLING_TIME / 2);
+            }
+            let incarnation = world.etcd.borrow().incarnation;
+            let renew = async {
+                while world.etcd.borrow().incarnation == incarnation
+                    && world.etcd.borrow_mut().renew(granted, world.now())
+                {
+                    world.sleep(TICK).await;
+                }
+            };
+            select(pin!(renew), pin!(self.attend(incarnation, granted))).await;
+            self.connection.set(None);
+            world.sleep(TICK).await;
+        }
+    }
+
+    async fn attend(&self, incarnation: u32, lease: i64) -> Result<Infallible> {
+        let world = &self.world;
+        let check = |snapshot: &Snapshot| {
+            snapshot.check_cluster(&self.catalog()).inspect_err(|_| world.reach("wrong cluster"))
+        };
+        let mut snapshot = world.etcd.borrow().list();
+        let mut has_joined = false;
+        while !has_joined {
+            check(&snapshot)?;
+            let change = self.next_setup(&snapshot).unwrap_or_else(|| {
+                has_joined = true;
+                let own = Value::Relay(RunningRelay { name: String::new(), lease });
+                let writes = vec![(Key::Relay(self.run), Some(own), Lease::OfRelay(lease))];
+                Transaction { writes, ..Transaction::default() }
+            });
+            self.send(incarnation, change).await?;
+            world.etcd.borrow().watch(&mut snapshot);
+        }
+        check(&snapshot)?;
+        snapshot.update(&mut self.catalog.borrow_mut(), None);
+        self.snapshot.replace(snapshot);
+        self.connection.set(Some(incarnation));
+
+        let follow = async {
+            loop {
+                world.sleep(TICK + world.delay()).await;
+                let mut snapshot = self.snapshot.borrow_mut();
+                let keys = world.etcd.borrow().watch(&mut snapshot);
+                if !keys.is_empty() {
+                    check(&snapshot)?;
+                    ensure!(snapshot.relay(self.run).is_some(), "this relay's key has gone");
+                    snapshot.update(&mut self.catalog.borrow_mut(), Some(&keys));
+                }
+            }
+        };
+        select(pin!(follow), pin!(self.elect(incarnation))).await.factor_first().0
+    }
+
+    async fn elect(&self, incarnation: u32) -> Result<Infallible> {
+        loop {
+            let setup = self.next_setup(&self.snapshot.borrow());
+            self.commit(setup).await?;
+            let actions = election::decide(
+                &Situation {
+                    me: self.run,
+                    snapshot: &self.snapshot.borrow(),
+                    catalog: &self.catalog(),
+                    terms: &self.terms.borrow(),
+                },
+                &mut self.memory.borrow_mut(),
+                self.world.now(),
+            );
+            try_join_all(actions.into_iter().map(|(id, action)| self.act(incarnation, id, action)))
+                .await?;
+            self.world.sleep(TICK).await;
+        }
+    }
+
+    async fn act(&self, incarnation: u32, id: VolumeId, action: Action) -> Result<()> {
+        match action {
+            Action::Commit(change) => _ = self.commit(Some(change)).await?,
+            Action::End => {
+                self.terms.borrow_mut().entry(id).and_modify(|term| term.is_ending = true);
+            }
+            Action::Probe => _ = self.probes_due.borrow_mut().insert(id),
+            Action::Begin { revision } => {
+                let unchanged = vec![(Key::Owner(id), revision)];
+                let check = Transaction { unchanged, ..Transaction::default() };
+                if self.send(incarnation, check).await?.is_some() {
+                    self.terms.borrow_mut().entry(id).or_default();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Stands in for the data path: a term takes a majority with a new epoch, and ends when fenced.
+    pub(super) fn step_terms(&self) {
+        let (world, reaches) = (&self.world, |host| self.reaches(host));
+        let mut own_epochs = self.epochs.borrow_mut();
+        self.terms.borrow_mut().retain(|&id, term| {
+            let Some(record) = self.catalog().get(id).filter(|_| !term.is_ending) else {
+                return false;
+            };
+            let epochs = world.epochs(id, reaches);
+            let newest = epochs.iter().copied().max().unwrap_or(0);
+            if own_epochs.get(&id).is_some_and(|&own| own < newest) {
+                world.reach("term fenced");
+                return false;
+            }
+            term.is_serving = epochs.len() >= 2;
+            term.is_cut_off = !term.is_serving;
+            if term.is_serving {
+                let epoch = *own_epochs.entry(id).or_insert_with(|| {
+                    world.check_service(self.run, &record);
+                    newest + 1
+                });
+                world.promise(&record, epoch, reaches);
+            }
+            true
+        });
+        own_epochs.retain(|id, _| self.terms.borrow().contains_key(id));
+        for id in self.probes_due.take() {
+            let holders = world.epochs(id, reaches).into_iter().filter(|&epoch| epoch > 0);
+            self.memory.borrow_mut().note_probe(id, holders.count() >= 2);
+            world.reach("stranded owner probed");
+        }
+    }
+
+    pub(super) async fn keep_up(self: Rc<Self>) {
+        loop {
+            self.world.sleep(TICK + self.world.delay()).await;
+            let due: Vec<_> = (self.catalog().entries())
+                .filter(|entry| self.connection.get().is_some() && catalog::needs_upkeep(entry))
+                .map(|entry| entry.record.clone())
+                .collect();
+            let failed = Default::default();
+            join_all(due.iter().map(|record| {
+                let is_creating =
+                    self.creating.borrow().get(&record.name) == Some(&Some(record.id));
+                catalog::upkeep(&*self, record.id, is_creating, &failed)
+            }))
+            .await;
+        }
+    }
+
+    pub(super) async fn create(&self, config: &VolumeConfig, origin: Origin) -> Result<()> {
+        let name = &config.name;
+        ensure!(!self.creating.borrow().contains_key(name), "it is being created");
+        self.creating.borrow_mut().insert(name.clone(), None);
+        let note_id = |id| _ = self.creating.borrow_mut().insert(name.clone(), Some(id));
+        let created = catalog::create(self, config, SIZE, origin, note_id).await;
+        self.creating.borrow_mut().remove(name);
+        created.map(|id| self.world.note_acknowledgement(id))
+    }
+
+    /// As with `--force`, so it need not be the volume's owner.
+    pub(super) async fn delete(&self, label: &VolumeName) -> Result<()> {
+        let id = self.catalog().find(label)?.id;
+        self.world.note_deletion_request(id);
+        catalog::delete(self, id).await?;
+        catalog::remove_copies(self, id, &Default::default()).await.map(drop)
+    }
+
+    pub(super) async fn apply_config(self: Rc<Self>, config: VolumeConfig) {
+        while !self.has_applied_config.get() {
+            self.world.sleep(TICK + self.world.delay()).await;
+            if !self.is_settled() {
+                continue;
+            }
+            let named = self.catalog().named(&config.name);
+            let is_done = if self.catalog().knows_name(&config.name) {
+                named.iter().any(|record| record.is_active())
+            } else {
+                match catalog::seed(&*self, &config, (true, false), |_, _| {}).await {
+                    Ok(Seeded::Absent(_)) => self.create(&config, Origin::Config).await.is_ok(),
+                    Ok(Seeded::Adopted) => {
+                        self.world.reach("adopted");
+                        true
+                    }
+                    Ok(Seeded::Undecided) | Err(_) => false,
+                }
+            };
+            self.has_applied_config.set(is_done);
+        }
+    }
+
+    pub(super) fn is_creating(&self) -> bool {
+        !self.creating.borrow().is_empty()
+    }
+}
+
+impl Environment for Relay {
+    fn catalog(&self) -> Ref<'_, Catalog> {
+        self.catalog.borrow()
+    }
+
+    fn run(&self) -> RunId {
+        self.run
+    }
+
+    fn is_running(&self, run: RunId) -> bool {
+        self.snapshot.borrow().relay(run).is_some()
+    }
+
+    fn random_id(&self) -> Result<[u8; 16]> {
+        Ok(self.world.id())
+    }
+
+    fn unix_ms(&self) -> u64 {
+        self.world.now().as_millis() as u64
+    }
+
+    async fn swap(&self, old: Option<&VolumeRecord>, new: Option<VolumeRecord>) -> Result<bool> {
+        if old.is_none() {
+            self.until_settled().await?;
+        }
+        let removed = old.filter(|_| new.is_none()).map(|old| old.id);
+        let is_done = if removed.is_some_and(|id| self.snapshot.borrow().volume(id).is_none()) {
+            self.connection.get().context("etcd is away")?;
+            true
+        } else {
+            let swap = self.snapshot.borrow().swap(&self.catalog(), old, new);
+            self.commit(swap).await?
+        };
+        // The record may be back by now.
+        if let Some(id) =
+            removed.filter(|&id| is_done && self.snapshot.borrow().volume(id).is_none())
+        {
+            self.catalog.borrow_mut().forget(id);
+        }
+        Ok(is_done)
+    }
+
+    fn forget(&self, id: VolumeId) {
+        self.world.reach("stale record forgotten");
+        self.catalog.borrow_mut().forget(id);
+    }
+
+    async fn adopt_cluster(&self, cluster: ClusterId) -> Result<ClusterId> {
+        loop {
+            self.until_settled().await?;
+            if let Some(id) = self.snapshot.borrow().cluster().and_then(|cluster| cluster.id) {
+                return Ok(id);
+            }
+            let id = self.catalog().cluster.unwrap_or(cluster);
+            let adoption = self.snapshot.borrow().set_cluster(id);
+            self.commit(adoption).await?;
+        }
+    }
+
+    async fn ask(
+        &self,
+        address: &ReplicaAddress,
+        volume: &VolumeName,
+        request: ReplicaRequest,
+    ) -> Result<Vec<u8>> {
+        let host = self.world.host_at(address);
+        let has_arrived = self.world.travel().await && self.reaches(host);
+        require!(has_arrived, ReplicaUnreachable, "the request is lost");
+        let reply = self.world.answer(host, volume, request);
+        require!(self.world.travel().await, ReplicaUnreachable, "the reply is lost");
+        reply
+    }
+}
