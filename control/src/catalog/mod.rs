@@ -38,6 +38,11 @@ const ATTEMPTS_MAX: usize = 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Generation(pub RunId);
 
+impl Generation {
+    /// The filling that began in format 1, which had no name for it.
+    pub(crate) const OF_FORMAT_1: Self = Self(RunId([0; 16]));
+}
+
 /// A relay's copy of one record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Entry {

@@ -149,19 +149,19 @@ async fn confirm(
     let mut answers =
         survey(record.addresses(), |address| environment.probe(address, &record.name));
     let (mut holders, mut others) = (0, 0);
+    let is_same = |entry: &Entry| entry.absence == Some(absence) && *entry.record == *record;
+    let is_unchanged = || environment.catalog().entry(record.id).is_some_and(is_same);
     while let Some((_, reply)) = answers.next().await {
         let Ok(reply) = reply else { continue };
         *(if reply.volume() == Some(record.id) { &mut holders } else { &mut others }) += 1;
-        let is_same = |entry: &Entry| entry.absence == Some(absence) && *entry.record == *record;
-        if !environment.catalog().entry(record.id).is_some_and(is_same) {
-            break;
-        } else if holders >= record.majority() {
+        if holders >= record.majority() && is_unchanged() {
             return environment.swap(Some(record), Some(record.clone())).await.map(drop);
-        } else if others > record.replicas.len() / 2 && absence == Absence::LikelyDeleted {
-            // After etcd was emptied, that could also be disks that are not mounted yet.
-            environment.forget(record.id);
-            break;
         }
+    }
+    // Disks that are not mounted hold nothing too. A deletion leaves no copy, so one disproves it.
+    let is_deleted = holders == 0 && others > record.replicas.len() / 2;
+    if is_deleted && absence == Absence::LikelyDeleted && is_unchanged() {
+        environment.forget(record.id);
     }
     Ok(())
 }

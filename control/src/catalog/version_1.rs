@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use tercet_protocol::ReplicaId;
 
-use super::{Origin, Phase, Settings, VolumeRecord};
+use super::{AppliedConfig, Origin, Phase, Settings, VolumeRecord};
 use crate::config::{Durability, ReplicaAddress, VolumeConfig, VolumeName};
 use crate::rpc::Identity;
 
@@ -54,6 +54,19 @@ impl Volume {
     /// Whether etcd has had it, which gave it the time as its version.
     pub(crate) fn was_in_etcd(&self) -> bool {
         self.version > 2
+    }
+
+    /// What to take for this config's previous state, if etcd has the volume. Relays may disagree, so
+    /// each then applies only the keys that its config sets, whichever relay starts first.
+    pub(crate) fn previous_config(&self, config: &VolumeConfig) -> Option<AppliedConfig> {
+        let stored = self.settings.as_ref().filter(|_| self.was_in_etcd())?;
+        let mut settings = Settings::default();
+        if stored.rest.durability == Durability::Always {
+            settings.durability = Settings::from(config).durability;
+        }
+        let replicas = if self.is_commanded { &config.replicas } else { &stored.replicas };
+        let replicas = replicas.iter().map(ReplicaAddress::absolute).collect();
+        Some(AppliedConfig { replicas, settings })
     }
 
     /// The volume as a relay with this config served it. `None` if nothing of it is left to keep.

@@ -192,7 +192,10 @@ impl Snapshot {
         now_unix_ms: u64,
     ) -> Option<Transaction> {
         let Some(cluster) = self.cluster() else {
-            let cluster = Cluster { id: catalog.cluster, generation: Generation(RunId(random)) };
+            let is_old = matches!(self.values.last_key_value(), Some((Key::OldVolume(_), _)));
+            let generation =
+                if is_old { Generation::OF_FORMAT_1 } else { Generation(RunId(random)) };
+            let cluster = Cluster { id: catalog.cluster, generation };
             let mut setup = self.write(Key::Cluster, Some(Value::Cluster(cluster)), Lease::None);
             setup.writes.push((Key::Settling, Some(Value::Settling), Lease::Settling));
             return Some(setup);

@@ -140,7 +140,16 @@ impl Relay {
         match (&named[..], before) {
             ([], _) if self.catalog.borrow().knows_name(name) => return Ok(Attempt::Undecided),
             ([], None) => return self.seed(config, pending).await,
-            ([], Some(_)) => {}
+            // A volume that counts as deleted is never made again, but its replicas may still hold it.
+            ([], Some(_)) => {
+                let takeover = self.runtime.config.takeover;
+                if takeover || self.has_etcd() {
+                    let found = catalog::seed(self, config, (true, takeover), |_, _| ()).await;
+                    if matches!(found, Ok(Seeded::Adopted)) {
+                        info!("{name}: found on its replicas");
+                    }
+                }
+            }
             ([record], _) if !record.is_active() => return Ok(Attempt::Undecided),
             ([record], None) if is_new_directory => {
                 let has_other_replicas = now

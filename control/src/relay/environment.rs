@@ -8,6 +8,7 @@ use anyhow::{Result, anyhow};
 use futures_util::{StreamExt, stream};
 use tercet_fabric::Address;
 use tercet_protocol::{ClusterId, RunId, VolumeId};
+use tracing::info;
 
 use super::Relay;
 use crate::catalog::{self, Catalog, Entry, Environment, Unreachable, VolumeRecord};
@@ -135,6 +136,12 @@ impl Environment for Rc<Relay> {
     }
 
     fn forget(&self, id: VolumeId) {
+        if let Some(record) = self.catalog.borrow().get(id) {
+            info!(
+                "{}: neither etcd nor its replicas have it, so it counts as deleted",
+                record.name
+            );
+        }
         self.forget_volume(id);
     }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tercet_protocol::{ClusterId, Epoch, RelayName, RunId, VolumeId};
+use tercet_protocol::{ClusterId, Epoch, RelayName, VolumeId};
 use tercet_store::Directory;
 use tokio::sync::{Mutex, Notify};
 use tokio::time::Instant;
@@ -107,15 +107,19 @@ impl Content {
     fn migrate(&mut self, config: &Config) -> Result<()> {
         for (name, stored) in std::mem::take(&mut self.unmigrated) {
             let OldLine { known, last_served } = OldLine::deserialize(&stored)?;
-            let configured = config.volumes.iter().find(|volume| volume.name == name);
-            if let Some(configured) = configured.filter(|_| known.has_existed()) {
+            let mut configured = config.volumes.iter().find(|volume| volume.name == name);
+            let shared = configured.filter(|_| config.has_etcd() && known.has_existed());
+            if let Some(previous) = shared.and_then(|volume| known.previous_config(volume)) {
+                self.configs.insert(name.clone(), previous);
+                configured = None;
+            } else if let Some(configured) = configured.filter(|_| known.has_existed()) {
                 self.configs.insert(name.clone(), configured.into());
             } else if known.needs_config() {
                 self.unmigrated.insert(name, stored);
                 continue;
             }
             self.has_applied_config = true;
-            let generation = known.was_in_etcd().then_some(Generation(RunId::default()));
+            let generation = known.was_in_etcd().then_some(Generation::OF_FORMAT_1);
             if let Some(record) = known.migrate(name, configured, unix_ms(SystemTime::now())) {
                 let entry = Entry { record: record.into(), generation, absence: None };
                 self.volumes
