@@ -23,7 +23,7 @@ def send(process: Process | None, number: int) -> None:
         process.send_signal(number)
 
 
-def load(door: Path, victim: Process | None = None) -> Outcome | None:
+def load(nbd_socket: Path, victim: Process | None = None) -> Outcome | None:
     """None if it hangs. Latencies are the worse of reads' and writes'. Any I/O error is fatal."""
     freezing = threading.Timer(1, send, [victim, signal.SIGSTOP])
     freezing.start()
@@ -36,7 +36,7 @@ def load(door: Path, victim: Process | None = None) -> Outcome | None:
             "--time_based",
             "--runtime=4",
         ]
-        job = fio(*over_nbd(door), *flags, timeout=HANG_SECONDS)
+        job = fio(*over_nbd(nbd_socket), *flags, timeout=HANG_SECONDS)
     except subprocess.TimeoutExpired:
         return None
     finally:
@@ -119,8 +119,8 @@ def takeover(rig: Rig) -> Rows:
         when_written, times = mebibytes(replicas[0], "RssAnon"), []
         for _ in range(rig.rounds):
             start = time.monotonic()
-            door = rig.relay(replicas, "--takeover").nbd
-            run("qemu-io", "-f", "raw", f"nbd+unix:///?socket={door}", "-c", "read 0 4k")
+            nbd_socket = rig.relay(replicas, "--takeover").nbd
+            run("qemu-io", "-f", "raw", f"nbd+unix:///?socket={nbd_socket}", "-c", "read 0 4k")
             times.append(time.monotonic() - start)
         rows.append([name, f"{statistics.median(times) * 1000:.0f}", when_new, when_written])
     return rows

@@ -17,26 +17,33 @@ def image(rig: Rig) -> Path:
 
 
 def nbdkit(rig: Rig, *flags: str) -> tuple[Process, Path]:
-    door = rig.folder() / "nbd.sock"
+    nbd_socket = rig.folder() / "nbd.sock"
     process = rig.spawn(
-        "nbdkit", "--foreground", "--unix", door, *flags, "file", image(rig), stop=signal.SIGKILL
+        "nbdkit",
+        "--foreground",
+        "--unix",
+        nbd_socket,
+        *flags,
+        "file",
+        image(rig),
+        stop=signal.SIGKILL,
     )
-    until("nbdkit", door.exists)
-    return process, door
+    until("nbdkit", nbd_socket.exists)
+    return process, nbd_socket
 
 
 def qemu_quorum(rig: Rig, children: list[str]) -> Path:
-    door = rig.folder() / "nbd.sock"
+    nbd_socket = rig.folder() / "nbd.sock"
     flags = [f"--blockdev=node-name=child{index},{child}" for index, child in enumerate(children)]
     members = ",".join(f"children.{index}=child{index}" for index in range(len(children)))
     flags += [
         f"--blockdev=node-name=all,driver=quorum,vote-threshold=2,read-pattern=fifo,{members}",
-        f"--nbd-server=addr.type=unix,addr.path={door}",
+        f"--nbd-server=addr.type=unix,addr.path={nbd_socket}",
         "--export=type=nbd,id=all,node-name=all,name=,writable=on",
     ]
     rig.spawn("qemu-storage-daemon", *flags, stop=signal.SIGKILL)
-    until("QEMU", door.exists)
-    return door
+    until("QEMU", nbd_socket.exists)
+    return nbd_socket
 
 
 def qemu_local(rig: Rig) -> Path:
@@ -45,8 +52,12 @@ def qemu_local(rig: Rig) -> Path:
 
 def qemu_remote(rig: Rig) -> tuple[Path, list[Process]]:
     # Otherwise each read first looks for holes, which on tmpfs takes milliseconds.
-    processes, doors = zip(*(nbdkit(rig, "--filter=noextents") for _ in range(3)), strict=True)
-    children = [f"driver=nbd,server.type=unix,server.path={door}" for door in doors]
+    processes, nbd_sockets = zip(
+        *(nbdkit(rig, "--filter=noextents") for _ in range(3)), strict=True
+    )
+    children = [
+        f"driver=nbd,server.type=unix,server.path={nbd_socket}" for nbd_socket in nbd_sockets
+    ]
     return qemu_quorum(rig, children), list(processes)
 
 

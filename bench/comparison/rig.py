@@ -17,14 +17,14 @@ ROOT = Path(__file__).resolve().parents[2]
 TERCET = ROOT / "target/release/tercet"
 SHARED_HOST = ["--cores", "any", "--spin", "0us"]
 FLUSHING = ["--durability", "flush"]
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 Process = subprocess.Popen[str]
 
 
-def run(*command: object, timeout: float = PATIENCE_SECONDS, any_exit: bool = False) -> str:
+def run(*command: object, timeout: float = TIMEOUT_SECONDS, any_exit: bool = False) -> str:
     words = [str(word) for word in command]
     done = subprocess.run(words, capture_output=True, text=True, timeout=timeout, check=False)
     if done.returncode != 0 and not (any_exit and done.stdout):
@@ -33,14 +33,14 @@ def run(*command: object, timeout: float = PATIENCE_SECONDS, any_exit: bool = Fa
 
 
 def until(what: str, holds: Callable[[], object], detail: Callable[[], str] = str) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not holds():
         if time.monotonic() > deadline:
             raise SystemExit(f"gave up waiting for {what}{detail()}")
         time.sleep(0.02)
 
 
-def fio(*flags: str, timeout: float = PATIENCE_SECONDS) -> Any:
+def fio(*flags: str, timeout: float = TIMEOUT_SECONDS) -> Any:
     text = run("fio", "--name=load", "--thread", "--output-format=json", *flags, timeout=timeout)
     return json.loads(text[text.index("{") :])["jobs"][0]
 

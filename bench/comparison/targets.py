@@ -100,11 +100,11 @@ def nbd(rig: Rig) -> Iterator[Race]:
     }
     small, deep = (["--rw=randwrite", "--bs=4k", f"--iodepth={depth}"] for depth in (1, 32))
     large = ["--rw=write", "--bs=1m", "--iodepth=8"]
-    for door in [up.nbd, relay.nbd, *others.values()]:
-        write_rate(*over_nbd(door), *large)
+    for nbd_socket in [up.nbd, relay.nbd, *others.values()]:
+        write_rate(*over_nbd(nbd_socket), *large)
 
-    def rate(door: Path, load: list[str]) -> float:
-        return write_rate(*over_nbd(door), *load)
+    def rate(nbd_socket: Path, load: list[str]) -> float:
+        return write_rate(*over_nbd(nbd_socket), *load)
 
     for measure, node, load, beside, target in [
         ("NBD 4 KiB write, depth 1", up, small, "nbdkit", 1.1),

@@ -167,7 +167,7 @@ impl Chaos {
         }
         // A relay whose directory was copied.
         if context.chance(0.2) {
-            world.ledgers[1] = world.ledgers[0];
+            world.relay_records[1] = world.relay_records[0];
         }
         world.start_relay(0, false);
         Self {
@@ -347,7 +347,7 @@ impl Chaos {
                     .filter(|fault| **fault == Fault::Wipe)
                     .for_each(|fault| *fault = Fault::Kill);
                 self.world.judge.harm_of_the_wiped |= self.world.replicas[replica].harm().any();
-                self.world.replicas[replica] = self.world.new_stranger();
+                self.world.replicas[replica] = self.world.new_non_member();
             }
             _ if running.is_empty() => {}
             Fault::Cut | Fault::Wipe => {

@@ -156,7 +156,7 @@ impl RelayHost {
                         self.close(link, false);
                     }
                 }
-                // The oracle must hear of each answer under the epoch that gave it.
+                // The oracle must learn of each answer under the epoch that gave it.
                 self.take_news(judge);
                 worked = true;
             }
@@ -335,8 +335,8 @@ impl RelayHost {
                         return expect_only_corruption(&self.context, violation);
                     }
                     Cause::Promised(_) => "a replica had promised another run",
-                    Cause::NotAMember { .. } => "a stranger was turned away",
-                    Cause::DuplicateReplica { .. } => "a twin was turned away",
+                    Cause::NotAMember { .. } => "a non-member was turned away",
+                    Cause::DuplicateReplica { .. } => "a duplicate replica was turned away",
                     Cause::WrongVolume { .. } => "another volume was turned away",
                     Cause::Size { .. } => "a replica had no room to grow",
                     Cause::Fork(_) => {

@@ -157,7 +157,7 @@ impl ReplicaHost {
         let (context, process) = (&self.context, self.process.as_mut().expect("it was due"));
         let now = context.now();
         process.replica.handle_time(now);
-        let mut worked = process.hear(context, index);
+        let mut worked = process.receive_messages(context, index);
         worked |= process.replica.storage_mut().poll(now);
         worked |= process.replica.handle_storage();
         worked |= process.speak();
@@ -233,7 +233,7 @@ impl Process {
         self.replica.handle_disconnect(session);
     }
 
-    fn hear(&mut self, context: &Context, index: usize) -> bool {
+    fn receive_messages(&mut self, context: &Context, index: usize) -> bool {
         let mut worked = false;
         for session in 0..SESSIONS_MAX {
             while self.replica.wants_input(session)

@@ -35,7 +35,7 @@ const REQUIRED_PATHS: [&str; 56] = [
     "a failed disk was dropped",
     "a replica had promised another run",
     "a disk with an unwritable sector was dropped",
-    "a stranger was turned away",
+    "a non-member was turned away",
     "a corrupt message was caught",
     "a sync failed",
     "a sync failed as its process was killed",

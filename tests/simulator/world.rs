@@ -55,7 +55,7 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
-    /// A ledger may never hear of a growth, so every relay starts with this too.
+    /// A relay's record may never learn of a growth, so every relay starts with this too.
     pub(crate) fn first_geometry(&self) -> Geometry {
         let size_bytes = self.geometry.size_bytes - (self.growth_sectors * SECTOR) as u64;
         Geometry { size_bytes, ..self.geometry }
@@ -118,7 +118,7 @@ pub(crate) struct World {
     pub replicas: Vec<ReplicaHost>,
     pub relays: [Option<RelayHost>; RELAYS],
     /// What each relay's directory holds.
-    pub ledgers: [(RelayName, Epoch); RELAYS],
+    pub relay_records: [(RelayName, Epoch); RELAYS],
     pub floors: [Vec<Floor>; RELAYS],
     /// By relay and replica: there, and back.
     pub routes: [Vec<[Rc<Route>; 2]>; RELAYS],
@@ -159,7 +159,7 @@ impl World {
             },
             replicas: Vec::new(),
             relays: Default::default(),
-            ledgers: [(); RELAYS].map(|()| (RelayName(context.id()), Epoch(0))),
+            relay_records: [(); RELAYS].map(|()| (RelayName(context.id()), Epoch(0))),
             floors: Default::default(),
             routes: [(); RELAYS].map(|()| (0..count).map(|_| Default::default()).collect()),
             addresses: (0..count).collect(),
@@ -174,7 +174,7 @@ impl World {
             world.replicas.push(world.new_replica(VOLUME, id, members.clone()));
         }
         while world.replicas.len() < count {
-            world.replicas.push(world.new_stranger());
+            world.replicas.push(world.new_non_member());
         }
         world
     }
@@ -189,7 +189,7 @@ impl World {
         ReplicaHost::new(self.context.clone(), record, &self.setup)
     }
 
-    pub(crate) fn new_stranger(&self) -> ReplicaHost {
+    pub(crate) fn new_non_member(&self) -> ReplicaHost {
         self.new_replica(VOLUME, ReplicaId(self.context.id()), Members::new())
     }
 
@@ -206,7 +206,7 @@ impl World {
     }
 
     pub(crate) fn start_relay(&mut self, index: usize, takeover: bool) {
-        let (setup, (name, last_served)) = (&self.setup, self.ledgers[index]);
+        let (setup, (name, last_served)) = (&self.setup, self.relay_records[index]);
         self.context
             .trace(format_args!("relay {index} starts after {last_served:?}, takeover {takeover}"));
         let config = RelayConfig {
@@ -351,7 +351,7 @@ impl World {
         }
         // The control thread writes it down a little later.
         if self.context.chance(0.05) {
-            self.ledgers[index].1 = host.status.last_served;
+            self.relay_records[index].1 = host.status.last_served;
             self.save_floors(index);
         }
         self.judge_failed_reads();

@@ -104,7 +104,7 @@ fn a_wrong_peer_or_one_that_dies_is_named() {
     let secret = scratch.write("secret", SECRET);
     for (flags, cause) in [
         (&["volume", "--connect", &address][..], "serves no volume"),
-        (&["fabric", "--connect", &relay], "a relay's door for clients"),
+        (&["fabric", "--connect", &relay], "a relay's listener for clients"),
         (&["fabric", "--connect", &address, "--secret-file", &secret], "secret"),
         (&["fabric", "--connect", &absent, "--from", &address], &absent),
         (&["fabric", "--connect", &address, "--size=129KiB"], "at most 128KiB"),

@@ -223,10 +223,10 @@ fn an_nbd_export_and_a_file_take_the_same_loads_and_are_guarded_alike() {
     let (export, file) =
         (uri(&scratch.path("up/nbd.sock")), disk.write("a:b", vec![0; MIB + 4096]));
     let load = "--rw randrw --bs 4k,256k --depth 1,4 --flush-every 5 --fua --time 30ms --verify";
-    for (door, provider) in [(&export, "nbd"), (&file, "file")] {
-        let results = bench("volume", &format!("--connect {door} {load}"));
+    for (target, provider) in [(&export, "nbd"), (&file, "file")] {
+        let results = bench("volume", &format!("--connect {target} {load}"));
         let setup = &results["setup"];
-        assert_eq!([&setup["provider"], &setup["volume"]], [provider, door]);
+        assert_eq!([&setup["provider"], &setup["volume"]], [provider, target]);
         assert_eq!(
             (&setup["durability"], number(&setup["size_bytes"])),
             (&Value::Null, 1028 << 10)
@@ -237,11 +237,14 @@ fn an_nbd_export_and_a_file_take_the_same_loads_and_are_guarded_alike() {
 
     client.write(MIB, &[1; 512]);
     disk.write("a:b", [vec![0; MIB], vec![1; 4096]].concat());
-    for door in [&export, &file] {
-        assert_contains(&refusal(&["bench", "volume", "--connect", door]), "first at byte 1048576");
+    for target in [&export, &file] {
+        assert_contains(
+            &refusal(&["bench", "volume", "--connect", target]),
+            "first at byte 1048576",
+        );
     }
-    let stranger = export.replace(":///", ":///stranger");
-    assert_contains(&refusal(&["bench", "volume", "--connect", &stranger]), "it refused");
+    let unknown_export = export.replace(":///", ":///stranger");
+    assert_contains(&refusal(&["bench", "volume", "--connect", &unknown_export]), "it refused");
     let clash = refusal(&["bench", "volume", "--connect", &file, "--hdr-log", &file]);
     assert_contains(&clash, "is measured");
 }

@@ -124,8 +124,9 @@ fn the_lines_that_up_prints_can_be_pasted() {
     }
     let scratch = Scratch::in_memory();
     let dir = scratch.path("it's a $dir & more");
-    for door in [&[][..], &["--nbd", "tcp:localhost:0"]] {
-        let mut tercet = Process::start(&[&["up", "--dir", &dir, "--size", "1MiB"], door].concat());
+    for listener_flags in [&[][..], &["--nbd", "tcp:localhost:0"]] {
+        let mut tercet =
+            Process::start(&[&["up", "--dir", &dir, "--size", "1MiB"], listener_flags].concat());
         let line = |program: &str| {
             crate::support::until(program, || {
                 tercet.output().lines().find(|line| line.contains(program)).map(String::from)

@@ -134,7 +134,7 @@ impl Manager {
 }
 
 #[test]
-fn systemd_hears_of_a_relay_that_still_waits_for_its_replicas() {
+fn systemd_learns_of_a_relay_that_still_waits_for_its_replicas() {
     let scratch = Scratch::in_memory();
     let replica = format!("shm:{}", scratch.path("replica.sock"));
     let (manager, mut relay) =

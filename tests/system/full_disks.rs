@@ -134,7 +134,7 @@ fn bursts_to_many_volumes_share_the_reserve_and_cost_no_epoch() {
             client.write(0, &[1; BLOCK]);
             client
         });
-        // The relay hears of each replica's allowance no later than of this.
+        // The relay learns of each replica's allowance no later than of this.
         until("the replicas to count every volume", || {
             let (status, promised) = (cluster.status(), SIZE + names.len() * 32 * MIB);
             let volumes = status["volumes"].as_array().unwrap().iter();

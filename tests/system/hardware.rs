@@ -50,7 +50,7 @@ fn flushed_writes_survive_a_power_loss_everywhere() {
         });
         devices.iter().for_each(Device::cut_power);
         tercet.kill();
-        let ledger = load.finish();
+        let history = load.finish();
         devices.iter().for_each(Device::remount);
 
         let (mut tercet, mut client) = up(&scratch, &["--store", "uring"]);
@@ -59,7 +59,7 @@ fn flushed_writes_survive_a_power_loss_everywhere() {
         });
         let mut image = client.read(0, 8 * MIB);
         assert_ne!(image[7 * MIB..][..4096], last, "the power loss took nothing");
-        ledger.check(&image, |writes| writes.durable);
+        history.check(&image, |writes| writes.durable);
 
         // O_DIRECT leaves nothing in the cache, but the extents of new data wait in the journal.
         client.write(5 * MIB, &noise(1, MIB));
@@ -251,10 +251,10 @@ fn a_replica_behind_a_dead_link_is_noticed_and_comes_back() {
         cluster.await_replica(2, "down");
         load.await_answers(100);
         ip("-n far link set far up");
-        let ledger = load.finish();
+        let history = load.finish();
         cluster.await_all_current();
-        ledger.check_acknowledged(&Client::connect(&cluster.socket()).read(0, 4 * MIB));
+        history.check_acknowledged(&Client::connect(&cluster.socket()).read(0, 4 * MIB));
         cluster.await_all_current();
-        ledger.check_acknowledged(&cluster.stop_and_compare());
+        history.check_acknowledged(&cluster.stop_and_compare());
     });
 }

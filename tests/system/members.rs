@@ -42,7 +42,7 @@ fn a_dead_member_is_replaced_under_load_and_the_old_flags_still_work() {
     let d = cluster.add_replica();
     cluster.command(&format!("member replace {a} {d}")).succeeds();
     load.await_answers(300);
-    let ledger = load.finish();
+    let history = load.finish();
     await_members(&dir, &[&b, &c, &d]);
 
     // Only with the new member is there a majority.
@@ -50,8 +50,8 @@ fn a_dead_member_is_replaced_under_load_and_the_old_flags_still_work() {
     cluster.replicas[1].kill();
     cluster.restart_replica(0);
     cluster.restart_relay();
-    ledger.check_acknowledged(&cluster.client().read(0, 4 * MIB));
-    ledger.check_acknowledged(&cluster.image(3));
+    history.check_acknowledged(&cluster.client().read(0, 4 * MIB));
+    history.check_acknowledged(&cluster.image(3));
     cluster.relay.stop();
     cluster.restart_replica(1);
     cluster.addresses = vec![b.clone(), c.clone(), d.clone()];

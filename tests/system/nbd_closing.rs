@@ -49,7 +49,7 @@ fn open(cluster: &Cluster, socket: Socket) -> io::Result<Client> {
     }
 }
 
-/// Waits for a place, since the relay hears of the last client's close only a moment after it.
+/// Waits for a place, since the relay learns of the last client's close only a moment after it.
 fn connect(cluster: &Cluster, socket: Socket) -> Client {
     until("a free place", || open(cluster, socket).ok())
 }

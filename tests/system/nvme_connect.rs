@@ -70,7 +70,7 @@ fn discovery_lists_the_listener_that_was_asked() {
 }
 
 #[test]
-fn a_discovery_controller_hears_of_volumes_that_come_and_go() {
+fn a_discovery_controller_learns_of_volumes_that_come_and_go() {
     let scratch = Scratch::in_memory();
     let (_tercet, host, _) = up(&scratch, &["--size=1MiB"]);
     let mut discovery = Host { keep_alive_ms: 600_000, ..host.to(DISCOVERY) }.enable();

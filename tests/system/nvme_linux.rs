@@ -301,7 +301,7 @@ mod failover {
             for (victim, transport) in TRANSPORTS.into_iter().enumerate() {
                 let paths = relays.iter().map(|relay| {
                     let port = Port::of(relay, transport);
-                    // It is busy until it has heard from etcd.
+                    // It is busy until it has an answer from etcd.
                     until("a connection", || port.connect(NQN, "").ok())
                 });
                 let verifier = Verifier::start(paths.collect());

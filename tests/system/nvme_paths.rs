@@ -18,10 +18,10 @@ pub(crate) const ANA_NOTICE: usize = 0x000c_0302;
 fn a_second_path_is_non_optimized_until_the_first_ends() {
     let scratch = Scratch::in_memory();
     let (_tercet, host, _) = up(&scratch, &["--size=1MiB"]);
-    let (mut stranger, mut strangers_queue) = host.named("stranger").attach();
+    let (mut other_host, mut other_hosts_queue) = host.named("stranger").attach();
     let (mut first, mut first_queue) = host.attach();
     let (mut second, mut second_queue) = host.via(2).attach();
-    let states = [&mut stranger, &mut first, &mut second].map(|path| path.ana_state());
+    let states = [&mut other_host, &mut first, &mut second].map(|path| path.ana_state());
     assert_eq!(states, [OPTIMIZED, OPTIMIZED, NON_OPTIMIZED]);
     second.listen();
     // A read ends nothing, and neither does a write on the optimized path.
@@ -48,7 +48,7 @@ fn a_second_path_is_non_optimized_until_the_first_ends() {
         superseded.push((second, second_queue));
         assert_eq!(next.notice(), ANA_NOTICE);
         assert_eq!(next.ana_state(), OPTIMIZED);
-        assert_eq!(strangers_queue.read(0, 512), [0; 512]);
+        assert_eq!(other_hosts_queue.read(0, 512), [0; 512]);
         (second, second_queue) = (next, next_queue);
     }
     for (mut controller, mut queue) in superseded {

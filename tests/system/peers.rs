@@ -112,7 +112,7 @@ fn one_replica_under_two_addresses_is_refused() {
 }
 
 #[test]
-fn strangers_do_not_disturb_a_replica() {
+fn unauthenticated_peers_do_not_disturb_a_replica() {
     let cluster = Cluster::start(Fabric::Tcp, "1MiB");
     let _silent: Vec<_> = (0..50).map(|_| connect(&cluster.addresses[0])).collect();
     for junk in [&b"GET / HTTP/1.1\r\n\r\n"[..], &[0; 4], b"\x03\0\0\0abc"] {

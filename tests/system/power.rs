@@ -53,9 +53,9 @@ fn survives_power_cuts(mut site: Site, oldest: fn(&Writes) -> u64) {
         let load = Load::start(&site.cluster.socket(), VOLUME_BYTES, OnClose::Stop);
         load.await_answers(writes + fastrand::u64(..writes));
         site.cut_power([0.5, 0.0][round % 2]);
-        let ledger = load.finish();
+        let history = load.finish();
         site.restart();
-        ledger.check(&site.cluster.client().read(0, VOLUME_BYTES), oldest);
+        history.check(&site.cluster.client().read(0, VOLUME_BYTES), oldest);
     }
 }
 

@@ -40,9 +40,9 @@ fn with_two_replicas_down_io_waits_and_resumes_unaided() {
         });
         cluster.restart_replica(second);
         cluster.await_all_current();
-        let ledger = load.finish();
+        let history = load.finish();
         cluster.await_all_current();
-        ledger.check_acknowledged(&cluster.stop_and_compare());
+        history.check_acknowledged(&cluster.stop_and_compare());
     }
 }
 
@@ -70,9 +70,9 @@ fn a_client_that_reconnects_loses_nothing_when_the_relay_restarts() {
         cluster.restart_relay();
     }
     load.await_answers(500);
-    let ledger = load.finish();
+    let history = load.finish();
     cluster.await_all_current();
-    ledger.check_acknowledged(&cluster.stop_and_compare());
+    history.check_acknowledged(&cluster.stop_and_compare());
 }
 
 fn a_frozen_relay_is_fenced(mut cluster: Cluster) {

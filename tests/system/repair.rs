@@ -122,10 +122,10 @@ fn the_rate_cap_holds_and_can_be_changed_live() {
     assert_eq!(cluster.volume()["repair_rate_bytes"], 1 << 30);
     cluster.await_all_current();
     load.await_answers(100);
-    let ledger = load.finish();
+    let history = load.finish();
     cluster.await_all_current();
     let image = cluster.stop_and_compare();
-    ledger.check_acknowledged(&image);
+    history.check_acknowledged(&image);
     assert_same_bytes(&image[64 * MIB..], &content, "what was missed");
 }
 
@@ -177,9 +177,9 @@ fn a_repair_converges_though_its_source_and_target_are_cut() {
     cluster.restart_relay();
     cluster.await_all_current();
     load.await_answers(100);
-    let ledger = load.finish();
+    let history = load.finish();
     cluster.await_all_current();
-    ledger.check_acknowledged(&cluster.stop_and_compare());
+    history.check_acknowledged(&cluster.stop_and_compare());
 }
 
 #[test]

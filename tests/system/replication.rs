@@ -68,10 +68,10 @@ fn a_frozen_replica_holds_up_nobody_and_takes_no_memory() {
         });
 
         cluster.replicas[victim].thaw();
-        let ledger = load.finish();
+        let history = load.finish();
         cluster.await_all_current();
         let image = cluster.stop_and_compare();
-        ledger.check_acknowledged(&image);
+        history.check_acknowledged(&image);
         assert_same_bytes(&image[8 * MIB..], &content, "the image");
     }
 }

@@ -90,9 +90,9 @@ fn mends_under_load_undo_no_write() {
             platters[(offset / BLOCK + dice.usize(1..3)) % 3].rot(offset);
             load.await_answers(20);
         }
-        let ledger = load.finish();
+        let history = load.finish();
         cluster.await_verified("--repair");
-        ledger.check_acknowledged(&cluster.stop_and_compare());
+        history.check_acknowledged(&cluster.stop_and_compare());
     }
 }
 

@@ -222,10 +222,10 @@ fn a_mapped_image_that_is_cut_under_load_is_mended_unasked() {
         load.await_answers(200);
         harm.befall(&cluster.file(0, "img"), &[]);
     }
-    let ledger = load.finish();
+    let history = load.finish();
     until("the mend", || (cluster.image(0) == cluster.image(1)).then_some(()));
     until("health", || cluster.is_healthy().then_some(()));
-    ledger.check_acknowledged(&cluster.stop_and_compare());
+    history.check_acknowledged(&cluster.stop_and_compare());
 }
 
 #[test]

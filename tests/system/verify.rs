@@ -136,9 +136,9 @@ fn hot_overwrites_and_a_buffer_that_changes_in_flight_cause_no_mismatch() {
         is_over.store(true, Relaxed);
         writer.join().map(drop).unwrap();
     });
-    let ledger = load.finish();
+    let history = load.finish();
     cluster.await_all_current();
     let image = cluster.stop_and_compare();
-    ledger.check_acknowledged(&image);
+    history.check_acknowledged(&image);
     assert_ne!(image[CHUNK], 0, "the changes never reached the buffer");
 }

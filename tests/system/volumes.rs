@@ -107,7 +107,7 @@ fn a_volume_grows_under_load_and_a_replica_that_was_away_follows() {
         let (mut client, data) = (cluster.client(), noise(1, 4096));
         assert_eq!(client.read(MIB, 1024), [[3; 512], [0; 512]].concat());
         [old, new - 4096].into_iter().for_each(|offset| client.write(offset, &data));
-        let ledger = load.finish();
+        let history = load.finish();
 
         cluster.restart_replica(0);
         cluster.await_all_current();
@@ -118,7 +118,7 @@ fn a_volume_grows_under_load_and_a_replica_that_was_away_follows() {
         cluster.relay = cluster.spawn_relay("relay", &["--size", &old.to_string()]);
         cluster.relay.ready_line();
         let mut client = cluster.client();
-        ledger.check_acknowledged(&client.read(0, MIB));
+        history.check_acknowledged(&client.read(0, MIB));
         for offset in [old, new - 4096] {
             assert_same_bytes(&client.read(offset, 4096), &data, "the new space");
         }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tercet_fabric::{Endpoint, Poller};
 use tercet_memory::Buffer;
 
-use super::greeting::{Placement, Plan, Wish};
+use super::handshake::{PeerRole, Placement, Plan};
 use super::station::{Site, Station, header, parse, sleep_unless};
 use crate::flags::pin;
 use crate::latency::Latencies;
@@ -58,7 +58,7 @@ pub(super) fn drive(site: &Site, plan: &Plan, cpu: Option<usize>) -> Result<Vec<
     let start = nanoseconds(plan.warmup);
     let mut pairs = Vec::new();
     for address in plan.check()? {
-        let (endpoint, server) = station.connect(site, &address, Wish::Serve)?;
+        let (endpoint, server) = station.connect(site, &address, PeerRole::Serve)?;
         let measured = Measured {
             server,
             latencies: Latencies::default(),

@@ -2,7 +2,7 @@
 
 mod client;
 mod echo;
-mod greeting;
+mod handshake;
 mod remote;
 mod results;
 mod server;
@@ -17,7 +17,7 @@ use tercet_memory::BUFFER_BYTES_MAX;
 use crate::flags::{Common, RUNS_MAX};
 use crate::{progress, report};
 use client::Measured;
-use greeting::{Placement, Plan};
+use handshake::{Placement, Plan};
 use results::{Party, Results, Run, Setup, client_name, server_name};
 use station::Site;
 

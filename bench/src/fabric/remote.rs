@@ -7,7 +7,7 @@ use tercet_fabric::{Address, Endpoint, Error, Header, Poller};
 use tercet_memory::{Pool, SMALL_BUFFER_BYTES};
 
 use super::client::Measured;
-use super::greeting::{Placement, Plan, Wish};
+use super::handshake::{PeerRole, Placement, Plan};
 use super::station::{Site, Station, sleep_unless};
 
 /// For connecting to every server, and for the results' way back.
@@ -56,7 +56,7 @@ pub(super) fn order(
     plan: &Plan,
 ) -> Result<(Placement, Vec<Measured>)> {
     let mut station = Station::new(site)?;
-    let (mut endpoint, placement) = station.connect(site, client, Wish::Drive(plan.clone()))?;
+    let (mut endpoint, placement) = station.connect(site, client, PeerRole::Drive(plan.clone()))?;
     let mut json = Vec::new();
     let collect = || {
         let message = endpoint.receive()?;

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::client::Measured;
-use super::greeting::Placement;
+use super::handshake::Placement;
 use crate::latency::Latencies;
 use crate::plot::Curve;
 use crate::report::{Figures, Report, cpu_name, mebibytes, microseconds, size_name};

@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tracing::warn;
 
 use super::echo::{self, Arrival};
-use super::greeting::{Placement, Plan, Wish};
+use super::handshake::{PeerRole, Placement, Plan};
 use super::station::Site;
 use super::{client, remote};
 use crate::flags::pin;
@@ -126,10 +126,10 @@ impl Server {
 
 /// `None` for a client that wants its messages answered.
 fn read_plan(request: &ConnectRequest, place: &OwnedSemaphorePermit) -> Result<Option<Plan>> {
-    match Wish::decode(request.body())? {
+    match PeerRole::decode(request.body())? {
         // The last place is for saying so.
         _ if place.semaphore().available_permits() == 0 => bail!("the server has too many clients"),
-        Wish::Serve => Ok(None),
-        Wish::Drive(plan) => plan.check().map(|_| Some(plan)),
+        PeerRole::Serve => Ok(None),
+        PeerRole::Drive(plan) => plan.check().map(|_| Some(plan)),
     }
 }

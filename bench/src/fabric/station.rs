@@ -9,7 +9,7 @@ use tercet_fabric::{
 use tercet_memory::{Arena, POOL_BYTES_MIN, Pool};
 use tokio::runtime::Handle;
 
-use super::greeting::{Placement, Wish};
+use super::handshake::{PeerRole, Placement};
 
 /// Bounds each sleep, so that deadlines are noticed.
 const SLEEP_MAX: Duration = Duration::from_millis(50);
@@ -43,10 +43,10 @@ impl Station {
         &mut self,
         site: &Site,
         address: &Address,
-        wish: Wish,
+        role: PeerRole,
     ) -> Result<(Endpoint, Placement)> {
         let connect = async {
-            let offer = dial(address, &site.secret, &wish.encode()).await?;
+            let offer = dial(address, &site.secret, &role.encode()).await?;
             let placement = serde_json::from_slice(offer.reply()).context("a malformed reply")?;
             anyhow::Ok((offer.open(&self.owner).await?, placement))
         };

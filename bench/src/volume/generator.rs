@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::content;
 use super::flags::{Flags, Load};
-use super::ledger::Ledger;
+use super::history::WriteHistory;
 use super::queue::{Operation, Queue, Slots};
 use super::target::Target;
 use crate::latency::Latencies;
@@ -75,7 +75,7 @@ pub(super) struct Generator<'a> {
     target: &'a Target,
     flags: &'a Flags,
     load: Load,
-    ledger: Option<&'a mut Ledger>,
+    history: Option<&'a mut WriteHistory>,
     queue: Box<dyn Queue>,
     /// The free slots. They are apart, so that what was read is never written.
     for_reads: Vec<usize>,
@@ -96,7 +96,7 @@ impl<'a> Generator<'a> {
         flags: &'a Flags,
         load: Load,
         span: u64,
-        ledger: Option<&'a mut Ledger>,
+        history: Option<&'a mut WriteHistory>,
     ) -> Result<Self> {
         let [reads, writes] = [load.read_percent > 0, load.read_percent < 100]
             .map(|has| usize::from(has) * load.depth);
@@ -107,7 +107,7 @@ impl<'a> Generator<'a> {
             target,
             flags,
             load,
-            ledger,
+            history,
             queue,
             for_reads: (0..reads).collect(),
             for_writes: (reads..count).collect(),
@@ -178,7 +178,7 @@ impl<'a> Generator<'a> {
             let offset = self.next_block * self.load.bs as u64;
             self.next_block =
                 if self.next_block + 1 < self.blocks { self.next_block + 1 } else { 0 };
-            if !self.ledger.as_ref().is_some_and(|ledger| ledger.is_in_flight(offset)) {
+            if !self.history.as_ref().is_some_and(|history| history.is_in_flight(offset)) {
                 return offset;
             }
         }
@@ -195,12 +195,14 @@ impl<'a> Generator<'a> {
             (self.for_reads.pop().expect(SPARE), Kind::Read, Operation::Read { offset })
         } else {
             let slot = self.for_writes.pop().expect(SPARE);
-            self.ledger.iter_mut().for_each(|ledger| ledger.write(offset, self.queue.buffer(slot)));
+            self.history
+                .iter_mut()
+                .for_each(|history| history.write(offset, self.queue.buffer(slot)));
             self.unflushed += 1;
             (slot, Kind::Write, Operation::Write { offset, fua: self.flags.fua })
         };
-        if let Some(ledger) = self.ledger.as_mut().filter(|_| !is_flush) {
-            ledger.set_in_flight(offset, true);
+        if let Some(history) = self.history.as_mut().filter(|_| !is_flush) {
+            history.set_in_flight(offset, true);
         }
         let since = due.filter(|_| !is_flush).unwrap_or_else(|| self.watch.read());
         (self.pending[slot], self.in_flight) =
@@ -220,13 +222,13 @@ impl<'a> Generator<'a> {
             self.pending[slot].take().expect("each completes once");
         self.in_flight -= 1;
         result.with_context(|| format!("a {kind:?} failed").to_lowercase())?;
-        if let Some(ledger) = self.ledger.as_mut().filter(|_| kind != Kind::Flush) {
-            ledger.set_in_flight(offset, false);
+        if let Some(history) = self.history.as_mut().filter(|_| kind != Kind::Flush) {
+            history.set_in_flight(offset, false);
         }
         let (latencies, free) = match kind {
             Kind::Read => {
                 let buffer = self.queue.buffer(slot);
-                self.ledger.iter().try_for_each(|ledger| ledger.check(offset, buffer))?;
+                self.history.iter().try_for_each(|history| history.check(offset, buffer))?;
                 tally.empty_reads += u64::from(buffer.starts_with(&[0; 64]));
                 (&mut tally.reads, &mut self.for_reads)
             }

@@ -1,10 +1,10 @@
-//! `bench volume`: a load on a volume, through any door, or on anything else that stores blocks.
+//! `bench volume`: a load on a volume, through any front end, or on anything else that stores blocks.
 
 mod content;
 mod flags;
 mod generator;
 mod histogram_log;
-mod ledger;
+mod history;
 mod passes;
 mod queue;
 mod results;
@@ -25,7 +25,7 @@ use crate::{progress, report};
 pub use flags::Flags;
 pub(crate) use flags::Load;
 use generator::Generator;
-use ledger::Ledger;
+use history::WriteHistory;
 use results::{Replica, Results, Run, Setup};
 use target::{Access, Target};
 
@@ -66,7 +66,7 @@ fn measure(flags: &Flags, loads: &[Load], target: &Target) -> Result<Results> {
     let unit =
         1 << loads.iter().fold(UNIT_BYTES_MAX, |sizes, load| sizes | load.bs).trailing_zeros();
     let span = span_of(flags, loads, target.size_bytes)? / unit * unit;
-    let mut ledger = flags.verify.then(|| Ledger::new(span, unit)).transpose()?;
+    let mut history = flags.verify.then(|| WriteHistory::new(span, unit)).transpose()?;
     let description = target.describe()?;
     let cpu = client_cpu(flags, target, description.as_ref())?;
 
@@ -75,14 +75,14 @@ fn measure(flags: &Flags, loads: &[Load], target: &Target) -> Result<Results> {
         passes::refuse_foreign_data(target)?;
     }
     if fills {
-        passes::fill(target, span, ledger.as_mut())?;
+        passes::fill(target, span, history.as_mut())?;
     }
     let mut runs = Vec::new();
     for (number, &load) in (1..).zip(loads) {
         let (warmup, time, before) =
             (flags.common.warmup(), flags.common.time.0, target.describe()?);
         let job = || {
-            let mut generator = Generator::new(target, flags, load, span, ledger.as_mut())?;
+            let mut generator = Generator::new(target, flags, load, span, history.as_mut())?;
             pin(cpu)?;
             if !warmup.is_zero() {
                 generator.run(warmup)?;
@@ -100,7 +100,7 @@ fn measure(flags: &Flags, loads: &[Load], target: &Target) -> Result<Results> {
             && after == before;
         runs.push(Run::new(load, &tally, all_current));
     }
-    ledger.iter().try_for_each(|ledger| passes::read_back(target, span, ledger))?;
+    history.iter().try_for_each(|history| passes::read_back(target, span, history))?;
 
     let (name, provider) = match &target.access {
         Access::Native(address) => (address.to_string(), address.provider()),

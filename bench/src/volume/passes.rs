@@ -7,7 +7,7 @@ use tercet_client::SECTOR_BYTES;
 use tercet_control::config::Size;
 
 use super::content;
-use super::ledger::Ledger;
+use super::history::WriteHistory;
 use super::queue::{Operation, Queue, Slots};
 use super::target::Target;
 use crate::progress;
@@ -78,12 +78,16 @@ pub(super) fn refuse_foreign_data(target: &Target) -> Result<()> {
     pass(target, "looking for data in", sectors, look)
 }
 
-pub(super) fn fill(target: &Target, span: u64, mut ledger: Option<&mut Ledger>) -> Result<()> {
+pub(super) fn fill(
+    target: &Target,
+    span: u64,
+    mut history: Option<&mut WriteHistory>,
+) -> Result<()> {
     let write = |client: &mut Blocking<'_>, offset| {
         let bytes = client.queue.buffer(0);
         let is_last = offset + bytes.len() as u64 == span;
-        match &mut ledger {
-            Some(ledger) => ledger.write(offset, bytes),
+        match &mut history {
+            Some(history) => history.write(offset, bytes),
             None => content::fill(bytes, || fastrand::u64(..)),
         }
         client.call(Operation::Write { offset, fua: false })?;
@@ -95,12 +99,12 @@ pub(super) fn fill(target: &Target, span: u64, mut ledger: Option<&mut Ledger>) 
     pass(target, "filling", span, write)
 }
 
-pub(super) fn read_back(target: &Target, span: u64, ledger: &Ledger) -> Result<()> {
+pub(super) fn read_back(target: &Target, span: u64, history: &WriteHistory) -> Result<()> {
     let check = |client: &mut Blocking<'_>, offset| {
-        if !ledger.has_written(offset, client.queue.buffer(0).len()) {
+        if !history.has_written(offset, client.queue.buffer(0).len()) {
             return Ok(());
         }
-        ledger.check(offset, client.call(Operation::Read { offset })?)
+        history.check(offset, client.call(Operation::Read { offset })?)
     };
     pass(target, "verifying", span, check)
 }

@@ -113,7 +113,7 @@ impl Target {
         self.check_alive()
     }
 
-    /// Only a relay's native door tells anything.
+    /// Only a relay's native front end tells anything.
     pub(super) fn describe(&self) -> Result<Option<Description>> {
         let Access::Native(address) = &self.access else { return Ok(None) };
         let caller = Caller { client: Default::default(), attempt: 0 };

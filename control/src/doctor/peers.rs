@@ -152,8 +152,8 @@ fn find_conflict(volume: &VolumeName, answers: &[Answers]) -> Option<Finding> {
     let mut seen = Vec::<(&Address, &ProbeReply)>::new();
     for Answers { address, surveys, .. } in answers {
         let Some((_, survey)) = surveys.iter().find(|(name, _)| name == volume) else { continue };
-        if let Some((twin, _)) = seen.iter().find(|(_, other)| other.host == survey.host) {
-            let found = format!("{volume}: {twin} and {address} are the same replica");
+        if let Some((duplicate, _)) = seen.iter().find(|(_, other)| other.host == survey.host) {
+            let found = format!("{volume}: {duplicate} and {address} are the same replica");
             return Some(VOLUME.error(found, "list each replica once"));
         }
         seen.push((address, survey));

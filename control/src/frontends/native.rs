@@ -77,7 +77,7 @@ fn parse(relay: &Relay, body: &[u8]) -> Result<(VolumeName, Hello)> {
     let request: Value = serde_json::from_slice(body).context("a malformed request")?;
     let version = request
         .get("native")
-        .context("this is a relay's door for clients, not a replica or a benchmark's server")?;
+        .context("this is a relay's listener for clients, not a replica or a benchmark's server")?;
     ensure!(
         *version == NATIVE_VERSION,
         "wrong version: the client speaks native version {version}, the relay {NATIVE_VERSION}"

@@ -34,7 +34,7 @@ struct Operation {
 }
 
 /// A relay cannot tell whose writes a power loss took, and a flush covers those of all clients, so
-/// each client hears of every loss.
+/// each client learns of every loss.
 #[derive(Default)]
 struct Durability {
     /// Losses up to this epoch came before the client did, or have been reported.
@@ -397,7 +397,7 @@ mod tests {
     }
 
     #[test]
-    fn a_client_hears_of_each_loss_since_it_connected_though_it_wrote_nothing() {
+    fn a_client_learns_of_each_loss_since_it_connected_though_it_wrote_nothing() {
         let mut rig = Rig::new();
         assert_eq!(
             rig.flush_twice(Epochs { current: Epoch(1), last_loss: Epoch(1) }),

@@ -30,7 +30,7 @@ pub(crate) struct Session {
     reconnect_timeout: Option<Duration>,
     /// Since when requests have waited without a connection.
     waiting_since: Option<Instant>,
-    heard_at_tick: u64,
+    received_at_tick: u64,
 }
 
 impl Session {
@@ -54,7 +54,7 @@ impl Session {
             resends_writes: options.resends_writes,
             reconnect_timeout: options.reconnect_timeout,
             waiting_since: None,
-            heard_at_tick: 0,
+            received_at_tick: 0,
         };
         session.attach(connection, &welcome, poller)?;
         Ok(session)
@@ -76,7 +76,7 @@ impl Session {
         };
         self.endpoint = Ok(attach().map_err(Error::resources)?);
         (self.size_bytes, self.waiting_since) = (welcome.size_bytes, None);
-        self.heard_at_tick = self.dialer.ticks();
+        self.received_at_tick = self.dialer.ticks();
         Ok(())
     }
 
@@ -139,9 +139,9 @@ impl Session {
                 Reply::Heartbeat { is_serving: false } if self.is_impatient => continue,
                 Reply::Heartbeat { .. } => {}
             }
-            self.heard_at_tick = tick;
+            self.received_at_tick = tick;
         }
-        if tick - self.heard_at_tick > SILENT_TICKS_MAX {
+        if tick - self.received_at_tick > SILENT_TICKS_MAX {
             return Err("the relay has gone silent, or has no majority".into());
         }
         worked |= self.operations.transmit(|header, payload| endpoint.send(header, payload));

@@ -197,7 +197,7 @@ pub(crate) struct Shared {
     pub commands: ArrayQueue<Command>,
     pub events: ArrayQueue<Event>,
     /// Signalled after events are queued.
-    pub bell: OwnedFd,
+    pub eventfd: OwnedFd,
     pub counters: Counters,
 }
 
@@ -206,7 +206,7 @@ impl Shared {
         Ok(Arc::new(Self {
             commands: ArrayQueue::new(QUEUE_DEPTH),
             events: ArrayQueue::new(QUEUE_DEPTH),
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            eventfd: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             counters: Counters::default(),
         }))
     }
@@ -258,7 +258,7 @@ impl Outbox {
             }
         }
         if self.0.len() < before {
-            rustix::io::write(&shared.bell, &1u64.to_ne_bytes()).expect("under 2^64 signals");
+            rustix::io::write(&shared.eventfd, &1u64.to_ne_bytes()).expect("under 2^64 signals");
         }
     }
 }

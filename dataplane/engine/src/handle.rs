@@ -97,7 +97,7 @@ impl CoreHandle {
 
     /// Signalled after each batch of events. Watch it edge-triggered.
     pub fn event_fd(&self) -> BorrowedFd<'_> {
-        self.shared.bell.as_fd()
+        self.shared.eventfd.as_fd()
     }
 }
 

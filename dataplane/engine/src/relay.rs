@@ -132,7 +132,7 @@ impl RelayVolume {
             }
             VolumeCommand::Flush => result = Err(MemberError::NotNow),
         }
-        // Control finds the command's effects when it hears the answer.
+        // Control finds the command's effects when it receives the answer.
         self.tell_news(outbox);
         outbox.push(Event::CommandDone { relay: self.key, number, result });
     }
@@ -318,9 +318,9 @@ impl RelayVolume {
             return true;
         }
         // Replicas on this core answer within the turn, so the turn's own time will not do.
-        let (mut worked, heard_at) = (false, LazyCell::new(|| clock.read()));
+        let (mut worked, received_at) = (false, LazyCell::new(|| clock.read()));
         for link in 0..self.links.len() {
-            worked |= self.receive(link, || *heard_at).unwrap_or_else(|error| {
+            worked |= self.receive(link, || *received_at).unwrap_or_else(|error| {
                 self.disconnect(link, &error, outbox);
                 true
             });
@@ -329,7 +329,7 @@ impl RelayVolume {
         while let Some(completion) = self.relay.poll_completion() {
             match completion.tag.0.checked_sub(COMMAND_TAGS) {
                 None => {
-                    self.count(&completion, *heard_at);
+                    self.count(&completion, *received_at);
                     self.clients.complete(completion, traffic);
                 }
                 Some(number) => {
@@ -364,9 +364,9 @@ impl RelayVolume {
                 message.payload,
                 path,
                 |submitted, answer| {
-                    let heard_at = now();
-                    let network_ns = network_ns(answer, heard_at, is_loopback);
-                    counters.record(heard_at.0.saturating_sub(submitted.0), network_ns);
+                    let received_at = now();
+                    let network_ns = network_ns(answer, received_at, is_loopback);
+                    counters.record(received_at.0.saturating_sub(submitted.0), network_ns);
                 },
             );
         }

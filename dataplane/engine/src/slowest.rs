@@ -26,8 +26,9 @@ pub struct Stages {
 
 /// What is left of a round trip without the replica's own time.
 #[inline]
-pub(crate) fn network_ns(decider: Decider, heard_at: Instant, is_loopback: bool) -> u64 {
-    let round_trip = if is_loopback { 0 } else { heard_at.0.saturating_sub(decider.submitted.0) };
+pub(crate) fn network_ns(decider: Decider, received_at: Instant, is_loopback: bool) -> u64 {
+    let round_trip =
+        if is_loopback { 0 } else { received_at.0.saturating_sub(decider.submitted.0) };
     round_trip.saturating_sub(decider.spent.duration().as_nanos() as u64)
 }
 

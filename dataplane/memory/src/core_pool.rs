@@ -25,20 +25,20 @@ pub struct ShareSize {
 }
 
 impl ShareSize {
-    /// `landing_buffers` are small ones that RDMA clients keep posted. They come on top of the cap.
+    /// `zero_copy_buffers` are small ones that RDMA clients keep posted. They come on top of the cap.
     ///
     /// # Panics
     /// If the cap is below [`POOL_BYTES_MIN`].
-    pub fn new(cap_bytes: usize, landing_buffers: usize) -> Self {
+    pub fn new(cap_bytes: usize, zero_copy_buffers: usize) -> Self {
         assert!(cap_bytes >= POOL_BYTES_MIN);
         let (cap, [small, middle, large]) = (buffer_counts(cap_bytes, SIXTEENTHS), RESERVE);
         Self {
-            reserve: [small + landing_buffers, middle, large],
+            reserve: [small + zero_copy_buffers, middle, large],
             borrowed_max: std::array::from_fn(|class| cap[class] - RESERVE[class]),
         }
     }
 
-    /// How many small buffers a share may take, apart from those for landing.
+    /// How many small buffers a share may take, apart from those for zero-copy receives.
     pub fn small_buffers(self) -> usize {
         RESERVE[0] + self.borrowed_max[0]
     }

@@ -58,10 +58,10 @@ pub const SECTOR_BYTES: u32 = 512;
 /// What one checksum covers.
 pub const BLOCK_BYTES: u32 = 4096;
 
-/// The most that one read or write carries. Front doors split larger requests.
+/// The most that one read or write carries. Front ends split larger requests.
 pub const CHUNK_BYTES: u32 = 128 << 10;
 
-/// The most that one zeroing covers. Front doors split larger ones at multiples of it.
+/// The most that one zeroing covers. Front ends split larger ones at multiples of it.
 pub const REGION_BYTES: u32 = 64 << 20;
 
 /// The largest volume.

@@ -37,12 +37,12 @@ pub struct Record {
     pub promise: Promise,
     /// Every sector holds the value it had at this point, or a later one.
     pub rank: Rank,
-    /// The list and the mode at that point. A stranger's list is empty.
+    /// The list and the mode at that point. A non-member's list is empty.
     pub members: Members,
     pub durability: Durability,
     /// Where the rank's epoch and those before it began.
     pub lineage: Lineage,
-    /// A majority has made the rank's epoch durable up to here, as far as the replica has heard.
+    /// A majority has made the rank's epoch durable up to here, as far as the replica knows.
     pub committed: Option<Seq>,
     /// The epoch of a repair that changed the image and has not ended. Such an image still
     /// witnesses its rank, but is not the volume as it was at any one moment.

@@ -37,7 +37,7 @@ enum Stage {
 #[derive(Debug)]
 pub struct Replica<S> {
     storage: S,
-    /// The highest promise accepted. It reaches the disk before its relay hears of it.
+    /// The highest promise accepted. It reaches the disk before its relay learns of it.
     promise: Promise,
     /// The volume's size, as that relay gave it.
     promised_bytes: u64,
@@ -47,7 +47,7 @@ pub struct Replica<S> {
     round: u32,
     /// With the round that it echoed.
     last_told: Option<(Progress, u32)>,
-    /// As the relay last heard it.
+    /// As the relay last received it.
     condition: ReplicaCondition,
     is_condition_due: bool,
     next_heartbeat: Instant,
@@ -104,7 +104,7 @@ impl<S: Storage> Replica<S> {
 
     /// Whether `handle_message` may be called. If not, messages wait in the connection.
     pub fn wants_input(&self, session: usize) -> bool {
-        // A relay that has heard another's refusal may ask again before it hears this one's.
+        // A relay that has received another's refusal may ask again before it receives this one's.
         !matches!(self.sessions[session], Session::Refusing(..))
             && (self.owner != Some((session, Stage::Streaming)) || self.storage.has_room())
     }

@@ -1,4 +1,4 @@
-//! The one block request type that every front door produces.
+//! The one block request type that every front end produces.
 
 use crate::{Decider, Submission};
 

@@ -237,7 +237,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bell_or_a_deadline_wakes_its_member_alone() {
+    fn a_wake_flag_or_a_deadline_wakes_its_member_alone() {
         let mut run_queue = resting(&WakeFlag::default());
         run_queue.wake_due(99);
         assert_eq!(visited(&mut run_queue), [0; 0]);
@@ -276,7 +276,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bell_wakes_the_holder_of_its_rota_too() {
+    fn a_wake_flag_wakes_the_holder_of_its_run_queue_too() {
         let mut outer = RunQueue::new(&WakeFlag::default());
         outer.add(resting);
         for _ in 0..2 {

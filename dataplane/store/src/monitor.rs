@@ -221,7 +221,7 @@ impl State {
                         && image.watches.contains(&event.wd()))
             };
             for files in self.images.iter().filter(concerns).filter_map(|it| it.files.upgrade()) {
-                // Whoever hears of a truncation then finds an image that can be written.
+                // Whoever learns of a truncation then finds an image that can be written.
                 if !files.restore_length() {
                     files.count_foreign_change();
                 }

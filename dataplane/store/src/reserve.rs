@@ -27,7 +27,7 @@ const UPKEEP_BYTES_MAX: u64 = 16 << 20;
 const UPKEEP_STEP_BYTES: u64 = 256 << 10;
 /// Enough for an image's allowance to hold a deep queue of small writes.
 const IMAGE_BYTES_MIN: u64 = 512 << 10;
-/// So much is not written before the relays have heard that it is gone.
+/// So much is not written before the relays have learnt that it is gone.
 const AMPLE_BYTES: u64 = 4 << 30;
 /// A failed attempt to take the reserve back fills the disk for a moment, so it is not soon repeated
 /// unless more has become free. A quota, which `statfs` does not show, may be the cause.

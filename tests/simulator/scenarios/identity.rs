@@ -25,7 +25,7 @@ fn assert_does_not_count(world: &mut World, is_cause: impl Fn(&Cause) -> bool) {
 fn a_blank_replica_does_not_count_and_is_not_written() {
     play(&setup(3), |world| {
         world.fill();
-        world.replicas[C] = world.new_stranger();
+        world.replicas[C] = world.new_non_member();
         assert_does_not_count(world, |cause| matches!(cause, Cause::NotAMember { .. }));
         assert!(world.replicas[C].image().iter().all(|&value| value == 0));
     });
@@ -77,7 +77,7 @@ fn a_relay_that_its_clone_has_deposed_is_fenced() {
         world.fill();
         world.start_relay(0, false);
         world.await_serving(0);
-        world.ledgers[1] = (world.ledgers[0].0, world.relay(0).status.last_served);
+        world.relay_records[1] = (world.relay_records[0].0, world.relay(0).status.last_served);
         world.start_relay(1, false);
         world.await_serving(1);
         let epoch = world.relay(1).status.epoch;

@@ -36,7 +36,7 @@ fn a_wiped_replica_does_not_count() {
         world.cut_off(C);
         let value = world.fill()[0];
         world.flush();
-        world.replicas[A] = world.new_stranger();
+        world.replicas[A] = world.new_non_member();
         world.slow_down_repairs();
         world.relay_mut(0).relay.nominate(A);
         world.await_copies(A, 3);
@@ -166,7 +166,7 @@ fn a_restarted_relay_cannot_use_its_old_epoch() {
     play(&setup(3), |world| {
         let value = write_on_ab(world);
         let old = world.relay(0).status.epoch;
-        world.ledgers[0].1 = Epoch(old.0 - 1);
+        world.relay_records[0].1 = Epoch(old.0 - 1);
         world.start_relay(0, false);
         assert_eq!(world.read(0, 0), value);
         assert!(world.relay(0).status.epoch > old);
@@ -374,7 +374,7 @@ fn a_takeover_from_a_live_relay_waits_for_no_timeout() {
         world.replicas[C].kill();
         for round in 0..20 {
             let next = 1 - round % 2;
-            world.ledgers[next] = (RelayName(world.context.id()), Epoch(0));
+            world.relay_records[next] = (RelayName(world.context.id()), Epoch(0));
             world.start_relay(next, true);
             assert!(world.run_until(Duration::from_millis(300), |world| world.is_serving(next)));
         }

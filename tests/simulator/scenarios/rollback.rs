@@ -24,7 +24,7 @@ impl World {
         }
         self.run_for(Duration::from_secs(1));
         self.save_floors(0);
-        self.ledgers[0].1 = self.status().last_served;
+        self.relay_records[0].1 = self.status().last_served;
         self.relays[0] = None;
         self.judge.has_gone_back = true;
         self.replicas[A].restore(files);
@@ -55,7 +55,7 @@ impl World {
         assert!(self.is_serving(0));
         assert_eq!(self.replicas[B].image()[0], value);
         // The operator replaces it, and the clients write again what was lost.
-        self.replicas[B] = self.new_stranger();
+        self.replicas[B] = self.new_non_member();
         self.write(0);
         self.flush();
     }
@@ -121,7 +121,7 @@ fn a_history_that_went_on_for_epochs_without_the_others_is_a_fork() {
         world.relays[0] = None;
         world.judge.has_gone_back = true;
         world.floors[0].clear();
-        world.ledgers[0].1 = Epoch(1);
+        world.relay_records[0].1 = Epoch(1);
         world.replicas[A].restore(files);
         world.replicas[A].start();
         world.set_blocked(0, B, true);
@@ -153,11 +153,11 @@ fn two_runs_that_came_to_lead_one_epoch_are_a_fork() {
         world.start_relay(0, false);
         world.await_serving(0);
         let value = world.write(0);
-        // B has not heard that anything is durable.
+        // B has not learnt that anything is durable.
         world.relays[0] = None;
         world.judge.has_gone_back = true;
         world.floors[0].clear();
-        world.ledgers[0].1 = Epoch(1);
+        world.relay_records[0].1 = Epoch(1);
         world.replicas[A].restore(files);
         world.replicas[A].start();
         world.set_blocked(0, B, true);

@@ -15,7 +15,7 @@ type NewScratch = fn() -> Scratch;
 pub(crate) const STORES: [(&str, NewScratch); 3] =
     [("mmap", Scratch::in_memory), ("auto", Scratch::on_disk), ("threads", Scratch::on_disk)];
 
-/// An image, in a file or on a device. A replica hears of a foreign write when the file is closed
+/// An image, in a file or on a device. A replica learns of a foreign write when the file is closed
 /// or its time changes, so until this is dropped its changes are as silent as a disk's.
 pub(crate) struct Platter(File);
 

@@ -183,7 +183,7 @@ impl FailingDisk {
         assert!(mounting.wait().unwrap().success());
         let served = surface.clone();
         std::thread::spawn(move || serve(kernel, &served));
-        // Older loop drivers take the size that the kernel has last heard.
+        // Older loop drivers take the size that the kernel has last been told.
         assert_eq!(std::fs::metadata(&file).unwrap().len(), bytes as u64);
         let device = Loop::attach(file.clone(), sector_bytes);
         // The loop device keeps it open, and nothing is left mounted if the test is killed.

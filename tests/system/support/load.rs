@@ -29,7 +29,7 @@ pub(crate) struct Writes {
     pub sent: u64,
 }
 
-pub(crate) struct Ledger(Vec<Writes>);
+pub(crate) struct WriteHistory(Vec<Writes>);
 
 /// Each sector names its address and its write, throughout. Write 0 is zeros.
 fn sector(address: usize, number: u64) -> Vec<u8> {
@@ -41,7 +41,7 @@ fn block(index: usize, number: u64) -> Vec<u8> {
     (index * BLOCK..).step_by(SECTOR).take(8).flat_map(|address| sector(address, number)).collect()
 }
 
-impl Ledger {
+impl WriteHistory {
     /// Each sector must hold the write that `oldest` picks, or a later one.
     #[track_caller]
     pub(crate) fn check(&self, image: &[u8], oldest: fn(&Writes) -> u64) {
@@ -100,9 +100,9 @@ impl Load {
     }
 
     #[track_caller]
-    pub(crate) fn finish(self) -> Ledger {
+    pub(crate) fn finish(self) -> WriteHistory {
         self.shared.is_over.store(true, Relaxed);
-        Ledger(self.clients.into_iter().flat_map(|client| client.join().unwrap()).collect())
+        WriteHistory(self.clients.into_iter().flat_map(|client| client.join().unwrap()).collect())
     }
 }
 
@@ -116,14 +116,14 @@ struct Worker {
 impl Worker {
     fn run(mut self, blocks: Range<usize>) -> Vec<Writes> {
         let mut dice = fastrand::Rng::with_seed(blocks.start as u64);
-        let mut ledger = vec![Writes::default(); blocks.len()];
+        let mut history = vec![Writes::default(); blocks.len()];
         while !self.shared.is_over.load(Relaxed) {
             let index = dice.usize(blocks.clone());
-            let writes = &mut ledger[index - blocks.start];
+            let writes = &mut history[index - blocks.start];
             let request = |kind| Request::new(kind, index * BLOCK, BLOCK);
             let answer = match dice.u8(..100) {
                 0 => self.call(Request::new(FLUSH, 0, 0), &[]).map(|_| {
-                    ledger.iter_mut().for_each(|writes| writes.durable = writes.acknowledged);
+                    history.iter_mut().for_each(|writes| writes.durable = writes.acknowledged);
                 }),
                 1..35 => self.call(request(READ), &[]).map(|found| {
                     assert!(
@@ -148,7 +148,7 @@ impl Worker {
             }
             self.shared.answers.fetch_add(1, Relaxed);
         }
-        ledger
+        history
     }
 
     fn call(&mut self, request: Request, payload: &[u8]) -> Option<Vec<u8>> {

@@ -54,7 +54,7 @@ impl State {
             Ok(key) => {
                 let state = QueueState::Connected(key.clone());
                 self.queues.entry(id).and_modify(|queue| queue.state = state);
-                // An I/O queue is to be in its volume before its host hears the answer.
+                // An I/O queue is to be in its volume before its host receives the answer.
                 self.review(relay, &key.volume);
                 Answer::with(key.id)
             }

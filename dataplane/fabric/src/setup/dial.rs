@@ -3,7 +3,7 @@
 use tokio::net::{TcpStream, UnixStream};
 
 use super::channel::Channel;
-use super::handshake::{hear_yes, prove_as_dialer};
+use super::handshake::{prove_as_dialer, receive_acceptance};
 use super::into_data_socket;
 use super::{CONNECT_TIMEOUT, Pass, Secret, in_time};
 use crate::endpoint::Established;
@@ -16,7 +16,7 @@ pub async fn dial(address: &Address, secret: &Secret, request: &[u8]) -> Result<
     in_time("proving the secret", prove_as_dialer(&mut channel, secret)).await?;
     let answer = in_time("waiting for the reply to a request", async {
         channel.send(&[request]).await?;
-        hear_yes(&mut channel).await
+        receive_acceptance(&mut channel).await
     })
     .await?;
     let (&pass, reply) = answer.split_first_chunk().ok_or(Error::Malformed("a short answer"))?;

@@ -1,4 +1,4 @@
-//! A stranger who sends anything.
+//! An unauthenticated peer that sends anything.
 
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
@@ -13,17 +13,14 @@ use crate::Error;
 /// # Panics
 /// If it did not. No fixed bytes can answer a fresh challenge.
 pub async fn fuzz_handshake(stream: &[u8], is_acceptor: bool) -> Error {
-    let (mut stranger, ours) = UnixStream::pair().expect("there are descriptors");
-    stranger
-        .write_all(&stream[..stream.len().min(16 << 10)])
-        .await
-        .expect("a socket holds that much");
-    stranger.shutdown().await.expect("it is connected");
+    let (mut peer, ours) = UnixStream::pair().expect("there are descriptors");
+    peer.write_all(&stream[..stream.len().min(16 << 10)]).await.expect("a socket holds that much");
+    peer.shutdown().await.expect("it is connected");
     let (channel, secret) = (&mut Channel::Shm(ours), Secret::new("secret"));
     let outcome = if is_acceptor {
         prove_as_acceptor(channel, &secret).await
     } else {
         prove_as_dialer(channel, &secret).await
     };
-    outcome.expect_err("a stranger was believed")
+    outcome.expect_err("an unauthenticated peer was believed")
 }

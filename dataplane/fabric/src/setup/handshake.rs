@@ -7,7 +7,7 @@
 //! ```
 //! In place of any "yes" the acceptor may say no and give a reason. That form, the magic and the
 //! place of the version never change, so that any two versions can tell each other why they part.
-//! The dialer goes first, so a stranger who connects learns nothing to guess the secret from.
+//! The dialer goes first, so an unauthenticated peer learns nothing to guess the secret from.
 
 use std::fmt;
 
@@ -86,7 +86,7 @@ pub(super) async fn say_no(channel: &mut Channel, reason: String) -> Error {
     Error::Refused(reason)
 }
 
-pub(super) async fn hear_yes(channel: &mut Channel) -> Result<Vec<u8>, Error> {
+pub(super) async fn receive_acceptance(channel: &mut Channel) -> Result<Vec<u8>, Error> {
     match channel.receive().await?.split_first() {
         Some((&YES, rest)) => Ok(rest.to_vec()),
         Some((&NO, reason)) => {
@@ -99,10 +99,10 @@ pub(super) async fn hear_yes(channel: &mut Channel) -> Result<Vec<u8>, Error> {
 pub(super) async fn prove_as_dialer(channel: &mut Channel, secret: &Secret) -> Result<(), Error> {
     let ours: Nonce = random()?;
     channel.send(&[MAGIC, &VERSION.to_le_bytes(), &ours]).await?;
-    let theirs = Nonce::try_from(hear_yes(channel).await?);
+    let theirs = Nonce::try_from(receive_acceptance(channel).await?);
     let theirs = theirs.map_err(|_| Error::Malformed("a challenge of the wrong size"))?;
     channel.send(&[&secret.proof(b"dialer  ", &ours, &theirs).finalize().into_bytes()]).await?;
-    let proof = hear_yes(channel).await?;
+    let proof = receive_acceptance(channel).await?;
     (secret.proof(b"acceptor", &ours, &theirs).verify_slice(&proof)).map_err(|_| {
         Error::Refused("wrong secret: the peer could not prove that it has ours".into())
     })

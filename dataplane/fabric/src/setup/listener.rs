@@ -182,7 +182,7 @@ async fn establish(
     })
 }
 
-/// Whatever can fail on this side, done before the peer hears yes.
+/// Whatever can fail on this side, done before the peer is accepted.
 enum Preparation {
     Shm(shm::Invitation),
     Tcp,

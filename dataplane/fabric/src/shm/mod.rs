@@ -22,7 +22,7 @@ use crate::{Counters, Error, Header, Message, Poller, Stall, Watch};
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_rings;
 use rings::Producer;
-use setup::Lifeline;
+use setup::LivenessSocket;
 pub(crate) use setup::{Connection, Invitation, join};
 use watchlist::Watched;
 pub(crate) use watchlist::Watchlist;
@@ -40,12 +40,12 @@ pub(crate) struct Endpoint {
     counters: Arc<Counters>,
     lacks_room: Stall,
     pub lacks_buffer: Stall,
-    _lifeline: Lifeline,
+    _liveness_socket: LivenessSocket,
 }
 
 impl Endpoint {
     pub(crate) fn new(connection: Connection, poller: &Poller, pool: Pool) -> Result<Self, Error> {
-        let Connection { rings, doorbell, disconnect_signal, lifeline } = connection;
+        let Connection { rings, doorbell, disconnect_signal, liveness_socket } = connection;
         Ok(Self {
             watched: poller.rings.add(rings),
             watchlist: poller.rings.clone(),
@@ -58,7 +58,7 @@ impl Endpoint {
             counters: poller.counters.clone(),
             lacks_room: Stall::default(),
             lacks_buffer: Stall::default(),
-            _lifeline: lifeline,
+            _liveness_socket: liveness_socket,
         })
     }
 

@@ -121,11 +121,11 @@ fn check(lengths: &'static [usize]) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(2);
     builder.check(move || {
-        let (memory, bells) = (Model::new(), [(); 2].map(|()| Arc::<Doorbell>::default()));
+        let (memory, doorbells) = (Model::new(), [(); 2].map(|()| Arc::<Doorbell>::default()));
         let [sender, receiver] = [0, 1].map(|side| Side {
             rings: Rings::new(memory.clone(), side == 0),
-            own: bells[side].clone(),
-            peer: bells[1 - side].clone(),
+            own: doorbells[side].clone(),
+            peer: doorbells[1 - side].clone(),
         });
         let producing = loom::thread::spawn(move || {
             let mut producer = Producer::new();

@@ -27,14 +27,14 @@ pub(crate) struct Connection {
     pub(super) rings: Rings,
     pub(super) doorbell: OwnedFd,
     pub(super) disconnect_signal: Arc<DisconnectSignal>,
-    pub(super) lifeline: Lifeline,
+    pub(super) liveness_socket: LivenessSocket,
 }
 
 /// The handshake's socket. It carries nothing more; its end is the end of the connection.
 #[derive(Debug)]
-pub(super) struct Lifeline(OwnedFd);
+pub(super) struct LivenessSocket(OwnedFd);
 
-impl Drop for Lifeline {
+impl Drop for LivenessSocket {
     fn drop(&mut self) {
         _ = rustix::net::shutdown(&self.0, Shutdown::Both);
     }
@@ -47,14 +47,15 @@ impl Connection {
         mut stream: UnixStream,
         endpoint_context: &EndpointContext,
     ) -> Result<Self, Error> {
-        let lifeline = Lifeline(stream.as_fd().try_clone_to_owned().during("keeping a socket")?);
+        let liveness_socket =
+            LivenessSocket(stream.as_fd().try_clone_to_owned().during("keeping a socket")?);
         let disconnect_signal = DisconnectSignal::new(endpoint_context.poller.waker());
         let announcer = disconnect_signal.clone();
         tokio::spawn(async move {
             _ = stream.read_u8().await;
             announcer.announce(None);
         });
-        Ok(Self { rings, doorbell, disconnect_signal, lifeline })
+        Ok(Self { rings, doorbell, disconnect_signal, liveness_socket })
     }
 }
 

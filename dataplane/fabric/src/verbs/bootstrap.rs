@@ -19,7 +19,7 @@ use crate::error::During;
 use crate::setup::{FRAME_BYTES_MAX, Pass};
 use crate::{EndpointContext, Error, Readiness};
 
-/// Each side hears three messages in all. Each has a slot, and the next is for sending.
+/// Each side receives three messages in all. Each has a slot, and the next is for sending.
 const RECEIVES: usize = 3;
 const SEND_SLOT: usize = RECEIVES;
 

@@ -126,7 +126,7 @@ mod tests {
         credits: Credits,
         inbox: VecDeque<(Grants, bool)>,
         undelivered: usize,
-        has_heard: bool,
+        has_received: bool,
         to_send: usize,
         delivered: usize,
     }
@@ -138,8 +138,8 @@ mod tests {
         match action {
             0 => {
                 let Some((grants, is_control)) = side.inbox.pop_front() else { return false };
-                assert!(is_control || side.has_heard, "data went into the first receive");
-                side.has_heard = true;
+                assert!(is_control || side.has_received, "data went into the first receive");
+                side.has_received = true;
                 side.credits.receive(grants, is_control).unwrap();
                 side.undelivered += usize::from(!is_control);
             }
@@ -173,7 +173,7 @@ mod tests {
                 credits: Credits::new(),
                 inbox: VecDeque::new(),
                 undelivered: 0,
-                has_heard: false,
+                has_received: false,
                 to_send,
                 delivered: 0,
             });

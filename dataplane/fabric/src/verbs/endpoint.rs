@@ -7,11 +7,11 @@ use tercet_scheduler::WakeFlag;
 
 use super::Connection;
 use super::link::Link;
-use super::poll_group::Seated;
+use super::poll_group::Attached;
 use crate::{Error, Header, Message, Poller};
 
 #[derive(Debug)]
-pub(crate) struct Endpoint(Seated<Link>);
+pub(crate) struct Endpoint(Attached<Link>);
 
 impl Endpoint {
     pub(crate) fn new(
@@ -20,7 +20,7 @@ impl Endpoint {
         pool: Pool,
     ) -> Result<Self, Error> {
         assert!(Arc::ptr_eq(connection.pool.region(), pool.region()));
-        Seated::new(Link::new(connection, pool, poller.counters.clone()), poller).map(Self)
+        Attached::new(Link::new(connection, pool, poller.counters.clone()), poller).map(Self)
     }
 
     pub(crate) fn register(&mut self, region: &Arc<Region>) -> Result<(), Error> {

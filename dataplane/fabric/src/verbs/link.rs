@@ -26,7 +26,7 @@ use crate::{Counters, DeferredDrop, Error, Header, Message, Stall, ZERO_COPY_SMA
 /// Cards free send slots only at a signalled completion. An eighth of the queue keeps it moving.
 const SIGNAL_EVERY: u64 = 16;
 
-/// The most pulled payloads that wait in a landing, whose large buffers others need too.
+/// The most pulled payloads that wait in a zero-copy pool, whose large buffers others need too.
 const LANDED_PULLS_MAX: usize = 6;
 
 // One more waits with whoever received it.
@@ -252,7 +252,7 @@ impl Link {
     fn post_sends(&mut self) -> Result<bool, Error> {
         let first_new = (self.sends_posted - self.sends_completed) as usize;
         let sends = &mut self.posted_buffers.sends;
-        // The acceptor cannot know that the dialer is ready until it has heard from it.
+        // The acceptor cannot know that the dialer is ready until it has received a message from it.
         let may_speak = self.connection.is_dialer || self.receives_completed > 0;
         let has_ride = sends.range(first_new..).any(|work| !matches!(work, Work::Pull { .. }));
         if may_speak && !has_ride && sends.len() < DEPTHS.send && self.credits.take_for_control() {

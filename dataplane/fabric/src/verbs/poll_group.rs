@@ -35,7 +35,7 @@ pub(super) trait CompletionHandler: 'static {
         Self: Sized;
 }
 
-/// After an error a handler hears of no more completions, and so releases no more buffers.
+/// After an error a handler is given no more completions, and so releases no more buffers.
 fn complete(handler: &mut dyn CompletionHandler, id: WorkId, outcome: Result<usize, Error>) {
     handler.qp_health().wake_flag.raise();
     let result = match outcome {
@@ -59,7 +59,7 @@ impl<T: CompletionHandler> Occupancy for Option<T> {
 }
 
 #[derive(Default)]
-struct SeatState {
+struct CqSlotState {
     link: Option<Rc<RefCell<dyn Occupancy>>>,
     /// The peer's first message can complete before the connection has reached the core.
     early: Option<(WorkId, Result<usize, Error>)>,
@@ -68,7 +68,7 @@ struct SeatState {
 struct Queue {
     shared: Arc<CoreQueue>,
     watch: Watch,
-    cq_slots: Vec<SeatState>,
+    cq_slots: Vec<CqSlotState>,
 }
 
 impl Queue {
@@ -193,20 +193,20 @@ impl PollGroup {
 }
 
 /// The owner's handle to a handler, which the poll group reaches too.
-pub(super) struct Seated<T: CompletionHandler> {
+pub(super) struct Attached<T: CompletionHandler> {
     link: Rc<RefCell<Option<T>>>,
     pending_destroy: Rc<RefCell<PendingDestroy>>,
     waker: Arc<Waker>,
 }
 
-impl<T: CompletionHandler> Seated<T> {
+impl<T: CompletionHandler> Attached<T> {
     pub(super) fn new(handler: T, poller: &mut Poller) -> Result<Self, Error> {
         let QueuePairHandle { cq_slot, disconnect_signal, .. } = handler.qp_handle();
         assert!(disconnect_signal.wakes(&poller.waker));
-        let (shared, generation, seat_index) =
+        let (shared, generation, cq_slot_index) =
             (cq_slot.queue.clone(), cq_slot.generation, cq_slot.index);
         let poll_group = &mut poller.verbs;
-        let seated = Self {
+        let attached = Self {
             link: Rc::new(RefCell::new(Some(handler))),
             pending_destroy: poll_group.pending_destroy.clone(),
             waker: poller.waker.clone(),
@@ -216,17 +216,17 @@ impl<T: CompletionHandler> Seated<T> {
         if known.is_none() {
             let watch = || Watch::new(&poller.sources, shared.raw.event_fd().try_clone_to_owned()?);
             let watch = watch().during("watching a completion queue")?;
-            let cq_slots = (0..shared.seat_count).map(|_| SeatState::default()).collect();
+            let cq_slots = (0..shared.cq_slot_count).map(|_| CqSlotState::default()).collect();
             poll_group.queues.push(Queue { shared, watch, cq_slots });
         }
-        let cq_slot = &mut poll_group.queues[index].cq_slots[usize::from(seat_index)];
+        let cq_slot = &mut poll_group.queues[index].cq_slots[usize::from(cq_slot_index)];
         if let Some((id, outcome)) =
             cq_slot.early.take().filter(|(id, _)| id.generation == generation)
         {
-            seated.with(|link| complete(link, id, outcome));
+            attached.with(|link| complete(link, id, outcome));
         }
-        cq_slot.link = Some(seated.link.clone());
-        Ok(seated)
+        cq_slot.link = Some(attached.link.clone());
+        Ok(attached)
     }
 
     pub(super) fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
@@ -234,7 +234,7 @@ impl<T: CompletionHandler> Seated<T> {
     }
 }
 
-impl<T: CompletionHandler> Drop for Seated<T> {
+impl<T: CompletionHandler> Drop for Attached<T> {
     fn drop(&mut self) {
         let handler = self.link.take().expect("taken only here");
         let is_over = handler.qp_handle().pair.destroyed_flag();
@@ -257,8 +257,8 @@ impl fmt::Debug for PollGroup {
     }
 }
 
-impl<T: CompletionHandler> fmt::Debug for Seated<T> {
+impl<T: CompletionHandler> fmt::Debug for Attached<T> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Seated").finish_non_exhaustive()
+        formatter.debug_struct("Attached").finish_non_exhaustive()
     }
 }

@@ -7,7 +7,7 @@ use tercet_scheduler::WakeFlag;
 use super::device::{Dependent, Device};
 use super::events::{Task, watch_fd};
 use super::raw::{CmEvent, ConnectionId, Depths, QueuePair, Registration};
-use super::resources::{CqSlot, take_seat};
+use super::resources::{CqSlot, take_cq_slot};
 use crate::disconnect::DisconnectSignal;
 use crate::{EndpointContext, Error};
 
@@ -32,7 +32,7 @@ impl QueuePairHandle {
         memory: Vec<Arc<Registration>>,
         depths: Depths,
     ) -> Result<Self, Error> {
-        let (cq_slot, port) = (take_seat(endpoint_context, device)?, id.port());
+        let (cq_slot, port) = (take_cq_slot(endpoint_context, device)?, id.port());
         let pair = Arc::new(QueuePair::new(id, &cq_slot.queue.raw, memory, depths)?);
         let disconnect_signal = DisconnectSignal::new(endpoint_context.poller.waker());
         device.add_dependent(

@@ -19,7 +19,7 @@ pub(super) struct CoreQueue {
     pub death: Arc<DisconnectSignal>,
     /// A flush completes all requests of a queue pair at once, and a queue that overflows is dead,
     /// so only this many may share it.
-    pub seat_count: u8,
+    pub cq_slot_count: u8,
     vacant: Mutex<Vec<u8>>,
     generation: AtomicU32,
     pub device: Arc<Device>,
@@ -59,11 +59,11 @@ impl Default for QueueCache {
 pub(crate) struct RegistrationCache(Mutex<Vec<(Arc<Device>, Arc<Registration>)>>);
 
 /// A CQ slot on the owner's core's queue for this device. A second queue is made only when it is full.
-pub(super) fn take_seat(
+pub(super) fn take_cq_slot(
     endpoint_context: &EndpointContext,
     device: &Arc<Device>,
 ) -> Result<CqSlot, Error> {
-    let seat_on = |queue: &Arc<CoreQueue>| {
+    let slot_on = |queue: &Arc<CoreQueue>| {
         let index = queue.vacant.lock().expect("no holder panics").pop()?;
         let generation = queue.generation.fetch_add(1, Ordering::Relaxed);
         Some(CqSlot { queue: queue.clone(), index, generation })
@@ -72,22 +72,22 @@ pub(super) fn take_seat(
     let mut queues = queues.lock().expect("no holder panics");
     queues.retain(|queue| !queue.death.has_happened());
     if let Some(cq_slot) =
-        queues.iter().filter(|queue| Arc::ptr_eq(&queue.device, device)).find_map(seat_on)
+        queues.iter().filter(|queue| Arc::ptr_eq(&queue.device, device)).find_map(slot_on)
     {
         return Ok(cq_slot);
     }
     let entries = QUEUE_ENTRIES.min(device.context.limits().completions);
     // Half, since some cards leave a destroyed queue pair's completions behind.
-    let seat_count = (entries as usize / (DEPTHS.send + DEPTHS.receive) / 2) as u8;
+    let cq_slot_count = (entries as usize / (DEPTHS.send + DEPTHS.receive) / 2) as u8;
     let queue = Arc::new(CoreQueue {
         raw: CompletionQueue::new(&device.context, entries, *core)?,
         death: DisconnectSignal::new(endpoint_context.poller.waker()),
-        seat_count,
-        vacant: Mutex::new((0..seat_count).rev().collect()),
+        cq_slot_count,
+        vacant: Mutex::new((0..cq_slot_count).rev().collect()),
         generation: AtomicU32::new(0),
         device: device.clone(),
     });
-    let cq_slot = seat_on(&queue)
+    let cq_slot = slot_on(&queue)
         .ok_or_else(|| Error::Rdma(format!("a completion queue holds only {entries} entries")))?;
     device.add_dependent(Dependent::Queue { identity: queue.raw.identity() }, &queue.death);
     queues.push(queue);

@@ -45,7 +45,7 @@ pub(crate) fn conform(address: &str, effort: &Effort) {
 }
 
 /// A run queue whose one member stands for the endpoint.
-fn rota_of(endpoint: &mut Endpoint) -> RunQueue<()> {
+fn run_queue_of(endpoint: &mut Endpoint) -> RunQueue<()> {
     let mut run_queue = RunQueue::new(&WakeFlag::default());
     run_queue.add(|wake_flag| endpoint.wake_on_input(wake_flag));
     run_queue
@@ -54,7 +54,7 @@ fn rota_of(endpoint: &mut Endpoint) -> RunQueue<()> {
 /// On a core that never sleeps, and so has no doorbell to go by.
 fn a_resting_endpoint_is_woken_by_a_message_and_by_its_end(site: &mut Site) {
     let mut ends = site.connect().map(End::new);
-    let mut run_queue = rota_of(ends[1].endpoint());
+    let mut run_queue = run_queue_of(ends[1].endpoint());
     for round in 0..20 {
         run_until(&mut ends, |_, far| {
             assert!(!far.receive(mixed).unwrap());
@@ -256,7 +256,7 @@ fn no_wake_up_is_lost(site: &mut Site, races: usize) {
         let (mut end, mut sleeps) = (End::new(end), 0);
         let End { endpoint, poller, pool, sent, received } = &mut end;
         let endpoint = endpoint.as_mut().unwrap();
-        let mut run_queue = rota_of(endpoint);
+        let mut run_queue = run_queue_of(endpoint);
         // The follower plays until the leader hangs up, so that its last message gets out.
         let mut exchange = |endpoint: &mut Endpoint| {
             let mut worked = false;

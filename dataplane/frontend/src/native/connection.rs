@@ -198,7 +198,7 @@ impl Connection {
         {
             self.replies.pop_front();
         }
-        // One that finds no room is not missed: the client has other things to hear.
+        // One that finds no room is not missed: the client has other messages to receive.
         if std::mem::take(&mut self.owes_heartbeat) {
             _ = self.endpoint.send(&Reply::Heartbeat { is_serving }.encode(), None);
         }

@@ -26,7 +26,7 @@ pub struct Clients {
     /// Takes a write that is only to be refused, when the volume's own pool may be exhausted.
     unbound_pool: Option<Pool>,
     /// A host reconnects without telling its applications, so a loss must outlive its queues. With
-    /// each, whether it has yet to hear of one.
+    /// each, whether it has yet to learn of one.
     hosts: VecDeque<(u64, bool)>,
     is_draining: bool,
 }
@@ -133,21 +133,21 @@ impl Clients {
         };
         let worked = self.connection_table.take_requests(admission, take);
         if let Some((host, controller, loss)) = news {
-            self.follow_loss(host, controller, loss == Loss::Heard);
+            self.follow_loss(host, controller, loss == Loss::Acknowledged);
         }
         usurper.map(|id| self.take_over(id, report)).is_some() || worked
     }
 
     /// One failed flush does for a controller, whose queues end together. The host's other paths,
-    /// and its later ones, fail theirs too until it has heard.
+    /// and its later ones, fail theirs too until it has acknowledged the loss.
     #[cold]
-    fn follow_loss(&mut self, host: u64, controller: u16, is_heard: bool) {
+    fn follow_loss(&mut self, host: u64, controller: u16, is_acknowledged: bool) {
         self.hosts
             .iter_mut()
             .filter(|known| known.0 == host)
-            .for_each(|known| known.1 &= !is_heard);
+            .for_each(|known| known.1 &= !is_acknowledged);
         for member in self.members_mut().filter(|member| member.host == host) {
-            if is_heard || (member.controller == controller && member.loss == Loss::Untold) {
+            if is_acknowledged || (member.controller == controller && member.loss == Loss::Untold) {
                 member.loss = Loss::None;
             }
         }

@@ -37,9 +37,9 @@ pub(super) trait Transport: Debug {
     /// Connect has succeeded.
     fn open(&mut self) {}
 
-    /// `landing` is that pool, if receives may be posted there.
+    /// `zero_copy_pool` is that pool, if receives may be posted there.
     #[cfg(feature = "verbs")]
-    fn add_pool(&mut self, _pool: capsules::Registered, _landing: Option<Pool>) {}
+    fn add_pool(&mut self, _pool: capsules::Registered, _zero_copy_pool: Option<Pool>) {}
 
     /// Whether this is its way to name data outside the capsule.
     fn reaches(&self, sgl: &Sgl) -> bool;

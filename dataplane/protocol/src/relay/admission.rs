@@ -19,10 +19,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
     /// links to one replica would keep taking it from each other.
     pub fn handle_connect(&mut self, link: usize, replica: ReplicaId) {
         assert!(!self.links[link].is_connected());
-        let twin = |other: &super::Link<P>| other.is_connected() && other.replica == Some(replica);
+        let is_same_replica =
+            |other: &super::Link<P>| other.is_connected() && other.replica == Some(replica);
         if self.phase == Phase::Fenced {
             self.hang_up(link, Cause::Fenced);
-        } else if let Some(other) = self.links.iter().position(twin) {
+        } else if let Some(other) = self.links.iter().position(is_same_replica) {
             self.hang_up(link, Cause::DuplicateReplica { replica, other });
         } else {
             for other in self.links.iter_mut().filter(|other| other.replica == Some(replica)) {

@@ -173,15 +173,19 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if let Some(inspection) =
             self.inspections.iter_mut().find(|inspection| inspection.has_asked(id))
         {
-            return inspection.hear(link, geometry, stamp, payload);
+            return inspection.handle_answer(link, geometry, stamp, payload);
         }
         let bytes = payload.as_ref().map_or(&[][..], P::as_ref);
         if let Some(walk) =
             self.walks().find(|walk| walk.query.is_some_and(|query| query.step.id == id))
         {
-            return walk.hear(link, geometry, bytes);
+            return walk.handle_answer(link, geometry, bytes);
         }
-        match self.shortage.as_mut().and_then(|shortage| shortage.hear(link, id, geometry, bytes)) {
+        match self
+            .shortage
+            .as_mut()
+            .and_then(|shortage| shortage.handle_answer(link, id, geometry, bytes))
+        {
             Some(result) => result,
             None => self.handle_step(link, id, stamp, is_damaged, payload),
         }

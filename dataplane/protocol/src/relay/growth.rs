@@ -2,7 +2,7 @@
 //!
 //! A smaller replica has never been sent a write beyond its end. So with zeros added it is like any
 //! other that has missed writes, and its rank and stamps still hold. An epoch serves only once a
-//! majority has stored its size, and so every later recovery hears of that size.
+//! majority has stored its size, and so every later recovery learns of that size.
 
 use super::{Cause, Relay};
 use crate::Geometry;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Cause, Link, LinkState, Relay};
 use crate::{HEARTBEAT, Instant, Seq};
 
-// Patience is counted in checks, one for each heartbeat, so that a relay that was itself frozen
+// Timeouts are counted in checks, one for each heartbeat, so that a relay that was itself frozen
 // blames no replica for the time.
 const SILENT_CHECKS: u32 = 6;
 const HUNG_CHECKS: u32 = 8;
@@ -127,10 +127,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.announce_durable();
         self.has_findings = false;
         // A healthy volume sends the control thread nothing.
-        let has_strangers = self.count(|link| link.is_connected() && !link.is_member) > 0;
+        let has_non_members = self.count(|link| link.is_connected() && !link.is_member) > 0;
         if was_eventful
             || is_eventful(self)
-            || has_strangers
+            || has_non_members
             || !self.has_working_majority()
             || !self.notices.is_empty()
         {

@@ -189,7 +189,7 @@ impl<P: AsRef<[u8]>> Inspection<P> {
         self.query.as_mut().is_none_or(|query| query.send(link, sent, envelope, send))
     }
 
-    pub(super) fn hear(
+    pub(super) fn handle_answer(
         &mut self,
         link: usize,
         geometry: Geometry,
@@ -197,7 +197,7 @@ impl<P: AsRef<[u8]>> Inspection<P> {
         answer: Option<P>,
     ) -> Result<(), Violation> {
         let bytes = answer.as_ref().map_or(&[][..], P::as_ref);
-        self.query.as_mut().expect("the caller found it").hear(link, geometry, bytes)?;
+        self.query.as_mut().expect("the caller found it").handle_answer(link, geometry, bytes)?;
         match self.stage {
             Stage::Fetching { .. } => self.stage = Stage::Fetched(answer),
             _ => {

@@ -41,8 +41,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     fn check_link(&self, index: usize) {
         let link = &self.links[index];
-        let is_twin = |other: &Link<P>| other.is_connected() && other.replica == link.replica;
-        assert!(!link.is_connected() || self.count(is_twin) == 1);
+        let is_same_replica =
+            |other: &Link<P>| other.is_connected() && other.replica == link.replica;
+        assert!(!link.is_connected() || self.count(is_same_replica) == 1);
         if link.is_following() {
             assert!(link.durable <= link.applied && link.applied <= link.sent);
             assert!(link.sent <= self.stream_end());

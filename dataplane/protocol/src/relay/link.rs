@@ -76,7 +76,7 @@ pub(super) struct Link<P> {
     /// It gets a probe if no other message carries this round.
     pub round_wanted: u64,
     pub round_sent: u64,
-    pub round_heard: u64,
+    pub round_answered: u64,
 
     pub reads_queued: VecDeque<u64>,
     pub reads_unanswered: usize,
@@ -115,7 +115,7 @@ impl<P> Link<P> {
             has_news: false,
             round_wanted: 0,
             round_sent: 0,
-            round_heard: 0,
+            round_answered: 0,
             reads_queued: VecDeque::with_capacity(READS_MAX),
             reads_unanswered: 0,
             pace: Pace::default(),
@@ -166,7 +166,7 @@ impl<P> Link<P> {
         self.applied = position;
         self.durable = Seq(0);
         self.flush_sent = Seq(0);
-        self.round_heard = 0;
+        self.round_answered = 0;
     }
 
     /// Forgets the stream, and all that was asked in it.

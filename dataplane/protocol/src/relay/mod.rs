@@ -76,7 +76,7 @@ pub struct RelayConfig {
     pub name: RelayName,
     pub run: RunId,
     pub last_served: Epoch,
-    /// What the members had reached when this relay last heard of them.
+    /// What the members had reached when this relay last had their reports.
     pub floors: Vec<Floor>,
     pub takeover: bool,
     pub durability: Durability,
@@ -368,7 +368,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     /// How many writes the whole replicas have yet to apply, plus how many to make durable, plus
-    /// how many of them have yet to hear what is durable.
+    /// how many of them have yet to learn what is durable.
     pub fn backlog(&self) -> u64 {
         let head = self.window.head().0;
         let behind = |link: &Link<P>| {

@@ -75,7 +75,7 @@ impl Query {
         self.unanswered.is_empty()
     }
 
-    pub(super) fn hear(
+    pub(super) fn handle_answer(
         &mut self,
         link: usize,
         geometry: Geometry,

@@ -380,7 +380,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.reads.arrived.is_empty() {
             return;
         }
-        let Some(confirmed) = self.reached_by_majority(|link| link.round_heard) else { return };
+        let Some(confirmed) = self.reached_by_majority(|link| link.round_answered) else { return };
         let settled = self.settled();
         let Reads { slots, vacant, arrived, .. } = &mut self.reads;
         arrived.retain(|&slot| {
@@ -413,7 +413,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 self.ask_one_more(slot);
             } else {
                 let is_silent = |link: &&mut Link<P>| {
-                    link.round_heard < read.round && read.round <= link.round_wanted
+                    link.round_answered < read.round && read.round <= link.round_wanted
                 };
                 for link in self.links.iter_mut().filter(is_silent) {
                     link.shunned_until = self.now + SHUN_FOR;

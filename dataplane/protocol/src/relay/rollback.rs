@@ -1,7 +1,7 @@
 //! Notices a replica that has gone back in time, as after a restored snapshot of its machine.
 //!
 //! There are two witnesses. The relay keeps a recent rank for each member, and one that returns below
-//! it does not count until it is repaired. And replicas hear what a majority has made durable, so
+//! it does not count until it is repaired. And replicas learn what a majority has made durable, so
 //! one that returns with more than the present history includes is left as it is.
 
 use super::{LinkState, Notice, Relay};

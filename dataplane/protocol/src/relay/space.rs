@@ -46,7 +46,7 @@ impl Shortage {
     }
 
     /// `None` if it has not asked this.
-    pub(super) fn hear(
+    pub(super) fn handle_answer(
         &mut self,
         link: usize,
         id: u32,
@@ -55,7 +55,8 @@ impl Shortage {
     ) -> Option<Result<(), Violation>> {
         self.chunks.iter_mut().find_map(|(_, holes)| {
             let Holes::Asked(query, blocks) = holes else { return None };
-            let result = (query.step.id == id).then(|| query.hear(link, geometry, answer))?;
+            let result =
+                (query.step.id == id).then(|| query.handle_answer(link, geometry, answer))?;
             *blocks |= answer.try_into().map_or(0, Blocks::from_le_bytes);
             if query.is_answered() {
                 *holes = Holes::Known(*blocks);

@@ -192,7 +192,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         was_taken
     }
 
-    /// `confirmed` hears when each write was submitted that the replica now confirms: as durable
+    /// `confirmed` is told when each write was submitted that the replica now confirms: as durable
     /// under `always`, and otherwise as applied.
     pub fn handle_message(
         &mut self,
@@ -227,14 +227,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let is_asked = state.state == LinkState::PromiseSent;
         match (message, payload) {
             (Message::Ack(progress, spent), _) if is_of_stream => {
-                self.hear_round(link, envelope)?;
+                self.record_round(link, envelope)?;
                 let result = self.handle_progress(link, progress, spent, confirmed);
                 self.decider = None;
                 result?;
             }
             (Message::Data { id, spent }, Some(data)) if is_of_stream => {
                 state.health.has_answered = true;
-                self.hear_round(link, envelope)?;
+                self.record_round(link, envelope)?;
                 self.handle_data(link, id, data, spent)?;
                 self.answer_reads();
             }
@@ -294,10 +294,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
     }
 
-    fn hear_round(&mut self, link: usize, envelope: Envelope) -> Result<(), Violation> {
+    fn record_round(&mut self, link: usize, envelope: Envelope) -> Result<(), Violation> {
         let link = &mut self.links[link];
         let behind = (link.round_sent as u32).wrapping_sub(envelope.round);
-        link.round_heard =
+        link.round_answered =
             link.round_sent.checked_sub(behind.into()).ok_or(Violation::NeverSent)?;
         Ok(())
     }

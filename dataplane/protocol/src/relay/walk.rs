@@ -17,7 +17,7 @@ pub(super) struct Walk {
     regions: (u64, Bitmap),
     chunks: (u64, Bitmap),
     pub query: Option<Query>,
-    heard: Contents,
+    reported: Contents,
 }
 
 impl Walk {
@@ -29,7 +29,7 @@ impl Walk {
             regions: (0, Bitmap::EMPTY),
             chunks: (0, Bitmap::EMPTY),
             query: None,
-            heard: Contents::NONE,
+            reported: Contents::NONE,
         }
     }
 
@@ -59,23 +59,23 @@ impl Walk {
         self.peek().unwrap_or_else(asked).max(self.first_chunk).min(geometry.chunks())
     }
 
-    pub(super) fn hear(
+    pub(super) fn handle_answer(
         &mut self,
         link: usize,
         geometry: Geometry,
         answer: &[u8],
     ) -> Result<(), Violation> {
         let query = self.query.as_mut().expect("the caller found it");
-        query.hear(link, geometry, answer)?;
+        query.handle_answer(link, geometry, answer)?;
         let Contents { data, doubt } = Contents::read_from_bytes(answer).expect("it fits");
-        self.heard.data = self.heard.data | data;
+        self.reported.data = self.reported.data | data;
         if self.doubter == Some(link) {
-            self.heard.doubt = doubt;
+            self.reported.doubt = doubt;
         }
         let Some(Query { step, .. }) = self.query.take_if(|query| query.is_answered()) else {
             return Ok(());
         };
-        let Contents { data, doubt } = self.heard;
+        let Contents { data, doubt } = self.reported;
         let (list, range, first) = if step.level == Level::Regions {
             self.next_overview += 1;
             (
@@ -102,7 +102,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let Some((level, index)) = walk.question(self.config.geometry).filter(|_| is_needed) else {
             return false;
         };
-        (walk.query, walk.heard) = (Some(self.new_query(level, index, links)), Contents::NONE);
+        (walk.query, walk.reported) = (Some(self.new_query(level, index, links)), Contents::NONE);
         true
     }
 }

@@ -156,7 +156,7 @@ fn around_faults(
     each_despite_faults(pieces(bytes, step as usize), |piece| around_faults(files, piece, change))
 }
 
-/// A part that is unwritable does not keep the others from landing.
+/// A part that is unwritable does not keep the others from being written.
 pub(super) fn each_despite_faults<T>(
     parts: impl Iterator<Item = T>,
     mut change: impl FnMut(T) -> io::Result<()>,

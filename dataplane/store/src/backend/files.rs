@@ -110,7 +110,7 @@ impl Files {
             self.image.set_len(size_bytes)?;
             *length = size_bytes;
         }
-        // Not through the image's own descriptor, which must be the one to hear of a failed write.
+        // Not through the image's own descriptor, which must be the one to learn of a failed write.
         reopen(&self.image, false)?.sync_all()
     }
 

@@ -191,7 +191,7 @@ impl Mapped {
         (in_use.count() >= DENSE_GRAINS).then_some(page)
     }
 
-    /// Hears of every result of the helper threads, in the order of their starts.
+    /// Takes note of every result of the helper threads, in the order of their starts.
     pub(super) fn finish(&mut self, number: u64, result: &io::Result<Outcome>) {
         if let Some(index) = self.changing.iter().position(|change| change.number == number) {
             let Change { touched, whole, state, .. } = self.changing.swap_remove(index);
@@ -205,7 +205,7 @@ impl Mapped {
         }
     }
 
-    /// Hears of bytes that came from the file itself, where another process may have put them.
+    /// Takes note of bytes that came from the file itself, where another process may have put them.
     pub(super) fn learn(&mut self, offset: u64, bytes: &[u8]) {
         let (grains, _) = self.grains_of(offset, bytes.len());
         if self.grains[grains.clone()].contains(&ONLY_ZEROS)
@@ -254,7 +254,7 @@ impl Mapped {
         false
     }
 
-    /// Hears of a patch, which a helper thread always does, so that it keeps the holes it is given.
+    /// Takes note of a patch, which a helper thread always does, so that it keeps the holes it is given.
     pub(super) fn patch(
         &mut self,
         number: u64,

@@ -1,7 +1,7 @@
 //! Blocks that took long to fail, so that the disk is not asked for them again.
 //!
 //! A drive may retry a bad sector for many seconds, and serve nothing else meanwhile. The relay then
-//! drops the replica before it hears why. So the replica remembers the block, fails its reads at once,
+//! drops the replica before it learns why. So the replica remembers the block, fails its reads at once,
 //! and reports it when it is current again.
 
 use std::ops::Range;

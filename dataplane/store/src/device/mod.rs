@@ -46,7 +46,7 @@ pub(crate) struct Device {
     paths: Paths,
     /// While it is open, nobody can mount the device or claim it.
     exclusive: File,
-    /// For all but the volume's own I/O, which may be direct and must hear of every failed write.
+    /// For all but the volume's own I/O, which may be direct and must learn of every failed write.
     side: File,
     claim: Mutex<Claim>,
     /// This process has seen to it that the device is zeros, and has opened no volume since.

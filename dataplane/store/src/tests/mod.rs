@@ -191,8 +191,8 @@ fn overwriting_spares_the_replica_of_another_directory() {
     let record = create_used(&device.start(&dir, false), MIB);
     live::forget(record.replica, &File::open(&device.path).unwrap());
     device.scribble(0);
-    let stranger = Directory::lock(mistyped.path()).unwrap();
-    let error = stranger.use_device(NAME, &device.path, true).unwrap_err().to_string();
+    let other_directory = Directory::lock(mistyped.path()).unwrap();
+    let error = other_directory.use_device(NAME, &device.path, true).unwrap_err().to_string();
     assert!(error.contains(&format!("it holds replica {}", record.replica)), "{error}");
     assert_eq!(device.used_pages(), [0, 511]);
 }

@@ -11,7 +11,7 @@ use tercet_memory::{Buffer, BufferMut, Pool};
 use tercet_scheduler::WakeFlag;
 
 use super::super::frame::WorkId;
-use super::super::poll_group::{CompletionHandler, Seated};
+use super::super::poll_group::{Attached, CompletionHandler};
 use super::super::qp_handle::{QpHealth, QueuePairHandle};
 use super::super::raw::{ReceiveChain, Registration, SendChain, Verb};
 use super::{COMMAND_BYTES, Connection, DATA_BYTES_MAX, RESPONSE_BYTES, Registered, SEND_DEPTH};
@@ -203,7 +203,7 @@ impl CompletionHandler for Link {
 
 /// Its buffers must be of the pool that it was accepted for, or of one that was added.
 #[derive(Debug)]
-pub struct Endpoint(Seated<Link>);
+pub struct Endpoint(Attached<Link>);
 
 impl Endpoint {
     /// # Panics
@@ -229,14 +229,14 @@ impl Endpoint {
             sends_unposted: false,
             counters: poller.counters.clone(),
         };
-        Seated::new(link, poller).map(Self)
+        Attached::new(link, poller).map(Self)
     }
 
     pub fn wake_on_input(&mut self, wake_flag: &WakeFlag) {
         self.0.with(|link| link.qp_health.wake_flag = wake_flag.clone());
     }
 
-    /// With `landing`, which is that pool, receives are posted there from now on.
+    /// With `zero_copy_pool`, which is that pool, receives are posted there from now on.
     pub fn add_pool(&mut self, Registered(pool): Registered, zero_copy_pool: Option<Pool>) {
         self.0.with(|link| {
             assert!(Arc::ptr_eq(pool.domain(), link.connection.own.domain()));

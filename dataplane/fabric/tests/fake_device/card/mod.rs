@@ -59,7 +59,7 @@ pub(crate) struct Behaviour {
     pub refuses_relaxed_ordering: Option<i32>,
     /// The errno for any registration over 1 MiB.
     pub refuses_memory: Option<i32>,
-    /// The listener hears of a data connection's establishment only after `rdma_notify`.
+    /// The listener learns of a data connection's establishment only after `rdma_notify`.
     pub loses_ready_to_use: bool,
     /// It claims the extensions that include SEND_WITH_INV, like any, but its library lacks that.
     pub is_broadcom: bool,

@@ -28,7 +28,7 @@ pub(super) struct Events {
     /// Reported, and not to be again until the host has read the page.
     masked: u32,
     requests: Vec<Slot>,
-    /// By a reset. Their queue has yet to hear of that.
+    /// By a reset. Their queue has yet to learn of that.
     aborted: Vec<Slot>,
 }
 

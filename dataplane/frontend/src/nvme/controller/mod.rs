@@ -72,7 +72,7 @@ pub struct Controller {
     has_grown: bool,
     /// Zero for none.
     keep_alive: Duration,
-    last_heard: Instant,
+    last_activity: Instant,
     has_kept_alive: bool,
 }
 
@@ -92,7 +92,7 @@ impl Controller {
             changes: 1,
             has_grown: false,
             keep_alive: connect.keep_alive,
-            last_heard: now,
+            last_activity: now,
             has_kept_alive: false,
         }
     }
@@ -122,7 +122,7 @@ impl Controller {
         } else if connect.queue_number > self.io_queues() {
             return Err(ConnectField::QueueNumber.into());
         }
-        (self.has_had_io_queues, self.last_heard) = (true, now);
+        (self.has_had_io_queues, self.last_activity) = (true, now);
         Ok(())
     }
 
@@ -134,7 +134,7 @@ impl Controller {
             (Duration::ZERO, Subject::Discovery(_)) => DISCOVERY_TIMEOUT,
             (keep_alive, _) => 2 * keep_alive + grace,
         };
-        Some(self.last_heard + timeout)
+        Some(self.last_activity + timeout)
     }
 
     /// Whether a shutdown needs one. If so, flush the volume from now on, and then
@@ -184,7 +184,7 @@ impl Controller {
     /// For any admin command but Connect. `None` if it is held. Follow with
     /// [`poll_event`](Self::poll_event).
     pub fn handle(&mut self, slot: Slot, command: &Command, now: Instant) -> Option<Answer> {
-        self.last_heard = now;
+        self.last_activity = now;
         let with_data = |data| Answer { data, ..Answer::default() };
         let answer = match command.opcode {
             FABRICS => self.access_property(command),

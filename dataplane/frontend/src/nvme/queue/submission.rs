@@ -36,9 +36,9 @@ pub(in super::super) enum Loss {
     /// That answer may still be lost with the connection, and the host would then flush again.
     Told {
         command_id: u16,
-        heard_at_count: u64,
+        acknowledged_at_count: u64,
     },
-    Heard,
+    Acknowledged,
 }
 
 impl Member {
@@ -46,9 +46,9 @@ impl Member {
     /// commands without that, since answers arrive in order.
     #[inline]
     pub(super) fn note_command(&mut self, id: u16, count: u64) {
-        if matches!(self.loss, Loss::Told { command_id, heard_at_count } if id == command_id || count >= heard_at_count)
+        if matches!(self.loss, Loss::Told { command_id, acknowledged_at_count } if id == command_id || count >= acknowledged_at_count)
         {
-            self.loss = Loss::Heard;
+            self.loss = Loss::Acknowledged;
         }
     }
 
@@ -178,8 +178,8 @@ impl Queue {
             Io::Nothing => return Ok(()),
             Io::Flush if self.member().loss == Loss::Untold => {
                 let command_id = self.open[usize::from(pending.slot.0)].command.id.get();
-                let heard_at_count = self.commands_taken + self.depth as u64;
-                self.member().loss = Loss::Told { command_id, heard_at_count };
+                let acknowledged_at_count = self.commands_taken + self.depth as u64;
+                self.member().loss = Loss::Told { command_id, acknowledged_at_count };
                 return Err(Stall::Failed(RequestError::Lost).into());
             }
             Io::Flush => admission.admit_flush().map(|()| Request::Flush)?,

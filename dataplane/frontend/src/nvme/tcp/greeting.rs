@@ -40,7 +40,7 @@ pub async fn greet(stream: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> io::Re
         match (opening.version.get(), opening.alignment) {
             (0, 0) => return welcome(stream, &opening).await,
             (0, _) => {
-                Fault::unsupported(10, "a wish for aligned data, which tercet does not grant")
+                Fault::unsupported(10, "a request for aligned data, which tercet does not grant")
             }
             _ => Fault::unsupported(8, "an unknown version of NVMe/TCP"),
         }

@@ -13,7 +13,7 @@ const UNITS_MAX: u64 = 1 << 28;
 const IN_FLIGHT: u32 = 1 << 31;
 const UNWRITTEN: u32 = 0;
 
-pub(super) struct Ledger {
+pub(super) struct WriteHistory {
     unit_bytes: u64,
     /// How often each unit has been written.
     versions: Vec<u32>,
@@ -21,7 +21,7 @@ pub(super) struct Ledger {
     seed: u64,
 }
 
-impl Ledger {
+impl WriteHistory {
     /// Every offset and length is a multiple of `unit_bytes`, a power of two.
     pub(super) fn new(span: u64, unit_bytes: u64) -> Result<Self> {
         ensure!(
@@ -90,18 +90,18 @@ mod tests {
 
     #[test]
     fn only_the_last_write_in_its_own_place_passes() {
-        let mut ledger = Ledger::new(4096, 1024).unwrap();
+        let mut history = WriteHistory::new(4096, 1024).unwrap();
         let [old, new, elsewhere] = [0, 0, 1024].map(|offset| {
             let mut bytes = [0; 1024];
-            ledger.write(offset, &mut bytes);
+            history.write(offset, &mut bytes);
             bytes
         });
-        ledger.set_in_flight(0, true);
-        ledger.check(0, &new).unwrap();
+        history.set_in_flight(0, true);
+        history.check(0, &new).unwrap();
         let torn = [&new[..512], &old[512..]].concat();
         for wrong in [&old[..], &elsewhere, &torn, &[0; 1024]] {
-            ledger.check(0, wrong).unwrap_err();
+            history.check(0, wrong).unwrap_err();
         }
-        Ledger::new(4096, 1024).unwrap().check(0, &old).unwrap();
+        WriteHistory::new(4096, 1024).unwrap().check(0, &old).unwrap();
     }
 }

@@ -17,21 +17,22 @@ pub(super) const SERVERS_MAX: usize = 16;
 pub(super) const DEPTH_MAX: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
-struct Greeting {
+struct HandshakeRequest {
     bench: u32,
-    wish: Wish,
+    #[serde(rename = "wish")]
+    role: PeerRole,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Wish {
+pub(super) enum PeerRole {
     /// To answer this connection's messages.
     Serve,
     /// To be a client, and send what it measured over this connection.
     Drive(Plan),
 }
 
-/// The reply to either wish: where the thread that grants it runs.
+/// The reply to a request for either role: where the thread that takes the role runs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Placement {
     pub cpu: Option<usize>,
@@ -66,9 +67,9 @@ impl Plan {
     }
 }
 
-impl Wish {
+impl PeerRole {
     pub(super) fn encode(self) -> Vec<u8> {
-        serde_json::to_vec(&Greeting { bench: VERSION, wish: self }).expect("plain data")
+        serde_json::to_vec(&HandshakeRequest { bench: VERSION, role: self }).expect("plain data")
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self> {
@@ -80,6 +81,6 @@ impl Wish {
             *version == VERSION,
             "wrong version: the client speaks bench version {version}, the server {VERSION}"
         );
-        Ok(serde_json::from_value::<Greeting>(request).context("a malformed request")?.wish)
+        Ok(serde_json::from_value::<HandshakeRequest>(request).context("a malformed request")?.role)
     }
 }
