@@ -43,7 +43,7 @@ struct SavedRun {
     histogram: Latencies,
 }
 
-/// Its field names are the JSON's, as are those below.
+/// One side of a comparison. The field names are the JSON's, as are those below.
 #[derive(Clone, Copy, Serialize)]
 struct Side {
     iops: f64,

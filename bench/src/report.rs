@@ -9,7 +9,7 @@ use crate::plot::{self, Curve};
 
 const TERMINAL_COLUMNS: usize = 80;
 
-/// Its field names are the JSON's, and so a promise to users.
+/// A run's figures. The field names are the JSON's, and so a promise to users.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub(crate) struct Figures {
     pub ops: u64,

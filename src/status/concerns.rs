@@ -8,7 +8,7 @@ use super::words::{counted, printable};
 const RANGES_SHOWN_MAX: usize = 4;
 const MAKE_ROOM: &str = "trim, delete a volume or enlarge the disk";
 
-/// Its replicas' too.
+/// Returns the concerns about a volume and its replicas.
 pub(crate) fn of_volume(volume: &VolumeStatus) -> Vec<String> {
     let is_explained =
         volume.lost_bytes > 0 || volume.replicas.iter().any(|replica| replica.damaged_blocks > 0);

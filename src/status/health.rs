@@ -70,7 +70,7 @@ fn keeps_up(replica: &ReplicaStatus) -> bool {
     replica.state == ReplicaState::Current && replica.oldest_write_ms.is_none()
 }
 
-/// Those that are current, and not stalled.
+/// The members that are current, and not stalled.
 pub(crate) fn sound_members(volume: &VolumeStatus) -> usize {
     volume.replicas.iter().filter(|replica| replica.member && keeps_up(replica)).count()
 }

@@ -21,7 +21,7 @@ pub(crate) fn time(unix_ms: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_millis(unix_ms.min(UNIX_MS_MAX))
 }
 
-/// Its two largest units, as in `3m07s`.
+/// Formats a duration in its two largest units, as in `3m07s`.
 pub(crate) fn span(seconds: u64) -> String {
     let (minutes, hours) = (seconds / 60, seconds / 3600);
     match (hours / 24, hours, minutes) {

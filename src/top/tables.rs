@@ -117,7 +117,7 @@ pub(super) fn latencies(volume: &VolumeStatus, rates: &Rates, width: u16) -> Tab
     table("LATENCY OF", columns, requests.chain(replicas), width)
 }
 
-/// The same replicas' space, and their counts of blocks.
+/// The table of each replica's space and counts of blocks.
 pub(super) fn disks(volume: &VolumeStatus, width: u16) -> Table<'static> {
     let columns =
         [("USED", 10), ("PROMISED", 10), ("FREE", 10), ("BAD", 6), ("MENDED", 6), ("DAMAGED", 7)];

@@ -14,7 +14,8 @@ use crate::watching::{await_event, await_report, events_in, report};
 
 const BLOCK: usize = 4096;
 
-/// Changes a byte as a failing disk would. The replica learns of nothing until the result is dropped.
+/// Changes a byte as a failing disk would. The replica learns of nothing until the result is
+/// dropped.
 #[must_use]
 pub(crate) fn rot(dir: &str, offset: usize) -> File {
     let image = File::options().read(true).write(true).open(format!("{dir}/vol0.img")).unwrap();

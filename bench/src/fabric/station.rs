@@ -14,10 +14,10 @@ use super::handshake::{PeerRole, Placement};
 /// Bounds each sleep, so that deadlines are noticed.
 const SLEEP_MAX: Duration = Duration::from_millis(50);
 
-/// The same for every thread of a process.
+/// The settings that are shared by every thread of a process.
 #[derive(Clone)]
 pub(super) struct Site {
-    /// Its thread must be driving it.
+    /// The control runtime, whose thread must be driving it.
     pub control: Handle,
     pub secret: Secret,
     pub settings: Settings,

@@ -1,4 +1,5 @@
-//! `bench volume`: a load on a volume, through any front end, or on anything else that stores blocks.
+//! `bench volume`: a load on a volume, through any front end, or on anything else that stores
+//! blocks.
 
 mod content;
 mod flags;

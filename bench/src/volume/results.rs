@@ -21,7 +21,8 @@ pub(super) struct Setup {
     pub client_cpu: Option<usize>,
     pub client_poll: &'static str,
     pub relay_cpu: Option<usize>,
-    /// These two are `None`, and the replicas are empty, unless a relay's native front end has told them.
+    /// These two are `None`, and the replicas are empty, unless a relay's native front end has told
+    /// them.
     pub poll: Option<String>,
     pub durability: Option<Durability>,
     pub fua: bool,

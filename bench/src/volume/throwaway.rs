@@ -88,7 +88,7 @@ impl Throwaway {
         }
     }
 
-    /// It takes the process's signals, and stops on them.
+    /// Whether the throwaway cluster, which takes the process's signals, has stopped on one.
     pub(super) fn is_interrupted(&self) -> bool {
         self.is_interrupted.load(Ordering::Acquire)
     }

@@ -24,7 +24,7 @@ const REGISTERED_BUFFER_BYTES_MAX: usize = 1 << 30;
 pub enum Wait<'a> {
     /// Call [`Client::poll`] until it gives `None`, and then ask again.
     WorkIsPending,
-    /// It is safe to sleep until this is readable. It is the same descriptor every time.
+    /// The caller may safely sleep until this is readable. It is the same descriptor every time.
     BlockOn(BorrowedFd<'a>),
 }
 
@@ -227,7 +227,8 @@ impl Client {
         self.wait_timeout(Duration::MAX)
     }
 
-    /// The same, and `None` also after this long. What is in flight stays so.
+    /// Blocks until the next completion. Returns `None` if nothing is in flight, or after
+    /// `timeout`, which cancels nothing.
     #[must_use]
     pub fn wait_timeout(&mut self, timeout: Duration) -> Option<Completion> {
         let mut start = None;

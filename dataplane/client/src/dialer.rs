@@ -96,7 +96,8 @@ impl Dialer {
         self.jobs.iter().zip([submit]).for_each(|(jobs, submit)| _ = jobs.send(submit));
     }
 
-    /// It goes on until it has found a relay, whether or not the application polls.
+    /// Starts a search that goes on until it has found a relay, whether or not the application
+    /// polls.
     pub(crate) fn find(&self) {
         self.submit(Job::Find);
     }

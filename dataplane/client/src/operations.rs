@@ -24,7 +24,7 @@ struct Operation {
     data: Data,
     /// How much of it has been cut into pieces.
     cut: u64,
-    /// Its unanswered pieces, plus one while more may follow.
+    /// The operation's unanswered pieces, plus one while more may follow.
     holds: u32,
     result: Result<(), Error>,
     /// The epoch of its first answer, if it is a write that needs a flush.

@@ -87,7 +87,8 @@ impl Options {
         Client::connect(self)
     }
 
-    /// The same, for one call at a time.
+    /// Connects as [`connect`](Self::connect) does, and returns a client whose calls block until
+    /// they are answered.
     pub fn connect_blocking(&self) -> Result<BlockingClient, Error> {
         self.connect().map(BlockingClient)
     }

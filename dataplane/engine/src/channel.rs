@@ -119,7 +119,7 @@ pub enum VolumeCommand {
     /// No event of the link's old connection follows the answer.
     ResetLink(usize),
     Nominate(usize),
-    /// It is answered once the change is durable.
+    /// This command is answered once the change is durable.
     ChangeMembers(MemberChange),
     Grow(u64),
     Verify(Pass),
@@ -174,7 +174,7 @@ pub enum Event {
         /// As when a relay stops.
         is_routine: bool,
     },
-    /// It comes again each time that a relay tries the disk.
+    /// This event comes again each time that a relay tries the disk.
     DiskFault {
         replica: ReplicaKey,
         text: String,

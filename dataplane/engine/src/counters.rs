@@ -22,7 +22,7 @@ pub struct Counters {
     pub sleeping_ns: Counter,
     pub sleeps: Counter,
     pub longest_turn_ns: Counter,
-    /// The same, for the present period of ten seconds and for the one before.
+    /// The longest turn, for the present period of ten seconds and for the one before.
     pub recent_longest_turn_ns: [Counter; 2],
     /// Turns that found a completion.
     pub polls: Counter,
@@ -77,7 +77,7 @@ impl ImageCounters {
 pub struct LinkCounters {
     /// From a write's arrival until the replica has confirmed it.
     pub latency: Histogram,
-    /// Its two parts: the replica's own time, and the rest.
+    /// The two parts of the link's latency: the replica's own time, and the rest.
     pub disk: Histogram,
     pub network: Histogram,
     /// The writes that it was not known to have, at the last heartbeat.

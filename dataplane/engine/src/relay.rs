@@ -54,7 +54,7 @@ pub(crate) struct RelayVolume {
     counters: Arc<VolumeCounters>,
     slowest: Slowest,
     next_sample: Instant,
-    /// It is to stop, whatever the others do.
+    /// This volume is to stop, whatever the others do.
     pub is_leaving: bool,
 }
 

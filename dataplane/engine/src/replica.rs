@@ -22,7 +22,7 @@ const COMPLAIN_EVERY: Duration = Duration::from_secs(5);
 
 pub(crate) struct ReplicaVolume {
     pub key: ReplicaKey,
-    /// It is to stop, whatever the others do.
+    /// This volume is to stop, whatever the others do.
     pub is_leaving: bool,
     replica: Replica<Store<FileDisk>>,
     sessions: [Option<Endpoint>; SESSIONS_MAX],

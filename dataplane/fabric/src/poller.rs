@@ -109,7 +109,8 @@ impl Poller {
         self.sources.events.get()
     }
 
-    /// The same as [`poll`](Self::poll). What is left in sockets stays there, and still ends a sleep.
+    /// Polls as [`poll`](Self::poll) does, but can skip sockets. What is left in sockets stays
+    /// there, and still ends a sleep.
     #[inline]
     pub fn poll_sources(&mut self, with_sockets: bool) -> bool {
         let has_slept = std::mem::take(&mut self.may_have_slept);

@@ -188,7 +188,7 @@ impl Socket {
         self.receive_into(&mut [IoSliceMut::new(buffer)])
     }
 
-    /// The same, filling one piece after the other.
+    /// Receives bytes, filling one piece after the other.
     pub fn receive_into(&mut self, pieces: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
         let room: usize = pieces.iter().map(|piece| piece.len()).sum();
         if room == 0 || !self.may_have_input() {

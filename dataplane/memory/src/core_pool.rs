@@ -25,7 +25,8 @@ pub struct ShareSize {
 }
 
 impl ShareSize {
-    /// `zero_copy_buffers` are small ones that RDMA clients keep posted. They come on top of the cap.
+    /// `zero_copy_buffers` are small ones that RDMA clients keep posted. They come on top of the
+    /// cap.
     ///
     /// # Panics
     /// If the cap is below [`POOL_BYTES_MIN`].

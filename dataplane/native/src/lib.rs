@@ -52,7 +52,7 @@ pub struct ReplicaDescription {
     /// `None` until it has answered.
     pub store: Option<String>,
     pub state: ReplicaState,
-    /// It has long owed a write, though it may not have been let go yet.
+    /// The replica has long owed a write, though it may not have been let go yet.
     pub is_stalled: bool,
     pub disconnections: u64,
 }

@@ -18,13 +18,13 @@ pub struct Space {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum CheckReason {
-    /// It has many bad blocks, so it may have more than reads have found.
+    /// The replica has many bad blocks, so it may have more than reads have found.
     Damaged,
     /// Something other than the replica may have changed its image.
     Changed,
-    /// It has rejoined after a crash without rereading its data. That is no fault.
+    /// The replica has rejoined after a crash without rereading its data. That is no fault.
     Unread,
-    /// Its data has no checksums yet. That is no fault.
+    /// The replica's data has no checksums yet. That is no fault.
     Unsummed,
 }
 
@@ -34,13 +34,13 @@ pub struct ReplicaCondition {
     /// How many bytes of writes may be on their way to it, so that they still land if its disk
     /// fills. 0 if there is no limit.
     pub allowance: u64,
-    /// Its disk has only the reserve left.
+    /// The replica's disk has only the reserve left.
     pub is_full: bool,
     /// Some of its data has no checksums yet.
     pub is_unsummed: bool,
-    /// Its image may have been changed behind its back.
+    /// The replica's image may have been changed behind its back.
     pub is_changed: bool,
-    /// It has rejoined without rereading data that its disk may have lost or spoilt.
+    /// The replica has rejoined without rereading data that its disk may have lost or spoilt.
     pub is_unread: bool,
     /// Rises with each such change. A verification vouches only for those before it began.
     pub changes: u32,

@@ -67,7 +67,7 @@ impl Level {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Step {
-    /// Its answers carry this.
+    /// The step's answers carry this.
     pub id: u32,
     pub level: Level,
     /// Of the overview, region or chunk.
@@ -153,9 +153,9 @@ impl Differences {
 )]
 #[repr(C)]
 pub struct Contents {
-    /// Those that may hold anything but zeros, by their stamps or by the file system.
+    /// The members that may hold anything but zeros, by their stamps or by the file system.
     pub data: Bitmap,
-    /// Those whose checksums a crash has left in doubt.
+    /// The members whose checksums a crash has left in doubt.
     pub doubt: Bitmap,
 }
 

@@ -155,7 +155,7 @@ pub enum FaultKind {
     Disk,
     /// The relay's message was refused.
     Protocol,
-    /// Its files are no longer in its directory, so a restart would lose them.
+    /// The copy's files are no longer in its directory, so a restart would lose them.
     Missing,
 }
 

@@ -102,7 +102,7 @@ pub struct Condition {
     pub foreign_changes: u32,
     /// The image or its metadata is no longer at its path.
     pub is_missing: bool,
-    /// Its log has been removed, so that no replay would find a record.
+    /// The copy's log has been removed, so that no replay would find a record.
     pub lacks_log: bool,
 }
 

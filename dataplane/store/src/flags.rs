@@ -82,9 +82,9 @@ impl Region {
 pub(crate) struct Flags {
     replica: ReplicaId,
     regions: Vec<Region>,
-    /// Those whose saving is not done, and during a saving some that are.
+    /// The regions whose saving is not done, and during a saving some that are.
     unsaved: Vec<u64>,
-    /// Those that the present saving has yet to write. Some may have changed since.
+    /// The regions that the present saving has yet to write. Some may have changed since.
     chosen: Vec<u64>,
     rising: Vec<u64>,
     region_chunks: u64,
@@ -198,7 +198,7 @@ impl Flags {
         self.weight_granted = self.weight_granted.min(self.weight);
     }
 
-    /// Its stamps or its bytes change, by an operation numbered below `before`.
+    /// Records that a region's stamps or bytes change, by an operation numbered below `before`.
     pub(crate) fn note_change(&mut self, index: u64, now: Instant, before: u64) {
         let region = &mut self.regions[index as usize];
         if !std::mem::replace(&mut region.is_listed, true) {

@@ -32,7 +32,7 @@ pub(crate) fn regions_of(group: u64, region_count: u64) -> Range<u64> {
     group * GROUP_REGIONS..region_count.min((group + 1) * GROUP_REGIONS)
 }
 
-/// It covers the owner and the place too, so a sector that was written astray fails it.
+/// The checksum covers the owner and the place too, so a sector that was written astray fails it.
 fn checksum(replica: ReplicaId, group: u64, entries: &[u8]) -> [u8; 8] {
     let parts = [&replica.0[..], &group.to_le_bytes(), entries];
     u64::from(parts.into_iter().fold(0, crc32c::crc32c_append)).to_le_bytes()

@@ -33,8 +33,8 @@ pub struct Examined {
     pub device: Option<PathBuf>,
     /// Some of its data has no checksums yet.
     pub is_unsummed: bool,
-    /// Its image may have been changed behind its back. Of a change since a crash, only a start can
-    /// tell.
+    /// The copy's image may have been changed behind its back. Of a change since a crash, only a
+    /// start can tell.
     pub is_changed: bool,
 }
 

@@ -48,7 +48,7 @@ impl Stamp {
 
 #[derive(Clone, Debug, Default)]
 struct Region {
-    /// Its place among the regions that have ever held anything but zeros, from 1; or 0.
+    /// The region's place among the regions that have ever held anything but zeros, from 1; or 0.
     place: u32,
     digest: u64,
     unknown: u16,

@@ -31,7 +31,8 @@ struct Stored {
     // Format 1 has zeros from here on, which mean the same in it as in format 2.
     /// A program refuses a replica that has one of these which it does not know.
     required_features: U64,
-    /// It ignores these, and clears those that it does not know, since it does not keep them up.
+    /// A program ignores these, and clears those that it does not know, since it does not keep them
+    /// up.
     optional_features: U64,
     image_time: U64,
     is_unsummed: u8,
@@ -78,7 +79,7 @@ pub(crate) struct Superblock {
     pub record: Record,
     /// The last process stopped cleanly, and was intact.
     pub stopped_intact: bool,
-    /// It stopped cleanly, with no change begun beyond its rank.
+    /// The replica stopped cleanly, with no change begun beyond its rank.
     pub stopped_exact: bool,
     /// Of the two files, as they were last opened. Zeros until then.
     pub births: [u64; 2],

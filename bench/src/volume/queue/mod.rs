@@ -30,7 +30,8 @@ pub(super) struct Slots {
 pub(super) trait Queue {
     /// Only while nothing is in flight in that slot.
     fn buffer(&mut self, slot: usize) -> &mut [u8];
-    /// It is sent by the next poll at the latest. A read or a write is of the whole buffer.
+    /// Submits an operation, which is sent by the next poll at the latest. A read or a write is of
+    /// the whole buffer.
     fn submit(&mut self, slot: usize, operation: Operation);
     /// The slot of a request that has ended, and how. It waits at most this long for one.
     fn poll(&mut self, timeout: Duration) -> Result<Option<(usize, Result<()>)>>;

@@ -102,7 +102,7 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    /// Its address or process, for the log.
+    /// The peer's address or process, for the log.
     pub fn peer(&self) -> &str {
         &self.peer
     }

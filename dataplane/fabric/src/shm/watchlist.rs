@@ -30,7 +30,7 @@ impl Watched {
 pub(crate) struct Watchlist {
     all: RefCell<Vec<Weak<Watched>>>,
     next_swept: Cell<usize>,
-    /// Those that do not doze.
+    /// The watched rings that are not parked, and so must be armed before a sleep.
     to_arm: RefCell<Vec<Weak<Watched>>>,
     has_unarmed: Cell<bool>,
 }

@@ -252,7 +252,8 @@ impl Link {
     fn post_sends(&mut self) -> Result<bool, Error> {
         let first_new = (self.sends_posted - self.sends_completed) as usize;
         let sends = &mut self.posted_buffers.sends;
-        // The acceptor cannot know that the dialer is ready until it has received a message from it.
+        // The acceptor cannot know that the dialer is ready until it has received a message from
+        // it.
         let may_speak = self.connection.is_dialer || self.receives_completed > 0;
         let has_ride = sends.range(first_new..).any(|work| !matches!(work, Work::Pull { .. }));
         if may_speak && !has_ride && sends.len() < DEPTHS.send && self.credits.take_for_control() {

@@ -29,7 +29,8 @@ pub(super) trait CompletionHandler: 'static {
     /// A signalled completion also retires the unsignalled requests before it.
     fn complete_sends(&mut self, number: u16) -> Result<(), Error>;
 
-    /// Its connection, and the buffers that the card may touch until that is dropped.
+    /// Returns the handler's connection, and the buffers that the card may touch until that is
+    /// dropped.
     fn into_parts(self) -> (DeferredDrop, Box<dyn Any>)
     where
         Self: Sized;

@@ -58,7 +58,8 @@ fn completions_of_a_destroyed_queue_pair_do_not_reach_its_successor() {
             far.receive().unwrap()
         });
         assert_eq!(message.header, [round; 40]);
-        // Receives that succeeded and flushes stay in the queue, while the CQ slots are taken again.
+        // Receives that succeeded and flushes stay in the queue, while the CQ slots are taken
+        // again.
         (0..20).for_each(|_| _ = near.send(&[round; 40], None));
         near.flush().unwrap();
         drop((near, far));

@@ -27,6 +27,6 @@ const ALLOCATION_CONTEXT_ID: u32 = 1;
 pub enum Dialect {
     Simple,
     Structured,
-    /// It selected `base:allocation`.
+    /// The client selected `base:allocation`.
     Allocation,
 }

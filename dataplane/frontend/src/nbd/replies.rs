@@ -48,7 +48,7 @@ pub(super) struct Piece {
     pub query: Query,
     pub is_first: bool,
     pub is_last: bool,
-    /// It only shows whether the range can be read.
+    /// The piece only shows whether the range can be read.
     pub is_trial: bool,
     pub result: Option<Result<Buffer, Status>>,
 }
@@ -58,11 +58,11 @@ pub(super) struct Piece {
 enum Progress {
     /// Between replies, or between the chunks of a structured one.
     Between,
-    /// Its simple reply is the end of the output, and may not leave yet.
+    /// The request's simple reply is the end of the output, and may not leave yet.
     Holding,
-    /// Its simple header is out, so nothing else may go until its last byte has.
+    /// The request's simple header is out, so nothing else may go until its last byte has.
     Flowing,
-    /// It was answered with an error.
+    /// The request was answered with an error.
     Dropping,
 }
 

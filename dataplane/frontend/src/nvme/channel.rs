@@ -78,7 +78,7 @@ pub enum Instruction {
     Answer(Slot, Answer),
     /// In place of that, for a command without data that is to have no completion.
     Abort(Slot),
-    /// It is no spare any more.
+    /// The queue is not a spare any more.
     Promote,
     /// What it has not submitted is answered with "inaccessible", and so is all that follows.
     Supersede,
@@ -90,7 +90,7 @@ pub enum Instruction {
 pub enum Report {
     /// Only a Connect has data.
     Command(Slot, Command, Vec<u8>),
-    /// It was a spare, and has superseded the queues of its host's other controllers.
+    /// The queue was a spare, and has superseded the queues of its host's other controllers.
     TookOver,
     /// Each queue's last.
     Closed(Ending),

@@ -16,7 +16,7 @@ use crate::{Admission, Frontend, FrontendEvent, Traffic};
 const ZERO_COPY_QUEUES_MAX: usize = 8;
 /// The small buffers that those keep.
 pub const ZERO_COPY_BUFFERS: usize = ZERO_COPY_QUEUES_MAX * DEPTH_MAX;
-/// Those that have been away longest are forgotten first.
+/// The most hosts that are remembered. Those that have been away longest are forgotten first.
 const HOSTS_REMEMBERED: usize = 1024;
 
 #[derive(Debug)]

@@ -41,7 +41,7 @@ pub(super) enum Io {
         punch: bool,
         fua: bool,
     },
-    /// Its data starts with this many ranges.
+    /// The command's data starts with this many ranges.
     Deallocate {
         count: usize,
     },

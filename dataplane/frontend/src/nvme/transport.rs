@@ -44,7 +44,7 @@ pub(super) trait Transport: Debug {
     /// Whether this is its way to name data outside the capsule.
     fn reaches(&self, sgl: &Sgl) -> bool;
 
-    /// It takes no more commands while the host leaves too many completions unread.
+    /// The transport takes no more commands while the host leaves too many completions unread.
     fn receive(&mut self, supply: Supply<'_>) -> Result<Input, Ending>;
 
     /// Answered by [`Input::Data`].

@@ -28,7 +28,7 @@ pub struct Mismatch {
     pub outcome: Outcome,
     /// A verification found it, and not a read, a write or a repair.
     pub is_verified: bool,
-    /// It was not known before, or has just been mended.
+    /// The mismatch was not known before, or has just been mended.
     pub is_news: bool,
 }
 

@@ -17,7 +17,8 @@ const FORGIVEN_CHECKS: u32 = 40;
 
 /// How much longer clients may wait for a replica than they run.
 const PAUSE_MAX: Duration = Duration::from_millis(50);
-/// The same, for one that was slow before and has been no better since it came back.
+/// Replaces `PAUSE_MAX` for a replica that was slow before and has been no better since it came
+/// back.
 const REPEATED_PAUSE_MAX: Duration = Duration::from_millis(10);
 /// How often a pause is weighed.
 const PAUSE_STEP: Duration = Duration::from_millis(5);
@@ -36,7 +37,7 @@ pub(super) struct Health {
     sync_checks: u32,
     /// The time that it kept clients waiting, less the time that it did not.
     pause: Duration,
-    /// It was dismissed as slow, and must be current for this many more checks.
+    /// The replica was dismissed as slow, and must be current for this many more checks.
     probation_checks: u32,
 }
 

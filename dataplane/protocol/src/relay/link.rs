@@ -50,7 +50,7 @@ pub(super) struct Link<P> {
     pub repair_bytes: u64,
     pub tally: Tally,
     pub condition: ReplicaCondition,
-    /// It has reported less than it once voted for, and has not been current since.
+    /// The replica has reported less than it once voted for, and has not been current since.
     pub went_back: bool,
     /// How far its image could be believed when it last reported.
     pub age: Age,
@@ -73,7 +73,7 @@ pub(super) struct Link<P> {
     pub joins_due: Links,
     /// Any of those three is to be sent.
     pub has_news: bool,
-    /// It gets a probe if no other message carries this round.
+    /// The replica gets a probe if no other message carries this round.
     pub round_wanted: u64,
     pub round_sent: u64,
     pub round_answered: u64,

@@ -69,7 +69,8 @@ type PerLink<T> = ArrayVec<T, LINKS_MAX>;
 #[derive(Clone, Debug)]
 pub struct RelayConfig {
     pub volume: VolumeId,
-    /// Its size may be out of date. The relay takes a larger one from any replica.
+    /// The volume's geometry. The size may be out of date. The relay takes a larger one from any
+    /// replica.
     pub geometry: Geometry,
     /// Links are numbered from 0. Which of them lead to members, the replicas say.
     pub link_count: usize,

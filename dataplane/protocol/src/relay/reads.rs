@@ -33,7 +33,7 @@ const INSPECTIONS_MAX: u8 = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Salvage {
     Untried,
-    /// It waits for the demand with this number.
+    /// The read waits for the demand with this number.
     Inspecting(u64),
     Inspected,
     Failed,
@@ -52,7 +52,7 @@ struct Read<P> {
     hedge_at: Instant,
     first_asked: Option<usize>,
     asked: Links,
-    /// Those of them that met a bad block.
+    /// The links that were asked and met a bad block.
     refused: Links,
     /// One of those had a wrong checksum or an I/O error, and did not merely lack a checksum.
     has_met_damage: bool,

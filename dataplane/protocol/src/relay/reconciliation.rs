@@ -21,7 +21,7 @@ const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(200);
 pub(super) struct Witness {
     standing: ReplicaProgress,
     mixed: Option<Epoch>,
-    /// Its list of members is the source's.
+    /// The witness's list of members is the source's.
     has_same_members: bool,
     pub is_exact: bool,
     pub is_changed: bool,

@@ -13,7 +13,7 @@ use crate::{Rank, ReplicaId};
 pub struct Floor {
     pub replica: ReplicaId,
     pub durable: Rank,
-    /// It may lose this much with its power, but not while it claims to be intact.
+    /// The replica may lose this much with its power, but not while it claims to be intact.
     pub applied: Rank,
 }
 

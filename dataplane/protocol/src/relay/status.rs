@@ -54,13 +54,13 @@ pub struct ReplicaStatus {
     /// The bad blocks that have been found on it, and how many of them have been rewritten.
     pub bad_blocks: u64,
     pub mended_blocks: u64,
-    /// Those that are known to be bad now.
+    /// The blocks that are known to be bad now.
     pub damaged_blocks: u64,
     /// A verification from offset 0 ends this, if the replica is current throughout.
     pub needs_check: Option<CheckReason>,
-    /// Its disk has only the reserve left.
+    /// The replica's disk has only the reserve left.
     pub is_full: bool,
-    /// It has reported less than it once voted for, and has not been repaired yet.
+    /// The replica has reported less than it once voted for, and has not been repaired yet.
     pub went_back: bool,
 }
 

@@ -10,15 +10,17 @@ use crate::{AWAITED_SUM, BlockSums, Blocks, ChunkReport, NO_SUM, each_block};
 /// How far a copy's age lets it be believed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Age {
-    /// It is current, or has the same stamp as one that is, or the same rank as the epoch's source.
+    /// The copy is current, or has the same stamp as one that is, or the same rank as the epoch's
+    /// source.
     Newest,
-    /// It is behind the source, but has every write that may have been answered.
+    /// The copy is behind the source, but has every write that may have been answered.
     Sufficient,
-    /// It had the source's rank when the epoch began, and so can break a tie that arose then.
+    /// The copy had the source's rank when the epoch began, and so can break a tie that arose then.
     Level,
-    /// It has all that the source of the last reconciliation had, and so can settle what that left open.
+    /// The copy has all that the source of the last reconciliation had, and so can settle what that
+    /// left open.
     Reconciled,
-    /// It may only supply bytes that have the right checksum.
+    /// The copy may only supply bytes that have the right checksum.
     Old,
 }
 
@@ -26,7 +28,7 @@ pub(super) enum Age {
 pub(super) struct Copy<'a> {
     pub link: usize,
     pub age: Age,
-    /// Its stamp says zeros, so it can supply those whatever its disk holds.
+    /// The copy's stamp says zeros, so it can supply those whatever its disk holds.
     pub is_zeros: bool,
     /// After a crash: no write had begun on it beyond its rank.
     pub is_exact: bool,
@@ -39,8 +41,8 @@ pub(super) struct Copy<'a> {
 pub(super) enum Rule {
     /// The newest copies should be equal.
     Exact,
-    /// They may differ by writes that were under way, and any of those values will do. The first
-    /// copy is the source's.
+    /// The copies may differ by writes that were under way, and any of those values will do. The
+    /// first copy is the source's.
     AfterCrash { majority: usize },
 }
 
@@ -49,9 +51,9 @@ pub(super) struct Verdict {
     pub sums: BlockSums,
     /// The blocks that have a sum above.
     pub decided: Blocks,
-    /// Those that rest on the word of one copy.
+    /// The blocks that rest on the word of one copy.
     pub unconfirmed: Blocks,
-    /// Those that are undecided since copies differ which should be equal.
+    /// The blocks that are undecided since copies differ which should be equal.
     pub disputed: Blocks,
     /// For each link, the blocks that are right on its disk.
     pub held: [Blocks; LINKS_MAX],

@@ -30,7 +30,7 @@ pub(super) struct Entry<P> {
     pub fua: bool,
     /// Replicas are to sync after this entry.
     pub flush: bool,
-    /// It has failed, and is not sent again in a later epoch.
+    /// The write has failed, and is not sent again in a later epoch.
     pub is_given_up: bool,
     /// Answered when a majority has applied this entry.
     pub waiter: Option<Waiter>,
@@ -55,7 +55,7 @@ pub(super) struct Window<P> {
     backlog: VecDeque<Entry<P>>,
     backlog_capacity: usize,
     backlog_credit: usize,
-    /// Those after the backlog.
+    /// The entries after the backlog.
     entries: VecDeque<Entry<P>>,
     capacity: usize,
     /// The last write that is no longer kept.

@@ -162,7 +162,7 @@ pub(crate) struct Report {
     pub unknown_chunks: u64,
     pub has_doubts: bool,
     pub is_exact: bool,
-    /// Its image may have been changed behind its back.
+    /// The replica's image may have been changed behind its back.
     pub is_changed: bool,
 }
 

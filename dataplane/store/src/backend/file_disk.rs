@@ -162,7 +162,7 @@ impl FileDisk {
         true
     }
 
-    /// The same, for a question about holes, which a device does not have.
+    /// Starts a job that answers a question about holes, which a device does not have.
     fn start_finding(
         &mut self,
         number: u64,

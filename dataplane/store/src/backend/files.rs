@@ -201,7 +201,7 @@ impl AsFd for Files {
     }
 }
 
-/// The same file, with flags and reports of errors of its own.
+/// Opens the file again, with flags and reports of errors of its own.
 pub(crate) fn reopen(file: &File, write: bool) -> io::Result<File> {
     OpenOptions::new().read(true).write(write).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }

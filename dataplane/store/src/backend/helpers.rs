@@ -179,7 +179,8 @@ impl ImageHelpers {
         Self { helpers, image, wakings_due: [0; 3], jobs_out: 0 }
     }
 
-    /// It runs after the next [`wake`](Self::wake) at the latest. Its result bears `slot`.
+    /// Starts a job, which runs after the next [`wake`](Self::wake) at the latest. Its result bears
+    /// `slot`.
     ///
     /// # Safety
     /// As for [`Job::run`], until `poll` returns its result or `self` is dropped.

@@ -254,7 +254,8 @@ impl Mapped {
         false
     }
 
-    /// Takes note of a patch, which a helper thread always does, so that it keeps the holes it is given.
+    /// Takes note of a patch, which a helper thread always does, so that it keeps the holes it is
+    /// given.
     pub(super) fn patch(
         &mut self,
         number: u64,

@@ -97,7 +97,7 @@ impl CoreIo {
 struct State {
     ring: IoUring,
     registered: Option<Arc<Region>>,
-    /// Those of the thread that opened it.
+    /// The CPUs of the thread that opened the ring.
     unpinned_cpus: CpuSet,
     in_flight: usize,
     /// For each image: the slots of its finished requests, with the kernel's results.

@@ -1,8 +1,8 @@
 //! Blocks that took long to fail, so that the disk is not asked for them again.
 //!
 //! A drive may retry a bad sector for many seconds, and serve nothing else meanwhile. The relay then
-//! drops the replica before it learns why. So the replica remembers the block, fails its reads at once,
-//! and reports it when it is current again.
+//! drops the replica before it learns why. So the replica remembers the block, fails its reads at
+//! once, and reports it when it is current again.
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -21,7 +21,7 @@ const MEMORY: Duration = Duration::from_secs(600);
 // A slot holds 0, or a block's offset plus one of these.
 const BAD: u64 = 1;
 const REWRITTEN: u64 = 2;
-/// It has failed again after a write, so another will not help.
+/// The block has failed again after a write, so another will not help.
 const INCURABLE: u64 = 3;
 
 #[derive(Debug, Default)]

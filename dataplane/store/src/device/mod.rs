@@ -93,7 +93,8 @@ impl Device {
         Probe::of(&self.side).at(&self.path, "examine")
     }
 
-    /// It shares the exclusive hold, so that lasts until a killed process's last write has landed.
+    /// Returns the image's file, which shares the exclusive hold, so that lasts until a killed
+    /// process's last write has landed.
     pub(crate) fn image(&self) -> io::Result<File> {
         fcntl_setfl(&self.exclusive, fcntl_getfl(&self.exclusive)? - OFlags::DIRECT)?;
         self.exclusive.try_clone()

@@ -50,7 +50,7 @@ pub(crate) fn attachment(device: &File) -> io::Result<(u64, u64)> {
     Ok((sequence.unwrap_or(0), directory.ino()))
 }
 
-/// Its own, and its whole disk's.
+/// Returns the device's sysfs directory, and its whole disk's.
 fn directories(device: &File) -> io::Result<(PathBuf, PathBuf)> {
     let number = device.metadata()?.rdev();
     let link = format!("/sys/dev/block/{}:{}", major(number), minor(number));

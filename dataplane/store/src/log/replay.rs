@@ -17,7 +17,7 @@ pub struct Replay {
     pub(crate) key: u64,
     pub(crate) stored: Seq,
     pub(crate) geometry: Geometry,
-    /// It writes nothing, and is run for its checksums.
+    /// The replay writes nothing, and is run for its checksums.
     pub(crate) only_reads: bool,
 }
 

@@ -71,7 +71,7 @@ impl<D: Disk> Store<D> {
         may_start
     }
 
-    /// The same, for one that changes the image too.
+    /// Whether the next operation may change the image yet, as well as stamps and checksums.
     #[inline]
     pub(super) fn may_change(&mut self, claim: &Claim) -> bool {
         let epoch = self.stored.record.promise.epoch;

@@ -24,7 +24,7 @@ impl<D: Disk> Store<D> {
         self.sums.is_ready(page).unwrap_or_else(|| self.load_page(page))
     }
 
-    /// The same, for looking only: a chunk of zeros needs no page.
+    /// Whether the chunk's checksums can be read yet. A chunk of zeros needs no page.
     #[inline]
     pub(super) fn has_sums_of(&mut self, chunk: u64) -> bool {
         self.stamps.get(chunk) == Stamp::ZEROS || self.has_page_of(chunk)

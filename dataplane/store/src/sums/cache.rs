@@ -29,7 +29,7 @@ struct Slot {
     is_writing: bool,
     is_in_dirty_list: bool,
     is_urgent: bool,
-    /// It has been used since the clock's hand last passed.
+    /// The slot has been used since the clock's hand last passed.
     is_recent: bool,
 }
 
@@ -155,7 +155,7 @@ impl SumCache {
         }
     }
 
-    /// Its page must be ready, and becomes dirty.
+    /// The chunk's page must be ready, and becomes dirty.
     #[inline]
     pub(crate) fn get_mut(&mut self, chunk: u64) -> &mut ChunkSums {
         let (page, index) = self.pages.place_of(chunk);
@@ -190,7 +190,7 @@ impl SumCache {
         None
     }
 
-    /// Its records are blank until [`fill`](Self::fill).
+    /// The new page's records are blank until [`fill`](Self::fill).
     pub(crate) fn insert(&mut self, slot: usize, page: u64, is_loading: bool) {
         let records = self.records_of(slot);
         if slot == self.slots.len() {

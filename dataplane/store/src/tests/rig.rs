@@ -11,7 +11,7 @@ pub(super) const BLOCK: usize = 4096;
 pub(super) const CHUNK: usize = CHUNK_BYTES as usize;
 pub(super) const RESERVE_BYTES: u64 = 4 * MIB;
 
-/// Those that this machine allows.
+/// The kinds of store that this machine allows.
 pub(super) fn kinds() -> Vec<StoreKind> {
     let uring = probe_uring().map(|()| StoreKind::Uring).inspect_err(|_| skip("io_uring"));
     [StoreKind::Mmap, StoreKind::Threads].into_iter().chain(uring).collect()

@@ -201,7 +201,8 @@ impl CompletionHandler for Link {
     }
 }
 
-/// Its buffers must be of the pool that it was accepted for, or of one that was added.
+/// An NVMe host's RDMA connection. Buffers must be of the pool that it was accepted for, or of one
+/// that was added.
 #[derive(Debug)]
 pub struct Endpoint(Attached<Link>);
 
@@ -332,7 +333,8 @@ impl Endpoint {
         self.0.with(|link| link.bytes_pushing)
     }
 
-    /// It rises as the card gets on. The last few responses are counted only after later ones.
+    /// The count of completed sends, which rises as the card gets on. The last few responses are
+    /// counted only after later ones.
     pub fn sends_completed(&self) -> u64 {
         self.0.with(|link| link.sends_completed)
     }

@@ -134,7 +134,7 @@ impl Connection {
 pub struct Card(Arc<Device>);
 
 impl Card {
-    /// It blocks the first time for each owner.
+    /// Registration blocks the first time for each owner.
     pub fn register(&self, endpoint_context: &EndpointContext) -> Result<Registered, Error> {
         closed_registration(endpoint_context, &self.0).map(Registered)
     }

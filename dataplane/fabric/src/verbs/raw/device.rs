@@ -9,7 +9,8 @@ use ibverbs_sys as sys;
 use super::{check_code, check_event, created, rdma_cm, set_nonblocking, static_name};
 use crate::Error;
 
-/// Its kernel driver claims the extensions, but rdma-core's provider refuses SEND_WITH_INV.
+/// Broadcom's vendor id. Broadcom's kernel driver claims the extensions, but rdma-core's provider
+/// refuses SEND_WITH_INV.
 const BROADCOM: u32 = 0x14e4;
 
 /// Gives a better message than rdma_cm does on a machine without RDMA, and refuses a setting that is not safe.
@@ -44,13 +45,14 @@ pub(crate) enum AsyncEvent {
     DeviceFailed,
     /// The queue with this [`identity`](super::CompletionQueue::identity) is dead.
     QueueFailed(usize),
-    /// The same for a queue pair.
+    /// A queue pair has failed.
     PairFailed(usize),
     DataBeforeEstablished(usize),
     PortDown(u8),
-    /// It needs no action. If an address that is in use has changed, its connections will fail.
+    /// The event needs no action. If an address that is in use has changed, its connections will
+    /// fail.
     Noteworthy,
-    /// It may come in storms.
+    /// The event may come in storms.
     Harmless,
 }
 

@@ -14,7 +14,7 @@ pub(super) struct Events<T> {
 }
 
 impl<T> Events<T> {
-    /// It blocks, as the libraries' do, until its user changes that.
+    /// Makes an event channel that blocks, as the libraries' do, until its user changes that.
     pub(super) fn new() -> Self {
         Self {
             fd: eventfd(0, EventfdFlags::CLOEXEC).unwrap(),

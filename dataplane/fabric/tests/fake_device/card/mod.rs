@@ -46,7 +46,7 @@ fn failing<T>(errno: i32, result: T) -> T {
 enum Health {
     #[default]
     Sound,
-    /// It completes nothing, and only destroy calls work.
+    /// The card completes nothing, and only destroy calls work.
     Dead,
     /// Destroy calls fail with EIO too.
     Unplugged,
@@ -61,9 +61,10 @@ pub(crate) struct Behaviour {
     pub refuses_memory: Option<i32>,
     /// The listener learns of a data connection's establishment only after `rdma_notify`.
     pub loses_ready_to_use: bool,
-    /// It claims the extensions that include SEND_WITH_INV, like any, but its library lacks that.
+    /// The card claims the extensions that include SEND_WITH_INV, like any, but its library lacks
+    /// that.
     pub is_broadcom: bool,
-    /// Those of NVMe hosts, which alone may let a peer write.
+    /// The protection domains of NVMe hosts, which alone may let a peer write.
     pub host_domains: Vec<Handle>,
     /// The kind of each send that found no receive, and had to wait for one.
     pub not_ready: Vec<Kind>,
@@ -74,7 +75,7 @@ pub(crate) struct Behaviour {
     pub last_source: Option<(u64, u32)>,
     /// The size and the access flags of each attempt.
     pub registrations: Vec<(usize, u32)>,
-    /// Those that completion queues have used.
+    /// The completion vectors that completion queues have used.
     pub vectors: BTreeSet<i32>,
     pub traffic_classes: Vec<u8>,
     pub violations: Vec<String>,
@@ -89,7 +90,7 @@ pub(crate) struct Log {
     pub signalled: Vec<Handle>,
     /// By a payload's first eight bytes: each queue pair and address that it was taken from.
     pub sources: BTreeMap<u64, Vec<(Handle, u64)>>,
-    /// The same, for the addresses that it was put at.
+    /// The addresses that each payload was put at, by its first eight bytes.
     pub targets: BTreeMap<u64, Vec<u64>>,
 }
 

@@ -43,9 +43,9 @@ impl Kind {
 pub(crate) enum Step {
     /// The post call stops here, with the earlier part of its chain posted.
     Post,
-    /// It never arrives, and the retries run out.
+    /// The request never arrives, and the retries run out.
     Transit,
-    /// It arrives, but the acknowledgement never does.
+    /// The request arrives, but the acknowledgement never does.
     Acknowledgement,
     /// The queue pair fails first.
     Flush,

@@ -83,7 +83,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    /// It has no receive posted. A refusal comes with its private data.
+    /// Connects a queue that has no receive posted. A refusal comes with its private data.
     pub(super) fn dial(
         card: &Card,
         address: SocketAddrV4,

@@ -35,7 +35,7 @@ const FIRST_READ: u32 = 1 << u16::BITS;
 #[derive(Clone, Copy, Debug, Default)]
 struct Open {
     cookie: u64,
-    /// Its pieces in flight, plus one while more may follow.
+    /// The request's pieces in flight, plus one while more may follow.
     holds: u32,
     status: Status,
 }
@@ -62,8 +62,8 @@ enum Intake {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Peer {
     Present,
-    /// It has closed its socket after a DISC, and all its requests are in the input. No write,
-    /// zeroing or flush begins at `changes_end` or later.
+    /// The client has closed its socket after a DISC, and all its requests are in the input. No
+    /// write, zeroing or flush begins at `changes_end` or later.
     Departed {
         changes_end: usize,
     },
@@ -119,7 +119,7 @@ pub(super) struct Connection {
     pub id: ClientId,
     pub tags: TagRange,
     dialect: Dialect,
-    /// It counts among the volume's clients.
+    /// The connection counts among the volume's clients.
     pub holds_place: bool,
     peer: Peer,
     has_parsed_disconnect: bool,

@@ -23,7 +23,8 @@ pub(super) const DISCOVERY_CHANGE: Event =
 #[derive(Debug, Default)]
 pub(super) struct Events {
     pub enabled: u32,
-    /// They are kept even while disabled, since a host reads a page before it enables its event.
+    /// The events that are due. They are kept even while disabled, since a host reads a page before
+    /// it enables its event.
     due: u32,
     /// Reported, and not to be again until the host has read the page.
     masked: u32,

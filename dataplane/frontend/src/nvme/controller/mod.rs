@@ -47,9 +47,9 @@ const DISCOVERY_TIMEOUT: Duration = Duration::from_secs(120);
 enum Phase {
     Disabled,
     Ready,
-    /// It was enabled with a configuration that it does not support.
+    /// The controller was enabled with a configuration that it does not support.
     Failed,
-    /// It is shutting down.
+    /// The controller is shutting down.
     FlushDue,
     Flushing,
     ShutDown,
@@ -147,7 +147,7 @@ impl Controller {
         is_due
     }
 
-    /// It does not count for a shutdown that has come since it began.
+    /// Records a finished flush, which does not count for a shutdown that has come since it began.
     pub fn note_flushed(&mut self) {
         if self.phase == Phase::Flushing {
             self.phase = Phase::ShutDown;

@@ -33,7 +33,7 @@ enum Role {
 struct Open {
     command: Command,
     io: Io,
-    /// Its requests in flight, plus one while more may follow.
+    /// The command's requests in flight, plus one while more may follow.
     holds: u32,
     status: Status,
     /// For an admin command's data.
@@ -62,7 +62,7 @@ pub(super) struct Queue {
     commands_taken: u64,
     open: Box<[Open]>,
     vacant: Vec<Slot>,
-    /// Those that wait for room for their data. They hold no buffer, and hold up no other kind.
+    /// The reads that wait for room for their data. They hold no buffer, and hold up no other kind.
     readers: VecDeque<Slot>,
     /// Room that is kept for the data of readers that have started.
     promised_bytes: usize,
@@ -70,7 +70,7 @@ pub(super) struct Queue {
     pending: Option<Pending>,
     /// Writes whose data is still with the host, and that wait for their turn to fetch it.
     writers: VecDeque<Slot>,
-    /// Those that wait for space on the disks as well.
+    /// The writes that wait for space on the disks as well.
     writers_without_space: VecDeque<Slot>,
     /// The data of writes that has been asked for and has not come.
     fetching_bytes: usize,

@@ -18,10 +18,10 @@ pub(in super::super) struct Member {
     pub controller: u16,
     /// Until its host's other controllers are superseded, it changes no data.
     pub is_spare: bool,
-    /// Its host has written on another path, so what arrives here may be an old copy.
+    /// The queue's host has written on another path, so what arrives here may be an old copy.
     pub is_superseded: bool,
     pub loss: Loss,
-    /// Its receives lie in the volume's pool.
+    /// The queue's receives lie in the volume's pool.
     #[cfg(feature = "verbs")]
     pub is_zero_copy: bool,
     pub usage: Arc<Usage>,
@@ -31,7 +31,7 @@ pub(in super::super) struct Member {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in super::super) enum Loss {
     None,
-    /// Its next flush is to fail.
+    /// The queue's next flush is to fail.
     Untold,
     /// That answer may still be lost with the connection, and the host would then flush again.
     Told {

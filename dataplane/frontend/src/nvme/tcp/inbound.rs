@@ -47,7 +47,7 @@ enum Place {
     /// No byte has come.
     Undecided,
     Pool(BufferMut),
-    /// Its tag's part of the connection's own memory.
+    /// The part of the connection's own memory that belongs to the transfer's tag.
     Aside,
 }
 
@@ -120,9 +120,9 @@ pub(super) struct Inbound {
     staging: Staging,
     current: Option<Current>,
     transfers: [Option<Transfer>; TAGS + 1],
-    /// Those that wait for a tag.
+    /// The transfers that wait for a tag.
     expected: VecDeque<(Slot, U16, usize)>,
-    /// Its pages stay untouched unless a host stops halfway.
+    /// Memory for stalled transfers, whose pages stay untouched unless a host stops halfway.
     aside: Box<[u8]>,
     lacks_buffer: bool,
 }

@@ -53,7 +53,8 @@ fn pieces(pdus: &VecDeque<Pdu>, mut skip: usize) -> impl Iterator<Item = &[u8]> 
 #[derive(Debug)]
 pub(super) struct Outbound {
     digests: Digests,
-    /// It goes first. Its pages stay untouched unless the host stops reading.
+    /// Output that was set aside, and is sent first. Its pages stay untouched unless the host stops
+    /// reading.
     aside: VecDeque<u8>,
     pdus: VecDeque<Pdu>,
     /// Of the first PDU.
