@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tercet_protocol::{Geometry, ReplicaState};
+use tercet_protocol::{Geometry, ReplicaState, Storage};
 
 use crate::context::{SECTOR, Value};
 use crate::world::World;
@@ -56,6 +56,13 @@ impl World {
             wrong |= harm.wrong;
             unchecked_and_wrong |= harm.wrong & harm.unchecked;
         }
+        let hosts = self.replicas.iter();
+        let marked =
+            hosts.clone().fold(0, |all, host| all | host.harm().wrong & host.harm().marked);
+        let mut stores = hosts.filter_map(|host| host.store());
+        if marked != 0 && !self.judge.is_strict && stores.any(|store| store.unknown_chunks() > 0) {
+            self.judge.unvouched |= marked;
+        }
         let is_in_doubt = |&link: &usize| self.replicas[self.addresses[link]].has_doubts();
         self.judge.sources.retain(is_in_doubt);
         if !self.judge.sources.is_empty() && !self.judge.is_strict {
@@ -77,6 +84,11 @@ impl World {
                 wanted & self.harmed_anywhere() != 0,
                 "a read of {sectors:?} failed on sound disks"
             );
+            // A write to part of a bad block leaves it no checksum, so nothing vouches for a lone copy.
+            let sound = harms.clone().filter(|harm| harm.any() & wanted == 0).count();
+            if sound == 1 && wanted & self.judge.unvouched != 0 {
+                continue;
+            }
             // Where mends fail, each replica may lack another block of the range.
             let is_excused = if harms.clone().any(|harm| harm.has_failed_a_write) {
                 harms.clone().all(|harm| harm.any() & wanted != 0)

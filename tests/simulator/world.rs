@@ -78,6 +78,8 @@ pub(crate) struct Judge {
     pub excused: Sectors,
     /// These could not be checked while a source was in doubt, and so may have no checksums.
     pub was_in_doubt: Sectors,
+    /// The blocks that one replica had marked over damage while a crash had cost another its checksums.
+    pub unvouched: Sectors,
     /// A script knows that the copies can tell, so nothing is excused.
     pub is_strict: bool,
     pub harm_of_the_wiped: Sectors,
@@ -145,6 +147,7 @@ impl World {
                 sources: Vec::new(),
                 excused: 0,
                 was_in_doubt: 0,
+                unvouched: 0,
                 is_strict: false,
                 harm_of_the_wiped: 0,
                 failed_reads: Vec::new(),
