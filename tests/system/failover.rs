@@ -480,6 +480,35 @@ fn two_volumes_that_an_emptied_etcd_let_share_a_name_are_both_kept() {
 }
 
 #[test]
+fn a_volume_that_etcd_lacks_comes_back_with_its_disks() {
+    let Some(mut pair) = Pair::start() else { return };
+    pair.relays.iter_mut().for_each(Process::stop);
+    let endpoint = format!("--endpoints={}:23790", pair.host);
+    run("etcdctl", &[&endpoint, "del", "--prefix", "/tercet/catalog/"]);
+    let swap_disks = |cluster: &mut Cluster, from: &str, to: &str| {
+        for index in 0..3 {
+            cluster.replicas[index].stop();
+            let [from, to] =
+                [from, to].map(|name| cluster.scratch.path(&format!("{name}-{index}")));
+            _ = fs::remove_dir_all(&to);
+            fs::rename(from, to).unwrap();
+            cluster.restart_replica(index);
+        }
+    };
+    swap_disks(&mut pair.cluster, "replica", "unmounted");
+    pair.relays[0] = pair.spawn(0);
+    pair.relays[0].await_log("counts as deleted");
+    pair.relays[0].ready_line();
+    pair.relays[0].stop();
+    assert!(!fs::exists(pair.cluster.scratch.path("replica-0/vol0.img")).unwrap());
+
+    swap_disks(&mut pair.cluster, "unmounted", "replica");
+    pair.relays[0] = pair.spawn(0);
+    pair.relays[0].await_log("found on its replicas");
+    until("it to be served", || (pair.volume(0)["state"] == "serving").then_some(()));
+}
+
+#[test]
 fn a_relay_without_the_volume_in_its_config_follows_the_catalogue() {
     let Some(mut pair) = Pair::start() else { return };
     pair.relays.iter_mut().for_each(Process::stop);

@@ -140,28 +140,31 @@ fn a_relay_remembers_its_volumes_and_their_members() {
     assert_commands_hold(&cluster, &content);
 }
 
+/// An etcd, perhaps with the golden keys, and its endpoint.
+#[cfg(feature = "etcd")]
+fn etcd_for(golden: &Golden, has_keys: bool) -> Option<(Process, String)> {
+    use crate::support::etcd::{start_etcd_in, unused_host};
+
+    crate::support::tools::have(&["etcd", "etcdctl"]).then_some(())?;
+    let host = unused_host();
+    let (etcd, endpoint) = (start_etcd_in(&golden.scratch, &host), format!("{host}:23790"));
+    let keys = String::from_utf8(golden.scratch.read("etcd.keys")).unwrap();
+    for pair in keys.lines().collect::<Vec<_>>().chunks(2).filter(|_| has_keys) {
+        until("etcd to take a key", || {
+            let mut put = std::process::Command::new("etcdctl");
+            put.args(["--endpoints", &endpoint, "put"]).args(pair);
+            put.output().unwrap().status.success().then_some(())
+        });
+    }
+    Some((etcd, endpoint))
+}
+
 #[test]
 #[cfg(feature = "etcd")]
 fn volumes_come_back_from_etcd_from_a_relay_of_it_or_from_both() {
-    use std::process::Command;
-
-    use crate::support::etcd::{start_etcd_in, unused_host};
-    use crate::support::tools::have;
-
-    if !have(&["etcd", "etcdctl"]) {
-        return;
-    }
     for (has_keys, has_relay) in [(true, false), (false, true), (true, true)] {
-        let (golden, host) = (Golden::unpack("etcd", Scratch::in_memory()), unused_host());
-        let (_etcd, endpoint) = (start_etcd_in(&golden.scratch, &host), format!("{host}:23790"));
-        let keys = String::from_utf8(golden.scratch.read("etcd.keys")).unwrap();
-        for pair in keys.lines().collect::<Vec<_>>().chunks(2).filter(|_| has_keys) {
-            until("etcd to take a key", || {
-                let mut put = Command::new("etcdctl");
-                put.args(["--endpoints", &endpoint, "put"]).args(pair);
-                put.output().unwrap().status.success().then_some(())
-            });
-        }
+        let golden = Golden::unpack("etcd", Scratch::in_memory());
+        let Some((_etcd, endpoint)) = etcd_for(&golden, has_keys) else { return };
         if !has_relay {
             std::fs::remove_dir_all(golden.scratch.path("relay")).unwrap();
         }
@@ -169,4 +172,24 @@ fn volumes_come_back_from_etcd_from_a_relay_of_it_or_from_both() {
         until("etcd", || (cluster.status()["etcd"]["connected"] == true).then_some(()));
         assert_commands_hold(&cluster, &content);
     }
+}
+
+#[test]
+#[cfg(feature = "etcd")]
+fn a_relay_that_is_upgraded_second_still_applies_its_config() {
+    let golden = Golden::unpack("etcd", Scratch::in_memory());
+    let Some((_etcd, endpoint)) = etcd_for(&golden, true) else { return };
+    let old = golden.scratch.path("old");
+    std::fs::rename(golden.scratch.path("relay"), &old).unwrap();
+    let (mut cluster, content) = golden.start(&["--etcd", &endpoint, "--name", "first"]);
+    assert_commands_hold(&cluster, &content);
+    cluster.addresses.truncate(3);
+    let flags = ["--etcd", &endpoint, "--name", "second", "--durability=flush"];
+    let second = cluster.spawn_relay("old", &flags);
+    second.ready_line();
+    cluster.relay.stop();
+    until("the second relay's setting", || {
+        let volume = &crate::support::process::status(&old)["volumes"][0];
+        (volume["state"] == "serving" && volume["durability"] == "flush").then_some(())
+    });
 }

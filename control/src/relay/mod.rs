@@ -72,8 +72,11 @@ impl Relay {
     ) -> Result<Self> {
         let config = &runtime.config;
         let catalog = file.catalog(config);
-        let is_pending =
-            |volume: &&VolumeConfig| file.applied(&volume.name) != Some((*volume).into());
+        let may_adopt = config.has_etcd() || config.takeover;
+        let is_pending = |volume: &&VolumeConfig| {
+            file.applied(&volume.name) != Some((*volume).into())
+                || (may_adopt && !catalog.knows_name(&volume.name))
+        };
         let pending = config
             .volumes
             .iter()
