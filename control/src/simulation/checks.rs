@@ -109,7 +109,10 @@ impl World {
         let history = self.history(id);
         let is_active = self.etcd.borrow().volume(id).is_some_and(|record| record.is_active());
         // After a rollback, nothing tells a volume that was never served from a half-made one.
-        let is_undone = history.was_rolled_back_blank || !(history.is_promised() || is_active);
+        // The same goes for an unused copy, once the only record left says that it is being made.
+        let is_undone = history.was_rolled_back_blank
+            || history.was_forgotten
+            || !(history.is_promised() || is_active);
         assert!(history.is_deleted || (image.epoch == 0 && is_undone), "{id} has lost a copy");
     }
 
