@@ -98,7 +98,7 @@ async fn check_replicas(
             reply.copy.is_none(),
             ReplicaOccupied,
             "{address} holds a volume named {name} already. To serve that, list it as a [[volume]] and \
-             start with --takeover; to be rid of it, stop that replica and remove its files"
+             restart, with --takeover if there is no etcd; to be rid of it, stop that replica and remove its files"
         );
         check_distinct(&replies, address, &reply)?;
         replies.push((address, reply));

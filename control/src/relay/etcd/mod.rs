@@ -229,7 +229,9 @@ impl Etcd {
         let removed = old.filter(|_| new.is_none()).map(|old| old.id);
         let swap = self.snapshot.borrow().swap(&relay.catalog.borrow(), old, new);
         let is_done = self.commit(relay, swap).await?;
-        removed.filter(|_| is_done).into_iter().for_each(|id| relay.forget_volume(id));
+        // Another relay may have written the record back meanwhile.
+        let removed = removed.filter(|&id| is_done && self.snapshot.borrow().volume(id).is_none());
+        removed.into_iter().for_each(|id| relay.forget_volume(id));
         Ok(is_done)
     }
 
