@@ -262,10 +262,12 @@ fn simulate(seed: u64, is_verbose: bool) -> BTreeSet<&'static str> {
 }
 
 fn seeds() -> Range<u64> {
-    let text = std::env::var("SEEDS").unwrap_or_else(|_| "1000".into());
-    let (first, end) = text.split_once("..").unwrap_or(("0", &text));
+    let text = std::env::var("SEEDS").unwrap_or_else(|_| "0..1000".into());
     let number = |text: &str| text.parse().expect("SEEDS is N or FIRST..END");
-    number(first)..number(end)
+    match text.split_once("..") {
+        Some((first, end)) => number(first)..number(end),
+        None => number(&text)..number(&text) + 1,
+    }
 }
 
 #[test]
@@ -277,7 +279,7 @@ fn the_catalogue_and_the_election_keep_their_promises() {
         match catch_unwind(|| simulate(seed, count == 1)) {
             Ok(paths) => paths.into_iter().for_each(|path| *reached.entry(path).or_default() += 1),
             Err(_) => {
-                eprintln!("seed {seed} has failed; SEEDS={seed}..{} repeats it", seed + 1);
+                eprintln!("seed {seed} has failed; SEEDS={seed} repeats it");
                 failed.push(seed);
             }
         }
