@@ -16,6 +16,8 @@ use crate::stamps::Stamps;
 
 /// The most regions saved by one write, since a flag may be waiting behind it.
 pub(crate) const SAVES_MAX: usize = 64;
+/// The room for one write of metadata, so that no buffer for it grows on a core.
+pub(crate) const METADATA_WRITE_BYTES: usize = 2 * SAVES_MAX * layout::PAGE_BYTES as usize;
 /// A region weighs at least this part of its chunks, which bounds the number of flags.
 const WEIGHT_MIN_SHARE: u64 = 128;
 /// This part of the limit is freed at a time, so that one sync makes room for many.

@@ -16,6 +16,7 @@ use super::helpers::{ImageHelpers, JOBS_MAX};
 use super::log_file::Aligned;
 use super::{Driver, Room};
 use crate::disk::RUNNING_MAX;
+use crate::flags::METADATA_WRITE_BYTES;
 use crate::live::{LivePage, Time};
 use crate::{Batch, Condition, CrashNote, Disk, Finished, LogKind, LogLimits, Replay, Task, mtime};
 
@@ -101,7 +102,7 @@ impl FileDisk {
             slots: (0..JOBS_MAX).map(|_| None).collect(),
             free_slots: (0..JOBS_MAX).rev().collect(),
             done: VecDeque::with_capacity(RUNNING_MAX),
-            metadata: Staging::new(Batch::default()),
+            metadata: Staging::new(Batch::with_capacity(METADATA_WRITE_BYTES)),
             sums: Staging::new(Batch::with_capacity(SUMS_WRITE_BYTES_MAX)),
             log,
             is_changing: false,

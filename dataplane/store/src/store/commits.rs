@@ -11,8 +11,8 @@ use tercet_protocol::{
 };
 
 use super::{Store, Survey, fault_kind};
-use crate::flags::SAVES_MAX;
-use crate::layout::{self, PAGE_BYTES};
+use crate::flags::METADATA_WRITE_BYTES;
+use crate::layout;
 use crate::{Batch, Disk, Replayed, Superblock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +75,7 @@ impl Commits {
             is_writing: false,
             is_stopping: false,
             syncs: 0,
-            batch: Batch::with_capacity(2 * SAVES_MAX * PAGE_BYTES as usize),
+            batch: Batch::with_capacity(METADATA_WRITE_BYTES),
         }
     }
 
