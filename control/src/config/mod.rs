@@ -46,7 +46,7 @@ pub struct Config {
     pub spin: Span,
     pub store: Store,
     pub secret_file: Option<PathBuf>,
-    /// The size of the buffer pool of each volume and each image.
+    /// The most that each volume and each image may take of its core's buffers.
     pub pool: Size,
     pub relaxed_ordering: bool,
     pub traffic_class: Option<u8>,
@@ -272,6 +272,11 @@ impl Config {
 
     pub(crate) fn has_etcd(&self) -> bool {
         !self.etcd.is_empty()
+    }
+
+    /// Whether a relay may take a volume that it finds on the replicas, which another may be serving.
+    pub(crate) fn may_adopt(&self) -> bool {
+        self.has_etcd() || self.takeover
     }
 
     /// Whether `allow` admits an NBD or NVMe client. An empty list is accepted only on loopback.

@@ -143,7 +143,7 @@ impl Relay {
             // A volume that counts as deleted is never made again, but its replicas may still hold it.
             ([], Some(_)) => {
                 let takeover = self.runtime.config.takeover;
-                if takeover || self.has_etcd() {
+                if self.runtime.config.may_adopt() {
                     let found = catalog::seed(self, config, (true, takeover), |_, _| ()).await;
                     if matches!(found, Ok(Seeded::Adopted)) {
                         info!("{name}: found on its replicas");
@@ -216,9 +216,8 @@ impl Relay {
                 _ => {}
             }
         };
-        let size = match catalog::seed(self, config, (takeover || self.has_etcd(), takeover), heard)
-            .await
-        {
+        let may_adopt = self.runtime.config.may_adopt();
+        let size = match catalog::seed(self, config, (may_adopt, takeover), heard).await {
             Ok(Seeded::Absent(size)) => size,
             Ok(Seeded::Adopted) => {
                 info!("{name}: found on its replicas");

@@ -72,10 +72,9 @@ impl Relay {
     ) -> Result<Self> {
         let config = &runtime.config;
         let catalog = file.catalog(config);
-        let may_adopt = config.has_etcd() || config.takeover;
         let is_pending = |volume: &&VolumeConfig| {
             file.applied(&volume.name) != Some((*volume).into())
-                || (may_adopt && !catalog.knows_name(&volume.name))
+                || (config.may_adopt() && !catalog.knows_name(&volume.name))
         };
         let pending = config
             .volumes
