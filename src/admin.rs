@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tercet_control::admin::{self, Refusal, Request, VolumeChange};
 use tercet_control::config::VolumeName;
+use tercet_control::status::Status;
 
 use crate::arguments::DEFAULT_DIR;
 use crate::print;
@@ -58,6 +59,10 @@ impl Relay {
             _ = write!(io::stderr(), "\r\x1b[K");
         }
         answer
+    }
+
+    pub(crate) fn status(&self) -> Result<Status> {
+        self.ask(&Request::Status)
     }
 
     /// Runs a command. With `--json`, its failure is printed as that too.

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use tercet_control::config::{
-    Config, Cores, Durability, EtcdAddress, HostNqn, ListenAddress, MEMBERS_MAX, MetricsAddress,
+    Config, Cores, Durability, EtcdAddress, HostNqn, HttpAddress, ListenAddress, MEMBERS_MAX,
     NbdAddress, Network, NvmeAddress, Poll, Rate, ReplicaAddress, ReplicaConfig, ScrubPeriod, Size,
     Span, Store, VolumeConfig, VolumeName,
 };
@@ -120,7 +120,7 @@ pub(crate) struct ProcessFlags {
     traffic_class: Option<u8>,
     /// Serve Prometheus metrics here, at /metrics
     #[arg(long, value_name = "HOST:PORT")]
-    metrics: Option<MetricsAddress>,
+    metrics: Option<HttpAddress>,
 }
 
 #[derive(Args, Default)]
@@ -163,6 +163,12 @@ pub(crate) struct RelayFlags {
     /// What the other relays call this one [default: the host's name]
     #[arg(long)]
     name: Option<String>,
+    /// How long this relay may be silent before a standby takes its volumes [default: 300ms]
+    #[arg(long, value_name = "TIME")]
+    failover_after: Option<Span>,
+    /// Serve the HTTP API here; it needs --secret-file
+    #[arg(long, value_name = "HOST:PORT")]
+    api: Option<HttpAddress>,
 }
 
 fn device(text: &str) -> Result<(VolumeName, PathBuf), String> {
@@ -233,6 +239,8 @@ impl Role {
         config.traffic_class = process.traffic_class.or(config.traffic_class);
         config.metrics = process.metrics.or(config.metrics);
         config.name = relay.name.or(config.name);
+        config.failover_after = relay.failover_after.unwrap_or(config.failover_after);
+        config.api = relay.api.or(config.api);
         config.takeover = relay.takeover;
         ensure!(
             relay.nvme_host.is_empty() || !config.volumes.is_empty(),

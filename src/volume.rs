@@ -5,9 +5,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Subcommand;
 use serde_json::json;
-use tercet_control::admin::{ErrorCode, Request, VolumeChange};
+use tercet_control::admin::{ErrorCode, Request, SettingsChange, VolumeChange};
 use tercet_control::config::{Durability, HostNqn, Rate, ReplicaAddress, Size, VolumeName};
-use tercet_control::query_status;
 use tercet_control::status::{VolumeStatus, word};
 
 use crate::admin::{Relay, Target};
@@ -87,10 +86,19 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::Create { name, size, replica, durability, nvme_host: nvme_hosts, relay } => {
             let replicas = replica.iter().map(ReplicaAddress::absolute).collect();
-            relay.order(&Request::Create { volume: name, size, replicas, durability, nvme_hosts })
+            relay.order(&Request::Create {
+                volume: name,
+                size,
+                replicas,
+                copies: None,
+                thick: false,
+                prefer: None,
+                durability,
+                nvme_hosts,
+            })
         }
         Command::List(relay) => relay.report(|| {
-            let volumes = query_status(&relay.dir)?.volumes;
+            let volumes = relay.status()?.volumes;
             print(&if relay.json {
                 json!({ "volumes": volumes }).to_string() + "\n"
             } else {
@@ -109,9 +117,10 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
             }
             relay.order(&Request::Delete { volume: name, force })
         }
-        Command::Set { target, repair_rate } => {
-            target.change(VolumeChange::RepairRate(repair_rate))
-        }
+        Command::Set { target, repair_rate } => target.change(VolumeChange::Set(SettingsChange {
+            repair_rate: Some(repair_rate),
+            ..SettingsChange::default()
+        })),
         Command::AcceptLoss { target, dry_run } => {
             target.change(VolumeChange::AcceptLoss { dry_run })
         }

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 pub mod admin;
+mod api;
 mod catalog;
 mod commands;
 pub mod config;

@@ -2,10 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+mod api;
 mod bench_fabric;
 mod bench_volume;
 mod catalogue;
 mod clients;
+#[cfg(feature = "etcd")]
+mod cluster_view;
 mod command_line;
 mod counters;
 mod deployment;
@@ -21,8 +24,14 @@ mod floors;
 mod full_disks;
 mod golden;
 mod hardware;
+#[cfg(feature = "etcd")]
+mod healing;
+#[cfg(feature = "etcd")]
+mod hosts;
+mod idle_images;
 mod log_readers;
 mod machines;
+mod many_volumes;
 mod members;
 mod metrics;
 mod namespaces;
@@ -57,6 +66,8 @@ mod rollback;
 mod rot;
 mod scrub;
 mod sparse;
+#[cfg(feature = "etcd")]
+mod succession;
 mod support;
 mod tampering;
 mod unaligned;

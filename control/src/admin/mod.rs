@@ -4,7 +4,9 @@ mod client;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Durability, HostNqn, Rate, ReplicaAddress, Size, VolumeName};
+use crate::config::{
+    Durability, HostNqn, Rate, ReplicaAddress, ScrubPeriod, Size, Span, VolumeName,
+};
 pub use crate::support::refusal::{ErrorCode, Refusal};
 pub use client::{ask, query_status};
 
@@ -17,8 +19,12 @@ pub enum Request {
     Create {
         volume: VolumeName,
         size: Size,
-        /// With none, those of the first volume.
+        /// With none, and no `copies`, the cluster chooses.
         replicas: Vec<ReplicaAddress>,
+        /// How many copies the cluster is to place on its hosts.
+        copies: Option<usize>,
+        thick: bool,
+        prefer: Option<String>,
         durability: Option<Durability>,
         nvme_hosts: Vec<HostNqn>,
     },
@@ -36,6 +42,47 @@ pub enum Request {
         volume: Option<VolumeName>,
         change: VolumeChange,
     },
+    /// Answered by a list of [`HostStatus`](crate::status::HostStatus).
+    ListHosts,
+    Host {
+        /// The host's name or address.
+        host: String,
+        change: HostChange,
+    },
+    /// Evens out the copies among the hosts, the volumes among the relays, or both.
+    Rebalance {
+        copies: bool,
+        relays: bool,
+        dry_run: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HostChange {
+    /// Moves its copies to other hosts, and gives it no new ones.
+    Drain,
+    /// Lets a drained host take copies again.
+    Resume,
+    /// Gives its new, empty disk a copy of each volume that the old one had.
+    Refill,
+    /// Forgets it. With `force`, even one that still has copies.
+    Remove { force: bool },
+}
+
+/// The settings that a command changes. Those that are `None` stay.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SettingsChange {
+    pub durability: Option<Durability>,
+    /// An empty text removes it, as it does `scrub_rate` and `prefer`.
+    pub no_quorum_timeout: Option<String>,
+    pub recovery_grace: Option<Span>,
+    pub repair_rate: Option<Rate>,
+    pub scrub_every: Option<ScrubPeriod>,
+    pub scrub_rate: Option<String>,
+    pub nvme_hosts: Option<Vec<HostNqn>>,
+    pub prefer: Option<String>,
+    pub copies: Option<usize>,
 }
 
 /// A command for one volume. `Verify` is answered by a [`Report`](crate::status::verification::Report),
@@ -43,8 +90,7 @@ pub enum Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum VolumeChange {
-    /// The cap holds until this relay stops serving the volume.
-    RepairRate(Rate),
+    Set(SettingsChange),
     /// For the recovery that is waiting now.
     AcceptLoss {
         dry_run: bool,

@@ -59,7 +59,8 @@ pub(crate) fn apply_config(
         repair_rate,
         scrub_every,
         scrub_rate,
-        nvme_hosts
+        nvme_hosts,
+        prefer
     );
     if !move_members(record, &before.replicas, &now.replicas, takeover) {
         left_out.push(format!(

@@ -71,6 +71,8 @@ pub(crate) struct Catalog {
     entries: BTreeMap<VolumeId, Entry>,
     /// The volumes that are not gone.
     by_name: BTreeMap<VolumeName, BTreeSet<VolumeId>>,
+    /// The others, which wait for their copies to be removed.
+    gone: BTreeSet<VolumeId>,
 }
 
 impl Catalog {
@@ -88,14 +90,17 @@ impl Catalog {
 
     pub(crate) fn set(&mut self, entry: Entry) {
         self.forget(entry.record.id);
-        if !entry.record.is_gone() {
-            self.by_name.entry(entry.record.name.clone()).or_default().insert(entry.record.id);
+        match entry.record.is_gone() {
+            true => &mut self.gone,
+            false => self.by_name.entry(entry.record.name.clone()).or_default(),
         }
+        .insert(entry.record.id);
         self.entries.insert(entry.record.id, entry);
     }
 
     pub(crate) fn forget(&mut self, id: VolumeId) {
         let Some(Entry { record, .. }) = self.entries.remove(&id) else { return };
+        self.gone.remove(&id);
         if self.by_name.get_mut(&record.name).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
             self.by_name.remove(&record.name);
         }
@@ -156,6 +161,17 @@ impl Catalog {
         self.by_name.contains_key(name)
     }
 
+    /// Every record that has or had this name.
+    pub(crate) fn ids_named(&self, name: &VolumeName) -> Vec<VolumeId> {
+        let gone = self.gone.iter().filter(|&id| self.entries[id].record.name == *name);
+        gone.chain(self.by_name.get(name).into_iter().flatten()).copied().collect()
+    }
+
+    /// How many volumes are not gone.
+    pub(crate) fn count(&self) -> usize {
+        self.entries.len() - self.gone.len()
+    }
+
     /// The volumes that users see, in the order of their names.
     pub(crate) fn volumes(&self) -> impl Iterator<Item = Rc<VolumeRecord>> {
         self.by_name.keys().flat_map(|name| self.named(name))
@@ -180,9 +196,11 @@ impl Catalog {
             "several volumes are named {label}; use one of {}, and delete any that is not wanted",
             crate::support::list(named.iter().map(|record| self.label(record)))
         );
+        let may_have_id = label.as_str().contains('@');
         let shared = self
             .by_name
             .iter()
+            .take_while(|_| may_have_id)
             .filter(|(_, ids)| ids.len() > 1)
             .flat_map(|(name, _)| self.named(name));
         (named.into_iter().chain(shared).find(|record| self.label(record) == *label))
@@ -205,8 +223,8 @@ pub(crate) trait Environment {
     fn unix_ms(&self) -> u64;
 
     /// Stores `new` in place of `old`, where `None` stands for no record. Returns false, and changes
-    /// nothing, if the store has moved on from `old`; or if `old` is `None` and the store has gained
-    /// any volume. Either way the catalogue then shows the store's state. After an error, the change
+    /// nothing, if the store has moved on from `old`; or if `old` is `None` and the store may have
+    /// gained a volume of that name. Either way the catalogue then shows the store's state. After an error, the change
     /// may or may not have been made.
     async fn swap(&self, old: Option<&VolumeRecord>, new: Option<VolumeRecord>) -> Result<bool>;
 

@@ -38,6 +38,12 @@ pub(crate) struct VolumeRecord {
     /// How often an operator has accepted that members went back in time. Each time voids the floors
     /// that any relay has kept.
     pub rollbacks_accepted: u64,
+    /// How many copies the cluster places and keeps. `None` if an operator has placed them by address.
+    #[serde(default)]
+    pub copies: Option<usize>,
+    /// Each copy has the space for the whole volume reserved.
+    #[serde(default)]
+    pub is_thick: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,6 +109,8 @@ impl VolumeRecord {
             spare_copies: Vec::new(),
             scrub: None,
             rollbacks_accepted: 0,
+            copies: None,
+            is_thick: false,
         }
     }
 

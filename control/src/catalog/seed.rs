@@ -29,9 +29,7 @@ pub(crate) async fn seed(
 ) -> Result<Seeded> {
     let (name, mut replies) = (&config.name, Vec::<(&ReplicaAddress, ProbeReply)>::new());
     // A deletion may end, and its record go, while the answers are on their way.
-    let known: Vec<_> = (environment.catalog().entries())
-        .filter_map(|entry| (entry.record.name == *name).then_some(entry.record.id))
-        .collect();
+    let known = environment.catalog().ids_named(name);
     let mut answers = survey(&config.replicas, |address| environment.probe(address, name));
     while let Some((address, reply)) = answers.next().await {
         let reply = match reply {

@@ -18,6 +18,7 @@ pub(crate) struct Settings {
     pub scrub_every: ScrubPeriod,
     pub scrub_rate: Option<Rate>,
     pub nvme_hosts: Vec<HostNqn>,
+    pub prefer: Option<String>,
 }
 
 impl Default for Settings {
@@ -30,6 +31,7 @@ impl Default for Settings {
             scrub_every: ScrubPeriod::default(),
             scrub_rate: None,
             nvme_hosts: Vec::new(),
+            prefer: None,
         }
     }
 }
@@ -44,6 +46,7 @@ impl From<&VolumeConfig> for Settings {
             scrub_every: config.scrub_every,
             scrub_rate: config.scrub_rate,
             nvme_hosts: config.nvme_hosts.clone(),
+            prefer: config.prefer.clone(),
         }
     }
 }

@@ -20,7 +20,7 @@ pub(crate) use server::{bind, listen};
 const PASSED_RANGES_MAX: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Source {
+pub(crate) enum Source {
     Socket,
     /// Another relay has passed the command on, so it goes no further.
     Relay,
@@ -35,7 +35,7 @@ pub(crate) async fn take_passed(parts: Parts) -> Result<()> {
     relay.take_passed_commands(answer).await
 }
 
-async fn carry_out(
+pub(crate) async fn carry_out(
     parts: &Parts,
     request: Value,
     caller: &Caller,
@@ -70,10 +70,11 @@ async fn carry_out(
             replicas.list_copies().await;
             return Ok(to_value(parts.status())?);
         }
-        Request::Create { volume, size, replicas, durability, nvme_hosts } => {
+        Request::Create { volume, size, replicas, durability, nvme_hosts, prefer, .. } => {
             let config = VolumeConfig {
                 durability,
                 nvme_hosts,
+                prefer,
                 ..VolumeConfig::new(volume, Some(size), replicas)
             };
             relay.create(caller, config, size).await
@@ -88,6 +89,10 @@ async fn carry_out(
                 None => Ok(()),
             };
             relay.delete(&volume, force, check_hosts).await
+        }
+        Request::ListHosts => return Ok(to_value(relay.host_statuses())?),
+        Request::Host { .. } | Request::Rebalance { .. } => {
+            Err(refusal!(InvalidArgument, "no host has registered"))
         }
         Request::Handover { volume, to } => relay.hand_over(caller, volume, to).await,
         Request::Change { volume, change } => {
@@ -106,7 +111,9 @@ async fn change(
 ) -> Result<Value> {
     let (relay, term) = (&parts.relay, &parts.relay.served_term(label)?);
     let sentence = match change {
-        VolumeChange::RepairRate(rate) => term.set_repair_rate(rate).await,
+        VolumeChange::Set(change) => {
+            term.set_repair_rate(change.repair_rate.unwrap_or_default()).await
+        }
         VolumeChange::AcceptLoss { dry_run } => relay.accept_loss(term, dry_run).await,
         VolumeChange::Grow(size) => relay.grow(caller, term, size).await,
         VolumeChange::Members { add, remove } => {

@@ -75,9 +75,9 @@ impl ReplicaAddress {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct MetricsAddress(pub HostPort);
+pub struct HttpAddress(pub HostPort);
 
-impl FromStr for MetricsAddress {
+impl FromStr for HttpAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {

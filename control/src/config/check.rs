@@ -1,6 +1,9 @@
 //! What must hold between the keys of a config. It is checked before anything is created.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use tercet_engine::{CoreSettings, PollMode};
@@ -13,7 +16,9 @@ use super::{
 };
 
 /// The most volumes that a process relays, and the most images that it keeps open.
-pub(crate) const VOLUMES_MAX: usize = 1024;
+pub(crate) const VOLUMES_MAX: usize = 16_384;
+const FAILOVER_AFTER: RangeInclusive<Duration> =
+    Duration::from_millis(60)..=Duration::from_secs(10);
 const NVME_HOSTS_MAX: usize = 128;
 pub(super) const POOL_BYTES_MAX: u64 = 4 << 30;
 
@@ -98,10 +103,14 @@ impl Config {
         );
         let region = Size(REGION_BYTES.into());
         ensure!(self.max_dirty.0 >= region.0, "`max_dirty` must be at least one region, {region}");
-        let names: Vec<_> = self.volumes.iter().map(|volume| &volume.name).collect();
-        if let Some(name) = first_repeat(&names) {
-            bail!("there are two volumes named {name}");
+        let mut names = HashSet::new();
+        for VolumeConfig { name, .. } in &self.volumes {
+            ensure!(names.insert(name), "there are two volumes named {name}");
         }
+        ensure!(
+            FAILOVER_AFTER.contains(&self.failover_after.0),
+            "`failover_after` must be from 60ms to 10s"
+        );
         for volume in &self.volumes {
             volume.check(self, cores.len()).with_context(|| format!("volume {}", volume.name))?;
         }

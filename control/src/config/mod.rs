@@ -23,13 +23,13 @@ pub use tercet_protocol::{Durability, MEMBERS_MAX};
 use tracing::warn;
 
 pub use addresses::{
-    EtcdAddress, HostNqn, ListenAddress, MetricsAddress, NbdAddress, Network, NvmeAddress,
+    EtcdAddress, HostNqn, HttpAddress, ListenAddress, NbdAddress, Network, NvmeAddress,
     ReplicaAddress,
 };
 pub(crate) use check::{VOLUMES_MAX, check_volume_size};
 pub use values::{Cores, Poll, Rate, ScrubPeriod, Size, Span, Store, VolumeName};
 
-const CONFIG_BYTES_MAX: u64 = 1 << 20;
+const CONFIG_BYTES_MAX: u64 = 16 << 20;
 /// The RDMA clients of a volume whose writes land in its pool, and so are never copied. Each keeps
 /// some of that pool for as long as it is connected.
 pub(crate) const ZERO_COPY_CLIENTS: usize = 4;
@@ -58,13 +58,17 @@ pub struct Config {
     pub native: Option<Vec<ListenAddress>>,
     pub nvme: Vec<NvmeAddress>,
     pub allow: Vec<Network>,
-    pub metrics: Option<MetricsAddress>,
+    pub metrics: Option<HttpAddress>,
+    /// Where to serve the HTTP API.
+    pub api: Option<HttpAddress>,
     /// The endpoints of etcd. With none, this relay alone serves its volumes.
     pub etcd: Vec<EtcdAddress>,
     /// What the keys of one cluster start with.
     pub etcd_prefix: String,
     /// What the other relays call this one. By default, its host's name.
     pub name: Option<String>,
+    /// How long replicas hear nothing from this relay before a standby takes its volumes.
+    pub failover_after: Span,
     #[serde(rename = "replica")]
     pub replicas: Vec<ReplicaConfig>,
     #[serde(rename = "volume")]
@@ -95,9 +99,11 @@ impl Default for Config {
             nvme: Vec::new(),
             allow: Vec::new(),
             metrics: None,
+            api: None,
             etcd: Vec::new(),
             etcd_prefix: "/tercet".into(),
             name: None,
+            failover_after: Span(Duration::from_millis(300)),
             replicas: Vec::new(),
             volumes: Vec::new(),
             takeover: false,
@@ -141,6 +147,8 @@ pub struct VolumeConfig {
     /// The NVMe hosts that may connect. If empty, any host that `allow` lets in may.
     #[serde(default)]
     pub nvme_hosts: Vec<HostNqn>,
+    /// The name of the relay that serves it whenever that one runs.
+    pub prefer: Option<String>,
 }
 
 pub(crate) fn default_recovery_grace() -> Span {
@@ -161,6 +169,7 @@ impl VolumeConfig {
             scrub_every: ScrubPeriod::default(),
             scrub_rate: None,
             nvme_hosts: Vec::new(),
+            prefer: None,
         }
     }
 

@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer};
 use tercet_store::StoreKind;
 
 use super::{
-    EtcdAddress, HostNqn, ListenAddress, MetricsAddress, NbdAddress, Network, NvmeAddress,
+    EtcdAddress, HostNqn, HttpAddress, ListenAddress, NbdAddress, Network, NvmeAddress,
     ReplicaAddress,
 };
 
@@ -67,7 +67,7 @@ fn string_or_numbers<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::E
 
 deserialize_from_text! {
     string: VolumeName, Span, Poll, Store, ListenAddress, ReplicaAddress, NbdAddress, Network;
-    string: MetricsAddress, EtcdAddress, NvmeAddress, HostNqn, ScrubPeriod;
+    string: HttpAddress, EtcdAddress, NvmeAddress, HostNqn, ScrubPeriod;
     string_or_numbers: Size, Rate, Cores;
 }
 

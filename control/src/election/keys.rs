@@ -13,8 +13,6 @@ use crate::config::VolumeName;
 use crate::status::ClusterView;
 
 const FORMAT_VERSION: u32 = 2;
-/// What the keys of the catalogue's records start with.
-pub(crate) const CATALOG: &str = "catalog/";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Key {
@@ -24,6 +22,9 @@ pub(crate) enum Key {
     Relay(RunId),
     Owner(VolumeId),
     Volume(VolumeId),
+    /// Changes whenever the catalogue gains a volume whose name has this hash, so that no two relays
+    /// can take one name.
+    Names(u8),
     /// A command that one relay passes to another, by a random id.
     Command(RunId),
     Answer(RunId),
@@ -38,6 +39,7 @@ pub(crate) enum Value {
     Relay(RunningRelay),
     Owner(Owner),
     Volume(Rc<VolumeRecord>),
+    Names,
     Command(PassedCommand),
     /// The latest line that the command's caller is to get.
     Answer(serde_json::Value),
@@ -64,6 +66,8 @@ pub(crate) struct Owner {
     pub service: Service,
     /// The relay is asked to finish, and to pass the key on to this one.
     pub successor: Option<RunId>,
+    /// The relay that this one has taken the volume from. The volume does not return to it by itself.
+    pub predecessor: Option<RunId>,
     /// The volume's health, for `status` on the other relays.
     pub view: Option<ClusterView>,
 }
@@ -92,7 +96,12 @@ struct Versioned<T> {
 
 impl Owner {
     pub(crate) fn new(relay: RunId) -> Self {
-        Self { relay, service: Service::Waiting, successor: None, view: None }
+        Self { relay, service: Service::Waiting, successor: None, predecessor: None, view: None }
+    }
+
+    /// The relay that has the volume, or is being handed it.
+    pub(crate) fn next_relay(&self) -> RunId {
+        self.successor.unwrap_or(self.relay)
     }
 }
 
@@ -103,12 +112,17 @@ impl fmt::Display for Key {
             Self::Settling => write!(formatter, "settling"),
             Self::Relay(run) => write!(formatter, "relays/{run}"),
             Self::Owner(id) => write!(formatter, "owners/{id}"),
-            Self::Volume(id) => write!(formatter, "{CATALOG}{id}"),
+            Self::Volume(id) => write!(formatter, "catalog/{id}"),
+            Self::Names(hash) => write!(formatter, "names/{hash}"),
             Self::Command(id) => write!(formatter, "commands/{id}"),
             Self::Answer(id) => write!(formatter, "answers/{id}"),
             Self::OldVolume(name) => write!(formatter, "volumes/{name}"),
         }
     }
+}
+
+pub(crate) fn hash_of(name: &VolumeName) -> u8 {
+    tercet_protocol::checksum(name.as_str().as_bytes()) as u8
 }
 
 impl Key {
@@ -120,6 +134,7 @@ impl Key {
             ("relays", run) => Self::Relay(run.parse().ok()?),
             ("owners", id) => Self::Owner(id.parse().ok()?),
             ("catalog", id) => Self::Volume(id.parse().ok()?),
+            ("names", hash) => Self::Names(hash.parse().ok()?),
             ("commands", id) => Self::Command(id.parse().ok()?),
             ("answers", id) => Self::Answer(id.parse().ok()?),
             ("volumes", name) => Self::OldVolume(name.parse().ok()?),
@@ -140,6 +155,7 @@ impl Key {
                 record.check()?;
                 Value::Volume(record.into())
             }
+            Self::Names(_) => Value::Names,
             Self::Command(_) => Value::Command(decode(bytes, FORMAT_VERSION)?),
             Self::Answer(_) => Value::Answer(decode(bytes, FORMAT_VERSION)?),
             Self::OldVolume(name) => {
@@ -174,7 +190,7 @@ impl Value {
 
         match self {
             Self::Cluster(cluster) => encode(cluster),
-            Self::Settling => encode(&()),
+            Self::Settling | Self::Names => encode(&()),
             Self::Relay(relay) => encode(relay),
             Self::Owner(owner) => encode(owner),
             Self::Volume(record) => encode(record),

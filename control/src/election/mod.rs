@@ -18,9 +18,7 @@ use tercet_protocol::{RunId, VolumeId};
 
 use crate::catalog::Catalog;
 use crate::status::ClusterView;
-#[cfg(feature = "etcd")]
-pub(crate) use keys::CATALOG;
-pub(crate) use keys::{Key, Owner, PassedCommand, RunningRelay, Service, Value};
+pub(crate) use keys::{Key, Owner, PassedCommand, RunningRelay, Service, Value, hash_of};
 pub(crate) use snapshot::{Lease, Snapshot, Transaction};
 
 /// How long relays that find etcd empty, or back after an outage, leave to those that still serve.

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use anyhow::{Result, bail};
 use tercet_protocol::{ClusterId, RunId, VolumeId};
 
-use super::keys::{Cluster, Key, Owner, PassedCommand, RunningRelay, Value};
+use super::keys::{Cluster, Key, Owner, PassedCommand, RunningRelay, Value, hash_of};
 use crate::catalog::{Catalog, Generation, VolumeRecord};
 
 /// The writes happen together, and only if all conditions hold.
@@ -14,8 +14,6 @@ use crate::catalog::{Catalog, Generation, VolumeRecord};
 pub(crate) struct Transaction {
     /// Each key must have been changed last at this revision, which is 0 for one that is absent.
     pub unchanged: Vec<(Key, i64)>,
-    /// The catalogue must have gained no record after this revision.
-    pub no_volume_since: Option<i64>,
     /// Without a value, the key is deleted.
     pub writes: Vec<(Key, Option<Value>, Lease)>,
 }
@@ -36,6 +34,8 @@ pub(crate) struct Snapshot {
     values: BTreeMap<Key, (Value, i64)>,
     /// Keys that cannot be read are never overwritten, and their volumes are left as they are.
     unreadable: BTreeSet<Key>,
+    /// How many volumes each relay has or is being handed.
+    loads: BTreeMap<RunId, usize>,
 }
 
 const FIRST: RunId = RunId([0; 16]);
@@ -46,10 +46,18 @@ impl Snapshot {
     pub(crate) fn apply(&mut self, key: Key, value: Option<Value>, revision: i64) {
         self.revision = self.revision.max(revision);
         self.unreadable.remove(&key);
-        match value {
+        if let Some(Value::Owner(owner)) = &value {
+            *self.loads.entry(owner.next_relay()).or_default() += 1;
+        }
+        let old = match value {
             Some(value) => self.values.insert(key, (value, revision)),
             None => self.values.remove(&key),
         };
+        if let Some((Value::Owner(owner), _)) = old {
+            let relay = owner.next_relay();
+            let load = self.loads.remove(&relay).expect("it was counted") - 1;
+            self.loads.extend((load > 0).then_some((relay, load)));
+        }
     }
 
     pub(crate) fn note_unreadable(&mut self, key: Key) {
@@ -129,10 +137,7 @@ impl Snapshot {
 
     /// How many volumes each relay has or is being handed. Every relay sees them in the same order.
     pub(crate) fn loads(&self) -> Vec<(usize, RunId)> {
-        let load = |run| {
-            self.owners().filter(|(_, owner)| owner.successor.unwrap_or(owner.relay) == run).count()
-        };
-        self.relays().map(|(run, _)| (load(run), run)).collect()
+        self.relays().map(|(run, _)| (self.loads.get(&run).copied().unwrap_or(0), run)).collect()
     }
 
     /// Fails if this etcd and the relay's catalogue belong to different clusters.
@@ -176,11 +181,7 @@ impl Snapshot {
     pub(crate) fn write(&self, key: Key, value: Option<Value>, lease: Lease) -> Transaction {
         let unchanged =
             [key.clone(), Key::Cluster].map(|key| (key.clone(), self.revision_of(&key)));
-        Transaction {
-            unchanged: unchanged.into(),
-            no_volume_since: None,
-            writes: vec![(key, value, lease)],
-        }
+        Transaction { unchanged: unchanged.into(), writes: vec![(key, value, lease)] }
     }
 
     /// What etcd still needs before elections can go on: the cluster's key, its id, and each volume in
@@ -209,6 +210,7 @@ impl Snapshot {
                 record.filter(|record| self.volume(record.id).is_none() && self.can_read(record.id))
             {
                 migration.unchanged.push((Key::Volume(record.id), 0));
+                migration.writes.push((Key::Names(hash_of(name)), Some(Value::Names), Lease::None));
                 migration.writes.push((
                     Key::Volume(record.id),
                     Some(Value::Volume(record.into())),
@@ -242,9 +244,12 @@ impl Snapshot {
         {
             return None;
         }
-        let swap =
+        let (names, is_gain) = (Key::Names(hash_of(name)), self.volume(*id).is_none());
+        let mut swap =
             self.write(Key::Volume(*id), new.map(|new| Value::Volume(new.into())), Lease::None);
-        Some(Transaction { no_volume_since: old.is_none().then_some(self.revision), ..swap })
+        swap.unchanged.extend(old.is_none().then(|| (names.clone(), self.revision_of(&names))));
+        swap.writes.extend(is_gain.then_some((names, Some(Value::Names), Lease::None)));
+        Some(swap)
     }
 
     /// `None` if the new owner is not running.

@@ -34,6 +34,7 @@ impl Parts {
             pending_deletions: self.relay.pending_deletions(),
             cluster_id: self.relay.cluster_id(),
             cores: self.runtime.cores.iter().map(CoreStatus::of).collect(),
+            hosts: self.relay.host_statuses(),
             etcd: self.relay.etcd_status(),
         }
     }

@@ -18,7 +18,6 @@ use tercet_protocol::VolumeState;
 use tercet_store::Directory;
 use tokio::task::{LocalSet, spawn_local};
 
-use crate::commands;
 use crate::config::{Config, NbdAddress, VolumeName};
 use crate::frontends::nvme::Target;
 use crate::log::events::Entry;
@@ -28,6 +27,7 @@ use crate::replica::Replicas;
 use crate::runtime::Runtime;
 use crate::status::Status;
 use crate::support::signals::stop_signal;
+use crate::{api, commands};
 use listeners::Bound;
 
 /// How often the process drops what it has kept by name for volumes that are gone.
@@ -42,6 +42,7 @@ pub struct Ready {
     pub nvme: Vec<Address>,
     pub listeners: Vec<Address>,
     pub metrics: Option<SocketAddr>,
+    pub api: Option<SocketAddr>,
 }
 
 /// Makes this thread the control thread, and serves until SIGTERM, SIGINT or SIGHUP.
@@ -116,6 +117,7 @@ async fn serve(
         () = &mut end => return Ok(()),
     }
     let metrics = metrics::start(&parts).await?;
+    let api = api::start(&parts).await?;
     let Bound { listeners, nbd, native, nvme } = listeners::open(&parts).await?;
     runtime.begin_to_listen();
     runtime.log.record(Entry { event: "started".into(), ..Entry::default() });
@@ -126,7 +128,7 @@ async fn serve(
 
     let serving = async {
         until_ready(relay).await;
-        on_ready(Ready { status: parts.status(), nbd, native, nvme, listeners, metrics });
+        on_ready(Ready { status: parts.status(), nbd, native, nvme, listeners, metrics, api });
         std::future::pending().await
     };
     tokio::select! {

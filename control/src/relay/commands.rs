@@ -55,7 +55,7 @@ impl Relay {
             VolumeExists,
             "there is a volume named {name} already"
         );
-        let count = self.catalog.borrow().volumes().count();
+        let count = self.catalog.borrow().count();
         require!(count < VOLUMES_MAX, LimitReached, "a relay has at most {VOLUMES_MAX} volumes");
         self.creating.borrow_mut().insert(name.clone(), None);
         let note_id = |id| _ = self.creating.borrow_mut().insert(name.clone(), Some(id));

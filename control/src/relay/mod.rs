@@ -11,6 +11,7 @@ mod lifecycle;
 mod links;
 mod members;
 mod notes;
+mod placement;
 mod scrub;
 mod slowest;
 mod state_file;
@@ -62,6 +63,7 @@ pub(crate) struct Relay {
     /// A record may ask for upkeep.
     upkeep_due: Notify,
     scrub_permits: scrub::Permits,
+    placement: placement::State,
 }
 
 impl Relay {
@@ -98,6 +100,7 @@ impl Relay {
             standby_since: RefCell::default(),
             upkeep_due: Notify::new(),
             scrub_permits: scrub::Permits::default(),
+            placement: placement::State::default(),
             replicas,
             runtime,
         })
@@ -110,6 +113,7 @@ impl Relay {
         self.runtime.spawn(self.clone().apply_configs());
         if self.etcd.is_some() {
             tokio::task::spawn_local(etcd::run(self.clone()));
+            self.runtime.spawn(placement::run(self.clone()));
         }
     }
 
@@ -275,6 +279,8 @@ impl Relay {
         if self.catalog.borrow().entry(id).is_some_and(crate::catalog::needs_upkeep) {
             self.upkeep_due.notify_one();
         }
+        self.placement.note_change(id);
+        self.etcd.iter().for_each(|etcd| etcd.note_change(id));
         self.runtime.announce_change();
     }
 }

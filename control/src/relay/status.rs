@@ -52,6 +52,8 @@ impl Relay {
         let status = VolumeStatus {
             id: Some(record.id.to_string()),
             size_bytes: Some(record.size_bytes),
+            copies: record.copies,
+            thick: record.is_thick,
             ..self.idle_status(label, &record.settings, since)
         };
         Some(
@@ -96,6 +98,9 @@ impl Relay {
             size_bytes: None,
             core: self.core_of(label),
             durability: settings.durability,
+            copies: None,
+            thick: false,
+            prefer: settings.prefer.clone(),
             repair_rate_bytes: settings.repair_rate.bytes_per_second(),
             full: false,
             lost_bytes: 0,

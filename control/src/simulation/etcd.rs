@@ -14,7 +14,6 @@ const LEASE_TIME: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 struct Stored {
     value: Value,
-    created: i64,
     modified: i64,
     lease: Option<i64>,
 }
@@ -64,12 +63,7 @@ impl Etcd {
     /// Returns the revision if the conditions hold, and `Err` for a lease that has ended.
     pub(super) fn commit(&mut self, change: Transaction, now: Duration) -> Result<Option<i64>, ()> {
         let modified = |key| self.keys.get(key).map_or(0, |stored| stored.modified);
-        let has_gained = |since| {
-            self.keys.iter().any(|(key, it)| matches!(key, Key::Volume(_)) && it.created > since)
-        };
-        if change.unchanged.iter().any(|(key, revision)| modified(key) != *revision)
-            || change.no_volume_since.is_some_and(has_gained)
-        {
+        if change.unchanged.iter().any(|(key, revision)| modified(key) != *revision) {
             return Ok(None);
         }
         let has_ended =
@@ -90,10 +84,9 @@ impl Etcd {
                 Lease::Settling => Some(self.grant(now + SETTLING_TIME)),
             };
             let old = self.keys.remove(&key);
-            let created = old.as_ref().map_or(modified, |old| old.created);
             match value.clone() {
                 Some(value) => {
-                    self.keys.insert(key.clone(), Stored { value, created, modified, lease });
+                    self.keys.insert(key.clone(), Stored { value, modified, lease });
                 }
                 None if old.is_none() => continue,
                 None => {}

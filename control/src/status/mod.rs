@@ -1,6 +1,7 @@
 //! The answer to `tercet status`. Its field names are the JSON's, and so a promise to users.
 
 mod counters;
+mod hosts;
 pub mod verification;
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,7 @@ use tercet_protocol::{Durability, RequestKind, Space};
 
 pub use crate::support::word;
 pub use counters::{CoreStatus, HardwareCount, Latencies, Latency, Stalls};
+pub use hosts::{HostState, HostStatus};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -23,6 +25,8 @@ pub struct Status {
     /// `None` until a relay has a volume, and in a process that only keeps replicas.
     pub cluster_id: Option<String>,
     pub cores: Vec<CoreStatus>,
+    /// The replica hosts that have registered in etcd, as a relay sees them.
+    pub hosts: Vec<HostStatus>,
     /// `None` if no etcd is configured.
     pub etcd: Option<EtcdStatus>,
 }
@@ -60,6 +64,11 @@ pub struct VolumeStatus {
     pub size_bytes: Option<u64>,
     pub core: usize,
     pub durability: Durability,
+    /// How many copies the cluster places and keeps. `None` if they were placed by address.
+    pub copies: Option<usize>,
+    pub thick: bool,
+    /// The relay that serves it whenever that one runs.
+    pub prefer: Option<String>,
     pub repair_rate_bytes: u64,
     /// Writes that need space are held back.
     pub full: bool,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
-use tercet_protocol::{ClusterId, Record, VolumeId};
+use tercet_protocol::{ClusterId, Record, Space, VolumeId};
 use tracing::warn;
 
 use crate::backend::{FileMedium, Files, Helpers, write_durably};
@@ -259,6 +259,19 @@ impl Directory {
             self.handle.sync_all()
         };
         create().at(&paths.image, &format!("create an image of {size_bytes} bytes"))
+    }
+
+    /// Reserves the space for all of a copy that is not open, now and whenever it grows.
+    pub fn make_thick(&self, volume: &str) -> Result<(), StoreError> {
+        let path = self.paths(volume).image;
+        let image = OpenOptions::new().write(true).open(&path).at(&path, "open")?;
+        let reserve = || crate::backend::allocate(&image, 0, image.metadata()?.len());
+        reserve().at(&path, "reserve its space")
+    }
+
+    /// The room on the directory's disk, and what all its images together use and are promised.
+    pub fn space(&self) -> Result<Space, StoreError> {
+        self.monitor.space().at(&self.path, "measure its space")
     }
 
     /// Removes the replica of this very volume, which is not open, and returns whether there was one.

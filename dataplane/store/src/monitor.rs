@@ -186,6 +186,18 @@ impl Monitor {
         }
     }
 
+    pub(crate) fn space(&self) -> io::Result<Space> {
+        let Usage { free, capacity, .. } = self.reserve.tend().ok_or(ErrorKind::Other)?;
+        let mut space = Space { used: 0, promised: 0, free, capacity };
+        let paths = fs::read_dir(&self.path)?.flatten().map(|entry| entry.path());
+        let images = paths.filter(|path| path.extension().is_some_and(|ending| ending == "img"));
+        for status in images.flat_map(fs::metadata).filter(Metadata::is_file) {
+            space.used += status.blocks() * 512;
+            space.promised = space.promised.saturating_add(status.len());
+        }
+        Ok(space)
+    }
+
     /// The lengths of the directory's other image files.
     fn promised_besides(&self, known: &HashSet<&Path>) -> io::Result<u64> {
         let paths = fs::read_dir(&self.path)?.flatten().map(|entry| entry.path());

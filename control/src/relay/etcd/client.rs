@@ -13,7 +13,7 @@ use tercet_fabric::HostPort;
 use tokio::time::{sleep, timeout};
 
 use super::{Change, TIMEOUT};
-use crate::election::{CATALOG, Key, Lease, SETTLING_TIME, Transaction};
+use crate::election::{Key, Lease, SETTLING_TIME, Transaction};
 
 /// The least that etcd grants with its default election timeout.
 const LEASE_SECONDS: i64 = 2;
@@ -139,22 +139,13 @@ impl Connection {
     /// Returns etcd's revision after the transaction, or `None` if a condition did not hold.
     pub(super) async fn commit(
         &self,
-        Transaction { unchanged, no_volume_since, writes }: Transaction,
+        Transaction { unchanged, writes }: Transaction,
     ) -> Result<Option<i64>> {
         let mut client = self.client.clone();
         let unchanged = unchanged.iter().map(|(key, revision)| {
             Compare::mod_revision(self.name(key), CompareOp::Equal, *revision)
         });
-        let none_added = no_volume_since.map(|revision| {
-            Compare::create_revision(
-                format!("{}{CATALOG}", self.prefix),
-                CompareOp::Less,
-                revision + 1,
-            )
-            .with_prefix()
-        });
-        let (conditions, mut operations) =
-            (Vec::from_iter(unchanged.chain(none_added)), Vec::new());
+        let (conditions, mut operations) = (Vec::from_iter(unchanged), Vec::new());
         for (key, value, lease) in writes {
             let lease = match lease {
                 Lease::None => 0,

@@ -24,6 +24,21 @@ use crate::support::{random_id, unix_ms};
 const DECIDE_EVERY: Duration = Duration::from_millis(250);
 const ACTIONS_AT_ONCE: usize = 32;
 
+#[derive(Default)]
+pub(super) struct State {}
+
+impl Etcd {
+    pub(in crate::relay) fn note_change(&self, _: VolumeId) {}
+
+    /// Call after the snapshot has taken in these keys, or all if `None`.
+    pub(super) fn note_keys(&self, _: Option<&[Key]>) {
+        _ = &self.elections;
+    }
+}
+
+/// Runs for as long as the relay does, with etcd or without.
+pub(super) fn start(_: &Rc<Relay>) {}
+
 /// The election's clock.
 pub(super) fn now() -> Duration {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);

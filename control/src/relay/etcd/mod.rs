@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::Relay;
 use crate::catalog::VolumeRecord;
 use crate::config::Config;
-use crate::election::{Key, Memory, SETTLING_TIME, Service, Snapshot, Transaction, Value};
+use crate::election::{Key, Memory, SETTLING_TIME, Service, Snapshot, Transaction, Value, hash_of};
 use crate::status::{ClusterView, EtcdStatus};
 use crate::support::random_id;
 use crate::support::refusal::{refusal, require};
@@ -49,8 +49,9 @@ pub(super) struct Etcd {
     has_looked: Cell<bool>,
     has_resigned: Cell<bool>,
     memory: RefCell<Memory>,
-    /// Held for each new record, since any two that race would make one of them start again.
-    inserting: tokio::sync::Mutex<()>,
+    elections: elections::State,
+    /// Held for each new record, by the hash of its name. Of two that share it, one would start again.
+    inserting: [tokio::sync::Mutex<()>; 256],
 }
 
 impl Etcd {
@@ -71,7 +72,8 @@ impl Etcd {
             has_looked: Cell::new(false),
             has_resigned: Cell::new(false),
             memory: RefCell::default(),
-            inserting: tokio::sync::Mutex::default(),
+            elections: elections::State::default(),
+            inserting: std::array::from_fn(|_| tokio::sync::Mutex::default()),
         })
     }
 
@@ -118,10 +120,7 @@ impl Etcd {
     }
 
     pub(super) fn is_elected(&self, id: VolumeId) -> bool {
-        self.snapshot
-            .borrow()
-            .owner(id)
-            .is_some_and(|owner| owner.successor.unwrap_or(owner.relay) == self.run)
+        self.snapshot.borrow().owner(id).is_some_and(|owner| owner.next_relay() == self.run)
     }
 
     pub(super) fn why_standby(&self, id: VolumeId) -> String {
@@ -215,7 +214,8 @@ impl Etcd {
             }
             None => {
                 self.until_settled(relay).await?;
-                Some(self.inserting.lock().await)
+                let hash = new.as_ref().map_or(0, |new| hash_of(&new.name));
+                Some(self.inserting[usize::from(hash)].lock().await)
             }
         };
         // etcd reports no change for the deletion of a key that it lacks.

@@ -135,10 +135,6 @@ async fn answer(etcd: &Etcd, id: RunId, from: RunId, line: &Line<Json>) -> Resul
         Some(Value::Answer(serde_json::to_value(line)?)),
         Lease::OfRelay(lease),
     )];
-    let transaction = Transaction {
-        unchanged: vec![(Key::Command(id), revision)],
-        no_volume_since: None,
-        writes,
-    };
+    let transaction = Transaction { unchanged: vec![(Key::Command(id), revision)], writes };
     Ok(connection.commit(transaction).await?.is_some())
 }

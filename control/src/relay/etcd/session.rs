@@ -26,6 +26,7 @@ pub(in crate::relay) async fn run(relay: Rc<Relay>) {
     let (Some(etcd), config) = (&relay.etcd, &relay.runtime.config) else { return };
     let (mut lease, mut failures, mut has_been_connected) = (None, 0usize, false);
     relay.runtime.spawn(start_without_etcd(relay.clone()));
+    elections::start(&relay);
     for endpoint in config.etcd.iter().cycle() {
         let attempt = async {
             let connection = Connection::open(&endpoint.0, &config.etcd_prefix, lease).await?;
@@ -111,6 +112,7 @@ fn apply(relay: &Relay, snapshot: &mut Snapshot, changes: Vec<Change>) {
 /// Brings the catalogue and the relay's file up to date with the snapshot.
 fn update_catalog(relay: &Relay, etcd: &Etcd, keys: Option<&[Key]>) {
     let ids = etcd.snapshot.borrow().update(&mut relay.catalog.borrow_mut(), keys);
+    etcd.note_keys(keys);
     relay.file.follow(&relay.catalog.borrow(), &ids);
     ids.into_iter().for_each(|id| relay.note_change(id));
     if keys.is_none_or(|keys| keys.iter().any(|key| matches!(key, Key::Volume(_) | Key::Cluster))) {
