@@ -1,10 +1,11 @@
 //! A mapped image, written around the cache with one fence for a batch.
 //!
 //! A copy that meets a page which the file cannot supply returns false. What it was to do must then
-//! be done by a system call, which can say what is wrong.
+//! be done by a system call, which can say what is wrong, and the map must be restored.
 
 use std::cell::Cell;
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering;
@@ -15,20 +16,44 @@ use crate::{SharedMap, streaming};
 const PAGE_BYTES: usize = 4096;
 
 #[derive(Debug)]
-pub struct ImageMap<F: AsFd> {
+pub struct ImageMap {
     map: SharedMap,
-    file: F,
     guard: BusGuard,
     /// A bit for each page that has been written since the last fence, by its number's remainder.
     unfenced: Cell<u64>,
-    /// Until the file could not be mapped again after a fault. From then on every copy fails.
-    is_whole: bool,
+    /// The part that a fault has cut off from the file. While there is one, every copy fails.
+    lost: Option<Range<usize>>,
 }
 
-impl<F: AsFd> ImageMap<F> {
-    pub fn new(file: F, length: usize) -> io::Result<Self> {
-        let (map, guard) = (SharedMap::new(&file, length)?, BusGuard::install());
-        Ok(Self { map, file, guard, unfenced: Cell::new(0), is_whole: true })
+impl ImageMap {
+    pub fn new(file: impl AsFd, length: usize) -> io::Result<Self> {
+        SharedMap::new(file, length).map(Self::of)
+    }
+
+    fn of(map: SharedMap) -> Self {
+        Self { map, guard: BusGuard::install(), unfenced: Cell::new(0), lost: None }
+    }
+
+    /// Moves the map to other addresses, where it has this length.
+    pub fn resize(&mut self, length: usize) -> io::Result<()> {
+        *self = Self::of(self.map.with_length(length)?);
+        Ok(())
+    }
+
+    /// A handle that keeps the mapping, and through which another thread can release its pages.
+    pub fn share(&self) -> SharedMap {
+        self.map.clone()
+    }
+
+    /// After a copy has failed, puts the file behind the whole map again.
+    #[inline]
+    pub fn restore(&mut self, file: impl AsFd) {
+        if let Some(lost) = self.lost.clone() {
+            self.settle();
+            if self.map.map_file(file, lost.start, lost.len()).is_ok() {
+                self.lost = None;
+            }
+        }
     }
 
     /// Until the next [`settle`](Self::settle), other threads and the kernel may see old bytes.
@@ -92,28 +117,20 @@ impl<F: AsFd> ImageMap<F> {
 
     #[inline]
     fn guarded(&mut self, offset: usize, length: usize, copy: impl FnOnce(&SharedMap)) -> bool {
-        if !self.is_whole {
+        if self.lost.is_some() {
             return false;
         }
-        // SAFETY: the map is ours alone, and lends nothing.
+        // SAFETY: the map lends nothing, and neither does a clone of it.
         let survived =
             unsafe { self.guard.survive(self.map.part(offset, length), || copy(&self.map)) };
         if !survived {
-            self.restore(offset, length);
+            self.lost = Some(self.guard.pages(offset..offset + length).start..offset + length);
         }
         survived
     }
-
-    #[cold]
-    #[inline(never)]
-    fn restore(&mut self, offset: usize, length: usize) {
-        self.settle();
-        let first = self.guard.pages(offset..offset + length).start;
-        self.is_whole = self.map.map_file(&self.file, first, offset + length - first).is_ok();
-    }
 }
 
-impl<F: AsFd> Drop for ImageMap<F> {
+impl Drop for ImageMap {
     fn drop(&mut self) {
         self.settle();
     }
@@ -149,8 +166,12 @@ mod tests {
             let mut bytes = vec![1; length];
             file.set_len(65536).unwrap();
             assert!(!map.write(offset, &bytes));
+            assert!(!map.write(0, &[1]), "nothing is copied until the map is restored");
+            map.restore(&file);
             assert!(!map.read(offset, &mut bytes));
+            map.restore(&file);
             assert!(!map.zero(offset, length));
+            map.restore(&file);
 
             file.set_len(SIZE as u64).unwrap();
             file.write_all_at(&vec![2; length], offset as u64).unwrap();
@@ -160,6 +181,19 @@ mod tests {
             file.read_exact_at(&mut bytes, offset as u64).unwrap();
             assert_eq!(bytes, vec![3; length]);
         }
+    }
+
+    #[test]
+    fn a_map_grows_without_a_descriptor() {
+        let (file, mut bytes) = (image(), [0; 3]);
+        let mut map = ImageMap::new(file.try_clone().unwrap(), 512).unwrap();
+        assert!(map.write(0, b"old"));
+        map.resize(SIZE).unwrap();
+        assert!(map.write(SIZE - 3, b"new"));
+        map.share().release_pages();
+        assert!(map.read(0, &mut bytes) && bytes == *b"old");
+        file.read_exact_at(&mut bytes, SIZE as u64 - 3).unwrap();
+        assert_eq!(bytes, *b"new");
     }
 
     #[test]
@@ -192,6 +226,7 @@ mod tests {
         let mut map = ImageMap::new(&file, SIZE).unwrap();
         file.set_len(0).unwrap();
         assert!(!map.zero(0, 512));
+        map.restore(&file);
         if cause == "fault" {
             map.map.zero(0, 512);
         } else {

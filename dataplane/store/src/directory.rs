@@ -12,13 +12,15 @@ use std::time::{Duration, Instant};
 use tercet_protocol::{ClusterId, Record, Space, VolumeId};
 use tracing::warn;
 
-use crate::backend::{FileMedium, Files, Helpers, write_durably};
+use crate::backend::{FileMedium, Files, Helpers, ImageState, write_durably};
 use crate::device::{Claim, Device};
 use crate::error::At;
 use crate::file_system::{has_prompt_times, overwrite_in_place};
 use crate::live::{self, LivePage};
 use crate::monitor::Monitor;
-use crate::paths::{Paths, install, link, names_in, open_if_present, read_superblock, remove};
+use crate::paths::{
+    Paths, has_image_files, install, link, names_in, open_if_present, read_superblock, remove,
+};
 use crate::reserve::{Need, Reserve};
 use crate::{
     CoreIo, DirtyLimits, Holding, Loaded, OpenVolume, StoreError, StoreKind, first_metadata,
@@ -80,9 +82,12 @@ impl Directory {
         &self.path
     }
 
-    #[cfg(test)]
     pub(crate) fn monitor(&self) -> &Monitor {
         &self.monitor
+    }
+
+    pub(crate) fn reserve(&self) -> &Reserve {
+        &self.reserve
     }
 
     fn paths(&self, volume: &str) -> Paths {
@@ -228,6 +233,7 @@ impl Directory {
         self.check_size(volume, size_bytes)?;
         let metadata = first_metadata(&record);
         let describe = || {
+            paths.forget_thick()?;
             remove(&paths.log)?;
             remove(&paths.sums)?;
             install(&paths.metadata, replace, |file| write_durably(file, &metadata))?;
@@ -258,15 +264,9 @@ impl Directory {
             image.sync_all()?;
             self.handle.sync_all()
         };
-        create().at(&paths.image, &format!("create an image of {size_bytes} bytes"))
-    }
-
-    /// Reserves the space for all of a copy that is not open, now and whenever it grows.
-    pub fn make_thick(&self, volume: &str) -> Result<(), StoreError> {
-        let path = self.paths(volume).image;
-        let image = OpenOptions::new().write(true).open(&path).at(&path, "open")?;
-        let reserve = || crate::backend::allocate(&image, 0, image.metadata()?.len());
-        reserve().at(&path, "reserve its space")
+        let created = create();
+        self.monitor.measure(&paths.image);
+        created.at(&paths.image, &format!("create an image of {size_bytes} bytes"))
     }
 
     /// The room on the directory's disk, and what all its images together use and are promised.
@@ -292,8 +292,8 @@ impl Directory {
         }
         // The image first: a crash must not leave one that looks like somebody else's.
         self.with_room(|| remove(&paths.image))?;
-        let others = names_in(&self.path, ".img")?;
-        if !others.iter().any(|other| self.paths(other).image.is_file()) {
+        self.monitor.measure(&paths.image);
+        if !has_image_files(&self.path)? {
             self.reserve.remove();
         }
         self.with_room(|| paths.remove_all_but_image()).map(|()| true)
@@ -301,23 +301,24 @@ impl Directory {
 
     pub fn open(&self, volume: &str, settings: OpenSettings) -> Result<OpenVolume, StoreError> {
         let OpenSettings { kind, limits, pool_bytes, core } = settings;
+        self.monitor.open_images.make_way();
         let (paths, mut medium) = (self.paths(volume), self.open_files(volume, Some(pool_bytes))?);
-        self.monitor.watch(&medium.files, paths.clone()).at(&paths.image, "watch")?;
+        let watched = self.monitor.watch(&medium.files, paths.clone()).at(&paths.image, "watch")?;
         let loaded = Loaded::load(&mut medium, limits)
             .map_err(|error| StoreError::new(&paths.metadata, error))?;
-        let Files { image, device, mtime, .. } = &*medium.files;
-        if device.is_none() && has_prompt_times(image) {
-            let page = LivePage::open(loaded.record().replica, image).ok();
-            mtime.start(image, page).at(&paths.image, "stat")?;
+        let files = &medium.files;
+        if files.device.is_none() && has_prompt_times(&files.image) {
+            files.mtime.start(&files.image, medium.page.clone()).at(&paths.image, "stat")?;
         }
+        files.keep_thick(&paths.image);
         let helpers = self.helpers_for(&medium.files).at(&paths.image, "start helper threads")?;
-        OpenVolume::new(medium, loaded, &paths.image, kind, core, helpers)
+        OpenVolume::new(medium, watched, loaded, kind, core, helpers)
     }
 
     /// Each disk has its own, so that one which hangs holds up no other.
-    fn helpers_for(&self, Files { image, device, .. }: &Files) -> io::Result<Arc<Helpers>> {
-        let status = image.metadata()?;
-        let disk = if device.is_some() { status.rdev() } else { status.dev() };
+    fn helpers_for(&self, files: &Files) -> io::Result<Arc<Helpers>> {
+        let status = files.image.metadata()?;
+        let disk = if files.device.is_some() { status.rdev() } else { status.dev() };
         let mut all = self.helpers.lock().expect("a panic aborts the process");
         let known = all.entry(disk).or_default();
         known
@@ -360,9 +361,10 @@ impl Directory {
         let log = self.with_room(|| paths.open_log())?;
         lock_image(&log, &paths.log)?;
         let sums = self.with_room(|| paths.open_sums())?;
-        let reserve = self.reserve.clone();
-        let files = Files::new([image, metadata, sums, log], device, size_bytes, reserve, share);
-        Ok(FileMedium { files: Arc::new(files.at(&paths.image, "stat")?), page })
+        let state = ImageState::new(&image, device, size_bytes, self.reserve.clone(), share);
+        let state = state.at(&paths.image, "stat")?.thick_if(paths.is_thick()?, &image);
+        let files = Files::new([image, metadata, sums], Some(log), state.into());
+        Ok(FileMedium { files: files.into(), page })
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::io;
 use std::ops::Range;
+use std::time::Duration;
 
 use tercet_protocol::{Blocks, Seq, Space};
 
-use crate::{CrashNote, LogKind, Replay, Replayed};
+use crate::{CrashNote, LogKind, Replay, Replayed, spare};
 
 /// The most data operations that a store runs at once.
 pub(crate) const RUNNING_MAX: usize = 64;
@@ -23,6 +24,9 @@ pub(crate) const SUSPECTS_MAX: usize = 16;
 
 /// The error of a write that some of its blocks refuse, while the disk works and has lost nothing.
 pub const UNWRITABLE: io::ErrorKind = io::ErrorKind::InvalidData;
+
+/// The error of an operation that has not begun, because the files could not be opened again.
+pub(crate) const UNREACHABLE: io::ErrorKind = io::ErrorKind::AddrNotAvailable;
 
 /// What a result belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +69,13 @@ impl Batch {
     pub(crate) fn clear(&mut self) {
         self.places.clear();
         self.bytes.clear();
+    }
+
+    /// Empties it, and gives back its memory until it is filled again.
+    pub(crate) fn release(&mut self) {
+        self.clear();
+        spare::release(&mut self.places);
+        spare::release(&mut self.bytes);
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -186,6 +197,10 @@ pub trait Disk {
     fn has_full_batch(&self) -> bool {
         false
     }
+    /// How long it must have been idle before the store gives back memory and calls [`rest`](Self::rest).
+    const REST_AFTER: Option<Duration> = None;
+    /// Lets go of what only a busy disk needs. Only while nothing runs.
+    fn rest(&mut self) {}
     /// Starts what was asked for since the last call, if that has not happened yet.
     fn submit(&mut self);
     fn poll(&mut self) -> Option<Finished<Self::Payload>>;

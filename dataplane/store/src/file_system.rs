@@ -25,6 +25,16 @@ pub(crate) fn device_name(major: u32, minor: u32) -> Option<OsString> {
     Some(fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?.file_name()?.into())
 }
 
+pub(crate) fn is_in_memory(file: &File) -> bool {
+    kind(file) == Some(TMPFS)
+}
+
+/// Whether a mapping is known to keep the very file that was opened, and so its `flock`. overlayfs maps
+/// the file below instead.
+pub(crate) fn mapping_keeps_lock(file: &File) -> bool {
+    matches!(kind(file), Some(BCACHEFS | BTRFS | EXT4 | F2FS | TMPFS | XFS | ZFS))
+}
+
 /// Whether even an overwrite needs new space.
 pub(crate) fn copies_on_write(file: &File) -> bool {
     match kind(file) {

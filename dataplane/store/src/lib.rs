@@ -21,6 +21,7 @@ mod offline;
 mod paths;
 mod queue;
 mod reserve;
+mod spare;
 mod spot_check;
 mod stamps;
 mod startup;
@@ -30,6 +31,7 @@ mod sums;
 mod superblock;
 #[cfg(test)]
 mod tests;
+mod thick;
 mod zeros;
 
 pub use backend::{CoreIo, FileDisk, IMAGES_MAX, OpenVolume, Ring, Room, StoreKind, probe_uring};

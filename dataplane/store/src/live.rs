@@ -20,6 +20,8 @@ use crate::file_system::device_name;
 
 const PAGE_BYTES: usize = 4096;
 const VERSION: &str = "tercet note 1";
+/// A word that is set around a sync which the store has not asked for.
+const CLOSING_SYNC_OFFSET: usize = 48;
 const TAG_OFFSET: usize = 64;
 const TAG_BYTES: usize = 128;
 const TIMES_OFFSET: usize = TAG_OFFSET + TAG_BYTES;
@@ -46,7 +48,7 @@ pub(crate) enum Time {
     Looked,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct LivePage {
     map: SharedMap,
     path: PathBuf,
@@ -87,7 +89,7 @@ fn decode(word_at: impl Fn(usize) -> u64) -> CrashNote {
     CrashNote {
         generation,
         standing: ReplicaProgress { rank, intact: intact == 1 },
-        is_syncing: is_syncing != 0,
+        is_syncing: is_syncing != 0 || word_at(CLOSING_SYNC_OFFSET) != 0,
         is_exact: is_exact == 1,
     }
 }
@@ -133,6 +135,7 @@ impl LivePage {
     /// Writes the first note, and then vouches for it.
     pub(crate) fn claim(&self, note: CrashNote) {
         self.write(note);
+        self.set_closing_sync(false);
         self.map.copy_in(TAG_OFFSET, &self.tag);
     }
 
@@ -153,6 +156,10 @@ impl LivePage {
         for (index, word) in words.into_iter().enumerate() {
             self.map.store(index * 8, word, Ordering::Release);
         }
+    }
+
+    pub(crate) fn set_closing_sync(&self, is_syncing: bool) {
+        self.map.store(CLOSING_SYNC_OFFSET, is_syncing.into(), Ordering::Release);
     }
 
     pub(crate) fn time(&self, time: Time) -> u64 {

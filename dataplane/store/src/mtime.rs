@@ -4,7 +4,7 @@
 //! in the [`LivePage`] too, for the start after a kill. While the replica keeps writing, nothing can
 //! be told.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard};
@@ -49,7 +49,6 @@ pub(crate) struct Watch {
 
 #[derive(Debug)]
 struct State {
-    /// A mapping of its own, since the core has the other.
     page: Option<LivePage>,
     /// When the last growth ended, or [`BUSY`].
     grown: u64,
@@ -63,6 +62,12 @@ struct State {
 impl State {
     fn publish(&self, time: Time, value: u64) {
         self.page.iter().for_each(|page| page.set_time(time, value));
+    }
+
+    fn is_foreign(&self, found: u64, own_end: u64) -> bool {
+        // Its own change takes the time back if the clock has been set back.
+        let has_rested = own_end != BUSY && own_end == self.own_end;
+        found != self.seen && (found > own_end || (has_rested && found < self.seen))
     }
 
     fn account_for(&mut self, found: u64) {
@@ -119,6 +124,42 @@ impl Watch {
         }
     }
 
+    /// Stands in for a look at an image that is closed, so that a write which a kill cuts short is
+    /// known to have ended soon after `now`.
+    pub(crate) fn note_alive(&self, now: u64) {
+        self.state().iter().for_each(|state| state.publish(Time::Looked, now));
+    }
+
+    /// Accounts for the image's time as its files are closed. False if a look must come first.
+    pub(crate) fn settle(&self, image: &File) -> bool {
+        let Some(state) = &mut *self.state() else { return true };
+        let Ok(found) = of(image) else { return false };
+        let own_end = self.written.load(Ordering::Acquire).max(state.grown);
+        let is_settled = own_end != BUSY && !state.is_foreign(found, own_end);
+        if is_settled {
+            state.own_end = own_end;
+            state.account_for(found);
+        }
+        is_settled
+    }
+
+    /// Whether the next look may find another process's change, which one of its own would hide.
+    pub(crate) fn is_suspect(&self) -> bool {
+        self.state().as_ref().is_some_and(|state| state.is_suspect)
+    }
+
+    /// Whether an image that is closed has another time than it had then.
+    pub(crate) fn differs_from(&self, status: &Metadata) -> bool {
+        let Some(state) = &*self.state() else { return false };
+        state.publish(Time::Looked, now());
+        status.modified().is_ok_and(|found| nanoseconds(found) != state.seen)
+    }
+
+    /// As the files are opened again, and before any change.
+    pub(crate) fn has_changed_since_close(&self, image: &File) -> bool {
+        image.metadata().is_ok_and(|status| self.differs_from(&status))
+    }
+
     /// Whether another process has written to the image. It takes two looks, so that a writer which
     /// is about to close the file is not counted twice.
     pub(crate) fn look(&self, image: &File) -> bool {
@@ -127,10 +168,7 @@ impl Watch {
         let Ok(found) = of(image) else { return false };
         // Read after the time, so that it covers every change of its own which that shows.
         let own_end = self.written.load(Ordering::Acquire).max(state.grown);
-        // Its own change takes the time back if the clock has been set back.
-        let has_rested = own_end != BUSY && own_end == state.own_end;
-        let is_foreign =
-            found != state.seen && (found > own_end || (has_rested && found < state.seen));
+        let is_foreign = state.is_foreign(found, own_end);
         if is_foreign && !std::mem::replace(&mut state.is_suspect, true) {
             return false;
         }

@@ -35,14 +35,20 @@ pub(crate) struct Paths {
     pub claim: PathBuf,
     /// Names the cluster whose relay last opened the copy.
     pub cluster: PathBuf,
+    /// Exists if the copy is thick.
+    pub thick: PathBuf,
 }
 
 impl Paths {
     pub(crate) fn new(dir: &Path, volume: &str) -> Self {
-        let [image, metadata, sums, log, claim, cluster] =
-            ["img", "meta", "sums", "redo", "device", "cluster"]
+        let [image, metadata, sums, log, claim, cluster, thick] =
+            ["img", "meta", "sums", "redo", "device", "cluster", "thick"]
                 .map(|ending| dir.join(format!("{volume}.{ending}")));
-        Self { image, metadata, sums, log, claim, cluster }
+        Self { image, metadata, sums, log, claim, cluster, thick }
+    }
+
+    pub(crate) fn is_thick(&self) -> Result<bool, StoreError> {
+        self.thick.try_exists().at(&self.thick, "stat")
     }
 
     /// Creates it empty, durably, if it is missing.
@@ -55,8 +61,13 @@ impl Paths {
         open_or_create(&self.log, libc::O_DSYNC)
     }
 
+    pub(crate) fn forget_thick(&self) -> Result<(), StoreError> {
+        if self.is_thick()? { remove(&self.thick) } else { Ok(()) }
+    }
+
     /// The metadata goes last, as it tells a repeated deletion whose files these are.
     pub(crate) fn remove_all_but_image(&self) -> Result<(), StoreError> {
+        self.forget_thick()?;
         remove(&self.cluster)?;
         remove(&self.log)?;
         remove(&self.sums)?;
@@ -87,6 +98,8 @@ impl Paths {
                 .map_or(Ok(Holding::Nothing), |_| Err(StoreError::new(&self.image, problem)));
         };
         let is_blank = |image: &File| {
+            // Space that is allocated and not written passes for data while it is in the page cache.
+            _ = rustix::fs::fadvise(image, 0, None, rustix::fs::Advice::DontNeed);
             rustix::fs::seek(image, SeekFrom::Data(0)) == Err(rustix::io::Errno::NXIO)
         };
         match image {
@@ -145,6 +158,17 @@ pub(crate) fn names_in(dir: &Path, ending: &str) -> Result<Vec<String>, StoreErr
     }
     names.sort();
     Ok(names)
+}
+
+/// It stops at the first that it finds.
+pub(crate) fn has_image_files(dir: &Path) -> Result<bool, StoreError> {
+    for entry in fs::read_dir(dir).at(dir, "list")? {
+        let path = entry.at(dir, "list")?.path();
+        if path.extension().is_some_and(|ending| ending == "img") && path.is_file() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn open_or_create(path: &Path, flags: i32) -> Result<File, StoreError> {

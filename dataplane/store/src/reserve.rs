@@ -27,6 +27,10 @@ const UPKEEP_BYTES_MAX: u64 = 16 << 20;
 const UPKEEP_STEP_BYTES: u64 = 256 << 10;
 /// Enough for an image's allowance to hold a deep queue of small writes.
 const IMAGE_BYTES_MIN: u64 = 512 << 10;
+/// Beyond this many images, only those that are being written count towards the size.
+const IDLE_IMAGES_MAX: u64 = 256;
+/// Stands for the size of a pool until an image has been opened.
+const USUAL_POOL_BYTES: u64 = 64 << 20;
 /// So much is not written before the relays have learnt that it is gone.
 const AMPLE_BYTES: u64 = 4 << 30;
 /// A failed attempt to take the reserve back fills the disk for a moment, so it is not soon repeated
@@ -67,6 +71,10 @@ pub(crate) struct Reserve {
     is_full: AtomicBool,
     /// The pools of the open images, added up.
     in_flight_bytes: AtomicU64,
+    /// How many of them have been written lately.
+    writers: AtomicU64,
+    /// Held while a thick copy takes its space.
+    allocating: Mutex<()>,
     state: Mutex<State>,
 }
 
@@ -101,6 +109,8 @@ impl Reserve {
             directory: File::open(directory)?,
             is_full: false.into(),
             in_flight_bytes: 0.into(),
+            writers: 0.into(),
+            allocating: Mutex::default(),
             state: Mutex::default(),
         })
     }
@@ -128,16 +138,47 @@ impl Reserve {
 
     /// Gives the reserve its size if there is room. Returns what is free besides it.
     pub(crate) fn tend(&self) -> Option<Usage> {
+        self.measure().ok()
+    }
+
+    /// As [`tend`](Self::tend), with the cause of a failure.
+    pub(crate) fn measure(&self) -> io::Result<Usage> {
         let mut state = self.state();
         self.adjust(&mut state);
-        let Usage { free, capacity, .. } = self.usage().ok()?;
+        let Usage { free, capacity, .. } = self.usage()?;
         let owed = state.wanted_bytes.saturating_sub(state.held_bytes());
-        let images = self.in_flight_bytes.load(Ordering::Relaxed).div_ceil(state.pool_bytes.max(1));
+        let images = self.counted_bytes(state.pool_bytes).div_ceil(state.pool_bytes.max(1));
         let part = (state.wanted_bytes - state.upkeep_bytes()) / images.max(1);
         // The write that reaches the allowance may be a whole chunk.
         let allowance =
             if free < AMPLE_BYTES { part.saturating_sub(CHUNK_BYTES.into()).max(1) } else { 0 };
-        Some(Usage { free: free.saturating_sub(owed), capacity, allowance })
+        Ok(Usage { free: free.saturating_sub(owed), capacity, allowance })
+    }
+
+    pub(crate) fn set_writers(&self, count: u64) {
+        self.writers.store(count, Ordering::Relaxed);
+    }
+
+    /// The pools of the images that count towards the size.
+    fn counted_bytes(&self, pool_bytes: u64) -> u64 {
+        let images = self.writers.load(Ordering::Relaxed).max(IDLE_IMAGES_MAX);
+        self.in_flight_bytes.load(Ordering::Relaxed).min(images.saturating_mul(pool_bytes))
+    }
+
+    /// Fails unless a thick copy can take so much and leave room for the reserve, even with one more
+    /// image. Hold the result while taking it.
+    pub(crate) fn make_way_for(&self, bytes: u64) -> io::Result<impl Sized> {
+        let turn = self.allocating.lock().expect("a panic aborts the process");
+        let (Usage { free, capacity, .. }, state) = (self.measure()?, self.state());
+        let pool = if state.pool_bytes == 0 { USUAL_POOL_BYTES } else { state.pool_bytes };
+        let next = size_for(self.counted_bytes(pool) + pool, pool, capacity);
+        let kept = next.saturating_sub(state.wanted_bytes) + (next / 8).min(UPKEEP_BYTES_MAX);
+        let spare = if self.is_full() { 0 } else { free.saturating_sub(kept) };
+        if bytes > spare {
+            let text = format!("it needs {bytes} more bytes, and the disk can spare only {spare}");
+            return Err(io::Error::new(ErrorKind::StorageFull, text));
+        }
+        Ok(turn)
     }
 
     /// Unless an image is open.
@@ -201,7 +242,7 @@ impl Reserve {
             return;
         }
         let Ok(Usage { free, capacity, .. }) = self.usage() else { return };
-        let in_flight = self.in_flight_bytes.load(Ordering::Relaxed);
+        let in_flight = self.counted_bytes(state.pool_bytes);
         let wanted = size_for(in_flight, state.pool_bytes, capacity);
         state.wanted_bytes = wanted;
         state.shrink(wanted);

@@ -12,7 +12,7 @@ use super::files::{Files, allocate, read_padded};
 use super::{log_file, surface};
 use crate::reserve::{MayLackRoom, Need};
 use crate::zeros::{pieces, zero_device, zero_file};
-use crate::{Batch, Replay, Replayed, UNWRITABLE, direct};
+use crate::{Batch, Replay, Replayed, UNWRITABLE, direct, thick};
 
 /// Memory that its owner lends for the length of one job.
 #[derive(Debug)]
@@ -120,6 +120,7 @@ impl Job {
             Self::FindData { start, end, unit_bytes, units } => {
                 surface::find_data(image, start..end, unit_bytes, target(units))?;
             }
+            Self::FindHoles { blocks, .. } if !files.is_thin() => target(blocks).fill(0),
             Self::FindHoles { offset, length, blocks } => {
                 surface::find_holes(image, offset..offset + u64::from(length), target(blocks))?;
             }
@@ -128,7 +129,7 @@ impl Job {
             Self::WriteMetadata(pieces) => files.write_durably(&files.metadata, batch(pieces))?,
             Self::ReadSums(offset, bytes) => read_padded(&files.sums, offset, target(bytes))?,
             Self::WriteSums(pieces) => files.write_durably(&files.sums, batch(pieces))?,
-            Self::WriteLog(offset, bytes) => files.log.write_all_at(source(bytes), offset)?,
+            Self::WriteLog(offset, bytes) => files.log()?.write_all_at(source(bytes), offset)?,
             Self::Replay(replay) => {
                 return log_file::replay(files, replay)
                     .map(|(replayed, _)| Outcome::Replayed(replayed));
@@ -172,7 +173,8 @@ pub(super) fn each_despite_faults<T>(
 }
 
 fn write(files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    write_for(Need::Data, files, offset, bytes)
+    // In a thick copy, only the file system's own records can need space.
+    write_for(if files.is_thin() { Need::Data } else { Need::Upkeep }, files, offset, bytes)
 }
 
 pub(super) fn write_for(need: Need, files: &Files, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -186,10 +188,16 @@ pub(super) fn write_for(need: Need, files: &Files, offset: u64, bytes: &[u8]) ->
 
 fn zero(files: &Files, bytes: Range<u64>, punch: bool) -> io::Result<Outcome> {
     if files.device.is_some() {
-        let zero = |piece| zero_device(&files.image, piece, punch);
+        let zero = |piece| zero_device(&files.image, piece, punch && !files.is_thick);
         return around_faults(files, bytes, &zero).map(|()| Outcome::Done);
     }
     let _length = files.guard_length(bytes.end);
+    if files.is_thick && (punch || !files.is_thin()) {
+        let zero = |piece: Range<u64>| {
+            files.reserve.with_room(Need::Upkeep, || thick::zero(&files.image, piece.clone()))
+        };
+        return around_faults(files, bytes, &zero).map(|()| Outcome::Done);
+    }
     if !punch {
         match around_faults(files, bytes.clone(), &|piece| zero_file(&files.image, piece, false)) {
             Err(cause) if cause.lacks_room() => files.reserve.give_up(),

@@ -1,11 +1,12 @@
 //! Sends each operation to the driver or to a helper thread, and keeps its memory meanwhile.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 use std::{fmt, mem};
 
 use tercet_memory::{Buffer, BufferMut, ImageMap, Pool};
@@ -14,7 +15,7 @@ use tercet_protocol::{BLOCK_BYTES, Blocks, Seq};
 use super::blocking::{Bytes, Job, Lent, Outcome, runs};
 use super::helpers::{ImageHelpers, JOBS_MAX};
 use super::log_file::Aligned;
-use super::{Driver, Room};
+use super::{Driver, Files, Room, open_images};
 use crate::disk::RUNNING_MAX;
 use crate::flags::METADATA_WRITE_BYTES;
 use crate::live::{LivePage, Time};
@@ -55,11 +56,16 @@ impl Staging {
         Arc::get_mut(&mut self.batch).expect("never cloned").copy_from(batch);
         Lent(NonNull::from(&*self.batch))
     }
+
+    fn release(&mut self) {
+        assert!(!self.is_lent, "no write runs");
+        Arc::get_mut(&mut self.batch).expect("never cloned").release();
+    }
 }
 
 pub(super) enum Log {
     /// The log's first page.
-    Mark(ImageMap<File>),
+    Mark(ImageMap),
     /// A copy of the record that is being written. `None` while it is lent to that job.
     Records(Option<Aligned>),
 }
@@ -68,6 +74,8 @@ pub struct FileDisk {
     // These two wait for their operations when dropped, so they come before the memory in use.
     helpers: ImageHelpers,
     driver: Driver,
+    /// Keeps the files open while the ring or the mapping is in use. Without it, helpers do the work.
+    files: Option<Arc<Files>>,
     page: Option<LivePage>,
     room: Room,
     pool: Pool,
@@ -82,6 +90,8 @@ pub struct FileDisk {
     /// The image is noted as being written, and by how many jobs that have left the core.
     is_changing: bool,
     changes_running: usize,
+    /// Every change had ended when the last sync began.
+    sync_covers_all: bool,
 }
 
 impl FileDisk {
@@ -96,6 +106,7 @@ impl FileDisk {
         Self {
             helpers,
             driver,
+            files: None,
             page,
             room,
             pool,
@@ -107,6 +118,7 @@ impl FileDisk {
             log,
             is_changing: false,
             changes_running: 0,
+            sync_covers_all: false,
         }
     }
 
@@ -121,6 +133,20 @@ impl FileDisk {
         }
     }
 
+    /// Returns whether the files are open. If so, they stay open until the disk lets go of them.
+    #[inline]
+    fn hold_files(&mut self) -> bool {
+        if self.files.is_none() {
+            self.files = self.room.files().try_open();
+        }
+        self.files.is_some()
+    }
+
+    fn start_sync(&mut self, job: Job) {
+        self.sync_covers_all = self.changes_running == 0;
+        self.start(Task::Sync, job, Held::Nothing);
+    }
+
     fn note_written(&self, end: u64) {
         self.room.files().mtime.note_written(end);
         self.page.iter().for_each(|page| page.set_time(Time::Written, end));
@@ -129,6 +155,8 @@ impl FileDisk {
     #[inline]
     fn begin_change(&mut self, offset: u64, length: usize) {
         self.room.files().slow_faults.note_write(offset..offset + length as u64);
+        self.room.files().is_unsynced.store(true, Ordering::Relaxed);
+        self.sync_covers_all = false;
         if !mem::replace(&mut self.is_changing, true) {
             self.note_written(mtime::BUSY);
         }
@@ -138,16 +166,24 @@ impl FileDisk {
     #[inline(never)]
     fn start(&mut self, task: Task, job: Job, held: Held) {
         self.settle();
+        if matches!(task, Task::Data(_) | Task::SumsRead(_) | Task::Log) {
+            self.hold_files();
+        }
+        if let (Driver::Mapped(mapped), Some(files)) = (&mut self.driver, &self.files) {
+            mapped.restore(&files.image);
+        }
         self.changes_running += usize::from(job.changes_image());
         let slot = self.free_slots.pop().expect("the store bounds what runs");
         self.slots[slot] = Some(Running { task, job, held });
         let meets_slow_fault = matches!(job, Job::Reread(offset, bytes)
             if self.room.files().slow_faults.touch(offset, bytes.0.len()));
         // SAFETY: the job's memory is kept, and not looked at, until `poll` has the result for its
-        // slot or the driver and the helpers are dropped.
+        // slot or the driver and the helpers are dropped. The files are held for as long.
         unsafe {
-            let is_in_ring = match &mut self.driver {
-                Driver::Uring(uring) if !meets_slow_fault => uring.start(slot, &job),
+            let is_in_ring = match (&mut self.driver, &self.files) {
+                (Driver::Uring(uring), Some(files)) if !meets_slow_fault => {
+                    uring.start(slot, &job, files)
+                }
                 _ => false,
             };
             if !is_in_ring {
@@ -228,6 +264,9 @@ impl FileDisk {
         };
         match (task, &mut self.driver) {
             (Task::Metadata, _) => self.metadata.is_lent = false,
+            (Task::Sync, _) if self.sync_covers_all && result.is_ok() => {
+                self.room.files().is_unsynced.store(false, Ordering::Relaxed);
+            }
             (Task::SumsWrite, _) => self.sums.is_lent = false,
             (Task::Data(number), Driver::Mapped(mapped)) => match (job, &data) {
                 (Job::Reread(offset, _), Some(bytes)) => mapped.learn(offset, bytes),
@@ -247,11 +286,13 @@ impl FileDisk {
 impl Disk for FileDisk {
     type Payload = Buffer;
 
+    const REST_AFTER: Option<Duration> = Some(Duration::from_secs(1));
+
     fn write(&mut self, number: u64, offset: u64, payload: Buffer) {
         self.begin_change(offset, payload.len());
-        let bytes = Lent(payload[..].into());
+        let (bytes, is_open) = (Lent(payload[..].into()), self.hold_files());
         let job = match &mut self.driver {
-            Driver::Mapped(mapped) => match mapped.write(number, offset, &payload) {
+            Driver::Mapped(mapped) => match mapped.write(number, offset, &payload, is_open) {
                 Ok(()) => return self.finish_at_once(number, None),
                 Err(Some(reservation)) => Job::ReserveAndWrite(reservation, offset, bytes),
                 Err(None) => Job::Write(offset, bytes),
@@ -263,8 +304,9 @@ impl Disk for FileDisk {
 
     fn zero(&mut self, number: u64, offset: u64, length: u32, punch: bool) {
         self.begin_change(offset, length as usize);
+        let is_open = self.hold_files();
         if let Driver::Mapped(mapped) = &mut self.driver
-            && mapped.zero(number, offset, length, punch)
+            && mapped.zero(number, offset, length, punch, is_open)
         {
             return self.finish_at_once(number, None);
         }
@@ -278,8 +320,9 @@ impl Disk for FileDisk {
             return true;
         }
         let Some(mut buffer) = self.pool.allocate(length as usize) else { return false };
+        let is_open = self.hold_files();
         if let Driver::Mapped(mapped) = &mut self.driver
-            && mapped.read(offset, &mut buffer)
+            && mapped.read(offset, &mut buffer, is_open)
         {
             self.finish_at_once(number, Some(buffer.freeze()));
         } else {
@@ -365,14 +408,14 @@ impl Disk for FileDisk {
     }
 
     fn sync_image(&mut self) {
-        self.start(Task::Sync, Job::SyncImage, Held::Nothing);
+        self.start_sync(Job::SyncImage);
     }
 
     fn sync_and_drop_cache(&mut self) {
         if let Driver::Mapped(mapped) = &self.driver {
             mapped.release_pages();
         }
-        self.start(Task::Sync, Job::SyncAndDropCache, Held::Nothing);
+        self.start_sync(Job::SyncAndDropCache);
     }
 
     fn write_metadata(&mut self, batch: &Batch) {
@@ -398,7 +441,13 @@ impl Disk for FileDisk {
     #[inline]
     fn mark(&mut self, key: u64, applied: Seq) -> bool {
         let Log::Mark(page) = &mut self.log else { return false };
-        page.write_words([applied.0, key])
+        page.write_words([applied.0, key]) || {
+            if let Some(log) = self.room.files().peek().as_ref().and_then(|files| files.log().ok())
+            {
+                page.restore(log);
+            }
+            false
+        }
     }
 
     fn replay(&mut self, replay: Replay) {
@@ -450,6 +499,22 @@ impl Disk for FileDisk {
         self.helpers.wake();
         if self.changes_running == 0 && mem::take(&mut self.is_changing) {
             self.note_written(mtime::now());
+        }
+        if self.files.is_some() && open_images::is_crowded() && self.free_slots.len() == JOBS_MAX {
+            self.files = None;
+        }
+    }
+
+    fn rest(&mut self) {
+        if self.free_slots.len() < JOBS_MAX {
+            return;
+        }
+        self.settle();
+        self.files = None;
+        self.metadata.release();
+        self.sums.release();
+        if let Log::Records(Some(copy)) = &mut self.log {
+            copy.release();
         }
     }
 

@@ -1,88 +1,83 @@
 //! A replica's open files, and the calls on them that block.
 
 use std::fs::{File, OpenOptions};
-use std::io;
-use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::io::{self, ErrorKind};
+use std::ops::{Deref, Range};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, seek};
 use rustix::io::{Errno, retry_on_intr};
 use tercet_protocol::ReplicaId;
+use tracing::warn;
 
-use super::slow_faults::SlowFaults;
-use super::{log_file, writeback};
-use crate::device::Device;
-use crate::file_system::reports_holes;
+use super::open_images::Counted;
+use super::{ImageState, log_file, writeback};
 use crate::layout::PAGE_BYTES;
 use crate::live::LivePage;
-use crate::monitor::Findings;
-use crate::reserve::{Need, Reserve, Share};
+use crate::reserve::Need;
 use crate::zeros::zero_file;
 use crate::{Batch, CrashNote, LoggedSums, Medium, Replay, Replayed, mtime};
 
+/// Nearly all of an image's state is reached through this too.
 #[derive(Debug)]
 pub(crate) struct Files {
     pub metadata: File,
     pub sums: File,
-    pub log: File,
-    _share: Option<Share>,
+    /// `None` if it was removed while the files were closed.
+    log: Option<File>,
     /// Closed after those, so that whoever gets its lock next does not see them close.
     pub image: File,
-    /// If the image is one.
-    pub device: Option<Arc<Device>>,
-    pub reports_holes: bool,
-    pub reserve: Arc<Reserve>,
-    pub findings: Findings,
-    pub mtime: mtime::Watch,
-    pub slow_faults: SlowFaults,
-    room_bytes: AtomicU64,
-    /// What the image file's length should be. Locked while that changes.
-    length: Mutex<u64>,
-    synced_time: AtomicU64,
-    /// When that was read.
-    synced_at: AtomicU64,
+    _counted: Counted,
+    pub(super) state: Arc<ImageState>,
+}
+
+impl Deref for Files {
+    type Target = ImageState;
+
+    fn deref(&self) -> &ImageState {
+        &self.state
+    }
 }
 
 impl Files {
     pub(crate) fn new(
-        [image, metadata, sums, log]: [File; 4],
-        device: Option<Arc<Device>>,
-        size_bytes: u64,
-        reserve: Arc<Reserve>,
-        share: Option<Share>,
-    ) -> io::Result<Self> {
-        Ok(Self {
-            length: image.metadata()?.len().max(size_bytes).into(),
-            reports_holes: device.is_none() && reports_holes(&image),
-            metadata,
-            sums,
-            log,
-            _share: share,
-            image,
-            device,
-            reserve,
-            findings: Findings::default(),
-            mtime: mtime::Watch::default(),
-            slow_faults: SlowFaults::default(),
-            room_bytes: size_bytes.into(),
-            synced_time: 0.into(),
-            synced_at: 0.into(),
-        })
+        [image, metadata, sums]: [File; 3],
+        log: Option<File>,
+        state: Arc<ImageState>,
+    ) -> Self {
+        Self { metadata, sums, log, image, _counted: Counted::new(), state }
     }
 
-    /// As [`Room::bytes`](crate::Room::bytes).
-    pub(crate) fn room_bytes(&self) -> u64 {
-        self.room_bytes.load(Ordering::Acquire)
+    pub(crate) fn log(&self) -> io::Result<&File> {
+        self.log.as_ref().ok_or(ErrorKind::NotFound.into())
     }
 
-    /// A device's writes need no room in the directory.
-    #[inline]
-    pub(super) fn is_full(&self) -> bool {
-        self.device.is_none() && self.reserve.is_full()
+    /// Takes the space that a thick copy needs to grow, or fails and leaves the image as it is.
+    pub(super) fn allocate_growth(&self, size_bytes: u64) -> io::Result<()> {
+        let _length = self.length.lock().expect("a panic aborts the process");
+        let is_due = self.is_thick && self.device.is_none() && size_bytes > self.room_bytes();
+        if is_due { self.allocate_thick(self.room_bytes()..size_bytes) } else { Ok(()) }
+    }
+
+    /// Fills the holes of a thick copy, which copying it may have made. Until that succeeds, it counts as thin.
+    pub(crate) fn keep_thick(&self, path: &Path) {
+        if !self.is_thick || self.device.is_some() {
+            return;
+        }
+        let _length = self.length.lock().expect("a panic aborts the process");
+        let is_whole = self.image.metadata().is_ok_and(|it| it.blocks() * 512 >= self.room_bytes());
+        let result = if is_whole { Ok(()) } else { self.allocate_thick(0..self.room_bytes()) };
+        let was_allocated = self.is_allocated.swap(result.is_ok(), Ordering::Relaxed);
+        if let Err(cause) = result
+            && (was_allocated || !self.has_started.load(Ordering::Relaxed))
+        {
+            warn!("{}: this thick copy has holes, which cannot be filled: {cause}", path.display());
+        }
     }
 
     /// Makes the image at least this long, durably. What it gains reads as zeros.
@@ -104,7 +99,7 @@ impl Files {
         let gained = self.room_bytes()..size_bytes.min(*length);
         let data = data_after(&self.image, gained.start)?;
         if !gained.is_empty() && !data.is_empty() && data.start < gained.end {
-            zero_file(&self.image, gained, true)?;
+            zero_file(&self.image, gained, !self.is_thick)?;
         }
         if *length < size_bytes {
             self.image.set_len(size_bytes)?;
@@ -155,11 +150,6 @@ impl Files {
         self.findings.count_foreign_change();
     }
 
-    /// As [`Disk::image_time`](crate::Disk::image_time).
-    pub(super) fn synced_time(&self) -> u64 {
-        self.synced_time.load(Ordering::Acquire)
-    }
-
     fn image_time(&self) -> io::Result<u64> {
         if self.device.is_some() { Ok(0) } else { mtime::of(&self.image) }
     }
@@ -173,7 +163,13 @@ impl Files {
     }
 
     pub(super) fn sync_image(&self) -> io::Result<()> {
-        self.image.sync_data()?;
+        let synced = self.image.sync_data();
+        if let Some(cause) = self.failed_sync.lock().expect("a panic aborts the process").take() {
+            // The store's own note says that a sync is running, until it has heard of this.
+            self.note_closing_sync(false);
+            return Err(cause);
+        }
+        synced?;
         let _length = self.device.is_none().then(|| self.length.lock());
         self.synced_at.store(mtime::now(), Ordering::Relaxed);
         self.synced_time.store(self.image_time()?, Ordering::Release);
@@ -191,13 +187,6 @@ impl Files {
     /// To the metadata or the checksums.
     pub(super) fn write_durably(&self, file: &File, batch: &Batch) -> io::Result<()> {
         self.reserve.with_room(Need::Upkeep, || write_durably(file, batch))
-    }
-}
-
-/// The image's.
-impl AsFd for Files {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.image.as_fd()
     }
 }
 
@@ -329,13 +318,13 @@ impl Medium for FileMedium {
     }
 
     fn image_lead(&mut self) -> io::Result<Duration> {
-        let Files { image, metadata, sums, log, device, .. } = &*self.files;
+        let (Files { image, metadata, sums, .. }, log) = (&*self.files, self.files.log()?);
         let time = |file: &File| file.metadata()?.modified();
         let others = time(metadata)?.max(time(sums)?).max(time(log)?);
         Ok(time(image)?
             .duration_since(others)
             .ok()
-            .filter(|_| device.is_none())
+            .filter(|_| self.files.device.is_none())
             .unwrap_or_default())
     }
 

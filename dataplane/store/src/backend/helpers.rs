@@ -17,7 +17,7 @@ use rustix::thread::futex::{self, Flags, Timespec};
 use tercet_scheduler::Waker;
 
 use super::blocking::{Job, Outcome};
-use super::{Files, IMAGES_MAX};
+use super::{IMAGES_MAX, ImageFiles};
 use crate::Task;
 use crate::disk::{RUNNING_MAX, SUMS_READS_MAX};
 
@@ -45,7 +45,7 @@ struct Lane {
 struct Image {
     lanes: [Lane; 3],
     results: ArrayQueue<(usize, io::Result<Outcome>)>,
-    files: Arc<Files>,
+    files: Arc<ImageFiles>,
     waker: Arc<Waker>,
 }
 
@@ -113,7 +113,7 @@ impl Crew {
         let lane = &image.lanes[self.number];
         let (slot, job) = lane.jobs.pop().expect("a job is queued before it is counted");
         // SAFETY: whoever started the job promised this, until it sees the result below.
-        let result = unsafe { job.run(&image.files) };
+        let result = image.files.open().and_then(|files| unsafe { job.run(&files) });
         self.idle.fetch_add(1, SeqCst);
         image.results.push((slot, result)).expect("the store bounds what runs");
         let has_more = lane.count.fetch_sub(1, SeqCst) > lane.width;
@@ -167,7 +167,7 @@ impl ImageHelpers {
     /// With a `data_width` of 1, data jobs run and end in the order of their starts.
     pub(super) fn new(
         helpers: Arc<Helpers>,
-        files: Arc<Files>,
+        files: Arc<ImageFiles>,
         data_width: usize,
         waker: Arc<Waker>,
     ) -> Self {

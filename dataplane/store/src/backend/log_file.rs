@@ -11,7 +11,7 @@ use super::files::{Files, read_padded, reopen};
 use super::{blocking, surface};
 use crate::log::{LOG_MAGIC, LOG_MAGIC_BYTES, LOG_PAGE_BYTES};
 use crate::reserve::{MayLackRoom, Need};
-use crate::{LoggedSums, Replay, Replayed, UNWRITABLE, direct};
+use crate::{LoggedSums, Replay, Replayed, UNWRITABLE, direct, spare};
 
 /// Memory that is aligned for direct I/O.
 #[derive(Debug)]
@@ -19,20 +19,26 @@ pub(super) struct Aligned(Vec<u8>);
 
 impl Aligned {
     pub(super) fn new(length: usize) -> Self {
-        Self(vec![0; length + LOG_PAGE_BYTES])
+        Self(Vec::with_capacity(length + LOG_PAGE_BYTES))
     }
 
     pub(super) fn hold(&mut self, bytes: &[u8]) -> &[u8] {
         let start = self.0.as_ptr().align_offset(LOG_PAGE_BYTES);
-        let held = &mut self.0[start..][..bytes.len()];
-        held.copy_from_slice(bytes);
-        held
+        assert!(start + bytes.len() <= self.0.capacity());
+        self.0.resize(start, 0);
+        self.0.extend_from_slice(bytes);
+        &self.0[start..]
+    }
+
+    pub(super) fn release(&mut self) {
+        self.0.clear();
+        spare::release(&mut self.0);
     }
 }
 
 /// Only once the superblock says that the log is closed, since an empty file counts as a lost one.
 pub(super) fn prepare(files: &Files) -> io::Result<()> {
-    let (log, mut page) = (&files.log, vec![0; LOG_PAGE_BYTES]);
+    let (log, mut page) = (files.log()?, vec![0; LOG_PAGE_BYTES]);
     if log.read_exact_at(&mut page, 0).is_err() || page[LOG_MAGIC_BYTES] != LOG_MAGIC {
         page.fill(0);
         page[LOG_MAGIC_BYTES].copy_from_slice(&LOG_MAGIC);
@@ -81,7 +87,7 @@ fn replay_by_blocks(
     write: impl Fn(u64, &[u8]) -> io::Result<()>,
 ) -> io::Result<(Replayed, LoggedSums)> {
     direct::with_aligned(BLOCK_BYTES as usize, |block| {
-        read_log(&files.log, replay, |offset, data| {
+        read_log(files.log()?, replay, |offset, data| {
             let pieces = data.chunks(block.len()).zip((offset..).step_by(BLOCK_BYTES as usize));
             blocking::each_despite_faults(pieces, |(piece, offset)| {
                 block[..piece.len()].copy_from_slice(piece);

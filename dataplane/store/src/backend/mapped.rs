@@ -5,14 +5,15 @@
 //! because another process has cut the image. A sparse image stays sparse, but where it is dense it
 //! gets huge pages, since a TLB miss costs about as much as copying a block.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rustix::mm::{Advice, madvise};
-use tercet_memory::{HUGE_PAGE_BYTES, ImageMap};
+use tercet_memory::{HUGE_PAGE_BYTES, ImageMap, SharedMap};
 use tercet_protocol::Blocks;
 
+use super::ImageState;
 use super::blocking::{Lent, Outcome, Reservation, runs};
 use super::files::{Files, allocate, data_after};
 use crate::disk::{RUNNING_MAX, ZEROING_GRAIN_BYTES};
@@ -42,8 +43,8 @@ struct Change {
 }
 
 pub(super) struct Mapped {
-    map: ImageMap<Arc<Files>>,
-    files: Arc<Files>,
+    map: ImageMap,
+    image: Arc<ImageState>,
     takes_huge_pages: bool,
     small_allocations_due: u8,
     size: usize,
@@ -53,14 +54,14 @@ pub(super) struct Mapped {
 
 impl Mapped {
     /// The image may be longer than `size`, after a growth that was cut short.
-    pub(super) fn new(files: &Arc<Files>, size: usize, is_in_memory: bool) -> io::Result<Self> {
+    pub(super) fn new(files: &Files, size: usize) -> io::Result<Self> {
         // Refuses a file system that cannot reserve space.
         allocate(&files.metadata, 0, 1)
             .or_else(|cause| cause.lacks_room().then_some(()).ok_or(cause))?;
         let mut mapped = Self {
-            map: ImageMap::new(files.clone(), size)?,
-            files: files.clone(),
-            takes_huge_pages: is_in_memory,
+            map: ImageMap::new(&files.image, size)?,
+            image: files.state.clone(),
+            takes_huge_pages: files.is_in_memory,
             small_allocations_due: 0,
             size,
             grains: vec![ONLY_ZEROS; size.div_ceil(GRAIN)],
@@ -83,7 +84,8 @@ impl Mapped {
     pub(super) fn grow(&mut self, size: usize) -> io::Result<()> {
         if size > self.size {
             self.settle();
-            self.map = ImageMap::new(self.files.clone(), size)?;
+            self.map.resize(size)?;
+            self.image.new_mapping.force_push(self.share());
             let was_short = !self.size.is_multiple_of(GRAIN);
             if let Some(last) =
                 self.grains.last_mut().filter(|last| **last == ALLOCATED && was_short)
@@ -108,9 +110,17 @@ impl Mapped {
 
     /// The kernel cannot drop a page from its cache while it is mapped.
     pub(super) fn release_pages(&self) {
-        let start = self.map.part(0, self.size).as_ptr().cast();
-        // SAFETY: the range is a shared mapping of a file, whose content this advice leaves alone.
-        _ = unsafe { madvise(start, self.size, Advice::LinuxDontNeed) };
+        self.settle();
+        self.share().release_pages();
+    }
+
+    pub(super) fn share(&self) -> SharedMap {
+        self.map.share()
+    }
+
+    /// Call after a copy may have failed.
+    pub(super) fn restore(&mut self, image: &File) {
+        self.map.restore(image);
     }
 
     /// The grains that a range touches, and those that it covers.
@@ -141,15 +151,20 @@ impl Mapped {
         is_copied
     }
 
-    /// Writes now, or says what a helper thread should reserve before it writes.
+    /// Writes now, or says what a helper thread should reserve before it writes. Here and below, the
+    /// image is touched only if its files are open.
     pub(super) fn write(
         &mut self,
         number: u64,
         offset: u64,
         bytes: &[u8],
+        is_open: bool,
     ) -> Result<(), Option<Reservation>> {
         let (grains, _) = self.grains_of(offset, bytes.len());
         if self.all_are(grains.clone(), ALLOCATED) {
+            if !is_open {
+                return Err(None);
+            }
             let is_copied = self.map.write(offset as usize, bytes);
             if self.check_copy(grains.clone(), is_copied) {
                 return Ok(());
@@ -162,7 +177,7 @@ impl Mapped {
     #[inline(never)]
     fn reserve(&mut self, number: u64, grains: Range<usize>) -> Option<Reservation> {
         self.replace(grains.clone(), ONLY_ZEROS, MAY_HAVE_HOLES);
-        if self.files.is_full() {
+        if self.image.is_full() {
             return None;
         }
         self.small_allocations_due = self.small_allocations_due.saturating_sub(1);
@@ -221,9 +236,9 @@ impl Mapped {
     }
 
     /// False if a helper thread must do it.
-    pub(super) fn read(&mut self, offset: u64, bytes: &mut [u8]) -> bool {
+    pub(super) fn read(&mut self, offset: u64, bytes: &mut [u8], is_open: bool) -> bool {
         let (grains, _) = self.grains_of(offset, bytes.len());
-        if self.all_are(grains.clone(), ALLOCATED) {
+        if is_open && self.all_are(grains.clone(), ALLOCATED) {
             let is_copied = self.map.read(offset as usize, bytes);
             return self.check_copy(grains, is_copied);
         }
@@ -235,12 +250,19 @@ impl Mapped {
     }
 
     /// False if a helper thread must do it.
-    pub(super) fn zero(&mut self, number: u64, offset: u64, length: u32, punch: bool) -> bool {
+    pub(super) fn zero(
+        &mut self,
+        number: u64,
+        offset: u64,
+        length: u32,
+        punch: bool,
+        is_open: bool,
+    ) -> bool {
         let (touched, whole) = self.grains_of(offset, length as usize);
         if punch && self.all_are(touched.clone(), ONLY_ZEROS) {
             return true;
         }
-        if (length as usize) < GRAIN && self.all_are(touched.clone(), ALLOCATED) {
+        if is_open && (length as usize) < GRAIN && self.all_are(touched.clone(), ALLOCATED) {
             let is_copied = self.map.zero(offset as usize, length as usize);
             if self.check_copy(touched.clone(), is_copied) {
                 return true;
@@ -295,18 +317,18 @@ mod tests {
 
     fn empty_image() -> Mapped {
         let (files, size) =
-            ([(); 4].map(|()| tempfile::tempfile_in("/dev/shm").unwrap()), 2 * HUGE_PAGE_BYTES);
+            ([(); 3].map(|()| tempfile::tempfile_in("/dev/shm").unwrap()), 2 * HUGE_PAGE_BYTES);
         files[0].set_len(size as u64).unwrap();
         let reserve = Reserve::new("/dev/shm".as_ref()).unwrap().into();
-        let files = Files::new(files, None, size as u64, reserve, None).unwrap();
-        Mapped::new(&files.into(), size, true).unwrap()
+        let state = ImageState::new(&files[0], None, size as u64, reserve, None).unwrap();
+        Mapped::new(&Files::new(files, None, state.into()), size).unwrap()
     }
 
     /// Starts a first write to each of the first grains, and returns how much each reserves.
     fn touch(mapped: &mut Mapped, count: usize) -> Vec<usize> {
         let reserved = |grain| {
             mapped
-                .write(grain as u64, (grain * GRAIN) as u64, &[1; 512])
+                .write(grain as u64, (grain * GRAIN) as u64, &[1; 512], true)
                 .unwrap_err()
                 .unwrap()
                 .mapped
@@ -329,8 +351,8 @@ mod tests {
         let mut mapped = empty_image();
         touch(&mut mapped, 3);
         (0..3).for_each(|number| mapped.finish(number, &DONE));
-        assert!(mapped.write(3, 9 * GRAIN as u64, &[1; 512]).unwrap_err().unwrap().is_huge);
-        assert!(!mapped.zero(4, 4096, GRAIN as u32, true));
+        assert!(mapped.write(3, 9 * GRAIN as u64, &[1; 512], true).unwrap_err().unwrap().is_huge);
+        assert!(!mapped.zero(4, 4096, GRAIN as u32, true, true));
         (3..5).for_each(|number| mapped.finish(number, &DONE));
         assert!(mapped.all_are(0..2, MAY_HAVE_HOLES));
     }
@@ -343,7 +365,7 @@ mod tests {
             mapped.finish(0, &result);
             mapped.finish(1, &DONE);
             assert_eq!(mapped.grains[..2], [MAY_HAVE_HOLES, ALLOCATED]);
-            assert!(!mapped.zero(2, GRAIN as u64, GRAIN as u32, false));
+            assert!(!mapped.zero(2, GRAIN as u64, GRAIN as u32, false, true));
             mapped.finish(2, &result);
             assert_eq!(mapped.grains[1], MAY_HAVE_HOLES);
         }

@@ -4,8 +4,11 @@ mod blocking;
 mod file_disk;
 mod files;
 mod helpers;
+mod image_files;
+mod image_state;
 mod log_file;
 mod mapped;
+mod open_images;
 mod ring;
 mod room;
 mod slow_faults;
@@ -16,6 +19,7 @@ mod writeback;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use tercet_memory::{ImageMap, Pool};
 use tercet_protocol::Record;
@@ -32,15 +36,18 @@ pub(crate) use files::{
 };
 pub(crate) use helpers::Helpers;
 use helpers::{DATA_JOBS_MAX, ImageHelpers};
+pub(crate) use image_files::ImageFiles;
+pub(crate) use image_state::ImageState;
 use log_file::Aligned;
 pub(crate) use log_file::read_log;
 use mapped::Mapped;
+pub(crate) use open_images::OpenImages;
 pub use ring::{CoreIo, Ring, probe_uring};
 pub use room::Room;
 use uring::{Uring, UringFiles};
 
 /// The most images that a process may keep open.
-pub const IMAGES_MAX: usize = 1024;
+pub const IMAGES_MAX: usize = 16_384;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum StoreKind {
@@ -74,17 +81,15 @@ enum Driver<U = Uring> {
 
 impl Driver<UringFiles> {
     fn new(
-        files: &Arc<Files>,
+        files: &Files,
         size_bytes: u64,
         path: &Path,
         kind: StoreKind,
-        is_in_memory: bool,
         core: &CoreIo,
     ) -> Result<Self, StoreError> {
+        let is_in_memory = files.is_in_memory;
         let uring = || UringFiles::new(files, core).map(Self::Uring);
-        let mapped = || {
-            Mapped::new(files, size_bytes as usize, is_in_memory).map(Self::Mapped).at(path, "map")
-        };
+        let mapped = || Mapped::new(files, size_bytes as usize).map(Self::Mapped).at(path, "map");
         match kind {
             StoreKind::Auto if is_in_memory => mapped(),
             StoreKind::Auto => Ok(uring().unwrap_or_else(|cause| {
@@ -133,29 +138,32 @@ pub struct OpenVolume {
 impl OpenVolume {
     pub(crate) fn new(
         FileMedium { files, page }: FileMedium,
+        image: Arc<ImageFiles>,
         loaded: Loaded,
-        path: &Path,
         kind: StoreKind,
         core: Arc<CoreIo>,
         helpers: Arc<Helpers>,
     ) -> Result<Self, StoreError> {
-        let file_system = rustix::fs::fstatfs(&files.image).at(path, "stat")?;
-        // A device's node is in memory too.
-        let is_in_memory = file_system.f_type == libc::TMPFS_MAGIC && files.device.is_none();
+        let path = &image.paths.image;
         log_file::prepare(&files).at(path, "prepare its log")?;
-        let log = if is_in_memory {
-            let page = files.log.try_clone().and_then(|log| ImageMap::new(log, LOG_PAGE_BYTES));
+        let log = if files.is_in_memory {
+            let page = files.log().and_then(|log| ImageMap::new(log, LOG_PAGE_BYTES));
             Log::Mark(page.at(path, "map its log")?)
         } else {
             Log::Records(Some(Aligned::new(LogLimits::STANDARD.longest_record())))
         };
         let size_bytes = loaded.record().geometry.size_bytes;
-        let driver = Driver::new(&files, size_bytes, path, kind, is_in_memory, &core)?;
+        let driver = Driver::new(&files, size_bytes, path, kind, &core)?;
         let detail = if let Driver::Uring(uring) = &driver { uring.describe() } else { "" };
         info!("{}: store {}{detail}", path.display(), driver.kind().name());
         let data_width = if driver.kind() == StoreKind::Threads { DATA_JOBS_MAX } else { 1 };
-        let helpers = ImageHelpers::new(helpers, files.clone(), data_width, core.waker.clone());
-        let room = Room::new(files, loaded.record().replica);
+        page.clone_into(&mut files.page.lock().expect("a panic aborts the process"));
+        let mapping =
+            if let Driver::Mapped(mapped) = &driver { Some(mapped.share()) } else { None };
+        image.allow_closing(&files, mapping).at(path, "map and lock it (see vm.max_map_count)")?;
+        image.has_started.store(true, Ordering::Release);
+        let helpers = ImageHelpers::new(helpers, image.clone(), data_width, core.waker.clone());
+        let room = Room::new(image, loaded.record().replica);
         Ok(Self { helpers, driver, core, loaded, page, room, log })
     }
 

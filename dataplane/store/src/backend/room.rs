@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use tercet_protocol::ReplicaId;
 
-use super::Files;
+use super::ImageFiles;
 use crate::{Condition, live};
 
 /// Control makes room, which blocks. A core grows its replica only into room that has been made.
 /// Nothing else here blocks.
 #[derive(Clone, Debug)]
 pub struct Room {
-    files: Arc<Files>,
+    files: Arc<ImageFiles>,
     replica: ReplicaId,
 }
 
 impl Room {
-    pub(super) fn new(files: Arc<Files>, replica: ReplicaId) -> Self {
+    pub(super) fn new(files: Arc<ImageFiles>, replica: ReplicaId) -> Self {
         Self { files, replica }
     }
 
@@ -38,15 +38,17 @@ impl Room {
     }
 
     pub fn make(&self, size_bytes: u64) -> io::Result<()> {
-        let made = self.files.make_room(self.replica, size_bytes);
+        let files = self.files.open()?;
+        files.allocate_growth(size_bytes)?;
+        let made = files.make_room(self.replica, size_bytes);
         // Its sync may have met a failed write, of which a later process would not be told.
         if made.as_ref().is_err_and(|cause| cause.kind() != ErrorKind::FileTooLarge) {
-            live::forget(self.replica, &self.files.image);
+            live::forget(self.replica, &files.image);
         }
         made
     }
 
-    pub(super) fn files(&self) -> &Files {
+    pub(crate) fn files(&self) -> &ImageFiles {
         &self.files
     }
 }

@@ -62,12 +62,12 @@ fn medium(image: &File, offset: u64, length: usize) -> impl Fn(&mut [u8], u64) -
 }
 
 fn read_blocks(
-    Files { slow_faults, .. }: &Files,
+    files: &Files,
     offset: u64,
     bytes: &mut [u8],
     read: impl Fn(&mut [u8], u64) -> io::Result<()>,
 ) -> Blocks {
-    let mut unreadable = 0;
+    let (slow_faults, mut unreadable) = (&files.slow_faults, 0);
     for (index, block) in bytes.chunks_mut(BLOCK).enumerate() {
         let (offset, began) = (offset + (index * BLOCK) as u64, Instant::now());
         if slow_faults.touch(offset, BLOCK) || read(block, offset).is_err() {

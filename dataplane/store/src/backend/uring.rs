@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 
 use io_uring::squeue::Flags;
 use io_uring::{opcode, types};
@@ -29,7 +28,8 @@ struct SubmissionFlags {
 }
 
 impl SubmissionFlags {
-    fn new(Files { image, sums, log, .. }: &Files) -> Self {
+    fn new(files: &Files) -> Self {
+        let Files { image, sums, .. } = files;
         let for_writes =
             |file| if times_wait_for_journal(file) { Flags::ASYNC } else { Flags::empty() };
         // Only a file's owner may keep reads from noting their time.
@@ -43,28 +43,27 @@ impl SubmissionFlags {
             image_reads: for_reads(image),
             image_writes: for_writes(image),
             sums_reads: for_reads(sums),
-            log_writes: for_writes(log),
+            log_writes: files.log().map_or(Flags::ASYNC, for_writes),
         }
     }
 }
 
 /// An image that is ready for a ring, on its way to the core.
 pub(super) struct UringFiles {
-    files: Arc<Files>,
     has_registered_buffers: bool,
     is_direct: bool,
     flags: SubmissionFlags,
 }
 
 impl UringFiles {
-    pub(super) fn new(files: &Arc<Files>, core: &CoreIo) -> io::Result<Self> {
+    pub(super) fn new(files: &Files, core: &CoreIo) -> io::Result<Self> {
         let has_registered_buffers = core.open_ring()?;
         let is_direct = takes_direct_blocks(files);
         if is_direct {
             fcntl_setfl(&files.image, fcntl_getfl(&files.image)? | OFlags::DIRECT)?;
         }
         let flags = SubmissionFlags::new(files);
-        Ok(Self { files: files.clone(), has_registered_buffers, is_direct, flags })
+        Ok(Self { has_registered_buffers, is_direct, flags })
     }
 
     pub(super) fn describe(&self) -> &'static str {
@@ -77,7 +76,7 @@ impl UringFiles {
 }
 
 pub(super) struct Uring {
-    /// Before the files, since it waits for the requests that name them when it is dropped.
+    /// It waits for its requests when it is dropped.
     ring: ImageRing,
     image: UringFiles,
     started_in_turn: usize,
@@ -91,9 +90,10 @@ impl Uring {
     /// False if it is not a job for the ring. Its result bears `slot`.
     ///
     /// # Safety
-    /// As for [`Job::run`], until `poll` returns its result or `self` is dropped.
-    pub(super) unsafe fn start(&mut self, slot: usize, job: &Job) -> bool {
-        let Files { image, sums, log, .. } = &*self.image.files;
+    /// As for [`Job::run`], until `poll` returns its result or `self` is dropped. `files` stays
+    /// open for as long.
+    pub(super) unsafe fn start(&mut self, slot: usize, job: &Job, files: &Files) -> bool {
+        let Files { image, sums, .. } = files;
         let (file, offset, bytes) = match *job {
             // The kernel's workers take turns at cached writes to files whose inodes hash alike, so
             // one on a hung disk would hold up others on sound ones.
@@ -101,7 +101,10 @@ impl Uring {
             Job::Write(offset, bytes) | Job::Read(offset, bytes) => (image, offset, bytes.0),
             Job::Reread(offset, bytes) if self.image.is_direct => (image, offset, bytes.0),
             Job::ReadSums(offset, bytes) => (sums, offset, bytes.0),
-            Job::WriteLog(offset, bytes) => (log, offset, bytes.0),
+            Job::WriteLog(offset, bytes) => match files.log() {
+                Ok(log) => (log, offset, bytes.0),
+                Err(_) => return false,
+            },
             _ => return false,
         };
         let fd = types::Fd(file.as_raw_fd());
@@ -124,7 +127,7 @@ impl Uring {
             Job::ReadSums(..) => self.image.flags.sums_reads,
             _ => self.image.flags.image_reads,
         };
-        // SAFETY: the caller's promise; `files` keeps the descriptor open.
+        // SAFETY: the caller's promise.
         unsafe { self.ring.push(slot, entry.flags(flags)) };
         self.started_in_turn += 1;
         true

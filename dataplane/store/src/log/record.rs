@@ -92,6 +92,11 @@ impl Draft {
         self.count += 1;
     }
 
+    /// Gives back the memory that its writes do not need.
+    pub(crate) fn release(&mut self) {
+        crate::spare::release(&mut self.bytes);
+    }
+
     /// Follow with `restart`.
     pub(crate) fn seal(&mut self, key: u64, voted: Seq) -> &[u8] {
         self.bytes.resize(self.sealed_bytes(), 0);

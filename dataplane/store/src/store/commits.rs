@@ -11,6 +11,7 @@ use tercet_protocol::{
 };
 
 use super::{Store, Survey, fault_kind};
+use crate::disk::UNREACHABLE;
 use crate::flags::METADATA_WRITE_BYTES;
 use crate::layout;
 use crate::{Batch, Disk, Replayed, Superblock};
@@ -84,6 +85,10 @@ impl Commits {
         self.commit.is_none() && self.flushes.is_none()
     }
 
+    pub(super) fn release(&mut self) {
+        self.batch.release();
+    }
+
     pub(super) fn is_syncing(&self) -> bool {
         self.is_syncing
     }
@@ -151,7 +156,8 @@ impl<D: Disk> Store<D> {
         let saving = or_never(self.flags.next_look().filter(|_| self.commits.saving.is_none()));
         let news = or_never(self.integrity.save_at.filter(|_| self.commits.commit.is_none()));
         let due = saving.min(news).min(or_never(self.sums_deadline()));
-        (due.0 < u64::MAX && self.may_commit()).then_some(due)
+        let due = if self.may_commit() { due.min(self.rest_at) } else { self.rest_at };
+        (due.0 < u64::MAX).then_some(due)
     }
 
     /// Whether it has nothing to do, to wait for or to say before its deadline.
@@ -159,7 +165,7 @@ impl<D: Disk> Store<D> {
         self.is_at_rest() && self.answer().is_none()
     }
 
-    fn is_at_rest(&self) -> bool {
+    pub(super) fn is_at_rest(&self) -> bool {
         let Commits { saving, is_syncing, is_writing, .. } = self.commits;
         let has_sums_io = self.pages_loading > 0 || self.sums.is_writing();
         self.is_idle() && saving.is_none() && !is_syncing && !is_writing && !has_sums_io
@@ -451,6 +457,8 @@ impl<D: Disk> Store<D> {
         self.commits.is_syncing = false;
         match result {
             Ok(()) => _ = self.commits.advance(Stage::Syncing, Stage::WriteDue),
+            // It never began, and the store has failed for that.
+            Err(cause) if cause.kind() == UNREACHABLE => {}
             Err(cause) => self.fail_io(FaultKind::Disk, "syncing the image", &cause),
         }
     }

@@ -69,6 +69,10 @@ impl Logging {
         self.draft.iter_mut().for_each(|draft| draft.restart(seq));
     }
 
+    pub(super) fn release(&mut self) {
+        self.draft.iter_mut().for_each(Draft::release);
+    }
+
     pub(super) fn note_checkpoint(&mut self, stored: Seq) {
         if self.draft.as_ref().is_some_and(|draft| draft.end() <= stored) {
             self.skip(stored);

@@ -10,6 +10,7 @@ mod matches;
 mod mends;
 mod operations;
 mod reads;
+mod rest;
 mod sum_io;
 
 use std::io;
@@ -21,6 +22,7 @@ use tercet_protocol::{
     Record, ReplicaCondition, ReplicaId, ReplicaProgress, Seq, Storage, ZEROS, sum_block,
 };
 
+use crate::disk::UNREACHABLE;
 use crate::flags::Flags;
 use crate::queue::{Parked, Queue};
 use crate::stamps::Stamps;
@@ -60,6 +62,8 @@ pub struct Store<D: Disk> {
     log: Logging,
     fault: Option<Fault>,
     now: Instant,
+    /// When it gives back what only a busy image needs. The last instant stands for never.
+    rest_at: Instant,
 
     // Of the present stream, or the last.
     begun: Seq,
@@ -97,6 +101,7 @@ impl<D: Disk> Store<D> {
             commits: Commits::new(),
             fault: None,
             now: Instant(0),
+            rest_at: Instant(u64::MAX),
             begun: Seq(0),
             applied: Seq(0),
             is_current: false,
@@ -132,6 +137,9 @@ impl<D: Disk> Store<D> {
         loop {
             // Between any two starts, since a store in memory finishes each at once.
             while let Some(Finished { task, result, unreadable }) = self.disk.poll() {
+                if let Err(cause) = &result {
+                    self.fail_if_unreachable(cause);
+                }
                 match task {
                     Task::Data(number) => self.finish_operation(number, result, unreadable),
                     Task::Sync => self.finish_sync(result.map(drop)),
@@ -155,6 +163,7 @@ impl<D: Disk> Store<D> {
         self.log.expects_more = self.disk.has_full_batch() && !self.queue.waiting.is_empty();
         worked |= self.drive_commits();
         self.disk.submit();
+        self.rest_if_idle(worked);
         worked
     }
 
@@ -215,7 +224,9 @@ impl<D: Disk> Store<D> {
     #[cold]
     #[inline(never)]
     fn fail_io(&mut self, kind: FaultKind, action: &str, cause: &io::Error) {
-        self.fail(kind, format!("the replica's disk failed in {action}: {cause}"));
+        if cause.kind() != UNREACHABLE || kind == FaultKind::Disk {
+            self.fail(kind, format!("the replica's disk failed in {action}: {cause}"));
+        }
     }
 
     fn fail(&mut self, kind: FaultKind, text: String) {
@@ -256,6 +267,7 @@ fn is_zeros(block: &[u8]) -> bool {
 fn fault_kind(cause: &io::Error) -> FaultKind {
     match cause.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => FaultKind::Full,
+        UNREACHABLE => FaultKind::Missing,
         _ => FaultKind::Disk,
     }
 }

@@ -10,13 +10,15 @@ use std::ops::Range;
 use tercet_protocol::Geometry;
 
 use super::{ChunkSums, Pages};
-use crate::Batch;
 use crate::layout::PAGE_BYTES;
+use crate::{Batch, spare};
 
 /// The most pages in one write.
 const WRITES_MAX: usize = 64;
 /// How many pages beyond the oldest are looked at for dirty ones, when room is needed.
 const NEIGHBOURS_MAX: u64 = 4096;
+/// An idle image may keep a cache of this many pages.
+const IDLE_PAGES_MAX: usize = 4;
 const NO_PAGE: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -219,6 +221,23 @@ impl SumCache {
             self.insert(slot, NO_PAGE, false);
             self.slots[slot].is_recent = false;
         }
+    }
+
+    /// Empties it and gives back its memory, unless some page is dirty. Only while none is read or written.
+    pub(crate) fn release(&mut self) {
+        if self.dirty == 0 && self.slots.len() > IDLE_PAGES_MAX {
+            for slot in 0..self.slots.len() {
+                let bucket = self.bucket_of(self.slots[slot].page);
+                self.buckets[bucket] = 0;
+            }
+            self.slots.clear();
+            self.records.clear();
+            self.dirty_list.clear();
+            self.urgent.clear();
+            self.hand = 0;
+        }
+        spare::release(&mut self.slots);
+        spare::release(&mut self.records);
     }
 
     fn is_busy(&self, slot: usize) -> bool {

@@ -1,8 +1,10 @@
 //! Growth and deletion on real files and loop devices, with the states that a crash leaves.
 
 mod full;
+mod idle;
 mod operations;
 mod rig;
+mod thick;
 mod watching;
 
 use std::fs::{self, File};

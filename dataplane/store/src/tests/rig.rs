@@ -57,6 +57,24 @@ impl Rig {
         self.store.disk_mut()
     }
 
+    /// Lets go of the files, and waits until the monitor has closed them.
+    pub(super) fn await_closed(&mut self) {
+        self.run(|disk| disk.sync_image()).unwrap();
+        self.disk().submit();
+        self.disk().rest();
+        until("the files are closed", || self.descriptors().is_empty());
+    }
+
+    /// The numbers of this process's descriptors for the copy's files.
+    pub(super) fn descriptors(&self) -> Vec<String> {
+        let stem = self.paths.image.with_extension("");
+        let is_own = |entry: &fs::DirEntry| {
+            fs::read_link(entry.path()).is_ok_and(|target| target.with_extension("") == stem)
+        };
+        let entries = fs::read_dir("/proc/self/fd").unwrap().flatten().filter(is_own);
+        entries.map(|entry| entry.file_name().into_string().unwrap()).collect()
+    }
+
     pub(super) fn next(&mut self) -> Finished<Buffer> {
         let deadline = std::time::Instant::now() + WAIT_TIMEOUT;
         loop {
@@ -153,7 +171,16 @@ impl Mount {
     }
 
     pub(super) fn formatted(size_bytes: u64, mkfs: &str, flags: &[&str]) -> Option<Self> {
-        let backing = NamedTempFile::new_in("/dev/shm").unwrap();
+        Self::formatted_in("/dev/shm".as_ref(), size_bytes, mkfs, flags)
+    }
+
+    pub(super) fn formatted_in(
+        dir: &Path,
+        size_bytes: u64,
+        mkfs: &str,
+        flags: &[&str],
+    ) -> Option<Self> {
+        let backing = NamedTempFile::new_in(dir).unwrap();
         backing.as_file().set_len(size_bytes).unwrap();
         let path = backing.path().to_str().unwrap().to_owned();
         attempt(Command::new(mkfs).args(flags).arg(&path))?;
