@@ -10,8 +10,8 @@ use tracing::Level;
 
 use crate::admin::Relay;
 use crate::{
-    client, doctor, events, inspect, manual, member, print, recover, replay, roles, status, top,
-    verify, volume,
+    client, doctor, events, host, inspect, manual, member, print, rebalance, recover, replay,
+    roles, status, top, verify, volume,
 };
 
 pub(crate) const DEFAULT_DIR: &str = "tercet-data";
@@ -35,12 +35,17 @@ enum Command {
     Top(top::Flags),
     /// List the changes of state that a process has seen
     Events(events::Flags),
-    /// Create, list, grow and delete the volumes of a running relay
+    /// Create, list, change and delete the volumes of a running relay
     #[command(subcommand)]
     Volume(volume::Command),
     /// Add, remove and replace the replicas of a volume that is being served
     #[command(subcommand)]
     Member(member::Command),
+    /// List, drain, refill and remove the hosts that keep copies
+    #[command(subcommand)]
+    Host(host::Command),
+    /// Even out the copies among the hosts, and the volumes among the relays
+    Rebalance(rebalance::Flags),
     /// List and evict the clients of volumes
     #[command(subcommand)]
     Client(client::Command),
@@ -96,6 +101,8 @@ impl Arguments {
             Command::Events(flags) => events::run(flags),
             Command::Volume(command) => volume::run(command),
             Command::Member(command) => member::run(command),
+            Command::Host(command) => host::run(command),
+            Command::Rebalance(flags) => rebalance::run(flags),
             Command::Client(command) => client::run(command),
             Command::Verify(flags) => verify::run(flags),
             Command::Handover { relay, volume, to } => {

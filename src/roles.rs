@@ -8,9 +8,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use tercet_control::config::{
-    Config, Cores, Durability, EtcdAddress, HostNqn, HttpAddress, ListenAddress, MEMBERS_MAX,
-    NbdAddress, Network, NvmeAddress, Poll, Rate, ReplicaAddress, ReplicaConfig, ScrubPeriod, Size,
-    Span, Store, VolumeConfig, VolumeName,
+    Config, Cores, Durability, EtcdAddress, HostConfig, HostNqn, HttpAddress, ListenAddress,
+    MEMBERS_MAX, NbdAddress, Network, NvmeAddress, Poll, Rate, ReplicaAddress, ReplicaConfig,
+    ScrubPeriod, Size, Span, Store, VolumeConfig, VolumeName,
 };
 use tercet_control::known_replica_count;
 use tercet_control::log::LogWriter;
@@ -56,21 +56,23 @@ pub(crate) enum Role {
         #[arg(long, requires = "device")]
         overwrite_devices: bool,
         #[command(flatten)]
+        host: HostFlags,
+        #[command(flatten)]
         process: ProcessFlags,
     },
-    /// Serve a volume from replicas elsewhere
+    /// Serve a volume from replicas elsewhere; or with only --etcd, what the catalogue has
     Relay {
         /// Where the relay keeps its identity and sockets
         #[arg(long)]
         dir: PathBuf,
         /// rdma:HOST:PORT, shm:PATH, tcp:HOST:PORT or local:DIR; once for each replica
-        #[arg(long, value_name = "ADDR", required = true, num_args = 1..)]
+        #[arg(long, value_name = "ADDR", required_unless_present = "etcd", num_args = 1..)]
         replica: Vec<ReplicaAddress>,
         /// The volume's name
-        #[arg(long, value_name = "NAME", default_value = DEFAULT_VOLUME)]
+        #[arg(long, value_name = "NAME", default_value = DEFAULT_VOLUME, requires = "replica")]
         volume: VolumeName,
         /// Create the volume with this size, if it does not exist
-        #[arg(long)]
+        #[arg(long, requires = "replica")]
         size: Option<Size>,
         #[command(flatten)]
         relay: RelayFlags,
@@ -123,6 +125,25 @@ pub(crate) struct ProcessFlags {
     metrics: Option<HttpAddress>,
 }
 
+#[derive(Args)]
+pub(crate) struct HostFlags {
+    /// Register in this etcd, so that the cluster places copies here; may be repeated
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
+    etcd: Vec<EtcdAddress>,
+    /// What the cluster calls this host [default: the machine's name]
+    #[arg(long, requires = "etcd")]
+    name: Option<String>,
+    /// Hosts that may fail together share a zone [default: a zone to itself]
+    #[arg(long, requires = "etcd")]
+    zone: Option<String>,
+    /// Where relays reach this host [default: the first --listen]
+    #[arg(long, value_name = "ADDR", requires = "etcd")]
+    advertise: Option<ListenAddress>,
+    /// Let the cluster promise this many times the disk's size [default: 2]
+    #[arg(long, value_name = "FACTOR", requires = "etcd")]
+    overcommit: Option<f64>,
+}
+
 #[derive(Args, Default)]
 pub(crate) struct RelayFlags {
     /// unix:PATH or tcp:HOST:PORT; may be repeated [default: nbd.sock in the directory]
@@ -166,6 +187,9 @@ pub(crate) struct RelayFlags {
     /// How long this relay may be silent before a standby takes its volumes [default: 300ms]
     #[arg(long, value_name = "TIME")]
     failover_after: Option<Span>,
+    /// How long a host may be away before its copies are rebuilt elsewhere [default: 10m]
+    #[arg(long, value_name = "TIME")]
+    rebuild_after: Option<Span>,
     /// Serve the HTTP API here; it needs --secret-file
     #[arg(long, value_name = "HOST:PORT")]
     api: Option<HttpAddress>,
@@ -214,14 +238,42 @@ impl Role {
                 let volumes = vec![VolumeConfig::new(name, size, replicas.collect())];
                 (Config { dir, volumes, ..Config::default() }, relay, process)
             }
-            Self::Replica { dir, listen, device, overwrite_devices, process } => {
+            Self::Replica { dir, listen, device, overwrite_devices, host, process } => {
                 let devices: BTreeMap<_, _> = device.iter().cloned().collect();
                 ensure!(devices.len() == device.len(), "--device is given twice for one volume");
                 let replica =
                     |listen| ReplicaConfig { dir: None, listen, devices: devices.clone() };
                 let replicas = listen.into_iter().map(replica).collect();
-                let config = Config { dir, replicas, overwrite_devices, ..Config::default() };
+                let HostFlags { etcd, name, zone, advertise, overcommit } = host;
+                let overcommit = overcommit.unwrap_or(HostConfig::default().overcommit);
+                let host = (!etcd.is_empty()).then_some(HostConfig {
+                    zone,
+                    advertise,
+                    overcommit,
+                    relay: false,
+                });
+                let config = Config {
+                    dir,
+                    replicas,
+                    overwrite_devices,
+                    etcd,
+                    name,
+                    host,
+                    ..Config::default()
+                };
                 (config, RelayFlags::default(), process)
+            }
+            Self::Relay { dir, replica, relay, process, .. } if replica.is_empty() => {
+                let has_setting = relay.durability.is_some()
+                    || relay.repair_rate.or(relay.scrub_rate).is_some()
+                    || relay.scrub_every.is_some()
+                    || !relay.nvme_host.is_empty();
+                ensure!(
+                    !has_setting,
+                    "--durability, --repair-rate, --scrub-every, --scrub-rate and --nvme-host are for the \
+                     volume of --replica; for the catalogue's volumes, use `tercet volume set`"
+                );
+                (Config { dir, ..Config::default() }, relay, process)
             }
             Self::Relay { dir, replica, volume, size, relay, process } => {
                 let volumes = vec![VolumeConfig::new(volume, size, replica)];
@@ -240,6 +292,7 @@ impl Role {
         config.metrics = process.metrics.or(config.metrics);
         config.name = relay.name.or(config.name);
         config.failover_after = relay.failover_after.unwrap_or(config.failover_after);
+        config.rebuild_after = relay.rebuild_after.unwrap_or(config.rebuild_after);
         config.api = relay.api.or(config.api);
         config.takeover = relay.takeover;
         ensure!(

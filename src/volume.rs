@@ -3,10 +3,12 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use serde_json::json;
 use tercet_control::admin::{ErrorCode, Request, SettingsChange, VolumeChange};
-use tercet_control::config::{Durability, HostNqn, Rate, ReplicaAddress, Size, VolumeName};
+use tercet_control::config::{
+    Durability, HostNqn, Rate, ReplicaAddress, ScrubPeriod, Size, Span, VolumeName,
+};
 use tercet_control::status::{VolumeStatus, word};
 
 use crate::admin::{Relay, Target};
@@ -22,7 +24,18 @@ pub(crate) enum Command {
         /// Such as 100GiB
         #[arg(long)]
         size: Size,
-        /// Once for each replica [default: those of the relay's first volume]
+        /// How many copies the cluster places on its hosts and keeps, from 1 to 7 [default: 3, if
+        /// any host has registered]
+        #[arg(long, value_name = "N", conflicts_with = "replica")]
+        copies: Option<usize>,
+        /// Reserve all its space now, so that a full disk cannot hold up its writes
+        #[arg(long)]
+        thick: bool,
+        /// The relay that serves it whenever that one runs
+        #[arg(long, value_name = "RELAY")]
+        prefer: Option<String>,
+        /// Put a copy here, where it stays; once for each replica [default without hosts: those of
+        /// the relay's first volume]
         #[arg(long, value_name = "ADDR", num_args = 1..)]
         replica: Vec<ReplicaAddress>,
         /// When a write is durable: once it is answered, or once it is flushed [default: always]
@@ -60,13 +73,15 @@ pub(crate) enum Command {
         #[command(flatten)]
         relay: Relay,
     },
-    /// Change a setting, until this relay stops serving the volume
+    /// Change settings of a volume, for good
     Set {
+        /// The same as --volume
+        #[arg(conflicts_with = "volume")]
+        name: Option<VolumeName>,
+        #[command(flatten)]
+        settings: Settings,
         #[command(flatten)]
         target: Target,
-        /// The most that repairs compare or copy in a second
-        #[arg(long, value_name = "SIZE")]
-        repair_rate: Rate,
     },
     /// Go on without absent members, or after a rollback; --dry-run says what may be lost
     AcceptLoss {
@@ -78,21 +93,83 @@ pub(crate) enum Command {
     },
 }
 
+#[derive(Args)]
+#[group(required = true, multiple = true)]
+pub(crate) struct Settings {
+    /// How many copies the cluster keeps; it takes charge of a volume that was placed by address
+    #[arg(long, value_name = "N")]
+    copies: Option<usize>,
+    /// The relay that serves it whenever that one runs; '' for none
+    #[arg(long, value_name = "RELAY")]
+    prefer: Option<String>,
+    /// When a write is durable; a change to `always` makes its clients connect again
+    #[arg(long, value_name = "always|flush", value_parser = durability)]
+    durability: Option<Durability>,
+    /// How long I/O waits for a majority before it fails; '' for no limit
+    #[arg(long, value_name = "TIME")]
+    no_quorum_timeout: Option<String>,
+    /// How long a majority that lost power waits for the other members
+    #[arg(long, value_name = "TIME")]
+    recovery_grace: Option<Span>,
+    /// The most that repairs compare or copy in a second
+    #[arg(long, value_name = "SIZE")]
+    repair_rate: Option<Rate>,
+    /// How long after a scrub the next one starts, from 1s to 366d
+    #[arg(long, value_name = "TIME|never")]
+    scrub_every: Option<ScrubPeriod>,
+    /// The most that a scrub reads in a second, on each replica; '' for the default
+    #[arg(long, value_name = "SIZE")]
+    scrub_rate: Option<String>,
+    /// Let only this NVMe host have it; may be repeated, and replaces the list
+    #[arg(long, value_name = "NQN")]
+    nvme_host: Vec<HostNqn>,
+    /// Let each NVMe host have it that --allow lets in
+    #[arg(long, conflicts_with = "nvme_host")]
+    any_nvme_host: bool,
+}
+
+impl From<Settings> for SettingsChange {
+    fn from(flags: Settings) -> Self {
+        Self {
+            durability: flags.durability,
+            no_quorum_timeout: flags.no_quorum_timeout,
+            recovery_grace: flags.recovery_grace,
+            repair_rate: flags.repair_rate,
+            scrub_every: flags.scrub_every,
+            scrub_rate: flags.scrub_rate,
+            nvme_hosts: Some(flags.nvme_host)
+                .filter(|hosts| flags.any_nvme_host || !hosts.is_empty()),
+            prefer: flags.prefer,
+            copies: flags.copies,
+        }
+    }
+}
+
 pub(crate) fn durability(text: &str) -> serde_json::Result<Durability> {
     serde_json::from_value(text.into())
 }
 
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Create { name, size, replica, durability, nvme_host: nvme_hosts, relay } => {
+        Command::Create {
+            name,
+            size,
+            copies,
+            thick,
+            prefer,
+            replica,
+            durability,
+            nvme_host: nvme_hosts,
+            relay,
+        } => {
             let replicas = replica.iter().map(ReplicaAddress::absolute).collect();
             relay.order(&Request::Create {
                 volume: name,
                 size,
                 replicas,
-                copies: None,
-                thick: false,
-                prefer: None,
+                copies,
+                thick,
+                prefer,
                 durability,
                 nvme_hosts,
             })
@@ -115,12 +192,12 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
                     format!("this destroys every copy of {name}, for good; add --yes to do so");
                 return relay.report(|| Err(ErrorCode::NeedsConfirmation.with(advice)));
             }
-            relay.order(&Request::Delete { volume: name, force })
+            relay.order(&Request::Delete { volume: name, force, id: None })
         }
-        Command::Set { target, repair_rate } => target.change(VolumeChange::Set(SettingsChange {
-            repair_rate: Some(repair_rate),
-            ..SettingsChange::default()
-        })),
+        Command::Set { name, settings, target } => {
+            Target { volume: name.or(target.volume), ..target }
+                .change(VolumeChange::Set(settings.into()))
+        }
         Command::AcceptLoss { target, dry_run } => {
             target.change(VolumeChange::AcceptLoss { dry_run })
         }

@@ -2,8 +2,9 @@
 //! Whatever may wait for a disk or a name server runs on further threads.
 //!
 //! The modules form layers, and each uses only those before it: `support`, `config`, `log`, `status`
-//! and `admin`; `rpc`, `catalog` and `election`, which decide and do no I/O of their own; `runtime`;
-//! `replica`; `relay`; `frontends`; `observe`; `commands`; `process`.
+//! and `admin`; `rpc`, `catalog`, `election` and `placement`, which decide and do no I/O of their own;
+//! `etcd`; `runtime`; `replica`; `registration`;
+//! `relay`; `frontends`; `observe`; `commands`; `process`.
 
 #![forbid(unsafe_code)]
 
@@ -14,10 +15,13 @@ mod commands;
 pub mod config;
 pub mod doctor;
 mod election;
+mod etcd;
 mod frontends;
 pub mod log;
 mod observe;
+mod placement;
 mod process;
+mod registration;
 mod relay;
 mod replica;
 mod rpc;

@@ -4,7 +4,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::stream::{FuturesUnordered, Stream};
 use serde::{Deserialize, Serialize};
 use tercet_fabric::{Address, Error, Offer, Secret, dial};
-use tercet_protocol::{ClusterId, PROTOCOL_VERSION, ReplicaId, RunId, VolumeId};
+use tercet_protocol::{
+    ClusterId, Epoch, Origin, PROTOCOL_VERSION, Rank, Record, ReplicaId, RunId, Seq, VolumeId,
+};
 
 use crate::config::VolumeName;
 use crate::support::refusal::ErrorCode;
@@ -28,7 +30,13 @@ pub(crate) enum ReplicaRequest {
     /// Answered by the same text, so that `doctor` can send large packets both ways.
     Echo(String),
     /// Makes a blank copy. With no members, it makes one that can be added to a volume.
-    Create { identity: Identity, replica: ReplicaId, members: Vec<ReplicaId> },
+    Create {
+        identity: Identity,
+        replica: ReplicaId,
+        members: Vec<ReplicaId>,
+        #[serde(default)]
+        is_thick: bool,
+    },
     /// Opens the copy and makes room for the size. Answered by [`Opened`], and by a connection unless
     /// `process` is the host's own.
     Open { identity: Identity, cluster: Option<ClusterId>, process: RunId },
@@ -40,6 +48,79 @@ pub(crate) enum ReplicaRequest {
     Close { id: VolumeId },
     /// Removes the copy of this volume. With `if_unused`, one that a relay has ever served stays.
     Delete { id: VolumeId, if_unused: bool },
+    /// Asks which directory the host has, and its free space. Answered by a [`DiskReply`].
+    Disk,
+    /// Answered by the [`History`] that the copy of this volume has stored.
+    History { id: VolumeId },
+    /// Removes a former member's copy, if nothing is lost by that. Answered by a [`Verdict`].
+    Discard(Box<Discard>),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct DiskReply {
+    /// The id in a registered host's directory. Any other host draws one at each start.
+    pub disk: RunId,
+    /// The free space that a new copy may use.
+    pub usable_bytes: u64,
+}
+
+/// How a volume came to its present state, as one member has stored it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct History {
+    pub members: Vec<ReplicaId>,
+    /// The epoch and the seq of the member's rank.
+    rank: (u64, u64),
+    /// For each origin: its epoch, its run, and the epoch and seq of its source.
+    origins: Vec<(u64, u32, u64, u64)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Discard {
+    pub id: VolumeId,
+    pub replica: ReplicaId,
+    /// That of a current member, in the epoch of the relay that gives the order.
+    pub history: History,
+    /// The volume's history before the copy left it.
+    pub earlier: Option<History>,
+    /// The host only gives its verdict.
+    pub is_question: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Verdict {
+    Expendable,
+    /// The copy may be the evidence of a fork, for this reason.
+    Keep(String),
+}
+
+impl DiskReply {
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        serde_json::from_slice(bytes).context("a malformed reply")
+    }
+}
+
+impl History {
+    pub(crate) fn of(Record { members, rank, lineage, .. }: &Record) -> Self {
+        let origin = |it: &Origin| (it.epoch.0, it.run, it.rank.epoch.0, it.rank.seq.0);
+        Self {
+            members: members.to_vec(),
+            rank: (rank.epoch.0, rank.seq.0),
+            origins: lineage.origins.iter().map(origin).collect(),
+        }
+    }
+
+    pub(crate) fn rank(&self) -> Rank {
+        Rank { epoch: Epoch(self.rank.0), seq: Seq(self.rank.1) }
+    }
+
+    pub(crate) fn origins(&self) -> impl Iterator<Item = Origin> {
+        self.origins.iter().map(|&(epoch, run, from_epoch, from_seq)| Origin {
+            epoch: Epoch(epoch),
+            run,
+            rank: Rank { epoch: Epoch(from_epoch), seq: Seq(from_seq) },
+        })
+    }
 }
 
 /// What a replica must know of a volume, apart from its name.

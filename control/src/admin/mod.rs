@@ -31,6 +31,8 @@ pub enum Request {
     Delete {
         volume: VolumeName,
         force: bool,
+        /// With this, a volume that has taken the name since is not deleted.
+        id: Option<String>,
     },
     /// Without a name, of every volume that this relay serves; without a successor, to the idlest.
     Handover {
@@ -49,7 +51,7 @@ pub enum Request {
         host: String,
         change: HostChange,
     },
-    /// Evens out the copies among the hosts, the volumes among the relays, or both.
+    /// Evens out the copies among the hosts, the volumes among the relays, or with neither, both.
     Rebalance {
         copies: bool,
         relays: bool,

@@ -3,8 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::record::Replica;
-use super::{Settings, VolumeRecord};
+use super::{Replica, Settings, VolumeRecord};
 use crate::config::{ReplicaAddress, VolumeConfig};
 use crate::support::list;
 
@@ -44,8 +43,8 @@ pub(crate) fn apply_config(
                 } else {
                     let held = serde_json::json!(record.settings.$key);
                     left_out.push(format!(
-                        "`{}` stays {held}, which was not set by this config; to change it, first \
-                         start once with that value",
+                        "`{}` stays {held}, which was not set by this config; to change it, run \
+                         `tercet volume set`",
                         stringify!($key)
                     ));
                 }
@@ -83,8 +82,8 @@ fn move_members(
     let new: Vec<_> = now.iter().filter(|new| !before.contains(new) && !is_listed(new)).collect();
     if takeover && before != now {
         let replica = |address: &ReplicaAddress| Replica {
-            address: address.clone(),
             id: record.id_at(address),
+            ..Replica::at(address)
         };
         record.replicas = now.iter().map(replica).collect();
         record.joining.take_if(|joining| !now.contains(joining));

@@ -10,12 +10,19 @@ use crate::config::{ReplicaAddress, Size, VolumeConfig, VolumeName};
 use crate::rpc::{Identity, ProbeReply, ReplicaRequest, survey};
 use crate::support::refusal::{refusal, require};
 
-/// `creating` hears the id before the record exists, so that upkeep can tell this creation from one
-/// that was cut short.
+/// Where and how a new volume's copies are kept.
+#[derive(Default)]
+pub(crate) struct Layout {
+    /// The host of each replica, if the cluster has chosen them.
+    pub hosts: Vec<String>,
+    pub is_thick: bool,
+}
+
+/// Creates a volume on the replicas that `config` lists.
 pub(crate) async fn create(
     environment: &impl Environment,
     config: &VolumeConfig,
-    Size(size_bytes): Size,
+    (size, is_thick): (Size, bool),
     origin: Origin,
     creating: impl FnOnce(VolumeId),
 ) -> Result<VolumeId> {
@@ -24,21 +31,45 @@ pub(crate) async fn create(
     require!(is_free, VolumeExists, "there is a volume named {name} already");
     check_replicas(environment, name, &config.replicas).await?;
     environment.adopt_cluster(ClusterId(environment.random_id()?)).await?;
+    let layout = Layout { is_thick, ..Layout::default() };
+    let record = enter(environment, config, size, origin, layout, creating).await?;
+    finish_creation(environment, &record).await
+}
 
+/// Adds the record of a volume that is being created. `creating` hears the id before the record exists,
+/// so that upkeep can tell this creation from one that was cut short.
+pub(crate) async fn enter(
+    environment: &impl Environment,
+    config: &VolumeConfig,
+    Size(size_bytes): Size,
+    origin: Origin,
+    Layout { hosts, is_thick }: Layout,
+    creating: impl FnOnce(VolumeId),
+) -> Result<VolumeRecord> {
     let identity = Identity { id: VolumeId(environment.random_id()?), size_bytes };
     let mut record =
-        VolumeRecord::new(identity, name.clone(), origin, &config.replicas, config.into());
+        VolumeRecord::new(identity, config.name.clone(), origin, &config.replicas, config.into());
     record.phase = Phase::Creating { creator: environment.run() };
-    let mut members = Vec::new();
-    for replica in &mut record.replicas {
-        members.push(*replica.id.insert(ReplicaId(environment.random_id()?)));
+    (record.copies, record.is_thick) = (Some(hosts.len()).filter(|&count| count > 0), is_thick);
+    for (index, replica) in record.replicas.iter_mut().enumerate() {
+        replica.id = Some(ReplicaId(environment.random_id()?));
+        replica.host = hosts.get(index).cloned();
     }
     creating(identity.id);
-    insert(environment, record).await?;
+    insert(environment, record.clone()).await.map(|()| record)
+}
 
+/// Makes the copies of a record that [`enter`] has returned, or undoes the creation.
+pub(crate) async fn finish_creation(
+    environment: &impl Environment,
+    record: &VolumeRecord,
+) -> Result<VolumeId> {
+    let (name, identity, is_thick) = (&record.name, record.identity(), record.is_thick);
+    let members: Vec<_> = record.replicas.iter().filter_map(|replica| replica.id).collect();
     let made = async {
-        for (address, &replica) in config.replicas.iter().zip(&members) {
-            let request = ReplicaRequest::Create { identity, replica, members: members.clone() };
+        for (address, &replica) in record.addresses().zip(&members) {
+            let request =
+                ReplicaRequest::Create { identity, replica, members: members.clone(), is_thick };
             let made = environment.ask(address, name, request).await;
             made.with_context(|| format!("{name} is not created, because of {address}"))?;
         }
@@ -64,7 +95,7 @@ pub(crate) async fn create(
         // Another relay has cleaned up, perhaps before the last copy was made.
         None => {
             let request = ReplicaRequest::Delete { id: identity.id, if_unused: true };
-            survey(&config.replicas, |address| environment.ask(address, name, request.clone()))
+            survey(record.addresses(), |address| environment.ask(address, name, request.clone()))
                 .count()
                 .await;
         }
@@ -107,7 +138,7 @@ async fn check_replicas(
 }
 
 /// A copy of a deleted volume may still be there, and goes now.
-async fn probe_for_creation(
+pub(crate) async fn probe_for_creation(
     environment: &impl Environment,
     address: &ReplicaAddress,
     name: &VolumeName,

@@ -5,11 +5,14 @@
 
 mod config_rule;
 mod create;
+mod hosts;
+mod moves;
 mod record;
 mod scrub_record;
 mod seed;
 mod settings;
 mod upkeep;
+mod usage;
 pub(crate) mod version_1;
 
 use std::cell::Ref;
@@ -24,12 +27,15 @@ use crate::config::{ReplicaAddress, VolumeName};
 use crate::rpc::{ProbeReply, ReplicaRequest};
 use crate::support::refusal::{refusal, require};
 pub(crate) use config_rule::{AppliedConfig, apply_config};
-pub(crate) use create::create;
-pub(crate) use record::{Origin, Phase, VolumeRecord};
+pub(crate) use create::{Layout, create, enter, finish_creation, probe_for_creation};
+pub(crate) use hosts::{HostRecord, HostSpace, Presence, Registration};
+pub(crate) use moves::{Cleanup, Destination, Move, Purpose, Stage};
+pub(crate) use record::{Origin, Phase, Replica, VolumeRecord};
 pub(crate) use scrub_record::ScrubRecord;
 pub(crate) use seed::{Seeded, seed};
 pub(crate) use settings::Settings;
 pub(crate) use upkeep::{Unreachable, delete, needs_upkeep, remove_copies, upkeep};
+use usage::Index;
 
 /// How often a change is tried when others keep getting in first.
 const ATTEMPTS_MAX: usize = 20;
@@ -73,6 +79,7 @@ pub(crate) struct Catalog {
     by_name: BTreeMap<VolumeName, BTreeSet<VolumeId>>,
     /// The others, which wait for their copies to be removed.
     gone: BTreeSet<VolumeId>,
+    index: Index,
 }
 
 impl Catalog {
@@ -88,8 +95,13 @@ impl Catalog {
         self.entries.values()
     }
 
+    pub(crate) fn index(&self) -> &Index {
+        &self.index
+    }
+
     pub(crate) fn set(&mut self, entry: Entry) {
         self.forget(entry.record.id);
+        self.index.count(&entry.record, true);
         match entry.record.is_gone() {
             true => &mut self.gone,
             false => self.by_name.entry(entry.record.name.clone()).or_default(),
@@ -100,6 +112,7 @@ impl Catalog {
 
     pub(crate) fn forget(&mut self, id: VolumeId) {
         let Some(Entry { record, .. }) = self.entries.remove(&id) else { return };
+        self.index.count(&record, false);
         self.gone.remove(&id);
         if self.by_name.get_mut(&record.name).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
             self.by_name.remove(&record.name);

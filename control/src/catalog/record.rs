@@ -1,9 +1,9 @@
 //! The one definition of a volume, and the changes that it can go through.
 
 use serde::{Deserialize, Serialize};
-use tercet_protocol::{LINKS_MAX, ReplicaId, RunId, VolumeId};
+use tercet_protocol::{LINKS_MAX, MEMBERS_MAX, ReplicaId, RunId, VolumeId};
 
-use super::{ScrubRecord, Settings};
+use super::{Cleanup, Move, ScrubRecord, Settings};
 use crate::config::{ReplicaAddress, VolumeName, check_volume_size};
 use crate::rpc::Identity;
 
@@ -44,6 +44,12 @@ pub(crate) struct VolumeRecord {
     /// Each copy has the space for the whole volume reserved.
     #[serde(default)]
     pub is_thick: bool,
+    /// The size that a placed volume is being given, so that its hosts' room is not promised twice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub growing_to: Option<u64>,
+    /// The move that the cluster has ordered. It stays only while it is open, or if it has failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_move: Option<Box<Move>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,6 +82,9 @@ pub(crate) struct Replica {
     pub address: ReplicaAddress,
     /// The member that was last seen there, so that a dead one can be named by its address.
     pub id: Option<ReplicaId>,
+    /// The host on which the cluster has placed it. `None` if an operator has placed it by address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,6 +92,15 @@ pub(crate) struct SpareCopy {
     pub address: ReplicaAddress,
     /// Its host has not yet been told to close it.
     pub may_be_open: bool,
+    /// `None` if the copy stays until the volume is deleted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cleanup: Option<Box<Cleanup>>,
+}
+
+impl Replica {
+    pub(super) fn at(address: &ReplicaAddress) -> Self {
+        Self { address: address.absolute(), id: None, host: None }
+    }
 }
 
 impl VolumeRecord {
@@ -93,7 +111,6 @@ impl VolumeRecord {
         addresses: &[ReplicaAddress],
         settings: Settings,
     ) -> Self {
-        let replica = |address: &ReplicaAddress| Replica { address: address.absolute(), id: None };
         Self {
             id,
             name,
@@ -103,7 +120,7 @@ impl VolumeRecord {
             origin,
             size_bytes,
             settings,
-            replicas: addresses.iter().map(replica).collect(),
+            replicas: addresses.iter().map(Replica::at).collect(),
             joining: None,
             leaving: None,
             spare_copies: Vec::new(),
@@ -111,12 +128,19 @@ impl VolumeRecord {
             rollbacks_accepted: 0,
             copies: None,
             is_thick: false,
+            growing_to: None,
+            last_move: None,
         }
     }
 
     /// Refuses a record from a file or from etcd that no relay could have written.
     pub(crate) fn check(&self) -> anyhow::Result<()> {
         check_volume_size(self.size_bytes)?;
+        self.growing_to.map_or(Ok(()), check_volume_size)?;
+        anyhow::ensure!(
+            self.copies.is_none_or(|copies| (1..=MEMBERS_MAX).contains(&copies)),
+            "a volume has 1 to {MEMBERS_MAX} copies"
+        );
         let counts = [self.revision, self.member_changes];
         anyhow::ensure!(
             counts.iter().all(|&count| count < REVISION_MAX),
@@ -132,6 +156,20 @@ impl VolumeRecord {
 
     pub(crate) fn identity(&self) -> Identity {
         Identity { id: self.id, size_bytes: self.size_bytes }
+    }
+
+    /// What each copy may come to hold.
+    pub(crate) fn promised_bytes(&self) -> u64 {
+        self.size_bytes.max(self.growing_to.unwrap_or(0))
+    }
+
+    /// What this state asks of each host beyond the one before, as a creation or a growth.
+    pub(crate) fn promise_beyond(&self, before: Option<&Self>) -> u64 {
+        match before {
+            _ if self.copies.is_none() => 0,
+            None => self.size_bytes,
+            Some(before) => self.growing_to.unwrap_or(0).saturating_sub(before.promised_bytes()),
+        }
     }
 
     pub(crate) fn is_active(&self) -> bool {
@@ -190,7 +228,7 @@ impl VolumeRecord {
         let address = address.absolute();
         self.spare_copies.retain(|copy| copy.address != address);
         if self.addresses().all(|other| *other != address) {
-            self.replicas.push(Replica { address, id: None });
+            self.replicas.push(Replica::at(&address));
         }
     }
 
@@ -202,15 +240,29 @@ impl VolumeRecord {
 
     /// Drops an address, and remembers that it has a copy.
     pub(crate) fn retire_address(&mut self, address: &ReplicaAddress) {
-        self.drop_address(address);
-        self.note_spare_copy(address, true);
+        let address = address.absolute();
+        let replica = self.replicas.iter().find(|replica| replica.address == address);
+        let cleanup = self.cleanup_on(replica.and_then(|replica| replica.host.clone()));
+        self.drop_address(&address);
+        // Cleaning closes it, and waits for its host without asking again and again.
+        self.add_spare_copy(address, cleanup.is_none(), cleanup);
     }
 
     pub(crate) fn note_spare_copy(&mut self, address: &ReplicaAddress, may_be_open: bool) {
         let address = address.absolute();
+        let cleanup = self.cleanup_on(self.host_ordered_at(&address));
+        self.add_spare_copy(address, may_be_open, cleanup);
+    }
+
+    fn add_spare_copy(
+        &mut self,
+        address: ReplicaAddress,
+        may_be_open: bool,
+        cleanup: Option<Box<Cleanup>>,
+    ) {
         self.spare_copies.retain(|copy| copy.address != address);
         if self.addresses().all(|other| *other != address) {
-            self.spare_copies.push(SpareCopy { address, may_be_open });
+            self.spare_copies.push(SpareCopy { address, may_be_open, cleanup });
         }
         if self.spare_copies.len() > SPARE_COPIES_MAX {
             self.spare_copies.remove(0);
@@ -225,7 +277,13 @@ impl VolumeRecord {
     ) {
         joining.into_iter().for_each(|address| self.add_address(address));
         (self.joining, self.leaving) = (joining.map(ReplicaAddress::absolute), leaving);
-        self.member_changes += 1;
+        let ordered = self.last_move.as_ref().and_then(|order| order.to.as_ref());
+        for (to, replica) in ordered.into_iter().cycle().zip(&mut self.replicas) {
+            if replica.address == to.address {
+                replica.host.clone_from(&to.host);
+            }
+        }
+        self.note_step();
     }
 
     /// The replica that was joining has become the member with this id.
@@ -235,7 +293,7 @@ impl VolumeRecord {
         }
         // The newcomer may be the very member that was to go, if that has come back at its address.
         self.leaving.take_if(|leaving| Some(*leaving) == id);
-        self.member_changes += 1;
+        self.note_step();
     }
 
     /// The address of the member that is leaving, unless its replacement has that address too.
@@ -253,13 +311,17 @@ impl VolumeRecord {
             self.retire_address(&address);
         }
         self.leaving = None;
-        self.member_changes += 1;
+        self.note_step();
     }
 
     /// Ends the volume. Every copy that it has ever had is then to be removed.
     pub(crate) fn end(&mut self, phase: Phase) {
-        let spare = |Replica { address, .. }| SpareCopy { address, may_be_open: false };
+        let spare = |Replica { address, host, .. }| SpareCopy {
+            address,
+            may_be_open: false,
+            cleanup: host.map(|host| Cleanup::new(host, None).into()),
+        };
         self.spare_copies.extend(std::mem::take(&mut self.replicas).into_iter().map(spare));
-        (self.phase, self.joining, self.leaving) = (phase, None, None);
+        (self.phase, self.joining, self.leaving, self.last_move) = (phase, None, None, None);
     }
 }

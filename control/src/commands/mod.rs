@@ -70,16 +70,33 @@ pub(crate) async fn carry_out(
             replicas.list_copies().await;
             return Ok(to_value(parts.status())?);
         }
-        Request::Create { volume, size, replicas, durability, nvme_hosts, prefer, .. } => {
+        Request::Create {
+            volume,
+            size,
+            replicas,
+            copies,
+            thick,
+            durability,
+            nvme_hosts,
+            prefer,
+        } => {
             let config = VolumeConfig {
                 durability,
                 nvme_hosts,
                 prefer,
                 ..VolumeConfig::new(volume, Some(size), replicas)
             };
-            relay.create(caller, config, size).await
+            relay.create(caller, config, size, (copies, thick)).await
         }
-        Request::Delete { volume, force } => {
+        Request::Delete { volume, force, id } => {
+            if let Some((id, found)) = id.zip(relay.find(&volume).ok()) {
+                let is_meant = found.id.to_string() == id;
+                require!(
+                    is_meant,
+                    NoSuchVolume,
+                    "{volume} is another volume than {id} now, and stays"
+                );
+            }
             let check_hosts = || match parts.nvme.clients_of(&volume).first() {
                 Some(host) => Err(refusal!(
                     InUse,
@@ -91,8 +108,9 @@ pub(crate) async fn carry_out(
             relay.delete(&volume, force, check_hosts).await
         }
         Request::ListHosts => return Ok(to_value(relay.host_statuses())?),
-        Request::Host { .. } | Request::Rebalance { .. } => {
-            Err(refusal!(InvalidArgument, "no host has registered"))
+        Request::Host { host, change } => relay.change_host(caller, &host, change).await,
+        Request::Rebalance { copies, relays, dry_run } => {
+            relay.rebalance(caller, (copies, relays), dry_run).await
         }
         Request::Handover { volume, to } => relay.hand_over(caller, volume, to).await,
         Request::Change { volume, change } => {
@@ -109,30 +127,31 @@ async fn change(
     caller: &Caller,
     source: Source,
 ) -> Result<Value> {
-    let (relay, term) = (&parts.relay, &parts.relay.served_term(label)?);
+    let (relay, term) = (&parts.relay, || parts.relay.served_term(label));
     let sentence = match change {
         VolumeChange::Set(change) => {
-            term.set_repair_rate(change.repair_rate.unwrap_or_default()).await
+            relay.set(caller, label, &change, || !parts.nvme.clients_of(label).is_empty()).await
         }
-        VolumeChange::AcceptLoss { dry_run } => relay.accept_loss(term, dry_run).await,
-        VolumeChange::Grow(size) => relay.grow(caller, term, size).await,
+        VolumeChange::AcceptLoss { dry_run } => relay.accept_loss(&*term()?, dry_run).await,
+        VolumeChange::Grow(size) => relay.grow(caller, &*term()?, size).await,
         VolumeChange::Members { add, remove } => {
-            relay.change_members(caller, term, add, remove).await
+            relay.change_members(caller, &term()?, add, remove).await
         }
         VolumeChange::Verify { repair, rate } => {
-            let mut report = term.verify(caller, repair, rate).await?;
+            let mut report = term()?.verify(caller, repair, rate).await?;
             if source == Source::Relay {
                 report.ranges.truncate(PASSED_RANGES_MAX);
             }
             return Ok(to_value(report)?);
         }
         VolumeChange::ListClients => {
+            term()?;
             let own = relay.volume_status(label).into_iter().flat_map(|status| status.clients);
             return Ok(to_value(own.chain(parts.nvme.clients_of(label)).collect::<Vec<_>>())?);
         }
         VolumeChange::Evict(wanted) => {
             let is_meant = |client: &ClientStatus| client.id == wanted || client.address == wanted;
-            let mut closed = term.evict(is_meant).await?;
+            let mut closed = term()?.evict(is_meant).await?;
             closed.extend(parts.nvme.evict(label, is_meant));
             require!(
                 !closed.is_empty(),

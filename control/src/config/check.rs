@@ -12,13 +12,16 @@ use tercet_memory::POOL_BYTES_MIN;
 use tercet_protocol::{MEMBERS_MAX, REGION_BYTES, SECTOR_BYTES, VOLUME_BYTES_MAX};
 
 use super::{
-    Config, Cores, Network, NvmeAddress, Poll, ReplicaAddress, Size, VolumeConfig, VolumeName,
+    Config, Cores, HostNqn, Network, NvmeAddress, Poll, ReplicaAddress, Size, VolumeConfig,
+    check_name,
 };
 
 /// The most volumes that a process relays, and the most images that it keeps open.
 pub(crate) const VOLUMES_MAX: usize = 16_384;
 const FAILOVER_AFTER: RangeInclusive<Duration> =
     Duration::from_millis(60)..=Duration::from_secs(10);
+const REBUILD_AFTER: RangeInclusive<Duration> =
+    Duration::from_secs(1)..=Duration::from_secs(366 * 24 * 3600);
 const NVME_HOSTS_MAX: usize = 128;
 pub(super) const POOL_BYTES_MAX: u64 = 4 << 30;
 
@@ -29,6 +32,11 @@ pub(crate) fn check_volume_size(bytes: u64) -> Result<()> {
         "a volume's size is a positive multiple of {SECTOR_BYTES} bytes, which {bytes} is not; \
          MiB and GiB always are"
     );
+    Ok(())
+}
+
+pub(crate) fn check_nvme_hosts(hosts: &[HostNqn]) -> Result<()> {
+    ensure!(hosts.len() <= NVME_HOSTS_MAX, "`nvme_hosts` has at most {NVME_HOSTS_MAX} names");
     Ok(())
 }
 
@@ -43,7 +51,8 @@ fn first_repeat<T: PartialEq>(items: &[T]) -> Option<&T> {
 impl Config {
     /// Whether the process is a relay. With etcd, its volumes may all come from the catalogue.
     pub(crate) fn is_relay(&self) -> bool {
-        !self.volumes.is_empty() || !self.etcd.is_empty()
+        let is_only_host = self.host.as_ref().is_some_and(|host| !host.relay);
+        !self.volumes.is_empty() || (!self.etcd.is_empty() && !is_only_host)
     }
 
     fn check_failover(&self) -> Result<()> {
@@ -52,11 +61,7 @@ impl Config {
             !self.takeover,
             "etcd chooses the serving relay; use `tercet handover` in place of --takeover"
         );
-        ensure!(
-            self.name.as_ref().is_none_or(|name| name.parse::<VolumeName>().is_ok()),
-            "`name` has 1 to 128 bytes, and no slash, control character or leading dot"
-        );
-        Ok(())
+        self.name.iter().try_for_each(|name| check_name("name", name))
     }
 
     /// `found` is what its host's name stands for.
@@ -82,6 +87,7 @@ impl Config {
     /// Returns the cores to start.
     pub(crate) fn check(&self) -> Result<Vec<CoreSettings>> {
         let cores = self.core_settings()?;
+        self.host.iter().try_for_each(|host| host.check(self))?;
         ensure!(
             self.is_relay() || !self.replicas.is_empty(),
             "there is nothing to serve: add a [[volume]] or a [[replica]]"
@@ -91,7 +97,8 @@ impl Config {
                 || (self.nvme.is_empty()
                     && self.nbd.as_ref().is_none_or(Vec::is_empty)
                     && self.native.as_ref().is_none_or(Vec::is_empty)),
-            "an NBD, NVMe or native listener needs a volume to serve"
+            "an NBD, NVMe or native listener needs a volume to serve{}",
+            if self.host.is_some() { ", or `relay = true` under [host]" } else { "" }
         );
         let count = self.volumes.len().max(self.replicas.len()).max(self.nvme.len());
         ensure!(count <= VOLUMES_MAX, "a process has at most {VOLUMES_MAX} volumes or listeners");
@@ -110,6 +117,14 @@ impl Config {
         ensure!(
             FAILOVER_AFTER.contains(&self.failover_after.0),
             "`failover_after` must be from 60ms to 10s"
+        );
+        ensure!(
+            REBUILD_AFTER.contains(&self.rebuild_after.0),
+            "`rebuild_after` must be from 1s to 366d"
+        );
+        ensure!(
+            self.api.is_none() || self.secret_file.is_some(),
+            "the API always needs the secret; add --secret-file, or `secret_file` in the config"
         );
         for volume in &self.volumes {
             volume.check(self, cores.len()).with_context(|| format!("volume {}", volume.name))?;
@@ -170,10 +185,13 @@ impl VolumeConfig {
         if let Some(core) = self.core.filter(|&core| core >= core_count) {
             bail!("`core` is {core}, but it counts from 0 within `cores`, which has {core_count}");
         }
-        ensure!(
-            self.nvme_hosts.len() <= NVME_HOSTS_MAX,
-            "`nvme_hosts` has at most {NVME_HOSTS_MAX} names"
-        );
+        self.check_settings()
+    }
+
+    /// Checks all that does not depend on where its copies are.
+    pub(crate) fn check_settings(&self) -> Result<()> {
+        check_nvme_hosts(&self.nvme_hosts)?;
+        self.prefer.iter().try_for_each(|name| check_name("prefer", name))?;
         self.size.map_or(Ok(()), |size| check_volume_size(size.0))
     }
 }

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod check;
+mod host;
 mod preflight;
 mod values;
 
@@ -26,7 +27,9 @@ pub use addresses::{
     EtcdAddress, HostNqn, HttpAddress, ListenAddress, NbdAddress, Network, NvmeAddress,
     ReplicaAddress,
 };
-pub(crate) use check::{VOLUMES_MAX, check_volume_size};
+pub(crate) use check::{VOLUMES_MAX, check_nvme_hosts, check_volume_size};
+pub use host::HostConfig;
+pub(crate) use host::check_name;
 pub use values::{Cores, Poll, Rate, ScrubPeriod, Size, Span, Store, VolumeName};
 
 const CONFIG_BYTES_MAX: u64 = 16 << 20;
@@ -65,10 +68,14 @@ pub struct Config {
     pub etcd: Vec<EtcdAddress>,
     /// What the keys of one cluster start with.
     pub etcd_prefix: String,
-    /// What the other relays call this one. By default, its host's name.
+    /// What the others in etcd call this relay or host. By default, its machine's name.
     pub name: Option<String>,
     /// How long replicas hear nothing from this relay before a standby takes its volumes.
     pub failover_after: Span,
+    /// How long a host may be away before its copies are rebuilt elsewhere.
+    pub rebuild_after: Span,
+    /// With this, the process registers its replica's directory in etcd.
+    pub host: Option<HostConfig>,
     #[serde(rename = "replica")]
     pub replicas: Vec<ReplicaConfig>,
     #[serde(rename = "volume")]
@@ -104,6 +111,8 @@ impl Default for Config {
             etcd_prefix: "/tercet".into(),
             name: None,
             failover_after: Span(Duration::from_millis(300)),
+            rebuild_after: Span(Duration::from_secs(600)),
+            host: None,
             replicas: Vec::new(),
             volumes: Vec::new(),
             takeover: false,
@@ -204,7 +213,8 @@ impl Config {
                 paths.push(path);
             }
         }
-        for address in self.native.iter_mut().flatten() {
+        let advertised = self.host.iter_mut().flat_map(|host| &mut host.advertise);
+        for address in self.native.iter_mut().flatten().chain(advertised) {
             if let Address::Shm(path) = &mut address.0 {
                 paths.push(path);
             }
@@ -279,8 +289,9 @@ impl Config {
         );
     }
 
+    /// Whether the process is a relay among others.
     pub(crate) fn has_etcd(&self) -> bool {
-        !self.etcd.is_empty()
+        !self.etcd.is_empty() && self.is_relay()
     }
 
     /// Whether a relay may take a volume that it finds on the replicas, which another may be serving.

@@ -140,11 +140,10 @@ impl Config {
         for address in &self.nvme {
             claims.push((format!("NVMe listener {address}"), self.claim_for_nvme(address)));
         }
-        if let Some(address) = &self.metrics {
-            claims.push((
-                format!("metrics listener {}", address.0),
-                own_address(&address.0).map(Claim::Tcp),
-            ));
+        for (kind, address) in [("metrics", &self.metrics), ("API", &self.api)] {
+            claims.extend(address.iter().map(|address| {
+                (format!("{kind} listener {}", address.0), own_address(&address.0).map(Claim::Tcp))
+            }));
         }
         claims
     }

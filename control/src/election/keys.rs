@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tercet_protocol::{ClusterId, RunId, VolumeId};
 
-use crate::catalog::{Generation, VolumeRecord, version_1};
+use crate::catalog::{Generation, HostRecord, Presence, VolumeRecord, version_1};
 use crate::config::VolumeName;
 use crate::status::ClusterView;
 
@@ -28,6 +28,13 @@ pub(crate) enum Key {
     /// A command that one relay passes to another, by a random id.
     Command(RunId),
     Answer(RunId),
+    /// A replica host's record, and its presence under its lease.
+    Host(String),
+    Presence(String),
+    /// The relay that heals.
+    Placer,
+    /// Changes whenever a placed volume is created or grows, so that no two relays promise the same room.
+    Promises,
     /// A volume in format 1, which the first relay to see it migrates.
     OldVolume(VolumeName),
 }
@@ -43,6 +50,10 @@ pub(crate) enum Value {
     Command(PassedCommand),
     /// The latest line that the command's caller is to get.
     Answer(serde_json::Value),
+    Host(Rc<HostRecord>),
+    Presence(Rc<Presence>),
+    Placer(RunId),
+    Promises,
     OldVolume(Rc<version_1::Volume>),
 }
 
@@ -116,6 +127,10 @@ impl fmt::Display for Key {
             Self::Names(hash) => write!(formatter, "names/{hash}"),
             Self::Command(id) => write!(formatter, "commands/{id}"),
             Self::Answer(id) => write!(formatter, "answers/{id}"),
+            Self::Host(name) => write!(formatter, "hosts/{name}/record"),
+            Self::Presence(name) => write!(formatter, "hosts/{name}/presence"),
+            Self::Placer => write!(formatter, "placer"),
+            Self::Promises => write!(formatter, "promises"),
             Self::OldVolume(name) => write!(formatter, "volumes/{name}"),
         }
     }
@@ -137,6 +152,12 @@ impl Key {
             ("names", hash) => Self::Names(hash.parse().ok()?),
             ("commands", id) => Self::Command(id.parse().ok()?),
             ("answers", id) => Self::Answer(id.parse().ok()?),
+            ("hosts", rest) => match rest.split_once('/')? {
+                (name, "record") => Self::Host(name.into()),
+                (name, _) => Self::Presence(name.into()),
+            },
+            ("placer", _) => Self::Placer,
+            ("promises", _) => Self::Promises,
             ("volumes", name) => Self::OldVolume(name.parse().ok()?),
             _ => return None,
         };
@@ -158,6 +179,10 @@ impl Key {
             Self::Names(_) => Value::Names,
             Self::Command(_) => Value::Command(decode(bytes, FORMAT_VERSION)?),
             Self::Answer(_) => Value::Answer(decode(bytes, FORMAT_VERSION)?),
+            Self::Host(_) => Value::Host(decode(bytes, FORMAT_VERSION)?),
+            Self::Presence(_) => Value::Presence(decode(bytes, FORMAT_VERSION)?),
+            Self::Placer => Value::Placer(decode(bytes, FORMAT_VERSION)?),
+            Self::Promises => Value::Promises,
             Self::OldVolume(name) => {
                 let volume: version_1::Volume = decode(bytes, 1)?;
                 volume
@@ -190,12 +215,15 @@ impl Value {
 
         match self {
             Self::Cluster(cluster) => encode(cluster),
-            Self::Settling | Self::Names => encode(&()),
+            Self::Settling | Self::Names | Self::Promises => encode(&()),
             Self::Relay(relay) => encode(relay),
             Self::Owner(owner) => encode(owner),
             Self::Volume(record) => encode(record),
             Self::Command(command) => encode(command),
             Self::Answer(line) => encode(line),
+            Self::Host(record) => encode(record),
+            Self::Presence(presence) => encode(presence),
+            Self::Placer(relay) => encode(relay),
             Self::OldVolume(_) => unreachable!("format 1 is only read"),
         }
     }

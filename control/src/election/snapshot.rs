@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use tercet_protocol::{ClusterId, RunId, VolumeId};
 
 use super::keys::{Cluster, Key, Owner, PassedCommand, RunningRelay, Value, hash_of};
-use crate::catalog::{Catalog, Generation, VolumeRecord};
+use crate::catalog::{Catalog, Generation, HostRecord, Presence, VolumeRecord};
 
 /// The writes happen together, and only if all conditions hold.
 #[derive(Clone, Debug, Default)]
@@ -135,6 +135,40 @@ impl Snapshot {
         if let Value::Answer(line) = self.get(&Key::Answer(id))? { Some(line) } else { None }
     }
 
+    pub(crate) fn host(&self, name: &str) -> Option<&Rc<HostRecord>> {
+        if let Value::Host(host) = self.get(&Key::Host(name.into()))? { Some(host) } else { None }
+    }
+
+    /// In the order of their names.
+    pub(crate) fn hosts(&self) -> impl Iterator<Item = (&str, &Rc<HostRecord>)> {
+        self.values.range(Key::Host(String::new())..).map_while(|pair| match pair {
+            (Key::Host(name), (Value::Host(record), _)) => Some((name.as_str(), record)),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn presence(&self, name: &str) -> Option<&Rc<Presence>> {
+        let value = self.get(&Key::Presence(name.into()))?;
+        if let Value::Presence(presence) = value { Some(presence) } else { None }
+    }
+
+    pub(crate) fn can_read_host(&self, name: &str) -> bool {
+        [Key::Host, Key::Presence].iter().all(|key| !self.unreadable.contains(&key(name.into())))
+    }
+
+    pub(crate) fn placer(&self) -> Option<RunId> {
+        if let Value::Placer(relay) = self.get(&Key::Placer)? { Some(*relay) } else { None }
+    }
+
+    /// Changes a host's record, unless the host has come or gone meanwhile.
+    pub(crate) fn set_host(&self, name: &str, record: Option<HostRecord>) -> Transaction {
+        let (value, presence) =
+            (record.map(|it| Value::Host(it.into())), Key::Presence(name.into()));
+        let mut change = self.write(Key::Host(name.into()), value, Lease::None);
+        change.unchanged.push((presence.clone(), self.revision_of(&presence)));
+        change
+    }
+
     /// How many volumes each relay has or is being handed. Every relay sees them in the same order.
     pub(crate) fn loads(&self) -> Vec<(usize, RunId)> {
         self.relays().map(|(run, _)| (self.loads.get(&run).copied().unwrap_or(0), run)).collect()
@@ -245,10 +279,15 @@ impl Snapshot {
             return None;
         }
         let (names, is_gain) = (Key::Names(hash_of(name)), self.volume(*id).is_none());
+        let promises_more = new.as_ref().is_some_and(|new| new.promise_beyond(old) > 0);
         let mut swap =
             self.write(Key::Volume(*id), new.map(|new| Value::Volume(new.into())), Lease::None);
         swap.unchanged.extend(old.is_none().then(|| (names.clone(), self.revision_of(&names))));
         swap.writes.extend(is_gain.then_some((names, Some(Value::Names), Lease::None)));
+        if promises_more {
+            swap.unchanged.push((Key::Promises, self.revision_of(&Key::Promises)));
+            swap.writes.push((Key::Promises, Some(Value::Promises), Lease::None));
+        }
         Some(swap)
     }
 

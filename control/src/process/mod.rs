@@ -22,6 +22,7 @@ use crate::config::{Config, NbdAddress, VolumeName};
 use crate::frontends::nvme::Target;
 use crate::log::events::Entry;
 use crate::observe::{Parts, metrics, systemd};
+use crate::registration::Registered;
 use crate::relay::{Relay, StateFile};
 use crate::replica::Replicas;
 use crate::runtime::Runtime;
@@ -119,6 +120,7 @@ async fn serve(
     let metrics = metrics::start(&parts).await?;
     let api = api::start(&parts).await?;
     let Bound { listeners, nbd, native, nvme } = listeners::open(&parts).await?;
+    let registered = Registered::start(runtime, replicas, listeners.first()).await?;
     runtime.begin_to_listen();
     runtime.log.record(Entry { event: "started".into(), ..Entry::default() });
     if runtime.config.is_relay() {
@@ -128,6 +130,9 @@ async fn serve(
 
     let serving = async {
         until_ready(relay).await;
+        if let Some(registered) = &registered {
+            registered.until_tried().await;
+        }
         on_ready(Ready { status: parts.status(), nbd, native, nvme, listeners, metrics, api });
         std::future::pending().await
     };
@@ -138,7 +143,11 @@ async fn serve(
         () = serving => {}
         () = end => {}
     }
-    stop(&parts, &stop_answers).await;
+    tokio::join!(stop(&parts, &stop_answers), async {
+        if let Some(registered) = &registered {
+            registered.leave().await;
+        }
+    });
     if runtime.config.is_relay() {
         relay.save_last_notes().await;
     }

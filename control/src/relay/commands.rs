@@ -1,5 +1,7 @@
 //! The relay's part of the commands that create, grow and delete volumes, and of the smaller ones.
 
+mod settings;
+
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
@@ -15,11 +17,23 @@ use crate::config::{
     Rate, ReplicaAddress, Size, VOLUMES_MAX, VolumeConfig, VolumeName, check_volume_size,
 };
 use crate::log::events::Entry;
+use crate::placement::Need;
 use crate::rpc::{Identity, ReplicaRequest, survey};
 use crate::runtime::Caller;
 use crate::status::verification::Report;
 use crate::support::list;
 use crate::support::refusal::{ErrorCode, refusal, require};
+
+/// What a volume gets if hosts are registered, and its creator does not say.
+const DEFAULT_COPIES: usize = 3;
+
+/// How a new volume is kept, apart from what its config says.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Keeping {
+    /// How many copies the cluster is to place.
+    pub copies: Option<usize>,
+    pub is_thick: bool,
+}
 
 fn announce(sentence: String) -> String {
     info!("{sentence}");
@@ -47,6 +61,7 @@ impl Relay {
         self: &Rc<Self>,
         config: &VolumeConfig,
         size: Size,
+        Keeping { copies, is_thick }: Keeping,
         origin: Origin,
     ) -> Result<VolumeId> {
         let name = &config.name;
@@ -59,21 +74,36 @@ impl Relay {
         require!(count < VOLUMES_MAX, LimitReached, "a relay has at most {VOLUMES_MAX} volumes");
         self.creating.borrow_mut().insert(name.clone(), None);
         let note_id = |id| _ = self.creating.borrow_mut().insert(name.clone(), Some(id));
-        let created = catalog::create(self, config, size, origin, note_id).await;
+        let created = match copies {
+            Some(count) => {
+                self.place(config, (count, Need { bytes: size.0, is_thick }), note_id).await
+            }
+            None => catalog::create(self, config, (size, is_thick), origin, note_id).await,
+        };
         self.creating.borrow_mut().remove(name);
         created.inspect(|_| self.record_event(name, "created", None))
     }
 
-    /// Creates a volume. If `config` lists no replicas, it gets those of the first volume.
+    /// Creates a volume. If `config` lists no replicas, the cluster places it. Where no host is
+    /// registered, it gets the replicas of the first volume instead.
     pub(crate) async fn create(
         self: &Rc<Self>,
         caller: &Caller,
         mut config: VolumeConfig,
         size: Size,
+        (copies, is_thick): (Option<usize>, bool),
     ) -> Result<String> {
         let name = config.name.clone();
         require!(!self.has_label(&name), VolumeExists, "there is a volume named {name} already");
-        if config.replicas.is_empty() {
+        require!(
+            copies.is_none() || config.replicas.is_empty(),
+            InvalidArgument,
+            "give either --copies or --replica, and not both"
+        );
+        self.etcd.iter().try_for_each(|etcd| etcd.check_connected())?;
+        let is_placed = config.replicas.is_empty() && self.has_hosts();
+        let keeping = Keeping { copies: copies.or(is_placed.then_some(DEFAULT_COPIES)), is_thick };
+        if config.replicas.is_empty() && keeping.copies.is_none() {
             let first = self.labels().first().and_then(|first| self.find(first).ok());
             let stored = first.map(|first| {
                 first
@@ -85,13 +115,14 @@ impl Relay {
             let configured = || Some(self.runtime.config.volumes.first()?.replicas.clone());
             config.replicas = stored
                 .or_else(configured)
-                .ok_or_else(|| refusal!(InvalidArgument, "give each replica with --replica"))?;
+                .ok_or_else(|| refusal!(InvalidArgument, "give each replica with --replica, or let hosts register with `tercet replica --etcd`"))?;
         }
-        config
-            .check(&self.runtime.config, self.runtime.cores.len())
-            .map_err(ErrorCode::InvalidArgument.wrap())?;
-        self.etcd.iter().try_for_each(|etcd| etcd.check_connected())?;
-        let id = self.create_volume(&config, size, Origin::Command).await?;
+        match keeping.copies {
+            Some(_) => config.check_settings(),
+            None => config.check(&self.runtime.config, self.runtime.cores.len()),
+        }
+        .map_err(ErrorCode::InvalidArgument.wrap())?;
+        let id = self.create_volume(&config, size, keeping, Origin::Command).await?;
         if self.etcd.is_none()
             && let Err(error) = lifecycle::begin(self, id, false).await
         {
@@ -120,7 +151,7 @@ impl Relay {
             Interrupted,
             "{name} has been deleted in the meantime"
         );
-        Ok(format!("created {name} of {size}"))
+        Ok(format!("created {name} of {size}{}", self.describe_places(id)))
     }
 
     /// `check_clients` fails if a front end knows of clients that the term does not.
@@ -226,24 +257,16 @@ impl Relay {
             "{name} has {before}, and a volume never shrinks; --size is the new size, not the gain"
         );
         if size != before {
-            // A replica that could not grow would be lost to the volume. So all that answer are asked
-            // first, and then make room, and only then does the volume grow.
-            let mut links = term.links();
-            links.retain(|link| {
-                matches!(term.replica_state(link), ReplicaState::Current | ReplicaState::Repairing)
-            });
-            let identity = Identity { size_bytes: size.0, ..term.identity() };
-            for request in [
-                ReplicaRequest::CheckSize { size_bytes: size.0 },
-                ReplicaRequest::MakeRoom { identity },
-            ] {
-                let mut answers =
-                    survey(&links, |link| self.ask(&link.address, name, request.clone()));
-                while let Some((link, answer)) = answers.next().await {
-                    answer.with_context(|| {
-                        format!("{name} keeps its size, because of {}", link.address)
-                    })?;
-                }
+            let promise = |bytes| {
+                catalog::update(self, term.id, move |record| {
+                    record.growing_to = record.copies.and(bytes);
+                    Ok(())
+                })
+            };
+            promise(Some(size.0)).await?;
+            if let Err(error) = self.make_room(term, size).await {
+                _ = promise(None).await;
+                return Err(error);
             }
             term.check_serving()?;
             term.execute(VolumeCommand::Grow(size.0)).await?;
@@ -258,6 +281,27 @@ impl Relay {
         Ok(format!(
             "{name} has {size}; an NVMe host sees that now, and any other client when it next connects"
         ))
+    }
+
+    /// A replica that could not grow would be lost to the volume. So all that answer are asked first,
+    /// and then make room, and only then does the volume grow.
+    async fn make_room(self: &Rc<Self>, term: &Term, Size(size_bytes): Size) -> Result<()> {
+        let (name, mut links) = (term.name(), term.links());
+        links.retain(|link| {
+            matches!(term.replica_state(link), ReplicaState::Current | ReplicaState::Repairing)
+        });
+        let identity = Identity { size_bytes, ..term.identity() };
+        for request in
+            [ReplicaRequest::CheckSize { size_bytes }, ReplicaRequest::MakeRoom { identity }]
+        {
+            let mut answers = survey(&links, |link| self.ask(&link.address, name, request.clone()));
+            while let Some((link, answer)) = answers.next().await {
+                answer.with_context(|| {
+                    format!("{name} keeps its size, because of {}", link.address)
+                })?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) async fn accept_loss(self: &Rc<Self>, term: &Term, dry_run: bool) -> Result<String> {
@@ -301,18 +345,16 @@ impl Relay {
 }
 
 impl Term {
-    /// The new cap holds until the term ends.
-    pub(crate) async fn set_repair_rate(&self, rate: Rate) -> Result<String> {
-        self.repair_rate.set(rate);
+    pub(super) async fn set_repair_rate(&self, rate: Rate) -> Result<()> {
+        if self.repair_rate.replace(rate) == rate {
+            return Ok(());
+        }
         self.announce_change();
         if self.status.borrow().is_some() {
             self.execute(VolumeCommand::SetRepairRate(rate.bytes_per_second())).await?;
         }
-        Ok(announce(format!(
-            "{}: repairs are capped at {}/s",
-            self.name,
-            Size(rate.bytes_per_second())
-        )))
+        info!("{}: repairs are capped at {}/s", self.name, Size(rate.bytes_per_second()));
+        Ok(())
     }
 
     pub(crate) async fn verify(

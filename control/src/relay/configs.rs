@@ -230,7 +230,8 @@ impl Relay {
             }
             Err(error) => return Err(error),
         };
-        let Err(error) = self.create_volume(config, size, Origin::Config).await else {
+        let Err(error) = self.create_volume(config, size, Default::default(), Origin::Config).await
+        else {
             return Ok(Attempt::Done);
         };
         match Refusal::of(&error).code {

@@ -7,15 +7,19 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use tercet_protocol::{Geometry, Members, Record, ReplicaId, RunId, VolumeId};
-use tercet_store::{Directory, Holding, volumes_in};
-use tokio::sync::Mutex;
+use tercet_store::{Directory, Holding, examine, volumes_in};
+use tokio::sync::{Mutex, Notify};
 use tokio::task::{JoinHandle, spawn_local};
 use tracing::info;
 
 use super::Replicas;
+use crate::catalog::HostSpace;
 use crate::config::{Size, VolumeName, check_volume_size};
 use crate::log::events::Entry;
-use crate::rpc::{FoundCopy, Identity, ProbeReply, ReplicaRequest};
+use crate::placement::judge;
+use crate::rpc::{
+    Discard, DiskReply, FoundCopy, History, Identity, ProbeReply, ReplicaRequest, Verdict,
+};
 use crate::support::{DroppedOffThread, off_thread, random_id};
 
 pub(crate) struct Host {
@@ -28,11 +32,15 @@ pub(crate) struct Host {
     /// The volumes that had files here at the last look.
     listing: RefCell<Vec<VolumeName>>,
     is_being_listed: Cell<bool>,
+    /// The id in the directory, if this is a registered host.
+    disk: Cell<Option<RunId>>,
+    /// A copy has come, gone or grown.
+    changed: Notify,
 }
 
 impl Host {
     pub(super) fn new(directory: Arc<Directory>, real_path: Option<PathBuf>) -> Result<Self> {
-        let (lock, listing, is_being_listed) = Default::default();
+        let (lock, listing, is_being_listed, disk, changed) = Default::default();
         Ok(Self {
             id: RunId(random_id()?),
             directory: directory.into(),
@@ -40,7 +48,43 @@ impl Host {
             lock,
             listing,
             is_being_listed,
+            disk,
+            changed,
         })
+    }
+
+    pub(crate) fn directory(&self) -> Arc<Directory> {
+        Arc::clone(&self.directory)
+    }
+
+    pub(crate) fn set_disk(&self, disk: RunId) {
+        self.disk.set(Some(disk));
+    }
+
+    /// Ends once a copy has come, gone or grown since it last ended.
+    pub(crate) async fn until_changed(&self) {
+        self.changed.notified().await;
+    }
+
+    async fn describe_disk(&self) -> Result<DiskReply> {
+        let path = self.directory.path().to_owned();
+        let found = off_thread(move || rustix::fs::statvfs(&path)).await.context("its disk")?;
+        let space = HostSpace {
+            free_bytes: found.f_bavail.saturating_mul(found.f_frsize),
+            capacity_bytes: found.f_blocks.saturating_mul(found.f_frsize),
+            ..HostSpace::default()
+        };
+        Ok(DiskReply {
+            disk: self.disk.get().unwrap_or(self.id),
+            usable_bytes: space.usable_bytes(),
+        })
+    }
+
+    async fn history(&self, volume: &VolumeName, id: VolumeId) -> Result<History> {
+        match self.call(volume, |directory, name| directory.inspect(name)).await? {
+            Holding::Volume(record) if record.volume == id => Ok(History::of(&record)),
+            _ => bail!("it holds no copy of {volume}"),
+        }
     }
 
     pub(super) fn image_path(&self, volume: &VolumeName) -> String {
@@ -87,8 +131,8 @@ impl Replicas {
                 return Ok(serde_json::to_vec(&self.probe(host, volume).await?)?);
             }
             ReplicaRequest::Echo(text) => return Ok(text.into()),
-            ReplicaRequest::Create { identity, replica, members } => {
-                self.create(host, volume, identity, replica, &members).await?
+            ReplicaRequest::Create { identity, replica, members, is_thick } => {
+                self.create(host, volume, (identity, is_thick), replica, &members).await?
             }
             ReplicaRequest::CheckSize { size_bytes } => {
                 check_volume_size(size_bytes)?;
@@ -97,10 +141,18 @@ impl Replicas {
             }
             ReplicaRequest::Open { identity, .. } | ReplicaRequest::MakeRoom { identity } => {
                 self.open(host, volume, identity, None).await?;
+                host.changed.notify_one();
             }
             ReplicaRequest::Close { id } => self.close(host, volume, id).await,
             ReplicaRequest::Delete { id, if_unused } => {
                 self.delete(host, volume, id, if_unused).await?
+            }
+            ReplicaRequest::Disk => return Ok(serde_json::to_vec(&host.describe_disk().await?)?),
+            ReplicaRequest::History { id } => {
+                return Ok(serde_json::to_vec(&host.history(volume, id).await?)?);
+            }
+            ReplicaRequest::Discard(order) => {
+                return Ok(serde_json::to_vec(&self.discard(host, volume, &order).await?)?);
             }
         }
         Ok(Vec::new())
@@ -134,7 +186,7 @@ impl Replicas {
         &self,
         host: &Host,
         volume: &VolumeName,
-        Identity { id, size_bytes }: Identity,
+        (Identity { id, size_bytes }, is_thick): (Identity, bool),
         replica: ReplicaId,
         members: &[ReplicaId],
     ) -> Result<()> {
@@ -153,7 +205,13 @@ impl Replicas {
             self.image(host, volume).is_none(),
             "the replica already holds a volume named {volume}"
         );
-        host.call(volume, move |directory, name| directory.create(name, record)).await?;
+        let create = move |directory: &Directory, name: &str| {
+            directory.create(name, record)?;
+            let reserved = if is_thick { directory.make_thick(name) } else { Ok(()) };
+            reserved.inspect_err(|_| _ = directory.delete(name, id))
+        };
+        host.call(volume, create).await?;
+        host.changed.notify_one();
         info!(
             "{}: created volume {volume} of {}",
             host.directory.path().display(),
@@ -187,16 +245,51 @@ impl Replicas {
             directory.delete(name, id)
         };
         if host.call(volume, delete).await? {
-            let dir = host.directory.path().display().to_string();
-            info!("{dir}: deleted volume {volume}");
-            let volume = Some(volume.to_string());
-            self.runtime.log.record(Entry {
-                volume,
-                replica: Some(dir),
-                event: "deleted".into(),
-                ..Entry::default()
-            });
+            self.note_deletion(host, volume, None);
         }
         Ok(())
+    }
+
+    /// The copy is judged before it is closed, so that a stale order disturbs no member. It is judged
+    /// again once it is closed, and so has stored all that it has.
+    async fn discard(&self, host: &Host, volume: &VolumeName, order: &Discard) -> Result<Verdict> {
+        let _lock = loop {
+            let lock = host.lock.lock().await;
+            let copy = host.call(volume, |directory, name| examine(directory.path(), name)).await?;
+            let Some(copy) = copy else { return Ok(Verdict::Expendable) };
+            let verdict = judge(order, &copy.record)?;
+            if verdict != Verdict::Expendable || order.is_question {
+                return Ok(verdict);
+            } else if self.image(host, volume).is_none() {
+                break lock;
+            }
+            ensure!(self.image(host, volume).is_some_and(|it| it.id == order.id), "it is in use");
+            drop(lock);
+            self.close(host, volume, order.id).await;
+        };
+        let id = order.id;
+        if host.call(volume, move |directory, name| directory.delete(name, id)).await? {
+            let (replica, epoch) = (order.replica, order.history.rank().epoch.0);
+            let cause = format!("former member {replica}, by order of the relay of epoch {epoch}");
+            self.note_deletion(host, volume, Some(cause));
+        }
+        Ok(Verdict::Expendable)
+    }
+
+    fn note_deletion(&self, host: &Host, volume: &VolumeName, cause: Option<String>) {
+        let dir = host.directory.path().display().to_string();
+        match &cause {
+            Some(cause) => info!("{dir}: deleted its copy of {volume}: {cause}"),
+            None => info!("{dir}: deleted volume {volume}"),
+        }
+        let (volume, replica) = (Some(volume.to_string()), Some(dir));
+        self.runtime.log.record(Entry {
+            volume,
+            replica,
+            event: "deleted".into(),
+            cause,
+            epoch: None,
+        });
+        host.changed.notify_one();
     }
 }

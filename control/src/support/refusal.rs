@@ -16,7 +16,9 @@ pub enum ErrorCode {
     InvalidArgument,
     LimitReached,
     NeedsConfirmation,
+    NoRoom,
     NoSuchClient,
+    NoSuchHost,
     NoSuchMember,
     NoSuchRelay,
     NoSuchVolume,
@@ -29,6 +31,7 @@ pub enum ErrorCode {
     ReplicaRefused,
     ReplicaUnreachable,
     StorageFailed,
+    Unauthorized,
     VolumeExists,
     WouldLoseMajority,
     #[serde(other)]

@@ -72,7 +72,7 @@ impl Lineage {
     /// Whether the replica holds a history that this one has left out. Each epoch begins at or
     /// beyond all that a majority had made durable, has one run, and is followed by one that serves,
     /// unless a replica that had forgotten its votes and promises took part.
-    pub(crate) fn excludes(&self, record: &Record) -> bool {
+    pub fn excludes(&self, record: &Record) -> bool {
         let committed = record.committed.map(|seq| Rank { seq, ..record.rank });
         let theirs = &record.lineage.origins;
         self.origins.iter().any(|origin| {

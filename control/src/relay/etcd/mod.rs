@@ -1,13 +1,11 @@
 //! A relay among others that share an etcd: its copy of the keys, and its changes to them.
 
-#[cfg_attr(not(feature = "etcd"), path = "no_client.rs")]
-mod client;
 mod elections;
 mod handover;
 mod passing;
 mod session;
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -17,24 +15,16 @@ use tokio::time::timeout;
 use super::Relay;
 use crate::catalog::VolumeRecord;
 use crate::config::Config;
-use crate::election::{Key, Memory, SETTLING_TIME, Service, Snapshot, Transaction, Value, hash_of};
+use crate::election::{Memory, SETTLING_TIME, Service, Snapshot, Transaction, hash_of};
+use crate::etcd::{Connection, TIMEOUT};
+use crate::placement::{Fleet, check_promise};
 use crate::status::{ClusterView, EtcdStatus};
 use crate::support::random_id;
 use crate::support::refusal::{refusal, require};
-use client::Connection;
 pub(super) use session::run;
 
-/// The time allowed for a request that etcd must write to its disks.
-const TIMEOUT: Duration = Duration::from_secs(5);
 /// After a transaction has failed, how long its cause may take to show in the snapshot.
 const CONFLICT_PAUSE: Duration = Duration::from_millis(250);
-
-/// A key that etcd has written or deleted. The error says why its value cannot be read.
-struct Change {
-    key: Key,
-    value: Result<Option<Value>>,
-    revision: i64,
-}
 
 pub(super) struct Etcd {
     /// This process, to the other relays. To them, a restart is a new relay.
@@ -56,16 +46,9 @@ pub(super) struct Etcd {
 
 impl Etcd {
     pub(super) fn new(config: &Config) -> Result<Self> {
-        let name = match &config.name {
-            Some(name) => name.clone(),
-            None => std::fs::read_to_string("/proc/sys/kernel/hostname")
-                .context("give --name")?
-                .trim()
-                .into(),
-        };
         Ok(Self {
             run: RunId(random_id()?),
-            name,
+            name: config.own_name()?,
             snapshot: RefCell::default(),
             connection: RefCell::default(),
             outage: Some("it has not answered yet".into()).into(),
@@ -83,6 +66,10 @@ impl Etcd {
         relays.sort();
         let reason = self.outage.borrow().clone();
         EtcdStatus { connected: reason.is_none(), reason, relays }
+    }
+
+    pub(super) fn snapshot(&self) -> Ref<'_, Snapshot> {
+        self.snapshot.borrow()
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -159,7 +146,11 @@ impl Etcd {
 
     /// Returns whether the transaction was carried out. If it was, the snapshot shows it. `None` stands
     /// for one that the snapshot itself rules out.
-    async fn commit(&self, relay: &Relay, transaction: Option<Transaction>) -> Result<bool> {
+    pub(super) async fn commit(
+        &self,
+        relay: &Relay,
+        transaction: Option<Transaction>,
+    ) -> Result<bool> {
         let (connection, seen) = (self.connection()?, self.snapshot.borrow().revision);
         let Some(transaction) = transaction else { return Ok(false) };
         let failed = |error| {
@@ -180,7 +171,7 @@ impl Etcd {
         Ok(revision.is_some())
     }
 
-    async fn until_settled(&self, relay: &Relay) -> Result<()> {
+    pub(super) async fn until_settled(&self, relay: &Relay) -> Result<()> {
         _ = timeout(
             SETTLING_TIME + TIMEOUT,
             relay.runtime.until(|| self.is_settled() || !self.is_connected()),
@@ -225,6 +216,9 @@ impl Etcd {
             self.check_connected()?;
             relay.forget_volume(old.id);
             return Ok(true);
+        }
+        if let Some((new, more @ 1..)) = new.as_ref().map(|new| (new, new.promise_beyond(old))) {
+            check_promise(&Fleet::new(&self.snapshot(), &relay.catalog.borrow()), new, more)?;
         }
         let removed = old.filter(|_| new.is_none()).map(|old| old.id);
         let swap = self.snapshot.borrow().swap(&relay.catalog.borrow(), old, new);

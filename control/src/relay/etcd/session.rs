@@ -8,13 +8,20 @@ use anyhow::{Result, ensure};
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
-use super::client::Connection;
-use super::{Change, Etcd, elections};
+use super::{Etcd, elections};
 use crate::election::{Key, Lease, RunningRelay, SETTLING_TIME, Snapshot, Transaction, Value};
+use crate::etcd::{Connection, LeaseTerms, TIMEOUT, apply};
 use crate::log::events::Entry;
 use crate::relay::Relay;
 use crate::support::{random_id, unix_ms};
 
+/// The lease is the shortest that etcd grants with its default election timeout. The pause and the
+/// timeout together must exceed 1 s, the pace of `etcd grpc-proxy`.
+const LEASE: LeaseTerms = LeaseTerms {
+    seconds: 2,
+    renew_every: Duration::from_millis(300),
+    renewal_timeout: Duration::from_millis(800),
+};
 const RETRY_EVERY: Duration = Duration::from_millis(100);
 /// An etcd of another cluster stays so until an operator acts.
 const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(1);
@@ -29,7 +36,8 @@ pub(in crate::relay) async fn run(relay: Rc<Relay>) {
     elections::start(&relay);
     for endpoint in config.etcd.iter().cycle() {
         let attempt = async {
-            let connection = Connection::open(&endpoint.0, &config.etcd_prefix, lease).await?;
+            let connection =
+                Connection::open(&endpoint.0, &config.etcd_prefix, lease, LEASE).await?;
             let has_lost_lease =
                 lease.replace(connection.lease).is_some_and(|old| old != connection.lease);
             let on_joined = || {
@@ -94,25 +102,11 @@ fn note_outage(relay: &Relay, etcd: &Etcd, outage: Option<String>) {
     relay.runtime.announce_change();
 }
 
-fn apply(relay: &Relay, snapshot: &mut Snapshot, changes: Vec<Change>) {
-    for Change { key, value, revision } in changes {
-        match value {
-            Ok(value) => snapshot.apply(key, value, revision),
-            Err(error) => {
-                relay
-                    .runtime
-                    .log
-                    .warn(format!("etcd's key {:?} is left as it is: {error:#}", key.to_string()));
-                snapshot.note_unreadable(key);
-            }
-        }
-    }
-}
-
 /// Brings the catalogue and the relay's file up to date with the snapshot.
 fn update_catalog(relay: &Relay, etcd: &Etcd, keys: Option<&[Key]>) {
     let ids = etcd.snapshot.borrow().update(&mut relay.catalog.borrow_mut(), keys);
     etcd.note_keys(keys);
+    relay.placement.note_keys(keys);
     relay.file.follow(&relay.catalog.borrow(), &ids);
     ids.into_iter().for_each(|id| relay.note_change(id));
     if keys.is_none_or(|keys| keys.iter().any(|key| matches!(key, Key::Volume(_) | Key::Cluster))) {
@@ -130,9 +124,9 @@ async fn attend(
     let check = |snapshot: &Snapshot| {
         snapshot.check_cluster(&relay.catalog.borrow()).map_err(|error| error.context(Refused))
     };
-    let (keys, revision, mut watch) = connection.list_and_watch().await?;
+    let (keys, revision, mut watch) = connection.list_and_watch("").await?;
     let mut snapshot = Snapshot::default();
-    apply(relay, &mut snapshot, keys);
+    apply(&relay.runtime.log, &mut snapshot, keys);
     snapshot.revision = revision;
     loop {
         check(&snapshot)?;
@@ -153,8 +147,12 @@ async fn attend(
             .await?
             .unwrap_or(snapshot.revision + 1);
         while snapshot.revision < awaited {
-            let changes = timeout(super::TIMEOUT, connection.next_changes(&mut watch)).await;
-            apply(relay, &mut snapshot, anyhow::Context::context(changes, "its watch is behind")??);
+            let changes = timeout(TIMEOUT, connection.next_changes(&mut watch)).await;
+            apply(
+                &relay.runtime.log,
+                &mut snapshot,
+                anyhow::Context::context(changes, "its watch is behind")??,
+            );
         }
         if is_joining {
             break;
@@ -172,7 +170,7 @@ async fn attend(
         loop {
             let changes = connection.next_changes(&mut watch).await?;
             let keys: Vec<_> = changes.iter().map(|change| change.key.clone()).collect();
-            apply(relay, &mut etcd.snapshot.borrow_mut(), changes);
+            apply(&relay.runtime.log, &mut etcd.snapshot.borrow_mut(), changes);
             check(&etcd.snapshot.borrow())?;
             // Without these nothing can be claimed, and the next connection writes them again.
             ensure!(etcd.is_running(etcd.run), "this relay's key has gone");

@@ -5,13 +5,13 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use tercet_protocol::{LINKS_MAX, MEMBERS_MAX, ReplicaId};
 
-use super::edit;
+use super::{edit, try_edit};
 use crate::admin::Member;
-use crate::catalog::{Environment, VolumeRecord};
+use crate::catalog::{Environment, Move, VolumeRecord};
 use crate::config::{ReplicaAddress, Size};
 use crate::relay::links::{self, Link};
 use crate::relay::{Relay, Term};
-use crate::rpc::ReplicaRequest;
+use crate::rpc::{History, ReplicaRequest};
 use crate::runtime::Caller;
 use crate::support::refusal::{ErrorCode, refusal, require};
 use crate::support::{list, random_id};
@@ -21,6 +21,22 @@ use crate::support::{list, random_id};
 struct Leaver {
     link: Option<Rc<Link>>,
     id: Option<ReplicaId>,
+}
+
+/// Who wants a change.
+#[derive(Clone, Copy)]
+pub(super) enum Cause<'a> {
+    Operator,
+    /// The cluster has ordered it, and the volume has this history.
+    Move(&'a Move, &'a History),
+}
+
+/// The copy at a new address.
+#[derive(Clone, Copy)]
+struct Newcomer {
+    id: ReplicaId,
+    /// It is a member that no connected link leads to. Then only an address changes.
+    has_moved: bool,
 }
 
 fn members_of(term: &Term) -> Vec<ReplicaId> {
@@ -58,7 +74,7 @@ pub(in crate::relay) async fn change(
         (None, Some(Member::At(address))) if record.joining == Some(address.absolute()) => {
             return give_up(relay, term, address).await;
         }
-        _ => begin(relay, term, &record, add.as_ref(), remove).await?,
+        _ => begin(relay, term, &record, add.as_ref(), remove, Cause::Operator).await?,
     };
     drop(changing);
     term.wait(caller, || progress(term)).await?;
@@ -127,21 +143,27 @@ async fn give_up(relay: &Rc<Relay>, term: &Rc<Term>, address: &ReplicaAddress) -
         Conflict,
         "{address} has just become a member; run this again"
     );
+    // The core would go on repairing it.
+    if let Some(link) = term.link_at(address) {
+        links::remove(term, &link).await?;
+    }
     edit(relay, term, |record| {
-        record.retire_address(address);
-        record.begin_change(None, None);
+        if record.joining == Some(address.absolute()) {
+            record.give_up_join("an operator has cancelled it");
+        }
     })
     .await?;
     Ok(format!("{address} is no longer being added to {}", term.name()))
 }
 
-/// Returns the member that is to leave.
-async fn begin(
+/// Returns the member that is to leave. The caller holds `changing`.
+pub(super) async fn begin(
     relay: &Rc<Relay>,
     term: &Rc<Term>,
     record: &VolumeRecord,
     add: Option<&ReplicaAddress>,
     remove: Option<Member>,
+    cause: Cause<'_>,
 ) -> Result<Option<ReplicaId>> {
     if let Some(address) = &record.joining {
         return Err(refusal!(
@@ -152,13 +174,14 @@ async fn begin(
     require!(record.leaving.is_none(), Busy, "a member is being removed; try again in a moment");
     let mut leaver =
         remove.map(|member| find_leaver(term, record, &member)).transpose()?.unwrap_or_default();
-    let moved = match add {
-        Some(address) => prepare(relay, term, address, &leaver).await?,
+    let newcomer = match add {
+        Some(address) => Some(prepare(relay, term, address, &leaver).await?),
         None => {
             leaver.id.iter().try_for_each(|&id| check_majority_without(term, id)).map(|()| None)?
         }
     };
-    if let Some(id) = moved {
+    let (joiner, moved) = (newcomer.map(|it| it.id), newcomer.filter(|it| it.has_moved));
+    if let Some(Newcomer { id, .. }) = moved {
         require!(
             leaver.id.is_none_or(|leaver| leaver == id),
             ReplicaOccupied,
@@ -176,7 +199,21 @@ async fn begin(
     if let Some(old) = add.and_then(|address| term.link_at(address)) {
         links::remove(term, &old).await?;
     }
-    edit(relay, term, |record| {
+    try_edit(relay, term, |record| {
+        require!(!record.is_changing_members(), Busy, "another change of members has just begun");
+        require!(
+            joiner.is_none_or(|id| !record.is_condemned(id)),
+            ReplicaOccupied,
+            "that address holds a former member which is being deleted, and never rejoins; wait for \
+             that, or remove its files"
+        );
+        match cause {
+            Cause::Operator => record.last_move = None,
+            Cause::Move(order, history) => {
+                require!(record.open_move() == Some(order), Conflict, "the order has changed");
+                record.begin_move(joiner, Some(history.clone()));
+            }
+        }
         match &dropped {
             Some(link) if moved.is_some() => record.drop_address(&link.address),
             Some(link) => record.retire_address(&link.address),
@@ -186,6 +223,7 @@ async fn begin(
             record.note_id(&link.address, id);
         }
         record.begin_change(add, leaver.id);
+        Ok(())
     })
     .await?;
     Ok(leaver.id)
@@ -263,14 +301,13 @@ fn check_majority_without(term: &Term, id: ReplicaId) -> Result<()> {
     Ok(())
 }
 
-/// Makes a blank copy there, unless it has one of this volume. Returns the member that has moved
-/// there, if the address holds one that no connected link leads to. Then only an address changes.
+/// Makes a blank copy there, unless it has one of this volume.
 async fn prepare(
     relay: &Rc<Relay>,
     term: &Rc<Term>,
     address: &ReplicaAddress,
     leaver: &Leaver,
-) -> Result<Option<ReplicaId>> {
+) -> Result<Newcomer> {
     let (name, members) = (term.name(), members_of(term));
     address.check(&relay.runtime.config).map_err(ErrorCode::InvalidArgument.wrap())?;
     let listed = term.link_at(address);
@@ -311,21 +348,27 @@ async fn prepare(
             "a volume has at most {MEMBERS_MAX} members"
         );
     }
+    let id = copy.map_or_else(|| random_id().map(ReplicaId), |copy| Ok(copy.replica))?;
     if copy.is_none() {
         // The copy is noted first, so that it goes with the volume even if a crash comes next.
         edit(relay, term, |record| record.note_spare_copy(address, false)).await?;
         let request = ReplicaRequest::Create {
             identity: term.identity(),
-            replica: ReplicaId(random_id()?),
+            replica: id,
             members: Vec::new(),
+            is_thick: term.record().is_thick,
         };
         if let Err(error) = relay.ask(address, name, request).await {
             _ = edit(relay, term, |record| {
-                record.spare_copies.retain(|copy| copy.address != address.absolute())
+                // The cluster cleans up after its own moves, in case only the reply was lost.
+                let address = address.absolute();
+                record
+                    .spare_copies
+                    .retain(|copy| copy.address != address || copy.cleanup.is_some());
             })
             .await;
             return Err(error.context(address.to_string()));
         }
     }
-    Ok(moved)
+    Ok(Newcomer { id, has_moved: moved.is_some() })
 }

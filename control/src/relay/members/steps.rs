@@ -16,14 +16,14 @@ use crate::relay::{Relay, Term};
 const STEP_EVERY: Duration = Duration::from_millis(20);
 const RETRY_AFTER_ERROR: Duration = Duration::from_millis(500);
 
-pub(in crate::relay) async fn drive(relay: Rc<Relay>, term: Rc<Term>) -> Result<()> {
+pub(super) async fn follow(relay: &Rc<Relay>, term: &Rc<Term>) -> Result<()> {
     let mut stored_rate = term.settings.repair_rate;
     loop {
         let has_work = || {
             let record = term.record();
             let is_changing = record.is_changing_members() && term.is_serving();
             is_changing
-                || links::differ_from_record(&term)
+                || links::differ_from_record(term)
                 || record.settings.repair_rate != stored_rate
         };
         term.until(|| term.is_held() && has_work()).await;
@@ -33,10 +33,11 @@ pub(in crate::relay) async fn drive(relay: Rc<Relay>, term: Rc<Term>) -> Result<
             if std::mem::replace(&mut stored_rate, rate) != rate {
                 term.set_repair_rate(rate).await?;
             }
-            links::follow_record(&relay, &term).await?;
-            if term.is_serving() { step(&relay, &term).await } else { Ok(()) }
+            links::follow_record(relay, term).await?;
+            if term.is_serving() { step(relay, term).await } else { Ok(()) }
         };
-        let stepped = stepped.await;
+        // Every volume has this task, so it must be small while it waits.
+        let stepped = Box::pin(stepped).await;
         drop(changing);
         if let Err(error) = &stepped {
             term.log().warn(format!("{}: changing its members: {error:#}", term.name()));
@@ -99,7 +100,9 @@ async fn remove(relay: &Rc<Relay>, term: &Rc<Term>, id: ReplicaId) -> Result<()>
         {
             warn!("{}: member {id} stays: {error}", term.name());
             return edit(relay, term, |newest| {
-                _ = newest.leaving.take_if(|leaving| *leaving == id)
+                if newest.leaving == Some(id) {
+                    newest.keep_leaver(&error.to_string());
+                }
             })
             .await;
         }

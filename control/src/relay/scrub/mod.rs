@@ -40,7 +40,7 @@ impl Default for Permits {
 
 /// One term's state.
 pub(super) struct Scrub {
-    period: Option<Duration>,
+    period: Cell<Option<Duration>>,
     record: Cell<ScrubRecord>,
     /// When the next is due, by the steady clock.
     due_at: Cell<Option<Instant>>,
@@ -57,7 +57,7 @@ impl Scrub {
     /// `records` are this relay's own and the catalogue's.
     pub(super) fn new(period: ScrubPeriod, records: [Option<ScrubRecord>; 2]) -> Self {
         let scrub = Self {
-            period: period.get(),
+            period: Cell::new(period.get()),
             record: Cell::new(ScrubRecord::newest(records, now_unix_ms())),
             due_at: Cell::new(None),
             running: Cell::new(None),
@@ -71,9 +71,17 @@ impl Scrub {
         self.record.get()
     }
 
+    /// The period may have been changed by a command or a config.
+    pub(super) fn set_period(&self, period: ScrubPeriod) {
+        if self.period.replace(period.get()) != period.get() {
+            self.due_at.set(None);
+            self.follow_wall_clock();
+        }
+    }
+
     /// The wall clock may bring a scrub forward, but never puts one off.
     fn follow_wall_clock(&self) {
-        let left = self.period.map(|period| self.record().time_left(period, now_unix_ms()));
+        let left = self.period.get().map(|period| self.record().time_left(period, now_unix_ms()));
         let by_wall_clock = left.map(|left| Instant::now() + left);
         self.due_at.update(|due| due.into_iter().chain(by_wall_clock).min());
     }
@@ -83,12 +91,12 @@ impl Scrub {
         let finished = self.record().finished.saturating_add(1);
         let since_unix_ms = now_unix_ms();
         self.record.set(ScrubRecord { finished, since_unix_ms, ..ScrubRecord::default() });
-        self.due_at.set(self.period.map(|period| Instant::now() + period));
+        self.due_at.set(self.period.get().map(|period| Instant::now() + period));
     }
 
     pub(super) fn status(&self, verified_bytes: Option<u64>) -> ScrubStatus {
         let (record, running) = (self.record(), self.running.get().is_some());
-        let every_ms = self.period.map(|period| period.as_millis() as u64);
+        let every_ms = self.period.get().map(|period| period.as_millis() as u64);
         ScrubStatus {
             running,
             bytes_done: verified_bytes.filter(|_| running).or(record.offset).unwrap_or(0),
@@ -101,6 +109,7 @@ impl Scrub {
 
 fn facts_of(term: &Term) -> Facts {
     let (scrub, status) = (&term.scrub, term.status.borrow());
+    scrub.set_period(term.record().settings.scrub_every);
     let replicas = || status.iter().flat_map(|status| &status.replicas);
     let reasons = || {
         let current = replicas().filter(|replica| replica.state == ReplicaState::Current);
@@ -108,7 +117,7 @@ fn facts_of(term: &Term) -> Facts {
     };
     let ScrubRecord { offset, is_summing, .. } = scrub.record();
     let unfinished =
-        if is_summing { Some(Duty::Summing) } else { scrub.period.map(|_| Duty::Scrub) };
+        if is_summing { Some(Duty::Summing) } else { scrub.period.get().map(|_| Duty::Scrub) };
     Facts {
         is_free: term.life.get() == Life::OnCore
             && term.is_in(VolumeState::Serving)
@@ -164,6 +173,7 @@ async fn pass(relay: &Relay, term: &Term, schedule: &mut Schedule, duty: Duty) -
     let resumes = duty != Duty::Check && record.is_summing == is_summing;
     let offset = record.offset.filter(|_| resumes).unwrap_or(0);
     let (cap, bytes_per_second) = (term.repair_rate.get(), rate_for(relay, term, duty));
+    let given = term.record().settings.scrub_rate;
     if offset > 0 {
         term.log().info(format!("{}: the scrub goes on from {}", term.name(), Size(offset)));
     }
@@ -175,7 +185,8 @@ async fn pass(relay: &Relay, term: &Term, schedule: &mut Schedule, duty: Duty) -
         if offset.is_some() && duty != Duty::Check {
             scrub.record.update(|record| ScrubRecord { offset, is_summing, ..record });
         }
-        term.pass_result.get().is_some() || term.repair_rate.get() != cap
+        let has_new_rate = duty != Duty::Check && term.record().settings.scrub_rate != given;
+        term.pass_result.get().is_some() || term.repair_rate.get() != cap || has_new_rate
     };
     tokio::select! {
         biased;
@@ -236,7 +247,7 @@ fn default_rate(own: u64, all: u64) -> u64 {
 
 /// The rate at which the volume's data is read within half of its scrub period.
 fn needed_rate(term: &Term) -> u64 {
-    let Some(period) = term.scrub.period else { return 0 };
+    let Some(period) = term.scrub.period.get() else { return 0 };
     let size = term.reported(|status| status.size_bytes).unwrap_or(0);
     let spaces = term.counters.links.iter().map(|counters| counters.space());
     let used = spaces.filter(|space| space.capacity > 0).map(|space| space.used).max();

@@ -12,27 +12,22 @@ use etcd_client::{
 use tercet_fabric::HostPort;
 use tokio::time::{sleep, timeout};
 
-use super::{Change, TIMEOUT};
+use super::{Change, LeaseTerms, TIMEOUT};
 use crate::election::{Key, Lease, SETTLING_TIME, Transaction};
 
-/// The least that etcd grants with its default election timeout.
-const LEASE_SECONDS: i64 = 2;
-/// The pause after each renewal. With the timeout it must exceed 1 s, the pace of `etcd grpc-proxy`.
-const RENEW_EVERY: Duration = Duration::from_millis(300);
-/// How long a renewal may take. This leaves time to renew the lease through another endpoint.
-const RENEWAL_TIMEOUT: Duration = Duration::from_millis(800);
 /// The most that etcd sends. The client's own limit is 4 MiB.
 const ANSWER_BYTES_MAX: usize = i32::MAX as usize;
 
 #[derive(Clone)]
-pub(super) struct Connection {
+pub(crate) struct Connection {
     client: Client,
     pub lease: i64,
+    terms: LeaseTerms,
     /// The prefix of the cluster's keys, with its last slash.
     prefix: String,
 }
 
-pub(super) struct Watch(WatchStream);
+pub(crate) struct Watch(WatchStream);
 
 async fn within<T>(limit: Duration, call: impl Future<Output = Result<T, Error>>) -> Result<T> {
     timeout(limit, call).await.map_err(|_| anyhow!("no answer within {limit:?}"))?.map_err(
@@ -51,14 +46,15 @@ async fn within<T>(limit: Duration, call: impl Future<Output = Result<T, Error>>
 
 impl Connection {
     /// Keeps the lease of an earlier connection, if that has not run out.
-    pub(super) async fn open(
+    pub(crate) async fn open(
         endpoint: &HostPort,
         prefix: &str,
         lease: Option<i64>,
+        terms: LeaseTerms,
     ) -> Result<Self> {
         let mut outcome = Err(anyhow!("it has no address"));
         for address in endpoint.resolve().await? {
-            outcome = Self::open_at(address.into(), prefix, lease).await;
+            outcome = Self::open_at(address.into(), prefix, lease, terms).await;
             if outcome.is_ok() {
                 break;
             }
@@ -66,38 +62,43 @@ impl Connection {
         outcome
     }
 
-    async fn open_at(place: HostPort, prefix: &str, lease: Option<i64>) -> Result<Self> {
+    async fn open_at(
+        place: HostPort,
+        prefix: &str,
+        lease: Option<i64>,
+        terms: LeaseTerms,
+    ) -> Result<Self> {
+        let timeout = terms.renewal_timeout;
         // Otherwise a member that is cut off from the rest would keep a watch open, and silent.
-        let options =
-            ConnectOptions::new().with_require_leader(true).with_connect_timeout(RENEWAL_TIMEOUT);
+        let options = ConnectOptions::new().with_require_leader(true).with_connect_timeout(timeout);
         let mut client =
             within(TIMEOUT, Client::connect([format!("http://{place}")], Some(options))).await?;
         // A quick call first, so that a frozen endpoint costs little of the lease.
-        let left =
-            within(RENEWAL_TIMEOUT, client.lease_time_to_live(lease.unwrap_or(1), None)).await?;
+        let left = within(timeout, client.lease_time_to_live(lease.unwrap_or(1), None)).await?;
         let lease = match lease.filter(|_| left.ttl() >= 0) {
             Some(lease) => lease,
-            None => within(TIMEOUT, client.lease_grant(LEASE_SECONDS, None)).await?.id(),
+            None => within(TIMEOUT, client.lease_grant(terms.seconds, None)).await?.id(),
         };
-        Ok(Self { client, lease, prefix: format!("{}/", prefix.trim_end_matches('/')) })
+        Ok(Self { client, lease, terms, prefix: format!("{}/", prefix.trim_end_matches('/')) })
     }
 
-    pub(super) async fn keep_lease(&self) -> Result<Infallible> {
+    pub(crate) async fn keep_lease(&self) -> Result<Infallible> {
+        let LeaseTerms { renew_every, renewal_timeout, .. } = self.terms;
         let (mut keeper, mut renewals) =
-            within(RENEWAL_TIMEOUT, self.client.clone().lease_keep_alive(self.lease)).await?;
+            within(renewal_timeout, self.client.clone().lease_keep_alive(self.lease)).await?;
         loop {
-            sleep(RENEW_EVERY).await;
-            within(RENEWAL_TIMEOUT, keeper.keep_alive()).await?;
-            let renewal = within(RENEWAL_TIMEOUT, renewals.message()).await?;
+            sleep(renew_every).await;
+            within(renewal_timeout, keeper.keep_alive()).await?;
+            let renewal = within(renewal_timeout, renewals.message()).await?;
             ensure!(
                 renewal.is_some_and(|renewal| renewal.ttl() > 0),
-                "this relay's lease has run out"
+                "this process's lease has run out"
             );
         }
     }
 
-    pub(super) async fn revoke_lease(&self) {
-        _ = within(RENEWAL_TIMEOUT, self.client.clone().lease_revoke(self.lease)).await;
+    pub(crate) async fn revoke_lease(&self) {
+        _ = within(self.terms.renewal_timeout, self.client.clone().lease_revoke(self.lease)).await;
     }
 
     fn name(&self, key: &Key) -> String {
@@ -111,15 +112,15 @@ impl Connection {
         Some(Change { key, value, revision: pair.mod_revision() })
     }
 
-    /// Returns every key, etcd's revision, and a watch for what comes after that.
-    pub(super) async fn list_and_watch(&self) -> Result<(Vec<Change>, i64, Watch)> {
+    /// Returns every key that starts with `start`, etcd's revision, and a watch for what comes after that.
+    pub(crate) async fn list_and_watch(&self, start: &str) -> Result<(Vec<Change>, i64, Watch)> {
+        let start = format!("{}{start}", self.prefix);
         let mut keys = self.client.kv_client().max_decoding_message_size(ANSWER_BYTES_MAX);
-        let all =
-            within(TIMEOUT, keys.get(&*self.prefix, Some(GetOptions::new().with_prefix()))).await?;
+        let all = within(TIMEOUT, keys.get(&*start, Some(GetOptions::new().with_prefix()))).await?;
         let revision = all.header().context("an answer without a header")?.revision();
         let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
         let mut watcher = self.client.watch_client().max_decoding_message_size(ANSWER_BYTES_MAX);
-        let watch = Watch(within(TIMEOUT, watcher.watch(&*self.prefix, Some(options))).await?);
+        let watch = Watch(within(TIMEOUT, watcher.watch(&*start, Some(options))).await?);
         Ok((
             all.kvs().iter().filter_map(|pair| self.change(pair, false)).collect(),
             revision,
@@ -127,7 +128,7 @@ impl Connection {
         ))
     }
 
-    pub(super) async fn next_changes(&self, Watch(stream): &mut Watch) -> Result<Vec<Change>> {
+    pub(crate) async fn next_changes(&self, Watch(stream): &mut Watch) -> Result<Vec<Change>> {
         let batch = stream.message().await?.context("it ended the watch")?;
         ensure!(!batch.canceled(), "it ended the watch: {}", batch.cancel_reason());
         let events = batch.events().iter();
@@ -137,7 +138,7 @@ impl Connection {
     }
 
     /// Returns etcd's revision after the transaction, or `None` if a condition did not hold.
-    pub(super) async fn commit(
+    pub(crate) async fn commit(
         &self,
         Transaction { unchanged, writes }: Transaction,
     ) -> Result<Option<i64>> {

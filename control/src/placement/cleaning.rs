@@ -1,0 +1,210 @@
+//! Deletes the copies that moves have left behind. The serving relay gives the order, by replica id and
+//! epoch, and the host then checks that its copy holds nothing that the volume lacks.
+
+use anyhow::{Context, Result, bail, ensure};
+use tercet_protocol::{Epoch, Lineage, Rank, Record, ReplicaId, VolumeId};
+
+use crate::catalog::{self, Cleanup, Destination, Environment, VolumeRecord};
+use crate::config::{ReplicaAddress, Size, VolumeName};
+use crate::rpc::{Discard, DiskReply, History, ReplicaRequest, Verdict};
+use crate::support::refusal::require;
+
+/// A volume as the relay that serves it sees it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Standing {
+    pub epoch: Epoch,
+    pub members: Vec<ReplicaId>,
+    /// Where each member is that is current.
+    pub current: Vec<ReplicaAddress>,
+    /// Some block is bad, or some member waits for a check.
+    pub is_in_doubt: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Cleaned {
+    NotNow,
+    Deleted,
+    /// There was no copy any more.
+    Forgotten,
+    Kept(String),
+}
+
+impl Standing {
+    /// Whether the volume can do without its former members.
+    fn is_sound(&self, record: &VolumeRecord) -> bool {
+        record.is_at_rest()
+            && !self.is_in_doubt
+            && self.current.len() == self.members.len()
+            && self.members.len() >= record.copies.unwrap_or(1)
+    }
+}
+
+/// Fails unless the address leads to the expected directory, and that has the space for new data.
+pub(crate) async fn check_disk(
+    environment: &impl Environment,
+    name: &VolumeName,
+    to: &Destination,
+    needed_bytes: u64,
+) -> Result<()> {
+    let reply =
+        DiskReply::decode(&environment.ask(&to.address, name, ReplicaRequest::Disk).await?)?;
+    require!(reply.disk == to.disk, ReplicaRefused, "it has started again on another directory");
+    require!(
+        needed_bytes <= reply.usable_bytes,
+        NoRoom,
+        "it has {} to spare, and the copy needs {}",
+        Size(reply.usable_bytes),
+        Size(needed_bytes)
+    );
+    Ok(())
+}
+
+/// Asks the current members for the volume's history.
+pub(crate) async fn history_of(
+    environment: &impl Environment,
+    record: &VolumeRecord,
+    standing: &Standing,
+) -> Result<History> {
+    let mut outcome = Err(anyhow::anyhow!("no member is current"));
+    for address in &standing.current {
+        let request = ReplicaRequest::History { id: record.id };
+        outcome = environment.ask(address, &record.name, request).await.and_then(|reply| {
+            let history: History = serde_json::from_slice(&reply).context("a malformed reply")?;
+            ensure!(history.rank().epoch == standing.epoch, "{address} is in another epoch");
+            Ok(history)
+        });
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome
+}
+
+async fn ask_to_discard(
+    environment: &impl Environment,
+    record: &VolumeRecord,
+    address: &ReplicaAddress,
+    order: Discard,
+) -> Result<Verdict> {
+    let reply =
+        environment.ask(address, &record.name, ReplicaRequest::Discard(order.into())).await?;
+    serde_json::from_slice(&reply).context("a malformed reply")
+}
+
+fn cleanup_at<'a>(record: &'a VolumeRecord, address: &ReplicaAddress) -> Option<&'a Cleanup> {
+    record.cleanups().find(|(at, _)| *at == address).map(|(_, cleanup)| cleanup)
+}
+
+/// Fails if the address has a former member's copy that a repair must not overwrite.
+pub(crate) async fn check_reusable(
+    environment: &impl Environment,
+    record: &VolumeRecord,
+    address: &ReplicaAddress,
+    (standing, history): (&Standing, &History),
+) -> Result<()> {
+    let copy = environment.probe(address, &record.name).await?.copy;
+    let copy =
+        copy.filter(|it| it.identity.id == record.id && !standing.members.contains(&it.replica));
+    let Some(copy) = copy else { return Ok(()) };
+    let question = Discard {
+        id: record.id,
+        replica: copy.replica,
+        history: history.clone(),
+        earlier: cleanup_at(record, address).and_then(|cleanup| cleanup.history.clone()),
+        is_question: true,
+    };
+    if let Verdict::Keep(cause) = ask_to_discard(environment, record, address, question).await? {
+        return Err(crate::support::refusal::refusal!(
+            ReplicaOccupied,
+            "its old copy of the volume is kept, since {cause}"
+        ));
+    }
+    Ok(())
+}
+
+/// Takes one step for the copy that a volume has left at this place. `standing` is `None` unless this
+/// relay serves the volume.
+pub(crate) async fn clean(
+    environment: &impl Environment,
+    id: VolumeId,
+    place: &Destination,
+    standing: impl Fn() -> Option<Standing>,
+) -> Result<Cleaned> {
+    let address = &place.address;
+    let sound = || {
+        let record = environment.catalog().get(id)?;
+        let standing = standing().filter(|standing| standing.is_sound(&record))?;
+        Some((cleanup_at(&record, address)?.clone(), record, standing))
+    };
+    let Some((cleanup, record, before)) = sound() else { return Ok(Cleaned::NotNow) };
+    let edit = async |change: &dyn Fn(&mut Option<Box<Cleanup>>)| {
+        catalog::update(environment, id, |newest| {
+            require!(newest.is_at_rest(), Busy, "its members are changing");
+            let copy = newest.spare_copies.iter_mut().find(|copy| copy.address == *address);
+            change(&mut copy.context("it has rejoined")?.cleanup);
+            newest.spare_copies.retain(|copy| copy.address != *address || copy.cleanup.is_some());
+            Ok(())
+        })
+        .await
+    };
+    check_disk(environment, &record.name, place, 0).await?;
+    let copy = environment.probe(address, &record.name).await?.copy;
+    let Some(replica) = copy.filter(|copy| copy.identity.id == id).map(|copy| copy.replica) else {
+        let blank = ReplicaRequest::Delete { id, if_unused: true };
+        environment.ask(address, &record.name, blank).await?;
+        return edit(&|cleanup| *cleanup = None).await.map(|()| Cleaned::Forgotten);
+    };
+    if cleanup.kept_because.is_some() {
+        return Ok(Cleaned::NotNow);
+    }
+    ensure!(!before.members.contains(&replica), "it leads to member {replica}");
+    let history = history_of(environment, &record, &before).await?;
+    edit(&|cleanup| cleanup.iter_mut().for_each(|it| it.condemned = Some(replica))).await?;
+    if sound().is_none_or(|(.., now)| now != before) {
+        return Ok(Cleaned::NotNow);
+    }
+    let order = Discard { id, replica, history, earlier: cleanup.history, is_question: false };
+    match ask_to_discard(environment, &record, address, order).await? {
+        Verdict::Expendable => edit(&|cleanup| *cleanup = None).await.map(|()| Cleaned::Deleted),
+        Verdict::Keep(cause) => {
+            let keep = |it: &mut Box<Cleanup>| it.kept_because = Some(cause.clone());
+            edit(&|cleanup| cleanup.iter_mut().for_each(keep)).await?;
+            Ok(Cleaned::Kept(cause))
+        }
+    }
+}
+
+/// Whether the history says what followed this epoch, or is still in it.
+fn covers(history: &History, epoch: Epoch) -> bool {
+    history.rank().epoch == epoch
+        || history.origins().any(|origin| (origin.rank.epoch..origin.epoch).contains(&epoch))
+}
+
+/// The host's own check of an order. An error says that the order is stale or wrong.
+pub(crate) fn judge(order: &Discard, copy: &Record) -> Result<Verdict> {
+    let (rank, promised) = (order.history.rank(), copy.promise.epoch);
+    ensure!((copy.volume, copy.replica) == (order.id, order.replica), "it holds another copy");
+    ensure!(!order.history.members.contains(&copy.replica), "its copy is a member");
+    if promised > rank.epoch {
+        bail!(
+            "its copy has promised epoch {}, and the order is from epoch {}",
+            promised.0,
+            rank.epoch.0
+        );
+    }
+    let histories = || std::iter::once(&order.history).chain(&order.earlier);
+    let is_fork = histories().flat_map(History::origins).any(|origin| {
+        let mut lineage = Lineage::default();
+        lineage.origins.push(origin);
+        lineage.excludes(copy)
+    });
+    if is_fork {
+        return Ok(Verdict::Keep("it holds flushed writes that the volume's history lacks".into()));
+    }
+    ensure!(copy.rank <= rank, "its copy has {}, and the order knows only {rank}", copy.rank);
+    let has_joined = copy.rank != Rank::default();
+    if has_joined && !histories().any(|history| covers(history, copy.rank.epoch)) {
+        return Ok(Verdict::Keep("it is too old to be compared with the volume's history".into()));
+    }
+    Ok(Verdict::Expendable)
+}
