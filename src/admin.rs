@@ -3,14 +3,18 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
-use tercet_control::admin::{self, Refusal, Request, VolumeChange};
-use tercet_control::config::VolumeName;
-use tercet_control::status::Status;
+use tercet_control::admin::{self, ErrorCode, Refusal, Request, VolumeChange};
+use tercet_control::api::Client;
+use tercet_control::config::{Config, HttpAddress, VolumeName};
+use tercet_control::log::events::{self, History};
+use tercet_control::status::{Query, Status, StatusRequest};
 
 use crate::arguments::DEFAULT_DIR;
 use crate::print;
@@ -18,11 +22,26 @@ use crate::print;
 /// Where progress goes to a log and not a terminal.
 const LOG_EVERY: Duration = Duration::from_secs(5);
 
+/// The way to a process: through its directory, or through its API.
+#[derive(clap::Args)]
+pub(crate) struct Endpoint {
+    /// The process's directory
+    #[arg(long, default_value = DEFAULT_DIR)]
+    dir: PathBuf,
+    /// Ask the relay whose HTTP API is here, in place of --dir
+    #[arg(long, value_name = "HOST:PORT", conflicts_with = "dir", requires = "secret_file")]
+    api: Option<HttpAddress>,
+    /// The cluster's secret, for --api; only a token that is derived from it is sent
+    #[arg(long, value_name = "FILE", requires = "api")]
+    secret_file: Option<PathBuf>,
+    #[arg(skip)]
+    client: OnceLock<Client>,
+}
+
 #[derive(clap::Args)]
 pub(crate) struct Relay {
-    /// The relay's directory
-    #[arg(long, default_value = DEFAULT_DIR)]
-    pub dir: PathBuf,
+    #[command(flatten)]
+    pub endpoint: Endpoint,
     /// Print one JSON object; that of a failure has a code for its cause
     #[arg(long)]
     pub json: bool,
@@ -37,11 +56,47 @@ pub(crate) struct Target {
     pub volume: Option<VolumeName>,
 }
 
+impl Endpoint {
+    /// `None` without `--api`. The first call reads the secret.
+    pub(crate) fn client(&self) -> Result<Option<&Client>> {
+        let Some(address) = &self.api else { return Ok(None) };
+        if self.client.get().is_none() {
+            let config = Config { secret_file: self.secret_file.clone(), ..Config::default() };
+            let secret = config.read_secret().map_err(ErrorCode::InvalidArgument.wrap())?;
+            _ = self.client.set(Client::new(address.clone(), &secret));
+        }
+        Ok(self.client.get())
+    }
+
+    fn ask<T: DeserializeOwned>(
+        &self,
+        request: &impl Serialize,
+        progress: impl FnMut(&str),
+    ) -> Result<T> {
+        match self.client()? {
+            Some(client) => client.ask(request, progress),
+            None => admin::ask(&self.dir, request, progress),
+        }
+    }
+
+    pub(crate) fn status(&self, query: Query) -> Result<Status> {
+        self.ask(&StatusRequest { status: query }, |_| {})
+    }
+
+    pub(crate) fn events(&self) -> Result<History> {
+        self.client()?.map_or_else(|| events::read(&self.dir), Client::events)
+    }
+
+    pub(crate) fn name(&self) -> String {
+        self.api.as_ref().map_or_else(|| self.dir.display().to_string(), |api| api.0.to_string())
+    }
+}
+
 impl Relay {
     /// Shows progress on stderr meanwhile.
     pub(crate) fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         let (is_terminal, mut last) = (io::stderr().is_terminal(), None::<(Instant, String)>);
-        let answer = admin::ask(&self.dir, request, |text| {
+        let answer = self.endpoint.ask(request, |text| {
             let is_due = last.as_ref().is_none_or(|(at, shown)| {
                 shown != text && (is_terminal || at.elapsed() >= LOG_EVERY)
             });
@@ -62,7 +117,7 @@ impl Relay {
     }
 
     pub(crate) fn status(&self) -> Result<Status> {
-        self.ask(&Request::Status)
+        self.endpoint.status(Query::default())
     }
 
     /// Runs a command. With `--json`, its failure is printed as that too.

@@ -11,7 +11,7 @@ use tracing::Level;
 use crate::admin::Relay;
 use crate::{
     client, doctor, events, host, inspect, manual, member, print, rebalance, recover, replay,
-    roles, status, top, verify, volume,
+    roles, status, token, top, verify, volume,
 };
 
 pub(crate) const DEFAULT_DIR: &str = "tercet-data";
@@ -62,6 +62,8 @@ enum Command {
         #[arg(long, value_name = "RELAY")]
         to: Option<String>,
     },
+    /// Print the bearer token of the HTTP API
+    Token(token::Flags),
     /// Read the metadata of stopped replicas, and say which is newest
     Inspect(inspect::Flags),
     /// Give stopped replicas' images the writes that a power loss has left only in their logs
@@ -108,6 +110,7 @@ impl Arguments {
             Command::Handover { relay, volume, to } => {
                 relay.order(&Request::Handover { volume, to })
             }
+            Command::Token(flags) => token::run(flags),
             Command::Inspect(flags) => inspect::run(flags),
             Command::Replay(flags) => replay::run(flags),
             Command::Recover(flags) => recover::run(flags),

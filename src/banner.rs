@@ -9,12 +9,15 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use tercet_control::Ready;
 use tercet_control::config::{Address, NbdAddress, Size};
 
+use crate::status::words::counted;
+
 const ESCAPED_IN_URI: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'/');
 const SOCKET_PATH_BYTES_MAX: usize = 107;
+const VOLUMES_NAMED_MAX: usize = 16;
 
 pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
-    let volumes = ready.status.volumes.iter().map(|volume| {
+    let volumes = ready.status.volumes.iter().take(VOLUMES_NAMED_MAX).map(|volume| {
         let (size, count) = (Size(volume.size_bytes.unwrap_or(0)), volume.replicas.len());
         format!(
             "volume {} of {size} on {count} replica{}",
@@ -22,11 +25,14 @@ pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
             if count == 1 { "" } else { "s" }
         )
     });
+    let unnamed = ready.status.volumes.len().saturating_sub(VOLUMES_NAMED_MAX) as u64;
+    let volumes = volumes.chain((unnamed > 0).then(|| counted(unnamed, "more volume")));
     let nbd = ready.nbd.iter().map(|address| format!("NBD at {address}"));
     let native = ready.native.iter().map(|address| format!("native at {address}"));
     let nvme = ready.nvme.iter().map(|address| format!("NVMe at {address}"));
     let listeners = ready.listeners.iter().map(|address| format!("replica at {address}"));
     let metrics = ready.metrics.iter().map(|address| format!("metrics at {address}"));
+    let api = ready.api.iter().map(|address| format!("API at {address}"));
     let mut text = format!(
         "ready: {}\n",
         volumes
@@ -35,6 +41,7 @@ pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
             .chain(nvme)
             .chain(listeners)
             .chain(metrics)
+            .chain(api)
             .collect::<Vec<_>>()
             .join(", ")
     );

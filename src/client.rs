@@ -7,7 +7,7 @@ use clap::Subcommand;
 use serde_json::json;
 use tercet_control::admin::{Request, VolumeChange};
 use tercet_control::config::VolumeName;
-use tercet_control::status::{ClientStatus, Status};
+use tercet_control::status::ClientStatus;
 
 use crate::admin::Target;
 use crate::print;
@@ -75,7 +75,7 @@ fn list(Target { relay, volume }: &Target) -> Result<Vec<(String, ClientStatus)>
             })?,
         )],
         None => relay
-            .ask::<Status>(&Request::Status)?
+            .status()?
             .volumes
             .into_iter()
             .map(|volume| (volume.name, volume.clients))

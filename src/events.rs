@@ -1,28 +1,27 @@
 //! `tercet events`.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use tercet_control::log::events::{self, Entry, History, TimedEntry};
+use tercet_control::log::events::{Entry, History, TimedEntry};
 use tracing::warn;
 
-use crate::arguments::DEFAULT_DIR;
+use crate::admin::Endpoint;
 use crate::print;
 use crate::status::words::{printable, time};
 
 #[derive(clap::Args)]
+#[command(after_help = "With --dir, the process need not be running.")]
 pub(crate) struct Flags {
-    /// The process's directory; the process need not be running
-    #[arg(long, default_value = DEFAULT_DIR)]
-    dir: PathBuf,
+    #[command(flatten)]
+    endpoint: Endpoint,
     /// Print a line of JSON for each event
     #[arg(long)]
     json: bool,
 }
 
-pub(crate) fn run(Flags { dir, json }: Flags) -> Result<ExitCode> {
-    let History { entries, damaged_lines } = events::read(&dir)?;
+pub(crate) fn run(Flags { endpoint, json }: Flags) -> Result<ExitCode> {
+    let History { entries, damaged_lines } = endpoint.events()?;
     let mut text = String::new();
     for entry in &entries {
         text += &if json { serde_json::to_string(entry)? } else { line(entry) };

@@ -17,6 +17,7 @@ mod recover;
 mod replay;
 mod roles;
 mod status;
+mod token;
 mod top;
 mod verify;
 mod volume;

@@ -6,7 +6,6 @@ use anyhow::Result;
 use serde_json::json;
 use tercet_control::admin::{ErrorCode, Request, VolumeChange};
 use tercet_control::config::{Rate, Size, VolumeName};
-use tercet_control::query_status;
 use tercet_control::status::VolumeState;
 use tercet_control::status::verification::{Outcome, Range, Report};
 
@@ -41,7 +40,7 @@ fn verify(
     let names = match volume {
         Some(name) => vec![name],
         None => {
-            let volumes = query_status(&relay.dir)?.volumes.into_iter();
+            let volumes = relay.status()?.volumes.into_iter();
             let (mut others, mut own): (Vec<_>, Vec<_>) =
                 volumes.partition(|volume| volume.state == VolumeState::Standby);
             if own.is_empty() {

@@ -4,12 +4,12 @@
 //! The modules form layers, and each uses only those before it: `support`, `config`, `log`, `status`
 //! and `admin`; `rpc`, `catalog`, `election` and `placement`, which decide and do no I/O of their own;
 //! `etcd`; `runtime`; `replica`; `registration`;
-//! `relay`; `frontends`; `observe`; `commands`; `process`.
+//! `relay`; `frontends`; `observe`; `commands`; `api`; `process`.
 
 #![forbid(unsafe_code)]
 
 pub mod admin;
-mod api;
+pub mod api;
 mod catalog;
 mod commands;
 pub mod config;

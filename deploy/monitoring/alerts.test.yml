@@ -243,3 +243,72 @@ tests:
         eval_time: 90m
         exp_samples:
           - {labels: '{alertname="TercetScrubOverdue", volume="overdue"}', value: 1}
+
+  - name: unhealthy volumes and images that have no series, but not healthy ones
+    interval: 1m
+    input_series:
+      - {series: 'tercet_volumes_omitted{instance="a", health="healthy"}', values: 9000x5}
+      - {series: 'tercet_volumes_omitted{instance="a", health="degraded"}', values: 70x5}
+      - {series: 'tercet_volumes_omitted{instance="a", health="down"}', values: 0x5}
+      - {series: 'tercet_images_omitted{instance="h", health="degraded"}', values: 3x5}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="TercetManyVolumesUnhealthy", instance="a", health="degraded"}', value: 1}
+          - {labels: '{alertname="TercetManyVolumesUnhealthy", instance="h", health="degraded"}', value: 1}
+
+  - name: a host that is away or lost, once for all relays, but not one that restarts
+    interval: 1m
+    input_series:
+      - {series: 'tercet_host_state{instance="a", host="away", state="away"}', values: 1x5}
+      - {series: 'tercet_host_state{instance="b", host="away", state="away"}', values: 1x5}
+      - {series: 'tercet_host_state{instance="a", host="away", state="lost"}', values: 0x5}
+      - {series: 'tercet_host_state{instance="a", host="lost", state="lost"}', values: 1x5}
+      - {series: 'tercet_host_state{instance="a", host="restarts", state="away"}', values: 0 0 0 0 1 1}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{alertname="TercetHostAway", host="away"}', value: 1}
+          - {labels: '{alertname="TercetHostLost", host="lost"}', value: 1}
+
+  - name: healing that waits, but not healing that moves copies or bytes
+    interval: 1m
+    input_series:
+      - {series: 'tercet_host_copies_to_move{job="1", host="waits"}', values: 7x40}
+      - {series: 'tercet_host_copies_to_move{job="1", host="done"}', values: 0x40}
+      - {series: 'tercet_host_copies_to_move{job="1", host="small copies"}', values: 100-1x40}
+      - {series: 'tercet_replica_repair_copied_bytes_total{job="1"}', values: 5x40}
+      - {series: 'tercet_host_copies_to_move{job="2", host="large copy"}', values: 1x40}
+      - {series: 'tercet_replica_repair_copied_bytes_total{job="2"}', values: 0+1000x40}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 40m
+        exp_samples:
+          - {labels: '{alertname="TercetHealingWaits", job="1", host="waits"}', value: 1}
+
+  - name: hosts that run out of space or of promises, but not a lost one
+    interval: 1m
+    input_series:
+      - {series: 'tercet_host_state{host="full", state="up"}', values: 1x20}
+      - {series: 'tercet_host_free_bytes{host="full"}', values: 5x20}
+      - {series: 'tercet_host_capacity_bytes{host="full"}', values: 100x20}
+      - {series: 'tercet_host_promised_bytes{host="full"}', values: 150x20}
+      - {series: 'tercet_host_promised_limit_bytes{host="full"}', values: 200x20}
+      - {series: 'tercet_host_state{host="promised", state="up"}', values: 1x20}
+      - {series: 'tercet_host_free_bytes{host="promised"}', values: 50x20}
+      - {series: 'tercet_host_capacity_bytes{host="promised"}', values: 100x20}
+      - {series: 'tercet_host_promised_bytes{host="promised"}', values: 190x20}
+      - {series: 'tercet_host_promised_limit_bytes{host="promised"}', values: 200x20}
+      - {series: 'tercet_host_state{host="gone", state="up"}', values: 0x20}
+      - {series: 'tercet_host_free_bytes{host="gone"}', values: 5x20}
+      - {series: 'tercet_host_capacity_bytes{host="gone"}', values: 100x20}
+      - {series: 'tercet_host_promised_bytes{host="gone"}', values: 190x20}
+      - {series: 'tercet_host_promised_limit_bytes{host="gone"}', values: 200x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="TercetHostNearlyFull", host="full"}', value: 1}
+          - {labels: '{alertname="TercetHostOvercommitted", host="promised"}', value: 1}

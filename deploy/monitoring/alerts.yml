@@ -177,6 +177,68 @@ groups:
           summary: "The scrub of {{ $labels.volume }} is a whole period late"
           description: A repair may hold it up, or `scrub_rate` or `repair_rate` may be too low.
 
+      # Beyond 1,024 volumes, the alerts above see only those that have series of their own.
+      - alert: TercetManyVolumesUnhealthy
+        expr: tercet_volumes_omitted{health!="healthy"} > 0 or tercet_images_omitted{health!="healthy"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} more volumes or images are {{ $labels.health }} than have alerts of their own"
+          description: "`tercet status --unhealthy --all` on {{ $labels.instance }} lists them."
+
+      # Every relay reports every host, so these rules take the instance out.
+      - alert: TercetHostAway
+        expr: max by (job, host, zone) (tercet_host_state{state="away"}) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The host {{ $labels.host }} is away"
+          description: Its copies are rebuilt elsewhere unless it is back within `rebuild_after`.
+
+      - alert: TercetHostLost
+        expr: max by (job, host, zone) (tercet_host_state{state="lost"}) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "The host {{ $labels.host }} is lost"
+          description: Its copies are rebuilt elsewhere. Bring it back, or run `tercet host remove`.
+
+      # One large copy may take longer than this, so bytes that a repair copies count as progress too.
+      - alert: TercetHealingWaits
+        expr: >
+          max by (job, host, zone) (
+            tercet_host_copies_to_move > 0 and changes(tercet_host_copies_to_move[15m]) == 0
+          )
+          unless on (job) rate(tercet_replica_repair_copied_bytes_total[15m]) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} copies of {{ $labels.host }} wait to be rebuilt or moved"
+          description: "`tercet status` says why: no host has room, or too many are away."
+
+      - alert: TercetHostNearlyFull
+        expr: >
+          max by (job, host, zone) (
+            tercet_host_free_bytes < 0.1 * tercet_host_capacity_bytes
+            and ignoring (state) tercet_host_state{state="up"} == 1
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The host {{ $labels.host }} has under 10% of its disk free"
+          description: Add a host and run `tercet rebalance`, trim, or delete a volume.
+
+      - alert: TercetHostOvercommitted
+        expr: >
+          max by (job, host, zone) (
+            tercet_host_promised_bytes / (tercet_host_promised_limit_bytes > 0) > 0.9
+            and ignoring (state) tercet_host_state{state="up"} == 1
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The host {{ $labels.host }} has promised {{ $value | humanizePercentage }} of its limit"
+          description: It will soon take no new copy, also from a lost host. Add a host and run `tercet rebalance`.
+
       - alert: TercetEtcdUnreachable
         expr: tercet_etcd_unreachable == 1
         for: 2m

@@ -1,7 +1,18 @@
 //! Statuses for tests.
 
 use serde_json::json;
-use tercet_control::status::{Latencies, Latency, Status};
+use tercet_control::status::{HostState, HostStatus, Latencies, Latency, Status};
+
+/// It has 4 GiB, and has promised 3 GiB to each copy.
+pub(crate) fn host(name: &str, state: HostState, copies: u64) -> HostStatus {
+    let host = json!({
+        "name": name, "zone": "z", "address": format!("tcp:{name}:7400"), "state": state,
+        "since_unix_ms": 0, "copies": copies, "copies_to_move": 0,
+        "promised_bytes": (3 * copies) << 30, "promised_limit_bytes": 8u64 << 30,
+        "free_bytes": 3u64 << 30, "capacity_bytes": 4u64 << 30,
+    });
+    serde_json::from_value(host).unwrap()
+}
 
 /// Healthy, with volumes `v0`, `v1` and so on, of three replicas each.
 pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {

@@ -1,107 +1,41 @@
-//! The verdict on a process and its volumes.
+//! The verdict on a process and its volumes, in words.
 
 use std::cmp::Reverse;
 
-use tercet_control::status::{
-    ImageStatus, ReplicaState, ReplicaStatus, Status, VolumeState, VolumeStatus,
-};
+pub(crate) use tercet_control::status::Health;
+use tercet_control::status::{HostState, Status, VolumeState, VolumeStatus};
 
-use super::concerns;
 use super::words::{counted, printable, word};
-
-/// The numbers are the exit codes of `status`.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Health {
-    Healthy = 0,
-    Degraded = 1,
-    Down = 2,
-}
-
-impl Health {
-    pub(crate) fn word(self) -> &'static str {
-        match self {
-            Self::Healthy => "healthy",
-            Self::Degraded => "degraded",
-            Self::Down => "down",
-        }
-    }
-
-    pub(crate) fn of(status: &Status) -> Self {
-        let own = if lacks_etcd(status) { Self::Degraded } else { Self::Healthy };
-        let images = status.images.iter().map(Self::of_image);
-        status.volumes.iter().map(Self::of_volume).chain(images).fold(own, Self::max)
-    }
-
-    pub(crate) fn of_image(image: &ImageStatus) -> Self {
-        if concerns::of_image(image).is_some() { Self::Degraded } else { Self::Healthy }
-    }
-
-    pub(crate) fn of_volume(volume: &VolumeStatus) -> Self {
-        match volume.state {
-            VolumeState::Standby if volume.served_by.is_some() => match &volume.cluster {
-                Some(view) if view.degraded => Self::Degraded,
-                _ => Self::Healthy,
-            },
-            VolumeState::Serving
-                if sound_members(volume) >= volume.members
-                    && concerns::of_volume(volume).is_empty() =>
-            {
-                Self::Healthy
-            }
-            VolumeState::Serving => Self::Degraded,
-            _ => Self::Down,
-        }
-    }
-
-    pub(crate) fn of_replica(replica: &ReplicaStatus) -> Self {
-        match replica.state {
-            _ if keeps_up(replica) && concerns::of_replica(replica).is_empty() => Self::Healthy,
-            ReplicaState::Down => Self::Down,
-            _ => Self::Degraded,
-        }
-    }
-}
-
-fn lacks_etcd(status: &Status) -> bool {
-    status.etcd.as_ref().is_some_and(|etcd| !etcd.connected)
-}
-
-fn keeps_up(replica: &ReplicaStatus) -> bool {
-    replica.state == ReplicaState::Current && replica.oldest_write_ms.is_none()
-}
-
-/// The members that are current, and not stalled.
-pub(crate) fn sound_members(volume: &VolumeStatus) -> usize {
-    volume.replicas.iter().filter(|replica| replica.member && keeps_up(replica)).count()
-}
 
 pub(crate) fn worst_first(status: &Status) -> Vec<&VolumeStatus> {
     let mut volumes: Vec<_> = status.volumes.iter().collect();
-    volumes.sort_by_key(|volume| Reverse(Health::of_volume(volume)));
+    volumes.sort_by_cached_key(|volume| Reverse(volume.severity()));
     volumes
 }
 
 /// One line, which starts with the verdict.
 pub(crate) fn headline(status: &Status) -> String {
-    let verdict = Health::of(status).word();
-    let count =
-        |holds: fn(&VolumeStatus) -> bool| status.volumes.iter().filter(|one| holds(one)).count();
-    let serving = count(|volume| volume.state == VolumeState::Serving);
+    let (verdict, summary) = (Health::of(status).word(), status.summary());
     let others = [
-        (count(|volume| Health::of_volume(volume) == Health::Degraded), "degraded"),
-        (count(|one| one.state == VolumeState::Standby && one.served_by.is_some()), "on standby"),
-        (count(|volume| Health::of_volume(volume) == Health::Down), "down"),
+        (summary.all.degraded, "degraded"),
+        (summary.standby, "on standby"),
+        (summary.all.down, "down"),
         (status.images.iter().filter(|image| image.fault.is_some()).count(), "with a disk fault"),
         (status.images.iter().filter(|image| image.full).count(), "on a full disk"),
     ];
-    let mut line = match status.volumes.len() as u64 {
+    let mut line = match summary.all.total() as u64 {
         0 => format!("{verdict}: no volume, {} open", counted(status.images.len() as u64, "image")),
-        total => format!("{verdict}: {serving} of {} serving", counted(total, "volume")),
+        total => format!("{verdict}: {} of {} serving", summary.serving, counted(total, "volume")),
     };
     for (count, what) in others.into_iter().filter(|&(count, _)| count > 0) {
         line += &format!(", {count} {what}");
     }
-    if lacks_etcd(status) { line + "; etcd is not connected" } else { line }
+    for state in [HostState::Away, HostState::Lost] {
+        if let count @ 1.. = status.hosts.iter().filter(|host| host.state == state).count() {
+            line += &format!("; {} {}", counted(count as u64, "host"), word(state));
+        }
+    }
+    if status.lacks_etcd() { line + "; etcd is not connected" } else { line }
 }
 
 /// Whether it serves, and then how much more it can take, or else why not.
@@ -112,7 +46,7 @@ pub(crate) fn outlook(volume: &VolumeStatus) -> String {
                 0 => "no failure".into(),
                 count => counted(count, "more failure"),
             };
-            let (sound, members) = (sound_members(volume), volume.members);
+            let (sound, members) = (volume.sound_members(), volume.members);
             format!("serving, can take {margin}; {sound} of {members} members keep up")
         }
         (VolumeState::Standby, Some(relay), _) => match &volume.cluster {

@@ -1,37 +1,45 @@
 //! `tercet status`, for people.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use tercet_control::config::Size;
 use tercet_control::status::{
     CheckReason, ClientStatus, ClosedCopy, CoreStatus, EtcdStatus, HardwareCount, ImageStatus,
-    Latency, NvmeController, PendingDeletion, RepairStatus, ReplicaStatus, ScrubStatus,
+    Latency, NvmeController, PendingDeletion, Query, RepairStatus, ReplicaStatus, ScrubStatus,
     SpaceStatus, Stalls, Status, VolumeState, VolumeStatus,
 };
 
-use super::concerns;
-use super::health::{headline, outlook, worst_first};
+use super::health::{Health, headline, outlook, worst_first};
 use super::words::{age, counted, printable, slow_request, span, time, word};
+use super::{cluster, concerns};
 
 /// The JSON has more.
 const SLOWEST_SHOWN: usize = 3;
 
 /// With more volumes than this, their details are left to `--volume`.
 const DETAILED_MAX: usize = 4;
-/// The most lines of one kind.
-const LISTED_MAX: usize = 12;
+/// The most lines of one kind, without `--all`.
+pub(super) const LISTED_MAX: u16 = 12;
 
-/// The verdict, a line for each of the worst volumes, and only then the details.
-pub(super) fn text(status: &Status) -> String {
-    let volumes = worst_first(status);
+/// The verdict, a line for each of the worst volumes, the cluster, and only then the details.
+pub(super) fn text(status: &Status, query: &Query) -> String {
+    let (volumes, counts) = (worst_first(status), status.summary().all);
+    let wanted = counts.total() - if query.unhealthy { counts.healthy } else { 0 };
+    let most = query.limit.map_or(usize::MAX, usize::from);
     let outline = |volume: &&VolumeStatus| {
         let concerns: String =
             concerns::of_volume(volume).iter().map(|concern| format!("  {concern}\n")).collect();
         printable(&format!("volume {}: {}", volume.name, outlook(volume))) + "\n" + &concerns
     };
-    let mut summary = headline(status) + "\n" + &first_few(&volumes, "volume", outline);
+    let mut summary = headline(status) + "\n";
+    summary.extend(volumes.iter().take(most).map(outline));
+    if wanted > most {
+        summary += &format!("volume: {} more; see --all, --filter or --volume\n", wanted - most);
+    }
     summary += &first_few(
         &status.pending_deletions,
+        most,
         "deleted volume",
         |PendingDeletion { name, replicas, .. }| {
             printable(&format!(
@@ -41,29 +49,36 @@ pub(super) fn text(status: &Status) -> String {
         },
     );
     summary.extend(status.etcd.iter().map(etcd));
+    if query.volume.is_none() {
+        summary += &first_few(&cluster::relays(status), most, "relay", cluster::relay_line);
+    }
+    summary.extend(cluster::totals(&status.hosts).into_iter().map(|line| line + "\n"));
+    let hosts = cluster::worst_hosts_first(&status.hosts);
+    summary += &first_few(&hosts, most, "host", |host| cluster::host_line(host) + "\n");
 
     let mut images: Vec<_> = status.images.iter().collect();
-    images.sort_by_key(|image| concerns::of_image(image).is_none());
-    let mut rest = first_few(&images, "image", |open| image(open));
-    rest += &first_few(&status.closed_copies, "closed copy", |ClosedCopy { path, .. }| {
-        printable(&format!("closed copy {path}: no relay uses it, as after its member was removed"))
-            + "\n"
-    });
+    images.sort_by_key(|image| Reverse(Health::of_image(image)));
+    let mut rest = first_few(&images, most, "image", |open| image(open));
+    rest +=
+        &first_few(&status.closed_copies, most, "closed copy", |ClosedCopy { path, .. }| {
+            printable(&format!(
+                "closed copy {path}: no relay uses it, as after its member was removed"
+            )) + "\n"
+        });
     rest.extend(status.cores.iter().map(core));
     let has_details = |volume: &&VolumeStatus| {
-        status.volumes.len() <= DETAILED_MAX
+        wanted <= DETAILED_MAX
             && (volume.state != VolumeState::Standby || !volume.nvme_controllers.is_empty())
     };
-    let details = volumes.iter().copied().filter(has_details);
-    let parts: Vec<_> = [summary].into_iter().chain(details.map(volume)).chain([rest]).collect();
+    let details = volumes.iter().copied().filter(has_details).map(|one| volume(one, most));
+    let parts: Vec<_> = [summary].into_iter().chain(details).chain([rest]).collect();
     parts.join("\n")
 }
 
-fn first_few<T>(items: &[T], kind: &str, describe: impl Fn(&T) -> String) -> String {
-    let mut text: String = items.iter().take(LISTED_MAX).map(describe).collect();
-    if items.len() > LISTED_MAX {
-        text +=
-            &format!("{kind}: {} more; see --volume NAME or --json\n", items.len() - LISTED_MAX);
+fn first_few<T>(items: &[T], most: usize, kind: &str, describe: impl Fn(&T) -> String) -> String {
+    let mut text: String = items.iter().take(most).map(describe).collect();
+    if items.len() > most {
+        text += &format!("{kind}: {} more; see --all\n", items.len() - most);
     }
     text
 }
@@ -82,7 +97,7 @@ fn since(unix_ms: u64) -> String {
     format!("since {} ({})", humantime::format_rfc3339_seconds(time(unix_ms)), age(unix_ms))
 }
 
-fn volume(volume: &VolumeStatus) -> String {
+fn volume(volume: &VolumeStatus, most: usize) -> String {
     let VolumeStatus { epoch, core, .. } = volume;
     let (name, state) = (printable(&volume.name), word(volume.state));
     let size =
@@ -95,11 +110,15 @@ fn volume(volume: &VolumeStatus) -> String {
     let hosts: String = volume.nvme_controllers.iter().map(controller).collect();
     let (since, requests) = (since(volume.since_unix_ms), requests(volume));
     let others: Vec<_> = volume.clients.iter().filter(|client| client.protocol != "nvme").collect();
-    let clients =
-        first_few(&others, "  client", |ClientStatus { id, address, since_unix_ms, .. }| {
+    let clients = first_few(
+        &others,
+        most,
+        "  client",
+        |ClientStatus { id, address, since_unix_ms, .. }| {
             printable(&format!("  {:<9} {id} at {address}, for {}", "client", age(*since_unix_ms)))
                 + "\n"
-        });
+        },
+    );
     let scrub = format!("  {:<9} {}\n", "scrub", scrub(&volume.scrub));
     format!(
         "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{clients}{nqn}{hosts}"
@@ -243,11 +262,14 @@ fn core(status: &CoreStatus) -> String {
 
 #[cfg(test)]
 mod tests {
-    use tercet_control::status::ReplicaState;
+    use tercet_control::status::{HostState, ReplicaState};
 
-    use super::super::examples::healthy;
-    use super::super::health::Health;
+    use super::super::examples::{healthy, host};
     use super::*;
+
+    fn text(status: &Status) -> String {
+        super::text(status, &Query { limit: Some(LISTED_MAX), ..Query::default() })
+    }
 
     fn stand_by(status: &mut Status, served_by: Option<&str>) {
         let volume = &mut status.volumes[1];
@@ -320,10 +342,26 @@ mod tests {
     #[test]
     fn many_volumes_give_a_short_text_with_the_worst_first() {
         let mut status = healthy(1000, 1);
-        status.volumes[700].members = 4;
+        status.volumes[600].members = 4;
+        (status.volumes[700].members, status.volumes[700].failures_tolerated) = (4, 0);
+        assert!(super::text(&status, &Query::default()).contains("volume v999:"));
         let text = text(&status);
         assert!(text.lines().count() < 25 && text.contains("988 more"), "{text}");
         assert!(text.lines().nth(1).unwrap().starts_with("volume v700:"), "{text}");
+    }
+
+    #[test]
+    fn a_host_that_is_gone_counts_until_its_copies_are_rebuilt() {
+        let with = |state, copies| {
+            move |status: &mut Status| {
+                status.hosts = vec![host("h0", HostState::Up, 2), host("h1", state, copies)];
+            }
+        };
+        check(with(HostState::Up, 2), 0, "6.0 GiB free of 8.0 GiB; 12.0 GiB promised, 1.5 times");
+        check(with(HostState::Away, 2), 1, "2 of 2 volumes serving; 1 host away\n");
+        check(with(HostState::Lost, 2), 1, "GiB\nhost h1 in z: lost for ");
+        check(with(HostState::Lost, 0), 0, "hosts: 1 up, 1 lost, in 1 zone\n");
+        check(with(HostState::Draining, 2), 0, "3.0 GiB free of 4.0 GiB; 6.0 GiB promised");
     }
 
     #[test]

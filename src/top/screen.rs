@@ -1,36 +1,42 @@
 //! What `top` shows, and where.
 
-use std::path::Path;
-
 use anyhow::Result;
 use ratatui::Frame;
 use ratatui::layout::Rect;
 use ratatui::style::{Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Table, TableState, Wrap};
-use tercet_control::status::{Status, VolumeStatus};
+use tercet_control::status::{Query, Status, VolumeStatus};
 
 use super::rates::{Rates, Sample};
 use super::tables::{self, colour};
-use crate::status::concerns;
 use crate::status::health::{Health, headline, outlook, worst_first};
 use crate::status::words::{printable, slow_request};
+use crate::status::{cluster, concerns};
 
 #[derive(Clone, Copy, PartialEq)]
 enum List {
     Volumes,
     Images,
+    Hosts,
+    Relays,
     Cores,
 }
 
+const LISTS: [List; 5] = [List::Volumes, List::Images, List::Hosts, List::Relays, List::Cores];
+
 pub(super) struct Screen {
-    dir: String,
+    /// The process's directory, or the address of its API.
+    source: String,
+    pub query: Query,
+    /// Keys go to the filter.
+    pub is_typing: bool,
     /// Or why there is none.
     sample: Result<Sample, String>,
     rates: Rates,
     focus: List,
     /// Indexed by `List`.
-    places: [TableState; 3],
+    places: [TableState; LISTS.len()],
     /// Until the user chooses a volume, the worst is shown.
     chosen: Option<String>,
     /// In place of its replicas' states and disks.
@@ -41,6 +47,8 @@ fn length(status: &Status, list: List) -> usize {
     match list {
         List::Volumes => status.volumes.len(),
         List::Images => status.images.len(),
+        List::Hosts => status.hosts.len(),
+        List::Relays => cluster::relays(status).len(),
         List::Cores => status.cores.len(),
     }
 }
@@ -54,11 +62,13 @@ fn take(area: &mut Rect, rows: usize) -> Rect {
 }
 
 impl Screen {
-    pub(super) fn new(dir: &Path) -> Self {
-        let dir = printable(&dir.display().to_string());
+    pub(super) fn new(source: &str, query: Query) -> Self {
+        let source = printable(source);
         Self {
-            sample: Err(format!("asking the process in {dir}")),
-            dir,
+            sample: Err(format!("asking the process at {source}")),
+            source,
+            query,
+            is_typing: false,
             rates: Rates::default(),
             focus: List::Volumes,
             places: Default::default(),
@@ -73,16 +83,42 @@ impl Screen {
             (Ok(before), Ok(now)) => Rates::between(before, now),
             _ => Rates::default(),
         };
-        if self.sample.as_ref().is_ok_and(|sample| length(&sample.status, self.focus) == 0) {
+        let is_empty = self.sample.as_ref().is_ok_and(|it| length(&it.status, self.focus) == 0);
+        if is_empty && !self.is_filtered() {
             self.switch_list();
         }
     }
 
+    fn is_filtered(&self) -> bool {
+        self.query != Query { limit: self.query.limit, ..Query::default() }
+    }
+
+    fn footer(&self, status: &Status) -> String {
+        let filter = printable(self.query.filter.as_deref().unwrap_or_default());
+        if self.is_typing {
+            return format!("names with: {filter}_  enter keeps it  esc clears it");
+        }
+        let total = length(status, self.focus);
+        let row = total.min(self.places[self.focus as usize].selected().unwrap_or(0) + 1);
+        let is_cut = self.focus == List::Volumes && self.query.limit == total.try_into().ok();
+        let (cut, unhealthy) = (
+            if is_cut { " worst" } else { "" },
+            if self.query.unhealthy { "all" } else { "unhealthy" },
+        );
+        let filter = if filter.is_empty() { " filter" } else { &filter };
+        format!(
+            "q quit  ↑↓ row {row} of {total}{cut}  tab list  l latency  u {unhealthy}  /{filter}  {}",
+            self.source
+        )
+    }
+
     pub(super) fn switch_list(&mut self) {
         let Ok(Sample { status, .. }) = &self.sample else { return };
-        let lists = [List::Volumes, List::Images, List::Cores].into_iter().cycle();
-        let mut next = lists.skip(self.focus as usize + 1).take(3);
-        self.focus = next.find(|&list| length(status, list) > 0).unwrap_or(self.focus);
+        let mut next = LISTS.into_iter().cycle().skip(self.focus as usize + 1).take(LISTS.len());
+        let is_shown = |&list: &List| {
+            length(status, list) > 0 || (list == List::Volumes && self.is_filtered())
+        };
+        self.focus = next.find(is_shown).unwrap_or(self.focus);
     }
 
     pub(super) fn step(&mut self, rows: isize) {
@@ -113,24 +149,35 @@ impl Screen {
 
         if area.height > 2 {
             area.height -= 1;
-            let row = self.places[self.focus as usize].selected().unwrap_or(0) + 1;
-            let total = length(status, self.focus);
-            let keys =
-                format!("q quit  ↑↓ row {row} of {total}  tab next list  l latency  {}", self.dir);
             frame.render_widget(
-                Line::from(keys).dim(),
+                Line::from(self.footer(status)).dim(),
                 Rect { y: area.bottom(), height: 1, ..area },
             );
         }
         let verdict = Line::styled(headline(status), colour(Health::of(status)).bold());
-        frame.render_widget(verdict, take(&mut area, 1));
+        let totals = cluster::totals(&status.hosts).into_iter().map(Line::from);
+        let heading: Vec<_> = [verdict].into_iter().chain(totals).collect();
+        let heading_area = take(&mut area, heading.len());
+        frame.render_widget(Paragraph::new(heading), heading_area);
 
-        // A relay's own images say little, so they take its volumes' place only on demand.
-        let shows_images = self.focus == List::Images || volumes.is_empty();
-        let volume = volume.filter(|_| !shows_images);
-        let notes = volume.map_or_else(Vec::new, |volume| {
-            if self.shows_latency { slowest(volume) } else { notes(volume) }
-        });
+        // The cores are always shown. The other lists take turns, and the volumes are the default.
+        let list = match self.focus {
+            List::Cores if volumes.is_empty() && !status.images.is_empty() => List::Images,
+            List::Cores => List::Volumes,
+            focus => focus,
+        };
+        let hosts = cluster::worst_hosts_first(&status.hosts);
+        let host = hosts.get(self.places[List::Hosts as usize].selected().unwrap_or(0));
+        let volume = volume.filter(|_| list == List::Volumes);
+        let notes = match (volume, host.filter(|_| list == List::Hosts)) {
+            (Some(volume), _) if self.shows_latency => slowest(volume),
+            (Some(volume), _) => notes(volume),
+            (None, Some(host)) => {
+                let texts = [&host.address].into_iter().chain(&host.reason);
+                texts.map(|text| Line::from(printable(&format!("{}: {text}", host.name)))).collect()
+            }
+            (None, None) => Vec::new(),
+        };
         let (width, height) = (area.width, usize::from(area.height));
         let core_rows = status.cores.len().min((height / 5).max(1)) + 1;
         let replica_rows = volume
@@ -139,10 +186,13 @@ impl Screen {
             .map_or(0, |count| count + if self.shows_latency { 4 } else { 1 });
         let wrapped = |note: &Line| note.width().div_ceil(width.max(1).into());
         let note_rows = notes.iter().map(wrapped).sum::<usize>().min(height / 4);
-        let (list, table) = if shows_images {
-            (List::Images, tables::images(&status.images, &self.rates, width))
-        } else {
-            (List::Volumes, tables::volumes(&volumes, &self.rates, width))
+        let table = match list {
+            List::Images => tables::images(&status.images, &self.rates, width),
+            List::Hosts => tables::hosts(&hosts, width),
+            List::Relays => tables::relays(&cluster::relays(status), width),
+            List::Volumes | List::Cores => {
+                tables::volumes(&volumes, status.etcd.is_some(), &self.rates, width)
+            }
         };
         let others = [core_rows, replica_rows, note_rows].into_iter().filter(|&rows| rows > 0);
         let room = height.saturating_sub(others.map(|rows| rows + 1).sum());
@@ -163,9 +213,9 @@ impl Screen {
             let table = if self.shows_latency { tables::latencies } else { tables::replicas };
             frame.render_widget(table(volume, &self.rates, width), take(&mut area, replica_rows));
             frame.render_widget(tables::disks(volume, width), take(&mut area, disk_rows));
-            let notes = Paragraph::new(notes).wrap(Wrap { trim: false });
-            frame.render_widget(notes, take(&mut area, note_rows));
         }
+        let notes = Paragraph::new(notes).wrap(Wrap { trim: false });
+        frame.render_widget(notes, take(&mut area, note_rows));
         show(frame, List::Cores, tables::cores(status, &self.rates, width), area);
     }
 }
@@ -192,13 +242,13 @@ mod tests {
 
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
-    use tercet_control::status::{Latency, ReplicaState, SpaceStatus, VolumeState};
+    use tercet_control::status::{HostState, Latency, ReplicaState, SpaceStatus, VolumeState};
 
     use super::*;
-    use crate::status::examples::healthy;
+    use crate::status::examples::{healthy, host};
 
     fn showing(status: Status, taken: Instant) -> Screen {
-        let mut screen = Screen::new("dir".as_ref());
+        let mut screen = Screen::new("dir", Query::default());
         screen.update(Ok(Sample { status, taken }));
         screen
     }
@@ -240,6 +290,17 @@ mod tests {
         assert_shows(&mut screen, &["39 on CPU 41"]);
         screen.update(Ok(Sample { status: healthy(1, 1), taken: Instant::now() }));
         assert_shows(&mut screen, &["v0: serving", "0 on CPU 2"]);
+    }
+
+    #[test]
+    fn the_hosts_and_their_capacity_have_a_list_of_their_own() {
+        let mut status = healthy(1, 1);
+        status.hosts = vec![host("h0", HostState::Up, 2), host("h1", HostState::Lost, 1)];
+        status.hosts[1].reason = Some("no other host has room".into());
+        let mut screen = showing(status, Instant::now());
+        assert_shows(&mut screen, &["; 1 host lost", "capacity: 3.0 GiB free", "v0 serving"]);
+        screen.switch_list();
+        assert_shows(&mut screen, &["h0 z up 2 0 3.0 GiB 6.0 GiB 1.5", "h1: no other host has"]);
     }
 
     #[test]

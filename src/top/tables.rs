@@ -8,11 +8,13 @@ use ratatui::text::Line;
 use ratatui::widgets::{Row, Table};
 use tercet_control::config::Size;
 use tercet_control::status::{
-    CoreStatus, ImageStatus, Latency, SpaceStatus, Status, VolumeState, VolumeStatus,
+    CoreStatus, Counts, HostStatus, ImageStatus, Latency, SpaceStatus, Status, VolumeState,
+    VolumeStatus,
 };
 
 use super::rates::{Change, Rates};
-use crate::status::health::{Health, sound_members};
+use crate::status::cluster::overcommitment;
+use crate::status::health::Health;
 use crate::status::words::{age, printable, span, word};
 
 const NAME_WIDTH_MIN: u16 = 12;
@@ -26,7 +28,13 @@ pub(super) fn colour(health: Health) -> Style {
     }
 }
 
-pub(super) fn volumes(volumes: &[&VolumeStatus], rates: &Rates, width: u16) -> Table<'static> {
+/// In a cluster, the relay takes the place of the epoch.
+pub(super) fn volumes(
+    volumes: &[&VolumeStatus],
+    has_etcd: bool,
+    rates: &Rates,
+    width: u16,
+) -> Table<'static> {
     let columns = [
         ("STATE", 10),
         ("CAN LOSE", 8),
@@ -34,25 +42,67 @@ pub(super) fn volumes(volumes: &[&VolumeStatus], rates: &Rates, width: u16) -> T
         ("FOR", 6),
         ("WRITES/S", 8),
         ("SIZE", 10),
-        ("EPOCH", 5),
+        if has_etcd { ("RELAY", 10) } else { ("EPOCH", 5) },
         ("CORE", 4),
     ];
     let rows = volumes.iter().map(|&volume| {
-        let if_here = |text: String| dash((volume.state != VolumeState::Standby).then_some(text));
+        let members = match volume.state {
+            VolumeState::Standby => {
+                volume.cluster.as_ref().map(|it| (it.current_members, it.members))
+            }
+            _ => Some((volume.sound_members(), volume.members)),
+        };
+        let relay = volume.served_by.as_deref().map(|name| ending(name, 10));
         let writes = rates.of_volume(volume).rate(|volume| volume.latency_ns.write.count);
         let cells = [
             word(volume.state),
-            if_here(volume.failures_tolerated.to_string()),
-            if_here(format!("{}/{}", sound_members(volume), volume.members)),
+            dash(members.map(|_| volume.margin())),
+            dash(members.map(|(sound, all)| format!("{sound}/{all}"))),
             age(volume.since_unix_ms),
             dash(writes.map(number)),
             dash(volume.size_bytes.map(Size)),
-            if_here(volume.epoch.to_string()),
+            if has_etcd { dash(relay) } else { volume.epoch.to_string() },
             volume.core.to_string(),
         ];
         (volume.name.clone(), cells, Health::of_volume(volume))
     });
     table("VOLUME", columns, rows, width)
+}
+
+pub(super) fn hosts(hosts: &[&HostStatus], width: u16) -> Table<'static> {
+    let columns = [
+        ("ZONE", 8),
+        ("STATE", 8),
+        ("COPIES", 6),
+        ("TO MOVE", 7),
+        ("FREE", 10),
+        ("PROMISED", 10),
+        ("TIMES", 5),
+        ("CAPACITY", 10),
+        ("FOR", 6),
+    ];
+    let rows = hosts.iter().map(|&host| {
+        let cells = [
+            dash(host.zone.as_deref().map(|zone| ending(zone, 8))),
+            word(host.state),
+            number(host.copies as f64),
+            number(host.copies_to_move as f64),
+            Size(host.free_bytes).to_string(),
+            Size(host.promised_bytes).to_string(),
+            format!("{:.1}", overcommitment(host.promised_bytes, host.capacity_bytes)),
+            Size(host.capacity_bytes).to_string(),
+            age(host.since_unix_ms),
+        ];
+        (host.name.clone(), cells, Health::of_host(host))
+    });
+    table("HOST", columns, rows, width)
+}
+
+pub(super) fn relays(relays: &[(String, Counts)], width: u16) -> Table<'static> {
+    let rows = relays.iter().map(|(name, counts)| {
+        (name.clone(), [counts.total(), counts.degraded].map(|it| it.to_string()), counts.worst())
+    });
+    table("RELAY", [("VOLUMES", 7), ("DEGRADED", 8)], rows, width)
 }
 
 pub(super) fn replicas(volume: &VolumeStatus, rates: &Rates, width: u16) -> Table<'static> {

@@ -28,15 +28,19 @@ fn ask(address: &str, request: &str) -> String {
     answer
 }
 
-fn scrape(address: &str) -> String {
-    let answer = ask(address, "GET /metrics");
+pub(crate) fn scrape(address: &str) -> String {
+    scrape_path(address, "/metrics")
+}
+
+pub(crate) fn scrape_path(address: &str, path: &str) -> String {
+    let answer = ask(address, &format!("GET {path}"));
     let (head, body) = answer.split_once("\r\n\r\n").unwrap();
     assert_contains(head, "200 OK\r\ncontent-type: text/plain; version=0.0.4");
     body.into()
 }
 
 #[track_caller]
-fn value(metrics: &str, series: &str) -> f64 {
+pub(crate) fn value(metrics: &str, series: &str) -> f64 {
     let found = metrics.lines().find_map(|line| line.strip_prefix(&format!("tercet_{series} ")));
     found.unwrap_or_else(|| panic!("{series} is not in:\n{metrics}")).parse().unwrap()
 }
@@ -76,11 +80,36 @@ fn every_metric_is_well_formed_and_documented_and_none_is_made_up() {
     if status(&scratch.path("relay"))["cores"][0]["cycles"] == "unavailable" {
         exported.insert("tercet_core_hardware_events_total");
     }
-    assert_eq!(names(MANUAL), exported);
+    check_names(&exported, |name| !is_of_hosts(name));
+    check_format(&scratch, &metrics);
+}
+
+fn is_of_hosts(name: &str) -> bool {
+    name.starts_with("tercet_host_")
+}
+
+/// Only a cluster with etcd has these.
+#[cfg(feature = "etcd")]
+pub(crate) fn check_host_metrics(scratch: &Scratch, metrics: &str) {
+    check_names(&names(metrics), is_of_hosts);
+    check_format(scratch, metrics);
+}
+
+fn check_names(exported: &BTreeSet<&str>, is_meant: fn(&str) -> bool) {
+    let meant = |all: &BTreeSet<&str>| {
+        all.iter()
+            .filter(|name| is_meant(name))
+            .map(|name| name.to_string())
+            .collect::<BTreeSet<_>>()
+    };
+    assert_eq!(meant(&names(MANUAL)), meant(exported));
     for text in [ALERTS, ALERT_TESTS, DASHBOARD] {
-        assert!(!names(text).is_empty());
-        assert_eq!(names(text).difference(&exported).next(), None);
+        assert!(!meant(&names(text)).is_empty());
+        assert_eq!(meant(&names(text)).difference(&meant(exported)).next(), None);
     }
+}
+
+fn check_format(scratch: &Scratch, metrics: &str) {
     if have(&["promtool"]) {
         run("sh", &["-c", "promtool check metrics < \"$0\"", &scratch.write("metrics", metrics)]);
     }
@@ -170,7 +199,12 @@ fn idle_and_mistaken_scrapers_hold_nothing_up() {
     client.write(0, &[1; 512]);
     assert_eq!(status(&scratch.path("up"))["volumes"][0]["name"], "vol0");
 
-    for (request, code) in [("GET /", "404"), ("POST /metrics", "405"), ("\0", "400")] {
+    for (request, code) in [
+        ("GET /", "404"),
+        ("GET /metrics?volume=other", "404"),
+        ("POST /metrics", "405"),
+        ("\0", "400"),
+    ] {
         assert_contains(&ask(&address, request), &format!("HTTP/1.1 {code}"));
     }
     assert!(!ask(&address, &format!("GET /metrics?{}", "x".repeat(50_000))).contains("200 OK"));

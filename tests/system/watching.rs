@@ -79,21 +79,21 @@ fn status_tells_healthy_degraded_and_down_apart_and_answers_while_io_hangs() {
 }
 
 /// A terminal of 80 by 24, with a server of its own.
-struct Tmux(String);
+pub(crate) struct Tmux(String);
 
 impl Tmux {
-    fn start(scratch: &Scratch, script: &str) -> Self {
+    pub(crate) fn start(scratch: &Scratch, script: &str) -> Self {
         let (tmux, script) = (Self(scratch.path("tmux.sock")), scratch.write("script", script));
         tmux.tell(&["new-session", "-d", "-x", "80", "-y", "24", "sh", &script, TERCET]);
         tmux
     }
 
-    fn tell(&self, arguments: &[&str]) -> String {
+    pub(crate) fn tell(&self, arguments: &[&str]) -> String {
         run("tmux", &[&["-u", "-f", "/dev/null", "-S", &self.0], arguments].concat())
     }
 
     #[track_caller]
-    fn await_screen(&self, parts: &[&str]) {
+    pub(crate) fn await_screen(&self, parts: &[&str]) {
         let mut last = String::new();
         until(&format!("{parts:?} on the screen"), || {
             let screen = self.tell(&["capture-pane", "-p"]);

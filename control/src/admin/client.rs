@@ -7,16 +7,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Line, Request, SOCKET_NAME};
-use crate::status::Status;
+use super::{Line, SOCKET_NAME};
+use crate::status::{Query, Status, StatusRequest};
 use crate::support::refusal::refusal;
 
 const SILENCE_MAX: Duration = Duration::from_secs(5);
+const READ_BYTES: usize = 256 << 10;
 
 pub fn query_status(dir: &Path) -> Result<Status> {
-    ask(dir, &Request::Status, |_| {})
+    ask(dir, &StatusRequest { status: Query::default() }, |_| {})
 }
 
 /// The timeout comes first, since `connect` itself waits when a frozen process's backlog is full.
@@ -32,9 +34,10 @@ fn connect(path: &Path) -> io::Result<UnixStream> {
 const OTHER_RELEASE: &str = "the process's answer is malformed, so it may be of another release; \
     ask it with the tercet that it runs, /proc/PID/exe, or restart it with this one";
 
+/// `request` is a [`Request`](super::Request) or a [`StatusRequest`].
 pub fn ask<T: DeserializeOwned>(
     dir: &Path,
-    request: &Request,
+    request: &impl Serialize,
     mut progress: impl FnMut(&str),
 ) -> Result<T> {
     let (request, path) = (serde_json::to_string(request)? + "\n", dir.join(SOCKET_NAME));
@@ -57,7 +60,7 @@ pub fn ask<T: DeserializeOwned>(
     let mut stream = connect(&path).map_err(explain)?;
     stream.set_read_timeout(Some(SILENCE_MAX))?;
     stream.write_all(request.as_bytes()).map_err(explain)?;
-    for line in BufReader::new(stream).lines() {
+    for line in BufReader::with_capacity(READ_BYTES, stream).lines() {
         match serde_json::from_str(&line.map_err(explain)?).context(OTHER_RELEASE)? {
             Line::Progress(text) => progress(&text),
             Line::Ok(answer) => return Ok(answer),

@@ -15,7 +15,6 @@ pub(crate) const SOCKET_NAME: &str = "admin.sock";
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    Status,
     Create {
         volume: VolumeName,
         size: Size,
@@ -35,15 +34,9 @@ pub enum Request {
         id: Option<String>,
     },
     /// Without a name, of every volume that this relay serves; without a successor, to the idlest.
-    Handover {
-        volume: Option<VolumeName>,
-        to: Option<String>,
-    },
+    Handover { volume: Option<VolumeName>, to: Option<String> },
     /// Without a name, for the one volume that the process relays.
-    Change {
-        volume: Option<VolumeName>,
-        change: VolumeChange,
-    },
+    Change { volume: Option<VolumeName>, change: VolumeChange },
     /// Answered by a list of [`HostStatus`](crate::status::HostStatus).
     ListHosts,
     Host {
@@ -52,11 +45,7 @@ pub enum Request {
         change: HostChange,
     },
     /// Evens out the copies among the hosts, the volumes among the relays, or with neither, both.
-    Rebalance {
-        copies: bool,
-        relays: bool,
-        dry_run: bool,
-    },
+    Rebalance { copies: bool, relays: bool, dry_run: bool },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -41,18 +41,16 @@ pub(crate) async fn carry_out(
     caller: &Caller,
     source: Source,
 ) -> Result<Value> {
-    let Parts { runtime, relay, replicas, .. } = parts;
+    let Parts { runtime, relay, .. } = parts;
     let mut request: Request = serde_json::from_value(request).map_err(|cause| {
         refusal!(InvalidArgument, "the process does not know this request: {cause}")
     })?;
-    if !matches!(request, Request::Status) {
-        require!(
-            runtime.config.is_relay(),
-            NotARelay,
-            "this process relays no volume; give the relay's --dir"
-        );
-        require!(runtime.is_listening(), NotRunning, "the process is starting or stopping");
-    }
+    require!(
+        runtime.config.is_relay(),
+        NotARelay,
+        "this process relays no volume; give the relay's --dir"
+    );
+    require!(runtime.is_listening(), NotRunning, "the process is starting or stopping");
     let subject = match &mut request {
         Request::Delete { volume, .. } => Some(volume.clone()),
         Request::Change { volume, .. } => {
@@ -66,10 +64,6 @@ pub(crate) async fn carry_out(
         return relay.pass_on(owner, to_value(request)?, caller).await;
     }
     let sentence = match request {
-        Request::Status => {
-            replicas.list_copies().await;
-            return Ok(to_value(parts.status())?);
-        }
         Request::Create {
             volume,
             size,

@@ -4,7 +4,8 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tercet_fabric::PrivateUnixListener;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -15,7 +16,9 @@ use super::{Source, carry_out};
 use crate::admin::{Line, SOCKET_NAME};
 use crate::observe::Parts;
 use crate::runtime::{Caller, Runtime};
+use crate::status::StatusRequest;
 use crate::support::accept::accept_loop;
+use crate::support::off_thread;
 use crate::support::refusal::Refusal;
 
 const REQUEST_BYTES_MAX: u64 = 64 << 10;
@@ -35,9 +38,9 @@ pub(crate) async fn listen(parts: Parts, listener: PrivateUnixListener) -> Resul
     accept_loop(async || Ok(listener.accept().await?), start, report).await
 }
 
-async fn send(stream: &mut UnixStream, line: Line<Value>) -> Result<()> {
-    let line = serde_json::to_string(&line)? + "\n";
-    Ok(timeout(TIMEOUT, stream.write_all(line.as_bytes())).await??)
+async fn send(stream: &mut UnixStream, mut line: Vec<u8>) -> Result<()> {
+    line.push(b'\n');
+    Ok(timeout(TIMEOUT, stream.write_all(&line)).await??)
 }
 
 async fn answer(parts: Parts, mut stream: UnixStream) -> Result<()> {
@@ -46,19 +49,38 @@ async fn answer(parts: Parts, mut stream: UnixStream) -> Result<()> {
         .await??;
     let done = tokio::sync::Notify::new();
     let work = async {
-        let request = serde_json::from_str(&request).unwrap_or_default();
-        let answer = carry_out(&parts, request, &caller, Source::Socket).await;
+        let line = last_line(&parts, serde_json::from_str(&request).unwrap_or_default(), &caller);
+        let line = line.await;
         done.notify_one();
-        answer
+        line
     };
     let tell = async {
         while timeout(PROGRESS_EVERY, done.notified()).await.is_err() && !caller.is_gone() {
-            if send(&mut stream, Line::Progress(caller.progress())).await.is_err() {
+            let line = serde_json::to_vec(&Line::<()>::Progress(caller.progress()));
+            if send(&mut stream, line.expect("text can be encoded")).await.is_err() {
                 caller.note_gone();
             }
             parts.runtime.announce_change();
         }
     };
-    let (answer, ()) = tokio::join!(work, tell);
-    send(&mut stream, answer.map_or_else(|error| Line::Err(Refusal::of(&error)), Line::Ok)).await
+    let (line, ()) = tokio::join!(work, tell);
+    send(&mut stream, line?).await
+}
+
+async fn last_line(parts: &Parts, request: Value, caller: &Caller) -> Result<Vec<u8>> {
+    fn encode(answer: Result<impl Serialize>) -> Result<Vec<u8>> {
+        let line = answer.map_or_else(|error| Line::Err(Refusal::of(&error)), Line::Ok);
+        Ok(serde_json::to_vec(&line)?)
+    }
+
+    // An earlier release asks with the bare word.
+    let request = if request == "status" { json!({ "status": {} }) } else { request };
+    match StatusRequest::deserialize(&request) {
+        Ok(StatusRequest { status: query }) => {
+            let status = parts.answer_status(&query).await;
+            // With thousands of volumes, this is most of the work.
+            off_thread(|| encode(status)).await
+        }
+        Err(_) => encode(carry_out(parts, request, caller, Source::Socket).await),
+    }
 }

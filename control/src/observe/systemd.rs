@@ -8,12 +8,15 @@ use serde_json::json;
 use tercet_engine::CoreHandle;
 
 use super::Parts;
-use crate::status::{ReplicaState, Status, VolumeState};
+use crate::status::{Query, ReplicaState, Status, VolumeState};
 use crate::support::off_thread;
 
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 /// A core that sleeps turns once a second.
 const STALLED_AFTER: Duration = Duration::from_secs(3);
+/// The counts of volumes are kept for this many times as long as it took to gather them.
+const REST_FACTOR: u32 = 200;
+const REST_MAX: Duration = Duration::from_secs(30);
 /// How much longer the start may take, from each report on.
 const EXTENSION_US: u32 = 30_000_000;
 
@@ -60,7 +63,8 @@ async fn report_start(parts: &Parts) {
 
 /// Ready means listening, because a relay may wait for its replicas for ever.
 async fn report_service(parts: &Parts, period: Duration, has_watchdog: bool) {
-    tell(parts, summary(&parts.status()), Some(NotifyState::Ready)).await;
+    let mut counts = Counts { text: String::new(), good_until: Instant::now() };
+    tell(parts, counts.text(parts).await, Some(NotifyState::Ready)).await;
     let (mut fed_with, mut fed_at) = (vec![0; parts.runtime.cores.len()], Instant::now());
     loop {
         tokio::time::sleep(period).await;
@@ -74,13 +78,30 @@ async fn report_service(parts: &Parts, period: Duration, has_watchdog: bool) {
                 ));
                 text
             }
-            _ => summary(&parts.status()),
+            _ => counts.text(parts).await,
         };
         if laggard.is_none() {
             (fed_with, fed_at) = (clocks, Instant::now());
         }
         let feed = (has_watchdog && laggard.is_none()).then_some(NotifyState::Watchdog);
         tell(parts, text, feed).await;
+    }
+}
+
+/// The latest [`summary`], kept so that thousands of idle volumes cost no CPU each second.
+struct Counts {
+    text: String,
+    good_until: Instant,
+}
+
+impl Counts {
+    async fn text(&mut self, parts: &Parts) -> String {
+        let began = Instant::now();
+        if began >= self.good_until {
+            self.text = summary(&parts.snapshot(&Query::default()).await);
+            self.good_until = began + (began.elapsed() * REST_FACTOR).min(REST_MAX);
+        }
+        self.text.clone()
     }
 }
 

@@ -3,9 +3,12 @@
 use serde::{Deserialize, Serialize};
 use tercet_engine::{CoreHandle, Histogram, PollMode};
 use tercet_fabric::Counter;
+use utoipa::ToSchema;
+
+use super::schema;
 
 /// Totals since the process began. `docs/configuration.md` explains each.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct CoreStatus {
     pub core: usize,
     /// `None` if it is not pinned.
@@ -33,12 +36,15 @@ pub struct CoreStatus {
     pub signalled_sends: u64,
     pub inline_sends: u64,
     pub stalls: Stalls,
+    #[schema(value_type = schema::HardwareCount)]
     pub cycles: HardwareCount,
+    #[schema(value_type = schema::HardwareCount)]
     pub instructions: HardwareCount,
+    #[schema(value_type = schema::HardwareCount)]
     pub cache_misses: HardwareCount,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Stalls {
     pub credits: u64,
     pub buffers: u64,
@@ -56,7 +62,7 @@ pub enum HardwareCount {
 }
 
 /// A percentile is at most an eighth too high, and 0 while there is no sample.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Latency {
     pub count: u64,
     pub sum: u64,
@@ -65,10 +71,11 @@ pub struct Latency {
     pub p999: u64,
     pub max: u64,
     /// The highest value and the count of each that is not empty.
+    #[schema(value_type = Vec<Vec<u64>>)]
     pub buckets: Vec<(u64, u64)>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Latencies {
     pub read: Latency,
     pub write: Latency,

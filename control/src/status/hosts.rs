@@ -1,8 +1,9 @@
 //! What `status` and `host list` say of the replica hosts.
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct HostStatus {
     pub name: String,
     pub zone: Option<String>,
@@ -23,7 +24,7 @@ pub struct HostStatus {
     pub promised_limit_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum HostState {
     Up,

@@ -1,18 +1,24 @@
 //! The answer to `tercet status`. Its field names are the JSON's, and so a promise to users.
 
 mod counters;
+mod health;
 mod hosts;
+mod query;
+pub(crate) mod schema;
 pub mod verification;
 
 use serde::{Deserialize, Serialize};
 pub use tercet_protocol::{CheckReason, ReplicaState, VolumeState};
 use tercet_protocol::{Durability, RequestKind, Space};
+use utoipa::ToSchema;
 
 pub use crate::support::word;
 pub use counters::{CoreStatus, HardwareCount, Latencies, Latency, Stalls};
+pub use health::{Counts, Health, Summary};
 pub use hosts::{HostState, HostStatus};
+pub use query::{Query, StatusRequest};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
     /// The volumes that this process serves or stands by for.
     pub volumes: Vec<VolumeStatus>,
@@ -29,9 +35,12 @@ pub struct Status {
     pub hosts: Vec<HostStatus>,
     /// `None` if no etcd is configured.
     pub etcd: Option<EtcdStatus>,
+    /// Counts the volumes, listed or not. It is there only if the list may leave some out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub summary: Option<Summary>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct EtcdStatus {
     /// Whether etcd is connected. Without it, volumes go on but cannot fail over.
     pub connected: bool,
@@ -41,11 +50,12 @@ pub struct EtcdStatus {
     pub relays: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct VolumeStatus {
     pub name: String,
     /// `None` until the volume is created or found.
     pub id: Option<String>,
+    #[schema(value_type = schema::VolumeState)]
     pub state: VolumeState,
     /// Why it is not serving.
     pub reason: Option<String>,
@@ -63,6 +73,7 @@ pub struct VolumeStatus {
     /// `None` until the volume is created or found.
     pub size_bytes: Option<u64>,
     pub core: usize,
+    #[schema(value_type = schema::Durability)]
     pub durability: Durability,
     /// How many copies the cluster places and keeps. `None` if they were placed by address.
     pub copies: Option<usize>,
@@ -98,8 +109,9 @@ pub struct VolumeStatus {
 }
 
 /// What a volume's relay tells the other relays about it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ClusterView {
+    #[schema(value_type = schema::VolumeState)]
     pub state: VolumeState,
     /// Why the volume is not serving.
     pub reason: Option<String>,
@@ -111,7 +123,7 @@ pub struct ClusterView {
     pub failures_tolerated: usize,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct ClientStatus {
     /// What `tercet client evict` takes.
     pub id: String,
@@ -122,13 +134,13 @@ pub struct ClientStatus {
     pub since_unix_ms: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ClosedCopy {
     pub volume: String,
     pub path: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct PendingDeletion {
     pub name: String,
     pub id: String,
@@ -136,8 +148,9 @@ pub struct PendingDeletion {
     pub replicas: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct SlowRequest {
+    #[schema(value_type = schema::RequestKind)]
     pub kind: RequestKind,
     pub offset: u64,
     pub length: u32,
@@ -149,13 +162,13 @@ pub struct SlowRequest {
     pub network_ns: Option<u64>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ByteRange {
     pub offset: u64,
     pub length: u64,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ScrubStatus {
     /// A scrub is under way, or a check that a replica needed.
     pub running: bool,
@@ -169,7 +182,7 @@ pub struct ScrubStatus {
 }
 
 /// The space of the file system or device that holds an image.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
 pub struct SpaceStatus {
     /// What this image has allocated.
     pub used_bytes: u64,
@@ -191,7 +204,7 @@ impl SpaceStatus {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct NvmeController {
     pub id: u16,
     pub host_nqn: String,
@@ -204,11 +217,12 @@ pub struct NvmeController {
     pub ana_state: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ReplicaStatus {
     pub address: String,
     /// The id of the replica that last answered at this address.
     pub id: Option<String>,
+    #[schema(value_type = schema::ReplicaState)]
     pub state: ReplicaState,
     /// When the replica entered its present state.
     pub since_unix_ms: u64,
@@ -229,6 +243,7 @@ pub struct ReplicaStatus {
     pub mended_blocks: u64,
     /// The blocks that are known to be bad now.
     pub damaged_blocks: u64,
+    #[schema(value_type = Option<schema::CheckReason>)]
     pub needs_check: Option<CheckReason>,
     /// Whether the replica's disk has only the reserve left.
     pub full: bool,
@@ -250,7 +265,7 @@ pub struct ReplicaStatus {
     pub network_ns: Latency,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct RepairStatus {
     pub bytes_done: u64,
     /// The bytes to compare or copy. The figure grows until all stamps are compared.
@@ -258,7 +273,7 @@ pub struct RepairStatus {
     pub seconds_left: Option<u64>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct ImageStatus {
     pub volume: String,
     pub path: String,

@@ -2,9 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 pub use tercet_protocol::Outcome;
+use utoipa::ToSchema;
+
+use super::schema;
 
 /// The outcome of one pass. Its field names are the JSON's, and so a promise to users.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Report {
     pub volume: String,
     pub size_bytes: u64,
@@ -17,11 +20,12 @@ pub struct Report {
     pub ranges: Vec<Range>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Range {
     pub offset: u64,
     pub length: u64,
     /// The replicas whose copy was bad.
     pub replicas: Vec<String>,
+    #[schema(value_type = schema::Outcome)]
     pub outcome: Outcome,
 }

@@ -8,6 +8,8 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::TimedEntry;
 
@@ -17,7 +19,7 @@ const HEADER: &[u8] = b"{\"format\":\"tercet-events\",\"version\":1}\n";
 /// The entry that fills a file may end beyond this.
 const FULL_BYTES: u64 = 4 << 20;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct History {
     /// The oldest first.
     pub entries: Vec<TimedEntry>,
@@ -26,15 +28,20 @@ pub struct History {
 
 /// Works whether or not a process is running in the directory.
 pub fn read(dir: &Path) -> Result<History> {
+    read_if_any(dir)?.with_context(|| {
+        format!(
+            "there are no events in {}; give the --dir of a process that has run",
+            dir.display()
+        )
+    })
+}
+
+/// `None` if no event has been written in the directory.
+pub(crate) fn read_if_any(dir: &Path) -> Result<Option<History>> {
     // In this order, a rotation between the two shows as one file under both names.
     let newer = open(&dir.join(NEWER), false)?;
     let mut files: Vec<_> = open(&dir.join(OLDER), false)?.into_iter().chain(newer).collect();
     files.dedup_by_key(|file| file.metadata().map(|found| found.ino()).ok());
-    ensure!(
-        !files.is_empty(),
-        "there are no events in {}; give the --dir of a process that has run",
-        dir.display()
-    );
     let mut history = History::default();
     for file in &files {
         let lines = whole_lines(file).with_context(|| format!("events in {}", dir.display()))?;
@@ -45,7 +52,7 @@ pub fn read(dir: &Path) -> Result<History> {
             }
         }
     }
-    Ok(history)
+    Ok((!files.is_empty()).then_some(history))
 }
 
 /// Takes out of `pending` what it has written, which may not be all even without an error.

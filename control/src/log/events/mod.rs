@@ -14,9 +14,11 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tracing::{info, warn};
+use utoipa::ToSchema;
 
 use crate::support::unix_ms;
 
+pub(crate) use files::read_if_any;
 pub use files::{History, read};
 
 /// A process at its limit of volumes may record this many at once.
@@ -25,7 +27,7 @@ const CAUSE_BYTES_MAX: usize = 1024;
 const RETRY: Duration = Duration::from_secs(1);
 const FINISH_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
 pub struct Entry {
     pub volume: Option<String>,
     /// The replica's address, or an image's path.
@@ -37,7 +39,7 @@ pub struct Entry {
 }
 
 /// A line of the event log, and of `events --json`.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct TimedEntry {
     pub time_unix_ms: u64,
     #[serde(flatten)]

@@ -1,18 +1,10 @@
 //! A status as metrics. Their names and labels are a promise; `docs/monitoring.md` lists them.
 
-use std::collections::BTreeMap;
-
-use prometheus::proto::{
-    Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType,
-};
-
+use super::series::{Labelled, seconds};
 use crate::status::{
-    CheckReason, CoreStatus, HardwareCount, Latency, ReplicaState, ReplicaStatus, ScrubStatus,
+    CheckReason, CoreStatus, HardwareCount, ImageStatus, ReplicaState, ReplicaStatus, ScrubStatus,
     SpaceStatus, Stalls, Status, VolumeState, VolumeStatus, word,
 };
-
-/// Buckets end at these powers of two of a nanosecond, where the cores' own buckets end too.
-const BUCKET_POWERS: std::ops::RangeInclusive<u32> = 10..=33;
 
 const VOLUME_STATES: [VolumeState; 5] = [
     VolumeState::Serving,
@@ -27,11 +19,7 @@ const REPLICA_STATES: [ReplicaState; 4] =
 const CHECK_REASONS: [CheckReason; 4] =
     [CheckReason::Damaged, CheckReason::Changed, CheckReason::Unread, CheckReason::Unsummed];
 
-type Families = BTreeMap<&'static str, MetricFamily>;
-
-pub(super) fn of(status: &Status) -> Vec<MetricFamily> {
-    let mut families = Families::new();
-    let mut process = Labelled { families: &mut families, labels: Vec::new() };
+pub(super) fn add_process(process: &mut Labelled, status: &Status) {
     let version = [("version", env!("CARGO_PKG_VERSION"))];
     process.with(&version).gauge("build_info", "Always 1.", 1.0);
     process.gauge(
@@ -44,10 +32,20 @@ pub(super) fn of(status: &Status) -> Vec<MetricFamily> {
         "The relays that etcd last knew, this one included.",
         status.etcd.as_ref().map_or(0, |etcd| etcd.relays.len()) as f64,
     );
-    for volume in &status.volumes {
+    for core in &status.cores {
+        add_core(&mut process.with(&[("core", &core.core.to_string())]), core);
+    }
+}
+
+pub(super) fn add_details(
+    process: &mut Labelled,
+    volumes: &[VolumeStatus],
+    images: &[ImageStatus],
+) {
+    for volume in volumes {
         add_volume(&mut process.with(&[("volume", &volume.name)]), volume);
     }
-    for image in &status.images {
+    for image in images {
         let mut series = process.with(&[("volume", &image.volume), ("path", &image.path)]);
         let details = [("core", &*image.core.to_string()), ("store", &image.store)];
         series.with(&details).gauge("image_info", "1 for each open image.", 1.0);
@@ -80,10 +78,6 @@ pub(super) fn of(status: &Status) -> Vec<MetricFamily> {
             series.counter(name, help, count as f64);
         }
     }
-    for core in &status.cores {
-        add_core(&mut process.with(&[("core", &core.core.to_string())]), core);
-    }
-    families.into_values().collect()
 }
 
 fn add_volume(series: &mut Labelled, volume: &VolumeStatus) {
@@ -341,67 +335,5 @@ fn add_core(series: &mut Labelled, core: &CoreStatus) {
             let (name, help) = ("core_hardware_events_total", "From perf_event, in user space.");
             series.with(&[("event", event)]).counter(name, help, count as f64);
         }
-    }
-}
-
-fn seconds(nanoseconds: u64) -> f64 {
-    nanoseconds as f64 / 1e9
-}
-
-/// Adds series that share these labels.
-struct Labelled<'a> {
-    families: &'a mut Families,
-    labels: Vec<LabelPair>,
-}
-
-impl Labelled<'_> {
-    fn with(&mut self, more: &[(&str, &str)]) -> Labelled<'_> {
-        let more = more.iter().map(|&(name, value)| {
-            let mut label = LabelPair::default();
-            label.set_name(name.into());
-            label.set_value(value.into());
-            label
-        });
-        let labels = self.labels.iter().cloned().chain(more).collect();
-        Labelled { families: self.families, labels }
-    }
-
-    fn gauge(&mut self, name: &'static str, help: &str, value: impl Into<f64>) {
-        let mut gauge = Gauge::default();
-        gauge.set_value(value.into());
-        self.add(name, help, MetricType::GAUGE).set_gauge(gauge);
-    }
-
-    fn counter(&mut self, name: &'static str, help: &str, value: f64) {
-        let mut counter = Counter::default();
-        counter.set_value(value);
-        self.add(name, help, MetricType::COUNTER).set_counter(counter);
-    }
-
-    fn histogram(&mut self, name: &'static str, help: &str, latency: &Latency) {
-        let bucket = |power: u32| {
-            let below = latency.buckets.iter().take_while(|&&(highest, _)| highest < 1 << power);
-            let mut bucket = Bucket::default();
-            bucket.set_upper_bound(seconds(1 << power));
-            bucket.set_cumulative_count(below.map(|(_, count)| count).sum());
-            bucket
-        };
-        let mut histogram = Histogram::default();
-        histogram.set_sample_count(latency.count);
-        histogram.set_sample_sum(seconds(latency.sum));
-        histogram.set_bucket(BUCKET_POWERS.map(bucket).collect());
-        self.add(name, help, MetricType::HISTOGRAM).set_histogram(histogram);
-    }
-
-    fn add(&mut self, name: &'static str, help: &str, kind: MetricType) -> &mut Metric {
-        let family = self.families.entry(name).or_insert_with(|| {
-            let mut family = MetricFamily::default();
-            family.set_name(format!("tercet_{name}"));
-            family.set_help(help.into());
-            family.set_field_type(kind);
-            family
-        });
-        family.mut_metric().push(Metric::from_label(self.labels.clone()));
-        family.mut_metric().last_mut().expect("it was just added")
     }
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::Result;
+use axum::extract::Query;
 use hyper::body::Incoming;
 use hyper::header::{ALLOW, CONTENT_TYPE};
 use hyper::server::conn::http1;
@@ -11,18 +12,24 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use prometheus::{TEXT_FORMAT, TextEncoder};
+use serde::Deserialize;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::{Snapshots, families};
+use super::{Snapshots, scrape};
 
 const CONNECTIONS_MAX: usize = 16;
 /// The time allowed for a request and its answer together.
 const CONNECTION_TIME_MAX: Duration = Duration::from_secs(30);
 const REQUEST_BYTES_MAX: usize = 16 << 10;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+#[derive(Deserialize)]
+struct Parameters {
+    volume: Option<String>,
+}
 
 /// Blocks until the control thread takes no more snapshots.
 pub(super) fn serve(listener: std::net::TcpListener, snapshots: Snapshots) -> Result<()> {
@@ -70,8 +77,21 @@ async fn answer(request: Request<Incoming>, snapshots: Snapshots) -> Result<Resp
         let response = response.status(StatusCode::METHOD_NOT_ALLOWED).header(ALLOW, "GET, HEAD");
         return Ok(response.body("use GET\n".into())?);
     }
-    let (reply, snapshot) = oneshot::channel();
-    snapshots.send(reply).await?;
-    let text = TextEncoder::new().encode_to_string(&families::of(&snapshot.await?))?;
+    let volume = match Query::<Parameters>::try_from_uri(request.uri()) {
+        Ok(Query(Parameters { volume })) => volume,
+        Err(cause) => {
+            return Ok(response.status(StatusCode::BAD_REQUEST).body(format!("{cause}\n"))?);
+        }
+    };
+    let (is_for_volume, (reply, snapshot)) = (volume.is_some(), oneshot::channel());
+    snapshots.send((scrape::query(volume), reply)).await?;
+    let status = snapshot.await?;
+    let families =
+        if is_for_volume { scrape::of_volume(&status) } else { scrape::of_process(status) };
+    if families.is_empty() {
+        let response = response.status(StatusCode::NOT_FOUND);
+        return Ok(response.body("this process has no volume of that name\n".into())?);
+    }
+    let text = TextEncoder::new().encode_to_string(&families)?;
     Ok(response.header(CONTENT_TYPE, format!("{TEXT_FORMAT}; charset=utf-8")).body(text)?)
 }

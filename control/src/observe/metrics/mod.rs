@@ -3,23 +3,27 @@
 
 mod families;
 mod http;
+mod scrape;
+mod series;
+mod totals;
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tercet_fabric::bind_tcp;
 use tokio::sync::{mpsc, oneshot};
 
 use super::Parts;
-use crate::status::Status;
+use crate::status::{Query, Status};
 use crate::support::listen::bind_all;
 use crate::support::off_thread;
 
-/// Between snapshots, so that no number of scrapers can keep the control thread busy.
+/// The least time between snapshots, so that no number of scrapers can keep the control thread busy.
 const PAUSE: Duration = Duration::from_millis(20);
 
-type Snapshots = mpsc::Sender<oneshot::Sender<Status>>;
+type SnapshotRequest = (Query, oneshot::Sender<Status>);
+type Snapshots = mpsc::Sender<SnapshotRequest>;
 
 /// Returns the first real address, if one is configured.
 pub(crate) async fn start(parts: &Parts) -> Result<Option<SocketAddr>> {
@@ -44,9 +48,10 @@ pub(crate) async fn start(parts: &Parts) -> Result<Option<SocketAddr>> {
     Ok(Some(bound))
 }
 
-async fn take_snapshots(parts: Parts, mut requests: mpsc::Receiver<oneshot::Sender<Status>>) {
-    while let Some(request) = requests.recv().await {
-        _ = request.send(parts.status());
-        tokio::time::sleep(PAUSE).await;
+async fn take_snapshots(parts: Parts, mut requests: mpsc::Receiver<SnapshotRequest>) {
+    while let Some((query, reply)) = requests.recv().await {
+        let began = Instant::now();
+        _ = reply.send(parts.snapshot(&query).await);
+        tokio::time::sleep(PAUSE.max(began.elapsed())).await;
     }
 }
