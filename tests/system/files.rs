@@ -4,8 +4,10 @@ use std::fs;
 use std::process::Command;
 
 use crate::support::cluster::up;
+use crate::support::loop_device::with_loop_devices;
+use crate::support::mount::Mount;
 use crate::support::nbd::Client;
-use crate::support::process::{Process, SHARED_HOST, TERCET, refusal};
+use crate::support::process::{Process, SHARED_HOST, TERCET, command_in, refusal, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::{have, run};
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
@@ -24,9 +26,14 @@ fn two_processes_cannot_share_a_directory() {
 
 #[test]
 fn a_foreign_file_is_never_overwritten() {
-    for name in
-        ["replica-1/vol0.img", "replica-2/vol0.meta", "relay.json", "nbd.sock", "admin.sock"]
-    {
+    for name in [
+        "replica-1/vol0.img",
+        "replica-2/vol0.meta",
+        "relay.json",
+        "relay.journal",
+        "nbd.sock",
+        "admin.sock",
+    ] {
         for content in [noise(1, MIB), vec![]] {
             let scratch = Scratch::in_memory();
             let path = scratch.write(&format!("up/{name}"), &content);
@@ -153,4 +160,94 @@ fn a_signal_during_an_allocation_is_no_disk_error() {
     assert_eq!(client.read(0, 512), [1; 512]);
     until("the fault", || fs::read_to_string(&log).ok()?.contains("INJECTED").then_some(()));
     assert!(!tercet.log().contains("Interrupted"), "{}", tercet.log());
+}
+
+/// A relay with enough volumes to keep a journal.
+fn up_with_journal(dir: &str) -> Process {
+    let flags = ["up", "--dir", dir, "--size=1MiB", "--replicas=1"];
+    let tercet = Process::start(&[&flags[..], &SHARED_HOST].concat());
+    for index in volume_count(dir)..20 {
+        command_in(dir, &format!("volume create v{index} --size 1MiB")).succeeds();
+    }
+    tercet
+}
+
+fn volume_count(dir: &str) -> usize {
+    status(dir)["volumes"].as_array().unwrap().len()
+}
+
+#[test]
+fn a_relays_journal_outlasts_a_kill_and_stays_short_and_a_stop_leaves_one_file() {
+    let scratch = Scratch::in_memory();
+    let (dir, journal) = (scratch.path("up"), scratch.path("up/relay.journal"));
+    let mut tercet = up_with_journal(&dir);
+    let (mut count, first_line) =
+        (20, || fs::read_to_string(&journal).unwrap().lines().next().map(String::from));
+    let first = first_line();
+    until("the file to take the journal in", || {
+        command_in(&dir, &format!("volume create v{count} --size 1MiB")).succeeds();
+        count += 1;
+        (first_line() != first).then_some(())
+    });
+    until("a volume that only the journal has", || {
+        command_in(&dir, &format!("volume create v{count} --size 1MiB")).succeeds();
+        let name = format!("\"v{count}\"");
+        count += 1;
+        (!String::from_utf8(scratch.read("up/relay.json")).unwrap().contains(&name)).then_some(())
+    });
+    command_in(&dir, "volume delete v1 --yes").succeeds();
+    tercet.kill();
+    let saved = fs::read(&journal).unwrap();
+
+    let start = ["up", "--dir", &dir];
+    let mut damaged = saved.clone();
+    damaged[saved.len() / 2] ^= 1;
+    fs::write(&journal, &damaged).unwrap();
+    assert_contains(&refusal(&start), "fails its checksum");
+    assert_same_bytes(&fs::read(&journal).unwrap(), &damaged, "the journal");
+    fs::remove_file(&journal).unwrap();
+    assert_contains(&refusal(&start), "relay.journal: it is missing");
+
+    fs::write(&journal, [&saved[..], b"0badc0de {\"cluster\":"].concat()).unwrap();
+    let mut tercet = up_with_journal(&dir);
+    assert_eq!(volume_count(&dir), count - 1);
+    command_in(&dir, "volume create after --size 1MiB").succeeds();
+    // A relay that is running then writes the whole file.
+    fs::remove_file(&journal).unwrap();
+    command_in(&dir, "volume create again --size 1MiB").succeeds();
+    tercet.kill();
+    up_with_journal(&dir).stop();
+    assert!(!fs::exists(&journal).unwrap());
+    let _tercet = up_with_journal(&dir);
+    assert_eq!(volume_count(&dir), count + 1);
+}
+
+#[test]
+fn a_change_that_finds_no_room_in_the_journal_is_refused_and_spoils_no_other() {
+    with_loop_devices(|| {
+        let (mount, replicas) = (Mount::tmpfs(MIB), Scratch::in_memory());
+        let address = format!("shm:{}", replicas.path("socket"));
+        let replica = ["replica", "--dir", &replicas.path("replica"), "--listen", &address];
+        let _replica = Process::start(&[&replica[..], &SHARED_HOST].concat());
+        let dir = format!("{}/relay", mount.path);
+        let relay = ["relay", "--dir", &dir, "--size=1MiB", "--replica", &address];
+        let start = || Process::start(&[&relay[..], &SHARED_HOST].concat());
+        let create =
+            |index: usize| command_in(&dir, &format!("volume create v{index} --size 1MiB"));
+        let mut tercet = start();
+        (1..20).for_each(|index| _ = create(index).succeeds());
+
+        let ballast = format!("{}/ballast", mount.path);
+        fs::write(&ballast, vec![1; MIB]).unwrap_err();
+        let refused = (20..200).find(|&index| create(index).outcome().0 != Some(0)).unwrap();
+        fs::remove_file(&ballast).unwrap();
+        create(200).succeeds();
+        tercet.kill();
+        let _tercet = start();
+        let mut status = status(&dir);
+        let names =
+            status["volumes"].as_array_mut().unwrap().iter_mut().map(|it| it["name"].take());
+        let names: Vec<_> = names.collect();
+        assert!((1..refused).chain([200]).all(|index| names.contains(&format!("v{index}").into())));
+    });
 }

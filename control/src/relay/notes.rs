@@ -40,6 +40,15 @@ pub(super) struct StoredFloor {
     applied: u64,
 }
 
+/// What a change of the notes asks of the next save.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum News {
+    None,
+    /// Only writes that nobody has flushed have moved a floor.
+    Unflushed,
+    Durable,
+}
+
 impl Notes {
     pub(super) fn floors(&self) -> Vec<Floor> {
         let floor = |&StoredFloor { replica, epoch, durable, applied }: &StoredFloor| {
@@ -52,15 +61,6 @@ impl Notes {
 
     pub(super) fn stored_floors(&self) -> &[StoredFloor] {
         &self.floors
-    }
-
-    /// Whether they differ at most in writes that nobody has flushed.
-    pub(super) fn is_durably_equal(&self, other: &Self) -> bool {
-        let durable = |notes: &Self| {
-            let floors = notes.floors.iter().map(|&floor| StoredFloor { applied: 0, ..floor });
-            Self { floors: floors.collect(), ..notes.clone() }
-        };
-        durable(self) == durable(other)
     }
 
     /// Takes in the floors that were saved later, and without a sync.
@@ -79,27 +79,36 @@ impl Notes {
     }
 
     /// The latest counts and not the highest, so that no floor outlives an accepted loss.
-    fn set_floor(&mut self, Floor { replica, durable, applied }: Floor) {
+    fn set_floor(&mut self, Floor { replica, durable, applied }: Floor) -> News {
         let (epoch, durable, applied) = (durable.epoch.0, durable.seq.0, applied.seq.0);
         let floor = StoredFloor { replica, epoch, durable, applied };
-        match self.floors.iter_mut().find(|other| other.replica == replica) {
-            Some(other) => *other = floor,
-            None => self.floors.push(floor),
+        let Some(noted) = self.floors.iter_mut().find(|other| other.replica == replica) else {
+            self.floors.push(floor);
+            return News::Durable;
+        };
+        match std::mem::replace(noted, floor) {
+            old if old == floor => News::None,
+            old if (StoredFloor { applied, ..old }) == floor => News::Unflushed,
+            _ => News::Durable,
         }
     }
 
-    fn update(&mut self, term: &Term, with_progress: bool) {
+    /// This runs for every term twice a second, so it allocates only if there is news.
+    fn update(&mut self, term: &Term, with_progress: bool) -> News {
         let status = term.status.borrow();
-        let Some(status) = status.as_ref() else { return };
+        let Some(status) = status.as_ref() else { return News::None };
         let floors = term.counters.links.iter().filter_map(|counters| counters.take_floor());
-        floors
+        let of_floors = floors
             .filter(|floor| status.members.contains(&floor.replica))
-            .for_each(|floor| self.set_floor(floor));
+            .fold(News::None, |news, floor| news.max(self.set_floor(floor)));
+        let before = (self.floors.len(), self.has_more_damage, self.scrub);
         // Until then the list of members may be that of a replica which went back.
         if status.state == VolumeState::Serving {
             self.floors.retain(|floor| status.members.contains(&floor.replica));
         }
+        let mut has_other_damage = false;
         if term.has_recalled_damage.get() {
+            has_other_damage = self.damaged_chunks != status.damage.chunks;
             self.damaged_chunks.clone_from(&status.damage.chunks);
             self.has_more_damage = status.damage.has_more
                 || status.damage.chunks.len() >= CHUNKS_LISTED_MAX
@@ -109,12 +118,14 @@ impl Notes {
         if with_progress || self.scrub.is_none_or(|noted| noted.finished != record.finished) {
             self.scrub = Some(record);
         }
+        let after = (self.floors.len(), self.has_more_damage, self.scrub);
+        if has_other_damage || after != before { News::Durable } else { of_floors }
     }
 }
 
 /// Brings the volume's notes up to date. The next save stores them.
 pub(super) fn take(relay: &Relay, term: &Term) {
-    relay.file.change_notes(term.id, |notes| notes.update(term, true));
+    relay.file.update_notes(term.id, |notes| notes.update(term, true));
 }
 
 /// Saves the file whenever it has news. One task does so for all volumes, so that they share each write.
@@ -128,7 +139,7 @@ pub(super) async fn keep(relay: Rc<Relay>) -> Result<()> {
                 let with_progress = rounds % PROGRESS_SPACING == 0;
                 rounds += 1;
                 for term in relay.terms.borrow().values() {
-                    relay.file.change_notes(term.id, |notes| notes.update(term, with_progress));
+                    relay.file.update_notes(term.id, |notes| notes.update(term, with_progress));
                 }
             }
             () = relay.file.save_due.notified() => {}
@@ -142,7 +153,7 @@ pub(super) async fn keep(relay: Rc<Relay>) -> Result<()> {
 
 /// Saves what is left, as the process stops.
 pub(super) async fn save_last(relay: &Relay) {
-    match timeout(LAST_SAVE_TIMEOUT, relay.file.save()).await {
+    match timeout(LAST_SAVE_TIMEOUT, relay.file.save_whole()).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => warn!("{error:#}"),
         Err(_) => warn!("relay.json may be out of date: its disk does not answer"),
