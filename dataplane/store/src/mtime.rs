@@ -135,7 +135,7 @@ impl Watch {
         let Some(state) = &mut *self.state() else { return true };
         let Ok(found) = of(image) else { return false };
         let own_end = self.written.load(Ordering::Acquire).max(state.grown);
-        let is_settled = own_end != BUSY && !state.is_foreign(found, own_end);
+        let is_settled = !state.is_suspect && !state.is_foreign(found, own_end);
         if is_settled {
             state.own_end = own_end;
             state.account_for(found);

@@ -6,10 +6,12 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Weak};
+use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 
 use super::ImageFiles;
+use crate::directory::retry_within;
 
 /// An image takes four descriptors of this many that the process may have. Sockets get the rest.
 const DESCRIPTORS_PER_IMAGE: u64 = 10;
@@ -17,6 +19,8 @@ const DESCRIPTORS_PER_IMAGE: u64 = 10;
 const DIRECTORY_IMAGES_MIN: usize = 16;
 /// The most images that one opening tries to close.
 const TRIES_MAX: usize = 256;
+/// An opening waits this long for others to close, and then tries its luck.
+const WAIT_MAX: Duration = Duration::from_millis(100);
 
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
@@ -25,6 +29,12 @@ static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
 #[inline]
 pub(super) fn is_crowded() -> bool {
     OPEN.load(Relaxed) >= LIMIT.load(Relaxed)
+}
+
+/// Whether images should start nothing more in the ring either, so that busy ones can be closed too.
+#[inline]
+pub(super) fn is_overcrowded() -> bool {
+    OPEN.load(Relaxed) * 2 / 3 >= LIMIT.load(Relaxed)
 }
 
 /// Counts one image as open, until it is dropped.
@@ -61,11 +71,14 @@ impl OpenImages {
         self.list().retain(|image| image.upgrade().is_some_and(|image| !image.is_closed()));
     }
 
-    /// Call before opening an image's files. Images that have I/O under way may exceed the limit.
+    /// Call before opening an image's files. Images that have I/O under way may exceed the limit by half.
     pub(crate) fn make_way(&self) {
         let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         LIMIT.store((descriptors / DESCRIPTORS_PER_IMAGE) as usize, Relaxed);
-        self.close_while(|listed| listed > DIRECTORY_IMAGES_MIN && is_crowded());
+        retry_within(WAIT_MAX, || {
+            self.close_while(|listed| listed > DIRECTORY_IMAGES_MIN && is_crowded());
+            (!is_overcrowded() || self.list().len() <= DIRECTORY_IMAGES_MIN).then_some(())
+        });
     }
 
     /// For a process that has run out of descriptors. Returns whether it has closed an image.

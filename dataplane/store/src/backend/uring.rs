@@ -139,6 +139,10 @@ impl Uring {
         self.started_in_turn >= BATCH_MIN + self.ring.in_flight() / 16
     }
 
+    pub(super) fn is_busy(&self) -> bool {
+        self.ring.in_flight() > 0
+    }
+
     pub(super) fn end_turn(&mut self) {
         self.started_in_turn = 0;
     }

@@ -2,6 +2,7 @@
 
 mod full;
 mod idle;
+mod many;
 mod operations;
 mod rig;
 mod thick;
