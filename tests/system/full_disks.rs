@@ -285,3 +285,31 @@ fn one_full_disk_holds_no_write_back_and_its_replica_catches_up() {
         cluster.stop_and_expect(&model);
     });
 }
+
+#[test]
+fn a_thick_volume_is_written_while_a_thin_one_waits_for_room() {
+    with_loop_devices(|| {
+        for mount in [Mount::tmpfs, Mount::ext4] {
+            let mounts = [mount(2 * DISK)];
+            let cluster = Cluster::with_store(scratch_on(&mounts), "auto", 1, SIZE);
+            let create = |name: &str, size: &str| {
+                let replica = &cluster.addresses[0];
+                cluster.command(&format!(
+                    "volume create {name} --size {size} --thick --replica {replica}"
+                ))
+            };
+            create("large", "1GiB").fails_with("the disk can spare only");
+            create("thick", "8MiB").succeeds();
+            let mut thick = Client::open(&cluster.socket(), "thick").unwrap();
+            thick.write(0, &noise(1, 8 * MIB));
+            assert_eq!(thick.call(Request::new(TRIM, 0, 8 * MIB), &[]), 0);
+
+            let mut thin = Model::new(Client::open(&cluster.socket(), "vol0").unwrap(), SIZE);
+            let _writers = fill_disks(&cluster, &mut thin, 0);
+            let content = noise(2, 8 * MIB);
+            thick.write(0, &content);
+            assert_same_bytes(&thick.read(0, 8 * MIB), &content, "the thick volume");
+            assert!(is_full(&cluster));
+        }
+    });
+}
