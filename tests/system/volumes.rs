@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::support::cluster::{Cluster, Fabric, up};
 use crate::support::load::{Load, OnClose};
 use crate::support::nbd::Client;
-use crate::support::process::{Process, command_in, status};
+use crate::support::process::{Process, command_in, error_code, status};
 use crate::support::scratch::Scratch;
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
 
@@ -151,4 +151,90 @@ fn a_kill_at_any_moment_of_a_growth_leaves_the_old_size_or_the_new() {
     }
     cluster.await_all_current();
     assert_eq!(cluster.stop_and_compare().len(), 11 * MIB);
+}
+
+#[test]
+fn a_setting_lasts_and_takes_effect_or_the_answer_says_when() {
+    let scratch = Scratch::in_memory();
+    let (dir, flags) = (scratch.path("up"), ["--size=1MiB", "--durability=flush"]);
+    let (mut tercet, mut client) = up(&scratch, &flags);
+    let set = |words: &str| command_in(&dir, &format!("volume set {words}")).succeeds();
+    let volume = || status(&dir)["volumes"][0].take();
+    let nqn = "nqn.2014-08.org.example:one";
+    client.write(0, &[5; 512]);
+
+    set(&format!(
+        "--repair-rate 3MiB --scrub-every 1s --scrub-rate 2MiB --nvme-host {nqn} --prefer b"
+    ));
+    until("a scrub", || volume()["scrub"]["last_finished_unix_ms"].as_u64());
+    set("vol0 --scrub-every never --scrub-rate=");
+    assert_contains(&set("--no-quorum-timeout 5s"), "goes on with its old");
+    assert_eq!(client.read(0, 512), [5; 512]);
+    assert_contains(&set("--durability always"), "connect again");
+    client.assert_closed();
+    let settings = || {
+        let it = volume();
+        json!([
+            it["durability"],
+            it["repair_rate_bytes"],
+            it["scrub"]["every_ms"],
+            it["nvme_hosts"],
+            it["prefer"]
+        ])
+    };
+    let expected = json!(["always", 3 * MIB, null, [nqn], "b"]);
+    assert_eq!((settings(), volume()["state"].take()), (expected.clone(), "serving".into()));
+
+    // The old flags undo nothing.
+    tercet.stop();
+    let (_tercet, mut client) = up(&scratch, &flags);
+    assert_eq!((settings(), client.read(0, 512)), (expected, vec![5; 512]));
+    drop(client);
+    until("the client to go", || volume()["clients"].as_array().unwrap().is_empty().then_some(()));
+    assert_eq!(
+        set("--durability flush --any-nvme-host --prefer="),
+        "vol0: set durability, nvme_hosts, prefer\n"
+    );
+    assert_eq!(settings(), json!(["flush", 3 * MIB, null, [], null]));
+
+    for (words, code) in [
+        ("volume set --scrub-rate 1", "invalid-argument"),
+        ("volume set --no-quorum-timeout soon", "invalid-argument"),
+        ("volume set other --repair-rate 1GiB", "no-such-volume"),
+        ("volume set --copies 3 --repair-rate 1GiB", "etcd-unavailable"),
+        ("volume create more --size 1M --copies 3", "etcd-unavailable"),
+        ("host drain h0", "etcd-unavailable"),
+        ("rebalance", "etcd-unavailable"),
+    ] {
+        assert_eq!(error_code(&dir, words), code, "{words}");
+    }
+    assert_eq!(volume()["repair_rate_bytes"], 3 * MIB);
+}
+
+#[test]
+fn one_command_refills_a_new_disk_for_all_its_volumes_without_etcd() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let names = ["vol0", "a", "b", "c", "d", "e"];
+    for (name, seed) in names.iter().zip(0..) {
+        if seed > 0 {
+            cluster.command(&format!("volume create {name} --size 1MiB")).succeeds();
+        }
+        Client::open(&cluster.socket(), name).unwrap().write(0, &noise(seed, MIB));
+    }
+    cluster.replicas[1].stop();
+    fs::remove_dir_all(cluster.scratch.path("replica-1")).unwrap();
+    let refill = format!("host refill {}", cluster.addresses[1]);
+    assert_eq!(error_code(&cluster.scratch.path("relay"), &refill), "replica-unreachable");
+    cluster.restart_replica(1);
+    assert_contains(&cluster.command(&refill).succeeds(), "refilled 6 copies");
+    for (name, seed) in names.iter().zip(0..) {
+        let image = cluster.scratch.read(&format!("replica-1/{name}.img"));
+        assert_same_bytes(&image, &noise(seed, MIB), name);
+    }
+    assert!(cluster.status()["volumes"].as_array().unwrap().iter().all(|it| it["members"] == 3));
+    assert_contains(&cluster.command(&refill).succeeds(), "lacks no copy");
+    assert_eq!(
+        error_code(&cluster.scratch.path("relay"), "host refill tcp:127.0.0.1:1"),
+        "no-such-host"
+    );
 }
