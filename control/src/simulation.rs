@@ -1,10 +1,11 @@
 //! Runs the real catalogue and election against models of etcd and the replicas, under faults that a
 //! seed chooses. `SEEDS=N` or `SEEDS=FIRST..END` chooses the seeds, and a single one prints its story.
 //!
-//! Changes of members, handovers, the file as the store, and the data path are not simulated.
+//! Handovers and the file as the store are not simulated. `healing` has placement and changes of members.
 
 mod checks;
 mod etcd;
+mod healing;
 mod relay;
 mod replicas;
 
@@ -261,8 +262,8 @@ fn simulate(seed: u64, is_verbose: bool) -> BTreeSet<&'static str> {
     world.reached.take()
 }
 
-fn seeds() -> Range<u64> {
-    let text = std::env::var("SEEDS").unwrap_or_else(|_| "0..1000".into());
+fn seeds(default_count: usize) -> Range<u64> {
+    let text = std::env::var("SEEDS").unwrap_or_else(|_| format!("0..{default_count}"));
     let number = |text: &str| text.parse().expect("SEEDS is N or FIRST..END");
     match text.split_once("..") {
         Some((first, end)) => number(first)..number(end),
@@ -272,7 +273,17 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn the_catalogue_and_the_election_keep_their_promises() {
-    let (seeds, mut reached, mut failed) = (seeds(), BTreeMap::<_, u64>::new(), Vec::new());
+    run_seeds(1000, &PATHS, simulate);
+}
+
+/// Any `default_count` seeds must reach all the `paths` between them.
+fn run_seeds(
+    default_count: usize,
+    paths: &[&str],
+    simulate: fn(u64, bool) -> BTreeSet<&'static str>,
+) {
+    let (seeds, mut reached, mut failed) =
+        (seeds(default_count), BTreeMap::<_, u64>::new(), Vec::new());
     let count = seeds.clone().count();
     assert!(count > 0, "SEEDS chooses no seed");
     for seed in seeds {
@@ -286,6 +297,6 @@ fn the_catalogue_and_the_election_keep_their_promises() {
     }
     println!("seeds that reached each path: {reached:?}");
     assert!(failed.is_empty(), "these seeds have failed: {failed:?}");
-    let missed: Vec<_> = PATHS.iter().filter(|path| !reached.contains_key(*path)).collect();
-    assert!(count < 1000 || missed.is_empty(), "no seed has reached {missed:?}");
+    let missed: Vec<_> = paths.iter().filter(|path| !reached.contains_key(*path)).collect();
+    assert!(count < default_count || missed.is_empty(), "no seed has reached {missed:?}");
 }

@@ -2,12 +2,14 @@
 
 use std::fmt;
 
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tercet_protocol::{MEMBERS_MAX, ReplicaId, RunId};
 
 use super::VolumeRecord;
 use crate::config::ReplicaAddress;
 use crate::rpc::History;
+use crate::support::refusal::require;
 
 /// Adds a copy, removes one, or does both in that order. The volume's relay carries it out.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -118,8 +120,21 @@ impl VolumeRecord {
         self.is_active() && !self.is_changing_members() && self.open_move().is_none()
     }
 
-    pub(crate) fn is_condemned(&self, id: ReplicaId) -> bool {
-        self.cleanups().any(|(_, cleanup)| cleanup.condemned == Some(id))
+    /// Fails unless a change of members may begin. Without an `order`, an operator has asked for it.
+    pub(crate) fn check_change(
+        &self,
+        order: Option<&Move>,
+        joiner: Option<ReplicaId>,
+    ) -> Result<()> {
+        require!(!self.is_changing_members(), Busy, "another change of members has just begun");
+        require!(order.is_none() || self.open_move() == order, Conflict, "the order has changed");
+        require!(
+            joiner.is_none() || self.cleanups().all(|(_, cleanup)| cleanup.condemned != joiner),
+            ReplicaOccupied,
+            "that address holds a former member which is being deleted, and never rejoins; wait for \
+             that, or remove its files"
+        );
+        Ok(())
     }
 
     pub(crate) fn cleanups(&self) -> impl Iterator<Item = (&ReplicaAddress, &Cleanup)> {
@@ -133,7 +148,20 @@ impl VolumeRecord {
         }
     }
 
-    pub(crate) fn fail_move(&mut self, cause: &str) {
+    /// Stops waiting for the open move's target, and returns whether the move has failed. It has not if
+    /// an earlier relay made the target one of the `members`, and stopped before it could write that down.
+    pub(crate) fn end_move(&mut self, members: &[ReplicaId], cause: &str) -> bool {
+        match self.open_move().map(|order| &order.stage) {
+            Some(&Stage::Begun { joiner: Some(id), .. }) if members.contains(&id) => {
+                self.finish_join(Some(id));
+            }
+            Some(Stage::Begun { .. }) => self.give_up_join(cause),
+            _ => self.fail_move(cause),
+        }
+        self.failed_move().is_some()
+    }
+
+    fn fail_move(&mut self, cause: &str) {
         if let Some(order) = &mut self.last_move {
             order.stage = Stage::Failed(cause.into());
         }

@@ -31,8 +31,8 @@ pub(crate) struct Balancer {
     volumes: Vec<Volume>,
     /// For each host, the volumes whose copies it may still give away.
     movable: Vec<Vec<usize>>,
-    /// The copies whose zones are still to be looked at, as a host and a volume.
-    unspread: Vec<(usize, usize)>,
+    /// The volumes whose zones are still to be looked at.
+    unspread: Vec<usize>,
 }
 
 /// The part of the host's disk that these bytes are.
@@ -57,12 +57,25 @@ impl Balancer {
             placed.for_each(|number| movable[number].push(volumes.len()));
             volumes.push(Volume { record: record.clone(), hosts });
         }
-        let copies = movable.iter().enumerate();
-        let unspread = copies
-            .flat_map(|(host, own)| own.iter().map(move |&volume| (host, volume)))
-            .filter(|&(host, volume)| fleet.neighbours(host, &volumes[volume].hosts) > 0)
-            .collect();
-        Self { fleet, volumes, movable, unspread }
+        Self { unspread: (0..volumes.len()).collect(), fleet, volumes, movable }
+    }
+
+    fn fullest(&self, numbers: impl Iterator<Item = usize>) -> Option<usize> {
+        let fullness = |&number: &usize| {
+            let host = &self.fleet.hosts[number];
+            share(host, host.member_bytes)
+        };
+        numbers.max_by(|one, other| fullness(one).total_cmp(&fullness(other)))
+    }
+
+    /// Takes one of the volume's copies out of a zone that has several.
+    fn spread(&mut self, index: usize) -> Option<Transfer> {
+        let (fleet, Volume { record, hosts }) = (&self.fleet, &self.volumes[index]);
+        let placed = record.replicas.iter().filter_map(|it| fleet.number_of(it.host.as_ref()?));
+        let crowded = placed.filter(|&it| hosts.contains(&it) && fleet.neighbours(it, hosts) > 0);
+        let transfer = self.transfer(self.fullest(crowded)?, index, true)?;
+        self.unspread.push(index);
+        Some(transfer)
     }
 
     /// The emptiest host that can take the copy from `from`. Unless it has fewer `neighbours`, it must
@@ -102,15 +115,11 @@ impl Iterator for Balancer {
     type Item = Option<Transfer>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if let Some((from, volume)) = self.unspread.pop() {
-            return Some(self.transfer(from, volume, true));
+        if let Some(volume) = self.unspread.pop() {
+            return Some(self.spread(volume));
         }
-        let fullness = |&number: &usize| {
-            let host = &self.fleet.hosts[number];
-            share(host, host.member_bytes)
-        };
         let givers = (0..self.movable.len()).filter(|&number| !self.movable[number].is_empty());
-        let from = givers.max_by(|one, other| fullness(one).total_cmp(&fullness(other)))?;
+        let from = self.fullest(givers)?;
         let volume = self.movable[from].pop()?;
         Some(self.transfer(from, volume, false))
     }

@@ -4,10 +4,11 @@
 use anyhow::{Context, Result, bail, ensure};
 use tercet_protocol::{Epoch, Lineage, Rank, Record, ReplicaId, VolumeId};
 
-use crate::catalog::{self, Cleanup, Destination, Environment, VolumeRecord};
+use super::Fleet;
+use crate::catalog::{self, Catalog, Cleanup, Destination, Environment, VolumeRecord};
 use crate::config::{ReplicaAddress, Size, VolumeName};
 use crate::rpc::{Discard, DiskReply, History, ReplicaRequest, Verdict};
-use crate::support::refusal::require;
+use crate::support::refusal::{refusal, require};
 
 /// A volume as the relay that serves it sees it.
 #[derive(Clone, Debug, PartialEq)]
@@ -37,6 +38,16 @@ impl Standing {
             && self.current.len() == self.members.len()
             && self.members.len() >= record.copies.unwrap_or(1)
     }
+}
+
+/// Each copy that a move has left on a host which is up.
+pub(crate) fn leftovers(fleet: &Fleet, catalog: &Catalog) -> Vec<(VolumeId, Destination)> {
+    let mut found = Vec::new();
+    for host in fleet.hosts.iter().filter(|host| host.is_up()) {
+        let ids = catalog.index().by_host.get(&host.name).into_iter().flat_map(|it| &it.leftovers);
+        found.extend(ids.filter_map(|&id| Some((id, host.destination()?))));
+    }
+    found
 }
 
 /// Fails unless the address leads to the expected directory, and that has the space for new data.
@@ -114,10 +125,7 @@ pub(crate) async fn check_reusable(
         is_question: true,
     };
     if let Verdict::Keep(cause) = ask_to_discard(environment, record, address, question).await? {
-        return Err(crate::support::refusal::refusal!(
-            ReplicaOccupied,
-            "its old copy of the volume is kept, since {cause}"
-        ));
+        return Err(refusal!(ReplicaOccupied, "its old copy of the volume is kept, since {cause}"));
     }
     Ok(())
 }

@@ -8,8 +8,9 @@ use futures_util::StreamExt;
 use tercet_protocol::{ClusterId, VolumeId};
 
 use super::{Fleet, Need, check_disk};
-use crate::catalog::{self, Environment, Layout, Origin, VolumeRecord};
+use crate::catalog::{self, Catalog, Environment, Layout, Origin, VolumeRecord};
 use crate::config::{Size, VolumeConfig, VolumeName};
+use crate::election::Snapshot;
 use crate::rpc::survey;
 use crate::support::refusal::{ErrorCode, Refusal, refusal, require};
 
@@ -28,7 +29,16 @@ pub(crate) trait Site: Environment {
 
 /// Refuses a change that would take a host beyond its limit. It counts each earlier creation and
 /// growth, since etcd takes such a change only from a relay that has seen those.
-pub(crate) fn check_promise(fleet: &Fleet, record: &VolumeRecord, more_bytes: u64) -> Result<()> {
+pub(crate) fn admit(
+    snapshot: &Snapshot,
+    catalog: &Catalog,
+    old: Option<&VolumeRecord>,
+    new: Option<&VolumeRecord>,
+) -> Result<()> {
+    let Some((record, more_bytes @ 1..)) = new.map(|new| (new, new.promise_beyond(old))) else {
+        return Ok(());
+    };
+    let fleet = Fleet::new(snapshot, catalog);
     let names = record.replicas.iter().filter_map(|replica| replica.host.as_ref());
     for host in names.filter_map(|name| fleet.number_of(name)).map(|it| &fleet.hosts[it]) {
         require!(

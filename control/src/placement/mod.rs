@@ -14,9 +14,9 @@ mod registration;
 
 pub(crate) use balance::{Balancer, Transfer, balance_relays};
 pub(crate) use cleaning::{
-    Cleaned, Standing, check_disk, check_reusable, clean, history_of, judge,
+    Cleaned, Standing, check_disk, check_reusable, clean, history_of, judge, leftovers,
 };
-pub(crate) use create::{Site, check_promise, create};
+pub(crate) use create::{Site, admit, create};
 pub(crate) use fleet::{Fleet, Host, Need};
 pub(crate) use needs::{Obstacle, next_move};
 pub(crate) use placer::{Event, Memory, Order, Situation, plan};

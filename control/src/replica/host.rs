@@ -81,10 +81,19 @@ impl Host {
     }
 
     async fn history(&self, volume: &VolumeName, id: VolumeId) -> Result<History> {
-        match self.call(volume, |directory, name| directory.inspect(name)).await? {
-            Holding::Volume(record) if record.volume == id => Ok(History::of(&record)),
+        let look = |directory: &Directory, name: &str| {
+            (directory.inspect(name), examine(directory.path(), name).ok().flatten())
+        };
+        let (holding, examined) = self.call(volume, look).await;
+        let mut record = match holding? {
+            Holding::Volume(record) if record.volume == id => record,
             _ => bail!("it holds no copy of {volume}"),
-        }
+        };
+        // The superblock lags behind what an open copy has applied.
+        let applied =
+            examined.map(|it| it.standing.rank).filter(|it| it.epoch == record.rank.epoch);
+        record.rank = record.rank.max(applied.unwrap_or_default());
+        Ok(History::of(&record))
     }
 
     pub(super) fn image_path(&self, volume: &VolumeName) -> String {

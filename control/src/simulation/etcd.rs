@@ -53,9 +53,12 @@ impl Etcd {
     }
 
     pub(super) fn expire(&mut self, now: Duration) {
-        while let Some((&lease, _)) = self.leases.iter().find(|(_, end)| **end <= now) {
-            self.leases.remove(&lease);
-            let keys = self.keys.iter().filter(|(_, stored)| stored.lease == Some(lease));
+        let ended: Vec<_> = self.leases.iter().filter(|it| *it.1 <= now).map(|it| *it.0).collect();
+        self.leases.retain(|_, end| *end > now);
+        if !ended.is_empty() {
+            let has_ended =
+                |stored: &Stored| stored.lease.is_some_and(|it| ended.binary_search(&it).is_ok());
+            let keys = self.keys.iter().filter(|(_, stored)| has_ended(stored));
             self.write(keys.map(|(key, _)| (key.clone(), None, Lease::None)).collect(), now);
         }
     }
@@ -105,9 +108,26 @@ impl Etcd {
         snapshot
     }
 
+    /// What a host sees.
+    pub(super) fn list_only(&self, keys: &[Key]) -> Snapshot {
+        let mut snapshot = Snapshot::default();
+        for (key, stored) in keys.iter().filter_map(|key| self.keys.get_key_value(key)) {
+            snapshot.apply(key.clone(), Some(stored.value.clone()), stored.modified);
+        }
+        snapshot
+    }
+
+    pub(super) fn values(&self) -> impl Iterator<Item = (&Key, &Value)> {
+        self.keys.iter().map(|(key, stored)| (key, &stored.value))
+    }
+
+    pub(super) fn changes_since(&self, revision: i64) -> &[(Key, Option<Value>, i64)] {
+        &self.log[self.log.partition_point(|it| it.2 <= revision)..]
+    }
+
     /// Brings a snapshot up to date, and returns the keys that have changed.
     pub(super) fn watch(&self, snapshot: &mut Snapshot) -> Vec<Key> {
-        let changes = &self.log[self.log.partition_point(|it| it.2 <= snapshot.revision)..];
+        let changes = self.changes_since(snapshot.revision);
         for (key, value, revision) in changes {
             snapshot.apply(key.clone(), value.clone(), *revision);
         }

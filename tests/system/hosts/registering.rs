@@ -42,6 +42,15 @@ fn a_config_that_cannot_make_a_host_is_refused_with_its_cause() {
         let config = scratch.write("tercet.toml", format!("dir = 'dir'\n{text}"));
         assert_contains(&refusal(&["serve", "--check", "--config", &config]), cause);
     }
+    scratch.write("secret", "a secret that is long enough");
+    for example in [
+        include_str!("../../../deploy/examples/cluster/relay.toml"),
+        include_str!("../../../deploy/examples/cluster/replica.toml"),
+    ] {
+        let config = scratch.write("tercet.toml", example);
+        Process::spawn(&["serve", "--check", "--config", &config, "--dir", &scratch.path("dir")])
+            .succeeds();
+    }
     let relay = ["relay", "--dir", &scratch.path("relay"), "--etcd", "127.0.0.1:1"];
     assert_contains(&refusal(&[&relay[..], &["--durability", "flush"]].concat()), "volume set");
     assert_contains(&refusal(&[&relay[..], &["--size", "1M"]].concat()), "--replica");

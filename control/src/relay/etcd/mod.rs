@@ -17,7 +17,7 @@ use crate::catalog::VolumeRecord;
 use crate::config::Config;
 use crate::election::{Memory, SETTLING_TIME, Service, Snapshot, Transaction, hash_of};
 use crate::etcd::{Connection, TIMEOUT};
-use crate::placement::{Fleet, check_promise};
+use crate::placement::admit;
 use crate::status::{ClusterView, EtcdStatus};
 use crate::support::random_id;
 use crate::support::refusal::{refusal, require};
@@ -217,9 +217,7 @@ impl Etcd {
             relay.forget_volume(old.id);
             return Ok(true);
         }
-        if let Some((new, more @ 1..)) = new.as_ref().map(|new| (new, new.promise_beyond(old))) {
-            check_promise(&Fleet::new(&self.snapshot(), &relay.catalog.borrow()), new, more)?;
-        }
+        admit(&self.snapshot(), &relay.catalog.borrow(), old, new.as_ref())?;
         let removed = old.filter(|_| new.is_none()).map(|old| old.id);
         let swap = self.snapshot.borrow().swap(&relay.catalog.borrow(), old, new);
         let is_done = self.commit(relay, swap).await?;

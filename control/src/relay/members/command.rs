@@ -200,17 +200,13 @@ pub(super) async fn begin(
         links::remove(term, &old).await?;
     }
     try_edit(relay, term, |record| {
-        require!(!record.is_changing_members(), Busy, "another change of members has just begun");
-        require!(
-            joiner.is_none_or(|id| !record.is_condemned(id)),
-            ReplicaOccupied,
-            "that address holds a former member which is being deleted, and never rejoins; wait for \
-             that, or remove its files"
-        );
         match cause {
-            Cause::Operator => record.last_move = None,
+            Cause::Operator => {
+                record.check_change(None, joiner)?;
+                record.last_move = None;
+            }
             Cause::Move(order, history) => {
-                require!(record.open_move() == Some(order), Conflict, "the order has changed");
+                record.check_change(Some(order), joiner)?;
                 record.begin_move(joiner, Some(history.clone()));
             }
         }

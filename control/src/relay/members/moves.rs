@@ -161,25 +161,16 @@ async fn start(relay: &Rc<Relay>, term: &Rc<Term>, order: &Move) -> Result<()> {
 
 /// Ends the move, so that the placer can choose another host. The caller holds `changing`.
 async fn fail(relay: &Rc<Relay>, term: &Rc<Term>, order: &Move, cause: String) -> Result<()> {
-    term.check_serving()?;
-    let is_member = |id| term.reported(|status| status.members.contains(id)) == Some(true);
-    // An earlier relay may have admitted the target, and stopped before it could write that down.
-    let admitted = match &order.stage {
-        Stage::Begun { joiner, .. } => joiner.as_ref().filter(|&id| is_member(id)).copied(),
-        _ => None,
-    };
+    let (members, mut has_failed) = (standing(term).context("it is not serving")?.members, false);
     // The core would go on repairing it.
     if let Some(link) = term.record().joining.as_ref().and_then(|it| term.link_at(it)) {
         links::remove(term, &link).await?;
     }
-    edit(relay, term, |record| match (&order.stage, admitted) {
-        _ if record.open_move() != Some(order) => {}
-        (Stage::Ordered, _) => record.fail_move(&cause),
-        (_, Some(id)) => record.finish_join(Some(id)),
-        (_, None) => record.give_up_join(&cause),
+    edit(relay, term, |record| {
+        has_failed = record.open_move() == Some(order) && record.end_move(&members, &cause);
     })
     .await?;
-    if admitted.is_none() {
+    if has_failed {
         term.log().warn(format!("{}: a {} has failed: {cause}", term.name(), order.purpose));
         term.record_event(order.to.as_ref().map(|to| &to.address), "move-failed", Some(cause));
     }
@@ -191,6 +182,9 @@ async fn drop_stray(relay: &Rc<Relay>, term: &Rc<Term>) -> Result<()> {
     let (Some(id), seen) = (stray(term), term.record()) else { return Ok(()) };
     edit(relay, term, |record| {
         if *record == *seen {
+            // The volume may have gone back to before a move, so what was noted then proves nothing.
+            let cleanups = record.spare_copies.iter_mut().flat_map(|copy| &mut copy.cleanup);
+            cleanups.for_each(|cleanup| cleanup.history = None);
             record.last_move = Some(Move::new(Purpose::Count, None, None).into());
             record.begin_move(None, None);
             record.begin_change(None, Some(id));

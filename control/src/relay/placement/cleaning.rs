@@ -21,18 +21,6 @@ const SPACING: Duration = Duration::from_millis(200);
 const RETRY_FIRST: Duration = Duration::from_millis(250);
 const RETRY_LONGEST: Duration = Duration::from_secs(60);
 
-/// Each copy that is left on a host that is up, for a volume that has a term here.
-fn leftovers(relay: &Relay) -> Vec<(VolumeId, Destination)> {
-    let (fleet, catalog) = (relay.fleet(), relay.catalog.borrow());
-    let mut found = Vec::new();
-    for host in fleet.hosts.iter().filter(|host| host.is_up()) {
-        let ids = catalog.index().by_host.get(&host.name).into_iter().flat_map(|it| &it.leftovers);
-        let own = ids.filter(|&&id| relay.term(id).is_some());
-        found.extend(own.filter_map(|&id| Some((id, host.destination()?))));
-    }
-    found
-}
-
 pub(super) async fn run(relay: Rc<Relay>) -> Result<()> {
     let mut retries = BTreeMap::<_, (Instant, Duration)>::new();
     loop {
@@ -42,7 +30,9 @@ pub(super) async fn run(relay: Rc<Relay>) -> Result<()> {
             None => due.await,
         }
         let (before, now, mut tries) = (std::mem::take(&mut retries), Instant::now(), Vec::new());
-        for (id, place) in leftovers(&relay).into_iter().filter(|_| relay.is_etcd_connected()) {
+        let mut leftovers = placement::leftovers(&relay.fleet(), &relay.catalog.borrow());
+        leftovers.retain(|&(id, _)| relay.is_etcd_connected() && relay.term(id).is_some());
+        for (id, place) in leftovers {
             let key = (id, place.host.clone());
             match before.get(&key) {
                 Some(&(at, pause)) if at > now => _ = retries.insert(key, (at, pause)),
