@@ -144,6 +144,7 @@ fn an_addition_can_be_given_up_and_otherwise_outlasts_its_command_and_its_relay(
     cluster.relay.kill();
     replacing.fails_with("goes on when it is back");
     cluster.restart_relay();
+    cluster.command("volume set --repair-rate 1GiB").succeeds();
     await_members(&dir, &[&b, &c, &d]);
 }
 

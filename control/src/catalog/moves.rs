@@ -212,6 +212,10 @@ impl VolumeRecord {
                 address.clone_from(present);
             }
         }
+        // A host has one copy of a volume, so what was left there has become the member.
+        let is_member =
+            |it: &Cleanup| self.replicas.iter().any(|own| own.host.as_ref() == Some(&it.host));
+        new.spare_copies.retain(|copy| !copy.cleanup.as_deref().is_some_and(is_member));
         let all = || new.addresses().chain(new.spare_copies.iter().map(|copy| &copy.address));
         if all().all(|address| all().filter(|other| *other == address).count() == 1) {
             *self = new;

@@ -88,7 +88,8 @@ pub(crate) async fn history_of(
             break;
         }
     }
-    outcome
+    // A member's trouble is no fault of the host that the caller is dealing with, so it has no code.
+    outcome.map_err(|error| anyhow::anyhow!("{error:#}"))
 }
 
 async fn ask_to_discard(
@@ -215,4 +216,66 @@ pub(crate) fn judge(order: &Discard, copy: &Record) -> Result<Verdict> {
         return Ok(Verdict::Keep("it is too old to be compared with the volume's history".into()));
     }
     Ok(Verdict::Expendable)
+}
+
+#[cfg(test)]
+mod tests {
+    use tercet_protocol::{Geometry, Origin, Seq};
+
+    use super::*;
+
+    const FORMER: ReplicaId = ReplicaId([9; 16]);
+
+    fn rank((epoch, seq): (u64, u64)) -> Rank {
+        Rank { epoch: Epoch(epoch), seq: Seq(seq) }
+    }
+
+    /// A copy that has got this far, and knows that all of it is durable.
+    fn copy(replica: ReplicaId, reached: (u64, u64)) -> Record {
+        let members = [replica].into_iter().collect();
+        let mut record =
+            Record::new(VolumeId([1; 16]), replica, Geometry::standard(1 << 20), members);
+        (record.rank, record.promise.epoch) = (rank(reached), Epoch(reached.0));
+        record.committed = (reached.0 > 0).then_some(Seq(reached.1));
+        record
+    }
+
+    /// Each epoch from `first` to `last` has begun after write 10 of the one before.
+    fn history(first: u64, last: u64) -> History {
+        let mut member = copy(ReplicaId([2; 16]), (last, 5));
+        let origin = |epoch| Origin { epoch: Epoch(epoch), run: 1, rank: rank((epoch - 1, 10)) };
+        member.lineage.origins.extend((first..=last).map(origin));
+        History::of(&member)
+    }
+
+    fn verdict(copy: &Record, history: History, earlier: Option<History>) -> String {
+        let order =
+            Discard { id: copy.volume, replica: FORMER, history, earlier, is_question: false };
+        judge(&order, copy).map_or_else(|error| format!("refused: {error}"), |it| format!("{it:?}"))
+    }
+
+    #[test]
+    fn a_host_deletes_only_a_copy_that_the_history_is_known_to_include() {
+        for (reached, earlier, expected) in [
+            ((0, 0), None, "Expendable"),
+            ((6, 10), None, "Expendable"),
+            ((9, 5), None, "Expendable"),
+            ((6, 11), None, "flushed writes"),
+            ((9, 6), None, "refused: its copy has write 6"),
+            ((10, 0), None, "refused: its copy has promised epoch 10"),
+            ((2, 10), None, "too old"),
+            ((2, 10), Some(history(1, 2)), "Expendable"),
+            ((2, 10), Some(history(1, 3)), "Expendable"),
+            ((2, 11), Some(history(1, 3)), "flushed writes"),
+        ] {
+            let found = verdict(&copy(FORMER, reached), history(5, 9), earlier);
+            assert!(found.contains(expected), "{reached:?}: {found}");
+        }
+        let own = copy(FORMER, (9, 5));
+        assert!(verdict(&own, History::of(&own), None).contains("is a member"));
+        assert!(
+            verdict(&copy(ReplicaId([3; 16]), (9, 5)), history(5, 9), None)
+                .contains("another copy")
+        );
+    }
 }

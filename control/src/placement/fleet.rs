@@ -139,7 +139,7 @@ fn trouble_of(record: &HostRecord, presence: &Presence, catalog: &Catalog) -> Op
         (Some(theirs), Some(own)) if theirs != own => {
             Some(format!("wrong cluster: its copies belong to cluster {theirs}"))
         }
-        _ if running.disk != record.registration.disk => Some(
+        _ if running.disk.is_none() || running.disk != record.registration.disk => Some(
             "its directory is not the one that it had; mount its disk and restart it, or if the \
              disk is new, run `tercet host refill`"
                 .into(),
@@ -197,8 +197,9 @@ impl Fleet {
     fn rank(&self, number: usize) -> Option<Rank> {
         let host = Some(&self.hosts[number]).filter(|host| host.takes_copies())?;
         let (space, room) = (host.space, host.room_bytes());
-        let scatter = (u64::from(checksum(host.name.as_bytes())) ^ (room >> 9))
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        // Without the shift, all hosts with one room would stand in the same order at every room.
+        let stir = |bits: u64| (bits ^ (bits >> 29)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let scatter = stir(stir(stir(room) ^ u64::from(checksum(host.name.as_bytes()))));
         let is_tight = space.free_bytes < space.capacity_bytes / 10;
         Some((is_tight, Reverse(room), (scatter >> 32) as u32, number))
     }

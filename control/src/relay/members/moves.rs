@@ -133,9 +133,7 @@ async fn start(relay: &Rc<Relay>, term: &Rc<Term>, order: &Move) -> Result<()> {
     links::follow_record(relay, term).await?;
     let (name, record) = (term.name(), term.record());
     let standing = standing(term).context("it is not serving")?;
-    // A member's trouble is no fault of the target's, so this error has no code.
-    let history = placement::history_of(relay, &record, &standing).await;
-    let history = history.map_err(|error| anyhow::anyhow!("{error:#}"))?;
+    let history = placement::history_of(relay, &record, &standing).await?;
     if let Some(to) = &order.to {
         let checks = async {
             let has_copy = record.spare_copies.iter().any(|copy| copy.address == to.address);

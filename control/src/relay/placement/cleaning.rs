@@ -10,7 +10,7 @@ use tercet_protocol::VolumeId;
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::{info, warn};
 
-use crate::catalog::Destination;
+use crate::catalog::{Destination, Unreachable};
 use crate::placement::{self, Cleaned};
 use crate::relay::{Relay, members};
 use crate::support::refusal::{ErrorCode, Refusal};
@@ -43,17 +43,25 @@ pub(super) async fn run(relay: Rc<Relay>) -> Result<()> {
                 }
             }
         }
-        let relay = &relay;
+        let (relay, unreachable) = (&relay, &Unreachable::default());
         stream::iter(tries)
             .for_each_concurrent(AT_ONCE, async |(id, place, is_overdue)| {
-                clean(relay, id, &place, is_overdue).await;
+                if !unreachable.borrow().contains(&place.address) {
+                    clean(relay, id, &place, is_overdue, unreachable).await;
+                }
             })
             .await;
         sleep(SPACING).await;
     }
 }
 
-async fn clean(relay: &Rc<Relay>, id: VolumeId, place: &Destination, is_overdue: bool) {
+async fn clean(
+    relay: &Rc<Relay>,
+    id: VolumeId,
+    place: &Destination,
+    is_overdue: bool,
+    unreachable: &Unreachable,
+) {
     let Some(term) = relay.term(id) else { return };
     let _changing = term.changing.lock().await;
     let (name, address) = (term.name(), &place.address);
@@ -70,7 +78,10 @@ async fn clean(relay: &Rc<Relay>, id: VolumeId, place: &Destination, is_overdue:
         // A host refuses until the members have stored all that its copy has, which takes a moment.
         Err(error) if Refusal::of(&error).code == ErrorCode::ReplicaRefused && !is_overdue => {}
         Err(error) => {
-            term.log().warn(format!("{name}: the old copy at {address} stays: {error:#}"))
+            if Refusal::of(&error).code == ErrorCode::ReplicaUnreachable {
+                unreachable.borrow_mut().push(address.clone());
+            }
+            term.log().warn(format!("{name}: the old copy at {address} stays: {error:#}"));
         }
     }
 }

@@ -2,11 +2,13 @@
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::future::poll_fn;
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use futures_util::future::join_all;
+use futures_util::FutureExt;
 use tercet_protocol::{ClusterId, ReplicaId, RunId, VolumeId};
 
 use super::Ground;
@@ -20,6 +22,19 @@ use crate::support::refusal::require;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Unlike the usual `join_all`, it polls each future at each tick, however many there are.
+async fn join_all<T>(futures: impl Iterator<Item: Future<Output = T>>) -> Vec<T> {
+    let (mut open, mut outputs) = (Vec::from_iter(futures.map(Box::pin)), Vec::new());
+    poll_fn(|context| {
+        open.retain_mut(|it| {
+            it.poll_unpin(context).map(|output| outputs.push(output)).is_pending()
+        });
+        if open.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await;
+    outputs
+}
 
 pub(super) struct Relay {
     ground: Rc<Ground>,

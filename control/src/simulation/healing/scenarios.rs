@@ -113,7 +113,7 @@ impl Cluster {
         let id = records[world.below(records.len() as u32) as usize].id;
         world.log(format_args!("fault: {kind}, host {host}, relay {relay}, volume {id}"));
         let cut = |is_reachable, has_etcd| {
-            for process in &mut ground.hosts.borrow_mut()[host].process {
+            if let Some(process) = &mut ground.hosts.borrow_mut()[host].process {
                 (process.is_reachable, process.has_etcd) = (is_reachable, has_etcd);
             }
         };
@@ -197,6 +197,7 @@ fn losing_half_the_hosts_at_once_starts_no_storm() {
     let revision = cluster.revision();
     (0..6).for_each(|host| cluster.ground.stop_host(host));
     cluster.run_for(SMALL.rebuild_after * 20);
+    assert!(cluster.moves_since(revision).is_empty());
     assert!(cluster.fleet().hold().is_some_and(|cause| cause.contains("6 of 12 hosts")));
     // They come back one after another, each within `rebuild_after` of the one before.
     for host in 0..6 {
