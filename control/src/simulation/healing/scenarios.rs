@@ -220,10 +220,7 @@ fn the_volumes_with_fewest_copies_go_first_and_each_host_has_few_moves() {
             .iter()
             .all(|&hit| cluster.records().iter().filter(|it| hit_by(it) == hit).count() > 4)
     );
-    for host in 0..2 {
-        cluster.ground.stop_host(host);
-        cluster.edit_host(host, |record| record.draining_since_unix_ms = None);
-    }
+    (0..2).for_each(|host| cluster.ground.stop_host(host));
     let most = std::cell::Cell::new(0);
     cluster.run_until("healing", LONG, |cluster| {
         let records = cluster.records();
@@ -242,7 +239,8 @@ fn the_volumes_with_fewest_copies_go_first_and_each_host_has_few_moves() {
     let orders = cluster.moves_since(revision);
     let orders =
         orders.iter().filter(|it| it.open_move().is_some_and(|it| it.stage == Stage::Ordered));
-    assert!(orders.take(MOVES_PER_HOST).all(|record| hit_by(record) == 2));
+    // Six moves fit at once, and reach etcd in any order. Any four fit, so those are the neediest.
+    assert!(orders.take(6).filter(|record| hit_by(record) == 2).count() >= MOVES_PER_HOST);
 }
 
 #[test]
