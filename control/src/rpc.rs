@@ -1,5 +1,7 @@
 //! What a relay asks of a replica's host once both have proved the secret. It travels as JSON.
 
+pub(crate) mod notes;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::stream::{FuturesUnordered, Stream};
 use serde::{Deserialize, Serialize};
@@ -14,12 +16,11 @@ use crate::support::refusal::ErrorCode;
 const UPGRADE_STEP: &str =
     "stop the relay, upgrade and restart all replicas, and then upgrade and start the relay";
 
-/// The first and only message of a connection to a replica's host.
+/// The first message of a connection to a replica's host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Hello {
     protocol: u32,
-    pub volume: VolumeName,
-    pub request: ReplicaRequest,
+    pub purpose: notes::Purpose,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,9 +38,8 @@ pub(crate) enum ReplicaRequest {
         #[serde(default)]
         is_thick: bool,
     },
-    /// Opens the copy and makes room for the size. Answered by [`Opened`], and by a connection unless
-    /// `process` is the host's own.
-    Open { identity: Identity, cluster: Option<ClusterId>, process: RunId },
+    /// Opens the copy and makes room for the size. Answered by [`notes::Opened`].
+    Open { identity: Identity, cluster: Option<ClusterId> },
     /// Fails if the copy could never have this size, and changes nothing.
     CheckSize { size_bytes: u64 },
     /// Makes room for the size, so that the copy can grow to it.
@@ -145,14 +145,6 @@ pub(crate) struct FoundCopy {
     pub cluster: Option<ClusterId>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Opened {
-    pub replica: ReplicaId,
-    pub store: String,
-    /// The image's key, for a relay in the same process.
-    pub local_key: Option<usize>,
-}
-
 impl ProbeReply {
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
         serde_json::from_slice(bytes).context("a malformed reply")
@@ -165,7 +157,11 @@ impl ProbeReply {
 
 impl Hello {
     pub(crate) fn new(volume: &VolumeName, request: ReplicaRequest) -> Self {
-        Self { protocol: PROTOCOL_VERSION, volume: volume.clone(), request }
+        Self::with(notes::Purpose::Ask { volume: volume.clone(), request })
+    }
+
+    pub(crate) fn with(purpose: notes::Purpose) -> Self {
+        Self { protocol: PROTOCOL_VERSION, purpose }
     }
 
     /// A replica of protocol 1 names both versions when it refuses, but not what to do.

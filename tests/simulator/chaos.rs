@@ -307,8 +307,8 @@ impl Chaos {
                 (0..3).for_each(|_| self.restart_later(replica));
             }
             Fault::Freeze => {
-                self.world.replicas[replica].is_frozen = true;
-                self.later(move |world| world.replicas[replica].is_frozen = false);
+                self.world.replicas[replica].is_frozen.set(true);
+                self.later(move |world| world.replicas[replica].is_frozen.set(false));
             }
             Fault::PowerLoss => self.lose_power(replica),
             Fault::PowerLossEverywhere => {

@@ -123,7 +123,8 @@ impl World {
             }
         }
         for host in &mut self.replicas {
-            (host.hardware().health, host.is_frozen) = (Health::Sound, false);
+            host.hardware().health = Health::Sound;
+            host.is_frozen.set(false);
             host.hardware().mishaps = [None; 2];
             host.hardware().unwritable = 0;
         }

@@ -29,6 +29,7 @@ struct Pipe {
     /// Nothing more gets in.
     is_broken: bool,
     was_full: bool,
+    is_sender_frozen: Rc<Cell<bool>>,
 }
 
 pub(crate) struct End {
@@ -39,7 +40,13 @@ pub(crate) struct End {
 }
 
 pub(crate) fn connect(context: &Rc<Context>, routes: &[Rc<Route>; 2], capacity: usize) -> [End; 2] {
-    let pipe = |route| Pipe { route, arrivals: VecDeque::new(), is_broken: false, was_full: false };
+    let pipe = |route| Pipe {
+        route,
+        arrivals: VecDeque::new(),
+        is_broken: false,
+        was_full: false,
+        is_sender_frozen: Rc::default(),
+    };
     let [there, back] = routes.clone().map(|route| Rc::new(RefCell::new(pipe(route))));
     let end = |outgoing, incoming| End { context: context.clone(), capacity, outgoing, incoming };
     [end(there.clone(), back.clone()), end(back, there)]
@@ -88,6 +95,16 @@ impl End {
     pub(crate) fn receive(&self) -> Option<Arrival> {
         self.next_arrival().filter(|&due| due <= self.context.now())?;
         self.incoming.borrow_mut().arrivals.pop_front().map(|(_, arrival)| arrival)
+    }
+
+    pub(crate) fn stop_heartbeats_while(&self, is_frozen: Rc<Cell<bool>>) {
+        self.outgoing.borrow_mut().is_sender_frozen = is_frozen;
+    }
+
+    /// Whether no heartbeat of the other end's process would get here.
+    pub(crate) fn is_silent(&self) -> bool {
+        let pipe = self.incoming.borrow();
+        pipe.route.is_blocked.get() || pipe.is_sender_frozen.get() || pipe.is_broken
     }
 
     /// Whether a message that was refused would now be taken.

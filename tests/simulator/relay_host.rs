@@ -6,8 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tercet_protocol::{
-    Basis, Cause, Completion, Durability, FaultKind, Instant, MemberChange, Notice, Path, Relay,
-    RelayConfig, RelayStatus, ReplicaState, Request, RequestError, Tag, VolumeState,
+    Basis, Cause, Completion, Durability, FaultKind, HEARTBEAT, Instant, MemberChange, Notice,
+    Path, Relay, RelayConfig, RelayStatus, ReplicaState, Request, RequestError, SILENCE_MAX, Tag,
+    VolumeState,
 };
 
 use crate::context::{Context, Payload, SECTOR, Value, decode, encode};
@@ -53,6 +54,9 @@ pub(crate) struct RelayHost {
     unanswered: BTreeMap<u64, (Action, Invocation)>,
     /// For each link that is current, the first tag that was submitted since.
     current_from: Vec<Option<u64>>,
+    /// For each link, the heartbeats that it has missed in a row; and when the next is looked for.
+    missed_heartbeats: Vec<u32>,
+    next_heartbeat: Instant,
     last_ticket: u64,
     is_full: bool,
     pub wake_at: Option<Instant>,
@@ -79,6 +83,8 @@ impl RelayHost {
             planned: VecDeque::new(),
             unanswered: BTreeMap::new(),
             current_from: vec![None; link_count],
+            missed_heartbeats: vec![0; link_count],
+            next_heartbeat: now,
             last_ticket: 0,
             is_full: false,
             wake_at: None,
@@ -110,8 +116,14 @@ impl RelayHost {
             None => (!self.is_in(VolumeState::Fenced)).then_some(dial_at),
         });
         let planned = self.planned.front().filter(|_| !self.is_full).map(|(at, ..)| *at);
-        let due =
-            links.chain(planned).chain(self.wake_at).fold(self.relay.deadline(), Instant::min);
+        let is_silent = self.links.iter().flatten().any(End::is_silent);
+        let heartbeat = (is_silent || self.missed_heartbeats.iter().any(|&count| count > 0))
+            .then_some(self.next_heartbeat);
+        let due = links
+            .chain(planned)
+            .chain(heartbeat)
+            .chain(self.wake_at)
+            .fold(self.relay.deadline(), Instant::min);
         (!self.is_frozen).then_some(due)
     }
 
@@ -121,9 +133,26 @@ impl RelayHost {
             (None, self.context.now() + self.context.span(micros));
     }
 
+    /// Stands in for the connection that an engine shares among volumes.
+    fn count_heartbeats(&mut self) {
+        let now = self.context.now();
+        if now < self.next_heartbeat {
+            return;
+        }
+        self.next_heartbeat = now.next_multiple_of(HEARTBEAT);
+        for (link, missed) in self.missed_heartbeats.iter_mut().enumerate() {
+            *missed =
+                if self.links[link].as_ref().is_some_and(End::is_silent) { *missed + 1 } else { 0 };
+            if HEARTBEAT * *missed > SILENCE_MAX {
+                self.relay.handle_silence(link);
+            }
+        }
+    }
+
     /// After `handle_time`.
     pub(crate) fn turn(&mut self, judge: &mut Judge) {
         let context = self.context.clone();
+        self.count_heartbeats();
         let mut worked = self.take_news(judge);
         let mut was_short = false;
         worked |= self.relay.drive_background(|_| {

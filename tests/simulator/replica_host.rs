@@ -1,11 +1,12 @@
 //! A replica's machine and process. Its turn is the engine's.
 
+use std::cell::Cell;
 use std::cell::{RefCell, RefMut};
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tercet_protocol::{Geometry, Instant, Path, Record, Replica, SESSIONS_MAX, Storage};
+use tercet_protocol::{Geometry, HEARTBEAT, Instant, Path, Record, Replica, SESSIONS_MAX, Storage};
 use tercet_store::{DirtyLimits, LoadError, Loaded, Stamp, Store};
 
 use crate::context::{Context, SECTOR, Value};
@@ -22,6 +23,8 @@ struct Process {
     replica: Replica<Store<SimulatedDisk>>,
     sessions: [Option<End>; SESSIONS_MAX],
     wake_at: Option<Instant>,
+    /// When a core would wake the image to look at its disk.
+    next_look: Instant,
     is_stopping: bool,
     was_current: bool,
 }
@@ -33,7 +36,7 @@ pub(crate) struct ReplicaHost {
     process: Option<Process>,
     /// The last that its process had.
     pub record: Record,
-    pub is_frozen: bool,
+    pub is_frozen: Rc<Cell<bool>>,
     /// It has lost power or had an I/O error, and has not been current since.
     pub is_damaged: bool,
 }
@@ -49,7 +52,7 @@ impl ReplicaHost {
             limits,
             process: None,
             record,
-            is_frozen: false,
+            is_frozen: Rc::default(),
             is_damaged: false,
         };
         host.start();
@@ -84,7 +87,7 @@ impl ReplicaHost {
     }
 
     pub(crate) fn is_listening(&self) -> bool {
-        !self.is_frozen && self.process.as_ref().is_some_and(|process| !process.is_stopping)
+        !self.is_frozen.get() && self.process.as_ref().is_some_and(|process| !process.is_stopping)
     }
 
     /// Unless it runs. A failing disk may keep it from starting.
@@ -99,6 +102,7 @@ impl ReplicaHost {
                     replica: Replica::new(Store::new(self.disk.clone(), loaded)),
                     sessions: Default::default(),
                     wake_at: Some(self.context.now()),
+                    next_look: Instant(0),
                     is_stopping: false,
                     was_current: false,
                 });
@@ -117,7 +121,8 @@ impl ReplicaHost {
     }
 
     pub(crate) fn kill(&mut self) {
-        (self.process, self.is_frozen) = (None, false);
+        self.process = None;
+        self.is_frozen.set(false);
         self.hardware().abandon_running(self.context.pick(&[0.0, 0.5, 1.0]));
         self.is_damaged |= std::mem::take(&mut self.disk.0.borrow_mut().has_erred);
     }
@@ -129,7 +134,8 @@ impl ReplicaHost {
         }
         self.hardware().abandon_running(1.0);
         self.hardware().lose_power(probability);
-        (self.is_frozen, self.is_damaged) = (false, true);
+        self.is_frozen.set(false);
+        self.is_damaged = true;
     }
 
     pub(crate) fn accept(&mut self, end: End) {
@@ -137,18 +143,19 @@ impl ReplicaHost {
         let vacant = process.sessions.iter().position(Option::is_none);
         let session = vacant.unwrap_or(usize::from(process.replica.owner() == Some(0)));
         process.close(session);
+        end.stop_heartbeats_while(self.is_frozen.clone());
         process.sessions[session] = Some(end);
     }
 
     pub(crate) fn next_due(&self) -> Option<Instant> {
-        let process = self.process.as_ref().filter(|_| !self.is_frozen)?;
+        let process = self.process.as_ref().filter(|_| !self.is_frozen.get())?;
         let replica = &process.replica;
         let sessions = process.sessions.iter().enumerate().filter_map(|(session, end)| {
             let end = end.as_ref()?;
             let arrival = end.next_arrival().filter(|_| replica.wants_input(session));
             if end.has_new_room() { Some(self.context.now()) } else { arrival }
         });
-        let deadlines = [replica.deadline(), replica.storage().deadline()];
+        let deadlines = [replica.owner().map(|_| process.next_look), replica.storage().deadline()];
         let others = [process.wake_at, self.hardware().next_due()].into_iter().chain(deadlines);
         sessions.chain(others.flatten()).min()
     }
@@ -157,6 +164,7 @@ impl ReplicaHost {
         let (context, process) = (&self.context, self.process.as_mut().expect("it was due"));
         let now = context.now();
         process.replica.handle_time(now);
+        process.next_look = now.next_multiple_of(HEARTBEAT);
         let mut worked = process.receive_messages(context, index);
         worked |= process.replica.storage_mut().poll(now);
         worked |= process.replica.handle_storage();

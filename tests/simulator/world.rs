@@ -240,6 +240,9 @@ impl World {
     pub(crate) fn relay_mut(&mut self, index: usize) -> &mut RelayHost {
         let host = self.relays[index].as_mut().expect("it runs");
         host.wake_at = Some(self.context.now());
+        if !host.is_frozen {
+            host.relay.handle_time(self.context.now());
+        }
         host
     }
 

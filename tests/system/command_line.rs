@@ -128,7 +128,7 @@ fn a_mistake_in_a_config_is_named_before_anything_is_made() {
         (format!("cores = [1023]\n{ONE_VOLUME}"), &["CPU 1023"]),
         (format!("pool = '1M'\n{ONE_VOLUME}"), &["`pool` must be"]),
         ("dir = 'data'".into(), &["nothing to serve"]),
-        ("#".repeat(2 << 20), &["longer than the limit"]),
+        ("#".repeat(17 << 20), &["longer than the limit"]),
     ] {
         let scratch = Scratch::in_memory();
         let said = refusal(&["serve", "--config", &scratch.write("tercet.toml", config)]);

@@ -331,7 +331,9 @@ fn a_deletion_outlives_etcd_and_keys_that_are_deleted_come_back() {
     run("etcdctl", &[&endpoint, "del", "--prefix", "/tercet/"]);
     until("the keys", || {
         let keys = run("etcdctl", &[&endpoint, "get", "--keys-only", "--prefix", "/tercet/"]);
-        (keys.split_whitespace().count() == 5 && !keys.contains("settling")).then_some(())
+        let count = |kind| keys.matches(&format!("/tercet/{kind}")).count();
+        (["cluster", "relays", "owners", "catalog", "settling"].map(count) == [1, 2, 1, 1, 0])
+            .then_some(())
     });
     pair.relays[server].kill();
     pair.relays[server] = pair.spawn(server);

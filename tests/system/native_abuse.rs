@@ -31,6 +31,7 @@ impl RawClient {
             EndpointContext::new(handle.clone(), arena.region().clone(), Settings::default());
         let caller = Caller { client: Default::default(), attempt };
         let hello = Hello {
+            instead_of: None,
             native: NATIVE_VERSION,
             volume: None,
             volume_id: None,

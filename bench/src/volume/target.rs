@@ -118,8 +118,14 @@ impl Target {
         let Access::Native(address) = &self.access else { return Ok(None) };
         let caller = Caller { client: Default::default(), attempt: 0 };
         let volume = self.volume.clone();
-        let hello =
-            Hello { native: NATIVE_VERSION, volume, volume_id: None, caller, describe: true };
+        let hello = Hello {
+            native: NATIVE_VERSION,
+            volume,
+            volume_id: None,
+            caller,
+            describe: true,
+            instead_of: None,
+        };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let hello = serde_json::to_vec(&hello)?;
         let ask = async {

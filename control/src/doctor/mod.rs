@@ -13,6 +13,7 @@ mod tests;
 
 use anyhow::Result;
 use serde::Serialize;
+use std::collections::HashSet;
 use tercet_fabric::Address;
 use tercet_memory::CLIENT_POOL_BYTES;
 
@@ -111,28 +112,35 @@ impl<'a> Needs<'a> {
         if let Some(Cores::Cpus(cpus)) = &self.config.cores { cpus.len() } else { 1 }
     }
 
-    /// The size of each segment of the cores' pools. A volume and its images have one core.
-    fn segments(&self) -> impl Iterator<Item = u64> {
-        let shares = (self.volumes.len() + self.images).max(1);
-        let names = if self.volumes.is_empty() { shares } else { self.volumes.len() };
-        let (cores, size) = (self.core_count().min(names), self.config.share_size());
-        let of_core = move |core: usize| {
-            let own_names = (names - core).div_ceil(cores);
-            size.segments_for((own_names * shares).div_ceil(names))
-        };
-        (0..cores).flat_map(of_core).map(|bytes| bytes as u64)
+    /// The size of each core's stock of buffers. A core that gets no volume has none.
+    fn stocks(&self) -> impl Iterator<Item = u64> {
+        let names = if self.volumes.is_empty() { self.images.max(1) } else { self.volumes.len() };
+        std::iter::repeat_n(
+            self.config.share_size().stock_bytes() as u64,
+            self.core_count().min(names),
+        )
     }
 
     /// The size of each piece of memory that may be registered.
     fn pools(&self) -> Vec<u64> {
         let lobbies = if self.config.nvme.is_empty() { 0 } else { self.core_count() };
-        self.segments().chain(std::iter::repeat_n(CLIENT_POOL_BYTES as u64, lobbies)).collect()
+        self.stocks().chain(std::iter::repeat_n(CLIENT_POOL_BYTES as u64, lobbies)).collect()
     }
 
-    /// NVMe over RDMA registers the segments a second time, which counts twice.
+    /// NVMe over RDMA registers the stocks a second time, which counts twice, and the reserve of each
+    /// volume that it serves. So does each connection to an RDMA replica, with its own reserve.
     fn locked_bytes(&self) -> u64 {
-        let again = self.segments().filter(|_| self.config.has_nvme_over_rdma());
-        self.pools().into_iter().chain(again).sum()
+        let has_nvme = self.config.has_nvme_over_rdma();
+        let addresses = self.volumes.iter().flat_map(|(_, addresses)| addresses);
+        let peers: HashSet<_> = (addresses.filter_map(|address| match address {
+            ReplicaAddress::Fabric(Address::Rdma(place)) => Some(place),
+            _ => None,
+        }))
+        .collect();
+        let reserves =
+            peers.len() * self.stocks().count() + usize::from(has_nvme) * self.volumes.len();
+        let reserves = (reserves * self.config.share_size().reserve_bytes()) as u64;
+        self.pools().into_iter().chain(self.stocks().filter(|_| has_nvme)).sum::<u64>() + reserves
     }
 
     fn listeners(&self) -> Vec<Address> {

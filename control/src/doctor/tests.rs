@@ -229,7 +229,7 @@ fn an_nvme_listener_counts_for_pools_and_is_not_to_be_open_to_all() {
         fault(("PORT/gids/3", "::ffff:c000:0209"), &["Error gid", "rdma:192.0.2.1:4420"]);
         fault(
             ("proc/self/limits", "Max locked memory 65536 65536"),
-            &["Error memlock", "124.0 MiB"],
+            &["Error memlock", "134.0 MiB"],
         );
     }
 }

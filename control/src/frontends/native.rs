@@ -8,7 +8,7 @@ use serde_json::Value;
 use tercet_engine::Command;
 use tercet_fabric::{ConnectRequest, Listener};
 use tercet_memory::Arena;
-use tercet_native::{Admission, Hello, NATIVE_VERSION, Welcome};
+use tercet_native::{Admission, Hello, NATIVE_VERSION, SUCCESSOR_WAIT, Welcome};
 use tercet_protocol::VolumeState;
 
 use super::hold_clients_at_start;
@@ -33,8 +33,21 @@ async fn welcome(relay: &Relay, request: ConnectRequest, peer: &str) -> Result<(
         Ok(parsed) => parsed,
         Err(error) => return refuse_peer(request, error).await,
     };
-    let is_coming =
-        || relay.is_elected(&label) && relay.term_of(&label).is_none_or(|term| !term.has_served());
+    if let Some(old) = hello.instead_of {
+        let is_successor = || {
+            let term = relay.term_of(&label).filter(|term| term.is_in(VolumeState::Serving));
+            old.relay != relay.runtime.id
+                && term.and_then(|term| term.reported(|it| it.epoch)) > Some(old.epoch)
+        };
+        if tokio::time::timeout(SUCCESSOR_WAIT, relay.runtime.until(is_successor)).await.is_err() {
+            let later = Admission::Later(format!("this relay has not taken {label} over"));
+            return Ok(request.answer(&serde_json::to_vec(&later)?).await?);
+        }
+    }
+    let is_coming = || match relay.term_of(&label) {
+        Some(term) => relay.has_etcd() && !term.has_served(),
+        None => relay.is_elected(&label),
+    };
     _ = tokio::time::timeout(TAKEOVER_TIMEOUT, relay.runtime.until(|| !is_coming())).await;
     if hello.describe {
         return match relay.open_term(&label) {
@@ -129,6 +142,7 @@ fn admit(
     let slot = term.add_client(ClientKind::Native(hello.caller.client), peer)?;
     let welcome = term.reported(|status| match status.state {
         VolumeState::Serving => Ok(Welcome {
+            relay: relay.has_etcd().then_some(relay.runtime.id),
             volume: label.to_string(),
             volume_id: term.id,
             size_bytes: status.size_bytes,

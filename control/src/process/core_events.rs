@@ -17,6 +17,8 @@ pub(super) async fn follow(
 ) {
     while signal.changed().await.is_ok() {
         while let Some(event) = parts.runtime.cores[core].poll_event() {
+            // A core with thousands of volumes can keep its queue from emptying for long.
+            tokio::task::coop::consume_budget().await;
             match event {
                 Event::RelayChanged { relay, .. }
                 | Event::LinkClosed { relay, .. }
@@ -30,8 +32,15 @@ pub(super) async fn follow(
                 | Event::ReplicaSlowToStop { replica }
                 | Event::ReplicaFailedToStop { replica, .. }
                 | Event::ReplicaRemoved(replica) => parts.replicas.on_event(replica, event),
+                Event::PeerNote { peer, .. }
+                | Event::PeerLiveness { peer, .. }
+                | Event::PeerClosed { peer, .. } => match parts.replicas.has_connection(peer) {
+                    true => parts.replicas.on_peer_event(peer, event),
+                    false => parts.relay.on_peer_event(peer, event),
+                },
+                Event::CoreWasAbsent => parts.replicas.note_absent_core(),
                 Event::Nvme(queue, report) => parts.nvme.on_report(queue, report),
-                Event::Dispose(resources) => drop(resources),
+                Event::Dispose(resources) => _ = tokio::task::spawn_blocking(|| drop(resources)),
                 Event::RelaysStopped | Event::Stopped => {
                     stop_answers.update(|count| count + 1);
                     parts.runtime.announce_change();

@@ -62,7 +62,7 @@ pub(super) async fn open(
     Parts { runtime, replicas, relay, nvme: target }: &Parts,
 ) -> Result<Bound> {
     let (config, secret) = (&runtime.config, &runtime.secret);
-    let pool = Size(config.share_size().segments_for(1).sum::<usize>() as u64);
+    let pool = Size(config.share_size().stock_bytes() as u64);
     let (mut for_relays, mut for_native, mut for_nbd, mut for_nvme) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for (index, replica) in config.replicas.iter().enumerate() {

@@ -133,6 +133,7 @@ async fn serve(
         if let Some(registered) = &registered {
             registered.until_tried().await;
         }
+        runtime.note_ready();
         on_ready(Ready { status: parts.status(), nbd, native, nvme, listeners, metrics, api });
         std::future::pending().await
     };
@@ -177,6 +178,7 @@ async fn sweep_periodically(parts: &Parts) {
     loop {
         tokio::time::sleep(SWEEP_EVERY).await;
         parts.runtime.release_cores(|name| parts.relay.knows_name(name));
+        parts.relay.sweep_peers();
         parts.nvme.forget_deleted_volumes();
     }
 }

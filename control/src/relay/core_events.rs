@@ -129,7 +129,7 @@ fn log(term: &Term, notice: Notice) {
             }
         }
         Notice::HungUp { cause: Cause::DuplicateReplica { other, .. }, .. } => {
-            term.link_in(other).into_iter().for_each(|link| link.may_be_misled.set(true));
+            term.link_in(other).into_iter().for_each(|link| link.doubt_address());
         }
         Notice::Recovered { .. } | Notice::HungUp { .. } => {}
     }

@@ -11,10 +11,11 @@ use tercet_protocol::{ClusterId, RunId, VolumeId};
 use tracing::info;
 
 use super::Relay;
+use super::peers::Reached;
 use crate::catalog::{self, Catalog, Entry, Environment, Unreachable, VolumeRecord};
 use crate::config::{ReplicaAddress, VolumeName};
 use crate::replica::Host;
-use crate::rpc::{Hello, ReplicaRequest, with_code};
+use crate::rpc::ReplicaRequest;
 use crate::support::refusal::ErrorCode;
 use crate::support::{random_id, unix_ms};
 
@@ -162,15 +163,16 @@ impl Environment for Rc<Relay> {
         request: ReplicaRequest,
     ) -> Result<Vec<u8>> {
         let refused = ErrorCode::ReplicaRefused.wrap();
-        match self.peer_at(&self.spelling_of(volume, address)).await.map_err(&refused)? {
-            Peer::Local(host) => {
-                self.replicas.handle(&host, volume, request).await.map_err(refused)
-            }
-            Peer::Unusable(reason) => Err(refused(anyhow!(reason))),
-            Peer::Remote(address) => {
-                let offer = Hello::new(volume, request).send(&address, &self.runtime.secret).await;
-                Ok(offer.map_err(with_code)?.reply().into())
-            }
-        }
+        let host = match self.peer_at(&self.spelling_of(volume, address)).await.map_err(&refused)? {
+            Peer::Local(host) => host,
+            Peer::Unusable(reason) => return Err(refused(anyhow!(reason))),
+            Peer::Remote(address) => match self.any_dialer(&address).fresh_outcome().await? {
+                Reached::Own(host) => host,
+                Reached::Remote(connection) => {
+                    return Ok(connection.ask(&self.runtime, volume, request).await?.0.into());
+                }
+            },
+        };
+        self.replicas.handle(&host, volume, request).await.map_err(refused)
     }
 }

@@ -36,11 +36,13 @@ pub(super) async fn begin(relay: &Rc<Relay>, id: VolumeId, takeover: bool) -> Re
         runtime.clone(),
         record,
         core,
-        share.region().clone(),
+        share.stock().clone(),
         endpoint_context,
         scrub,
+        relay.etcd.as_ref().map(|etcd| etcd.changes()),
     ));
     relay.terms.borrow_mut().insert(id, term.clone());
+    relay.term_keys.borrow_mut().insert(term.key.0, id);
     term.spawn(bring_up(relay.clone(), term.clone(), share, takeover));
     term.announce_change();
     Ok(term)
@@ -54,7 +56,7 @@ pub(super) async fn end(relay: &Relay, term: &Term) {
         term.set_life(Life::Retiring);
         relay.runtime.send(term.core(), Command::RemoveRelay(term.key)).await;
     }
-    relay.runtime.until(|| term.life.get() == Life::Over || relay.runtime.is_stopping()).await;
+    term.until_or_stop(|| term.life.get() == Life::Over).await;
 }
 
 /// Keeps what the term has found, once the core has made its last report.
@@ -66,6 +68,7 @@ pub(super) fn wind_up(relay: &Relay, term: &Term) {
 pub(super) fn close(relay: &Relay, term: &Term) {
     wind_up(relay, term);
     relay.terms.borrow_mut().remove(&term.id);
+    relay.term_keys.borrow_mut().remove(&term.key.0);
     if relay.catalog.borrow().entry(term.id).is_some() {
         relay.standby_since.borrow_mut().insert(term.id, SystemTime::now());
     }

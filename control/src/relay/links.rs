@@ -4,17 +4,18 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, bail};
-use tercet_engine::{Command, ReplicaKey, VolumeCommand};
-use tercet_fabric::Address;
+use anyhow::{Context, Result, bail, ensure};
+use tercet_engine::{Command, VolumeCommand};
 use tercet_protocol::{LINKS_MAX, ReplicaState, VolumeState};
 
 use super::environment::Peer;
 use super::integrity::Reported;
 use super::lifecycle::is_vital;
+use super::peers::{Cores, Dialer, Reached};
 use super::{Relay, Term};
 use crate::config::ReplicaAddress;
-use crate::rpc::{Hello, Opened, ReplicaRequest};
+use crate::rpc::ReplicaRequest;
+use crate::rpc::notes::{self, Opened};
 use crate::support::word;
 
 const LONGEST_PAUSE_WITHOUT_MAJORITY: Duration = Duration::from_millis(250);
@@ -57,10 +58,10 @@ pub(super) struct Link {
     pub is_own: Cell<bool>,
     /// The last attempt to connect failed.
     pub is_unreachable: Cell<bool>,
-    /// The place that the last connection reached, with its name resolved.
-    reached: RefCell<Option<Address>>,
-    /// Another link has reached the same member, so this one's name may have moved on.
-    pub may_be_misled: Cell<bool>,
+    /// What makes the connection that its channel is on.
+    dialer: RefCell<Option<Rc<Dialer>>>,
+    /// The core of the replica's process that last had the image.
+    their_core: Cell<usize>,
     /// The relay ended the last connection.
     pub was_dismissed: Cell<bool>,
     /// Why it was last taken out, until it is current again.
@@ -90,8 +91,8 @@ impl Link {
             is_attached: Cell::new(false),
             is_own: Cell::new(false),
             is_unreachable: Cell::new(false),
-            reached: RefCell::default(),
-            may_be_misled: Cell::new(false),
+            dialer: RefCell::default(),
+            their_core: Cell::new(0),
             was_dismissed: Cell::new(false),
             trouble: RefCell::default(),
             disconnections: Cell::new(0),
@@ -104,6 +105,12 @@ impl Link {
             is_nominated: Cell::new(false),
             is_dropped: Cell::new(false),
         }
+    }
+
+    /// The link has reached another member or volume than it should, so its name may have moved on.
+    /// One that has reached another's member keeps that one out for as long as it stays connected.
+    pub(super) fn doubt_address(&self) {
+        self.dialer.borrow().iter().for_each(|dialer| dialer.doubt());
     }
 
     /// A reason is logged once, however often it recurs.
@@ -211,18 +218,19 @@ async fn keep_connected(relay: &Rc<Relay>, term: &Term, link: &Link) -> Result<(
                 tokio::select! {
                     () = term.until(|| !link.is_attached.get()) => {}
                     () = forgive => {}
-                    () = until_name_has_moved(term, link) => {
-                        // An error means that the term has ended.
-                        _ = term.execute(VolumeCommand::ResetLink(link.slot)).await;
-                        link.is_attached.set(false);
-                        link.is_nominated.set(false);
-                    }
                 }
             }
             Err(error) if cannot_start(term) && is_vital(relay, term) => return Err(error),
             Err(error) => {
-                link.note_trouble(term, "down", format!("{error:#}"));
+                let (reason, dialer) = (format!("{error:#}"), link.dialer.borrow().clone());
+                link.note_trouble(term, "down", reason.clone());
                 link.note_state(term);
+                // The dialler does the trying for all the links that it has.
+                if let Some(dialer) = dialer
+                    && dialer.outlast(&reason).await
+                {
+                    continue;
+                }
             }
         }
         let pause = if link.was_dismissed.take() {
@@ -241,19 +249,6 @@ async fn keep_connected(relay: &Rc<Relay>, term: &Term, link: &Link) -> Result<(
     Ok(())
 }
 
-/// A link that has reached another's member keeps that one out for as long as it stays connected.
-async fn until_name_has_moved(term: &Term, link: &Link) {
-    loop {
-        term.until(|| link.may_be_misled.take()).await;
-        let reached = link.reached.borrow().clone();
-        if let (Peer::Remote(address), Some(reached)) = (&link.peer, reached)
-            && address.discover().await.is_ok_and(|places| !places.contains(&reached))
-        {
-            return;
-        }
-    }
-}
-
 async fn proves_itself(term: &Term, link: &Link) {
     term.until(|| term.replica_state(link) == ReplicaState::Current).await;
     tokio::time::sleep(FORGIVEN_AFTER).await;
@@ -268,31 +263,38 @@ fn cannot_start(term: &Term) -> bool {
     links.len() - failed.count() <= links.len() / 2
 }
 
-async fn connect(relay: &Relay, term: &Term, link: &Link) -> Result<Command> {
+async fn connect(relay: &Rc<Relay>, term: &Term, link: &Link) -> Result<Command> {
     let (name, identity, cluster) = (term.name(), term.identity(), relay.catalog.borrow().cluster);
-    let loopback = |replica| Command::ConnectLoopback { relay: term.key, link: link.slot, replica };
-    match &link.peer {
-        Peer::Local(host) => {
-            let image = relay.replicas.open(host, name, identity, cluster).await?;
-            link.store.replace(Some(image.store.name().into()));
-            Ok(loopback(image.key))
-        }
+    let (key, slot) = (term.key, link.slot);
+    let host = match &link.peer {
+        Peer::Local(host) => host.clone(),
         Peer::Unusable(reason) => bail!("{reason}; restart the relay when it works again"),
-        Peer::Remote(address) => {
-            let request = ReplicaRequest::Open { identity, cluster, process: relay.runtime.id };
-            let offer = Hello::new(name, request).send(address, &relay.runtime.secret).await?;
-            let Opened { replica, store, local_key } =
-                serde_json::from_slice(offer.reply()).context("a malformed reply")?;
-            link.store.replace(Some(store));
-            link.reached.replace(Some(offer.reached().clone()));
-            link.is_own.set(local_key.is_some());
-            if let Some(key) = local_key {
-                return Ok(loopback(
-                    relay.replicas.image_with(ReplicaKey(key)).context("its image has closed")?.key,
-                ));
+        Peer::Remote(address) => loop {
+            let cores = Cores { own: term.core(), theirs: link.their_core.get() };
+            let dialer = relay.dialer(address, cores);
+            link.dialer.replace(Some(dialer.clone()));
+            let connection = match dialer.last_outcome().await? {
+                Reached::Remote(connection) => connection,
+                Reached::Own(host) => break host,
+            };
+            link.is_own.set(false);
+            let request = ReplicaRequest::Open { identity, cluster };
+            let answer = connection.ask(&relay.runtime, name, request).await;
+            let (reply, channel) = answer.inspect_err(|_| link.doubt_address())?;
+            match notes::decode(reply.as_bytes())? {
+                Opened::Here { replica, store } => {
+                    link.store.replace(Some(store));
+                    return Ok(Command::ConnectLink { relay: key, link: slot, replica, channel });
+                }
+                Opened::OnCore(core) => {
+                    ensure!(link.their_core.replace(core) != core, "a malformed reply")
+                }
             }
-            let connection = offer.open(&term.endpoint_context).await?;
-            Ok(Command::ConnectLink { relay: term.key, link: link.slot, replica, connection })
-        }
-    }
+        },
+    };
+    link.is_own.set(true);
+    let image = relay.replicas.open(&host, name, identity, cluster).await;
+    let image = image.inspect_err(|_| link.doubt_address())?;
+    link.store.replace(Some(image.store.name().into()));
+    Ok(Command::ConnectLoopback { relay: key, link: slot, replica: image.key })
 }

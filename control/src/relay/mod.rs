@@ -1,5 +1,6 @@
 //! The relay role: the catalogue as this process has it, and a term for each volume that it serves.
 
+mod changes;
 mod clients;
 mod commands;
 mod configs;
@@ -11,6 +12,7 @@ mod lifecycle;
 mod links;
 mod members;
 mod notes;
+mod peers;
 mod placement;
 mod scrub;
 mod slowest;
@@ -57,6 +59,9 @@ pub(crate) struct Relay {
     /// The volumes that this process is creating, each with its id once that is drawn.
     creating: RefCell<BTreeMap<VolumeName, Option<VolumeId>>>,
     terms: RefCell<BTreeMap<VolumeId, Rc<Term>>>,
+    /// The volume of each of those terms, by its key on the core.
+    term_keys: RefCell<HashMap<usize, VolumeId>>,
+    peers: peers::Peers,
     started: SystemTime,
     /// When this relay's last term for each volume ended.
     standby_since: RefCell<BTreeMap<VolumeId, SystemTime>>,
@@ -96,6 +101,8 @@ impl Relay {
             file: file.into(),
             creating: RefCell::default(),
             terms: RefCell::default(),
+            term_keys: RefCell::default(),
+            peers: peers::Peers::default(),
             started: SystemTime::now(),
             standby_since: RefCell::default(),
             upkeep_due: Notify::new(),
@@ -113,6 +120,7 @@ impl Relay {
         self.runtime.spawn(self.clone().apply_configs());
         if self.etcd.is_some() {
             tokio::task::spawn_local(etcd::run(self.clone()));
+            self.runtime.spawn(self.clone().follow_own_replicas());
             self.runtime.spawn(placement::run(self.clone()));
         }
     }
@@ -198,7 +206,7 @@ impl Relay {
     }
 
     fn term_with(&self, key: RelayKey) -> Option<Rc<Term>> {
-        self.terms.borrow().values().find(|term| term.key == key).cloned()
+        self.term(*self.term_keys.borrow().get(&key.0)?)
     }
 
     pub(crate) fn term_of(&self, label: &VolumeName) -> Option<Rc<Term>> {

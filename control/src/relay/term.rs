@@ -15,6 +15,7 @@ use tercet_protocol::{
 };
 use tokio::sync::{Mutex, oneshot};
 
+use super::changes::Changes;
 use super::clients::Clients;
 use super::integrity::BadBlocks;
 use super::links::Link;
@@ -44,7 +45,7 @@ pub(super) enum Life {
 pub(crate) struct Term {
     pub key: RelayKey,
     pub id: VolumeId,
-    pub endpoint_context: Rc<EndpointContext>,
+    pub endpoint_context: EndpointContext,
     pub(super) runtime: Rc<Runtime>,
     pub(super) name: VolumeName,
     /// The settings that the term began with.
@@ -82,6 +83,8 @@ pub(crate) struct Term {
     /// Held for each step of a change of members, of size or of existence.
     pub(super) changing: Mutex<()>,
     waiters: Waiters,
+    /// With etcd, tells the election that the term has changed.
+    changes: Option<Rc<Changes>>,
     /// The commands that the core has yet to answer, by their numbers.
     commands: RefCell<HashMap<u64, oneshot::Sender<Result<(), MemberError>>>>,
 }
@@ -92,8 +95,9 @@ impl Term {
         record: Rc<VolumeRecord>,
         core: Rc<usize>,
         memory: Arc<Region>,
-        endpoint_context: Rc<EndpointContext>,
+        endpoint_context: EndpointContext,
         scrub: Scrub,
+        changes: Option<Rc<Changes>>,
     ) -> Self {
         Self {
             key: RelayKey(runtime.next_number()),
@@ -125,6 +129,7 @@ impl Term {
             has_recalled_damage: Cell::new(false),
             changing: Mutex::default(),
             waiters: Waiters::default(),
+            changes,
             commands: RefCell::default(),
         }
     }
@@ -248,7 +253,7 @@ impl Term {
             .await;
         let result = tokio::select! {
             result = answered => result.ok(),
-            () = self.runtime.until(|| self.life.get() != Life::OnCore || self.runtime.is_stopping()) => None,
+            () = self.until_or_stop(|| self.life.get() != Life::OnCore) => None,
         };
         result.ok_or_else(|| {
             refusal!(NotServing, "this relay does not serve {} any more, or yet", self.name)
@@ -294,12 +299,21 @@ impl Term {
     /// a start quadratic.
     pub(super) fn announce_change(&self) {
         self.waiters.announce();
+        self.changes.iter().for_each(|changes| changes.note(self.id));
         self.runtime.announce_change();
     }
 
     /// Waits for a condition on this term alone.
     pub(super) async fn until(&self, holds: impl FnMut() -> bool) {
         self.waiters.until(holds).await;
+    }
+
+    /// Also ends when the process begins to stop.
+    pub(super) async fn until_or_stop(&self, holds: impl FnMut() -> bool) {
+        tokio::select! {
+            () = self.until(holds) => {}
+            () = self.runtime.until_stopping() => {}
+        }
     }
 
     /// Lets a command's caller wait, for as long as this relay has the volume.

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tercet_engine::{Command, Event, ImageCounters, ReplicaKey};
-use tercet_fabric::EndpointContext;
 use tercet_protocol::{ClusterId, ReplicaId, VolumeId};
 use tercet_store::{DirtyLimits, Holding, IMAGES_MAX, OpenSettings, Room, StoreKind};
 use tracing::warn;
@@ -35,7 +34,6 @@ pub(crate) struct Image {
     pub(super) core: usize,
     _core_in_use: Rc<usize>,
     pub(super) id: VolumeId,
-    pub(super) endpoint_context: Rc<EndpointContext>,
     volume: VolumeName,
     path: String,
     /// The cluster that its files are known to name.
@@ -55,7 +53,7 @@ impl Replicas {
         self.image_with(ReplicaKey(key))
     }
 
-    pub(crate) fn image_with(&self, key: ReplicaKey) -> Option<Rc<Image>> {
+    fn image_with(&self, key: ReplicaKey) -> Option<Rc<Image>> {
         self.images.borrow().get(&key.0).cloned()
     }
 
@@ -131,8 +129,7 @@ impl Replicas {
 
         let runtime = &self.runtime;
         let core = runtime.hold_core(volume);
-        let Allotment { share, endpoint_context, io } =
-            runtime.pools.allot(&runtime.cores[*core])?;
+        let Allotment { share, io, .. } = runtime.pools.allot(&runtime.cores[*core])?;
         let settings = OpenSettings {
             kind: runtime.config.store.0,
             limits: DirtyLimits {
@@ -155,7 +152,6 @@ impl Replicas {
             store: opened.kind(),
             id,
             replica: record.replica,
-            endpoint_context,
             cluster: Cell::new(None),
             is_closing: Cell::new(false),
             fault: RefCell::default(),

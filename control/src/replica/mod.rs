@@ -5,6 +5,8 @@ mod devices;
 mod host;
 mod images;
 pub mod offline;
+mod relays;
+mod witness;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,16 +14,15 @@ use std::path::Path;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use anyhow::Result;
-use tercet_engine::Command;
-use tercet_fabric::{Address, ConnectRequest, Listener};
+use anyhow::{Context, Result};
+use tercet_engine::PeerKey;
+use tercet_fabric::Address;
 use tercet_protocol::RunId;
 use tercet_store::Directory;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, broadcast};
 
 use crate::config::VolumeName;
-use crate::rpc::{Hello, Opened, ReplicaRequest};
-use crate::runtime::{Runtime, refuse_peer};
+use crate::runtime::Runtime;
 use crate::status::ClosedCopy;
 use crate::support::off_thread;
 pub(crate) use host::Host;
@@ -43,14 +44,26 @@ pub(crate) struct Replicas {
     images: RefCell<BTreeMap<usize, Rc<Image>>>,
     /// The key of each of those, by its host and name.
     keys: RefCell<BTreeMap<(RunId, VolumeName), usize>>,
+    connections: RefCell<BTreeMap<PeerKey, Rc<relays::Connection>>>,
+    witness: RefCell<witness::Witness>,
+    own_notices: broadcast::Sender<(RunId, bool)>,
 }
 
 impl Replicas {
     /// Locks the directories of the listeners.
     pub(crate) async fn new(runtime: Rc<Runtime>) -> Result<Self> {
-        let (hosts, locking, images, keys) = Default::default();
-        let mut replicas =
-            Self { runtime: runtime.clone(), listening: Vec::new(), hosts, locking, images, keys };
+        let (hosts, locking, images, keys, connections, witness) = Default::default();
+        let mut replicas = Self {
+            runtime: runtime.clone(),
+            listening: Vec::new(),
+            hosts,
+            locking,
+            images,
+            keys,
+            connections,
+            witness,
+            own_notices: broadcast::Sender::new(64),
+        };
         for replica in &runtime.config.replicas {
             let host =
                 replicas.host_of(replica.dir.as_ref().unwrap_or(&runtime.config.dir)).await?;
@@ -68,6 +81,11 @@ impl Replicas {
     pub(crate) fn host_at(&self, address: &Address) -> Option<Rc<Host>> {
         let mut listeners = self.runtime.config.replicas.iter().zip(&self.listening);
         listeners.find(|(replica, _)| replica.listen.0 == *address).map(|(_, host)| host.clone())
+    }
+
+    /// The host of the `[[replica]]` with this index.
+    pub(crate) fn listening_host(&self, index: usize) -> Result<Rc<Host>> {
+        self.listening.get(index).cloned().context("a malformed reply")
     }
 
     /// The host of this directory, which is locked if it is new.
@@ -116,46 +134,9 @@ impl Replicas {
         self.hosts().iter().flat_map(of_host).collect()
     }
 
-    /// Takes the relays that come to the listener of the `[[replica]]` with this index.
-    pub(crate) async fn listen(self: Rc<Self>, index: usize, listener: Listener) -> Result<()> {
-        let runtime = self.runtime.clone();
-        let welcome =
-            async move |request, _: &str| self.welcome(&self.listening[index], request).await;
-        runtime.take_peers(listener, welcome).await
-    }
-
-    async fn welcome(self: &Rc<Self>, host: &Rc<Host>, request: ConnectRequest) -> Result<()> {
-        match self.grant(host, request.body()).await {
-            Ok((reply, None)) => Ok(request.answer(&reply).await?),
-            Ok((reply, Some(image))) => {
-                let connection = request.accept(&reply, &image.endpoint_context).await?;
-                self.runtime
-                    .send(image.core, Command::AddSession { replica: image.key, connection })
-                    .await;
-                Ok(())
-            }
-            Err(error) => refuse_peer(request, error).await,
-        }
-    }
-
-    /// Returns the reply, and the image if the peer is to get a connection to it.
-    async fn grant(
-        self: &Rc<Self>,
-        host: &Rc<Host>,
-        body: &[u8],
-    ) -> Result<(Vec<u8>, Option<Rc<Image>>)> {
-        let Hello { volume, request, .. } = Hello::decode(body)?;
-        let ReplicaRequest::Open { identity, cluster, process } = request else {
-            return Ok((self.handle(host, &volume, request).await?, None));
-        };
-        let (image, is_own) =
-            (self.open(host, &volume, identity, cluster).await?, process == self.runtime.id);
-        let opened = Opened {
-            replica: image.replica,
-            store: image.store.name().into(),
-            local_key: is_own.then_some(image.key.0),
-        };
-        Ok((serde_json::to_vec(&opened)?, (!is_own).then_some(image)))
+    /// Hears of each relay that this process loses, or hears again.
+    pub(crate) fn subscribe(&self) -> broadcast::Receiver<(RunId, bool)> {
+        self.own_notices.subscribe()
     }
 
     /// Runs `stop` while no image is being opened: one that is must reach its core, and none may follow.

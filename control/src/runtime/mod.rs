@@ -14,6 +14,7 @@ use tercet_engine::{Command, CoreHandle, CoreSettings};
 use tercet_fabric::{ConnectRequest, Listener, Secret};
 use tercet_protocol::RunId;
 use tercet_store::Directory;
+use tokio::sync::Mutex;
 
 use crate::config::{Config, VolumeName};
 use crate::log::Log;
@@ -30,6 +31,8 @@ const COMMAND_RETRY: Duration = Duration::from_millis(1);
 enum Stage {
     Starting,
     Listening,
+    /// The `ready` line has been printed.
+    Ready,
     Stopping,
 }
 
@@ -47,6 +50,10 @@ pub(crate) struct Runtime {
     failure: RefCell<Option<anyhow::Error>>,
     /// One name has one core, so that a relay and its local replicas can share buffers.
     placement: RefCell<HashMap<VolumeName, Rc<usize>>>,
+    /// How many of those names each core has.
+    loads: RefCell<Vec<usize>>,
+    /// For each core, held while a command waits for room, so that commands keep their order.
+    senders: Vec<Mutex<()>>,
     numbers: Cell<usize>,
     waiters: Waiters,
     /// Every task waits for the stop. They are kept apart, so that other changes do not wake them all.
@@ -66,6 +73,9 @@ impl Runtime {
             .volumes
             .iter()
             .filter_map(|volume| Some((volume.name.clone(), Rc::new(volume.core?))));
+        let mut loads = vec![0; cores.len()];
+        chosen.clone().for_each(|(_, core)| loads[*core] += 1);
+        let senders = cores.iter().map(|_| Mutex::default()).collect();
         let pools = Pools::new(&config, cores.len());
         let cores = cores.into_iter().map(CoreHandle::spawn).collect::<Result<_, _>>();
         Ok(Self {
@@ -77,6 +87,8 @@ impl Runtime {
             stage: Cell::new(Stage::Starting),
             failure: RefCell::default(),
             placement: RefCell::new(chosen.collect()),
+            loads: loads.into(),
+            senders,
             numbers: Cell::new(0),
             waiters: Waiters::default(),
             stop_waiters: Waiters::default(),
@@ -96,20 +108,25 @@ impl Runtime {
         if let Some(core) = placement.get(volume) {
             return core.clone();
         }
-        let load = |core: &usize| placement.values().filter(|placed| ***placed == *core).count();
-        let idlest = Rc::new((0..self.cores.len()).min_by_key(load).expect("at least one core"));
+        let mut loads = self.loads.borrow_mut();
+        let idlest =
+            Rc::new((0..loads.len()).min_by_key(|&core| loads[core]).expect("it has a core"));
+        loads[*idlest] += 1;
         placement.insert(volume.clone(), idlest.clone());
         idlest
     }
 
     /// Forgets the core of each name that nobody holds, unless `is_wanted` keeps it.
     pub(crate) fn release_cores(&self, is_wanted: impl Fn(&VolumeName) -> bool) {
-        self.placement
-            .borrow_mut()
-            .retain(|name, core| Rc::strong_count(core) > 1 || is_wanted(name));
+        self.placement.borrow_mut().retain(|name, core| {
+            let stays = Rc::strong_count(core) > 1 || is_wanted(name);
+            self.loads.borrow_mut()[**core] -= usize::from(!stays);
+            stays
+        });
     }
 
     pub(crate) async fn send(&self, core: usize, mut command: Command) {
+        let _turn = self.senders[core].lock().await;
         while let Some(refused) = self.cores[core].try_send(command) {
             command = refused;
             tokio::time::sleep(COMMAND_RETRY).await;
@@ -125,13 +142,20 @@ impl Runtime {
         self.waiters.until(holds).await;
     }
 
-    /// Ends with the first change after this call.
-    pub(crate) fn next_change(&self) -> impl Future<Output = ()> + use<> {
-        self.waiters.next()
+    pub(crate) async fn until_stopping(&self) {
+        self.stop_waiters.until(|| self.is_stopping()).await;
     }
 
     pub(crate) fn is_listening(&self) -> bool {
-        self.stage.get() == Stage::Listening
+        matches!(self.stage.get(), Stage::Listening | Stage::Ready)
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        self.stage.get() == Stage::Ready
+    }
+
+    pub(crate) fn note_ready(&self) {
+        self.stage.set(Stage::Ready);
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
@@ -169,7 +193,7 @@ impl Runtime {
         tokio::task::spawn_local(async move {
             tokio::select! {
                 biased;
-                () = runtime.stop_waiters.until(|| runtime.is_stopping()) => {}
+                () = runtime.until_stopping() => {}
                 result = task => result.unwrap_or_else(|error| runtime.fail(error)),
             }
         });

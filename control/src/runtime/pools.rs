@@ -1,13 +1,12 @@
-//! Gives volumes and images their shares of a core's pool, and grows that pool as they come.
+//! Gives volumes, images and connections their shares of a core's pool.
 
-use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tercet_engine::CoreHandle;
 use tercet_fabric::{EndpointContext, Settings};
-use tercet_memory::{Backing, Region, Segment, Share, ShareSize};
+use tercet_memory::{Backing, Region, Share, ShareSize, Stock};
 use tercet_store::CoreIo;
 use tracing::info;
 
@@ -16,21 +15,21 @@ use crate::config::Config;
 /// A share, and what it takes to open connections and files that will use it.
 pub(crate) struct Allotment {
     pub share: Share,
-    pub endpoint_context: Rc<EndpointContext>,
+    pub endpoint_context: EndpointContext,
     pub io: Arc<CoreIo>,
 }
 
-#[derive(Default)]
 struct CorePool {
-    segments: Vec<(Segment, Rc<EndpointContext>)>,
-    /// The core's ring registers only the first segment, so that idle images pin no memory.
-    io: Option<Arc<CoreIo>>,
+    stock: Stock,
+    endpoint_context: EndpointContext,
+    io: Arc<CoreIo>,
 }
 
 pub(crate) struct Pools {
     size: ShareSize,
     settings: Settings,
-    cores: RefCell<Vec<CorePool>>,
+    /// A core gets its pool with its first share.
+    cores: Vec<OnceCell<CorePool>>,
     has_mentioned_hugepages: Cell<bool>,
 }
 
@@ -40,37 +39,37 @@ impl Pools {
         Self {
             size: config.share_size(),
             settings: Settings { relaxed_ordering, traffic_class, ..Settings::default() },
-            cores: RefCell::new((0..core_count).map(|_| CorePool::default()).collect()),
+            cores: (0..core_count).map(|_| OnceCell::new()).collect(),
             has_mentioned_hugepages: Cell::new(false),
         }
     }
 
     pub(crate) fn allot(&self, core: &CoreHandle) -> Result<Allotment> {
-        let CorePool { segments, io } = &mut self.cores.borrow_mut()[core.settings().number];
-        loop {
-            let vacancy = |(segment, endpoint_context): &mut (Segment, Rc<EndpointContext>)| {
-                Some((segment.take_share()?, endpoint_context.clone()))
-            };
-            if let Some((share, endpoint_context)) = segments.iter_mut().find_map(vacancy) {
-                let new_io = || CoreIo::new(core.poller().waker().clone(), share.region().clone());
-                return Ok(Allotment {
-                    io: io.get_or_insert_with(new_io).clone(),
-                    share,
-                    endpoint_context,
-                });
-            }
-            let segment =
-                Segment::new(self.size, segments.len()).context("growing a core's pool")?;
-            if segment.region().backing() == Backing::Transparent
-                && !self.has_mentioned_hugepages.replace(true)
-            {
-                info!(
-                    "no reserved hugepages are free, so buffers use transparent ones (see vm.nr_hugepages)"
-                );
-            }
-            let endpoint_context = Rc::new(self.context_of(core, segment.region()));
-            segments.push((segment, endpoint_context));
+        let slot = &self.cores[core.settings().number];
+        let CorePool { stock, endpoint_context, io } = match slot.get() {
+            Some(pool) => pool,
+            None => self.make_pool(core).map(|pool| slot.get_or_init(|| pool))?,
+        };
+        let share = stock.share().context("reserving buffers")?;
+        Ok(Allotment {
+            endpoint_context: endpoint_context.for_share(&share),
+            share,
+            io: io.clone(),
+        })
+    }
+
+    fn make_pool(&self, core: &CoreHandle) -> Result<CorePool> {
+        let stock = Stock::new(self.size).context("making a core's pool")?;
+        if stock.region().backing() == Backing::Transparent
+            && !self.has_mentioned_hugepages.replace(true)
+        {
+            info!(
+                "no reserved hugepages are free, so buffers use transparent ones (see vm.nr_hugepages)"
+            );
         }
+        let endpoint_context = self.context_of(core, stock.region());
+        let io = CoreIo::new(core.poller().waker().clone(), stock.region().clone());
+        Ok(CorePool { stock, endpoint_context, io })
     }
 
     /// Call before the memory is touched or registered, since that places it on the caller's NUMA node.

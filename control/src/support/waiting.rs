@@ -13,10 +13,4 @@ impl Waiters {
     pub(crate) async fn until(&self, mut holds: impl FnMut() -> bool) {
         self.0.subscribe().wait_for(|()| holds()).await.expect("the sender is ours");
     }
-
-    /// Ends with the first announcement after this call.
-    pub(crate) fn next(&self) -> impl Future<Output = ()> + use<> {
-        let mut changes = self.0.subscribe();
-        async move { _ = changes.changed().await }
-    }
 }

@@ -29,6 +29,7 @@ mod error;
 mod operations;
 mod options;
 mod request;
+mod search;
 mod session;
 
 pub use blocking::BlockingClient;

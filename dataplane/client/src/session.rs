@@ -31,6 +31,8 @@ pub(crate) struct Session {
     /// Since when requests have waited without a connection.
     waiting_since: Option<Instant>,
     received_at_tick: u64,
+    /// Rises with each answer and each connection, and is never 0 after the first of those.
+    answers: u64,
 }
 
 impl Session {
@@ -55,6 +57,7 @@ impl Session {
             reconnect_timeout: options.reconnect_timeout,
             waiting_since: None,
             received_at_tick: 0,
+            answers: 0,
         };
         session.attach(connection, &welcome, poller)?;
         Ok(session)
@@ -77,6 +80,7 @@ impl Session {
         self.endpoint = Ok(attach().map_err(Error::resources)?);
         (self.size_bytes, self.waiting_since) = (welcome.size_bytes, None);
         self.received_at_tick = self.dialer.ticks();
+        self.answers += 1;
         Ok(())
     }
 
@@ -91,16 +95,20 @@ impl Session {
     /// Returns whether anything happened. If not, nothing will until the poller is woken.
     pub(crate) fn turn(&mut self, poller: &mut Poller) -> bool {
         let mut worked = poller.poll();
-        let outcome = match self.endpoint.is_err().then(|| self.dialer.take_found()) {
+        let outcome = match self.dialer.take_found() {
             None => self.exchange().map_err(Error::unreachable),
-            Some(Some(Ok((connection, welcome)))) => {
+            Some(Ok((connection, welcome))) => {
+                // The relay that it has is deposed, though that may not know yet.
+                if self.endpoint.is_ok() {
+                    self.endpoint = Err(Error::Interrupted);
+                    self.operations.unsend(self.resends_writes);
+                }
                 self.attach(connection, &welcome, poller).map(|()| true)
             }
-            Some(Some(Err(error))) => {
+            Some(Err(error)) => {
                 self.endpoint = Err(error);
                 Ok(true)
             }
-            Some(None) => Ok(false),
         };
         worked |= outcome.unwrap_or_else(|error| {
             self.endpoint = Err(error);
@@ -118,7 +126,9 @@ impl Session {
         while let Some(deferred_drop) = poller.take_deferred_drop() {
             self.dialer.dispose(deferred_drop);
         }
-        self.operations.complete_into(&mut self.completions) || worked
+        worked |= self.operations.complete_into(&mut self.completions);
+        self.dialer.note_progress(if self.operations.len() > 0 { self.answers } else { 0 });
+        worked
     }
 
     fn exchange(&mut self) -> Result<bool, String> {
@@ -134,6 +144,7 @@ impl Session {
                 Reply::Answer { id, status, epochs } => {
                     let answered = self.operations.answer(id, status, epochs, message, &self.pool);
                     answered.ok_or("the relay sent an answer that fits no request")?;
+                    self.answers += 1;
                 }
                 // It may have been replaced, and be too cut off to know.
                 Reply::Heartbeat { is_serving: false } if self.is_impatient => continue,

@@ -18,9 +18,9 @@ use tercet_protocol::{
 };
 use tercet_store::OpenVolume;
 
-use crate::{Counters, ImageCounters, VolumeCounters};
+use crate::{Counters, ImageCounters, Liveness, Role, VolumeCounters};
 
-const QUEUE_DEPTH: usize = 64;
+const QUEUE_DEPTH: usize = 512;
 
 /// Control's name for a volume that this process relays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,8 +30,32 @@ pub struct RelayKey(pub usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ReplicaKey(pub usize);
 
+/// Control's name for a core's connection to another process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PeerKey(pub usize);
+
+/// One volume's channel on such a connection. The relay picks the number.
+#[derive(Clone, Copy, Debug)]
+pub struct ChannelId {
+    pub peer: PeerKey,
+    pub number: u32,
+}
+
 #[derive(Debug)]
 pub enum Command {
+    /// Answered in the end by [`Event::PeerClosed`].
+    AddPeer {
+        key: PeerKey,
+        connection: Connection,
+        share: Share,
+        role: Role,
+    },
+    /// For the peer's control thread, as an [`Event::PeerNote`].
+    SendNote {
+        peer: PeerKey,
+        note: Vec<u8>,
+    },
+    ClosePeer(PeerKey),
     AddRelay {
         key: RelayKey,
         config: RelayConfig,
@@ -49,7 +73,7 @@ pub enum Command {
         relay: RelayKey,
         link: usize,
         replica: ReplicaId,
-        connection: Connection,
+        channel: ChannelId,
     },
     /// Connects a link that is down to a replica on this core.
     ConnectLoopback {
@@ -59,7 +83,7 @@ pub enum Command {
     },
     AddSession {
         replica: ReplicaKey,
-        connection: Connection,
+        channel: ChannelId,
     },
     /// Answered in the end by [`Event::ClientClosed`].
     AddNbdClient {
@@ -132,6 +156,20 @@ pub enum VolumeCommand {
 }
 
 pub enum Event {
+    PeerNote {
+        peer: PeerKey,
+        note: Vec<u8>,
+    },
+    PeerLiveness {
+        peer: PeerKey,
+        liveness: Liveness,
+    },
+    /// The core has had no turn for so long that its peers may have given it up.
+    CoreWasAbsent,
+    PeerClosed {
+        peer: PeerKey,
+        reason: String,
+    },
     CommandDone {
         relay: RelayKey,
         number: u64,

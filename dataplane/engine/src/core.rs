@@ -4,19 +4,20 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Endpoint, Poller, Wait, Watch};
+use tercet_fabric::{Endpoint, Error, Multiplexer, Poller, Wait, Watch};
 use tercet_frontend::nvme::{Instruction, UnboundQueues};
 use tercet_memory::{Backlog, CorePool, Pool};
-use tercet_protocol::Instant;
-use tercet_scheduler::{RunQueue, WakeFlag};
+use tercet_protocol::{HEARTBEAT, Instant};
 use tercet_store::Ring;
 
 use crate::channel::{Outbox, Shared};
 use crate::clock::Clock;
+use crate::members::Members;
+use crate::peer::Peer;
 use crate::relay::RelayVolume;
 use crate::replica::ReplicaVolume;
 use crate::socket_pace::SocketPace;
-use crate::{Command, Event, PollMode, RelayKey, ReplicaKey};
+use crate::{ChannelId, Command, Event, PollMode, RelayKey};
 
 /// How soon a core looks again at a full event queue.
 const OUTBOX_RETRY: Duration = Duration::from_millis(1);
@@ -28,6 +29,9 @@ const PARK_PERIOD: Duration = Duration::from_micros(100);
 const PASSES_TO_PARK: u8 = 2;
 /// One shared-memory ring is looked at in this time, so parked ones take a fixed small share of it.
 const SWEEP_PERIOD_NS: u64 = 512;
+/// How many idle images look at their disks in each heartbeat, so that thousands cost no more than these.
+const IMAGES_LOOKING_MAX: usize = 128;
+const COMMANDS_PER_TURN: usize = 16;
 const RECENT_PERIOD_NS: u64 = 10_000_000_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,8 +45,11 @@ enum Life {
 pub(crate) struct Core {
     shared: Arc<Shared>,
     outbox: Outbox,
-    relays: RunQueue<RelayVolume>,
-    replicas: RunQueue<ReplicaVolume>,
+    relays: Members<RelayVolume>,
+    replicas: Members<ReplicaVolume>,
+    peers: Members<Peer>,
+    /// When the next images look at their disks, and which is the first.
+    next_look: (Instant, usize),
     pool: CorePool,
     backlog: Backlog,
     /// From the first image that uses io_uring.
@@ -78,8 +85,10 @@ impl Core {
         Self {
             shared,
             outbox: Outbox::new(),
-            relays: RunQueue::new(&WakeFlag::default()),
-            replicas: RunQueue::new(&WakeFlag::default()),
+            relays: Members::new(),
+            replicas: Members::new(),
+            peers: Members::new(),
+            next_look: (Instant(0), 0),
             pool: CorePool::default(),
             backlog,
             ring: None,
@@ -101,8 +110,9 @@ impl Core {
     pub(crate) fn run(mut self, mut poller: Poller, mode: PollMode) {
         while self.life != Life::Over || !self.outbox.is_empty() {
             if self.turn(&mut poller) {
-                self.last_work = self.now;
-            } else if let PollMode::Adaptive { spin } = mode
+                continue;
+            }
+            if let PollMode::Adaptive { spin } = mode
                 && self.now.since(self.last_work) >= spin
                 && (self.ring_watch.is_some() || !self.awaits_kernel())
             {
@@ -110,8 +120,6 @@ impl Core {
                     self.shared.counters.sleeps.add(1);
                     self.activity = Activity::Sleeping;
                     poller.sleep(Some(self.longest_sleep()));
-                } else {
-                    self.last_work = self.now;
                 }
             } else if self.awaits_kernel() {
                 // The kernel ends a durable or a first write on a worker that is bound to the CPU of
@@ -133,13 +141,17 @@ impl Core {
         self.pass_time(poller);
         let with_sockets =
             self.socket_pace.is_due(self.now, self.last_work, poller.descriptor_events());
-        let Self { shared, outbox, relays, replicas, unbound, clock, .. } = self;
+        let Self { shared, outbox, relays, replicas, peers, unbound, clock, .. } = self;
         let (now, traffic) = (self.now, &shared.counters.traffic);
-        let mut worked = poller.poll_sources(with_sockets);
+        // A heartbeat needs one more turn, but is no reason to spin.
+        let mut needs_turn = poller.poll_sources(with_sockets);
+        let mut worked = peers.take_turns(|peer| peer.receive(now, outbox));
         worked |= relays.take_turns(|relay| relay.forward_requests(now, traffic, outbox));
+        needs_turn |= peers.take_turns(|peer| peer.flush(false, outbox));
         self.ring.iter().for_each(Ring::collect);
         worked |= replicas.take_turns(|replica| replica.turn(now, outbox));
         self.ring.iter().for_each(Ring::submit);
+        needs_turn |= peers.take_turns(|peer| peer.flush(true, outbox));
         worked |= relays.take_turns(|relay| relay.answer_requests(now, clock, traffic, outbox));
         worked |=
             unbound.as_mut().is_some_and(|unbound| unbound.take_turns(traffic, &mut outbox.nvme()));
@@ -147,11 +159,8 @@ impl Core {
             self.park_idle();
         }
         // An empty queue's `pop` has a fence.
-        if !self.shared.commands.is_empty()
-            && let Some(command) = self.shared.commands.pop()
-        {
-            self.execute(command, poller);
-            worked = true;
+        if !self.shared.commands.is_empty() {
+            worked |= self.execute_some(poller);
         }
         if self.life != Life::Running || self.leavers > 0 {
             worked |= self.wind_down();
@@ -164,9 +173,9 @@ impl Core {
         }
         self.activity = if worked { Activity::Busy } else { Activity::Idle };
         if worked {
-            self.passes_owed = PASSES_TO_PARK;
+            (self.passes_owed, self.last_work) = (PASSES_TO_PARK, now);
         }
-        worked
+        worked || needs_turn
     }
 
     /// Counts the last turn, and wakes whatever is due.
@@ -196,6 +205,11 @@ impl Core {
         if !matches!(self.activity, Activity::Sleeping) {
             poller.sweep((self.now.0 / SWEEP_PERIOD_NS - before.0 / SWEEP_PERIOD_NS) as usize);
         }
+        if self.next_look.0 <= self.now {
+            let next = self.replicas.wake_some(self.next_look.1, IMAGES_LOOKING_MAX);
+            self.next_look = (self.now.next_multiple_of(HEARTBEAT), next);
+        }
+        self.peers.wake_due(self.now.0);
         self.relays.wake_due(self.now.0);
         self.replicas.wake_due(self.now.0);
     }
@@ -214,6 +228,10 @@ impl Core {
             until.map(|until| until.0)
         });
         self.replicas.park_idle(|replica| replica.settle().map(|until| until.0));
+        if self.peers.iter_awake().any(|peer| peer.has_ended) {
+            self.peers.remove_awake(|peer| peer.has_ended.then_some(peer.key.0));
+        }
+        self.peers.park_idle(|peer| peer.settle().map(|until| until.0));
         self.backlog.release_if_empty();
         let awake = clients + self.relays.awake_count() + self.replicas.awake_count();
         self.shared.counters.awake.set(awake as u64);
@@ -224,19 +242,56 @@ impl Core {
         let replicas = self.replicas.deadline(|replica| replica.deadline().0);
         let longest = if self.outbox.is_empty() { SLEEP_MAX } else { OUTBOX_RETRY };
         let rest = if self.passes_owed > 0 { self.next_park.0 } else { u64::MAX };
-        Instant(relays.min(replicas).min(rest)).since(self.now).min(longest)
+        let look = if self.replicas.is_empty() { u64::MAX } else { self.next_look.0.0 };
+        let peers = self.peers.deadline(|peer| peer.deadline().0);
+        Instant(relays.min(replicas).min(peers).min(look).min(rest)).since(self.now).min(longest)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn execute_some(&mut self, poller: &mut Poller) -> bool {
+        for count in 0..COMMANDS_PER_TURN {
+            let Some(command) = self.shared.commands.pop() else { return count > 0 };
+            self.execute(command, poller);
+        }
+        true
     }
 
     /// A command for a volume that has stopped is dropped, which closes its connection.
-    #[cold]
-    #[inline(never)]
     fn execute(&mut self, command: Command, poller: &mut Poller) {
-        let Self { shared, relays, replicas, unbound, outbox, .. } = self;
-        let traffic = &shared.counters.traffic;
+        let Self { shared, relays, replicas, peers, unbound, outbox, .. } = self;
+        let (traffic, now) = (&shared.counters.traffic, self.now);
+        let mut open =
+            |ChannelId { peer, number }, pool| peers.get(peer.0)?.multiplexer.open(number, pool);
         match command {
+            Command::AddPeer { key, connection, share, role } => {
+                let pool = self.pool.open(share);
+                match connection.attach(poller, pool.clone()) {
+                    Ok(endpoint) => peers.insert(key.0, |wake_flag| {
+                        let counters = poller.counters().clone();
+                        Peer::new(
+                            key,
+                            Multiplexer::new(endpoint, &pool, wake_flag, counters),
+                            role,
+                            now,
+                        )
+                    }),
+                    Err(error) => {
+                        outbox.push(Event::PeerClosed { peer: key, reason: error.to_string() })
+                    }
+                }
+            }
+            Command::SendNote { peer, note } => {
+                let Some(peer) = peers.get(peer.0) else { return };
+                peer.multiplexer.send_note(note);
+            }
+            Command::ClosePeer(peer) => {
+                let Some(peer) = peers.get(peer.0) else { return };
+                peer.end(&Error::Closed, outbox);
+            }
             Command::AddRelay { key, config, share, counters } => {
                 let (pool, backlog) = (self.pool.open(share), self.backlog.clone());
-                relays.add(|wake_flag| {
+                relays.insert(key.0, |wake_flag| {
                     RelayVolume::new(key, config, pool, backlog, counters, wake_flag, self.now)
                 });
             }
@@ -246,23 +301,25 @@ impl Core {
                 if let (Some(ring), None) = (&self.ring, &self.ring_watch) {
                     self.ring_watch = ring.event_fd().and_then(|fd| poller.watch(fd.as_fd())).ok();
                 }
-                replicas.add(|wake_flag| ReplicaVolume::new(key, store, pool, counters, wake_flag));
+                replicas.insert(key.0, |wake_flag| {
+                    ReplicaVolume::new(key, store, pool, counters, wake_flag)
+                });
             }
-            Command::ConnectLink { relay, link, replica, connection } => {
-                let Some(volume) = relay_of(relays, relay) else { return };
-                match connection.attach(poller, volume.pool_for_links()) {
-                    Ok(endpoint) => volume.connect(link, replica, endpoint),
-                    Err(error) => outbox.push(Event::LinkClosed {
+            Command::ConnectLink { relay, link, replica, channel } => {
+                let Some(volume) = relay_of(relays, relay, now) else { return };
+                match open(channel, volume.pool_for_links()) {
+                    Some(endpoint) => volume.connect(link, replica, endpoint),
+                    None => outbox.push(Event::LinkClosed {
                         relay,
                         link,
-                        reason: error.to_string(),
+                        reason: Error::Closed.to_string(),
                         was_dismissed: false,
                     }),
                 }
             }
             Command::ConnectLoopback { relay, link, replica } => {
                 let Some((relay, replica)) =
-                    relay_of(relays, relay).zip(replica_of(replicas, replica))
+                    relay_of(relays, relay, now).zip(replicas.get(replica.0))
                 else {
                     return;
                 };
@@ -270,25 +327,20 @@ impl Core {
                 relay.connect(link, replica.id(), near);
                 replica.add_session(far);
             }
-            Command::AddSession { replica, connection } => {
-                let Some(volume) = replica_of(replicas, replica) else { return };
-                match connection.attach(poller, volume.pool_for_sessions()) {
-                    Ok(endpoint) => volume.add_session(endpoint),
-                    Err(error) => outbox.push(Event::ReplicaNotice {
-                        replica,
-                        text: error.to_string(),
-                        is_routine: false,
-                    }),
+            Command::AddSession { replica, channel } => {
+                let Some(volume) = replicas.get(replica.0) else { return };
+                if let Some(endpoint) = open(channel, volume.pool_for_sessions()) {
+                    volume.add_session(endpoint);
                 }
             }
             Command::AddNbdClient { relay, client, socket, dialect } => {
-                let Some(volume) = relay_of(relays, relay) else { return };
+                let Some(volume) = relay_of(relays, relay, now) else { return };
                 if let Err(cause) = volume.add_nbd_client(client, socket, dialect, poller) {
                     outbox.push(Event::ClientClosed { relay, client, cause: Some(cause) });
                 }
             }
             Command::AddNativeClient { relay, client, caller, connection, arena } => {
-                let Some(volume) = relay_of(relays, relay) else { return };
+                let Some(volume) = relay_of(relays, relay, now) else { return };
                 volume.add_native_client(client, caller, connection, arena, poller, outbox);
             }
             Command::OpenUnboundQueues(arena) => {
@@ -300,7 +352,7 @@ impl Core {
             }
             Command::BindQueue { queue, relay, binding } => {
                 let Some(unbound) = unbound else { return };
-                match relay_of(relays, relay).filter(|volume| volume.takes_clients()) {
+                match relay_of(relays, relay, now).filter(|volume| volume.takes_clients()) {
                     Some(volume) => volume.nvme().admit(unbound, queue, binding),
                     None => unbound.execute(queue, Instruction::Close, traffic, &mut outbox.nvme()),
                 }
@@ -310,23 +362,30 @@ impl Core {
                 unbound.execute(queue, instruction, traffic, &mut outbox.nvme());
             }
             Command::InstructQueue { queue, relay: Some(relay), instruction } => {
-                let Some(volume) = relay_of(relays, relay) else { return };
+                let Some(volume) = relay_of(relays, relay, now) else { return };
                 volume.nvme().execute(queue, instruction, traffic, &mut outbox.nvme());
             }
             Command::ForVolume { relay, number, command } => {
-                let Some(volume) = relay_of(relays, relay) else { return };
+                let Some(volume) = relay_of(relays, relay, now) else { return };
                 volume.execute(number, command, outbox);
             }
             Command::RemoveRelay(relay) => {
-                let Some(volume) = relay_of(relays, relay) else { return };
+                let Some(volume) = relay_of(relays, relay, now) else { return };
                 self.leavers += usize::from(!std::mem::replace(&mut volume.is_leaving, true));
             }
             Command::RemoveReplica(replica) => {
-                let Some(volume) = replica_of(replicas, replica) else { return };
+                let Some(volume) = replicas.get(replica.0) else { return };
                 self.leavers += usize::from(!std::mem::replace(&mut volume.is_leaving, true));
             }
-            Command::StopRelays => self.life = Life::StoppingRelays,
-            Command::StopReplicas => self.life = Life::StoppingReplicas,
+            Command::StopRelays => {
+                self.life = Life::StoppingRelays;
+                relays.wake_all();
+            }
+            Command::StopReplicas => {
+                self.life = Life::StoppingReplicas;
+                replicas.wake_all();
+                peers.iter_mut().for_each(|peer| peer.end(&Error::Closed, outbox));
+            }
         }
     }
 
@@ -343,15 +402,18 @@ impl Core {
             }
             progress != Stop::Done
         };
-        relays.retain(|relay| {
+        // Whatever is stopping stays awake.
+        relays.remove_awake(|relay| {
             let removed = relay.is_leaving.then_some(Event::RelayRemoved(relay.key));
-            (removed.is_none() && life != Life::StoppingRelays)
-                || keeps(relay.stop(now, outbox), removed, outbox)
+            let stays = (removed.is_none() && life != Life::StoppingRelays)
+                || keeps(relay.at(now).stop(now, outbox), removed, outbox);
+            (!stays).then_some(relay.key.0)
         });
-        replicas.retain(|replica| {
+        replicas.remove_awake(|replica| {
             let removed = replica.is_leaving.then_some(Event::ReplicaRemoved(replica.key));
-            (removed.is_none() && life != Life::StoppingReplicas)
-                || keeps(replica.stop(now, outbox), removed, outbox)
+            let stays = (removed.is_none() && life != Life::StoppingReplicas)
+                || keeps(replica.stop(now, outbox), removed, outbox);
+            (!stays).then_some(replica.key.0)
         });
         if life == Life::StoppingRelays && relays.is_empty() {
             self.life = Life::Running;
@@ -366,15 +428,12 @@ impl Core {
     }
 }
 
-fn relay_of(relays: &mut RunQueue<RelayVolume>, key: RelayKey) -> Option<&mut RelayVolume> {
-    relays.find(|relay| relay.key == key)
-}
-
-fn replica_of(
-    replicas: &mut RunQueue<ReplicaVolume>,
-    key: ReplicaKey,
-) -> Option<&mut ReplicaVolume> {
-    replicas.find(|replica| replica.key == key)
+fn relay_of(
+    relays: &mut Members<RelayVolume>,
+    key: RelayKey,
+    now: Instant,
+) -> Option<&mut RelayVolume> {
+    Some(relays.get(key.0)?.at(now))
 }
 
 /// How a volume's stopping went in this turn.

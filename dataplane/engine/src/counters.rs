@@ -156,12 +156,16 @@ impl Default for Histogram {
 
 impl Histogram {
     #[inline]
-    pub(crate) fn record(&self, value: u64) {
+    fn index_of(value: u64) -> usize {
         let shift = (value >> STEP_BITS | 1).ilog2();
-        let index = (u64::from(shift) << STEP_BITS) + (value >> shift);
+        (((u64::from(shift) << STEP_BITS) + (value >> shift)) as usize).min(BUCKETS - 1)
+    }
+
+    #[inline]
+    pub(crate) fn record(&self, value: u64) {
         self.max.raise_to(value);
         self.sum.add(value);
-        self.buckets[(index as usize).min(BUCKETS - 1)].add(1);
+        self.buckets[Self::index_of(value)].add(1);
     }
 
     fn clear(&self) {
@@ -174,7 +178,9 @@ impl Histogram {
             let shift = (index >> STEP_BITS).saturating_sub(1);
             ((index - (shift << STEP_BITS) + 1) << shift) - 1
         };
-        let all = (0..).map(highest).zip(self.buckets.iter().map(Counter::get));
+        // No bucket above that of the largest value is in use, and most histograms are empty.
+        let used = &self.buckets[..=Self::index_of(self.max.get())];
+        let all = (0..).map(highest).zip(used.iter().map(Counter::get));
         all.filter(|&(_, count)| count > 0)
     }
 }

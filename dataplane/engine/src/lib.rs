@@ -9,14 +9,17 @@ mod counters;
 mod frontends;
 mod handle;
 mod hardware;
+mod members;
+mod peer;
 mod relay;
 mod replica;
 mod slowest;
 mod socket_pace;
 mod wire;
 
-pub use channel::{Command, Event, RelayKey, ReplicaKey, VolumeCommand};
+pub use channel::{ChannelId, Command, Event, PeerKey, RelayKey, ReplicaKey, VolumeCommand};
 pub use counters::{Counters, Histogram, ImageCounters, LinkCounters, VolumeCounters};
 pub use handle::{CoreHandle, CoreSettings, PollMode};
 pub use hardware::HardwareCounts;
+pub use peer::{HEARTBEATS_MISSED_MAX, Liveness, Role};
 pub use slowest::SlowRequest;

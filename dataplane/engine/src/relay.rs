@@ -54,6 +54,8 @@ pub(crate) struct RelayVolume {
     counters: Arc<VolumeCounters>,
     slowest: Slowest,
     next_sample: Instant,
+    /// It has done something since the last sample. An idle volume is not woken for one.
+    is_sample_due: bool,
     /// This volume is to stop, whatever the others do.
     pub is_leaving: bool,
 }
@@ -83,8 +85,15 @@ impl RelayVolume {
             counters,
             slowest: Slowest::default(),
             next_sample: now,
+            is_sample_due: false,
             is_leaving: false,
         }
+    }
+
+    /// Call before a change from outside its turn, since an idle volume's clock stands still.
+    pub(crate) fn at(&mut self, now: Instant) -> &mut Self {
+        self.relay.handle_time(now);
+        self
     }
 
     /// May use the headroom: a read's data must get in, since votes are behind it.
@@ -151,6 +160,8 @@ impl RelayVolume {
     #[inline(never)]
     fn sample_links(&mut self, now: Instant) {
         self.next_sample = now.next_multiple_of(HEARTBEAT);
+        self.is_sample_due = self.pool.buffers_in_use() > 0;
+        self.pool.release_unused();
         self.slowest.publish(&self.counters);
         for (counters, lag) in self.counters.links.iter().zip(self.relay.lags()) {
             counters.lag_writes.set(lag);
@@ -218,6 +229,10 @@ impl RelayVolume {
     fn disconnect(&mut self, link: usize, error: &Error, outbox: &mut Outbox) {
         // If the relay had hung up already, that is the reason.
         self.act_on_notices(outbox);
+        if matches!(error, Error::Silent) {
+            self.relay.handle_silence(link);
+            return self.act_on_notices(outbox);
+        }
         self.relay.handle_disconnect(link);
         self.close_link(link, error.to_string(), false, outbox);
     }
@@ -284,6 +299,7 @@ impl RelayVolume {
             worked = true;
         }
         worked |= self.transmit(|link, endpoint| !is_late(link, endpoint), outbox);
+        self.is_sample_due |= worked;
         self.relay.drive_backlog(|payload| self.backlog.copy_of(payload)) || worked
     }
 
@@ -295,8 +311,7 @@ impl RelayVolume {
             else {
                 continue;
             };
-            self.relay
-                .transmit(link, sender(endpoint, &self.pool, Some(&self.backlog), &mut worked));
+            self.relay.transmit(link, sender(endpoint, &self.pool, &mut worked));
             worked |= endpoint.flush().unwrap_or_else(|error| {
                 self.disconnect(link, &error, outbox);
                 true
@@ -339,6 +354,7 @@ impl RelayVolume {
             }
             worked = true;
         }
+        self.is_sample_due |= worked;
         self.clients.send_replies(traffic, outbox) || worked
     }
 
@@ -393,6 +409,7 @@ impl RelayVolume {
         stopping
             .into_iter()
             .chain(self.clients.native.deadline())
+            .chain(self.is_sample_due.then_some(self.next_sample))
             .fold(self.relay.deadline(), Instant::min)
     }
 

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use tercet_fabric::{Endpoint, Error};
 use tercet_memory::{MEDIUM_BUFFER_BYTES, Pool, SMALL_BUFFER_BYTES};
-use tercet_protocol::{FaultKind, Instant, Path, Replica, ReplicaId, SESSIONS_MAX, Storage};
+use tercet_protocol::{
+    FaultKind, HEARTBEAT, Instant, Path, Replica, ReplicaId, SESSIONS_MAX, Storage,
+};
 use tercet_scheduler::WakeFlag;
 use tercet_store::{FileDisk, Store};
 
@@ -34,6 +36,8 @@ pub(crate) struct ReplicaVolume {
     wake_flag: WakeFlag,
     /// Until then, only a message can give it anything to do.
     quiet_until: Instant,
+    /// From then on, a turn looks at the disk's condition. Nothing wakes the image for that alone.
+    next_look: Instant,
 }
 
 impl ReplicaVolume {
@@ -55,6 +59,7 @@ impl ReplicaVolume {
             next_complaint: None,
             wake_flag: wake_flag.clone(),
             quiet_until: Instant(0),
+            next_look: Instant(0),
         }
     }
 
@@ -64,8 +69,7 @@ impl ReplicaVolume {
 
     pub(crate) fn deadline(&self) -> Instant {
         let or_never = |deadline: Option<Instant>| deadline.unwrap_or(Instant(u64::MAX));
-        let own = or_never(self.replica.deadline()).min(or_never(self.next_complaint));
-        own.min(or_never(self.replica.storage().deadline()))
+        or_never(self.next_complaint).min(or_never(self.replica.storage().deadline()))
     }
 
     /// If it has nothing to do, returns until when it may be parked.
@@ -115,13 +119,18 @@ impl ReplicaVolume {
             return false;
         }
         let worked = self.work(now, outbox);
-        self.quiet_until = if self.is_quiet() { self.deadline() } else { Instant(0) };
+        self.quiet_until =
+            if self.is_quiet() { self.deadline().min(self.next_look) } else { Instant(0) };
         worked
     }
 
     #[inline(never)]
     fn work(&mut self, now: Instant, outbox: &mut Outbox) -> bool {
         self.replica.handle_time(now);
+        if self.next_look <= now {
+            self.next_look = now.next_multiple_of(HEARTBEAT);
+            self.pool.release_unused();
+        }
         let mut worked = self.for_each_session(outbox, Self::receive);
         worked |= self.replica.storage_mut().poll(now);
         worked |= self.replica.handle_storage();
@@ -203,7 +212,7 @@ impl ReplicaVolume {
         }
         let mut worked = false;
         let Some(endpoint) = &mut self.sessions[session] else { return Ok(false) };
-        self.replica.transmit(session, sender(endpoint, &self.pool, None, &mut worked));
+        self.replica.transmit(session, sender(endpoint, &self.pool, &mut worked));
         Ok(endpoint.flush()? || worked)
     }
 

@@ -8,7 +8,7 @@ use std::str::FromStr;
 use crate::{Error, resolver};
 
 /// A plain value: it can open any number of connections.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
     Rdma(HostPort),
     Shm(PathBuf),
@@ -62,7 +62,7 @@ impl fmt::Display for Address {
 }
 
 /// A host's name or IP address, and a port.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostPort {
     pub host: String,
     pub port: u16,

@@ -9,7 +9,7 @@ use tercet_scheduler::WakeFlag;
 use crate::error::During;
 #[cfg(feature = "verbs")]
 use crate::verbs;
-use crate::{Error, Poller, loopback, shm, tcp};
+use crate::{Error, Poller, loopback, multiplexer, shm, tcp};
 
 /// With the fabric's own 8 bytes this makes 48, which every card sends inline.
 pub type Header = [u8; 40];
@@ -65,6 +65,7 @@ pub struct Endpoint(Provider);
 
 #[derive(Debug)]
 enum Provider {
+    Channel(multiplexer::Channel),
     Loopback(loopback::Endpoint),
     Shm(shm::Endpoint),
     Tcp(tcp::Endpoint),
@@ -75,6 +76,7 @@ enum Provider {
 macro_rules! on_provider {
     ($provider:expr, $($call:tt)*) => {
         match $provider {
+            Provider::Channel(endpoint) => endpoint.$($call)*,
             Provider::Loopback(endpoint) => endpoint.$($call)*,
             Provider::Shm(endpoint) => endpoint.$($call)*,
             Provider::Tcp(endpoint) => endpoint.$($call)*,
@@ -91,14 +93,24 @@ impl Endpoint {
         (Self(Provider::Loopback(near)), Self(Provider::Loopback(far)))
     }
 
+    pub(crate) fn of_channel(channel: multiplexer::Channel) -> Self {
+        Self(Provider::Channel(channel))
+    }
+
     /// Whether its payloads are the sender's own buffers.
     pub fn is_loopback(&self) -> bool {
         matches!(self.0, Provider::Loopback(_))
     }
 
-    /// Whether it can send only from memory that is registered for it.
-    pub fn needs_registration(&self) -> bool {
-        !matches!(self.0, Provider::Loopback(_) | Provider::Shm(_) | Provider::Tcp(_))
+    /// False for a payload in memory that its card has not registered.
+    #[cfg_attr(not(feature = "verbs"), allow(unused_variables, reason = "only verbs registers"))]
+    #[inline]
+    pub(crate) fn can_send(&self, payload: &Buffer) -> bool {
+        match &self.0 {
+            #[cfg(feature = "verbs")]
+            Provider::Verbs(endpoint) => endpoint.can_send(payload),
+            _ => true,
+        }
     }
 
     /// Whether it is a loopback with nothing on its way, which is cheap to know.
@@ -121,6 +133,7 @@ impl Endpoint {
     /// Whether it is known to have ended, though messages from before that may still be waiting.
     pub fn is_disconnected(&self) -> bool {
         match &self.0 {
+            Provider::Channel(endpoint) => endpoint.is_disconnected(),
             Provider::Shm(endpoint) => endpoint.is_disconnected(),
             Provider::Tcp(endpoint) => endpoint.is_disconnected(),
             #[cfg(feature = "verbs")]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tercet_memory::Region;
+use tercet_memory::{Region, Share};
 
 use crate::PollerHandle;
 
@@ -31,17 +31,21 @@ pub const ZERO_COPY_SMALL_BUFFERS: usize = 80;
 pub struct ZeroCopyPool(pub Arc<Region>);
 
 /// A core and one of its pools, as the control thread sees them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "only verbs registers memory"))]
 pub struct EndpointContext {
     pub(crate) poller: PollerHandle,
     pub(crate) memory: Arc<Region>,
+    /// Where a share of that memory has its other buffers.
+    pub(crate) reserve: Option<Arc<Region>>,
     pub(crate) settings: Settings,
     pub(crate) zero_copy_pool: Option<Arc<ZeroCopyPool>>,
     #[cfg(feature = "verbs")]
     pub(crate) registrations: crate::verbs::RegistrationCache,
     #[cfg(feature = "verbs")]
     pub(crate) closed_registrations: crate::verbs::RegistrationCache,
+    #[cfg(feature = "verbs")]
+    pub(crate) closed_reserve_registrations: crate::verbs::RegistrationCache,
 }
 
 impl EndpointContext {
@@ -49,12 +53,26 @@ impl EndpointContext {
         Self {
             poller,
             memory,
+            reserve: None,
             settings,
             zero_copy_pool: None,
             #[cfg(feature = "verbs")]
             registrations: Default::default(),
             #[cfg(feature = "verbs")]
             closed_registrations: Default::default(),
+            #[cfg(feature = "verbs")]
+            closed_reserve_registrations: Default::default(),
+        }
+    }
+
+    /// For a share of this context's memory, whose registrations it goes on using.
+    #[must_use]
+    pub fn for_share(&self, share: &Share) -> Self {
+        Self {
+            reserve: Some(share.reserve().clone()),
+            #[cfg(feature = "verbs")]
+            closed_reserve_registrations: Default::default(),
+            ..self.clone()
         }
     }
 

@@ -11,6 +11,8 @@ pub enum Error {
     Closed,
     #[error("connecting: no answer within {} s", crate::setup::CONNECT_TIMEOUT.as_secs())]
     Unreachable,
+    #[error("it has gone silent")]
+    Silent,
     /// Names the step that took too long.
     #[error("{0}: no answer in time")]
     Timeout(&'static str),

@@ -2,7 +2,8 @@
 //!
 //! The crate has two halves. Set-up is async and runs on the control thread: [`Listener`] and
 //! [`dial`] prove the [`Secret`] and end in a [`Connection`]. A polling core turns that into an
-//! [`Endpoint`] with its [`Poller`], and from then on nothing blocks, locks or allocates.
+//! [`Endpoint`] with its [`Poller`], and from then on nothing blocks, locks or allocates. A
+//! [`Multiplexer`] divides one endpoint into many.
 
 mod address;
 mod counters;
@@ -13,6 +14,7 @@ mod error;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod loopback;
+mod multiplexer;
 mod poller;
 mod readiness;
 mod resolver;
@@ -28,6 +30,7 @@ pub use counters::{Counter, Counters, Stall};
 pub use endpoint::{Connection, Endpoint, Header, Message};
 pub use endpoint_context::{EndpointContext, Settings, ZERO_COPY_SMALL_BUFFERS, ZeroCopyPool};
 pub use error::Error;
+pub use multiplexer::{Multiplexer, NOTE_BYTES_MAX};
 pub use poller::{DeferredDrop, Poller, PollerHandle, Wait};
 pub use readiness::Readiness;
 pub use setup::{

@@ -61,7 +61,7 @@ impl Admission<'_> {
     pub(crate) fn admit_payload(&mut self, offset: u64, payload: &Buffer) -> Result<Buffer, Stall> {
         self.check_space(offset, payload.len() as u32)?;
         self.admit(Relay::has_room_for_write, |admission| {
-            if payload.is_in(admission.pool.region()) {
+            if admission.pool.holds(payload) {
                 return Some(payload.clone());
             }
             admission

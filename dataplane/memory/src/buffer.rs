@@ -24,7 +24,23 @@ pub struct Buffer {
 
 impl Buffer {
     fn references(&self) -> &Cell<u32> {
-        &self.quota.slab.references[self.index as usize]
+        let (slab, number) = self.quota.locate(self.index);
+        &slab.references[number]
+    }
+
+    pub(crate) fn is_of(&self, quota: &Rc<Quota>) -> bool {
+        Rc::ptr_eq(&self.quota, quota)
+    }
+
+    /// Counts it as another quota's from now on, if it is the only handle and that quota may borrow it.
+    #[inline]
+    pub(crate) fn move_to(&mut self, quota: &Rc<Quota>, keep: usize) -> bool {
+        let has_moved =
+            self.references().get() == 1 && quota.take_over(&self.quota, self.index, keep);
+        if has_moved {
+            self.quota = quota.clone();
+        }
+        has_moved
     }
 
     /// A handle to part of it, which keeps the whole.
@@ -43,7 +59,7 @@ impl Buffer {
     }
 
     pub fn is_in(&self, region: &Arc<Region>) -> bool {
-        Arc::ptr_eq(&self.quota.slab.region, region)
+        Arc::ptr_eq(&self.quota.locate(self.index).0.region, region)
     }
 
     pub fn is_large(&self) -> bool {
@@ -96,14 +112,25 @@ impl BufferMut {
     /// `None` if the quota has no more than `keep` left.
     #[inline]
     pub(crate) fn take(quota: &Rc<Quota>, length: usize, keep: usize) -> Option<Self> {
-        let slab = &quota.slab;
+        quota.take(keep).map(|index| Self::at(quota, index, length))
+    }
+
+    /// `None` also if the buffer would be of the quota's own slab.
+    #[inline]
+    pub(crate) fn take_borrowed(quota: &Rc<Quota>, length: usize, keep: usize) -> Option<Self> {
+        quota.take_borrowed(keep).map(|index| Self::at(quota, index, length))
+    }
+
+    /// The quota has just given out this index.
+    #[inline]
+    fn at(quota: &Rc<Quota>, index: u32, length: usize) -> Self {
+        let (slab, number) = quota.locate(index);
         assert!(length <= slab.buffer_bytes);
-        let index = quota.take(keep)?;
-        slab.references[index as usize].set(1);
-        let offset = slab.first_offset + index as usize * slab.buffer_bytes;
+        slab.references[number].set(1);
+        let offset = slab.first_offset + number * slab.buffer_bytes;
         // SAFETY: `Slab::new` asserted that all its buffers lie inside the region.
         let start = unsafe { slab.region.start().add(offset) };
-        Some(Self(Buffer { quota: quota.clone(), start, index, length: length as u32 }))
+        Self(Buffer { quota: quota.clone(), start, index, length: length as u32 })
     }
 
     /// Divides an application's memory into buffers, and leaves what does not fill one. Each is
@@ -113,8 +140,8 @@ impl BufferMut {
         buffer_bytes: NonZeroU32,
     ) -> (Arc<Region>, Vec<Self>) {
         let (region, length) = (Arc::new(Region::lent(memory)), buffer_bytes.get());
-        let count = u32::try_from(region.size_bytes() / length as usize).unwrap_or(u32::MAX);
-        let quota = Quota::whole(Slab::new(&region, 0, length as usize, count as usize));
+        let count = (region.size_bytes() / length as usize).min(i32::MAX as usize);
+        let quota = Quota::whole(Slab::new(&region, 0, length as usize, count));
         let buffers = std::iter::from_fn(|| Self::take(&quota, length as usize, 0)).collect();
         (region, buffers)
     }

@@ -1,7 +1,8 @@
-//! A core's pool, in which each volume and each image has a share: a reserve and a cap.
+//! A core's pool, in which each volume, image and connection has a share: a reserve and a cap.
 //!
-//! The pool grows by segments, since a card or a ring registers memory at a fixed size. A share lies
-//! in one segment. That has the reserves of all its places, and a stock from which they borrow.
+//! All shares borrow from the core's stock, which lies on huge pages and is registered with cards and
+//! with the ring. A reserve is ordinary memory. It is touched only while the stock is short, so an
+//! idle share costs nothing, and no number of stalled ones can starve another.
 
 use std::io;
 use std::rc::Rc;
@@ -11,17 +12,16 @@ use crate::pool::{SIXTEENTHS, SIZES, buffer_counts, slabs};
 use crate::quota::{Quota, Slab};
 use crate::{POOL_BYTES_MIN, Pool, Region};
 
-/// The buffers of each size that a share can always get, which make 6 MiB. Most of the small ones are
-/// for the receives that RDMA links keep posted. The others outlast a local disk that hangs with some.
+/// The buffers of each size that a share can always get, which make 6 MiB. They outlast a peer or a
+/// local disk that hangs with some.
 const RESERVE: [usize; 3] = [576, 48, 24];
-/// The places in a core's first segments, and in each later one. The first holds a relay with three images.
-const PLACES: [usize; 4] = [4, 8, 16, 32];
 
-/// How many buffers of each size a share is sure of, and how many more it may borrow.
+/// How many buffers of each size a share is sure of, and how many it may have.
 #[derive(Clone, Copy, Debug)]
 pub struct ShareSize {
     reserve: [usize; 3],
-    borrowed_max: [usize; 3],
+    cap: [usize; 3],
+    zero_copy_buffers: usize,
 }
 
 impl ShareSize {
@@ -32,64 +32,45 @@ impl ShareSize {
     /// If the cap is below [`POOL_BYTES_MIN`].
     pub fn new(cap_bytes: usize, zero_copy_buffers: usize) -> Self {
         assert!(cap_bytes >= POOL_BYTES_MIN);
-        let (cap, [small, middle, large]) = (buffer_counts(cap_bytes, SIXTEENTHS), RESERVE);
-        Self {
-            reserve: [small + zero_copy_buffers, middle, large],
-            borrowed_max: std::array::from_fn(|class| cap[class] - RESERVE[class]),
-        }
+        let [reserve, cap] = [RESERVE, buffer_counts(cap_bytes, SIXTEENTHS)]
+            .map(|[small, medium, large]| [small + zero_copy_buffers, medium, large]);
+        Self { reserve, cap, zero_copy_buffers }
     }
 
     /// How many small buffers a share may take, apart from those for zero-copy receives.
     pub fn small_buffers(self) -> usize {
-        RESERVE[0] + self.borrowed_max[0]
+        self.cap[0] - self.zero_copy_buffers
     }
 
-    /// The size of each segment that a core needs for this many shares.
-    pub fn segments_for(self, shares: usize) -> impl Iterator<Item = usize> {
-        let mut places = 0;
-        (0..)
-            .take_while(move |&number| {
-                let is_needed = places < shares;
-                places += places_in(number);
-                is_needed
-            })
-            .map(move |number| self.segment_bytes(number))
+    /// A share may borrow only as many as it leaves, so this lets a busy one reach its cap while
+    /// others hold some.
+    fn stock(self) -> [usize; 3] {
+        std::array::from_fn(|class| 2 * (self.cap[class] + self.reserve[class]))
     }
 
-    /// A share may borrow only as many as it leaves, so this lets a lone one reach its cap.
-    fn stock(self, class: usize) -> usize {
-        2 * self.borrowed_max[class]
+    pub fn stock_bytes(self) -> usize {
+        bytes_of(self.stock())
     }
 
-    fn counts(self, number: usize) -> [usize; 3] {
-        std::array::from_fn(|class| places_in(number) * self.reserve[class] + self.stock(class))
-    }
-
-    fn segment_bytes(self, number: usize) -> usize {
-        self.counts(number).into_iter().zip(SIZES).map(|(count, bytes)| count * bytes).sum()
+    pub fn reserve_bytes(self) -> usize {
+        bytes_of(self.reserve)
     }
 }
 
-fn places_in(segment: usize) -> usize {
-    PLACES[segment.min(PLACES.len() - 1)]
+fn bytes_of(counts: [usize; 3]) -> usize {
+    counts.into_iter().zip(SIZES).map(|(count, bytes)| count * bytes).sum()
 }
 
-/// One segment, as the control thread sees it.
+/// A core's stock, as the control thread sees it.
 #[derive(Debug)]
-pub struct Segment {
-    number: usize,
+pub struct Stock {
     size: ShareSize,
     region: Arc<Region>,
-    /// Each is taken for as long as somebody else holds a clone of it.
-    places: Vec<Arc<()>>,
 }
 
-impl Segment {
-    /// `number` counts a core's segments from 0.
-    pub fn new(size: ShareSize, number: usize) -> io::Result<Self> {
-        let region = Arc::new(Region::huge(size.segment_bytes(number))?);
-        let places = (0..places_in(number)).map(|_| Arc::new(())).collect();
-        Ok(Self { number, size, region, places })
+impl Stock {
+    pub fn new(size: ShareSize) -> io::Result<Self> {
+        Ok(Self { size, region: Arc::new(Region::huge(size.stock_bytes())?) })
     }
 
     /// For registering with a card or with io_uring.
@@ -97,47 +78,46 @@ impl Segment {
         &self.region
     }
 
-    /// `None` if all its places are taken. One is free again once its pool and all its buffers are gone.
-    pub fn take_share(&mut self) -> Option<Share> {
-        let place = self.places.iter().find(|place| Arc::strong_count(place) == 1)?.clone();
-        Some(Share { segment: self.number, size: self.size, region: self.region.clone(), place })
+    pub fn share(&self) -> io::Result<Share> {
+        let reserve = Arc::new(Region::seldom_used(self.size.reserve_bytes())?);
+        Ok(Share { size: self.size, stock: self.region.clone(), reserve })
     }
 }
 
-/// A place in a segment, on its way to the core.
+/// A share on its way to the core.
 #[derive(Debug)]
 pub struct Share {
-    segment: usize,
     size: ShareSize,
-    region: Arc<Region>,
-    place: Arc<()>,
+    stock: Arc<Region>,
+    reserve: Arc<Region>,
 }
 
 impl Share {
-    pub fn region(&self) -> &Arc<Region> {
-        &self.region
+    pub fn stock(&self) -> &Arc<Region> {
+        &self.stock
+    }
+
+    pub fn reserve(&self) -> &Arc<Region> {
+        &self.reserve
     }
 }
 
-/// The core's own view of its segments. A segment's shares must all be opened by one of these.
+/// The core's own view of its stock. All shares of that stock must be opened by one of these.
 #[derive(Debug, Default)]
-pub struct CorePool {
-    segments: Vec<[Rc<Slab>; 3]>,
-}
+pub struct CorePool(Option<[Rc<Slab>; 3]>);
 
 impl CorePool {
-    pub fn open(&mut self, Share { segment, size, region, place }: Share) -> Pool {
-        let is_its = |slabs: &[Rc<Slab>; 3]| Arc::ptr_eq(&slabs[0].region, &region);
-        let index = self.segments.iter().position(is_its).unwrap_or_else(|| {
-            region.claim();
-            let slabs = slabs(&region, size.counts(segment));
-            (0..3).for_each(|class| slabs[class].lendable.set(size.stock(class)));
-            self.segments.push(slabs);
-            self.segments.len() - 1
+    /// # Panics
+    /// If the share is of another stock than the first was.
+    pub fn open(&mut self, Share { size, stock, reserve }: Share) -> Pool {
+        let shared = self.0.get_or_insert_with(|| {
+            stock.claim();
+            slabs(&stock, size.stock())
         });
+        assert!(Arc::ptr_eq(&shared[0].region, &stock));
+        let own = slabs(&reserve, size.reserve);
         Pool::with_quotas(std::array::from_fn(|class| {
-            let slab = self.segments[index][class].clone();
-            Quota::new(slab, size.reserve[class], size.borrowed_max[class], Some(place.clone()))
+            Quota::new(own[class].clone(), shared[class].clone(), size.cap[class])
         }))
     }
 }
@@ -148,11 +128,10 @@ mod tests {
     use super::*;
     use crate::{BUFFER_BYTES_MAX, BufferMut};
 
-    fn full_segment() -> (Segment, CorePool, Vec<Pool>) {
-        let mut segment = Segment::new(ShareSize::new(POOL_BYTES_MIN, 0), 0).unwrap();
+    fn pools(count: usize) -> Vec<Pool> {
+        let stock = Stock::new(ShareSize::new(POOL_BYTES_MIN, 0)).unwrap();
         let mut core = CorePool::default();
-        let pools = std::iter::from_fn(|| Some(core.open(segment.take_share()?))).collect();
-        (segment, core, pools)
+        (0..count).map(|_| core.open(stock.share().unwrap())).collect()
     }
 
     fn take_all(pool: &Pool, length: usize) -> Vec<BufferMut> {
@@ -160,22 +139,23 @@ mod tests {
     }
 
     #[test]
-    fn a_lone_share_reaches_its_cap_and_no_more() {
-        let (_, _, pools) = full_segment();
-        let taken = SIZES.map(|bytes| take_all(&pools[0], bytes));
+    fn a_lone_share_reaches_its_cap_from_the_stock_and_no_more() {
+        let pool = &pools(1)[0];
+        let taken = SIZES.map(|bytes| take_all(pool, bytes));
         assert_eq!(taken.each_ref().map(Vec::len), buffer_counts(POOL_BYTES_MIN, SIXTEENTHS));
-        assert!(!pools[0].is_contended());
+        assert!(taken.iter().flatten().all(|buffer| buffer.is_in(pool.region())));
+        assert!(!pool.is_contended());
     }
 
     #[test]
     fn shares_that_stall_leave_every_other_its_reserve_and_no_buffer_is_handed_out_twice() {
-        let (_, _, pools) = full_segment();
+        let pools = pools(100);
         let (last, others) = pools.split_last().unwrap();
         let mut held: Vec<_> =
             others.iter().flat_map(|pool| take_all(pool, BUFFER_BYTES_MAX)).collect();
         let admitted = take_all(&last.keeping_headroom(), BUFFER_BYTES_MAX);
-        assert!(admitted.len() > RESERVE[2] - HEADROOM && last.is_contended());
-        held.extend(others.iter().flat_map(|pool| take_all(pool, BUFFER_BYTES_MAX)));
+        assert!(admitted.len() == RESERVE[2] - HEADROOM && last.is_contended());
+        assert!(last.allocate_from_stock(BUFFER_BYTES_MAX).is_none());
         let headroom = take_all(last, BUFFER_BYTES_MAX);
         assert_eq!(headroom.len(), HEADROOM);
 
@@ -188,23 +168,40 @@ mod tests {
     }
 
     #[test]
-    fn a_place_is_free_only_once_its_last_buffer_is_back() {
-        let (mut segment, _core, mut pools) = full_segment();
-        let buffer = pools.pop().unwrap().copy_of(b"block");
-        assert!(segment.take_share().is_none());
-        drop(buffer);
-        assert!(segment.take_share().is_some());
+    fn a_buffer_changes_pools_without_a_copy_unless_it_is_shared_or_the_stock_is_short() {
+        let pools = pools(20);
+        let (from, to) = (&pools[0], &pools[1]);
+        let mut moved = from.copy_of(b"block").unwrap();
+        let place = moved.as_ptr();
+        assert!(to.adopt(&mut moved) && moved.as_ptr() == place);
+        assert_eq!((from.buffers_in_use(), to.buffers_in_use()), (0, 1));
+
+        let mut shared = moved.clone();
+        assert!(from.adopt(&mut shared) && shared.as_ptr() != place && *shared == *b"block");
+
+        let _held: Vec<_> = pools[2..].iter().map(|pool| take_all(pool, 1)).collect();
+        assert!(to.adopt(&mut shared) && !shared.is_in(to.region()) && *shared == *b"block");
+        let (_all, mut refused) = (take_all(to, 1), from.copy_of(b"late").unwrap());
+        assert!(!to.adopt(&mut refused) && from.holds(&refused));
     }
 
     #[test]
-    fn segments_grow_with_the_shares() {
-        let mebibytes = |shares| -> Vec<_> {
-            ShareSize::new(POOL_BYTES_MIN, 0)
-                .segments_for(shares)
-                .map(|bytes| bytes >> 20)
-                .collect()
+    fn a_reserve_keeps_its_pages_while_it_is_in_use_or_pinned() {
+        let stock = Stock::new(ShareSize::new(POOL_BYTES_MIN, 0)).unwrap();
+        let (mut core, share) = (CorePool::default(), stock.share().unwrap());
+        let others: Vec<_> = (0..20).map(|_| core.open(stock.share().unwrap())).collect();
+        let _held: Vec<_> = others.iter().map(|pool| take_all(pool, 1)).collect();
+        let (reserve, pool) = (share.reserve().clone(), core.open(share));
+        let left_after_release = || {
+            let buffer = pool.copy_of(b"x").unwrap();
+            pool.release_unused();
+            assert_eq!(*buffer, *b"x");
+            drop(buffer);
+            pool.release_unused();
+            pool.allocate(1).unwrap()[0]
         };
-        assert_eq!([0, 4, 5].map(mebibytes), [&[][..], &[44], &[44, 68]]);
-        assert_eq!(mebibytes(61), [44, 68, 116, 212, 212]);
+        assert_eq!(left_after_release(), 0);
+        reserve.pin();
+        assert_eq!(left_after_release(), b'x');
     }
 }

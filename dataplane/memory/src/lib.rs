@@ -14,7 +14,7 @@ mod streaming;
 
 pub use backlog::Backlog;
 pub use buffer::{Buffer, BufferMut};
-pub use core_pool::{CorePool, Segment, Share, ShareSize};
+pub use core_pool::{CorePool, Share, ShareSize, Stock};
 pub use image_map::ImageMap;
 pub use pool::{
     Arena, BUFFER_BYTES_MAX, CLIENT_POOL_BYTES, LARGE_SENDS_MAX, MEDIUM_BUFFER_BYTES,

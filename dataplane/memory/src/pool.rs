@@ -93,8 +93,42 @@ impl Pool {
 
     /// A page-aligned buffer with old content. `None` if none of that size is free.
     pub fn allocate(&self, length: usize) -> Option<BufferMut> {
-        let class = SIZES.iter().position(|&bytes| length <= bytes)?;
-        BufferMut::take(&self.quotas[class], length, self.keep)
+        BufferMut::take(self.quota_for(length)?, length, self.keep)
+    }
+
+    /// Allocates only from the core's stock, which cards have registered.
+    pub fn allocate_from_stock(&self, length: usize) -> Option<BufferMut> {
+        BufferMut::take_borrowed(self.quota_for(length)?, length, self.keep)
+    }
+
+    #[inline]
+    fn quota_for(&self, length: usize) -> Option<&Rc<Quota>> {
+        SIZES.iter().position(|&bytes| length <= bytes).map(|class| &self.quotas[class])
+    }
+
+    /// Whether the buffer counts as this pool's.
+    #[inline]
+    pub fn holds(&self, buffer: &Buffer) -> bool {
+        self.quotas.iter().any(|quota| buffer.is_of(quota))
+    }
+
+    /// Makes the buffer this pool's, by a copy only if it cannot be borrowed from the same stock. False
+    /// if the pool has no room.
+    #[inline]
+    pub fn adopt(&self, buffer: &mut Buffer) -> bool {
+        self.holds(buffer)
+            || self.quota_for(buffer.len()).is_some_and(|quota| buffer.move_to(quota, self.keep))
+            || self.copy_of(buffer).map(|copy| *buffer = copy).is_some()
+    }
+
+    /// Gives the pages of its own memory back to the kernel, if no buffer there is in use.
+    pub fn release_unused(&self) {
+        let has_pages = self.quotas.iter().any(|quota| quota.has_used_own.get());
+        if has_pages && self.quotas.iter().all(|quota| quota.own_in_use() == 0) {
+            self.quotas.iter().for_each(|quota| quota.has_used_own.set(false));
+            // SAFETY: whoever touches the memory holds a buffer of it.
+            unsafe { self.quotas[0].own().region.release() };
+        }
     }
 
     pub fn copy_of(&self, bytes: &[u8]) -> Option<Buffer> {
@@ -112,8 +146,9 @@ impl Pool {
         self.quotas.iter().any(|quota| quota.is_contended())
     }
 
+    /// Where its buffers lie while the core has enough: the stock, or the arena of a pool that shares none.
     pub fn region(&self) -> &Arc<Region> {
-        &self.quotas[0].slab.region
+        &self.quotas[0].stock().region
     }
 }
 

@@ -1,8 +1,8 @@
 //! Buffers of one size, and how many of them each pool may take.
 //!
-//! A pool has some that are its own, and borrows the rest from a stock that it shares with others. It
-//! may hold no more of those than are left. So busy pools get equal parts, and one that stalls keeps at
-//! most half of what it found.
+//! A pool borrows from a stock that it shares with others, and may hold no more of those than are
+//! left. So busy pools get equal parts, and one that stalls keeps at most half of what it found. When
+//! it may borrow no more, it falls back on a slab of its own.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -22,8 +22,6 @@ pub(crate) struct Slab {
     pub references: Box<[Cell<u32>]>,
     /// A stack, so that the next buffer out is the one most likely to be in the cache.
     free: RefCell<Vec<u32>>,
-    /// How many of the free ones are no pool's own.
-    pub lendable: Cell<usize>,
 }
 
 impl Slab {
@@ -40,86 +38,139 @@ impl Slab {
             buffer_bytes,
             references: vec![Cell::new(0); count].into(),
             free: RefCell::new((0..count as u32).rev().collect()),
-            lendable: Cell::new(0),
         })
     }
 }
 
-/// One pool's claim on a slab.
+/// Set in the index of a buffer that is of the stock.
+const BORROWED: u32 = 1 << 31;
+
+/// One pool's claim on the buffers of one size.
 #[derive(Debug)]
 pub(crate) struct Quota {
-    pub slab: Rc<Slab>,
-    own: usize,
-    own_free: Cell<usize>,
+    /// The pool's own, and the stock. A pool that shares nothing has its own twice.
+    slabs: [Rc<Slab>; 2],
+    has_stock: bool,
+    cap: usize,
+    in_use: Cell<usize>,
     borrowed: Cell<usize>,
-    borrowed_max: usize,
-    /// Counts the pool's place in its arena as taken, until its last buffer is back.
-    _place: Option<Arc<()>>,
+    /// Its own slab may have pages.
+    pub has_used_own: Cell<bool>,
 }
 
 impl Quota {
-    pub(crate) fn new(
-        slab: Rc<Slab>,
-        own: usize,
-        borrowed_max: usize,
-        place: Option<Arc<()>>,
-    ) -> Rc<Self> {
-        let (own_free, borrowed) = (Cell::new(own), Cell::new(0));
-        Rc::new(Self { slab, own, own_free, borrowed, borrowed_max, _place: place })
+    pub(crate) fn new(own: Rc<Slab>, stock: Rc<Slab>, cap: usize) -> Rc<Self> {
+        let (in_use, borrowed, has_used_own) = Default::default();
+        let has_stock = !Rc::ptr_eq(&own, &stock);
+        assert!(own.references.len().max(stock.references.len()) < BORROWED as usize);
+        Rc::new(Self { slabs: [own, stock], has_stock, cap, in_use, borrowed, has_used_own })
     }
 
     /// For a pool that has the slab to itself.
     pub(crate) fn whole(slab: Rc<Slab>) -> Rc<Self> {
         let count = slab.references.len();
-        Self::new(slab, count, 0, None)
+        Self::new(slab.clone(), slab, count)
     }
 
-    /// How many more it could borrow at present.
+    pub(crate) fn own(&self) -> &Slab {
+        &self.slabs[0]
+    }
+
+    pub(crate) fn stock(&self) -> &Slab {
+        &self.slabs[1]
+    }
+
+    /// The slab of a buffer that `take` has given, and the buffer's number in that.
+    #[inline]
+    pub(crate) fn locate(&self, index: u32) -> (&Slab, usize) {
+        (&self.slabs[usize::from(index & BORROWED != 0)], (index & !BORROWED) as usize)
+    }
+
+    /// How many more it could borrow at present, were there no cap.
+    #[inline]
     fn borrowable(&self) -> usize {
-        let borrowed = self.borrowed.get();
-        let fair = self.slab.lendable.get().saturating_sub(borrowed).div_ceil(2);
-        fair.min(self.borrowed_max - borrowed)
+        let left = if self.has_stock { self.stock().free.borrow().len() } else { 0 };
+        left.saturating_sub(self.borrowed.get()).div_ceil(2)
     }
 
-    /// The headroom is taken last, so that no other pool can keep work in progress from finishing.
+    #[inline]
+    fn is_below_cap(&self, keep: usize) -> bool {
+        self.in_use.get() + keep < self.cap
+    }
+
+    /// Counts one more buffer of the stock as this pool's, if it may have one.
+    #[inline]
+    fn count_borrowed(&self, keep: usize) -> bool {
+        let may = self.is_below_cap(keep) && self.borrowable() > 0;
+        self.in_use.set(self.in_use.get() + usize::from(may));
+        self.borrowed.set(self.borrowed.get() + usize::from(may));
+        may
+    }
+
+    #[inline]
+    pub(crate) fn take_borrowed(&self, keep: usize) -> Option<u32> {
+        let pop = || self.stock().free.borrow_mut().pop().expect("some are left") | BORROWED;
+        self.count_borrowed(keep).then(pop)
+    }
+
+    /// The headroom lies in the pool's own slab, so that no other pool can keep work in progress from
+    /// finishing.
     #[inline]
     pub(crate) fn take(&self, keep: usize) -> Option<u32> {
-        let own_free = self.own_free.get();
-        if own_free <= keep.max(HEADROOM) && own_free >= keep && self.borrowable() > 0 {
-            self.borrowed.set(self.borrowed.get() + 1);
-            self.slab.lendable.set(self.slab.lendable.get() - 1);
-        } else if own_free > keep {
-            self.own_free.set(own_free - 1);
-        } else {
-            return None;
+        self.take_borrowed(keep).or_else(|| {
+            let mut free = self.own().free.borrow_mut();
+            (self.is_below_cap(keep) && free.len() > keep).then(|| {
+                self.in_use.set(self.in_use.get() + 1);
+                self.has_used_own.set(true);
+                free.pop().expect("some are left")
+            })
+        })
+    }
+
+    /// Takes over a buffer that `other` has borrowed from the same stock. False if it may not.
+    #[inline]
+    pub(crate) fn take_over(&self, other: &Self, index: u32, keep: usize) -> bool {
+        let is_taken = index & BORROWED != 0
+            && Rc::ptr_eq(&self.slabs[1], &other.slabs[1])
+            && self.count_borrowed(keep);
+        if is_taken {
+            other.uncount(index);
         }
-        Some(self.slab.free.borrow_mut().pop().expect("the quotas add up to the slab"))
+        is_taken
+    }
+
+    #[inline]
+    fn uncount(&self, index: u32) {
+        self.in_use.set(self.in_use.get() - 1);
+        self.borrowed.set(self.borrowed.get() - usize::from(index & BORROWED != 0));
     }
 
     #[inline]
     pub(crate) fn give_back(&self, index: u32) {
-        if self.borrowed.get() > 0 && self.own_free.get() >= HEADROOM {
-            self.borrowed.set(self.borrowed.get() - 1);
-            self.slab.lendable.set(self.slab.lendable.get() + 1);
-        } else {
-            self.own_free.set(self.own_free.get() + 1);
-        }
-        self.slab.free.borrow_mut().push(index);
+        self.uncount(index);
+        let (slab, number) = self.locate(index);
+        slab.free.borrow_mut().push(number as u32);
     }
 
     pub(crate) fn in_use(&self) -> usize {
-        self.own - self.own_free.get() + self.borrowed.get()
+        self.in_use.get()
+    }
+
+    pub(crate) fn own_in_use(&self) -> usize {
+        self.in_use.get() - self.borrowed.get()
+    }
+
+    fn available(&self) -> usize {
+        self.own().free.borrow().len() + self.borrowable()
     }
 
     pub(crate) fn is_scarce(&self) -> bool {
-        let left = self.own_free.get() + self.borrowable();
+        let left = self.available().min(self.cap - self.in_use());
         left < HEADROOM + (left + self.in_use()) / 4
     }
 
     /// Whether it has run out below its cap, because other pools hold the rest.
     pub(crate) fn is_contended(&self) -> bool {
-        self.own_free.get() <= HEADROOM
-            && self.borrowed.get() < self.borrowed_max
-            && self.borrowable() == 0
+        self.is_below_cap(HEADROOM) && self.borrowable() == 0 && self.available() <= HEADROOM
     }
 }

@@ -3,7 +3,7 @@
 use std::alloc::Layout;
 use std::io;
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use crate::lent::Lent;
 
@@ -26,7 +26,13 @@ pub struct Region {
     backing: Backing,
     _lent: Option<Lent>,
     is_claimed: AtomicBool,
+    pages: AtomicU8,
 }
+
+// What may happen to a region's pages.
+const RELEASABLE: u8 = 0;
+const BEING_RELEASED: u8 = 1;
+const PINNED: u8 = 2;
 
 // SAFETY: a region never touches its bytes, and any thread may unmap or drop them. Whoever uses the raw
 // pointer answers for races.
@@ -52,9 +58,18 @@ impl Region {
     }
 
     pub fn ordinary(bytes: usize) -> io::Result<Self> {
+        Self::map(bytes, 0)
+    }
+
+    /// For memory that is seldom touched. Thousands of these together may exceed the machine's.
+    pub(crate) fn seldom_used(bytes: usize) -> io::Result<Self> {
+        Self::map(bytes, libc::MAP_NORESERVE)
+    }
+
+    fn map(bytes: usize, flags: i32) -> io::Result<Self> {
         let layout = Self::layout(bytes)?;
         let (access, kind) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | flags);
         // SAFETY: the kernel chooses the address, so no existing memory is replaced.
         let start = unsafe { libc::mmap(null_mut(), bytes, access, kind, -1, 0) };
         match NonNull::new(start.cast()).filter(|_| start != libc::MAP_FAILED) {
@@ -70,7 +85,8 @@ impl Region {
     }
 
     fn at(start: NonNull<u8>, layout: Layout, backing: Backing, lent: Option<Lent>) -> Self {
-        Self { start, layout, backing, _lent: lent, is_claimed: AtomicBool::new(false) }
+        let (is_claimed, pages) = (AtomicBool::new(false), AtomicU8::new(RELEASABLE));
+        Self { start, layout, backing, _lent: lent, is_claimed, pages }
     }
 
     /// Call before dividing a region that several could reach, since each would hand out the same bytes.
@@ -110,15 +126,28 @@ impl Region {
         if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 
-    /// Gives its pages back to the kernel, which makes them zeros.
+    /// Call before a card or a ring registers it, since either would go on using released pages.
+    pub fn pin(&self) {
+        let pin =
+            || self.pages.compare_exchange(RELEASABLE, PINNED, Ordering::AcqRel, Ordering::Acquire);
+        while pin() == Err(BEING_RELEASED) {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Gives its pages back to the kernel, which makes them zeros, unless it has been pinned.
     ///
     /// # Safety
-    /// Nothing is using the memory, and no card or ring has it registered.
+    /// Nothing is using the memory.
     pub(crate) unsafe fn release(&self) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            libc::madvise(self.start.as_ptr().cast(), self.size_bytes(), libc::MADV_DONTNEED)
-        };
+        let (success, failure) = (Ordering::AcqRel, Ordering::Acquire);
+        if self.pages.compare_exchange(RELEASABLE, BEING_RELEASED, success, failure).is_ok() {
+            // SAFETY: the caller's promise.
+            unsafe {
+                libc::madvise(self.start.as_ptr().cast(), self.size_bytes(), libc::MADV_DONTNEED)
+            };
+            self.pages.store(RELEASABLE, Ordering::Release);
+        }
     }
 
     pub fn start(&self) -> NonNull<u8> {

@@ -33,6 +33,18 @@ pub struct Hello {
     /// Asks for a [`Description`] as the reply, and no connection.
     #[serde(default)]
     pub describe: bool,
+    /// The client has a connection that does not answer, and wants another only from a successor. A
+    /// relay keeps such a request for up to [`SUCCESSOR_WAIT`], in case it takes over.
+    pub instead_of: Option<Term>,
+}
+
+pub const SUCCESSOR_WAIT: Duration = Duration::from_secs(1);
+
+/// A relay's process, and an epoch in which that served the volume.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Term {
+    pub relay: RunId,
+    pub epoch: Epoch,
 }
 
 /// How a volume is served, so that a benchmark can say what it measured.
@@ -77,6 +89,8 @@ pub enum Admission {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Welcome {
+    /// The relay's process, if other relays stand by for it.
+    pub relay: Option<RunId>,
     pub volume: String,
     pub volume_id: VolumeId,
     pub size_bytes: u64,

@@ -70,8 +70,10 @@ pub const VOLUME_BYTES_MAX: u64 = 64 << 40;
 /// The most replicas that a volume can have.
 pub const MEMBERS_MAX: usize = 7;
 
-/// How often a replica tells its relay that it lives.
+/// How often a replica's process tells its relays that it lives, and a relay checks on a busy volume.
 pub const HEARTBEAT: Duration = Duration::from_millis(250);
+/// A relay gives up a connection that has brought no heartbeat for this long.
+pub const SILENCE_MAX: Duration = Duration::from_millis(1500);
 
 /// Whether a range is whole sectors, no longer than `length_max`, and inside the volume.
 pub fn is_valid_range(offset: u64, length: u32, length_max: u32, volume_bytes: u64) -> bool {

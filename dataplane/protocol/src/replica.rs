@@ -50,8 +50,7 @@ pub struct Replica<S> {
     /// As the relay last received it.
     condition: ReplicaCondition,
     is_condition_due: bool,
-    next_heartbeat: Instant,
-    is_heartbeat_due: bool,
+    next_condition: Instant,
     now: Instant,
     write_arrivals: Arrivals,
     /// By the remainder of a read's id, which no two open reads share.
@@ -72,8 +71,7 @@ impl<S: Storage> Replica<S> {
             last_told: None,
             condition: ReplicaCondition::default(),
             is_condition_due: false,
-            next_heartbeat: Instant(0),
-            is_heartbeat_due: false,
+            next_condition: Instant(0),
             now: Instant(0),
             write_arrivals: Arrivals::new(),
             read_arrivals: Box::new([Instant(0); _]),
@@ -109,24 +107,18 @@ impl<S: Storage> Replica<S> {
             && (self.owner != Some((session, Stage::Streaming)) || self.storage.has_room())
     }
 
-    /// Call in each turn, and no later than [`deadline`](Self::deadline).
+    /// Call in each turn. An idle replica needs a turn now and then, to tell of its disk's condition.
     pub fn handle_time(&mut self, now: Instant) {
         self.now = now;
-        if self.next_heartbeat <= now {
-            self.next_heartbeat = now.next_multiple_of(HEARTBEAT);
-            (self.is_heartbeat_due, self.is_condition_due) = (true, true);
+        if self.next_condition <= now {
+            (self.next_condition, self.is_condition_due) = (now.next_multiple_of(HEARTBEAT), true);
         }
-    }
-
-    pub fn deadline(&self) -> Option<Instant> {
-        self.owner.map(|_| self.next_heartbeat)
     }
 
     /// Whether it has said all that it has to say, apart from the storage's answers.
     pub fn is_quiet(&self) -> bool {
         let has_told_all = |(_, stage)| {
             stage == Stage::Streaming
-                && !self.is_heartbeat_due
                 && !self.is_condition_due
                 && self.last_told == Some((self.storage.progress(), self.round))
         };
@@ -405,8 +397,6 @@ impl<S: Storage> Replica<S> {
                 self.sessions[session] = if is_fault { Session::Muted } else { Session::Open };
             }
         } else if let Some((_, stage)) = self.owner.filter(|&(owner, _)| owner == session) {
-            self.is_heartbeat_due =
-                self.is_heartbeat_due && !Message::Heartbeat.send(self.envelope(), &mut send);
             match stage {
                 _ if self.storage.fault().is_some() => {}
                 Stage::Streaming => self.answer(&mut send),

@@ -3,7 +3,7 @@
 //! A member that has had nothing to do is parked, and costs nothing until one of its sources raises its
 //! wake flag or its deadline comes. Wake flags nest, so a connection's also wakes its volume.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::cmp::Ordering;
 use std::rc::Rc;
 
@@ -16,20 +16,34 @@ pub struct WakeFlag(Rc<FlagState>);
 struct FlagState {
     is_lowered: Cell<bool>,
     parent: Option<WakeFlag>,
+    /// A member's place in its run queue, for as long as it is there.
+    index: Cell<Option<usize>>,
+    /// In a run queue's own flag, the places of the parked members whose flags have been raised.
+    raised: RefCell<Vec<usize>>,
 }
 
 impl WakeFlag {
     fn under(parent: &Self) -> Self {
         parent.raise();
-        Self(Rc::new(FlagState { is_lowered: Cell::new(false), parent: Some(parent.clone()) }))
+        Self(Rc::new(FlagState { parent: Some(parent.clone()), ..FlagState::default() }))
     }
 
     #[inline]
     pub fn raise(&self) {
+        if self.is_lowered() {
+            self.raise_lowered();
+        }
+    }
+
+    #[inline(never)]
+    fn raise_lowered(&self) {
         let mut next = Some(self);
         while let Some(wake_flag) = next.filter(|wake_flag| wake_flag.is_lowered()) {
             wake_flag.0.is_lowered.set(false);
             next = wake_flag.0.parent.as_ref();
+            if let Some((queue, index)) = next.zip(wake_flag.0.index.get()) {
+                queue.0.raised.borrow_mut().push(index);
+            }
         }
     }
 
@@ -78,10 +92,12 @@ impl<T> RunQueue<T> {
     /// The member must have all its sources raise the wake flag.
     pub fn add(&mut self, make: impl FnOnce(&WakeFlag) -> T) {
         let wake_flag = WakeFlag::under(&self.wake_flag);
+        wake_flag.0.index.set(Some(self.entries.len()));
         let member = make(&wake_flag);
         self.entries.push(Entry { member, wake_flag, parked_until: None, has_worked: true });
         // So that waking never allocates.
         self.awake.reserve(self.entries.len() - self.awake.len());
+        self.wake_flag.0.raised.borrow_mut().reserve(self.entries.len());
         self.awake.push(self.entries.len() - 1);
     }
 
@@ -99,6 +115,10 @@ impl<T> RunQueue<T> {
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.entries.iter().map(|entry| &entry.member)
+    }
+
+    pub fn iter_awake(&self) -> impl Iterator<Item = &T> {
+        self.awake.iter().map(|&index| &self.entries[index].member)
     }
 
     pub fn wake_all(&mut self) {
@@ -121,25 +141,74 @@ impl<T> RunQueue<T> {
         Some(self.entries[index].wake())
     }
 
+    /// The member that was given this wake flag.
+    pub fn member_with(&mut self, wake_flag: &WakeFlag) -> Option<&mut T> {
+        let entry = self.entries.get_mut(wake_flag.0.index.get()?)?;
+        Rc::ptr_eq(&entry.wake_flag.0, &wake_flag.0).then(|| entry.wake())
+    }
+
+    /// Wakes up to `count` members from place `first` on, and returns where the next call goes on.
+    pub fn wake_some(&mut self, first: usize, count: usize) -> usize {
+        let total = self.entries.len();
+        let places = (first..first + count.min(total)).map(|place| place % total);
+        places.for_each(|place| self.entries[place].wake_flag.raise());
+        (first + count).checked_rem(total).unwrap_or(0)
+    }
+
     /// Wakes all the others.
     pub fn remove(&mut self, mut matches: impl FnMut(&T) -> bool) -> Option<T> {
         let index = self.entries.iter().position(|entry| matches(&entry.member))?;
-        let removed = self.entries.remove(index).member;
+        self.unpark_flagged();
+        let removed = self.entries.remove(index);
+        removed.wake_flag.0.index.set(None);
         self.retain(|_| true);
-        Some(removed)
+        Some(removed.member)
     }
 
     /// Wakes all that it keeps.
     #[cold]
     #[inline(never)]
     pub fn retain(&mut self, mut keeps: impl FnMut(&mut T) -> bool) {
-        self.entries.retain_mut(|entry| keeps(&mut entry.member));
         for entry in &mut self.entries {
             entry.wake();
             entry.parked_until = None;
+            if !keeps(&mut entry.member) {
+                entry.wake_flag.0.index.set(None);
+            }
         }
+        self.drop_removed();
+    }
+
+    /// Asks only the members that are awake, and wakes no other.
+    #[cold]
+    #[inline(never)]
+    pub fn retain_awake(&mut self, mut keeps: impl FnMut(&mut T) -> bool) {
+        self.unpark_flagged();
+        let mut has_removed = false;
+        for &index in &self.awake {
+            let entry = &mut self.entries[index];
+            if !keeps(&mut entry.member) {
+                entry.wake_flag.0.index.set(None);
+                has_removed = true;
+            }
+        }
+        if has_removed {
+            self.drop_removed();
+        }
+    }
+
+    /// Drops the members that have lost their places, and numbers the rest again.
+    fn drop_removed(&mut self) {
+        self.entries.retain(|entry| entry.wake_flag.0.index.get().is_some());
+        self.wake_flag.0.raised.borrow_mut().clear();
         self.awake.clear();
-        self.awake.extend(0..self.entries.len());
+        for (index, entry) in self.entries.iter_mut().enumerate() {
+            entry.wake_flag.0.index.set(Some(index));
+            if !entry.wake_flag.is_lowered() {
+                entry.parked_until = None;
+                self.awake.push(index);
+            }
+        }
     }
 
     /// Gives each member that is awake a turn, which says whether it did anything.
@@ -162,8 +231,8 @@ impl<T> RunQueue<T> {
     #[inline(never)]
     fn unpark_flagged(&mut self) {
         self.wake_flag.0.is_lowered.set(true);
-        for (index, entry) in self.entries.iter_mut().enumerate() {
-            if !entry.wake_flag.is_lowered() && entry.parked_until.take().is_some() {
+        for index in self.wake_flag.0.raised.borrow_mut().drain(..) {
+            if self.entries[index].parked_until.take().is_some() {
                 self.awake.push(index);
             }
         }

@@ -346,7 +346,7 @@ fn the_grace_is_called_off_when_everyone_goes_silent() {
         world.replicas[C].lose_power(0.0);
         world.start_relay(0, false);
         world.run_for(Duration::from_secs(1) + MOMENT);
-        [A, B].into_iter().for_each(|replica| world.replicas[replica].is_frozen = true);
+        [A, B].into_iter().for_each(|replica| world.replicas[replica].is_frozen.set(true));
         world.assert_never_serves();
     });
 }

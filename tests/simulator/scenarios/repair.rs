@@ -47,7 +47,7 @@ fn clients_do_not_wait_for_a_source_that_freezes_in_mid_copy() {
         };
         world.expect("a copy", |world| is_reading(world).is_some());
         let source = is_reading(world).unwrap();
-        world.replicas[source].is_frozen = true;
+        world.replicas[source].is_frozen.set(true);
         for sector in (0..world.sectors()).cycle().take(300) {
             let start = world.context.now();
             world.write(sector);

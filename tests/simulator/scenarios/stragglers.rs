@@ -40,7 +40,7 @@ fn dismissal(world: &World, link: usize) -> Option<&Cause> {
 fn a_frozen_replica_costs_one_short_pause() {
     for victim in [A, B, C] {
         play(&setup(3), |world| {
-            world.replicas[victim].is_frozen = true;
+            world.replicas[victim].is_frozen.set(true);
             assert!(load(world, Duration::from_millis(200)) < PAUSE_MAX);
             assert_eq!(dismissal(world, victim), Some(&Cause::Slow));
             assert!(load(world, Duration::from_millis(100)) < MOMENT);
@@ -55,9 +55,9 @@ fn replicas_that_stall_in_turn_cost_no_copy_and_hardly_a_pause() {
         // The hedge's delay starts at its longest.
         load(world, Duration::from_millis(200));
         for victim in [A, B, C, A] {
-            world.replicas[victim].is_frozen = true;
+            world.replicas[victim].is_frozen.set(true);
             assert!(load(world, Duration::from_millis(120)) < MOMENT);
-            world.replicas[victim].is_frozen = false;
+            world.replicas[victim].is_frozen.set(false);
             assert!(load(world, Duration::from_millis(600)) < MOMENT);
         }
         assert!(world.context.count("a stalled replica got a backlog") > 0);
@@ -72,9 +72,9 @@ fn a_stall_that_follows_a_rest_and_spans_a_heartbeat_costs_no_copy() {
         world.run_for(2 * HEARTBEAT);
         let next = world.context.now().next_multiple_of(HEARTBEAT) + HEARTBEAT;
         world.run_for(next.since(world.context.now()) - MOMENT);
-        world.replicas[C].is_frozen = true;
+        world.replicas[C].is_frozen.set(true);
         load(world, Duration::from_millis(150));
-        world.replicas[C].is_frozen = false;
+        world.replicas[C].is_frozen.set(false);
         assert!(world.context.count("a stalled replica got a backlog") > 0);
         assert_eq!(world.context.count("a slow replica was dropped"), 0);
     });
@@ -101,7 +101,7 @@ fn a_replica_that_stalls_holds_up_few_reads_by_its_probes() {
     for victim in [B, C] {
         play(&setup(3), |world| {
             world.fill();
-            world.replicas[victim].is_frozen = true;
+            world.replicas[victim].is_frozen.set(true);
             let mut stalls = 0;
             for _ in 0..200 {
                 let start = world.context.now();
@@ -228,7 +228,7 @@ fn a_replica_that_keeps_stalling_briefly_gets_no_reads() {
         (0..20).for_each(|_| _ = read(world));
         let mut stalls = 0;
         for round in 0..1000 {
-            world.replicas[A].is_frozen = round % 10 > 0;
+            world.replicas[A].is_frozen.set(round % 10 > 0);
             stalls += usize::from(read(world) > Duration::from_millis(2));
         }
         assert!(stalls <= 3, "{stalls}");

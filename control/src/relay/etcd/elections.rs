@@ -1,43 +1,114 @@
 //! Gives the election what it needs to know, and carries out what it decides.
 
-use std::collections::BTreeMap;
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
-use futures_util::StreamExt;
-use futures_util::future::try_join_all;
-use tercet_protocol::{Cause, Epoch, RelayStatus, ReplicaState, VolumeId, VolumeState};
-use tokio::time::timeout;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tercet_protocol::{Cause, Epoch, RelayStatus, ReplicaState, RunId, VolumeId, VolumeState};
+use tokio::sync::Notify;
+use tokio::task::coop::consume_budget;
+use tokio::time::{sleep, timeout};
 use tracing::info;
 
 use super::Etcd;
 use crate::catalog::Environment;
-use crate::config::Durability;
+use crate::config::{Durability, ReplicaAddress};
 use crate::election::{self, Action, Key, PROBE_EVERY, Situation, TermState, Transaction};
+use crate::relay::changes::Changes;
 use crate::relay::{Life, Relay, Term, lifecycle};
 use crate::rpc::survey;
 use crate::support::{random_id, unix_ms};
 
 const DECIDE_EVERY: Duration = Duration::from_millis(250);
-const ACTIONS_AT_ONCE: usize = 32;
+/// etcd takes at most 128 conditions in a transaction, and as many writes.
+const BATCH_MAX: usize = 100;
+const COMMITS_AT_ONCE: usize = 16;
+/// For this long after its connection to etcd has ended, a standby's keys are fresh enough to take
+/// over by. The lost relay's host may have been etcd's too.
+const FRESH_FOR: Duration = Duration::from_secs(5);
+const TAKEOVERS_SPACING: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
-pub(super) struct State {}
+pub(super) struct State {
+    changes: Rc<Changes>,
+    /// Something has changed that concerns every volume.
+    has_all_changed: Cell<bool>,
+    /// A replica has lost a relay, or an owner has changed.
+    takeover_due: Notify,
+    /// When the relay last took part in elections.
+    last_pass: Cell<Option<Duration>>,
+}
 
 impl Etcd {
-    pub(in crate::relay) fn note_change(&self, _: VolumeId) {}
+    pub(in crate::relay) fn changes(&self) -> Rc<Changes> {
+        self.elections.changes.clone()
+    }
+
+    pub(in crate::relay) fn note_change(&self, id: VolumeId) {
+        self.elections.changes.note(id);
+    }
 
     /// Call after the snapshot has taken in these keys, or all if `None`.
-    pub(super) fn note_keys(&self, _: Option<&[Key]>) {
-        _ = &self.elections;
+    pub(super) fn note_keys(&self, keys: Option<&[Key]>) {
+        let State { changes, has_all_changed, takeover_due, .. } = &self.elections;
+        for key in keys.unwrap_or(&[Key::Cluster]) {
+            match key {
+                Key::Owner(id) | Key::Volume(id) => changes.note(*id),
+                Key::Cluster | Key::Settling | Key::Relay(_) => has_all_changed.set(true),
+                _ => {}
+            }
+        }
+        changes.wake();
+        takeover_due.notify_one();
+    }
+
+    pub(in crate::relay) fn note_report(&self, from: ReplicaAddress, run: RunId, is_lost: bool) {
+        self.memory.borrow_mut().note_report(from, run, is_lost, now());
+        self.elections.takeover_due.notify_one();
     }
 }
 
-/// Runs for as long as the relay does, with etcd or without.
-pub(super) fn start(_: &Rc<Relay>) {}
+/// Takes over from lost relays for as long as this one runs. That must not wait for etcd, as an
+/// election's commits do.
+pub(super) fn start(relay: &Rc<Relay>) {
+    let (runtime, relay) = (&relay.runtime, relay.clone());
+    runtime.spawn(async move {
+        let Some(etcd) = &relay.etcd else { return Ok(()) };
+        loop {
+            etcd.elections.takeover_due.notified().await;
+            let is_fresh = etcd.connection.borrow().is_some()
+                || etcd.elections.last_pass.get().is_some_and(|at| now() < at + FRESH_FOR);
+            if is_fresh && take_over(&relay, etcd).await {
+                sleep(TAKEOVERS_SPACING).await;
+            }
+        }
+    });
+}
+
+/// Returns whether it took any volume.
+async fn take_over(relay: &Rc<Relay>, etcd: &Etcd) -> bool {
+    let ids = {
+        let (snapshot, catalog) = (etcd.snapshot.borrow(), relay.catalog.borrow());
+        election::take_over(etcd.run, &snapshot, &catalog, &mut etcd.memory.borrow_mut(), now())
+    };
+    for &id in &ids {
+        let owner = etcd.snapshot.borrow().owner(id).map(|owner| owner.relay);
+        if let Some((label, owner)) = relay.label_of(id).zip(owner) {
+            let name = etcd.snapshot.borrow().name_of(owner);
+            let cause = format!("a majority of its replicas have lost the relay {name}");
+            info!("{label}: this relay takes over, since {cause}");
+            relay.record_event(&label, "takeover", Some(cause));
+            begin(relay, id, true).await;
+        }
+        consume_budget().await;
+    }
+    !ids.is_empty()
+}
 
 /// The election's clock.
 pub(super) fn now() -> Duration {
@@ -46,32 +117,46 @@ pub(super) fn now() -> Duration {
 }
 
 pub(super) async fn run(relay: &Rc<Relay>, etcd: &Etcd) -> Result<Infallible> {
+    let (state, mut next_review) = (&etcd.elections, now());
     loop {
-        let changed = relay.runtime.next_change();
+        state.last_pass.set(Some(now()));
         let setup = etcd.snapshot.borrow().next_setup(
             &relay.catalog.borrow(),
             random_id()?,
             unix_ms(SystemTime::now()),
         );
         etcd.commit(relay, setup).await?;
-        for actions in decide(relay, etcd).chunks(ACTIONS_AT_ONCE) {
-            try_join_all(actions.iter().map(|(id, action)| act(relay, etcd, *id, action.clone())))
-                .await?;
+        let mut ids = state.changes.take();
+        if state.has_all_changed.take() {
+            let (snapshot, catalog) = (etcd.snapshot.borrow(), relay.catalog.borrow());
+            ids.extend(election::all_volumes(
+                &snapshot,
+                &catalog,
+                relay.terms.borrow().keys().copied(),
+            ));
         }
-        _ = timeout(DECIDE_EVERY, changed).await;
+        if next_review <= now() {
+            next_review = now() + DECIDE_EVERY;
+            ids.extend(etcd.memory.borrow().unsettled());
+        }
+        for record in ids.iter().filter_map(|&id| relay.catalog.borrow().get(id)) {
+            relay.stay_connected(record.addresses());
+        }
+        act(relay, etcd, decide(relay, etcd, &ids)).await?;
+        _ = timeout(next_review.saturating_sub(now()), state.changes.next()).await;
     }
 }
 
-fn decide(relay: &Relay, etcd: &Etcd) -> Vec<(VolumeId, Action)> {
+fn decide(relay: &Relay, etcd: &Etcd, ids: &BTreeSet<VolumeId>) -> Vec<(VolumeId, Action)> {
     if relay.runtime.is_stopping() {
         return Vec::new();
     }
     let terms: BTreeMap<_, _> =
-        relay.terms.borrow().iter().map(|(&id, term)| (id, state_of(term))).collect();
+        ids.iter().filter_map(|&id| Some((id, state_of(&*relay.term(id)?)))).collect();
     let (snapshot, catalog) = (etcd.snapshot.borrow(), relay.catalog.borrow());
     let situation =
         Situation { me: etcd.run, snapshot: &snapshot, catalog: &catalog, terms: &terms };
-    election::decide(&situation, &mut etcd.memory.borrow_mut(), now())
+    election::decide_on(ids, &situation, &mut etcd.memory.borrow_mut(), now())
 }
 
 fn state_of(term: &Term) -> TermState {
@@ -91,25 +176,51 @@ fn state_of(term: &Term) -> TermState {
     }
 }
 
-async fn act(relay: &Rc<Relay>, etcd: &Etcd, id: VolumeId, action: Action) -> Result<()> {
-    match action {
-        Action::Commit(transaction) => _ = etcd.commit(relay, Some(transaction)).await?,
-        Action::End => relay.term(id).into_iter().for_each(|term| end(relay, term)),
-        Action::Probe => relay.runtime.spawn(probe(relay.clone(), id)),
-        Action::Begin { revision } => {
-            // The snapshot may be old, as after a pause of this process.
-            let check = Transaction {
-                unchanged: vec![(Key::Owner(id), revision)],
-                ..Transaction::default()
-            };
-            let is_elected = etcd.connection()?.commit(check).await?.is_some();
-            if let Some(label) =
-                relay.label_of(id).filter(|_| is_elected && !relay.runtime.is_stopping())
-            {
-                info!("{label}: this relay is elected");
-                if !begin(relay, id, true).await {
-                    etcd.memory.borrow_mut().note_failed_start(id);
-                }
+/// One commit for each volume would take seconds for a thousand, so owners change in batches.
+async fn act(relay: &Rc<Relay>, etcd: &Etcd, actions: Vec<(VolumeId, Action)>) -> Result<()> {
+    let (mut owners, mut others, mut beginnings) = (Vec::new(), Vec::new(), Vec::new());
+    for (id, action) in actions {
+        match action {
+            Action::Commit(change) if matches!(change.writes[..], [(Key::Owner(_), ..)]) => {
+                owners.push(change)
+            }
+            Action::Commit(change) => others.push(change),
+            Action::End => relay.term(id).into_iter().for_each(|term| end(relay, term)),
+            Action::Probe => relay.runtime.spawn(probe(relay.clone(), id)),
+            Action::Begin { revision } => beginnings.push((id, revision)),
+        }
+    }
+    let batches = stream::iter(beginnings.chunks(BATCH_MAX)).map(Ok);
+    let begun =
+        batches.try_for_each_concurrent(COMMITS_AT_ONCE, |batch| begin_elected(relay, etcd, batch));
+    let changes = stream::iter(owners.chunks(BATCH_MAX).map(merge).chain(others)).map(Ok);
+    let commit = async |change| etcd.commit(relay, Some(change)).await.map(drop);
+    tokio::try_join!(begun, changes.try_for_each_concurrent(COMMITS_AT_ONCE, commit)).map(drop)
+}
+
+/// If the result fails for one volume's sake, all are decided again.
+fn merge(changes: &[Transaction]) -> Transaction {
+    let unchanged: BTreeSet<_> = changes.iter().flat_map(|it| it.unchanged.clone()).collect();
+    let writes = changes.iter().flat_map(|change| change.writes.clone()).collect();
+    Transaction { unchanged: unchanged.into_iter().collect(), writes }
+}
+
+/// Asks etcd first, since the snapshot may be old, as after a pause of this process.
+async fn begin_elected(relay: &Rc<Relay>, etcd: &Etcd, batch: &[(VolumeId, i64)]) -> Result<()> {
+    let are_elected = async |batch: &[(VolumeId, i64)]| {
+        let unchanged = batch.iter().map(|&(id, revision)| (Key::Owner(id), revision)).collect();
+        let check = Transaction { unchanged, writes: Vec::new() };
+        anyhow::Ok(etcd.connection()?.commit(check).await?.is_some())
+    };
+    let are_all_elected = are_elected(batch).await?;
+    for one @ &(id, _) in batch {
+        let is_elected = are_all_elected || are_elected(&[*one]).await?;
+        if let Some(label) =
+            relay.label_of(id).filter(|_| is_elected && !relay.runtime.is_stopping())
+        {
+            info!("{label}: this relay is elected");
+            if !begin(relay, id, true).await {
+                etcd.memory.borrow_mut().note_failed_start(id);
             }
         }
     }
@@ -150,6 +261,7 @@ async fn end_when_deposed(relay: Rc<Relay>, term: Rc<Term>) -> Result<()> {
         status.state == VolumeState::Fenced || (status.state == VolumeState::NoQuorum && is_claimed)
     };
     term.until(|| term.reported(is_deposed) == Some(true)).await;
+    relay.etcd.iter().for_each(|etcd| etcd.memory.borrow_mut().note_deposed(term.id, now()));
     end(&relay, term);
     Ok(())
 }

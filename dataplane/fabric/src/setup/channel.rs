@@ -12,7 +12,7 @@ pub(super) enum Channel {
     Shm(UnixStream),
     Tcp(TcpStream),
     #[cfg(feature = "verbs")]
-    Verbs(crate::verbs::Bootstrap),
+    Verbs(crate::verbs::DroppedOnSetupThread<crate::verbs::Bootstrap>),
 }
 
 impl Channel {

@@ -157,7 +157,7 @@ async fn establish(
     reply: &[u8],
     endpoint_context: &EndpointContext,
 ) -> Result<Established, Error> {
-    let preparation = match prepare(&channel, endpoint_context) {
+    let preparation = match prepare(&channel, endpoint_context).await {
         Ok(preparation) => preparation,
         Err(error) => return Err(say_no(&mut channel, error.to_string()).await),
     };
@@ -191,13 +191,16 @@ enum Preparation {
 }
 
 #[cfg_attr(not(feature = "verbs"), allow(unused_variables, reason = "only verbs registers memory"))]
-fn prepare(channel: &Channel, endpoint_context: &EndpointContext) -> Result<Preparation, Error> {
+async fn prepare(
+    channel: &Channel,
+    endpoint_context: &EndpointContext,
+) -> Result<Preparation, Error> {
     match channel {
         Channel::Shm(_) => shm::Invitation::new().map(Preparation::Shm),
         Channel::Tcp(_) => Ok(Preparation::Tcp),
         #[cfg(feature = "verbs")]
         Channel::Verbs(bootstrap) => {
-            bootstrap.expect_data(endpoint_context).map(Preparation::Verbs)
+            bootstrap.expect_data(endpoint_context).await.map(Preparation::Verbs)
         }
     }
 }

@@ -9,7 +9,7 @@ use tercet_memory::Region;
 
 use super::connection::{self, Expected, route_to};
 use super::device::Device;
-use super::events::watch_fd;
+use super::events::{DroppedOnSetupThread, on_setup_thread, watch_fd};
 use super::listener::{FOR_HANDSHAKE, Passes};
 use super::raw::{
     CmEvent, CompletionQueue, ConnectionId, Depths, Domain, Exposure, Parameters, QueuePair,
@@ -72,22 +72,32 @@ impl Bootstrap {
         })
     }
 
-    pub(crate) async fn connect(peer: SocketAddr) -> Result<Self, Error> {
-        check_for_devices()?;
-        let bootstrap = Self::new(route_to(peer, None).await?, None)?;
-        let parameters = Parameters { private_data: FOR_HANDSHAKE.into(), ..Parameters::default() };
-        bootstrap.pair.id().connect(&parameters)?;
-        let next = || bootstrap.pair.id().next_event();
-        bootstrap.events.step(next, |event| matches!(event, CmEvent::Established)).await?;
-        Ok(bootstrap)
+    pub(crate) async fn connect(peer: SocketAddr) -> Result<DroppedOnSetupThread<Self>, Error> {
+        on_setup_thread(async move {
+            check_for_devices()?;
+            let bootstrap = Self::new(route_to(peer, None).await?, None)?;
+            let parameters =
+                Parameters { private_data: FOR_HANDSHAKE.into(), ..Parameters::default() };
+            bootstrap.pair.id().connect(&parameters)?;
+            let next = || bootstrap.pair.id().next_event();
+            bootstrap.events.step(next, |event| matches!(event, CmEvent::Established)).await?;
+            Ok(bootstrap.into())
+        })
+        .await
     }
 
     /// The dialer speaks first, so there is no need to wait until the connection is established.
-    pub(super) fn accept(id: ConnectionId, passes: Passes) -> Result<Self, Error> {
-        id.tune(None)?;
-        let bootstrap = Self::new(id, Some(passes))?;
-        bootstrap.pair.id().accept(&Parameters::default())?;
-        Ok(bootstrap)
+    pub(super) async fn accept(
+        id: ConnectionId,
+        passes: Passes,
+    ) -> Result<DroppedOnSetupThread<Self>, Error> {
+        on_setup_thread(async move {
+            id.tune(None)?;
+            let bootstrap = Self::new(id, Some(passes))?;
+            bootstrap.pair.id().accept(&Parameters::default())?;
+            Ok(bootstrap.into())
+        })
+        .await
     }
 
     pub(crate) fn peer(&self) -> Option<SocketAddr> {
@@ -161,14 +171,14 @@ impl Bootstrap {
     }
 
     pub(crate) async fn dial_data(
-        self,
+        &self,
         pass: &Pass,
         endpoint_context: &EndpointContext,
     ) -> Result<super::Connection, Error> {
         connection::dial(self.peer().ok_or(Error::Closed)?, pass, endpoint_context).await
     }
 
-    pub(crate) fn expect_data(
+    pub(crate) async fn expect_data(
         &self,
         endpoint_context: &EndpointContext,
     ) -> Result<Expected, Error> {
@@ -177,5 +187,6 @@ impl Bootstrap {
             &self.device,
             endpoint_context,
         )
+        .await
     }
 }

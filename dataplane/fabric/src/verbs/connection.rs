@@ -1,4 +1,4 @@
-//! The second connection, for data: made on the control thread, for a core.
+//! The second connection, for data: made on the set-up thread, for a core.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use tokio::sync::oneshot;
 
 use super::credits::{CONTROL_CREDITS, DATA_CREDITS};
 use super::device::Device;
-use super::events::watch_fd;
+use super::events::{on_setup_thread, watch_fd};
 use super::frame::{FRAME_BYTES, INJECT_BYTES_MAX, WorkId};
 use super::listener::{FOR_DATA, Passes};
 use super::qp_handle::{QueuePairHandle, READS_MAX};
@@ -42,7 +42,7 @@ pub(crate) struct Connection {
     pub(super) qp_handle: QueuePairHandle,
     pub(super) pool: Arc<Registration>,
     pub(super) staging: Arc<Registration>,
-    /// An application's own memory.
+    /// An application's own memory, or the pool's reserve.
     lent: Vec<Arc<Registration>>,
     pub(super) zero_copy_pool: Option<(Arc<Registration>, Arc<ZeroCopyPool>)>,
     pub(super) settings: Settings,
@@ -85,7 +85,13 @@ impl Connection {
                 zero_copy_pool,
             ))
         });
+        let exposure =
+            Exposure::Readable { relaxed_ordering: endpoint_context.settings.relaxed_ordering };
+        let reserve = endpoint_context.reserve.clone();
+        let reserve =
+            reserve.map(|region| Registration::new(pool.domain(), region, exposure)).transpose()?;
         let mut memory = vec![pool.clone(), staging.clone()];
+        memory.extend(reserve.clone());
         memory.extend(zero_copy_pool.iter().map(|(registration, _)| registration.clone()));
         let qp_handle = QueuePairHandle::new(id, &device, endpoint_context, memory, DEPTHS)?;
         let mut chain = ReceiveChain::new(1);
@@ -95,7 +101,7 @@ impl Connection {
         unsafe { qp_handle.pair.post_receives(&mut chain)? };
         let connection = Self {
             qp_handle,
-            lent: Vec::new(),
+            lent: Vec::from_iter(reserve),
             zero_copy_pool,
             settings: endpoint_context.settings,
             pool,
@@ -120,8 +126,8 @@ impl Connection {
     /// Where the card is to put what comes for this buffer.
     pub(super) fn target(&self, buffer: &BufferMut) -> Span {
         let zero_copy_pool = self.zero_copy_pool.as_ref().map(|(registration, _)| registration);
-        let registration =
-            zero_copy_pool.filter(|zero_copy_pool| buffer.is_in(zero_copy_pool.region()));
+        let mut others = zero_copy_pool.into_iter().chain(&self.lent);
+        let registration = others.find(|other| buffer.is_in(other.region()));
         registration.unwrap_or(&self.pool).span_of(buffer.as_raw())
     }
 
@@ -164,17 +170,14 @@ pub(super) async fn dial(
     pass: &Pass,
     endpoint_context: &EndpointContext,
 ) -> Result<Connection, Error> {
-    let (connection, offer) = Connection::new(
-        route_to(peer, endpoint_context.settings.traffic_class).await?,
-        endpoint_context,
-        None,
-    )?;
-    connection
-        .qp_handle
-        .pair
-        .id()
-        .connect(&Parameters { private_data: [FOR_DATA, pass].concat(), ..offer })?;
-    connection.establish().await
+    let (context, private_data) = (endpoint_context.clone(), [FOR_DATA, pass].concat());
+    on_setup_thread(async move {
+        let id = route_to(peer, context.settings.traffic_class).await?;
+        let (connection, offer) = Connection::new(id, &context, None)?;
+        connection.qp_handle.pair.id().connect(&Parameters { private_data, ..offer })?;
+        connection.establish().await
+    })
+    .await
 }
 
 /// A data connection that a handshake has allowed. Its pass works once, and only while this lives.
@@ -186,13 +189,14 @@ pub(crate) struct Expected {
 }
 
 impl Expected {
-    pub(super) fn new(
+    pub(super) async fn new(
         passes: Passes,
         device: &Arc<Device>,
         endpoint_context: &EndpointContext,
     ) -> Result<Self, Error> {
         // The likeliest failure, a memlock limit, comes now, while the peer can still be told.
-        pool_registration(endpoint_context, device)?;
+        let (context, device) = (endpoint_context.clone(), device.clone());
+        on_setup_thread(async move { pool_registration(&context, &device) }).await?;
         let (pass, (sender, arrival)) = (random()?, oneshot::channel());
         passes.lock().expect("no holder panics").insert(pass, sender);
         Ok(Self { pass, arrival, passes })
@@ -207,10 +211,14 @@ impl Expected {
         endpoint_context: &EndpointContext,
     ) -> Result<Connection, Error> {
         let (id, asked) = (&mut self.arrival).await.map_err(|_| Error::Closed)?;
-        id.tune(None)?;
-        let (connection, offer) = Connection::new(id, endpoint_context, Some(&asked))?;
-        connection.qp_handle.pair.id().accept(&offer)?;
-        connection.establish().await
+        let context = endpoint_context.clone();
+        on_setup_thread(async move {
+            id.tune(None)?;
+            let (connection, offer) = Connection::new(id, &context, Some(&asked))?;
+            connection.qp_handle.pair.id().accept(&offer)?;
+            connection.establish().await
+        })
+        .await
     }
 }
 

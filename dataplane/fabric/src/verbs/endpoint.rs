@@ -27,6 +27,10 @@ impl Endpoint {
         self.0.with(|link| link.connection.register(region))
     }
 
+    pub(crate) fn can_send(&self, payload: &Buffer) -> bool {
+        self.0.with(|link| payload.is_in(link.connection.registration_of(payload).region()))
+    }
+
     pub(crate) fn receive_into(&mut self, pool: &Pool) {
         self.0.with(|link| link.receive_into(pool));
     }

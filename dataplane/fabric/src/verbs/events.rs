@@ -1,5 +1,6 @@
-//! Waiting for events on the control thread.
+//! Waiting for events, and the threads that do so for all connections.
 
+use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
 use std::sync::{Mutex, mpsc};
 use std::thread;
@@ -31,10 +32,63 @@ impl Drop for Task {
     }
 }
 
-/// For what all of a process's control threads share. Its thread starts at the first call, and stays.
+/// For watching devices, which all of a process's control threads share.
 pub(super) fn lasting_runtime() -> Result<Handle, Error> {
     static STARTED: Mutex<Option<Handle>> = Mutex::new(None);
-    let mut started = STARTED.lock().expect("no holder panics");
+    start_once(&STARTED, "tercet-devices")
+}
+
+/// A card makes and destroys its objects by commands to its firmware, each of which takes a good part
+/// of a millisecond. So that is done here, where no lease or keep-alive waits for it.
+fn setup_runtime() -> Result<Handle, Error> {
+    static STARTED: Mutex<Option<Handle>> = Mutex::new(None);
+    start_once(&STARTED, "tercet-rdma")
+}
+
+/// Dropping the result cancels the work.
+pub(super) async fn on_setup_thread<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Result<T, Error> {
+    let running = setup_runtime()?.spawn(work);
+    let _task = Task(running.abort_handle());
+    running.await.map_err(|_| Error::Closed)?
+}
+
+/// Holds a card's objects, and has the set-up thread destroy them.
+#[derive(Debug)]
+pub(crate) struct DroppedOnSetupThread<T: Send + 'static>(Option<T>);
+
+impl<T: Send> From<T> for DroppedOnSetupThread<T> {
+    fn from(value: T) -> Self {
+        Self(Some(value))
+    }
+}
+
+impl<T: Send> Deref for DroppedOnSetupThread<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only a drop takes it")
+    }
+}
+
+impl<T: Send> DerefMut for DroppedOnSetupThread<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().expect("only a drop takes it")
+    }
+}
+
+impl<T: Send> Drop for DroppedOnSetupThread<T> {
+    fn drop(&mut self) {
+        if let (Some(value), Ok(runtime)) = (self.0.take(), setup_runtime()) {
+            runtime.spawn(async move { drop(value) });
+        }
+    }
+}
+
+/// The runtime's thread starts at the first call, and stays.
+fn start_once(started: &Mutex<Option<Handle>>, name: &str) -> Result<Handle, Error> {
+    let mut started = started.lock().expect("no holder panics");
     if let Some(handle) = &*started {
         return Ok(handle.clone());
     }
@@ -47,9 +101,9 @@ pub(super) fn lasting_runtime() -> Result<Handle, Error> {
         }
         Err(error) => _ = report.send(Err(error)),
     };
-    let spawned = thread::Builder::new().name("tercet-devices".into()).spawn(run);
+    let spawned = thread::Builder::new().name(name.into()).spawn(run);
     let handle = spawned.and_then(|_| built.recv().expect("it reports either way"));
-    Ok(started.insert(handle.during("starting to watch devices")?).clone())
+    Ok(started.insert(handle.during("starting a thread for RDMA")?).clone())
 }
 
 pub(super) fn watch_fd(fd: BorrowedFd<'_>) -> Result<Readiness, Error> {

@@ -135,7 +135,10 @@ impl Link {
     }
 
     fn allocate(&self, length: usize) -> Option<BufferMut> {
-        self.zero_copy_pool.iter().chain([&self.pool]).find_map(|pool| pool.allocate(length))
+        let zero_copy = self.zero_copy_pool.as_ref();
+        zero_copy
+            .and_then(|pool| pool.allocate_from_stock(length))
+            .or_else(|| self.pool.allocate(length))
     }
 
     pub(super) fn is_quiet(&self) -> bool {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Bootstrap;
-use super::events::Task;
+use super::events::{DroppedOnSetupThread, Task};
 use super::raw::ConnectionId;
 use super::requests::{BACKLOG, Request, listen};
 use crate::Error;
@@ -36,9 +36,9 @@ impl Listener {
         Ok((Self { handshakes, passes, _sorter: sorter }, address))
     }
 
-    pub(crate) async fn accept(&mut self) -> Result<Bootstrap, Error> {
+    pub(crate) async fn accept(&mut self) -> Result<DroppedOnSetupThread<Bootstrap>, Error> {
         let id = self.handshakes.recv().await.expect("the sorter lives as long as we do");
-        Bootstrap::accept(id, self.passes.clone())
+        Bootstrap::accept(id, self.passes.clone()).await
     }
 }
 

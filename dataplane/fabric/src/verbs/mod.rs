@@ -25,6 +25,7 @@ mod resources;
 pub(crate) use bootstrap::Bootstrap;
 pub(crate) use connection::{Connection, Expected};
 pub(crate) use endpoint::Endpoint;
+pub(crate) use events::DroppedOnSetupThread;
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_frames;
 pub(crate) use listener::Listener;

@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
+use tercet_memory::Region;
+
 use super::connection::DEPTHS;
 use super::device::{Dependent, Device};
 use super::raw::{CompletionQueue, Domain, Exposure, Registration};
@@ -55,8 +57,11 @@ impl Default for QueueCache {
     }
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct RegistrationCache(Mutex<Vec<(Arc<Device>, Arc<Registration>)>>);
+type Registrations = Vec<(Arc<Device>, Arc<Registration>)>;
+
+/// Clones share it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct RegistrationCache(Arc<Mutex<Registrations>>);
 
 /// A CQ slot on the owner's core's queue for this device. A second queue is made only when it is full.
 pub(super) fn take_cq_slot(
@@ -121,14 +126,21 @@ pub(super) fn pool_registration(
     })
 }
 
-/// The owner's pool, in the device's closed domain.
-pub(super) fn closed_registration(
-    endpoint_context: &EndpointContext,
+/// The owner's pool and its reserve, in the device's closed domain.
+pub(super) fn closed_registrations(
+    context: &EndpointContext,
     device: &Arc<Device>,
-) -> Result<Arc<Registration>, Error> {
-    let exposure =
-        Exposure::Private { relaxed_ordering: endpoint_context.settings.relaxed_ordering };
-    endpoint_context.closed_registrations.get_or_make(device, || {
-        Registration::new(&device.closed_domain()?, endpoint_context.memory.clone(), exposure)
-    })
+) -> Result<Vec<Arc<Registration>>, Error> {
+    let exposure = Exposure::Private { relaxed_ordering: context.settings.relaxed_ordering };
+    let reserve = context.reserve.iter().map(|it| (it, &context.closed_reserve_registrations));
+    let register = |(region, cache): (&Arc<Region>, &RegistrationCache)| {
+        cache.get_or_make(device, || {
+            Registration::new(&device.closed_domain()?, region.clone(), exposure)
+        })
+    };
+    [(&context.memory, &context.closed_registrations)]
+        .into_iter()
+        .chain(reserve)
+        .map(register)
+        .collect()
 }

@@ -1,13 +1,12 @@
-//! Finds the replicas that are silent, hung or slow, and lets go of them.
+//! Finds the replicas that are hung or slow, and lets go of them.
 
 use std::time::Duration;
 
-use super::{Cause, Link, LinkState, Relay};
+use super::{Cause, Link, LinkState, Phase, Relay};
 use crate::{HEARTBEAT, Instant, Seq};
 
 // Timeouts are counted in checks, one for each heartbeat, so that a relay that was itself frozen
 // blames no replica for the time.
-const SILENT_CHECKS: u32 = 6;
 const HUNG_CHECKS: u32 = 8;
 /// A replica that has stood still for longer than a backlog lasts gets no pause.
 const STILL_CHECKS: u32 = 3;
@@ -27,7 +26,6 @@ const FULL_WINDOW_MIN: usize = 16;
 
 #[derive(Debug, Default)]
 pub(super) struct Health {
-    pub silent_checks: u32,
     pub has_answered: bool,
     /// When the oldest write was submitted that it had not applied as the relay hung up.
     pub owes_since: Option<Instant>,
@@ -77,7 +75,6 @@ impl<P> Link<P> {
             (owes_a_step || self.reads_unanswered > 0) && !has_answered,
         );
         count(&mut health.sync_checks, owes_a_sync && self.durable == durable);
-        health.silent_checks += 1;
         health.probation_checks = health.probation_checks.saturating_sub(is_current.into());
     }
 }
@@ -93,13 +90,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     #[inline(never)]
     pub(super) fn check_links(&mut self) {
         self.next_check = self.now.next_multiple_of(HEARTBEAT);
-        let is_eventful = |relay: &Self| {
-            relay.without_majority_since.is_some()
-                || relay.verification.is_some()
-                || relay.has_findings
-                || relay.count(|link| link.repair.is_some() || link.health.is_lagging()) > 0
-        };
-        let was_eventful = is_eventful(self);
+        let was_eventful = self.is_eventful();
         for index in 0..self.links.len() {
             let owes_a_step = self.owes_an_answer(index);
             if self.links[index].is_connected() {
@@ -117,9 +108,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 };
                 !link.is_member || self.count(is_able) >= self.majority()
             };
-            if link.health.silent_checks > SILENT_CHECKS {
-                self.dismiss(index, Cause::Silent);
-            } else if link.health.is_stuck() && can_do_without() {
+            if link.health.is_stuck() && can_do_without() {
                 self.dismiss(index, Cause::Hung);
             }
         }
@@ -130,11 +119,47 @@ impl<P: AsRef<[u8]>> Relay<P> {
         // A healthy volume sends the control thread nothing.
         let has_non_members = self.count(|link| link.is_connected() && !link.is_member) > 0;
         if was_eventful
-            || is_eventful(self)
+            || self.is_eventful()
             || has_non_members
             || !self.has_working_majority()
             || !self.notices.is_empty()
         {
+            self.review();
+        }
+    }
+
+    /// Whether the status changes as time passes.
+    fn is_eventful(&self) -> bool {
+        self.without_majority_since.is_some()
+            || self.verification.is_some()
+            || self.has_findings
+            || self.count(|link| link.repair.is_some() || link.health.is_lagging()) > 0
+    }
+
+    /// Whether the next check could find or do anything. An idle volume gets none.
+    pub(super) fn needs_check(&self) -> bool {
+        let has_work = |link: &Link<P>| {
+            let Health { answer_checks, sync_checks, probation_checks, .. } = link.health;
+            link.is_connected()
+                && (!link.votes()
+                    || answer_checks + sync_checks + probation_checks > 0
+                    || link.reads_unanswered > 0
+                    || link.durable < link.flush_sent
+                    || link.committed < self.durable
+                    || !link.joins_due.is_empty())
+        };
+        self.phase != Phase::Fenced
+            && (!self.is_quiet()
+                || self.is_eventful()
+                || !self.has_working_majority()
+                || !self.damage.is_empty()
+                || self.count(has_work) > 0)
+    }
+
+    /// The link's connection has brought no heartbeat for too long.
+    pub fn handle_silence(&mut self, link: usize) {
+        if self.links[link].is_connected() {
+            self.dismiss(link, Cause::Silent);
             self.review();
         }
     }

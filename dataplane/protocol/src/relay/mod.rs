@@ -427,12 +427,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     pub fn deadline(&self) -> Instant {
         let others = [
+            self.needs_check().then_some(self.next_check),
             self.reads.next_hedge(),
             self.review_deadline(),
             self.pause_deadline(),
             self.has_steps.then(|| self.background_deadline()).flatten(),
         ];
-        others.into_iter().flatten().fold(self.next_check, Instant::min)
+        others.into_iter().flatten().min().unwrap_or(Instant(u64::MAX))
     }
 
     fn review_deadline(&self) -> Option<Instant> {
@@ -451,7 +452,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
     #[inline(never)]
     fn review(&mut self) {
         if self.phase == Phase::Leading && self.count(Link::is_whole) == 0 {
-            self.gather();
+            // A live run of its own name may be what has taken the links, and is not outbid unasked.
+            if self.may_renew_alone { self.gather_above(self.epoch) } else { self.gather() }
         }
         if matches!(self.phase, Phase::Gathering { .. }) {
             self.lead_if_safe();

@@ -36,7 +36,11 @@ impl History {
 impl<P: AsRef<[u8]>> Relay<P> {
     /// Asks every connected replica to promise an epoch above any seen. Follow with `review`.
     pub(super) fn gather(&mut self) {
-        self.epoch = Epoch(self.epoch.max(self.highest_seen).0.saturating_add(1));
+        self.gather_above(self.epoch.max(self.highest_seen));
+    }
+
+    pub(super) fn gather_above(&mut self, epoch: Epoch) {
+        self.epoch = Epoch(epoch.0.saturating_add(1));
         self.phase = Phase::Gathering { grace_ends: None };
         (self.renew_at, self.may_renew_alone) = (None, false);
         for link in 0..self.links.len() {

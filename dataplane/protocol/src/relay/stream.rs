@@ -205,7 +205,6 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if !self.links[link].is_connected() {
             return;
         }
-        self.links[link].health.silent_checks = 0;
         if let Err(violation) = self.dispatch(link, header, payload, path, confirmed) {
             self.hang_up(link, Cause::Violation(violation));
             self.review();
@@ -250,7 +249,6 @@ impl<P: AsRef<[u8]>> Relay<P> {
             (Message::Condition(condition), _) if is_of_stream => {
                 self.handle_condition(link, condition)
             }
-            (Message::Heartbeat, _) => {}
             (Message::Fault(fault), _) => {
                 if state.is_whole() && self.last_served < self.epoch {
                     self.source_failed_at.get_or_insert(self.now);

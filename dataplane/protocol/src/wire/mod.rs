@@ -142,7 +142,6 @@ pub(crate) enum Message {
         stamp: u64,
         is_damaged: bool,
     },
-    Heartbeat,
     Bad {
         id: Option<u64>,
         offset: u64,
@@ -255,7 +254,6 @@ const ACK: u8 = 67;
 const DATA: u8 = 68;
 const FAULT: u8 = 69;
 const STEPPED: u8 = 70;
-const HEARTBEAT: u8 = 71;
 const BAD: u8 = 72;
 const CONDITION: u8 = 73;
 
@@ -354,7 +352,6 @@ impl Message {
                 (REPORT, flags, standing.rank.seq.0, unknown_chunks, report.lost_votes)
             }
             Self::Stepped { id, stamp, is_damaged } => (STEPPED, is_damaged.into(), 0, stamp, id),
-            Self::Heartbeat => (HEARTBEAT, 0, 0, 0, 0),
             Self::Refusal(Refusal { promised, claimed }) => {
                 (REFUSAL, claimed.into(), promised.0, 0, 0)
             }
@@ -483,7 +480,6 @@ impl Message {
             (VERIFIED, true) => Self::Verified { changes: length },
             (JOINED, false) => Self::Joined { member: ReplicaId::read_from_bytes(payload).ok()? },
             (STEPPED, _) => Self::Stepped { id: length, stamp: second, is_damaged: flags[0] },
-            (HEARTBEAT, true) => Self::Heartbeat,
             (REPORT, false) => {
                 let record = SentRecord::ref_from_bytes(payload).ok()?.decode()?;
                 let [intact, has_doubts, is_changed, is_exact] = flags;
@@ -600,7 +596,6 @@ mod tests {
                 allowance: 5,
                 ..Default::default()
             }),
-            Message::Heartbeat,
             Message::Write { seq: Seq(1), offset: 1 << 40, flush: true },
             Message::Zero { seq: Seq(2), offset: 512, length: 4096, punch: true, flush: false },
             Message::Flush { seq: Seq(2) },

@@ -75,6 +75,7 @@ impl CoreIo {
             return Ok(is_registered);
         }
         let (ring, bytes) = (open_ring()?, self.memory.size_bytes());
+        self.memory.pin();
         let piece = |offset| libc::iovec {
             iov_base: self.memory.start().as_ptr().wrapping_add(offset).cast(),
             iov_len: PIECE_BYTES.min(bytes - offset),

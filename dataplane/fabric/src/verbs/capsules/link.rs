@@ -238,10 +238,10 @@ impl Endpoint {
     }
 
     /// With `zero_copy_pool`, which is that pool, receives are posted there from now on.
-    pub fn add_pool(&mut self, Registered(pool): Registered, zero_copy_pool: Option<Pool>) {
+    pub fn add_pool(&mut self, Registered(pools): Registered, zero_copy_pool: Option<Pool>) {
         self.0.with(|link| {
-            assert!(Arc::ptr_eq(pool.domain(), link.connection.own.domain()));
-            link.connection.pools.push(pool);
+            assert!(Arc::ptr_eq(pools[0].domain(), link.connection.own.domain()));
+            link.connection.pools.extend(pools);
             link.zero_copy_pool = zero_copy_pool;
         });
     }

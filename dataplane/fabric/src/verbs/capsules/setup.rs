@@ -7,12 +7,12 @@ use tercet_memory::Region;
 use tokio::sync::mpsc;
 
 use super::super::device::Device;
-use super::super::events::Task;
+use super::super::events::{Task, on_setup_thread};
 use super::super::frame::WorkId;
 use super::super::qp_handle::{QueuePairHandle, READS_MAX};
 use super::super::raw::{ConnectionId, Depths, Exposure, Parameters, ReceiveChain, Registration};
 use super::super::requests::{self, BACKLOG};
-use super::super::resources::closed_registration;
+use super::super::resources::closed_registrations;
 use super::{COMMAND_BYTES, DATA_BYTES_MAX, DEPTH_MAX, Layout, SEND_DEPTH};
 use crate::error::During;
 use crate::{EndpointContext, Error};
@@ -72,6 +72,16 @@ impl Request {
         private_data: &[u8],
     ) -> Result<Connection, Error> {
         assert!((1..=DEPTH_MAX).contains(&depth));
+        let (context, private_data) = (endpoint_context.clone(), private_data.to_vec());
+        on_setup_thread(async move { self.establish(&context, depth, &private_data).await }).await
+    }
+
+    async fn establish(
+        self,
+        endpoint_context: &EndpointContext,
+        depth: usize,
+        private_data: &[u8],
+    ) -> Result<Connection, Error> {
         let (Self { id, asked }, layout) = (self, Layout { depth });
         id.tune(None)?;
         let device = Device::of(&id)?;
@@ -80,25 +90,27 @@ impl Request {
         if reads_max == 0 {
             return Err(Error::Rdma("one of the two devices cannot do RDMA READ".into()));
         }
-        let pool = closed_registration(endpoint_context, &device)?;
+        let pools = closed_registrations(endpoint_context, &device)?;
         let own = Region::ordinary(layout.bytes()).during("mapping memory")?;
-        let own = Registration::new(pool.domain(), own.into(), Exposure::STAGING)?;
+        let own = Registration::new(pools[0].domain(), own.into(), Exposure::STAGING)?;
         let depths = Depths { send: SEND_DEPTH, receive: depth };
         let mut qp_handle = QueuePairHandle::new(
             id,
             &device,
             endpoint_context,
-            vec![own.clone(), pool.clone()],
+            pools.iter().chain([&own]).cloned().collect(),
             depths,
         )?;
-        let mut chain = ReceiveChain::new(1);
-        chain.push(
-            WorkId::new(&qp_handle.cq_slot, true, 0).encode(),
-            own.span(layout.command(0), COMMAND_BYTES),
-            Some(own.span(layout.data(0), DATA_BYTES_MAX)),
-        );
-        // SAFETY: the slots are read only after the completion, and the queue pair keeps the memory.
-        unsafe { qp_handle.pair.post_receives(&mut chain)? };
+        {
+            let mut chain = ReceiveChain::new(1);
+            chain.push(
+                WorkId::new(&qp_handle.cq_slot, true, 0).encode(),
+                own.span(layout.command(0), COMMAND_BYTES),
+                Some(own.span(layout.data(0), DATA_BYTES_MAX)),
+            );
+            // SAFETY: the slots are read only after the completion, and the queue pair keeps the memory.
+            unsafe { qp_handle.pair.post_receives(&mut chain)? };
+        }
         qp_handle.pair.id().accept(&Parameters {
             private_data: private_data.into(),
             reads_outgoing: reads_max,
@@ -107,7 +119,7 @@ impl Request {
         })?;
         qp_handle.establish().await?;
         let can_invalidate = limits.can_invalidate;
-        Ok(Connection { qp_handle, own, pools: vec![pool], layout, reads_max, can_invalidate })
+        Ok(Connection { qp_handle, own, pools, layout, reads_max, can_invalidate })
     }
 }
 
@@ -136,10 +148,10 @@ pub struct Card(Arc<Device>);
 impl Card {
     /// Registration blocks the first time for each owner.
     pub fn register(&self, endpoint_context: &EndpointContext) -> Result<Registered, Error> {
-        closed_registration(endpoint_context, &self.0).map(Registered)
+        closed_registrations(endpoint_context, &self.0).map(Registered)
     }
 }
 
 /// A pool that the connections of one card may use.
 #[derive(Debug)]
-pub struct Registered(pub(super) Arc<Registration>);
+pub struct Registered(pub(super) Vec<Arc<Registration>>);

@@ -82,6 +82,7 @@ impl Registration {
         region: Arc<Region>,
         exposure: Exposure,
     ) -> Result<Arc<Self>, Error> {
+        region.pin();
         let (start, bytes) = (region.start().as_ptr(), region.size_bytes());
         let register = |access: Access| {
             // SAFETY: the range is mapped, and stays so because the registration keeps the region.
