@@ -18,7 +18,7 @@ fn replica(scratch: &Scratch, listen: &str, cores: &[&str]) -> Process {
 
 fn relay(scratch: &Scratch, address: &str, count: usize, cores: &[&str]) -> Process {
     let volume =
-        |index| format!("[[volume]]\nname = 'v{index}'\nsize = '1MiB'\nreplicas = ['{address}']\n");
+        |index| format!("[[volume]]\nname = 'v{index}'\nsize = '4MiB'\nreplicas = ['{address}']\n");
     let volumes: String = (0..count).map(volume).collect();
     let config =
         scratch.write("relay.toml", format!("dir = 'relay'\nsecret_file = 'secret'\n{volumes}"));
@@ -56,7 +56,7 @@ fn idle_volumes_share_one_connection_hold_no_descriptor_or_thread_and_send_nothi
             busy.run(100);
             for process in [&keeper, &server] {
                 until("descriptors and threads to go", || {
-                    (process.descriptors() < 50 && process.figure("status", "Threads") < 30)
+                    (process.descriptors() < 50 && process.threads("").len() < 30)
                         .then_some(())
                 });
                 assert!(process.resident_bytes() < (64 << 20) + COUNT * (512 << 10));
