@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tercet_protocol::{Epoch, Floor, Rank, ReplicaId, Seq, VolumeState};
+use tercet_engine::RelayKey;
+use tercet_protocol::{Epoch, Floor, Rank, ReplicaId, ReplicaState, Seq, VolumeState};
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use tracing::warn;
 
@@ -17,6 +18,10 @@ use crate::catalog::ScrubRecord;
 const SAVE_EVERY: Duration = Duration::from_millis(500);
 /// A scrub's progress alone is worth one save in this many.
 const PROGRESS_SPACING: u64 = 4;
+/// A term's notes are brought up to date for this many rounds after it has last shown a sign of life.
+const WATCHED_ROUNDS: u8 = 20;
+/// Each round also takes this many terms in turn, in case some news has shown no sign.
+const ROUND_TERMS: usize = 32;
 const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A status lists no more damaged chunks than this.
 const CHUNKS_LISTED_MAX: usize = 256;
@@ -93,7 +98,7 @@ impl Notes {
         }
     }
 
-    /// This runs for every term twice a second, so it allocates only if there is news.
+    /// It allocates only if there is news.
     fn update(&mut self, term: &Term, with_progress: bool) -> News {
         let status = term.status.borrow();
         let Some(status) = status.as_ref() else { return News::None };
@@ -123,6 +128,68 @@ impl Notes {
     }
 }
 
+/// What is cheap to read of a term, and changes whenever its notes are about to.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Signs {
+    key: Option<RelayKey>,
+    busy_ns: [u64; 2],
+    epoch: u64,
+    is_serving: bool,
+    members: usize,
+    current: usize,
+    damaged: usize,
+    scrub: ScrubRecord,
+}
+
+impl Signs {
+    fn of(term: &Term) -> Self {
+        let status = term.status.borrow();
+        let Some(status) = status.as_ref() else { return Self::default() };
+        Self {
+            key: Some(term.key),
+            busy_ns: [term.counters.write.sum.get(), term.counters.flush.sum.get()],
+            epoch: status.epoch.0,
+            is_serving: status.state == VolumeState::Serving,
+            members: status.members.len(),
+            current: status.replicas.iter().filter(|it| it.state == ReplicaState::Current).count(),
+            damaged: status.damage.chunks.len(),
+            scrub: term.scrub.record(),
+        }
+    }
+}
+
+/// The pass over all terms, which spends little on those that are idle.
+#[derive(Default)]
+struct Rounds {
+    count: u64,
+    /// In the order of the terms: the last signs, and for how many more rounds the term is watched.
+    seen: Vec<(Signs, u8)>,
+    /// Where this round's turns begin.
+    first: usize,
+}
+
+impl Rounds {
+    fn run(&mut self, relay: &Relay) {
+        let (terms, with_progress) =
+            (relay.terms.borrow(), self.count.is_multiple_of(PROGRESS_SPACING));
+        self.count += 1;
+        self.seen.resize(terms.len(), Default::default());
+        self.first =
+            if self.first + ROUND_TERMS < terms.len() { self.first + ROUND_TERMS } else { 0 };
+        let turns = self.first..self.first + ROUND_TERMS;
+        for (index, (term, (seen, rounds_left))) in terms.values().zip(&mut self.seen).enumerate() {
+            let signs = Signs::of(term);
+            if signs != *seen || signs.damaged > 0 {
+                (*seen, *rounds_left) = (signs, WATCHED_ROUNDS);
+            }
+            if *rounds_left > 0 || turns.contains(&index) {
+                *rounds_left = rounds_left.saturating_sub(1);
+                relay.file.update_notes(term.id, |notes| notes.update(term, with_progress));
+            }
+        }
+    }
+}
+
 /// Brings the volume's notes up to date. The next save stores them.
 pub(super) fn take(relay: &Relay, term: &Term) {
     relay.file.update_notes(term.id, |notes| notes.update(term, true));
@@ -132,16 +199,10 @@ pub(super) fn take(relay: &Relay, term: &Term) {
 pub(super) async fn keep(relay: Rc<Relay>) -> Result<()> {
     let mut ticks = interval(SAVE_EVERY);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut rounds = 0;
+    let mut rounds = Rounds::default();
     loop {
         tokio::select! {
-            _ = ticks.tick() => {
-                let with_progress = rounds % PROGRESS_SPACING == 0;
-                rounds += 1;
-                for term in relay.terms.borrow().values() {
-                    relay.file.update_notes(term.id, |notes| notes.update(term, with_progress));
-                }
-            }
+            _ = ticks.tick() => rounds.run(&relay),
             () = relay.file.save_due.notified() => {}
         }
         // Old notes can only miss a fault, so this is no reason to stop.

@@ -10,11 +10,12 @@ fn changes(rig: &Rig) -> u32 {
     rig.room.condition().foreign_changes
 }
 
-/// Runs the test side by side for each kind of store, in memory and on ext4, with an image that holds ones
+/// Runs the test side by side for each kind of store, in memory and on disks, with an image that holds ones
 /// and is closed.
 fn with_each_closed_image(test: impl Fn(&Directory, Rig) + Sync) {
-    let (memory, disk) = (scratch(), Mount::ext4(256 * MIB, 4096));
-    let places = disk.iter().map(|mount| mount.dir.path()).chain([memory.path()]);
+    let memory = scratch();
+    let disks: Vec<_> = Mount::ext4(256 * MIB, 4096).into_iter().chain(Mount::others()).collect();
+    let places = disks.iter().map(|mount| mount.dir.path()).chain([memory.path()]);
     std::thread::scope(|scope| {
         for (place, kind) in places.flat_map(|it| kinds().into_iter().map(move |kind| (it, kind))) {
             let (path, test) = (place.join(kind.name()), &test);

@@ -157,6 +157,12 @@ impl Mount {
         Self::formatted(size_bytes, "/sbin/mkfs.ext4", &["-q", "-b", &block_bytes.to_string()])
     }
 
+    /// XFS and btrfs, where this machine has them. Neither can be much smaller.
+    pub(super) fn others() -> impl Iterator<Item = Self> {
+        let formats = [("/sbin/mkfs.xfs", 300), ("/sbin/mkfs.btrfs", 200)];
+        formats.into_iter().filter_map(|(mkfs, size)| Self::formatted(size * MIB, mkfs, &["-q"]))
+    }
+
     pub(super) fn ext4_on_large_sectors(size_bytes: u64) -> Option<Self> {
         let backing = NamedTempFile::new_in("/dev/shm").unwrap();
         backing.as_file().set_len(size_bytes).unwrap();

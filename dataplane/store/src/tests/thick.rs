@@ -8,7 +8,8 @@ const SIZE: u64 = 16 * MIB;
 fn with_each_small_disk(test: impl Fn(&Mount, &Directory, StoreKind)) {
     for kind in kinds() {
         let ext4 = (kind != StoreKind::Mmap).then(|| Mount::ext4(96 * MIB, 4096));
-        for mount in Mount::tmpfs(64 * MIB).into_iter().chain(ext4.flatten()) {
+        let others = (kind == StoreKind::Uring).then(Mount::others).into_iter().flatten();
+        for mount in Mount::tmpfs(64 * MIB).into_iter().chain(ext4.flatten()).chain(others) {
             println!("{kind:?} in {}", mount.dir.path().display());
             test(&mount, &Directory::lock(&mount.dir.path().join("replica")).unwrap(), kind);
         }
@@ -49,11 +50,13 @@ fn it_keeps_its_space_through_trims_repairs_growth_and_restarts_and_is_written_o
         zeros::zero_file(&writable(&image), 8 * MIB..SIZE, true).unwrap();
         let mut rig = Rig::open(directory, NAME, kind);
         let mut thin = Rig::create(directory, "thin", kind, 1024 * MIB);
+        let mut filler = NamedTempFile::new_in(mount.dir.path()).unwrap();
         _ = (0..).step_by(CHUNK).find(|&offset| thin.write(offset, &[3; CHUNK]).is_err());
-        let _filler = mount.fill();
+        while filler.write_all(&[1; BLOCK]).is_ok() {}
         assert!(thin.room.is_full() && !rig.room.is_full());
         rig.run(|disk| disk.zero(0, 0, SIZE as u32, true)).unwrap();
-        let _filler = mount.fill();
+        // That would take whatever the trim had freed.
+        while filler.write_all(&[1; BLOCK]).is_ok() {}
         (0..SIZE as usize).step_by(CHUNK).for_each(|at| rig.write(at, &[4; CHUNK]).unwrap());
         rig.write_sums(0..6, 5).and_then(|()| rig.run(|disk| disk.sync_image())).unwrap();
     });
