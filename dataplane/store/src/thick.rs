@@ -19,9 +19,9 @@ use crate::file_system::{copies_on_write, is_in_memory, reports_holes};
 use crate::layout::{self, PAGE_BYTES};
 use crate::mtime::Watch;
 use crate::paths::Paths;
-use crate::reserve::Reserve;
+use crate::reserve::{MayLackRoom, Reserve};
 use crate::sums::Pages;
-use crate::zeros::zero_file;
+use crate::zeros::{write_zeros, zero_file};
 use crate::{Directory, Holding, LogLimits, StoreError};
 
 /// A zeroing asks where the data is in steps of this size.
@@ -132,7 +132,12 @@ pub(crate) fn zero(image: &File, bytes: Range<u64>) -> io::Result<()> {
         };
         position = (start + 1).next_multiple_of(ZEROING_STEP_BYTES);
         if start < bytes.end {
-            zero_file(image, start..position.min(bytes.end), false)?;
+            let data = start..position.min(bytes.end);
+            match zero_file(image, data.clone(), false) {
+                // btrfs wants new space for the range before it frees the old.
+                Err(cause) if cause.lacks_room() => write_zeros(image, data)?,
+                result => result?,
+            }
         }
     }
     Ok(())

@@ -21,7 +21,7 @@ pub(crate) fn pieces(bytes: Range<u64>, length: usize) -> impl Iterator<Item = R
     bytes.clone().step_by(length).map(move |start| start..bytes.end.min(start + length as u64))
 }
 
-fn write_zeros(image: &File, bytes: Range<u64>) -> io::Result<()> {
+pub(crate) fn write_zeros(image: &File, bytes: Range<u64>) -> io::Result<()> {
     pieces(bytes, ZEROS.0.len()).try_for_each(|piece| {
         direct::write_at(image, &ZEROS.0[..(piece.end - piece.start) as usize], piece.start)
     })
