@@ -247,3 +247,63 @@ impl VolumeRecord {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tercet_protocol::VolumeId;
+
+    use super::*;
+    use crate::catalog::{Origin, Settings};
+    use crate::rpc::Identity;
+
+    fn address(host: u8) -> ReplicaAddress {
+        format!("tcp:h{host}:1").parse().unwrap()
+    }
+
+    fn id(host: u8) -> ReplicaId {
+        ReplicaId([host; 16])
+    }
+
+    /// A volume on h1 and h2, whose copy on h1 has begun to move to this host.
+    fn moving_to(host: u8) -> VolumeRecord {
+        let identity = Identity { id: VolumeId([1; 16]), size_bytes: 512 };
+        let (name, addresses) = ("db".parse().unwrap(), [1, 2].map(address));
+        let mut record =
+            VolumeRecord::new(identity, name, Origin::Command, &addresses, Settings::default());
+        for (replica, host) in record.replicas.iter_mut().zip(1..) {
+            (replica.id, replica.host) = (Some(id(host)), Some(format!("h{host}")));
+        }
+        let to = Destination {
+            host: Some(format!("h{host}")),
+            address: address(host),
+            disk: RunId::default(),
+        };
+        record.last_move = Some(Move::new(Purpose::Drain, Some(address(1)), Some(to)).into());
+        record.copies = Some(2);
+        record.begin_move(Some(id(9)), None);
+        record.begin_change(Some(&address(host)), Some(id(1)));
+        record
+    }
+
+    #[test]
+    fn a_target_that_was_admitted_is_not_given_up_and_a_condemned_id_never_rejoins() {
+        let mut record = moving_to(3);
+        assert!(!record.end_move(&[1, 2, 9].map(id), "no answer"));
+        record.finish_leave();
+        assert!(record.is_at_rest() && record.addresses().cloned().eq([2, 3].map(address)));
+        record.check_change(None, Some(id(1))).unwrap();
+        record.spare_copies[0].cleanup.as_mut().unwrap().condemned = Some(id(1));
+        record.check_change(None, Some(id(1))).unwrap_err();
+        record.check_change(None, Some(id(4))).unwrap();
+    }
+
+    #[test]
+    fn a_move_that_is_given_up_leaves_the_members_and_their_addresses() {
+        for (target, leftovers) in [(3, 1), (1, 0)] {
+            let mut record = moving_to(target);
+            assert!(record.end_move(&[1, 2].map(id), "no answer") && record.is_at_rest());
+            assert!(record.addresses().cloned().eq([1, 2].map(address)));
+            assert_eq!((record.copies, record.cleanups().count()), (Some(2), leftovers));
+        }
+    }
+}

@@ -239,8 +239,10 @@ fn the_volumes_with_fewest_copies_go_first_and_each_host_has_few_moves() {
     let orders = cluster.moves_since(revision);
     let orders =
         orders.iter().filter(|it| it.open_move().is_some_and(|it| it.stage == Stage::Ordered));
-    // Six moves fit at once, and reach etcd in any order. Any four fit, so those are the neediest.
-    assert!(orders.take(6).filter(|record| hit_by(record) == 2).count() >= MOVES_PER_HOST);
+    let hits: Vec<_> = orders.map(|record| hit_by(record)).collect();
+    // A less needy volume goes first only where the hosts of the others are busy.
+    let last = hits.iter().rposition(|&hit| hit == 2).unwrap();
+    assert!(last < hits.len() / 2, "{hits:?}");
 }
 
 #[test]
