@@ -119,6 +119,25 @@ fn a_repeat_at_the_other_relay_finds_its_work_done() {
 }
 
 #[test]
+fn a_command_of_many_steps_takes_them_all_though_nobody_waits() {
+    let Some(site) = Site::start() else { return };
+    let volumes = ["v0", "v1", "v2", "v3"];
+    volumes.into_iter().for_each(|name| site.create(name, 1));
+    let begin = |request| {
+        let (status, answer) =
+            site.apis[0].send(request, &json!({}), &["--header", "Prefer: wait=0"]);
+        assert!(status == 202 || status == 200, "{answer}");
+    };
+    begin("POST /v1/relays/a/handover");
+    volumes.into_iter().for_each(|name| site.await_server(name, 1));
+    (0..3).for_each(|_| begin("POST /v1/rebalance"));
+    until("each relay to have two", || {
+        let relays = site.apis[1].get("/v1/status?limit=0")["summary"]["relays"].take();
+        NAMES.iter().all(|&name| relays[name]["healthy"] == 2).then_some(())
+    });
+}
+
+#[test]
 fn a_host_is_drained_resumed_and_removed_and_each_may_be_asked_twice() {
     let Some(mut site) = Site::start() else { return };
     site.create("db", 2);

@@ -165,6 +165,7 @@ fn only_the_loss_that_was_shown_is_accepted_and_until_then_the_relay_is_not_read
     cluster.relay = cluster.spawn_relay("relay", &[FLUSHING, LISTEN[0], &address]);
     let api = Api::at(address, &cluster.scratch);
     cluster.relay.await_log("1 of the 2 members that answer lost power");
+    api.refuses(503, "not-running", "GET /ready", Value::Null);
     api.refuses(503, "not-serving", "GET /v1/volumes/vol0/ready", Value::Null);
 
     let (accept, loss) = ("POST /v1/volumes/vol0/accept-loss", api.get("/v1/volumes/vol0/loss"));

@@ -20,11 +20,7 @@ use crate::support::refusal::{refusal, require};
 ))]
 pub(super) async fn relay_is_ready(State(control): State<Control>) -> Result<Answer, Failure> {
     let look = async |parts: Parts| {
-        require!(
-            parts.runtime.is_listening() && parts.relay.has_looked(),
-            NotRunning,
-            "the process is starting or stopping"
-        );
+        require!(parts.runtime.is_ready(), NotRunning, "the process is starting or stopping");
         Ok(Answer::done("ready".into()))
     };
     Ok(control.look(look).await?)
