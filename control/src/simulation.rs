@@ -1,7 +1,7 @@
 //! Runs the real catalogue and election against models of etcd and the replicas, under faults that a
 //! seed chooses. `SEEDS=N` or `SEEDS=FIRST..END` chooses the seeds, and a single one prints its story.
 //!
-//! Handovers and the file as the store are not simulated. `healing` has placement and changes of members.
+//! `tercet handover` and the file as the store are not simulated. `healing` has placement and changes of members.
 
 mod checks;
 mod etcd;
@@ -38,17 +38,19 @@ const SIZE: Size = Size(1 << 20);
 /// Every relay's config lists the first.
 const NAMES: [&str; 2] = ["a", "b"];
 /// What any 1,000 seeds must reach between them.
-const PATHS: [&str; 12] = [
+const PATHS: [&str; 14] = [
     "adopted",
     "conflict",
     "crash in a creation",
     "creation undone",
     "failover",
+    "false alarm",
     "lease lost",
     "name shared",
     "record given back",
     "stale record forgotten",
     "stranded owner probed",
+    "takeover",
     "term fenced",
     "used copy spared",
 ];
@@ -117,10 +119,13 @@ impl World {
         self.below(100) >= self.loss_percent.get()
     }
 
-    /// There are two sets of three hosts, so that a name is not always defended by its replicas.
+    /// There are two sets of three hosts, so that a name is not always defended by its replicas. The
+    /// volumes of the second prefer a relay.
     fn config(&self, name: u32, set: u32) -> VolumeConfig {
         let name = NAMES[name as usize].parse().expect("a valid name");
-        VolumeConfig::new(name, Some(SIZE), self.addresses[set as usize * 3..][..3].to_vec())
+        let replicas = self.addresses[set as usize * 3..][..3].to_vec();
+        let prefer = (set == 1).then(|| "relay 0".into());
+        VolumeConfig { prefer, ..VolumeConfig::new(name, Some(SIZE), replicas) }
     }
 }
 
@@ -138,7 +143,8 @@ impl Simulation {
         if self.relays[index].is_creating() {
             self.world.reach("crash in a creation");
         }
-        let relay = Rc::new(Relay::new(self.world.clone(), directory));
+        self.report(index, true);
+        let relay = Rc::new(Relay::new(self.world.clone(), format!("relay {index}"), directory));
         self.world.log(format_args!("relay {index} starts as {}", relay.run));
         self.tasks[index] = vec![
             relay.clone().keep_session().boxed_local(),
@@ -148,13 +154,25 @@ impl Simulation {
         self.relays[index] = relay;
     }
 
+    /// Hosts tell each other relay that they have lost this one, or hear it again. Some reports are lost.
+    fn report(&self, index: usize, is_lost: bool) {
+        for relay in self.relays.iter().filter(|relay| Rc::ptr_eq(&relay.world, &self.world)) {
+            let hosts = self.world.below(64) | self.world.below(64);
+            relay.hear_reports(hosts as u8, self.relays[index].run, is_lost);
+        }
+    }
+
     fn tick(&mut self) {
         let (world, mut context) = (&self.world, Context::from_waker(Waker::noop()));
         world.now.set(world.now() + TICK);
         world.etcd.borrow_mut().expire(world.now());
         let first = world.below(self.relays.len() as u32) as usize;
         for index in (first..self.relays.len()).chain(0..first) {
+            if self.relays[index].stalled_until.get() == world.now() {
+                self.report(index, false);
+            }
             if self.relays[index].stalled_until.get() <= world.now() {
+                self.relays[index].take_over();
                 self.relays[index].step_terms();
                 self.tasks[index].retain_mut(|task| task.poll_unpin(&mut context).is_pending());
             }
@@ -177,12 +195,28 @@ impl Simulation {
         let (world, relay) = (self.world.clone(), self.relays[index].clone());
         let (now, time) = (world.now(), TICK * world.below(32));
         let restore = |backup| world.note_rollback(|| world.etcd.borrow_mut().restore(backup, now));
-        let names =
-            ["crash", "stall", "partition", "blank", "clone", "wipe", "restore", "disaster"];
+        let names = [
+            "crash",
+            "stall",
+            "partition",
+            "blank",
+            "clone",
+            "wipe",
+            "restore",
+            "alarm",
+            "disaster",
+        ];
         world.log(format_args!("fault: {}, relay {index}, {time:?}", names[kind as usize]));
         match names[kind as usize] {
             "crash" => self.start(index, relay.directory()),
-            "stall" => relay.stalled_until.set(now + time),
+            "stall" => {
+                relay.stalled_until.set(now + time);
+                self.report(index, true);
+            }
+            "alarm" => {
+                world.reach("false alarm");
+                self.report(index, true);
+            }
             "partition" => relay.partition.set((now + time, world.below(64) as u8)),
             "blank" => self.start(index, Directory::default()),
             "clone" => self.start(index, self.directory_backup.clone()),
@@ -204,9 +238,9 @@ impl Simulation {
         let world = self.world.clone();
         world.loss_percent.set([0, 1, 3, 10][world.below(4) as usize]);
         // Each seed leaves some kinds out, so that the others get far.
-        let (kinds, deletion_odds) = (world.below(256), 3 << world.below(3));
+        let (kinds, deletion_odds) = (world.below(512), 3 << world.below(3));
         for _ in 0..FAULTY_TICKS {
-            let (index, kind) = (world.below(self.relays.len() as u32) as usize, world.below(8));
+            let (index, kind) = (world.below(self.relays.len() as u32) as usize, world.below(9));
             match world.below(40) {
                 0..10 => self.command(index, world.below(deletion_odds) > 0),
                 10..14 if kinds & (1 << kind) != 0 => self.fault(index, kind),

@@ -79,6 +79,8 @@ pub(crate) struct Catalog {
     by_name: BTreeMap<VolumeName, BTreeSet<VolumeId>>,
     /// The others, which wait for their copies to be removed.
     gone: BTreeSet<VolumeId>,
+    /// The volumes whose entries ask for upkeep.
+    untended: BTreeSet<VolumeId>,
     index: Index,
 }
 
@@ -95,6 +97,10 @@ impl Catalog {
         self.entries.values()
     }
 
+    pub(crate) fn due_for_upkeep(&self) -> Vec<Rc<VolumeRecord>> {
+        self.untended.iter().filter_map(|&id| self.get(id)).collect()
+    }
+
     pub(crate) fn index(&self) -> &Index {
         &self.index
     }
@@ -102,6 +108,7 @@ impl Catalog {
     pub(crate) fn set(&mut self, entry: Entry) {
         self.forget(entry.record.id);
         self.index.count(&entry.record, true);
+        self.untended.extend(needs_upkeep(&entry).then_some(entry.record.id));
         match entry.record.is_gone() {
             true => &mut self.gone,
             false => self.by_name.entry(entry.record.name.clone()).or_default(),
@@ -113,6 +120,7 @@ impl Catalog {
     pub(crate) fn forget(&mut self, id: VolumeId) {
         let Some(Entry { record, .. }) = self.entries.remove(&id) else { return };
         self.index.count(&record, false);
+        self.untended.remove(&id);
         self.gone.remove(&id);
         if self.by_name.get_mut(&record.name).is_some_and(|ids| ids.remove(&id) && ids.is_empty()) {
             self.by_name.remove(&record.name);

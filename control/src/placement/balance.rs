@@ -150,22 +150,28 @@ impl Transfer {
     }
 }
 
-/// The handovers after which the relays' loads differ by at most one, as far as `prefer` allows. The
-/// election itself takes a volume to the relay that it prefers.
+/// The handovers that take each volume to the relay that it prefers, and then leave the relays' loads as
+/// even as they can be.
 pub(crate) fn balance_relays(snapshot: &Snapshot, catalog: &Catalog) -> Vec<(VolumeId, RunId)> {
     let mut relays: BTreeMap<_, (usize, Vec<VolumeId>)> =
         snapshot.relays().map(|(run, _)| (run, Default::default())).collect();
     let by_name: BTreeMap<_, _> = snapshot.relays().map(|(run, it)| (&it.name, run)).collect();
+    let mut handovers = Vec::new();
     for (id, owner) in snapshot.owners() {
         let Some(record) = catalog.get(id).filter(|record| record.is_active()) else { continue };
-        let preferred = record.settings.prefer.as_ref().and_then(|name| by_name.get(name));
-        if let Some((load, movable)) = relays.get_mut(preferred.unwrap_or(&owner.next_relay())) {
+        let is_preferred = |run| Some(snapshot.name_of(run)) == record.settings.prefer;
+        let own = Some(owner.next_relay()).filter(|&run| is_preferred(run));
+        let preferred = own.or_else(|| by_name.get(record.settings.prefer.as_ref()?).copied());
+        let can_move = owner.successor.is_none() && view_of(snapshot, &record).is_some();
+        if let Some((load, movable)) = relays.get_mut(&preferred.unwrap_or(owner.next_relay())) {
             *load += 1;
-            let is_free = preferred.is_none() && owner.successor.is_none();
-            movable.extend((is_free && view_of(snapshot, &record).is_some()).then_some(id));
+            match preferred {
+                Some(run) if can_move && run != owner.relay => handovers.push((id, run)),
+                None if can_move => movable.push(id),
+                _ => {}
+            }
         }
     }
-    let mut handovers = Vec::new();
     while let Some((&idlest, &(least, _))) = relays.iter().min_by_key(|(_, (load, _))| *load) {
         let givers = relays.values_mut().filter(|(load, own)| *load > least + 1 && !own.is_empty());
         let Some((load, movable)) = givers.max_by_key(|(load, _)| *load) else { break };

@@ -39,6 +39,8 @@ const MEASURE_EVERY: Duration = Duration::from_secs(30);
 /// After a copy has come or gone, the least pause before the next measurement. A measurement looks
 /// at every image, so the pause is also this many times as long as the last one took.
 const MEASURE_SPACING: (Duration, u32) = (Duration::from_millis(500), 20);
+/// A creation that finds no room waits a little longer than this for news of a deletion.
+const MEASURE_PAUSE_MAX: Duration = Duration::from_millis(1500);
 const DISK_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Registered {
@@ -152,7 +154,7 @@ impl Registered {
             let began = Instant::now();
             self.measure().await;
             let pause = began.elapsed() * MEASURE_SPACING.1;
-            sleep(pause.clamp(MEASURE_SPACING.0, MEASURE_EVERY)).await;
+            sleep(pause.clamp(MEASURE_SPACING.0, MEASURE_PAUSE_MAX)).await;
         }
     }
 

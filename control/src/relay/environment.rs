@@ -47,13 +47,7 @@ impl Relay {
     /// short, and gives etcd back the volumes that it has lost.
     pub(super) async fn keep_up(self: Rc<Self>) -> Result<()> {
         loop {
-            let due: Vec<_> = self
-                .catalog
-                .borrow()
-                .entries()
-                .filter(|entry| catalog::needs_upkeep(entry))
-                .map(|entry| entry.record.clone())
-                .collect();
+            let due = self.catalog.borrow().due_for_upkeep();
             let (relay, unreachable, is_idle) = (&self, &Unreachable::default(), due.is_empty());
             let step = async move |record: Rc<VolumeRecord>| {
                 let is_creating =

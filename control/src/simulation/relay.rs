@@ -22,6 +22,7 @@ use crate::rpc::ReplicaRequest;
 use crate::support::refusal::require;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
+const FRESH_FOR: Duration = Duration::from_secs(5);
 
 /// What outlives a run.
 #[derive(Clone, Default)]
@@ -34,6 +35,7 @@ pub(super) struct Directory {
 pub(super) struct Relay {
     pub world: Rc<World>,
     pub run: RunId,
+    name: String,
     pub catalog: RefCell<Catalog>,
     pub terms: RefCell<BTreeMap<VolumeId, TermState>>,
     pub stalled_until: Cell<Duration>,
@@ -47,17 +49,22 @@ pub(super) struct Relay {
     connection: Cell<Option<u32>>,
     creating: RefCell<BTreeMap<VolumeName, Option<VolumeId>>>,
     probes_due: RefCell<BTreeSet<VolumeId>>,
+    /// The volumes that are due for a decision, and whether all are.
+    changed: RefCell<BTreeSet<VolumeId>>,
+    has_all_changed: Cell<bool>,
+    /// Until then, its snapshot is fresh enough to take over by.
+    fresh_until: Cell<Duration>,
 }
 
 impl Relay {
-    pub(super) fn new(world: Rc<World>, directory: Directory) -> Self {
+    pub(super) fn new(world: Rc<World>, name: String, directory: Directory) -> Self {
         let mut catalog = Catalog::default();
         catalog.cluster = directory.catalog.cluster;
         for entry in directory.catalog.entries() {
             catalog.set(Entry { absence: None, ..entry.clone() });
         }
         let (run, has_applied_config) = (RunId(world.id()), directory.has_applied_config.into());
-        Self { world, run, catalog: catalog.into(), has_applied_config, ..Self::default() }
+        Self { world, run, name, catalog: catalog.into(), has_applied_config, ..Self::default() }
     }
 
     pub(super) fn directory(&self) -> Directory {
@@ -143,7 +150,7 @@ impl Relay {
             check(&snapshot)?;
             let change = self.next_setup(&snapshot).unwrap_or_else(|| {
                 has_joined = true;
-                let own = Value::Relay(RunningRelay { name: String::new(), lease });
+                let own = Value::Relay(RunningRelay { name: self.name.clone(), lease });
                 let writes = vec![(Key::Relay(self.run), Some(own), Lease::OfRelay(lease))];
                 Transaction { writes, ..Transaction::default() }
             });
@@ -154,6 +161,7 @@ impl Relay {
         snapshot.update(&mut self.catalog.borrow_mut(), None);
         self.snapshot.replace(snapshot);
         self.connection.set(Some(incarnation));
+        self.has_all_changed.set(true);
 
         let follow = async {
             loop {
@@ -164,17 +172,69 @@ impl Relay {
                     check(&snapshot)?;
                     ensure!(snapshot.relay(self.run).is_some(), "this relay's key has gone");
                     snapshot.update(&mut self.catalog.borrow_mut(), Some(&keys));
+                    self.note_keys(&keys);
                 }
             }
         };
         select(pin!(follow), pin!(self.elect(incarnation))).await.factor_first().0
     }
 
+    fn note_keys(&self, keys: &[Key]) {
+        for key in keys {
+            match key {
+                Key::Owner(id) | Key::Volume(id) => self.note_change(*id),
+                Key::Cluster | Key::Settling | Key::Relay(_) => self.has_all_changed.set(true),
+                _ => {}
+            }
+        }
+    }
+
+    fn note_change(&self, id: VolumeId) {
+        self.changed.borrow_mut().insert(id);
+    }
+
+    /// The hosts in this bit set say that they have lost a run of a relay, or hear it again.
+    pub(super) fn hear_reports(&self, hosts: u8, run: RunId, is_lost: bool) {
+        for (host, address) in self.world.addresses.iter().enumerate() {
+            if hosts & (1 << host) != 0 && self.reaches(host) && run != self.run {
+                let now = self.world.now();
+                self.memory.borrow_mut().note_report(address.clone(), run, is_lost, now);
+            }
+        }
+    }
+
+    /// It waits for no commit, as the real one does not.
+    pub(super) fn take_over(&self) {
+        let (snapshot, now) = (self.snapshot.borrow(), self.world.now());
+        if self.connection.get().is_none() && self.fresh_until.get() <= now {
+            return;
+        }
+        let memory = &mut self.memory.borrow_mut();
+        for id in election::take_over(self.run, &snapshot, &self.catalog(), memory, now) {
+            self.world.log(format_args!("{} takes {id} over", self.run));
+            self.world.reach("takeover");
+            self.terms.borrow_mut().entry(id).or_default();
+            self.note_change(id);
+        }
+    }
+
     async fn elect(&self, incarnation: u32) -> Result<Infallible> {
         loop {
             let setup = self.next_setup(&self.snapshot.borrow());
             self.commit(setup).await?;
-            let actions = election::decide(
+            self.fresh_until.set(self.world.now() + FRESH_FOR);
+            let mut ids = self.changed.take();
+            ids.extend(self.memory.borrow().unsettled());
+            if self.has_all_changed.take() {
+                let (snapshot, terms) = (self.snapshot.borrow(), self.terms.borrow());
+                ids.extend(election::all_volumes(
+                    &snapshot,
+                    &self.catalog(),
+                    terms.keys().copied(),
+                ));
+            }
+            let actions = election::decide_on(
+                &ids,
                 &Situation {
                     me: self.run,
                     snapshot: &self.snapshot.borrow(),
@@ -202,6 +262,7 @@ impl Relay {
                 let check = Transaction { unchanged, ..Transaction::default() };
                 if self.send(incarnation, check).await?.is_some() {
                     self.terms.borrow_mut().entry(id).or_default();
+                    self.note_change(id);
                 }
             }
         }
@@ -214,13 +275,19 @@ impl Relay {
         let mut own_epochs = self.epochs.borrow_mut();
         self.terms.borrow_mut().retain(|&id, term| {
             let Some(record) = self.catalog().get(id).filter(|_| !term.is_ending) else {
+                self.note_change(id);
                 return false;
             };
             let epochs = world.epochs(id, reaches);
             let newest = epochs.iter().copied().max().unwrap_or(0);
             if own_epochs.get(&id).is_some_and(|&own| own < newest) {
                 world.reach("term fenced");
+                self.memory.borrow_mut().note_deposed(id, world.now());
+                self.note_change(id);
                 return false;
+            }
+            if term.is_serving == term.is_cut_off || term.is_serving != (epochs.len() >= 2) {
+                self.note_change(id);
             }
             term.is_serving = epochs.len() >= 2;
             term.is_cut_off = !term.is_serving;
@@ -244,10 +311,8 @@ impl Relay {
     pub(super) async fn keep_up(self: Rc<Self>) {
         loop {
             self.world.sleep(TICK + self.world.delay()).await;
-            let due: Vec<_> = (self.catalog().entries())
-                .filter(|entry| self.connection.get().is_some() && catalog::needs_upkeep(entry))
-                .map(|entry| entry.record.clone())
-                .collect();
+            let mut due = self.catalog().due_for_upkeep();
+            due.retain(|_| self.connection.get().is_some());
             let failed = Default::default();
             join_all(due.iter().map(|record| {
                 let is_creating =
@@ -342,6 +407,7 @@ impl Environment for Relay {
             removed.filter(|&id| is_done && self.snapshot.borrow().volume(id).is_none())
         {
             self.catalog.borrow_mut().forget(id);
+            self.note_change(id);
         }
         Ok(is_done)
     }
@@ -349,6 +415,7 @@ impl Environment for Relay {
     fn forget(&self, id: VolumeId) {
         self.world.reach("stale record forgotten");
         self.catalog.borrow_mut().forget(id);
+        self.note_change(id);
     }
 
     async fn adopt_cluster(&self, cluster: ClusterId) -> Result<ClusterId> {

@@ -155,4 +155,8 @@ fn a_rebalance_spreads_zones_and_evens_out_hosts_and_relays() {
     let again = farm.command("rebalance").succeeds();
     assert_eq!(again, "no copy needs another host\nno volume needs another relay\n");
     assert_eq!(command_in(&dir, "handover").succeeds().matches("relay serves").count(), 3);
+
+    farm.command("handover --volume v0 --to other").succeeds();
+    assert_contains(&farm.command("rebalance --relays").succeeds(), "v0 to relay");
+    assert_eq!(farm.volume("v0")["served_by"], "relay");
 }
