@@ -87,7 +87,12 @@ pub(crate) async fn create(
             let to = host.destination().expect("a host that is up has a disk");
             check_disk(site, name, &to, need.bytes * u64::from(need.is_thick)).await?;
             let held = catalog::probe_for_creation(site, &to.address, name).await?.copy;
-            require!(held.is_none(), ReplicaOccupied, "it holds a volume named {name} already");
+            require!(
+                held.is_none(),
+                ReplicaOccupied,
+                "it holds a volume named {name} that the catalogue does not have. To serve that, list \
+                 it as a [[volume]]; to be rid of it, stop that host and remove its files"
+            );
             Ok(())
         });
         let known = failures.len();

@@ -76,9 +76,9 @@ impl Farm {
 
     pub(crate) fn spawn_relay(&self, name: &str) -> Process {
         let (dir, Self { ip, rebuild_after, .. }) = (self.scratch.path(name), self);
-        spawn(&format!(
-            "relay --dir {dir} --etcd {ip}:23790 --name {name} --rebuild-after {rebuild_after}"
-        ))
+        // The tests say which relay serves what, so a busy machine must not cause a takeover.
+        let times = format!("--rebuild-after {rebuild_after} --failover-after 10s");
+        spawn(&format!("relay --dir {dir} --etcd {ip}:23790 --name {name} {times}"))
     }
 
     pub(crate) fn address(&self, host: usize) -> String {
