@@ -20,7 +20,7 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    fn start(dir: &Path, base: &Config, complete: impl FnOnce(&mut Config)) -> Self {
+    pub(crate) fn start(dir: &Path, base: &Config, complete: impl FnOnce(&mut Config)) -> Self {
         let secret = dir.with_file_name("secret");
         std::fs::write(&secret, SECRET).unwrap();
         let (cores, spin) = (Some(Cores::Any), Span(Default::default()));
@@ -29,11 +29,11 @@ impl Node {
         complete(&mut config);
         let ((announce, ready), (stop, end), own) =
             (mpsc::channel(), oneshot::channel(), config.clone());
-        let thread = thread::spawn(move || {
+        let thread = thread::Builder::new().name("control".into()).spawn(move || {
             let on_ready = |ready| announce.send(ready).unwrap();
             tercet_control::run_until(own, on_ready, || Ok(async { _ = end.await })).unwrap();
         });
-        Self { ready: ready.recv().unwrap(), config, running: Some((stop, thread)) }
+        Self { ready: ready.recv().unwrap(), config, running: Some((stop, thread.unwrap())) }
     }
 
     pub(crate) fn replica(dir: &Path, base: &Config, listen: &str) -> Self {

@@ -1,9 +1,28 @@
-//! Generates the few librdmacm bindings over the types that `ibverbs-sys` already has.
+//! Generates the few bindings that `ibverbs-sys` lacks, over the types that it has.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     #[cfg(feature = "verbs")]
     generate_rdma_cm();
+    #[cfg(feature = "verbs")]
+    generate_extension();
+}
+
+/// The table of a provider's optional functions, which only inline functions reach in C.
+#[cfg(feature = "verbs")]
+fn generate_extension() {
+    let output = std::path::Path::new(&std::env::var_os("OUT_DIR").unwrap()).join("extension.rs");
+    bindgen::Builder::default()
+        .header_contents("extension.h", "#include <infiniband/verbs.h>")
+        .allowlist_type("verbs_context")
+        .blocklist_type("ibv_(context|pd|td|td_init_attr|parent_domain_init_attr)")
+        .opaque_type("ibv_.*")
+        .layout_tests(false)
+        .derive_debug(false)
+        .generate()
+        .expect("libibverbs-dev is needed; or build with --no-default-features")
+        .write_to_file(output)
+        .expect("the build directory is writable");
 }
 
 #[cfg(feature = "verbs")]

@@ -48,6 +48,7 @@ impl Bootstrap {
         let pair = QueuePair::new(
             id,
             &queue,
+            None,
             vec![memory.clone()],
             Depths { send: 1, receive: RECEIVES },
         )?;

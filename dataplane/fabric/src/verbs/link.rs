@@ -282,7 +282,7 @@ impl Link {
             );
         }
         // SAFETY: each request's buffer stays in `sends`, and its frame slot unused, until a
-        // completion of it or of a later request.
+        // completion of it or of a later request. A link never leaves the thread that polls its queue.
         unsafe { self.connection.qp_handle.pair.post_sends(&mut self.send_chain)? };
         let has_posted = self.posted_buffers.sends.len() > first_new;
         self.counters.doorbells.add(has_posted.into());

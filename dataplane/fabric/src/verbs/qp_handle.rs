@@ -7,7 +7,7 @@ use tercet_scheduler::WakeFlag;
 use super::device::{Dependent, Device};
 use super::events::{Task, watch_fd};
 use super::raw::{CmEvent, ConnectionId, Depths, QueuePair, Registration};
-use super::resources::{CqSlot, take_cq_slot};
+use super::resources::{CoreQueue, CqSlot, take_cq_slot};
 use crate::disconnect::DisconnectSignal;
 use crate::{EndpointContext, Error};
 
@@ -33,7 +33,8 @@ impl QueuePairHandle {
         depths: Depths,
     ) -> Result<Self, Error> {
         let (cq_slot, port) = (take_cq_slot(endpoint_context, device)?, id.port());
-        let pair = Arc::new(QueuePair::new(id, &cq_slot.queue.raw, memory, depths)?);
+        let CoreQueue { raw: queue, thread_domain, .. } = &*cq_slot.queue;
+        let pair = Arc::new(QueuePair::new(id, queue, thread_domain.as_ref(), memory, depths)?);
         let disconnect_signal = DisconnectSignal::new(endpoint_context.poller.waker());
         device.add_dependent(
             Dependent::Pair { identity: pair.identity(), port, pair: Arc::downgrade(&pair) },

@@ -7,7 +7,7 @@ use tercet_memory::Region;
 
 use super::connection::DEPTHS;
 use super::device::{Dependent, Device};
-use super::raw::{CompletionQueue, Domain, Exposure, Registration};
+use super::raw::{CompletionQueue, Domain, Exposure, Registration, ThreadDomain};
 use crate::disconnect::DisconnectSignal;
 use crate::{EndpointContext, Error};
 
@@ -18,6 +18,8 @@ const QUEUE_ENTRIES: u32 = (1 << 14) - 1;
 #[derive(Debug)]
 pub(super) struct CoreQueue {
     pub raw: Arc<CompletionQueue>,
+    /// For its queue pairs, on which only the thread that polls it sends.
+    pub thread_domain: Option<Arc<ThreadDomain>>,
     pub death: Arc<DisconnectSignal>,
     /// A flush completes all requests of a queue pair at once, and a queue that overflows is dead,
     /// so only this many may share it.
@@ -86,6 +88,7 @@ pub(super) fn take_cq_slot(
     let cq_slot_count = (entries as usize / (DEPTHS.send + DEPTHS.receive) / 2) as u8;
     let queue = Arc::new(CoreQueue {
         raw: CompletionQueue::new(&device.context, entries, *core)?,
+        thread_domain: ThreadDomain::new(&device.context),
         death: DisconnectSignal::new(endpoint_context.poller.waker()),
         cq_slot_count,
         vacant: Mutex::new((0..cq_slot_count).rev().collect()),

@@ -14,6 +14,7 @@ mod counting;
 mod in_process;
 mod nvme;
 mod registration;
+mod slow_firmware;
 mod whole_path;
 
 use card::Card;

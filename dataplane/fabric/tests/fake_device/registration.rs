@@ -6,8 +6,8 @@ use ibverbs_sys::ibv_access_flags as Access;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tercet_memory::{BufferMut, POOL_BYTES_MIN};
 
-use crate::card::Card;
-use crate::conformance::rig::{End, Site};
+use crate::card::{Behaviour, Card};
+use crate::conformance::rig::{End, Site, mixed, run_until};
 use crate::{connect, load_until_failure};
 
 const OWN_BYTES: usize = 3 << 20;
@@ -48,6 +48,25 @@ fn cores_spread_over_the_cards_interrupts() {
     let mut site = Site::new(&card.address());
     (0..16).for_each(|_| _ = connect(&mut site));
     assert_eq!(card.with(|card| card.vectors.len()), 4);
+}
+
+#[test]
+fn each_core_sends_in_a_thread_domain_of_its_own_if_the_card_has_one_left() {
+    for (is_refused, expected) in [(false, &[1, 1][..]), (true, &[])] {
+        let card = Card::plug();
+        card.with(|card| card.refuses_thread_domains = is_refused);
+        let mut ends = connect(&mut Site::new(&card.address()));
+        let mut count = 0;
+        run_until(&mut ends, |first, second| {
+            count += usize::from(second.receive(mixed).unwrap());
+            first.send(mixed);
+            count == 100
+        });
+        let queues = |card: &mut Behaviour| -> Vec<_> {
+            card.thread_domains.values().map(|queues| queues.len()).collect()
+        };
+        assert_eq!(card.with(queues), expected);
+    }
 }
 
 #[test]

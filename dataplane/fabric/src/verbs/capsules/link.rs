@@ -125,7 +125,7 @@ impl Link {
     fn post(&mut self) -> Result<bool, Error> {
         let has_posted_receives = self.post_receives()?;
         // SAFETY: each request's buffer stays in `sends`, and its response slot unused, until a
-        // completion of it or of a later request.
+        // completion of it or of a later request. A link never leaves the thread that polls its queue.
         unsafe { self.connection.qp_handle.pair.post_sends(&mut self.send_chain)? };
         let has_posted_sends = std::mem::take(&mut self.sends_unposted);
         self.counters.doorbells.add(has_posted_sends.into());

@@ -6,12 +6,14 @@ mod completion;
 mod device;
 mod memory;
 mod queue_pair;
+mod thread_domain;
 
 pub(super) use cm::{CmEvent, ConnectionId, Parameters};
 pub(super) use completion::CompletionQueue;
 pub(super) use device::{AsyncEvent, Context, check_for_devices};
 pub(super) use memory::{Domain, Exposure, Registration, Span};
 pub(super) use queue_pair::{Depths, DestroyedFlag, QueuePair, ReceiveChain, SendChain, Verb};
+pub(super) use thread_domain::ThreadDomain;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -27,6 +29,13 @@ mod rdma_cm {
     use libc::{sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t};
 
     include!(concat!(env!("OUT_DIR"), "/rdma_cm.rs"));
+}
+
+#[allow(warnings, clippy::all, unreachable_pub, reason = "generated")]
+mod extension {
+    use ibverbs_sys::{ibv_context, ibv_parent_domain_init_attr, ibv_pd, ibv_td, ibv_td_init_attr};
+
+    include!(concat!(env!("OUT_DIR"), "/extension.rs"));
 }
 
 const RAISE_MEMLOCK: &str = "raise it with `ulimit -l unlimited` or LimitMEMLOCK=infinity";

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use ibverbs_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as Opcode};
 
+use super::thread_domain::{ParentDomain, ThreadDomain};
 use super::{
     CompletionQueue, ConnectionId, Registration, Span, check_code, check_errno, created, rdma_cm,
 };
@@ -45,11 +46,12 @@ pub(crate) struct QueuePair {
     /// No core takes this lock.
     id: Mutex<ConnectionId>,
     _queue: Arc<CompletionQueue>,
+    _parent_domain: Option<ParentDomain>,
     _memory: Vec<Arc<Registration>>,
 }
 
-// SAFETY: providers lock a queue pair that is not in a thread domain, so posting on one thread may
-// overlap a change of state on another.
+// SAFETY: providers lock a queue pair that is in no thread domain. Of one that is, `post_sends` asks
+// what takes the locks' place, and its state changes only before its first send and in `drop`.
 unsafe impl Send for QueuePair {}
 // SAFETY: as for Send.
 unsafe impl Sync for QueuePair {}
@@ -59,9 +61,13 @@ impl QueuePair {
     pub(crate) fn new(
         id: ConnectionId,
         queue: &Arc<CompletionQueue>,
+        thread_domain: Option<&Arc<ThreadDomain>>,
         memory: Vec<Arc<Registration>>,
         depths: Depths,
     ) -> Result<Self, Error> {
+        let domain = memory[0].domain();
+        let parent_domain = thread_domain.and_then(|thread| ParentDomain::new(domain, thread));
+        let domain = parent_domain.as_ref().map_or(domain.raw(), ParentDomain::raw);
         let create = |max_inline_data| {
             let mut attributes = sys::ibv_qp_init_attr {
                 send_cq: queue.raw(),
@@ -77,9 +83,7 @@ impl QueuePair {
                 ..Default::default()
             };
             // SAFETY: the id, domain and queue are alive, and the queue pair keeps all three.
-            let result = unsafe {
-                rdma_cm::rdma_create_qp(id.raw(), memory[0].domain().raw(), &mut attributes)
-            };
+            let result = unsafe { rdma_cm::rdma_create_qp(id.raw(), domain, &mut attributes) };
             check_errno(result, "making a queue pair")?;
             Ok(attributes.cap.max_inline_data.min(max_inline_data) as usize)
         };
@@ -96,6 +100,7 @@ impl QueuePair {
             is_destroyed: Arc::default(),
             id: Mutex::new(id),
             _queue: queue.clone(),
+            _parent_domain: parent_domain,
             _memory: memory,
         })
     }
@@ -120,7 +125,8 @@ impl QueuePair {
     ///
     /// # Safety
     /// Until a request is known to be complete, or the destroyed flag is set, nothing may change
-    /// the memory that it sends, nor use the memory that it reads into.
+    /// the memory that it sends, nor use the memory that it reads into. One thread at a time sends
+    /// on the queue pairs of a thread domain, and no other then posts to this one.
     pub(crate) unsafe fn post_sends(&self, chain: &mut SendChain) -> Result<(), Error> {
         let first =
             chain.0.link(|request, next, spans| (request.next, request.sg_list) = (next, spans));

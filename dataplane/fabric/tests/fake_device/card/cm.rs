@@ -324,8 +324,10 @@ unsafe extern "C" fn rdma_create_qp(
     let fits = is_on_device(domain.addr())
         && is_on_device(wanted.send_cq.addr())
         && wanted.send_cq == wanted.recv_cq;
-    let pair = wire::Pair::new(device, id.addr(), domain.addr(), wanted).filter(|_| fits);
-    let Some(pair) = pair else { return failing(libc::EINVAL, -1) };
+    let plain = world.parent_domains.get(&domain.addr()).map_or(domain.addr(), |it| it.domain);
+    let pair = wire::Pair::new(device, id.addr(), plain, wanted).filter(|_| fits);
+    let Some(mut pair) = pair else { return failing(libc::EINVAL, -1) };
+    pair.parent_domain = domain.addr();
     let Some(handle) =
         world.create(device, sys::ibv_qp { context: pointer(device), ..Default::default() })
     else {

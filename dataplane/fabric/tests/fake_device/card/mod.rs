@@ -9,13 +9,16 @@
 mod cm;
 mod events;
 mod objects;
+mod thread_domains;
 mod wire;
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
 
 use ibverbs_sys as sys;
 
@@ -77,7 +80,15 @@ pub(crate) struct Behaviour {
     pub registrations: Vec<(usize, u32)>,
     /// The completion vectors that completion queues have used.
     pub vectors: BTreeSet<i32>,
+    /// The card has no doorbell left for a thread domain.
+    pub refuses_thread_domains: bool,
+    /// For each thread domain, the completion queues of the queue pairs that have sent in it.
+    pub thread_domains: BTreeMap<Handle, BTreeSet<Handle>>,
     pub traffic_classes: Vec<u8>,
+    /// How long it takes to make or destroy an object, as a real card's firmware does.
+    pub command_time: Duration,
+    /// The name of the thread that gave each such command, while they take time.
+    pub commands: Vec<String>,
     pub violations: Vec<String>,
     /// Kept only if a test asks for it.
     pub log: Option<Log>,
@@ -112,11 +123,25 @@ struct World {
     channels: BTreeMap<Handle, Events<Handle>>,
     queues: BTreeMap<Handle, wire::Queue>,
     pairs: BTreeMap<Handle, wire::Pair>,
+    parent_domains: BTreeMap<Handle, thread_domains::Parent>,
     cm: cm::State,
 }
 
 /// What the card allocates while this lives does not count as its caller's.
-struct Locked(MutexGuard<'static, World>);
+struct Locked(MutexGuard<'static, World>, Firmware);
+
+/// Makes the caller wait for its commands once the card is unlocked, since data flows meanwhile.
+struct Firmware;
+
+thread_local!(static COMMAND_TIME: Cell<Duration> = const { Cell::new(Duration::ZERO) });
+
+impl Drop for Firmware {
+    fn drop(&mut self) {
+        if let Some(time) = Some(COMMAND_TIME.take()).filter(|time| !time.is_zero()) {
+            std::thread::sleep(time);
+        }
+    }
+}
 
 impl Deref for Locked {
     type Target = World;
@@ -141,12 +166,20 @@ impl Drop for Locked {
 fn world() -> Locked {
     static WORLD: std::sync::LazyLock<Mutex<World>> = std::sync::LazyLock::new(Mutex::default);
     IS_EXEMPT.set(true);
-    Locked(WORLD.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
+    Locked(WORLD.lock().unwrap_or_else(|poisoned| poisoned.into_inner()), Firmware)
 }
 
 impl World {
     fn behaviour(&mut self, device: Handle) -> &mut Behaviour {
         self.behaviours.get_mut(&self.devices[&device].address).unwrap()
+    }
+
+    fn note_command(&mut self, device: Handle) {
+        let card = self.behaviours.get_mut(&self.devices[&device].address);
+        if let Some(card) = card.filter(|card| !card.command_time.is_zero()) {
+            COMMAND_TIME.set(COMMAND_TIME.get() + card.command_time);
+            card.commands.push(std::thread::current().name().unwrap_or_default().into());
+        }
     }
 
     fn log(&mut self, pair: Handle, entry: impl FnOnce(&mut Log)) {

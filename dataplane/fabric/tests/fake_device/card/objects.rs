@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use ibverbs_sys::{self as sys, ibv_access_flags as Access};
 
 use super::events::Events;
-use super::{Device, Handle, Health, World, failing, leak, pointer, wire, world};
+use super::{Device, Handle, Health, World, failing, leak, pointer, thread_domains, wire, world};
 
 const VECTORS: i32 = 4;
 const COMPLETIONS_MAX: i32 = 4096;
@@ -31,7 +31,7 @@ pub(super) fn open_device(address: Ipv4Addr) -> Handle {
     context.ops.post_recv = Some(wire::post_recv);
     context.ops.poll_cq = Some(wire::poll_cq);
     context.ops.req_notify_cq = Some(wire::req_notify_cq);
-    let (handle, health) = (leak(context), Health::Sound);
+    let (handle, health) = (thread_domains::extend(context), Health::Sound);
     world().devices.insert(handle, Device { address, health, events, unacknowledged: Vec::new() });
     handle
 }
@@ -41,12 +41,14 @@ impl World {
         let handle =
             self.is_sound(device).then(|| leak(object)).or_else(|| failing(libc::EIO, None))?;
         self.objects.insert(handle, device);
+        self.note_command(device);
         Some(handle)
     }
 
     /// A real destroy call would fail for an object in use, and hang on an event.
     pub(super) fn destroy(&mut self, handle: Handle, is_in_use: bool) -> c_int {
         let device = self.objects.remove(&handle).expect("an object is destroyed once");
+        self.note_command(device);
         let state = self.devices.get_mut(&device).unwrap();
         state.events.queue.retain(|(_, element)| *element != handle);
         let (is_acknowledged, health) = (!state.unacknowledged.contains(&handle), state.health);
@@ -135,7 +137,10 @@ extern "C" fn ibv_alloc_pd(context: *mut sys::ibv_context) -> *mut sys::ibv_pd {
 #[unsafe(no_mangle)]
 extern "C" fn ibv_dealloc_pd(domain: *mut sys::ibv_pd) -> c_int {
     let (world, domain) = (&mut *world(), domain.addr());
-    let is_in_use = world.memory.values().any(|memory| memory.domain == domain)
+    let was_parent = world.parent_domains.remove(&domain).is_some();
+    let is_in_use = was_parent && world.pairs.values().any(|pair| pair.parent_domain == domain)
+        || world.parent_domains.values().any(|parent| parent.domain == domain)
+        || world.memory.values().any(|memory| memory.domain == domain)
         || world.pairs.values().any(|pair| pair.domain == domain);
     world.destroy(domain, is_in_use)
 }

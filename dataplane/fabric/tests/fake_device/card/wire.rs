@@ -125,6 +125,7 @@ pub(super) struct Queue {
     pub channel: Handle,
     pub unacknowledged: i64,
     pub is_dead: bool,
+    pub polled_by: Option<std::thread::ThreadId>,
     capacity: usize,
     is_armed: bool,
     entries: VecDeque<Completion>,
@@ -136,6 +137,7 @@ impl Queue {
             channel,
             unacknowledged: 0,
             is_dead: false,
+            polled_by: None,
             capacity,
             is_armed: false,
             entries: VecDeque::new(),
@@ -146,6 +148,8 @@ impl Queue {
 pub(super) struct Pair {
     pub device: Handle,
     pub domain: Handle,
+    /// The domain that it was made with, which may be `domain` itself.
+    pub parent_domain: Handle,
     pub queue: Handle,
     pub number: u64,
     pub peer: Option<Handle>,
@@ -179,6 +183,7 @@ impl Pair {
         fits.then(|| Self {
             device,
             domain,
+            parent_domain: domain,
             queue,
             number: serial(),
             peer: None,
@@ -544,6 +549,7 @@ pub(super) unsafe extern "C" fn post_send(
     bad: *mut *mut sys::ibv_send_wr,
 ) -> c_int {
     let world = &mut *world();
+    world.check_sender(pair.addr());
     world.log(pair.addr(), |log| log.doorbells.push(pair.addr()));
     while let Some(next) = unsafe { request.as_ref() } {
         if let Err(errno) = world.send(pair.addr(), next) {
@@ -592,6 +598,9 @@ pub(super) unsafe extern "C" fn poll_cq(
     found: *mut sys::ibv_wc,
 ) -> c_int {
     let world = &mut *world();
+    if let Some(queue) = world.queues.get_mut(&queue.addr()) {
+        queue.polled_by = Some(std::thread::current().id());
+    }
     for count in 0..room {
         let is_sound = world.is_sound(world.objects[&queue.addr()]);
         let queue = world.queues.get_mut(&queue.addr()).filter(|queue| is_sound && !queue.is_dead);
