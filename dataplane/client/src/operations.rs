@@ -92,7 +92,8 @@ impl Operations {
     pub(crate) fn new(connected_in: Epoch) -> Self {
         let (pieces, vacant_pieces) = (vec![None; REQUESTS_MAX], (0..REQUESTS_MAX).collect());
         let durability = Durability { known_until: connected_in, ..Durability::default() };
-        Self { pieces, vacant_pieces, durability, ..Self::default() }
+        let unsent = VecDeque::with_capacity(REQUESTS_MAX);
+        Self { pieces, vacant_pieces, unsent, durability, ..Self::default() }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -117,6 +118,11 @@ impl Operations {
         let has_work = result.is_ok() && (length > 0 || kind == Kind::Flush);
         let slot = self.vacant.pop().unwrap_or_else(|| {
             self.slots.push(None);
+            // The queues grow only here, and not when more happen to end at once than ever before.
+            let count = self.slots.len();
+            self.vacant.reserve(count);
+            self.uncut.reserve(count - self.uncut.len());
+            self.ended.reserve(count - self.ended.len());
             self.slots.len() - 1
         });
         self.slots[slot] = Some(Operation {
@@ -278,6 +284,7 @@ impl Operations {
                 },
             };
             self.durability.track(&mut operation);
+            completions.reserve(self.slots.len().saturating_sub(completions.len()));
             completions.push_back(Completion {
                 ticket: operation.ticket,
                 result: operation.result,
