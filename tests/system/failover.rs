@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::support::cluster::{Cluster, Fabric};
-use crate::support::etcd::{start_etcd, unused_host};
+use crate::support::etcd::start_etcd;
 use crate::support::native::{Oracle, options};
 use crate::support::nbd::Client;
 use crate::support::process::{Process, SHARED_HOST, TERCET, command_in, error_code, status};
 use crate::support::tools::{have, run};
+use crate::support::unused_host;
 use crate::support::{MIB, assert_contains, assert_same_bytes, gate_or_soak, notice, until};
 use crate::watching::await_report;
 

@@ -143,7 +143,8 @@ fn a_relay_remembers_its_volumes_and_their_members() {
 /// An etcd, perhaps with the golden keys, and its endpoint.
 #[cfg(feature = "etcd")]
 fn etcd_for(golden: &Golden, has_keys: bool) -> Option<(Process, String)> {
-    use crate::support::etcd::{start_etcd_in, unused_host};
+    use crate::support::etcd::start_etcd_in;
+    use crate::support::unused_host;
 
     crate::support::tools::have(&["etcd", "etcdctl"]).then_some(())?;
     let host = unused_host();

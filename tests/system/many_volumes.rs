@@ -45,7 +45,7 @@ fn idle_volumes_share_one_connection_hold_no_descriptor_or_thread_and_send_nothi
     for provider in ["tcp", "shm"] {
         let scratch = Scratch::in_memory();
         let listen = match provider {
-            "tcp" => format!("tcp:{}:7400", crate::support::etcd::unused_host()),
+            "tcp" => format!("tcp:{}:7400", crate::support::unused_host()),
             _ => format!("shm:{}", scratch.path("replica.sock")),
         };
         let mut keeper = replica(&scratch, &listen, &SHARED_HOST);
@@ -56,7 +56,7 @@ fn idle_volumes_share_one_connection_hold_no_descriptor_or_thread_and_send_nothi
             busy.run(100);
             for process in [&keeper, &server] {
                 until("descriptors and threads to go", || {
-                    (process.descriptors() < 50 && process.threads("").len() < 30).then_some(())
+                    (process.descriptors() < 50 && process.threads("comm").len() < 30).then_some(())
                 });
                 assert!(process.resident_bytes() < (64 << 20) + COUNT * (512 << 10));
             }

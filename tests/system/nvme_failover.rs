@@ -6,10 +6,11 @@ use std::process::Command as Program;
 use crate::nvme_connect::identifiers_of;
 use crate::nvme_paths::ANA_NOTICE;
 use crate::support::cluster::{Cluster, Fabric};
-use crate::support::etcd::{start_etcd, unused_host};
+use crate::support::etcd::start_etcd;
 use crate::support::nvme::{Command, Controller, Host, LISTEN, OPTIMIZED, Queue, number};
 use crate::support::process::{Process, command_in, status};
 use crate::support::tools::have;
+use crate::support::unused_host;
 use crate::support::{MIB, assert_same_bytes, noise, until};
 
 const NAMES: [&str; 2] = ["a", "b"];

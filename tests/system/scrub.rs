@@ -226,8 +226,9 @@ fn an_erased_image_is_mended_without_flooding_the_journal() {
 #[cfg(feature = "etcd")]
 #[test]
 fn the_next_relay_goes_on_with_a_scrub_and_the_first_is_not_fenced_by_its_floors() {
-    use crate::support::etcd::{start_etcd, unused_host};
+    use crate::support::etcd::start_etcd;
     use crate::support::process::command_in;
+    use crate::support::unused_host;
 
     if !crate::support::tools::have(&["etcd"]) {
         return;

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use crate::support::cluster::SECRET;
-use crate::support::etcd::{start_etcd_in, unused_host};
+use crate::support::etcd::start_etcd_in;
 use crate::support::native::{Oracle, options};
 use crate::support::process::{Process, SHARED_HOST, TERCET, command_in, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::have;
+use crate::support::unused_host;
 use crate::support::{gate_or_soak, notice, until};
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
@@ -135,8 +136,8 @@ fn a_standby_takes_over_from_a_dead_or_frozen_relay_without_etcd_and_tells_it_af
     let mut oracle = trio.oracle(0);
     for is_killed in [true, false] {
         let mut pauses = Vec::new();
-        // Replicas tell no standby that has just been late itself, as on a busy machine, and the lease
-        // then does the work. So etcd is thawed after a while, and such a try does not count.
+        // Replicas tell no standby that is late itself, as on a busy machine, and the lease then does
+        // the work. So etcd is thawed after a while, and such a try does not count.
         until("takeovers during which etcd was frozen", || {
             let server = trio.settle()[0];
             trio.etcd.freeze();

@@ -1,10 +1,11 @@
 //! Finds the relays that this process has lost, and whom to tell, so that a standby need not wait
 //! for a lease.
 //!
-//! It tells only relays that it has heard steadily. If it has lost touch with those too, the fault
-//! is likely its own, or its network's.
+//! It tells no standby that it has lost touch with at the same time, since the fault is then likely
+//! its own, or its network's.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use tercet_engine::{Liveness, PeerKey};
@@ -24,8 +25,10 @@ pub(super) struct News {
 struct Watched {
     run: RunId,
     liveness: Liveness,
-    /// When it was last heard again after a gap.
-    resumed: Option<Instant>,
+    /// Since when its heartbeats have been missing, if they are.
+    late_since: Option<Instant>,
+    /// The last time for which they were.
+    last_gap: Option<Range<Instant>>,
 }
 
 #[derive(Default)]
@@ -39,7 +42,10 @@ pub(super) struct Witness {
 impl Witness {
     pub(super) fn add(&mut self, key: PeerKey, run: RunId) {
         let was_heard = self.hears(run);
-        self.connections.insert(key, Watched { run, liveness: Liveness::Heard, resumed: None });
+        self.connections.insert(
+            key,
+            Watched { run, liveness: Liveness::Heard, late_since: None, last_gap: None },
+        );
         if !was_heard {
             self.tell(run, false, |_| true);
         }
@@ -48,11 +54,22 @@ impl Witness {
     pub(super) fn note(&mut self, key: PeerKey, liveness: Liveness, now: Instant) {
         let Some(run) = self.connections.get(&key).map(|watched| watched.run) else { return };
         let was_heard = self.hears(run);
-        self.connections.insert(key, Watched { run, liveness, resumed: Some(now) });
-        let is_over = |since: Option<Instant>| since.is_none_or(|at| at + STEADY_AFTER <= now);
+        let watched = self.connections.get_mut(&key).expect("it was found above");
+        watched.liveness = liveness;
+        if liveness != Liveness::Heard {
+            watched.late_since.get_or_insert(now);
+        } else if let Some(since) = watched.late_since.take() {
+            watched.last_gap = Some(since..now);
+        }
+        let is_recent = |at: Instant| now < at + STEADY_AFTER;
+        let gap = watched.last_gap.clone().filter(|gap| is_recent(gap.end));
+        let shares_gap = |other: &Watched| {
+            let gaps = gap.as_ref().zip(other.last_gap.as_ref());
+            gaps.is_some_and(|(own, other)| own.start <= other.end && other.start <= own.end)
+        };
         match (was_heard, self.hears(run)) {
-            (true, false) if is_over(self.was_absent) => {
-                self.tell(run, true, |it| it.liveness == Liveness::Heard && is_over(it.resumed))
+            (true, false) if !self.was_absent.is_some_and(is_recent) => {
+                self.tell(run, true, |it| it.liveness == Liveness::Heard && !shares_gap(it))
             }
             (false, true) => self.tell(run, false, |_| true),
             _ => {}
@@ -119,16 +136,26 @@ mod tests {
     }
 
     #[test]
-    fn no_loss_is_told_soon_after_a_gap_of_its_own_or_of_the_standby() {
-        let now = Instant::now();
-        let gaps: [fn(&mut Witness, Instant); 2] = [Witness::note_own_absence, |witness, now| {
-            witness.note(STANDBY, Liveness::Late, now);
-            witness.note(STANDBY, Liveness::Heard, now);
-        }];
-        for (gap, wait) in gaps.into_iter().flat_map(|gap| [(gap, 1), (gap, 2)]) {
+    fn no_loss_is_told_soon_after_a_gap_that_may_have_been_its_own() {
+        let (start, second) = (Instant::now(), Duration::from_secs(1));
+        let with_gaps = |gaps: &[(usize, u32)]| {
             let mut witness = witness();
-            gap(&mut witness, now);
-            assert_eq!(is_loss_told(witness, now + Duration::from_secs(wait)), wait == 2);
+            for &(key, from) in gaps {
+                witness.note(PeerKey(key), Liveness::Late, start + second * from);
+                witness.note(PeerKey(key), Liveness::Heard, start + second * (from + 1));
+            }
+            witness
+        };
+        let absent = || {
+            let mut witness = witness();
+            witness.note_own_absence(start + second * 3);
+            witness
+        };
+        for (now, is_told) in [(start + second * 4, false), (start + second * 5, true)] {
+            assert_eq!(is_loss_told(absent(), now), is_told);
+            assert_eq!(is_loss_told(with_gaps(&[(1, 2), (2, 2)]), now), is_told);
+            assert!(is_loss_told(with_gaps(&[(1, 2), (2, 0)]), now));
+            assert!(is_loss_told(with_gaps(&[(2, 2)]), now));
         }
     }
 }

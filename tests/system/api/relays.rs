@@ -7,11 +7,12 @@ use serde_json::{Value, json};
 use super::commands::command_at;
 use super::{Api, encoded, token};
 use crate::support::cluster::SECRET;
-use crate::support::etcd::{start_etcd_in, unused_host};
+use crate::support::etcd::start_etcd_in;
 use crate::support::nbd::Client;
 use crate::support::process::{Process, SHARED_HOST};
 use crate::support::scratch::Scratch;
 use crate::support::tools::have;
+use crate::support::unused_host;
 use crate::support::{MIB, until};
 
 const PROXY_CONFIG: &str = include_str!("../../../deploy/haproxy.cfg");

@@ -161,7 +161,7 @@ fn only_the_loss_that_was_shown_is_accepted_and_until_then_the_relay_is_not_read
     remove_notes(cluster.scratch.path("replica-0").as_ref());
     [0, 2].into_iter().for_each(|index| cluster.restart_replica(index));
     // It prints no address before it is ready.
-    let address = format!("{}:7600", crate::support::etcd::unused_host());
+    let address = format!("{}:7600", crate::support::unused_host());
     cluster.relay = cluster.spawn_relay("relay", &[FLUSHING, LISTEN[0], &address]);
     let api = Api::at(address, &cluster.scratch);
     cluster.relay.await_log("1 of the 2 members that answer lost power");

@@ -5,10 +5,11 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::etcd::{start_etcd_in, unused_host};
+use crate::support::etcd::start_etcd_in;
 use crate::support::nbd::Client;
 use crate::support::process::{Process, SHARED_HOST, command_in, error_code, status};
 use crate::support::scratch::{Scratch, remove_notes};
+use crate::support::unused_host;
 use crate::support::{MIB, assert_same_bytes, noise, until};
 
 const DATA_BYTES: usize = MIB / 4;

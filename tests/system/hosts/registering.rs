@@ -3,9 +3,10 @@
 use std::fs;
 
 use super::farm::{Farm, hosts_in, spawn};
-use crate::support::etcd::{start_etcd_in, unused_host};
+use crate::support::etcd::start_etcd_in;
 use crate::support::process::{Process, error_code, refusal, status};
 use crate::support::scratch::Scratch;
+use crate::support::unused_host;
 use crate::support::{assert_contains, until};
 use crate::watching::events_in;
 

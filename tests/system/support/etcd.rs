@@ -6,10 +6,6 @@ use super::cluster::Cluster;
 use super::process::Process;
 use super::scratch::Scratch;
 
-pub(crate) fn unused_host() -> String {
-    format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
-}
-
 /// Its clients' port is 23790. It may not answer yet.
 pub(crate) fn start_etcd(cluster: &Cluster, host: &str) -> Process {
     start_etcd_in(&cluster.scratch, host)

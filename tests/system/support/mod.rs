@@ -100,3 +100,8 @@ pub(crate) fn assert_same_bytes(actual: &[u8], expected: &[u8], what: &str) {
         panic!("{what} differs at byte {}", offset.unwrap());
     }
 }
+
+/// A loopback address that no other test has.
+pub(crate) fn unused_host() -> String {
+    format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
+}
