@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use tercet_engine::Event;
 use tercet_fabric::Readiness;
+use tokio::task::JoinSet;
 
 use crate::observe::Parts;
 
@@ -15,6 +16,7 @@ pub(super) async fn follow(
     signal: Readiness,
     stop_answers: Rc<Cell<usize>>,
 ) {
+    let mut disposals = JoinSet::new();
     while signal.changed().await.is_ok() {
         while let Some(event) = parts.runtime.cores[core].poll_event() {
             // A core with thousands of volumes can keep its queue from emptying for long.
@@ -40,8 +42,13 @@ pub(super) async fn follow(
                 },
                 Event::CoreWasAbsent => parts.replicas.note_absent_core(),
                 Event::Nvme(queue, report) => parts.nvme.on_report(queue, report),
-                Event::Dispose(resources) => _ = tokio::task::spawn_blocking(|| drop(resources)),
+                Event::Dispose(resources) => {
+                    while disposals.try_join_next().is_some() {}
+                    disposals.spawn_blocking(|| drop(resources));
+                }
                 Event::RelaysStopped | Event::Stopped => {
+                    // A core that ends before its queue pairs are destroyed must leak their buffers.
+                    while disposals.join_next().await.is_some() {}
                     stop_answers.update(|count| count + 1);
                     parts.runtime.announce_change();
                 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tercet_protocol::VolumeId;
+use tokio::sync::Semaphore;
 use tracing::{info, warn};
 
 use super::{Relay, lifecycle};
@@ -16,6 +17,9 @@ use crate::support::refusal::{ErrorCode, Refusal};
 
 const RETRY_WHILE_UNANSWERED: Duration = Duration::from_millis(100);
 const RETRY_AFTER_ERROR: Duration = Duration::from_secs(1);
+/// Volumes with the same replicas enter the catalogue this many at a time. Each that is under way is
+/// woken by every change, so thousands at once would take a time that grows with their square.
+const TRIES_AT_ONCE: usize = 64;
 
 /// What `status` shows of a config's volume that the catalogue does not have yet.
 #[derive(Default)]
@@ -42,15 +46,19 @@ impl Relay {
             .volumes()
             .filter(|record| !self.configured.contains_key(&record.name))
             .collect();
-        for index in 0..self.runtime.config.volumes.len() {
+        let mut permits = HashMap::new();
+        for (index, config) in self.runtime.config.volumes.iter().enumerate() {
+            let new_permits = || Rc::new(Semaphore::new(TRIES_AT_ONCE));
+            let replicas: Vec<_> = config.replicas.iter().map(ToString::to_string).collect();
+            let permits = permits.entry(replicas).or_insert_with(new_permits).clone();
             let relay = self.clone();
             // Volumes get their cores in the config's order, whichever is ready first.
-            let core = self.runtime.hold_core(&self.runtime.config.volumes[index].name);
+            let core = self.runtime.hold_core(&config.name);
             self.runtime.spawn(async move {
                 let _core = core;
                 let config = &relay.runtime.config.volumes[index];
                 relay
-                    .start_volume(config, is_new_directory)
+                    .start_volume(config, is_new_directory, &permits)
                     .await
                     .with_context(|| format!("volume {}", config.name))
             });
@@ -76,11 +84,13 @@ impl Relay {
         self: &Rc<Self>,
         config: &VolumeConfig,
         is_new_directory: bool,
+        permits: &Semaphore,
     ) -> Result<()> {
         let (name, log) = (&config.name, &self.runtime.log);
         let pending = self.pending.borrow().get(name).cloned();
         if let Some(pending) = pending {
             loop {
+                let permit = permits.acquire().await?;
                 self.runtime
                     .until(|| self.etcd.as_ref().is_none_or(|etcd| etcd.is_settled()))
                     .await;
@@ -100,6 +110,7 @@ impl Relay {
                         Ok(Attempt::Refused(error)) => (error, false),
                         Err(error) => (error, true),
                     };
+                drop(permit);
                 if self.etcd.is_none() {
                     return Err(error);
                 }

@@ -45,6 +45,7 @@ pub(super) enum Life {
 pub(crate) struct Term {
     pub key: RelayKey,
     pub id: VolumeId,
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code, reason = "only NVMe over RDMA reads it"))]
     pub endpoint_context: EndpointContext,
     pub(super) runtime: Rc<Runtime>,
     pub(super) name: VolumeName,

@@ -12,8 +12,8 @@ use tercet_frontend::{Admission, ClientId, FrontendEvent, Traffic, nvme};
 use tercet_memory::{Arena, Backlog, Buffer, BufferMut, Pool};
 use tercet_native::Caller;
 use tercet_protocol::{
-    Completion, HEARTBEAT, Instant, MemberError, Notice, Relay, RelayConfig, ReplicaId, Request,
-    RequestError, Tag,
+    Completion, HEARTBEAT, Instant, MemberError, Notice, Relay, RelayConfig, RelayStatus,
+    ReplicaId, Request, RequestError, Tag, VolumeState,
 };
 use tercet_scheduler::WakeFlag;
 
@@ -56,6 +56,9 @@ pub(crate) struct RelayVolume {
     next_sample: Instant,
     /// It has done something since the last sample. An idle volume is not woken for one.
     is_sample_due: bool,
+    /// The last status, while the volume does not serve. It is made at every heartbeat then, and
+    /// thousands of volumes that repeated theirs would leave control no time to connect them.
+    outage: Option<Box<RelayStatus>>,
     /// This volume is to stop, whatever the others do.
     pub is_leaving: bool,
 }
@@ -86,6 +89,7 @@ impl RelayVolume {
             slowest: Slowest::default(),
             next_sample: now,
             is_sample_due: false,
+            outage: None,
             is_leaving: false,
         }
     }
@@ -151,6 +155,10 @@ impl RelayVolume {
     fn tell_news(&mut self, outbox: &mut Outbox) -> bool {
         self.act_on_notices(outbox);
         let Some(status) = self.relay.poll_status() else { return false };
+        if self.outage.as_deref() == Some(&status) {
+            return false;
+        }
+        self.outage = (status.state != VolumeState::Serving).then(|| status.clone().into());
         self.clients.follow(status.state, outbox);
         outbox.push(Event::RelayChanged { relay: self.key, status });
         true

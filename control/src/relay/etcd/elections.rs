@@ -31,7 +31,8 @@ const COMMITS_AT_ONCE: usize = 16;
 /// For this long after its connection to etcd has ended, a standby's keys are fresh enough to take
 /// over by. The lost relay's host may have been etcd's too.
 const FRESH_FOR: Duration = Duration::from_secs(5);
-const TAKEOVERS_SPACING: Duration = Duration::from_millis(20);
+/// A search for volumes to take over looks at them all, and is followed by a pause this many times as long.
+const PAUSE_PER_SEARCH: u32 = 8;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -83,31 +84,33 @@ pub(super) fn start(relay: &Rc<Relay>) {
             etcd.elections.takeover_due.notified().await;
             let is_fresh = etcd.connection.borrow().is_some()
                 || etcd.elections.last_pass.get().is_some_and(|at| now() < at + FRESH_FOR);
-            if is_fresh && take_over(&relay, etcd).await {
-                sleep(TAKEOVERS_SPACING).await;
+            if is_fresh {
+                take_over(&relay, etcd).await;
             }
         }
     });
 }
 
-/// Returns whether it took any volume.
-async fn take_over(relay: &Rc<Relay>, etcd: &Etcd) -> bool {
-    let ids = {
+async fn take_over(relay: &Rc<Relay>, etcd: &Etcd) {
+    let began = now();
+    let taken: Vec<_> = {
         let (snapshot, catalog) = (etcd.snapshot.borrow(), relay.catalog.borrow());
-        election::take_over(etcd.run, &snapshot, &catalog, &mut etcd.memory.borrow_mut(), now())
+        let memory = &mut etcd.memory.borrow_mut();
+        let ids = election::take_over(etcd.run, &snapshot, &catalog, memory, began);
+        let with_owner = |id| Some((id, snapshot.name_of(snapshot.owner(id)?.relay)));
+        ids.into_iter().filter_map(with_owner).collect()
     };
-    for &id in &ids {
-        let owner = etcd.snapshot.borrow().owner(id).map(|owner| owner.relay);
-        if let Some((label, owner)) = relay.label_of(id).zip(owner) {
-            let name = etcd.snapshot.borrow().name_of(owner);
-            let cause = format!("a majority of its replicas have lost the relay {name}");
+    let pause = (now() - began) * PAUSE_PER_SEARCH;
+    for (id, owner) in taken {
+        if let Some(label) = relay.label_of(id) {
+            let cause = format!("a majority of its replicas have lost the relay {owner}");
             info!("{label}: this relay takes over, since {cause}");
             relay.record_event(&label, "takeover", Some(cause));
             begin(relay, id, true).await;
         }
         consume_budget().await;
     }
-    !ids.is_empty()
+    sleep(pause).await;
 }
 
 /// The election's clock.

@@ -25,6 +25,8 @@ pub(super) use session::run;
 
 /// After a transaction has failed, how long its cause may take to show in the snapshot.
 const CONFLICT_PAUSE: Duration = Duration::from_millis(250);
+/// Every change wakes each transaction that is under way, so thousands must wait their turns.
+const SWAPS_AT_ONCE: usize = 128;
 
 pub(super) struct Etcd {
     /// This process, to the other relays. To them, a restart is a new relay.
@@ -42,6 +44,7 @@ pub(super) struct Etcd {
     elections: elections::State,
     /// Held for each new record, by the hash of its name. Of two that share it, one would start again.
     inserting: [tokio::sync::Mutex<()>; 256],
+    swapping: tokio::sync::Semaphore,
 }
 
 impl Etcd {
@@ -57,6 +60,7 @@ impl Etcd {
             memory: RefCell::default(),
             elections: elections::State::default(),
             inserting: std::array::from_fn(|_| tokio::sync::Mutex::default()),
+            swapping: tokio::sync::Semaphore::new(SWAPS_AT_ONCE),
         })
     }
 
@@ -209,6 +213,7 @@ impl Etcd {
                 Some(self.inserting[usize::from(hash)].lock().await)
             }
         };
+        let _turn = self.swapping.acquire().await?;
         // etcd reports no change for the deletion of a key that it lacks.
         if let Some(old) =
             old.filter(|old| new.is_none() && self.snapshot.borrow().volume(old.id).is_none())

@@ -148,10 +148,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     || link.committed < self.durable
                     || !link.joins_due.is_empty())
         };
+        let has_links = self.count(Link::is_connected) > 0;
         self.phase != Phase::Fenced
             && (!self.is_quiet()
-                || self.is_eventful()
-                || !self.has_working_majority()
+                || (has_links && (self.is_eventful() || !self.has_working_majority()))
                 || !self.damage.is_empty()
                 || self.count(has_work) > 0)
     }

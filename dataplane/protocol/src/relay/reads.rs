@@ -140,9 +140,10 @@ impl<P> Reads<P> {
 
     pub(super) fn abandon_all(&mut self) -> impl Iterator<Item = Waiter> {
         self.arrived.clear();
+        let slots = if self.len() == 0 { 0 } else { READS_MAX };
         self.vacant.clear();
         self.vacant.extend(0..READS_MAX);
-        self.slots.iter_mut().filter_map(|slot| slot.take().map(|read| read.waiter))
+        self.slots[..slots].iter_mut().filter_map(|slot| slot.take().map(|read| read.waiter))
     }
 
     /// At a new epoch: data from the old one may hold writes that have been taken back.
