@@ -13,7 +13,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from . import checksums, durable, faults, latency, page, profile, scaling, targets
+from . import checksums, cluster, durable, faults, latency, page, profile, scaling, targets
 from .rig import ROOT, Rig
 
 SECTIONS = {
@@ -22,6 +22,7 @@ SECTIONS = {
     "latency": latency.measure,
     "profile": profile.measure,
     "scaling": scaling.measure,
+    "cluster": cluster.measure,
     "frozen": faults.frozen_replica,
     "takeover": faults.takeover,
 }
@@ -30,6 +31,7 @@ BESIDE_EARLIER = {"checksums": checksums.rates, "checksum-memory": checksums.mem
 PROGRAMS = [
     "cargo",
     "cc",
+    "etcd",
     "fio",
     "nbdkit",
     "perf",
