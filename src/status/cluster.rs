@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use tercet_control::config::Size;
-use tercet_control::status::{Counts, Health, HostState, HostStatus, Status};
+use tercet_control::status::{Counts, Health, HostState, HostStatus, RegistrationStatus, Status};
 
 use super::words::{age, counted, printable, word};
 
@@ -84,8 +84,22 @@ fn space(free: u64, capacity: u64, promised: u64, limit: u64) -> String {
     format!("{free} free of {capacity}; {promised} promised, {times:.1} times that; limit {limit}")
 }
 
+fn in_zone(zone: Option<&str>) -> String {
+    zone.map_or_else(String::new, |zone| format!(" in {zone}"))
+}
+
+pub(super) fn registration_line(own: &RegistrationStatus) -> String {
+    let RegistrationStatus { name, address, .. } = own;
+    let zone = in_zone(own.zone.as_deref());
+    let standing = match &own.reason {
+        None => "registered in etcd".into(),
+        Some(reason) => format!("not registered: {reason}"),
+    };
+    printable(&format!("this is the host {name}{zone}, at {address}: {standing}")) + "\n"
+}
+
 pub(super) fn host_line(host: &HostStatus) -> String {
-    let zone = host.zone.as_ref().map_or_else(String::new, |zone| format!(" in {zone}"));
+    let zone = in_zone(host.zone.as_deref());
     let (state, age) = (word(host.state), age(host.since_unix_ms));
     let mut line = format!("host {}{zone}: {state} for {age}, {}", host.name, copies(host.copies));
     if host.copies_to_move > 0 {

@@ -35,6 +35,9 @@ pub(crate) fn headline(status: &Status) -> String {
             line += &format!("; {} {}", counted(count as u64, "host"), word(state));
         }
     }
+    if status.is_unregistered() {
+        line += "; this host is not registered";
+    }
     if status.lacks_etcd() { line + "; etcd is not connected" } else { line }
 }
 

@@ -49,6 +49,7 @@ pub(super) fn text(status: &Status, query: &Query) -> String {
         },
     );
     summary.extend(status.etcd.iter().map(etcd));
+    summary.extend(status.registration.iter().map(cluster::registration_line));
     if query.volume.is_none() {
         summary += &first_few(&cluster::relays(status), most, "relay", cluster::relay_line);
     }

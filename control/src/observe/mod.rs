@@ -4,9 +4,11 @@ pub(crate) mod metrics;
 mod snapshot;
 pub(crate) mod systemd;
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 
 use crate::frontends::nvme::Target;
+use crate::registration::Registered;
 use crate::relay::Relay;
 use crate::replica::Replicas;
 use crate::runtime::Runtime;
@@ -18,4 +20,6 @@ pub(crate) struct Parts {
     pub replicas: Rc<Replicas>,
     pub relay: Rc<Relay>,
     pub nvme: Rc<Target>,
+    /// Set once a host listens, and so knows its address.
+    pub registered: Rc<OnceCell<Rc<Registered>>>,
 }

@@ -92,6 +92,7 @@ impl Parts {
             cluster_id: self.relay.cluster_id(),
             cores: self.runtime.cores.iter().map(CoreStatus::of).collect(),
             hosts: if query.volume.is_some() { Vec::new() } else { self.relay.host_statuses() },
+            registration: self.registered.get().map(|host| host.status()),
             etcd: self.relay.etcd_status(),
             summary: None,
         };

@@ -59,7 +59,7 @@ async fn bind(address: &Address, secret: &Secret, pool: Size) -> Result<Vec<List
 
 /// Binds them all before any takes a peer, so that a failure here leaves nothing to stop.
 pub(super) async fn open(
-    Parts { runtime, replicas, relay, nvme: target }: &Parts,
+    Parts { runtime, replicas, relay, nvme: target, .. }: &Parts,
 ) -> Result<Bound> {
     let (config, secret) = (&runtime.config, &runtime.secret);
     let pool = Size(config.share_size().stock_bytes() as u64);

@@ -92,7 +92,8 @@ async fn assemble(mut config: Config) -> Result<Parts> {
     let runtime = Rc::new(Runtime::new(config, directory, secret, cores)?);
     let replicas = Rc::new(Replicas::new(runtime.clone()).await?);
     let relay = Rc::new(Relay::new(runtime.clone(), replicas.clone(), file)?);
-    Ok(Parts { nvme: Rc::new(Target::new(relay.clone())), runtime, replicas, relay })
+    let nvme = Rc::new(Target::new(relay.clone()));
+    Ok(Parts { runtime, replicas, relay, nvme, registered: Rc::default() })
 }
 
 async fn serve(
@@ -121,6 +122,9 @@ async fn serve(
     let api = api::start(&parts).await?;
     let Bound { listeners, nbd, native, nvme } = listeners::open(&parts).await?;
     let registered = Registered::start(runtime, replicas, listeners.first()).await?;
+    if let Some(registered) = &registered {
+        _ = parts.registered.set(registered.clone());
+    }
     runtime.begin_to_listen();
     runtime.log.record(Entry { event: "started".into(), ..Entry::default() });
     if runtime.config.is_relay() {

@@ -23,6 +23,7 @@ use crate::log::events::Entry;
 use crate::placement::{Registrar, Step};
 use crate::replica::{Host, Replicas};
 use crate::runtime::Runtime;
+use crate::status::RegistrationStatus;
 use crate::support::{off_thread, unix_ms};
 use disk::Label;
 
@@ -106,6 +107,19 @@ impl Registered {
     /// Waits a moment for etcd, so that a volume can be placed here as soon as the host is ready.
     pub(crate) async fn until_tried(&self) {
         _ = timeout(START_TIMEOUT, self.runtime.until(|| self.standing.borrow().is_some())).await;
+    }
+
+    pub(crate) fn status(&self) -> RegistrationStatus {
+        let Registration { zone, address, .. } = &self.registrar.borrow().own.registration;
+        let standing = self.standing.borrow().clone();
+        let reason = standing.unwrap_or_else(|| Err("etcd has not answered yet".into())).err();
+        RegistrationStatus {
+            name: self.label.name.to_string(),
+            zone: zone.as_ref().map(ToString::to_string),
+            address: address.to_string(),
+            registered: reason.is_none(),
+            reason,
+        }
     }
 
     /// Tells the cluster at once, and not when the lease runs out.

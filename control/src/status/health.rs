@@ -38,7 +38,7 @@ impl Health {
     pub fn of(status: &Status) -> Self {
         let images = status.images.iter().map(Self::of_image);
         let hosts = status.hosts.iter().map(Self::of_host);
-        let own = Self::degraded_if(status.lacks_etcd());
+        let own = Self::degraded_if(status.lacks_etcd() || status.is_unregistered());
         images.chain(hosts).chain([status.summary().all.worst()]).fold(own, Self::max)
     }
 
@@ -204,5 +204,9 @@ impl Status {
 
     pub fn lacks_etcd(&self) -> bool {
         self.etcd.as_ref().is_some_and(|etcd| !etcd.connected)
+    }
+
+    pub fn is_unregistered(&self) -> bool {
+        self.registration.as_ref().is_some_and(|own| !own.registered)
     }
 }

@@ -24,6 +24,18 @@ pub struct HostStatus {
     pub promised_limit_bytes: u64,
 }
 
+/// What a host says of its own entry in etcd.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct RegistrationStatus {
+    pub name: String,
+    pub zone: Option<String>,
+    pub address: String,
+    /// Whether it is connected to etcd, and the cluster has accepted it.
+    pub registered: bool,
+    /// Why it is not.
+    pub reason: Option<String>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum HostState {

@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 pub use crate::support::word;
 pub use counters::{CoreStatus, HardwareCount, Latencies, Latency, Stalls};
 pub use health::{Counts, Health, Summary};
-pub use hosts::{HostState, HostStatus};
+pub use hosts::{HostState, HostStatus, RegistrationStatus};
 pub use query::{Query, StatusRequest};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -33,7 +33,9 @@ pub struct Status {
     pub cores: Vec<CoreStatus>,
     /// The replica hosts that have registered in etcd, as a relay sees them.
     pub hosts: Vec<HostStatus>,
-    /// `None` if no etcd is configured.
+    /// `None` unless this process is a host.
+    pub registration: Option<RegistrationStatus>,
+    /// `None` unless this process is a relay with etcd.
     pub etcd: Option<EtcdStatus>,
     /// Counts the volumes, listed or not. It is there only if the list may leave some out.
     #[serde(default, skip_serializing_if = "Option::is_none")]

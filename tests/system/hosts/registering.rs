@@ -4,7 +4,7 @@ use std::fs;
 
 use super::farm::{Farm, hosts_in, spawn};
 use crate::support::etcd::start_etcd_in;
-use crate::support::process::{Process, error_code, refusal, status};
+use crate::support::process::{Process, command_in, error_code, refusal, status};
 use crate::support::scratch::Scratch;
 use crate::support::unused_host;
 use crate::support::{assert_contains, until};
@@ -70,6 +70,13 @@ fn a_host_is_told_from_its_namesakes_and_followed_to_a_new_address() {
         spawn(&format!("replica --dir {dir} --listen tcp:{ip}:0 --etcd {ip}:23790 --name h0"));
     twin.await_log("another host named h0 is running");
     assert_eq!(farm.host(0)["address"], farm.address(0));
+    let (code, text) = command_in(&dir, "status").outcome();
+    assert_eq!(code, Some(1), "{text}");
+    assert_contains(&text, "not registered: another host named h0 is running");
+    let own = serde_json::json!({
+        "name": "h0", "zone": "a", "address": farm.address(0), "registered": true, "reason": null,
+    });
+    assert_eq!(status(&farm.dir(0))["registration"], own);
     drop(twin);
 
     // Only [host] makes a process a host, and a config without it is a relay as it always was.
@@ -140,6 +147,10 @@ fn hosts_are_remembered_across_restarts_of_relays_and_the_loss_of_etcd() {
     farm.etcd.kill();
     farm.await_reason(0, "has lost etcd");
     assert_eq!(farm.error_code("host drain h0"), "etcd-unavailable");
+    until("the host to say that it has lost etcd", || {
+        let own = status(&farm.dir(0))["registration"].take();
+        own["reason"].as_str()?.contains("etcd is lost").then_some(())
+    });
     fs::remove_dir_all(farm.scratch.path("etcd")).unwrap();
     farm.etcd = start_etcd_in(&farm.scratch, &farm.ip);
     until("all four hosts", || {
