@@ -251,6 +251,7 @@ fn the_package_installs_and_runs_outside_the_checkout() {
     Client::connect(&scratch.path("run/data/relay/nbd.sock")).write(0, &[1; 512]);
     tercet.stop();
 
+    assert!(fs::exists(installed("usr/share/tercet/examples/haproxy.cfg")).unwrap());
     let page = run("man", &["-l", &installed("usr/share/man/man1/tercet-serve.1.gz")]);
     assert_contains(&page, "Only say whether");
     let complete = "source \"$0\"; COMP_WORDS=(tercet doc) COMP_CWORD=1; _tercet tercet doc tercet; echo \"${COMPREPLY[@]}\"";
