@@ -109,6 +109,8 @@ fn next_steps(name: &VolumeName, dir: &Path) -> Vec<String> {
         format!("  tercet relay --dir NEW_DIR --volume={name} --replica ADDR --takeover"),
         "Check the data. Then start each further replica in an empty directory, and add it:".into(),
         format!("  tercet member add --dir NEW_DIR --volume={name} OTHER_ADDR"),
-        "With etcd, give the relays new directories, a new etcd_prefix and this replica alone, and no --takeover.".into(),
+        "With etcd, first delete the old volume, and give that relay --etcd and --name in place of --takeover:".into(),
+        format!("  tercet volume delete --dir RELAY_DIR --force --yes -- {name}"),
+        "This copy stays. The old members' copies are deleted when they return.".into(),
     ]
 }
