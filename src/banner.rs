@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use tercet_control::Ready;
 use tercet_control::config::{Address, NbdAddress, Size};
+use tercet_control::status::VolumeState;
 
 use crate::status::words::counted;
 
@@ -19,11 +20,11 @@ const VOLUMES_NAMED_MAX: usize = 16;
 pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
     let volumes = ready.status.volumes.iter().take(VOLUMES_NAMED_MAX).map(|volume| {
         let (size, count) = (Size(volume.size_bytes.unwrap_or(0)), volume.replicas.len());
-        format!(
-            "volume {} of {size} on {count} replica{}",
-            volume.name,
-            if count == 1 { "" } else { "s" }
-        )
+        let place = match volume.state {
+            VolumeState::Standby => "standby".into(),
+            _ => counted(count as u64, "replica"),
+        };
+        format!("volume {} of {size} on {place}", volume.name)
     });
     let unnamed = ready.status.volumes.len().saturating_sub(VOLUMES_NAMED_MAX) as u64;
     let volumes = volumes.chain((unnamed > 0).then(|| counted(unnamed, "more volume")));

@@ -40,7 +40,7 @@ pub(crate) fn worst_hosts_first(hosts: &[HostStatus]) -> Vec<&HostStatus> {
     hosts
 }
 
-fn copies(count: usize) -> String {
+pub(super) fn copies(count: usize) -> String {
     format!("{count} {}", if count == 1 { "copy" } else { "copies" })
 }
 

@@ -121,9 +121,24 @@ fn volume(volume: &VolumeStatus, most: usize) -> String {
         },
     );
     let scrub = format!("  {:<9} {}\n", "scrub", scrub(&volume.scrub));
+    let placement = placement(volume);
     format!(
-        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{clients}{nqn}{hosts}"
+        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{placement}{clients}{nqn}{hosts}"
     )
+}
+
+/// Empty for a thin volume that was placed by address and prefers no relay.
+fn placement(volume: &VolumeStatus) -> String {
+    let parts = [
+        volume.copies.map(|count| format!("the cluster keeps {}", cluster::copies(count))),
+        volume.thick.then(|| "thick".into()),
+        volume.prefer.as_ref().map(|relay| format!("prefers the relay {relay}")),
+    ];
+    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    if parts.is_empty() {
+        return String::new();
+    }
+    printable(&format!("  {:<9} {}", "placement", parts.join("; "))) + "\n"
 }
 
 fn percentiles(latency: &Latency) -> String {
@@ -292,6 +307,16 @@ mod tests {
         assert_eq!(Health::of(&status) as u8, code, "{text}");
         assert!(text.starts_with(["healthy: ", "degraded: ", "down: "][code as usize]), "{text}");
         assert!(text.contains(part), "{text}");
+    }
+
+    #[test]
+    fn the_details_say_how_a_volume_is_placed() {
+        assert!(!text(&healthy(1, 1)).contains("placement"));
+        let place = |status: &mut Status| {
+            let volume = &mut status.volumes[0];
+            (volume.copies, volume.thick, volume.prefer) = (Some(3), true, Some("a".into()));
+        };
+        check(place, 0, "placement the cluster keeps 3 copies; thick; prefers the relay a\n");
     }
 
     #[test]
