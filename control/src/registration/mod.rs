@@ -44,6 +44,13 @@ const MEASURE_SPACING: (Duration, u32) = (Duration::from_millis(500), 20);
 const MEASURE_PAUSE_MAX: Duration = Duration::from_millis(1500);
 const DISK_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The two looks at the disk. They run apart, so that a slow write holds up no news of space.
+#[derive(Clone, Copy)]
+enum Look {
+    Measurement,
+    Write,
+}
+
 pub(crate) struct Registered {
     runtime: Rc<Runtime>,
     host: Rc<Host>,
@@ -52,6 +59,9 @@ pub(crate) struct Registered {
     registrar: RefCell<Registrar>,
     /// The host has something new to say.
     news: Notify,
+    write_due: Notify,
+    /// What each [`Look`] has last found wrong.
+    faults: RefCell<[Option<String>; 2]>,
     connection: RefCell<Option<Connection>>,
     /// Why the cluster cannot use the host. `None` until etcd has been tried.
     standing: RefCell<Option<Result<(), String>>>,
@@ -96,6 +106,8 @@ impl Registered {
             label,
             overcommit: own.overcommit,
             news: Notify::new(),
+            write_due: Notify::new(),
+            faults: RefCell::default(),
             connection: RefCell::default(),
             standing: RefCell::default(),
             has_left: Cell::new(false),
@@ -133,33 +145,55 @@ impl Registered {
         self.measure().await;
         tokio::select! {
             () = self.keep_measuring() => {}
+            () = self.keep_writing() => {}
             () = self.keep_session() => self.leave().await,
         }
         Ok(())
     }
 
-    async fn measure(&self) {
-        let (directory, label) = (self.host.directory(), self.label.clone());
-        let mut measuring = std::pin::pin!(off_thread(move || label.measure(&directory)));
-        let measured = match timeout(DISK_TIMEOUT, &mut measuring).await {
-            Ok(measured) => measured,
+    /// Runs `work` off this thread. The host has a fault while it is overdue, and if it fails.
+    async fn look<T: Send + 'static>(
+        &self,
+        look: Look,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Option<T> {
+        let note = |fault| {
+            let mut faults = self.faults.borrow_mut();
+            faults[look as usize] = fault;
+            self.registrar.borrow_mut().own.fault = faults.iter().flatten().next().cloned();
+            self.news.notify_one();
+        };
+        let mut working = std::pin::pin!(off_thread(work));
+        let outcome = match timeout(DISK_TIMEOUT, &mut working).await {
+            Ok(outcome) => outcome,
             Err(_) => {
-                self.registrar.borrow_mut().own.fault = Some("its disk does not answer".into());
-                self.news.notify_one();
-                measuring.await
+                note(Some("its disk does not answer".into()));
+                working.await
             }
         };
-        let own = &mut self.registrar.borrow_mut().own;
-        own.fault = measured.as_ref().err().map(|error| format!("its disk has failed: {error:#}"));
-        if let Ok(space) = measured {
-            own.registration.space = HostSpace {
+        note(outcome.as_ref().err().map(|error| format!("its disk has failed: {error:#}")));
+        outcome.ok()
+    }
+
+    async fn measure(&self) {
+        let (directory, label) = (self.host.directory(), self.label.clone());
+        if let Some(space) = self.look(Look::Measurement, move || label.measure(&directory)).await {
+            self.registrar.borrow_mut().own.registration.space = HostSpace {
                 free_bytes: space.free,
                 promised_bytes: space.promised,
                 capacity_bytes: space.capacity,
                 limit_bytes: (space.capacity as f64 * self.overcommit) as u64,
             };
+            self.write_due.notify_one();
         }
-        self.news.notify_one();
+    }
+
+    async fn keep_writing(&self) {
+        loop {
+            self.write_due.notified().await;
+            let directory = self.host.directory();
+            self.look(Look::Write, move || Ok(directory.try_disk()?)).await;
+        }
     }
 
     async fn keep_measuring(&self) {

@@ -104,6 +104,24 @@ impl Directory {
         self.with_room(|| crate::paths::replace_unsynced(path, content))
     }
 
+    /// Fails, or blocks, if the disk takes no writes. A read would be answered from the cache.
+    pub fn try_disk(&self) -> Result<(), StoreError> {
+        let write = || {
+            let mut file = tempfile::tempfile_in(&self.path)?;
+            file.write_all(b"tercet")?;
+            file.sync_data()
+        };
+        // A want of room or of descriptors says nothing about the disk.
+        let is_shortage = |cause: &io::Error| {
+            let shortages = [libc::ENOSPC, libc::EDQUOT, libc::EMFILE, libc::ENFILE, libc::ENOMEM];
+            cause.raw_os_error().is_some_and(|code| shortages.contains(&code))
+        };
+        match write() {
+            Err(cause) if is_shortage(&cause) => Ok(()),
+            outcome => outcome.at(&self.path, "write"),
+        }
+    }
+
     /// Runs `make`, which adds a small file to the directory, with the reserve's space if need be.
     pub fn with_reserve<T>(&self, make: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         self.reserve.with_room(Need::Upkeep, make)

@@ -1,13 +1,16 @@
 //! What a host tells etcd, and what the cluster remembers of it.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 
 use super::farm::{Farm, hosts_in, spawn};
 use crate::support::etcd::start_etcd_in;
+use crate::support::failing_disk::{FailingDisk, with_failing_disks};
+use crate::support::mount::Mount;
 use crate::support::process::{Process, command_in, error_code, refusal, status};
 use crate::support::scratch::Scratch;
 use crate::support::unused_host;
-use crate::support::{assert_contains, until};
+use crate::support::{MIB, assert_contains, until};
 use crate::watching::events_in;
 
 #[test]
@@ -129,6 +132,23 @@ fn a_host_is_told_from_its_namesakes_and_followed_to_a_new_address() {
     other.command("volume grow logs --size 2MiB").succeeds();
     assert_eq!(other.await_reason(0, "host.json has been removed")["state"], "away");
     other.hosts[0].kill();
+}
+
+#[test]
+fn a_host_whose_disk_dies_beneath_the_cache_is_lost_and_its_copies_are_rebuilt() {
+    with_failing_disks(|| {
+        let (scratch, disk) = (Scratch::in_memory(), FailingDisk::new(256 * MIB));
+        let mount = Mount::ext4_on(&disk.device.path);
+        symlink(&mount.path, scratch.path("h0")).unwrap();
+        let mut farm = Farm::with_flags(scratch, vec![String::new(); 3], "1s");
+        farm.create("db", "--copies 3");
+        farm.add_host("");
+        disk.cut_power(1.0);
+        farm.await_reason(0, "its disk has failed");
+        until("the rebuild", || (farm.await_whole("db", 3) == [1, 2, 3].into()).then_some(()));
+        farm.assert_data("db", &[1, 2, 3].into());
+        farm.hosts[0].kill();
+    });
 }
 
 #[test]
