@@ -145,7 +145,7 @@ impl Replicas {
             }
             ReplicaRequest::CheckSize { size_bytes } => {
                 check_volume_size(size_bytes)?;
-                host.call(volume, move |directory, name| directory.check_size(name, size_bytes))
+                host.call(volume, move |directory, name| directory.check_growth(name, size_bytes))
                     .await?;
             }
             ReplicaRequest::Open { identity, .. } | ReplicaRequest::MakeRoom { identity } => {

@@ -63,6 +63,28 @@ impl Directory {
         self.monitor().measure(&paths.image);
         made
     }
+
+    /// Fails if the copy cannot grow to this size now. It changes nothing. An image never shrinks, so
+    /// a growth that another member then refuses would keep the space of a thick copy for good.
+    pub fn check_growth(&self, volume: &str, size_bytes: u64) -> Result<(), StoreError> {
+        self.check_size(volume, size_bytes)?;
+        let paths = Paths::new(self.path(), volume);
+        if !paths.is_thick()? || paths.claim.exists() {
+            return Ok(());
+        }
+        let check = || {
+            if paths.image.metadata()?.len() >= size_bytes {
+                return Ok(());
+            }
+            let lengths = lengths_for(size_bytes, is_in_memory(&File::open(self.path())?));
+            let files = [&paths.image, &paths.metadata, &paths.sums, &paths.log];
+            let lacking = files.into_iter().zip(lengths).map(|(path, length)| {
+                length.saturating_sub(path.metadata().map_or(0, |it| it.blocks() * 512))
+            });
+            self.reserve().make_way_for(lacking.sum()).map(drop)
+        };
+        check().at(&paths.image, &format!("reserve {size_bytes} bytes for a thick copy"))
+    }
 }
 
 impl Files {
@@ -71,6 +93,19 @@ impl Files {
         let files = [&self.image, &self.metadata, &self.sums, self.log()?];
         allocate_all(&self.reserve, files, bytes, &self.mtime)
     }
+}
+
+/// The space that a thick copy's image, metadata, checksums and log take.
+fn lengths_for(size_bytes: u64, is_in_memory: bool) -> [u64; 4] {
+    let geometry = Geometry::standard(size_bytes);
+    let last_page = Pages::new(ReplicaId::default(), geometry).place_of(geometry.chunks()).0;
+    let records = if is_in_memory { 0 } else { 2 * LogLimits::STANDARD.half_bytes };
+    [
+        size_bytes,
+        layout::stamps_offset(geometry.regions() - 1) + PAGE_BYTES,
+        (last_page + 1) * PAGE_BYTES,
+        records + PAGE_BYTES,
+    ]
 }
 
 /// For the image, the metadata, the checksums and the log. No file's length changes. After a failure,
@@ -87,15 +122,7 @@ fn allocate_all(
             "this file system copies on write, so it cannot keep space for a file",
         ));
     }
-    let (geometry, size_bytes) = (Geometry::standard(bytes.end), bytes.end);
-    let last_page = Pages::new(ReplicaId::default(), geometry).place_of(geometry.chunks()).0;
-    let records = if is_in_memory(files[3]) { 0 } else { 2 * LogLimits::STANDARD.half_bytes };
-    let lengths = [
-        size_bytes,
-        layout::stamps_offset(geometry.regions() - 1) + PAGE_BYTES,
-        (last_page + 1) * PAGE_BYTES,
-        records + PAGE_BYTES,
-    ];
+    let lengths = lengths_for(bytes.end, is_in_memory(files[3]));
     let mut lacking = 0;
     for (file, length) in files.into_iter().zip(lengths) {
         lacking += length.saturating_sub(file.metadata()?.blocks() * 512);

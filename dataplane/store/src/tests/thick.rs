@@ -76,7 +76,10 @@ fn what_cannot_fit_is_refused_and_leaves_nothing_behind() {
         let thin = Rig::create(directory, "thin", kind, MIB);
         let before = directory.space().unwrap();
         // That would leave no room for the reserve.
+        directory.check_growth(NAME, SIZE + before.free).unwrap_err();
         rig.room.make(SIZE + before.free).unwrap_err();
+        directory.check_growth(NAME, SIZE + MIB).unwrap();
+        directory.check_growth("thin", SIZE + before.free).unwrap();
         assert!(!thin.room.is_full());
         assert_eq!((directory.space().unwrap(), rig.room.bytes()), (before, SIZE));
     });
