@@ -27,10 +27,19 @@ pub(super) fn text(status: &Status, query: &Query) -> String {
     let (volumes, counts) = (worst_first(status), status.summary().all);
     let wanted = counts.total() - if query.unhealthy { counts.healthy } else { 0 };
     let most = query.limit.map_or(usize::MAX, usize::from);
+    let has_details = |volume: &&VolumeStatus| {
+        wanted <= DETAILED_MAX
+            && (volume.state != VolumeState::Standby || !volume.nvme_controllers.is_empty())
+    };
     let outline = |volume: &&VolumeStatus| {
+        let is_told_here = wanted <= DETAILED_MAX && !has_details(volume);
+        let placement = if is_told_here { placement(volume) } else { String::new() };
         let concerns: String =
             concerns::of_volume(volume).iter().map(|concern| format!("  {concern}\n")).collect();
-        printable(&format!("volume {}: {}", volume.name, outlook(volume))) + "\n" + &concerns
+        printable(&format!("volume {}: {}", volume.name, outlook(volume)))
+            + "\n"
+            + &concerns
+            + &placement
     };
     let mut summary = headline(status) + "\n";
     summary.extend(volumes.iter().take(most).map(outline));
@@ -67,10 +76,6 @@ pub(super) fn text(status: &Status, query: &Query) -> String {
             )) + "\n"
         });
     rest.extend(status.cores.iter().map(core));
-    let has_details = |volume: &&VolumeStatus| {
-        wanted <= DETAILED_MAX
-            && (volume.state != VolumeState::Standby || !volume.nvme_controllers.is_empty())
-    };
     let details = volumes.iter().copied().filter(has_details).map(|one| volume(one, most));
     let parts: Vec<_> = [summary].into_iter().chain(details).chain([rest]).collect();
     parts.join("\n")
@@ -89,7 +94,7 @@ fn etcd(EtcdStatus { connected, reason, relays }: &EtcdStatus) -> String {
         format!("etcd: connected; relays: {}", relays.join(", "))
     } else {
         let reason = reason.as_ref().map_or_else(String::new, |reason| format!(": {reason}"));
-        format!("etcd: not connected, so no volume can fail over{reason}")
+        format!("etcd: not connected, so volumes may not fail over{reason}")
     };
     printable(&line) + "\n"
 }
@@ -130,7 +135,9 @@ fn volume(volume: &VolumeStatus, most: usize) -> String {
 /// Empty for a thin volume that was placed by address and prefers no relay.
 fn placement(volume: &VolumeStatus) -> String {
     let parts = [
-        volume.copies.map(|count| format!("the cluster keeps {}", cluster::copies(count))),
+        volume.copies.map(|count| {
+            format!("the cluster keeps {}, on {}", cluster::copies(count), volume.places.join(", "))
+        }),
         volume.thick.then(|| "thick".into()),
         volume.prefer.as_ref().map(|relay| format!("prefers the relay {relay}")),
     ];
@@ -313,10 +320,18 @@ mod tests {
     fn the_details_say_how_a_volume_is_placed() {
         assert!(!text(&healthy(1, 1)).contains("placement"));
         let place = |status: &mut Status| {
-            let volume = &mut status.volumes[0];
+            let volume = &mut status.volumes[1];
             (volume.copies, volume.thick, volume.prefer) = (Some(3), true, Some("a".into()));
+            volume.places = ["h1", "h2", "h3"].map(Into::into).into();
         };
-        check(place, 0, "placement the cluster keeps 3 copies; thick; prefers the relay a\n");
+        let line =
+            "placement the cluster keeps 3 copies, on h1, h2, h3; thick; prefers the relay a\n";
+        check(place, 0, line);
+        let place_on_standby = |status: &mut Status| {
+            place(status);
+            stand_by(status, Some("a"));
+        };
+        check(place_on_standby, 0, &format!("served by a\n  {line}"));
     }
 
     #[test]
@@ -334,7 +349,7 @@ mod tests {
         let etcd =
             |connected| Some(EtcdStatus { connected, reason: None, relays: vec!["a".into()] });
         check(|status| status.etcd = etcd(true), 0, "etcd: connected; relays: a");
-        check(|status| status.etcd = etcd(false), 1, "no volume can fail over");
+        check(|status| status.etcd = etcd(false), 1, "volumes may not fail over");
     }
 
     #[test]

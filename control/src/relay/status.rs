@@ -53,6 +53,9 @@ impl Relay {
             id: Some(record.id.to_string()),
             size_bytes: Some(record.size_bytes),
             copies: record.copies,
+            places: (record.replicas.iter())
+                .map(|copy| copy.host.clone().unwrap_or_else(|| copy.address.to_string()))
+                .collect(),
             thick: record.is_thick,
             ..self.idle_status(label, &record.settings, since)
         };
@@ -99,6 +102,7 @@ impl Relay {
             core: self.core_of(label),
             durability: settings.durability,
             copies: None,
+            places: Vec::new(),
             thick: false,
             prefer: settings.prefer.clone(),
             repair_rate_bytes: settings.repair_rate.bytes_per_second(),

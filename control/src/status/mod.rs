@@ -44,7 +44,7 @@ pub struct Status {
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct EtcdStatus {
-    /// Whether etcd is connected. Without it, volumes go on but cannot fail over.
+    /// Whether etcd is connected. Without it, volumes go on, and failover is limited.
     pub connected: bool,
     /// Why etcd is not connected.
     pub reason: Option<String>,
@@ -79,6 +79,8 @@ pub struct VolumeStatus {
     pub durability: Durability,
     /// How many copies the cluster places and keeps. `None` if they were placed by address.
     pub copies: Option<usize>,
+    /// Where the catalogue has its copies: the host of each placed one, and any other's address.
+    pub places: Vec<String>,
     pub thick: bool,
     /// The relay that serves it whenever that one runs.
     pub prefer: Option<String>,

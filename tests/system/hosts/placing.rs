@@ -34,6 +34,11 @@ fn copies_go_to_distinct_zones_and_to_the_hosts_with_most_room() {
     assert_contains(&farm.command("host list").succeeds(), &farm.address(4));
     let volume = farm.volume("v3");
     assert_eq!(json!([volume["copies"], volume["prefer"]]), json!([3, "relay"]));
+    let places = volume["places"].as_array().unwrap();
+    assert!(places.len() == 3 && places.iter().all(|host| host.as_str().unwrap().starts_with('h')));
+    let set = format!("volume set {} --prefer", volume["name"].as_str().unwrap());
+    assert_contains(&farm.command(&format!("{set} typo")).succeeds(), "no relay named typo");
+    assert!(!farm.command(&format!("{set} relay")).succeeds().contains("no relay"));
     assert_contains(
         &farm.command("volume create wide --size 1M --copies 4").succeeds(),
         "share a zone",

@@ -103,6 +103,11 @@ impl Relay {
             term.scrub.set_period(term.record().settings.scrub_every);
             term.set_repair_rate(term.record().settings.repair_rate).await?;
         }
+        if let Some(name) = change.prefer.as_ref().filter(|name| !name.is_empty())
+            && self.etcd_status().is_some_and(|etcd| !etcd.relays.contains(name))
+        {
+            answer += &format!("; no relay named {name} is running");
+        }
         if change.copies.is_some() {
             self.await_copies(caller, id).await?;
             answer += &format!("; it is{}", self.describe_places(id));
