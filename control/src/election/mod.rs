@@ -320,7 +320,7 @@ impl Ballot<'_> {
                 Service::Waiting if term.is_cut_off => None,
                 Service::Waiting | Service::Stranded => self.settle(),
             };
-        } else if service == owner.service && *now < timers.next_view {
+        } else if service == owner.service && owner.view.is_some() && *now < timers.next_view {
             return None;
         }
         timers.next_view = *now + VIEW_EVERY;

@@ -175,7 +175,8 @@ fn state_of(term: &Term) -> TermState {
         // Other settings can wait for the next term. A promise that every write is durable cannot.
         is_outdated: (term.durability(), term.record().settings.durability)
             == (Durability::Flush, Durability::Always),
-        view: term.view(),
+        // The members that join right behind the majority are no news, and no sign of trouble.
+        view: term.view().filter(|view| term.has_started() || view.state != VolumeState::Serving),
     }
 }
 
