@@ -175,6 +175,7 @@ fn a_repair_converges_though_its_source_and_target_are_cut() {
     }
     cluster.relay.stop();
     cluster.restart_relay();
+    set_rate(&cluster, "1GiB");
     cluster.await_all_current();
     load.await_answers(100);
     let history = load.finish();
