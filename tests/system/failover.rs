@@ -211,6 +211,7 @@ fn losing_etcd_stops_no_relay_and_even_a_restart_does_without_it() {
     oracle.run(200);
     nbd.read(0, 512);
     command_in(&pair.dir(server), "handover").fails_with("needs etcd");
+    command_in(&pair.dir(server), "host list").fails_with("needs etcd");
     command_in(&pair.dir(server), "volume create more --size 1M").fails_with("needs etcd");
 
     pair.relays[server].kill();

@@ -101,7 +101,7 @@ pub(crate) async fn carry_out(
             };
             relay.delete(&volume, force, check_hosts).await
         }
-        Request::ListHosts => return Ok(to_value(relay.host_statuses())?),
+        Request::ListHosts => return Ok(to_value(relay.list_hosts()?)?),
         Request::Host { host, change } => relay.change_host(caller, &host, change).await,
         Request::Rebalance { copies, relays, dry_run } => {
             relay.rebalance(caller, (copies, relays), dry_run).await

@@ -13,6 +13,15 @@ use crate::support::{list, unix_ms};
 const SAMPLES_MAX: usize = 16;
 
 impl Relay {
+    /// A relay that has not heard from etcd cannot tell that there are none.
+    pub(crate) fn list_hosts(&self) -> anyhow::Result<Vec<HostStatus>> {
+        let hosts = self.host_statuses();
+        if let Some(etcd) = self.etcd.as_ref().filter(|_| hosts.is_empty()) {
+            etcd.check_connected()?;
+        }
+        Ok(hosts)
+    }
+
     pub(crate) fn host_statuses(&self) -> Vec<HostStatus> {
         let Some(etcd) = &self.etcd else { return Vec::new() };
         let (fleet, snapshot) = (self.fleet(), etcd.snapshot());
