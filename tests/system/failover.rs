@@ -164,7 +164,7 @@ fn a_client_loses_nothing_through_kills_freezes_and_handovers() {
         pause
     });
     show("kills", kills.collect());
-    let freezes = (0..gate_or_soak(1, 5)).map(|_| {
+    let freezes = (0..gate_or_soak(1, 20)).map(|_| {
         let server = pair.settle();
         oracle.run(50);
         pair.relays[server].freeze();

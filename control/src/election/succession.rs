@@ -27,15 +27,25 @@ impl Reports {
 
     /// Whether a majority of the volume's members have lost this relay.
     pub(super) fn is_lost(&self, run: RunId, record: &VolumeRecord) -> bool {
+        self.is_lost_since(Duration::ZERO, run, record)
+    }
+
+    fn is_lost_since(&self, since: Duration, run: RunId, record: &VolumeRecord) -> bool {
         let Some(reports) = self.0.get(&run) else { return false };
         let members =
             record.addresses().filter(|&address| Some(address) != record.joining.as_ref());
-        let witnesses = members.filter(|&address| reports.iter().any(|(from, _)| from == address));
+        let witnesses = members
+            .filter(|&address| reports.iter().any(|(from, at)| from == address && *at >= since));
         witnesses.count() >= record.majority()
     }
 }
 
 impl Memory {
+    /// A takeover has not taken place, and the same reports may cause another.
+    pub(crate) fn forget_takeover(&mut self, id: VolumeId) {
+        self.volumes.entry(id).or_default().took_from = None;
+    }
+
     /// The replicas' process at this address has lost a relay, or hears it again.
     pub(crate) fn note_report(
         &mut self,
@@ -76,7 +86,12 @@ pub(crate) fn take_over(
             continue;
         }
         let took_from = &mut volumes.entry(id).or_default().took_from;
-        if took_from.is_none_or(|(relay, at)| relay != owner.relay || at + REPORT_LIFE <= now) {
+        let is_news = |(relay, at): (RunId, Duration)| {
+            relay != owner.relay
+                || at + REPORT_LIFE <= now
+                || reports.is_lost_since(at + Duration::from_nanos(1), relay, &record)
+        };
+        if took_from.is_none_or(is_news) {
             *took_from = Some((owner.relay, now));
             taken.push(id);
         }

@@ -69,6 +69,17 @@ fn told(reports: &[(usize, usize, bool)]) -> Memory {
 const MAJORITY: [(usize, usize, bool); 2] = [(0, 0, true), (2, 0, true)];
 
 #[test]
+fn a_relay_that_is_lost_again_is_replaced_again_though_the_first_try_came_to_nothing() {
+    let (world, mut memory) = (World::new(1, Some("b")), told(&MAJORITY));
+    let first = world.taken(1, &mut memory, 1);
+    assert!(!first.is_empty());
+    for (from, expected) in [(0, &[][..]), (1, &first)] {
+        memory.note_report(replica(from), run(0), true, Duration::from_secs(2));
+        assert_eq!(world.taken(1, &mut memory, 2), expected);
+    }
+}
+
+#[test]
 fn the_standbys_share_a_lost_relays_volumes_evenly_and_none_is_taken_twice() {
     let world = World::new(3000, None);
     let shares = [1, 2, 3].map(|relay| world.taken(relay, &mut told(&MAJORITY), 0));

@@ -102,7 +102,9 @@ async fn take_over(relay: &Rc<Relay>, etcd: &Etcd) {
     };
     let pause = (now() - began) * PAUSE_PER_SEARCH;
     for (id, owner) in taken {
-        if let Some(label) = relay.label_of(id) {
+        if let Some(ending) = relay.term(id).filter(|term| term.life.get() > Life::OnCore) {
+            relay.runtime.spawn(retry_after(relay.clone(), ending));
+        } else if let Some(label) = relay.label_of(id) {
             let cause = format!("a majority of its replicas have lost the relay {owner}");
             info!("{label}: this relay takes over, since {cause}");
             relay.record_event(&label, "takeover", Some(cause));
@@ -111,6 +113,16 @@ async fn take_over(relay: &Rc<Relay>, etcd: &Etcd) {
         consume_budget().await;
     }
     sleep(pause).await;
+}
+
+/// Looks for volumes to take over again once this term, which is in the way, has ended.
+async fn retry_after(relay: Rc<Relay>, term: Rc<Term>) -> Result<()> {
+    term.until(|| term.life.get() == Life::Over).await;
+    if let Some(etcd) = &relay.etcd {
+        etcd.memory.borrow_mut().forget_takeover(term.id);
+        etcd.elections.takeover_due.notify_one();
+    }
+    Ok(())
 }
 
 /// The election's clock.
