@@ -39,8 +39,8 @@ def resident_mib(node: Node) -> float:
 
 
 def cpu_seconds(node: Node) -> float:
-    threads = proc(node, "task").glob("*/schedstat")
-    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+    user, system = proc(node, "stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def serving(node: Node) -> int:
