@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tercet_engine::{Command, Event, ImageCounters, ReplicaKey};
 use tercet_protocol::{ClusterId, ReplicaId, VolumeId};
-use tercet_store::{DirtyLimits, Holding, IMAGES_MAX, OpenSettings, Room, StoreKind};
+use tercet_store::{DirtyLimits, Holding, OpenSettings, Room, StoreKind};
 use tracing::warn;
 
+use super::image_limit;
 use super::{Host, Replicas};
 use crate::config::{Size, VolumeName, check_volume_size};
 use crate::log::events::Entry;
@@ -122,10 +123,7 @@ impl Replicas {
             );
         };
         check_id(volume, record.volume, id)?;
-        ensure!(
-            self.images.borrow().len() < IMAGES_MAX,
-            "the process keeps {IMAGES_MAX} images already"
-        );
+        image_limit::check(self.images.borrow().len())?;
 
         let runtime = &self.runtime;
         let core = runtime.hold_core(volume);

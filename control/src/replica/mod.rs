@@ -3,6 +3,7 @@
 
 mod devices;
 mod host;
+mod image_limit;
 mod images;
 pub mod offline;
 mod relays;
