@@ -86,6 +86,28 @@ fn idle_volumes_share_one_connection_hold_no_descriptor_or_thread_and_send_nothi
 }
 
 #[test]
+fn a_volume_that_is_idle_again_gives_back_what_its_many_requests_took() {
+    const USED: usize = 16;
+    let scratch = Scratch::in_memory();
+    let listen = format!("shm:{}", scratch.path("replica.sock"));
+    let _keeper = replica(&scratch, &listen, &SHARED_HOST);
+    let server = relay(&scratch, &listen, 1 + USED, &SHARED_HOST);
+    await_all(&scratch, "serving");
+    let address = format!("shm:{}", scratch.path("relay/native.sock"));
+    let write_to = |volume: usize| {
+        let mut client =
+            options(&[&address]).volume(format!("v{volume}")).connect_blocking().unwrap();
+        (0..4096).for_each(|_| client.write(0, &[7; 512]).unwrap());
+    };
+    write_to(0);
+    let before = server.resident_bytes();
+    (1..=USED).for_each(write_to);
+    until("the memory to go", || {
+        (server.resident_bytes() < before + USED * (128 << 10)).then_some(())
+    });
+}
+
+#[test]
 fn a_volume_reaches_its_image_whichever_cores_the_two_are_on() {
     let cpus = rustix::thread::sched_getaffinity(None).unwrap();
     let cpus: Vec<_> =

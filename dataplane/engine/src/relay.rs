@@ -12,8 +12,8 @@ use tercet_frontend::{Admission, ClientId, FrontendEvent, Traffic, nvme};
 use tercet_memory::{Arena, Backlog, Buffer, BufferMut, Pool};
 use tercet_native::Caller;
 use tercet_protocol::{
-    Completion, HEARTBEAT, Instant, MemberError, Notice, Relay, RelayConfig, RelayStatus,
-    ReplicaId, Request, RequestError, Tag, VolumeState,
+    Completion, HEARTBEAT, Instant, MemberError, Notice, QueueVisitor, Relay, RelayConfig,
+    RelayStatus, ReplicaId, Request, RequestError, Tag, VolumeState,
 };
 use tercet_scheduler::WakeFlag;
 
@@ -32,6 +32,17 @@ const REPLICA_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The tags of control's commands, which lie above those of every front end.
 const COMMAND_TAGS: u64 = 3 << 62;
+
+/// Less traffic than this touches too few pages of a volume's queues to be worth a system call.
+const RELEASE_AFTER_BYTES: u64 = 512 << 10;
+
+struct ReleasePages;
+
+impl QueueVisitor for ReleasePages {
+    fn visit<T>(queue: &mut std::collections::VecDeque<T>) {
+        tercet_memory::release_queue_pages(queue);
+    }
+}
 
 #[derive(Clone, Copy)]
 enum Stopping {
@@ -56,6 +67,9 @@ pub(crate) struct RelayVolume {
     next_sample: Instant,
     /// It has done something since the last sample. An idle volume is not woken for one.
     is_sample_due: bool,
+    /// The bytes read and written by the last sample, and by when the queues last gave back their pages.
+    sampled_bytes: u64,
+    released_bytes: u64,
     /// The last status, while the volume does not serve. It is made at every heartbeat then, and
     /// thousands of volumes that repeated theirs would leave control no time to connect them.
     outage: Option<Box<RelayStatus>>,
@@ -89,6 +103,8 @@ impl RelayVolume {
             slowest: Slowest::default(),
             next_sample: now,
             is_sample_due: false,
+            sampled_bytes: 0,
+            released_bytes: 0,
             outage: None,
             is_leaving: false,
         }
@@ -169,7 +185,7 @@ impl RelayVolume {
     fn sample_links(&mut self, now: Instant) {
         self.next_sample = now.next_multiple_of(HEARTBEAT);
         self.is_sample_due = self.pool.buffers_in_use() > 0;
-        self.pool.release_unused();
+        self.release_if_idle();
         self.slowest.publish(&self.counters);
         for (counters, lag) in self.counters.links.iter().zip(self.relay.lags()) {
             counters.lag_writes.set(lag);
@@ -178,6 +194,21 @@ impl RelayVolume {
             self.counters.links.iter().zip(self.relay.spaces().zip(self.relay.floors()))
         {
             counters.publish(space, floor);
+        }
+    }
+
+    fn release_if_idle(&mut self) {
+        self.pool.release_unused();
+        let bytes = self.counters.bytes_read.get() + self.counters.bytes_written.get();
+        let is_idle = std::mem::replace(&mut self.sampled_bytes, bytes) == bytes;
+        if bytes - self.released_bytes < RELEASE_AFTER_BYTES {
+            return;
+        }
+        if is_idle && !self.is_sample_due {
+            self.relay.visit_queues::<ReleasePages>();
+            self.released_bytes = bytes;
+        } else {
+            self.is_sample_due = true;
         }
     }
 

@@ -35,8 +35,8 @@ pub use lineage::{LINEAGE_MAX, Lineage, Origin};
 pub use record::{Durability, Members, Promise, Record};
 pub use relay::{
     Basis, Cause, DamageStatus, Floor, LINKS_MAX, Links, MemberChange, MemberError, Mismatch,
-    Notice, Outcome, Pass, READS_MAX, Relay, RelayConfig, RelayStatus, RepairStatus, ReplicaState,
-    ReplicaStatus, VolumeState,
+    Notice, Outcome, Pass, QueueVisitor, READS_MAX, Relay, RelayConfig, RelayStatus, RepairStatus,
+    ReplicaState, ReplicaStatus, VolumeState,
 };
 pub use replica::{Replica, SESSIONS_MAX};
 pub use request::{Completion, Request, RequestError, Tag};

@@ -61,6 +61,10 @@ impl Inbox {
         }
         let (header, payload) = self.messages.pop_front()?;
         self.fresh = self.fresh.min(self.messages.len());
+        if self.messages.is_empty() {
+            // This starts the ring at its front again, so that most of it is never touched.
+            self.messages.clear();
+        }
         let payload = if let Payload::Buffer(buffer) = payload { Some(buffer) } else { None };
         Some(Message { header, payload })
     }

@@ -185,6 +185,11 @@ pub struct Relay<P> {
     status_changed: bool,
 }
 
+/// See [`Relay::visit_queues`].
+pub trait QueueVisitor {
+    fn visit<T>(queue: &mut VecDeque<T>);
+}
+
 impl<P: AsRef<[u8]>> Relay<P> {
     pub fn new(config: RelayConfig, now: Instant) -> Self {
         assert!((1..=LINKS_MAX).contains(&config.link_count));
@@ -396,6 +401,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
             && !self.has_steps
             && !self.status_changed
             && self.links.iter().all(|link| link.is_current() || !link.is_connected())
+    }
+
+    /// Lends out the large queues, which in time touch all their room. Their values must stay.
+    pub fn visit_queues<V: QueueVisitor>(&mut self) {
+        self.window.queues().into_iter().for_each(V::visit);
+        V::visit(&mut self.flush_waiters);
+        V::visit(&mut self.completions);
     }
 
     /// How many acknowledged writes are not known to be durable on a majority.

@@ -81,6 +81,10 @@ impl<P> Window<P> {
         self.backlog.len() + self.entries.len()
     }
 
+    pub(super) fn queues(&mut self) -> [&mut VecDeque<Entry<P>>; 2] {
+        [&mut self.backlog, &mut self.entries]
+    }
+
     /// The last write submitted.
     pub(super) fn head(&self) -> Seq {
         Seq(self.retired.0 + self.len() as u64)
