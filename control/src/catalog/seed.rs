@@ -15,7 +15,7 @@ pub(crate) enum Seeded {
     Adopted,
     /// All replicas have answered and none holds the volume, so it is to be created with this size.
     Absent(Size),
-    /// Too few replicas have answered to tell.
+    /// Too few replicas have answered to tell, or another relay has just entered the volume.
     Undecided,
 }
 
@@ -55,6 +55,9 @@ pub(crate) async fn seed(
             copies.filter(|copy| Some(copy.identity.id) == reply.volume()).collect();
         if copies.len() > config.replicas.len() / 2 {
             let id = copies[0].identity.id;
+            if environment.catalog().get(id).is_some_and(|record| !record.is_gone()) {
+                return Ok(Seeded::Undecided);
+            }
             ensure!(
                 !known.contains(&id) && environment.catalog().get(id).is_none(),
                 "the replicas hold only what is left of a deleted volume of this name"
