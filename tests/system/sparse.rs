@@ -53,6 +53,8 @@ fn a_repaired_or_new_copy_has_a_hole_for_each_empty_block() {
             model.write(index * (CHUNK + BLOCK), BLOCK);
         }
         cluster.respawn_replica(2, &["--store", store]);
+        // tmpfs cannot split a huge page that is being read, and then leaves zeros instead of a hole.
+        cluster.await_all_current();
         cluster.settle(&mut model);
         let new = cluster.add_replica();
         cluster.command(&format!("member replace {} {new}", cluster.addresses[0])).succeeds();
