@@ -216,8 +216,9 @@ fn an_erased_image_is_mended_without_flooding_the_journal() {
     for offset in (0..16 * MIB).step_by(2 * BLOCK) {
         image.write_all_at(&[0; BLOCK], offset as u64).unwrap();
     }
-    assert_contains(&cluster.command("verify --repair").outcome().1, "mended 8.0 MiB");
-    cluster.stop_and_compare();
+    // The relay may notice the foreign writes first, and mend some of them by itself.
+    assert_contains(&cluster.command("verify --repair").outcome().1, "the replicas agree");
+    assert_same_bytes(&cluster.stop_and_compare(), &noise(5, 16 * MIB), "the images");
     let events = events_in(&dir, "bad-block");
     assert!((2..40).contains(&events.len()), "{events:?}");
     assert_contains(&json!(events).to_string(), " more: mended");
