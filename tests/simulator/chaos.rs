@@ -1,17 +1,19 @@
 //! The part of a run that the seed makes up: the set-up, the load and the faults.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use tercet_protocol::{
     Durability, Geometry, Instant, MemberChange, Pass, Rank, Storage, VolumeState,
 };
-use tercet_store::{DirtyLimits, LogKind, LogLimits};
+use tercet_store::{DirtyLimits, KeptFile, LogKind, LogLimits};
 
 use crate::context::{Context, SECTOR};
 use crate::damage::ROT;
 use crate::hardware::{Files, Health, Kind, Mishap};
 use crate::relay_host::Action;
+use crate::snapshot_client::SnapshotAction;
 use crate::world::{RELAYS, Setup, World};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,9 +45,11 @@ enum Fault {
     BadSums,
     FullDisks,
     GoBack,
+    RotKept,
+    LoseMap,
 }
 
-const FAULTS: [Fault; 27] = {
+const FAULTS: [Fault; 29] = {
     use Fault::*;
     [
         Block,
@@ -75,6 +79,8 @@ const FAULTS: [Fault; 27] = {
         BadSums,
         FullDisks,
         GoBack,
+        RotKept,
+        LoseMap,
     ]
 };
 
@@ -88,10 +94,12 @@ pub(crate) struct Chaos {
     remedies: Vec<(Instant, Remedy)>,
     /// Of a flush or FUA.
     sync_probability: f64,
+    /// That a request is about snapshots.
+    snapshot_probability: f64,
     hot_sectors: usize,
     longest_pause_micros: u64,
     /// A replica, and its files and rank at some moment.
-    snapshot: Option<(usize, Files, Rank)>,
+    backup: Option<(usize, Files, Rank)>,
 }
 
 fn random_log(context: &Context) -> LogKind {
@@ -103,6 +111,23 @@ fn random_log(context: &Context) -> LogKind {
         record_bytes: context.pick(&[4, 16, 16]) * SECTOR,
         half_bytes: context.pick(&[3, 8, 16]) * 4096,
     })
+}
+
+fn random_snapshot_action(
+    context: &Context,
+    sectors: Range<usize>,
+    total: usize,
+) -> SnapshotAction {
+    let number = context.below(60);
+    match context.below(24) {
+        0..6 => SnapshotAction::Take,
+        6..10 => SnapshotAction::Delete(number),
+        10 => SnapshotAction::RollBack(number),
+        11 => SnapshotAction::Map(number, 0..total),
+        12..15 => SnapshotAction::Compare([number, context.below(60)], 0..total),
+        15..19 => SnapshotAction::Read(number, 0..total),
+        _ => SnapshotAction::Read(number, sectors),
+    }
 }
 
 fn random_setup(context: &Context, spares: usize, grows: bool) -> Setup {
@@ -147,6 +172,8 @@ impl Chaos {
                 Fault::BadWrite,
                 Fault::BadSums,
                 Fault::GoBack,
+                Fault::RotKept,
+                Fault::LoseMap,
             ];
             faults
                 .iter_mut()
@@ -157,6 +184,13 @@ impl Chaos {
         if faults.contains(&Fault::GoBack) {
             use Fault::{ChangeMembers, SecondRelay, SplitBrain, Wipe};
             faults.retain(|fault| ![ChangeMembers, SecondRelay, SplitBrain, Wipe].contains(fault));
+        }
+        // Either leaves a member that does not count, and there may be no second to spare.
+        if faults.contains(&Fault::LoseMap) {
+            faults
+                .iter_mut()
+                .filter(|fault| [Fault::GoBack, Fault::Wipe, Fault::ChangeMembers].contains(fault))
+                .for_each(|fault| *fault = Fault::PowerLoss);
         }
         let spares = if faults.contains(&Fault::ChangeMembers) { 1 + context.below(2) } else { 0 };
         let setup = random_setup(&context, spares, faults.contains(&Fault::Grow));
@@ -175,8 +209,9 @@ impl Chaos {
             world,
             faults,
             remedies: Vec::new(),
-            snapshot: None,
+            backup: None,
             sync_probability: context.pick(&[0.0, 0.03, 0.15]),
+            snapshot_probability: context.pick(&[0.0, 0.0, 0.1, 0.3]),
             longest_pause_micros: context.pick(&[6_400, 102_400, 3_276_800]),
             context,
         }
@@ -231,6 +266,9 @@ impl Chaos {
                 let fua = context.chance(self.sync_probability);
                 let action = match context.below(20) {
                     _ if context.chance(self.sync_probability) => Action::Flush,
+                    _ if context.chance(self.snapshot_probability) => {
+                        Action::Snapshot(random_snapshot_action(&context, sectors, total))
+                    }
                     0 => Action::Zero { sectors, fua },
                     1 => Action::Read(0..total),
                     2 => Action::Map(sectors),
@@ -331,6 +369,8 @@ impl Chaos {
                     });
                 }
             }
+            Fault::RotKept => self.world.replicas[replica].hardware().rot_kept_block(),
+            Fault::LoseMap => self.lose_map(replica),
             Fault::GoBack => self.go_back(replica),
             Fault::SecondRelay => {
                 if context.chance(0.1) {
@@ -347,6 +387,8 @@ impl Chaos {
                     .filter(|fault| **fault == Fault::Wipe)
                     .for_each(|fault| *fault = Fault::Kill);
                 self.world.judge.harm_of_the_wiped |= self.world.replicas[replica].harm().any();
+                self.world.judge.has_wiped_kept_harm |=
+                    self.world.replicas[replica].harm().has_lost_kept_blocks;
                 self.world.replicas[replica] = self.world.new_non_member();
             }
             _ if running.is_empty() => {}
@@ -393,24 +435,38 @@ impl Chaos {
 
     /// Takes a snapshot of a replica, or returns to it once the relay has noted a later rank.
     fn go_back(&mut self, replica: usize) {
-        let Some((replica, _, rank)) = self.snapshot else {
+        let Some((replica, _, rank)) = self.backup else {
             let host = &self.world.replicas[replica];
             // With a superblock on its way, the files could be ahead of the record.
             let is_settled = host.store().is_some_and(|store| store.is_quiet())
                 && host.hardware().health == Health::Sound;
             // Its log may give it all that it has applied.
             let rank = host.store().map(Storage::standing).filter(|_| is_settled).map(|it| it.rank);
-            self.snapshot = rank.map(|rank| (replica, host.hardware().files.clone(), rank));
+            self.backup = rank.map(|rank| (replica, host.hardware().files.clone(), rank));
             return;
         };
         let id = self.world.replicas[replica].record.replica;
         let is_witnessed =
             self.world.floors[0].iter().any(|floor| floor.replica == id && floor.durable > rank);
         let is_minority = self.world.setup.members >= 3 && !self.world.judge.has_gone_back;
-        if let Some((_, files, _)) = self.snapshot.take_if(|_| is_witnessed && is_minority) {
+        if let Some((_, files, _)) = self.backup.take_if(|_| is_witnessed && is_minority) {
             self.world.judge.has_gone_back = true;
             self.world.replicas[replica].restore(files);
             self.restart_later(replica);
+        }
+    }
+
+    /// Once, since only a minority can be spared.
+    fn lose_map(&mut self, replica: usize) {
+        self.lose_power(replica);
+        let mut hardware = self.world.replicas[replica].hardware();
+        if self.world.setup.members >= 3
+            && !self.world.judge.has_lost_a_map
+            && hardware.map_records() > 2
+        {
+            hardware.rot_kept(KeptFile::Map, 0);
+            self.world.judge.has_lost_a_map = true;
+            self.context.reach("a map of kept blocks was damaged");
         }
     }
 

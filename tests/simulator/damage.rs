@@ -33,6 +33,8 @@ pub(crate) struct Harm {
     /// A mend after a crash has failed there, so the block is not what the replicas agreed on.
     pub unmended: Sectors,
     pub has_failed_a_write: bool,
+    /// A block that it kept for a snapshot has rotted, or could not be read.
+    pub has_lost_kept_blocks: bool,
 }
 
 impl Harm {
@@ -64,6 +66,8 @@ impl World {
             self.judge.unvouched |= marked;
         }
         let is_in_doubt = |&link: &usize| self.replicas[self.addresses[link]].has_doubts();
+        let is_mixed = |&link: &usize| self.replicas[self.addresses[link]].record.mixed.is_some();
+        self.judge.snapshots.may_have_lost_blocks |= self.judge.sources.iter().any(is_mixed);
         self.judge.sources.retain(is_in_doubt);
         if !self.judge.sources.is_empty() && !self.judge.is_strict {
             self.judge.excused |= wrong;

@@ -7,8 +7,8 @@ use std::rc::Rc;
 
 use tercet_protocol::{Blocks, Seq};
 use tercet_store::{
-    Batch, Condition, CrashNote, Disk, Finished, LogKind, LoggedSums, Medium, Replay, Replayed,
-    Task,
+    Batch, Condition, CrashNote, Disk, Finished, KeptJob, KeptMedium, LogKind, LoggedSums, Medium,
+    Replay, Replayed, Task,
 };
 
 use crate::context::{Payload, SECTOR, condense, expand};
@@ -168,6 +168,23 @@ impl Disk for SimulatedDisk {
         self.start(Task::Replay(None), Work::Replay(replay));
     }
 
+    fn start_kept(
+        &mut self,
+        job: Box<KeptJob>,
+        input: &mut Option<Payload>,
+        answer_bytes: usize,
+    ) -> Result<(), Box<KeptJob>> {
+        if answer_bytes > 0 && !self.has_buffer() {
+            return Err(job);
+        }
+        self.start(Task::Kept, Work::Kept { job, input: input.take(), answer_bytes });
+        Ok(())
+    }
+
+    fn take_kept(&mut self) -> Box<KeptJob> {
+        self.0.borrow_mut().finished_job.take().expect("one has finished")
+    }
+
     fn copy_of(&mut self, bytes: &[u8]) -> Option<Payload> {
         self.has_buffer().then(|| bytes.into())
     }
@@ -245,6 +262,10 @@ impl Medium for SimulatedDisk {
 
     fn births(&mut self) -> io::Result<[u64; 2]> {
         Ok([1, 2])
+    }
+
+    fn with_kept<T>(&mut self, action: impl FnOnce(&mut dyn KeptMedium) -> T) -> T {
+        action(&mut *self.0.borrow_mut())
     }
 
     fn inherited_note(&mut self) -> Option<CrashNote> {

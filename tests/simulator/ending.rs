@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tercet_protocol::{Cause, DamageStatus, Pass, ReplicaStatus, RequestError, VolumeState};
+use tercet_protocol::{Cause, DamageStatus, Mode, Pass, ReplicaStatus, RequestError, VolumeState};
 
 use crate::context::SECTOR;
 use crate::hardware::{Health, Kind};
@@ -29,7 +29,8 @@ impl World {
         // Without a majority that has kept its votes, only an operator could go on, and at a loss.
         let refusals =
             self.replicas.iter().filter(|host| host.hardware().has_refused_a_replay).count();
-        let forgetful = refusals + usize::from(self.judge.has_gone_back);
+        let forgetful =
+            refusals + usize::from(self.judge.has_gone_back || self.judge.has_lost_a_map);
         if refusals > 0 && self.judge.lists.iter().any(|list| forgetful * 2 >= list.len()) {
             return self.context.reach("a majority could not replay its log");
         }
@@ -142,6 +143,7 @@ impl World {
             host.is_in(VolumeState::Serving)
                 && host.relay.failure().is_none()
                 && host.requests_open() == 0
+                && host.relay.snapshots().mode == Mode::Writable
                 && (!with_all || world.is_converged(relay))
         };
         // Long enough for the relay to notice each connection that has silently died.
@@ -210,5 +212,6 @@ impl World {
             );
         }
         self.check_stamps();
+        self.check_snapshots(relay);
     }
 }

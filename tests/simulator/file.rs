@@ -14,6 +14,12 @@ impl<T: Clone + Default> File<T> {
         Self { cached: blank.clone(), durable: blank, unsynced: Vec::new() }
     }
 
+    pub(crate) fn extend_to(&mut self, sectors: usize) {
+        for copy in [&mut self.cached, &mut self.durable] {
+            copy.resize(sectors.max(copy.len()), T::default());
+        }
+    }
+
     pub(crate) fn write(&mut self, sector: usize, content: T) {
         self.cached[sector] = content.clone();
         self.unsynced.push((sector, content));

@@ -33,8 +33,8 @@ fn seal(header: &mut Header, payload: &[u8]) {
 pub(crate) fn forge(context: &Context, header: &mut Header, payload: &mut Option<Payload>) {
     let mut bytes = payload.as_deref().unwrap_or_default().to_vec();
     match context.below(8) {
-        0 => header[0] = (header[0] & 64) + 1 + context.below(16) as u8,
-        1 => header[1 + context.below(2)] = context.below(10) as u8,
+        0 => header[0] = (header[0] & 64) + 1 + context.below(19) as u8,
+        1 => header[1 + context.below(2)] = context.below(18) as u8,
         2 => bytes.resize(context.pick(&[0, 8, 16, 32, 128, SECTOR, 2 * SECTOR]), 0xff),
         3 | 4 if !bytes.is_empty() => {
             let start = context.below(bytes.len()) & !7;

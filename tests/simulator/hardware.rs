@@ -6,20 +6,21 @@ use std::rc::Rc;
 
 use tercet_protocol::{Blocks, Geometry, Instant, Record};
 use tercet_store::{
-    Batch, Condition, CrashNote, Finished, LOG_MAGIC, LogKind, LoggedSums, Replay, Replayed, Task,
-    UNWRITABLE, first_metadata,
+    Batch, Condition, CrashNote, Finished, KeptJob, LOG_MAGIC, LogKind, LoggedSums, Replay,
+    Replayed, Task, UNWRITABLE, first_metadata,
 };
 
 use crate::context::{Content, Context, Payload, SECTOR, Value, condense, content_of, expand};
 use crate::damage::{Harm, Sectors, blocks_around};
 use crate::file::File;
+use crate::kept_files::KeptFiles;
 use crate::world::Setup;
 
 const PAGE_SECTORS: usize = 8;
 /// The superblocks, and one page of entries.
 const FIXED_PAGES: usize = 5;
 
-type MetadataSector = Option<Rc<[u8]>>;
+pub(crate) type MetadataSector = Option<Rc<[u8]>>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Health {
@@ -74,13 +75,18 @@ pub(crate) enum Work {
     Metadata(Vec<(usize, MetadataSector)>),
     Log(Vec<(usize, MetadataSector)>),
     Replay(Replay),
+    Kept {
+        job: Box<KeptJob>,
+        input: Option<Payload>,
+        answer_bytes: usize,
+    },
 }
 
 impl Work {
     fn kind(&self) -> Kind {
         match self {
             Self::Read { .. } | Self::List(_) | Self::ReadSums(_) => Kind::Read,
-            Self::Write(_) | Self::Replay(_) => Kind::Write,
+            Self::Write(_) | Self::Replay(_) | Self::Kept { .. } => Kind::Write,
             Self::Log(_) => Kind::Log,
             Self::Sync { .. } => Kind::Sync,
             Self::Metadata(_) | Self::Sums(_) => Kind::Metadata,
@@ -104,7 +110,7 @@ fn sectors_of(batch: &Batch) -> Vec<(usize, MetadataSector)> {
     batch.pieces().flat_map(|(offset, bytes)| split(offset, bytes)).collect()
 }
 
-fn split(offset: u64, bytes: &[u8]) -> impl Iterator<Item = (usize, MetadataSector)> {
+pub(crate) fn split(offset: u64, bytes: &[u8]) -> impl Iterator<Item = (usize, MetadataSector)> {
     assert!(offset.is_multiple_of(SECTOR as u64));
     (offset as usize / SECTOR..).zip(bytes.chunks(SECTOR).map(|bytes| Some(bytes.into())))
 }
@@ -123,6 +129,7 @@ pub(crate) struct Files {
     pub metadata: File<MetadataSector>,
     pub sums: File<MetadataSector>,
     pub log: File<MetadataSector>,
+    pub kept: KeptFiles,
 }
 
 pub(crate) struct Hardware {
@@ -156,6 +163,10 @@ pub(crate) struct Hardware {
     pub replays_left: Option<usize>,
     /// It refused a buffer, so the store must be polled again.
     pub was_short: bool,
+    /// The process dies after this many more calls on the files of its snapshots.
+    pub calls_left: Option<usize>,
+    pub finished_job: Option<Box<KeptJob>>,
+    pub has_ever_erred: bool,
 }
 
 impl Hardware {
@@ -179,6 +190,7 @@ impl Hardware {
                 // With so small a fanout, a page has the checksums of one region.
                 sums: File::new(regions * PAGE_SECTORS),
                 log: File::new(PAGE_SECTORS + 2 * half_bytes as usize / SECTOR),
+                kept: KeptFiles::new(),
             },
             unreadable: 0,
             unwritable: 0,
@@ -192,6 +204,9 @@ impl Hardware {
             has_refused_a_replay: false,
             replays_left: None,
             was_short: false,
+            calls_left: None,
+            finished_job: None,
+            has_ever_erred: false,
         };
         hardware.perform(Work::metadata(&first_metadata(record))).unwrap();
         hardware.mark([0; 2]);
@@ -199,11 +214,14 @@ impl Hardware {
     }
 
     pub(crate) fn start(&mut self, task: Task, work: Work) {
-        assert!(self.running.iter().all(|(_, other, _)| *other != task), "a second {task:?}");
+        let before =
+            self.running.iter().rfind(|(_, other, _)| *other == task).map(|(due, ..)| *due);
+        assert!(before.is_none() || task == Task::Kept, "a second {task:?}");
         let is_quick = matches!(task, Task::Data(_) | Task::SumsRead(_));
         let time = self.context.span(if is_quick { 10..640 } else { 40..5120 });
         let factor = if let Health::Slow(factor) = self.health { factor } else { 1 };
-        self.running.push((self.context.now() + time * factor, task, work));
+        let start = before.unwrap_or_default().max(self.context.now());
+        self.running.push((start + time * factor, task, work));
     }
 
     fn next(&self) -> Option<(Instant, usize)> {
@@ -225,6 +243,11 @@ impl Hardware {
             let task = Task::Replay(result.as_ref().ok().map(|&(replayed, _)| replayed));
             return Some(Finished { task, result: result.map(|_| None), unreadable: 0 });
         }
+        if let Work::Kept { mut job, input, answer_bytes } = work {
+            let result = self.run_kept(&mut job, input, answer_bytes, None);
+            self.finished_job = Some(job);
+            return Some(Finished { task, result, unreadable: 0 });
+        }
         Some(match self.perform(work) {
             Ok((data, unreadable)) => Finished { task, result: Ok(data), unreadable },
             Err(cause) => Finished { task, result: Err(cause), unreadable: 0 },
@@ -235,7 +258,8 @@ impl Hardware {
         self.running.iter().any(|(_, _, work)| work.kind() == kind)
     }
 
-    fn error_for(&mut self, work: Kind) -> Option<ErrorKind> {
+    pub(crate) fn error_for(&mut self, work: Kind) -> Option<ErrorKind> {
+        self.has_ever_erred |= self.health != Health::Sound || self.next_error.is_some();
         let scripted = self.next_error.take_if(|(kind, _)| *kind == work);
         match (self.health, work) {
             _ if scripted.is_some() => scripted.map(|(_, error)| error),
@@ -311,7 +335,7 @@ impl Hardware {
                     "a record was written"
                 });
             }
-            Work::Replay(_) => unreachable!("it is made of other work"),
+            Work::Replay(_) | Work::Kept { .. } => unreachable!("it is made of other work"),
         }
         error.map_or(Ok((data, 0)), |kind| Err(kind.into()))
     }
@@ -362,7 +386,7 @@ impl Hardware {
         self.files.image.drop_clean_pages();
     }
 
-    fn read(
+    pub(crate) fn read(
         &mut self,
         sectors: Range<usize>,
         is_thorough: bool,
@@ -482,6 +506,7 @@ impl Hardware {
     pub(crate) fn abandon_running(&mut self, probability: f64) {
         let context = self.context.clone();
         let lands = || context.chance(probability);
+        let mut is_first_job = true;
         for (_, _, work) in std::mem::take(&mut self.running) {
             match work {
                 Work::Write(sectors) => {
@@ -494,6 +519,11 @@ impl Hardware {
                     .for_each(|(sector, bytes)| self.files.metadata.write(sector, bytes)),
                 Work::Log(sectors) => (sectors.into_iter().filter(|_| lands()))
                     .for_each(|(sector, bytes)| self.files.log.write(sector, bytes)),
+                Work::Kept { mut job, input, answer_bytes }
+                    if std::mem::take(&mut is_first_job) =>
+                {
+                    _ = self.run_kept(&mut job, input, answer_bytes, Some(context.below(8)));
+                }
                 Work::Replay(replay) if lands() => _ = self.replay(replay),
                 Work::Sync { .. } if lands() => {
                     self.has_hidden_error |= self.perform(work).is_err()
@@ -508,6 +538,7 @@ impl Hardware {
         let context = self.context.clone();
         self.files.image.write_back_all(|| context.chance(probability));
         self.write_back_the_rest(|| context.chance(probability));
+        self.files.kept.lose_power(|| context.chance(probability));
         (self.note, self.has_hidden_error) = (None, false);
     }
 

@@ -143,6 +143,13 @@ impl Oracle {
         self.update(write, |version| version.failed = now);
     }
 
+    /// The write never entered the stream.
+    pub(crate) fn refuse(&mut self, write: &Invocation) {
+        for versions in &mut self.sectors[write.sectors.clone()] {
+            versions.retain(|version| version.invoked != write.at);
+        }
+    }
+
     /// A flush vouches for what was answered before it, and for lost writes of its own connection
     /// too: that it succeeded says that there are none.
     pub(crate) fn flush(&mut self, flush: &Invocation, client: Client) {

@@ -6,14 +6,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tercet_protocol::{
-    Basis, Cause, Completion, Durability, FaultKind, HEARTBEAT, Instant, MemberChange, Notice,
-    Path, Relay, RelayConfig, RelayStatus, ReplicaState, Request, RequestError, SILENCE_MAX, Tag,
-    VolumeState,
+    Basis, Cause, Completion, Durability, FaultKind, Geometry, HEARTBEAT, Instant, MemberChange,
+    Notice, Path, Relay, RelayConfig, RelayStatus, ReplicaState, Request, RequestError,
+    SILENCE_MAX, Tag, VolumeState,
 };
 
 use crate::context::{Context, Payload, SECTOR, Value, decode, encode};
 use crate::network::{Arrival, End};
 use crate::oracle::{Client, Invocation};
+use crate::snapshot_client::SnapshotAction;
 use crate::world::{Judge, expect_only_corruption};
 
 #[derive(Clone, Debug)]
@@ -32,6 +33,7 @@ pub(crate) enum Action {
     Map(Range<usize>),
     Flush,
     ChangeMembers(MemberChange),
+    Snapshot(SnapshotAction),
 }
 
 /// The values, for a read.
@@ -46,7 +48,7 @@ pub(crate) struct RelayHost {
     pub dial_at: Vec<Instant>,
     pub is_frozen: bool,
     durability: Durability,
-    chunk_sectors: usize,
+    geometry: Geometry,
     client: Client,
     /// When it last chose a source.
     recovered: u64,
@@ -66,7 +68,7 @@ impl RelayHost {
     pub(crate) fn new(context: Rc<Context>, index: usize, config: RelayConfig) -> Self {
         let (now, link_count) = (context.now(), config.link_count);
         let client = Client { run: config.run, connection: 0, epoch: config.last_served };
-        let chunk_sectors = config.geometry.chunk_bytes() as usize / SECTOR;
+        let geometry = config.geometry;
         let (durability, relay) = (config.durability, Relay::new(config, now));
         Self {
             status: relay.status(),
@@ -77,7 +79,7 @@ impl RelayHost {
             index,
             is_frozen: false,
             durability,
-            chunk_sectors,
+            geometry,
             client,
             recovered: 0,
             planned: VecDeque::new(),
@@ -202,6 +204,7 @@ impl RelayHost {
         {
             let has_room = match action {
                 Action::Read(_) | Action::Map(_) => self.relay.has_room_for_read(),
+                Action::Snapshot(action) if action.is_query() => self.relay.has_room_for_read(),
                 Action::Flush => self.relay.has_room_for_flush(),
                 _ => self.relay.has_room_for_write(),
             };
@@ -237,7 +240,7 @@ impl RelayHost {
         worked
     }
 
-    fn submit_one(&mut self, judge: &mut Judge, tag: Tag, action: Action) {
+    fn submit_one(&mut self, judge: &mut Judge, tag: Tag, mut action: Action) {
         let bytes = |sectors: &Range<usize>| {
             ((sectors.start * SECTOR) as u64, (sectors.len() * SECTOR) as u32)
         };
@@ -267,6 +270,14 @@ impl RelayHost {
                 (Some(Request::Map { offset, length, reservation }), oracle.invoke(sectors))
             }
             Action::Flush => (Some(Request::Flush), oracle.invoke(0..0)),
+            Action::Snapshot(wanted) => {
+                let Some(picked) = wanted.submit(&mut self.relay, judge, tag) else {
+                    judge.outcomes.insert(tag.0, Err(RequestError::NoQuorum));
+                    return;
+                };
+                action = Action::Snapshot(picked);
+                (None, judge.oracle.invoke(0..0))
+            }
             Action::ChangeMembers(change) => {
                 let is_too_few = matches!(change, MemberChange::Remove(_))
                     && self.relay.members().len() <= judge.members_min;
@@ -300,7 +311,9 @@ impl RelayHost {
             self.on_notice(judge, &notice);
             worked = true;
         }
-        if let Some(status) = self.relay.poll_status() {
+        let status = self.relay.poll_status();
+        let has_status = status.is_some();
+        if let Some(status) = status {
             if status.state != self.status.state {
                 self.context.trace(format_args!(
                     "relay {} is {:?}: {:?}",
@@ -329,6 +342,15 @@ impl RelayHost {
         }
         worked |= !completions.is_empty();
         completions.into_iter().for_each(|completion| self.complete(judge, completion));
+        let is_latest =
+            self.status.last_served == judge.last_served && self.status.epoch == judge.last_served;
+        if has_status
+            && is_latest
+            && self.is_in(VolumeState::Serving)
+            && self.context.are_peers_honest()
+        {
+            judge.see_table(&self.status.snapshots, self.client);
+        }
         worked
     }
 
@@ -379,6 +401,7 @@ impl RelayHost {
                 judge.sources.push(source);
                 self.recovered = judge.oracle.tick();
                 judge.may_lose |= basis == Basis::Accepted;
+                judge.snapshots.may_be_gone |= basis == Basis::Accepted;
                 match basis {
                     Basis::IntactMajority => "recovery from an intact majority",
                     Basis::AllMembers => "recovery from all members",
@@ -424,8 +447,23 @@ impl RelayHost {
 
     fn complete(&mut self, judge: &mut Judge, Completion { tag, result, .. }: Completion<Payload>) {
         let (action, invocation) = self.unanswered.remove(&tag.0).expect("one answer each");
+        if let (Action::Snapshot(action), true) = (&action, self.context.are_peers_honest()) {
+            let bytes = result
+                .as_ref()
+                .map(|data| data.as_deref().unwrap_or_default())
+                .map_err(|&error| error);
+            action.clone().judge(
+                (&self.context, self.geometry),
+                judge,
+                (tag, &invocation, self.client),
+                bytes,
+            );
+        }
         let values = |data: Payload| match action {
-            Action::Map(_) => data.iter().map(|&flag| flag.into()).collect(),
+            Action::Map(_)
+            | Action::Snapshot(SnapshotAction::Map(..) | SnapshotAction::Compare(..)) => {
+                data.iter().map(|&flag| flag.into()).collect()
+            }
             _ => decode(&data),
         };
         let outcome = result.map(|data| data.map(values).unwrap_or_default());
@@ -441,6 +479,10 @@ impl RelayHost {
                     epoch,
                     fua || self.durability == Durability::Always,
                 );
+            }
+            (Action::Write { .. } | Action::Zero { .. }, Err(RequestError::ReadOnly)) => {
+                self.context.reach("a write was refused during a rollback");
+                oracle.refuse(&invocation)
             }
             (Action::Write { .. } | Action::Zero { .. }, Err(_)) => oracle.fail(&invocation),
             (Action::Read(_), Ok(values)) if excused == 0 => {
@@ -462,7 +504,7 @@ impl RelayHost {
                     .push((sectors, (0..self.links.len()).filter(was_current).collect()));
             }
             (Action::Map(sectors), Ok(flags)) => {
-                let chunk_of = |sector| sector / self.chunk_sectors;
+                let chunk_of = |sector| sector * SECTOR / self.geometry.chunk_bytes() as usize;
                 let first = chunk_of(sectors.start);
                 for sector in
                     sectors.filter(is_judged).filter(|&sector| flags[chunk_of(sector) - first] == 0)
@@ -480,7 +522,7 @@ impl RelayHost {
                 self.context.reach("a change of members was cut short")
             }
             (_, Err(RequestError::NoQuorum)) => self.context.reach("a request timed out"),
-            (_, Err(_)) => {}
+            (Action::Snapshot(_), _) | (_, Err(_)) => {}
         }
         judge.outcomes.insert(tag.0, outcome);
     }

@@ -3,18 +3,22 @@
 use std::cell::Cell;
 use std::cell::{RefCell, RefMut};
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tercet_protocol::{Geometry, HEARTBEAT, Instant, Path, Record, Replica, SESSIONS_MAX, Storage};
+use tercet_protocol::{
+    Answer, Geometry, HEARTBEAT, Instant, Operation, Path, Record, Replica, SESSIONS_MAX,
+    SnapshotId, SnapshotQuery, Storage,
+};
 use tercet_store::{DirtyLimits, LoadError, Loaded, Stamp, Store};
 
-use crate::context::{Context, SECTOR, Value};
+use crate::context::{Context, SECTOR, Value, decode};
 use crate::damage::{Harm, Sectors, blocks_around};
 use crate::disk::SimulatedDisk;
 use crate::hardware::{Files, Hardware};
 use crate::network::{Arrival, End};
-use crate::world::Setup;
+use crate::world::{Judge, Setup};
 
 /// The bytes that each stamp of each chunk has stood for, on any replica.
 pub(crate) type Meanings = HashMap<(u64, Stamp), Vec<Value>>;
@@ -27,6 +31,7 @@ struct Process {
     next_look: Instant,
     is_stopping: bool,
     was_current: bool,
+    last_snapshot: SnapshotId,
 }
 
 pub(crate) struct ReplicaHost {
@@ -105,6 +110,7 @@ impl ReplicaHost {
                     next_look: Instant(0),
                     is_stopping: false,
                     was_current: false,
+                    last_snapshot: SnapshotId(0),
                 });
             }
             Err(LoadError::Io(_)) => self.context.reach("a start failed"),
@@ -160,7 +166,7 @@ impl ReplicaHost {
         sessions.chain(others.flatten()).min()
     }
 
-    pub(crate) fn turn(&mut self, index: usize) {
+    pub(crate) fn turn(&mut self, index: usize, judge: &mut Judge) {
         let (context, process) = (&self.context, self.process.as_mut().expect("it was due"));
         let now = context.now();
         process.replica.handle_time(now);
@@ -181,6 +187,15 @@ impl ReplicaHost {
         let is_current = store.progress().durable.is_some();
         self.is_damaged &= !is_current || process.was_current;
         self.is_damaged |= std::mem::take(&mut hardware.has_erred);
+        let table = store.snapshot_state().table;
+        let is_new = std::mem::replace(&mut process.last_snapshot, table.last_id) != table.last_id;
+        if let Some(newest) =
+            table.newest().filter(|_| is_new && process.was_current && context.are_peers_honest())
+        {
+            let image: Vec<_> =
+                hardware.files.image.cached.iter().map(|content| content[0]).collect();
+            judge.snapshots.note(newest.created_ns, &image, hardware.harm.any(), judge.excused);
+        }
         process.was_current = is_current;
         // Any other write that fails stops the replica.
         let refused = std::mem::take(&mut hardware.refused);
@@ -200,6 +215,30 @@ impl ReplicaHost {
             hardware.note.take_if(|_| store.fault().is_none());
             self.process = None;
         }
+    }
+
+    /// Asks its store behind the relay's back, while that has nothing else to do. `None` for a bad block.
+    pub(crate) fn ask(
+        &mut self,
+        query: SnapshotQuery,
+        sectors: &Range<usize>,
+    ) -> Option<Vec<Value>> {
+        let process = self.process.as_mut().expect("it runs");
+        let (offset, length) = ((sectors.start * SECTOR) as u64, (sectors.len() * SECTOR) as u32);
+        let store = process.replica.storage_mut();
+        store.push(Operation::Query { id: 0, query, offset, length });
+        while store.answer().is_none() {
+            self.context.now.set(self.context.now() + Duration::from_micros(200));
+            store.poll(self.context.now());
+        }
+        let values = if let Some(Answer::Read { data, .. }) = store.answer() {
+            Some(decode(data))
+        } else {
+            None
+        };
+        store.discard_answer();
+        process.wake_at = Some(self.context.now());
+        values
     }
 
     /// Outside the chunks that any disk has harmed.

@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 56] = [
+const REQUIRED_PATHS: [&str; 71] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",
@@ -68,6 +68,21 @@ const REQUIRED_PATHS: [&str; 56] = [
     "a record failed",
     "a write was replayed",
     "a log was replayed after a disk error",
+    "a snapshot was taken",
+    "a snapshot was deleted",
+    "a rollback began",
+    "a change of snapshots was cut short",
+    "a snapshot was read",
+    "a snapshot was mapped",
+    "two snapshots were compared",
+    "a read of a snapshot failed for a bad block",
+    "a snapshot went while it was being read",
+    "a snapshot was judged on each member",
+    "a write was refused during a rollback",
+    "a kept block was damaged",
+    "a kept block's space was freed",
+    "a map of kept blocks was damaged",
+    "a map of kept blocks was written anew",
 ];
 
 fn run(seed: u64, is_tracing: bool) -> (Paths, u64) {

@@ -17,6 +17,7 @@ use crate::network::{self, Route};
 use crate::oracle::{Client, Oracle};
 use crate::relay_host::{Action, Outcome, RelayHost};
 use crate::replica_host::{Meanings, ReplicaHost};
+use crate::snapshots::History;
 
 pub(crate) const RELAYS: usize = 2;
 const VOLUME: VolumeId = VolumeId([0x77; 16]);
@@ -65,6 +66,9 @@ impl Setup {
 /// Knows what really happened, and so which losses the promises allow.
 pub(crate) struct Judge {
     pub oracle: Oracle,
+    pub snapshots: History,
+    /// That the disks have room for.
+    pub sectors: usize,
     pub outcomes: HashMap<u64, Outcome>,
     /// Each list of members that there has been.
     pub lists: Vec<Vec<ReplicaId>>,
@@ -83,6 +87,9 @@ pub(crate) struct Judge {
     /// A script knows that the copies can tell, so nothing is excused.
     pub is_strict: bool,
     pub harm_of_the_wiped: Sectors,
+    pub has_wiped_kept_harm: bool,
+    /// A member has lost the map of its snapshots.
+    pub has_lost_a_map: bool,
     /// Each with the links that were current throughout.
     pub failed_reads: Vec<(Range<usize>, Vec<usize>)>,
     pub has_gone_back: bool,
@@ -95,7 +102,7 @@ pub(crate) struct Judge {
     pub mismatches_judged: usize,
     are_peers_honest: bool,
     last_damaged: u64,
-    last_served: Epoch,
+    pub last_served: Epoch,
 }
 
 impl Judge {
@@ -140,6 +147,8 @@ impl World {
             judge: Judge {
                 oracle: Oracle::new(setup.geometry.size_bytes as usize / SECTOR),
                 outcomes: HashMap::new(),
+                snapshots: History::default(),
+                sectors: setup.geometry.size_bytes as usize / SECTOR,
                 lists: vec![members.to_vec()],
                 members_min: 1,
                 may_lose: false,
@@ -150,6 +159,8 @@ impl World {
                 unvouched: 0,
                 is_strict: false,
                 harm_of_the_wiped: 0,
+                has_wiped_kept_harm: false,
+                has_lost_a_map: false,
                 failed_reads: Vec::new(),
                 has_gone_back: false,
                 has_cut_a_replay_short: false,
@@ -314,7 +325,7 @@ impl World {
             match actor.checked_sub(RELAYS) {
                 None => self.relay_turn(actor),
                 Some(index) => {
-                    self.replicas[index].turn(index);
+                    self.replicas[index].turn(index, &mut self.judge);
                     if self.turns.is_multiple_of(8) {
                         self.check_stamps_of(index);
                     }
@@ -361,6 +372,7 @@ impl World {
             self.save_floors(index);
         }
         self.judge_failed_reads();
+        self.judge_failed_snapshot_reads();
         self.judge_mismatches();
     }
 

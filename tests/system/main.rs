@@ -3,10 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod api;
+mod backup;
 mod bench_fabric;
 mod bench_volume;
 mod catalogue;
 mod clients;
+mod clones;
 #[cfg(feature = "etcd")]
 mod cluster_view;
 mod command_line;
@@ -29,11 +31,13 @@ mod healing;
 #[cfg(feature = "etcd")]
 mod hosts;
 mod idle_images;
+mod import;
 mod log_readers;
 mod machines;
 mod many_volumes;
 mod members;
 mod metrics;
+mod mirror;
 mod namespaces;
 mod native;
 mod native_abuse;
@@ -65,6 +69,9 @@ mod resources;
 mod rollback;
 mod rot;
 mod scrub;
+mod snapshot_faults;
+mod snapshot_reads;
+mod snapshots;
 mod sparse;
 #[cfg(feature = "etcd")]
 mod succession;

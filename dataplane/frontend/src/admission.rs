@@ -128,7 +128,10 @@ impl Admission<'_> {
         match &request {
             Request::Write { payload, .. } => self.traffic.bytes_written.add(payload.len() as u64),
             Request::Read { length, .. } => self.traffic.bytes_read.add(u64::from(*length)),
-            Request::Zero { .. } | Request::Map { .. } | Request::Flush => {}
+            Request::Zero { .. }
+            | Request::Map { .. }
+            | Request::Snapshot { .. }
+            | Request::Flush => {}
         }
         self.relay.submit(tag, request);
     }

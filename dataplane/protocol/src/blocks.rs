@@ -34,6 +34,17 @@ pub fn each_block(blocks: Blocks) -> impl Iterator<Item = usize> {
     (0..CHUNK_BLOCKS_MAX).filter(move |index| blocks >> index & 1 == 1)
 }
 
+/// The indexes of each run of adjacent blocks.
+pub fn runs_of(blocks: Blocks) -> impl Iterator<Item = std::ops::Range<usize>> {
+    let mut left = u64::from(blocks);
+    std::iter::from_fn(move || {
+        let first = (left != 0).then(|| left.trailing_zeros())?;
+        let end = first + (left >> first).trailing_ones();
+        left &= u64::MAX << end;
+        Some(first as usize..end as usize)
+    })
+}
+
 /// A volume's last block may be short. It counts as filled up with zeros, so that its checksum
 /// still holds when the volume grows.
 #[inline]
@@ -95,6 +106,11 @@ impl Marker {
             }
         }
         has_changed
+    }
+
+    /// Whether the block holds only markers.
+    pub fn fills(self, block: &[u8], offset: u64) -> bool {
+        self.find(block, offset).all(|marker| marker.is_some())
     }
 
     /// The checksum that a block should have, if it holds only markers that name one.

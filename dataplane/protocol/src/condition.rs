@@ -44,4 +44,6 @@ pub struct ReplicaCondition {
     pub is_unread: bool,
     /// Rises with each such change. A verification vouches only for those before it began.
     pub changes: u32,
+    /// Of the blocks that it keeps for snapshots, those that it knows to be bad.
+    pub lost_snapshot_blocks: u64,
 }

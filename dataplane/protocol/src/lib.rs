@@ -11,11 +11,13 @@ mod blocks;
 mod condition;
 mod geometry;
 mod ids;
+mod kept;
 mod lineage;
 mod record;
 mod relay;
 mod replica;
 mod request;
+mod snapshot;
 mod step;
 mod storage;
 mod timing;
@@ -26,11 +28,12 @@ use std::time::Duration;
 pub use bitmap::Bitmap;
 pub use blocks::{
     AWAITED_SUM, BlockSums, Blocks, CHUNK_BLOCKS_MAX, ChunkReport, Marker, NO_SUM, ZEROS,
-    each_block, sum_block,
+    each_block, runs_of, sum_block,
 };
 pub use condition::{CheckReason, ReplicaCondition, Space};
 pub use geometry::{FANOUT_MAX, Geometry};
 pub use ids::{ClusterId, Epoch, Instant, Rank, RelayName, ReplicaId, RunId, Seq, VolumeId};
+pub use kept::{KeptLayer, LayerContents, LayerIndex};
 pub use lineage::{LINEAGE_MAX, Lineage, Origin};
 pub use record::{Durability, Members, Promise, Record};
 pub use relay::{
@@ -40,10 +43,14 @@ pub use relay::{
 };
 pub use replica::{Replica, SESSIONS_MAX};
 pub use request::{Completion, Request, RequestError, Tag};
+pub use snapshot::{
+    Maker, Mode, SNAPSHOT_NAME_BYTES_MAX, SNAPSHOTS_MAX, Snapshot, SnapshotChange, SnapshotError,
+    SnapshotId, SnapshotQuery, SnapshotUsage, Snapshots,
+};
 pub use step::{ChunkHash, Contents, Differences, Level, ListedSums, Step, hash_chunk};
 pub use storage::{
-    Adoption, Answer, Fault, FaultKind, Finding, Operation, Progress, ReplicaProgress, Storage,
-    Terms,
+    Adoption, Answer, Fault, FaultKind, Finding, Operation, Progress, ReplicaProgress,
+    SnapshotState, Storage, Terms,
 };
 pub use tercet_checksum::checksum;
 pub use timing::{Decider, Load, RequestKind, Spent, Submission};

@@ -278,6 +278,17 @@ impl<S: Storage> Replica<S> {
                 self.storage.push(Operation::Map { id, offset, length });
                 None
             }
+            (Message::Query { id, query, offset, length }, _) if is_current => {
+                self.check_range(offset, length, query.length_max())?;
+                self.note_read(id, if query.length_max() == CHUNK_BYTES { length } else { 0 });
+                self.storage.push(Operation::Query { id, query, offset, length });
+                None
+            }
+            (Message::Snapshots { seq, table }, _) => {
+                self.advance_to(seq)?;
+                self.storage.push(Operation::Snapshots { seq, table });
+                None
+            }
             (Message::Flush { seq }, _) if seq <= self.received => Some(seq),
             (Message::Probe, _) => None,
             (Message::Members { seq, members }, _) => {
@@ -293,8 +304,8 @@ impl<S: Storage> Replica<S> {
                 None
             }
             (Message::Match { step, stamp }, description)
-                if !is_current
-                    && step.level.is_of_repair()
+                if ((!is_current && step.level.is_of_repair())
+                    || (step.level.is_of_kept() && step.level != Level::KeptCheck))
                     && step.fits(geometry, description.as_ref().map_or(&[], AsRef::as_ref)) =>
             {
                 self.storage.push(Operation::Match { step, stamp, description });
@@ -409,6 +420,7 @@ impl<S: Storage> Replica<S> {
                         has_doubts: self.storage.has_doubts(),
                         is_exact: self.storage.is_exact(),
                         is_changed: self.storage.condition().is_changed,
+                        snapshots: self.storage.snapshot_state(),
                     };
                     if Message::Report(Box::new(report)).send(self.envelope(), &mut send) {
                         self.owner = Some((session, Stage::Reported));
@@ -420,8 +432,10 @@ impl<S: Storage> Replica<S> {
     }
 
     fn answer(&mut self, send: &mut impl FnMut(&Header, Body<'_, S::Payload>) -> bool) {
-        // Before the vote for a write that has taken from the reserve.
-        if (self.is_condition_due || self.storage.is_full() != self.condition.is_full)
+        // Before the vote for a write that has taken from the reserve, and the answer that met a loss.
+        if (self.is_condition_due
+            || self.storage.is_full() != self.condition.is_full
+            || self.storage.lost_snapshot_blocks() != self.condition.lost_snapshot_blocks)
             && !self.tell_condition(send)
         {
             return;

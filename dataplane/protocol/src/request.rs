@@ -1,10 +1,19 @@
 //! The one block request type that every front end produces.
 
-use crate::{Decider, Submission};
+use crate::{Decider, SnapshotQuery, Submission};
 
 /// The caller's name for a request. It comes back in exactly one [`Completion`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tag(pub u64);
+
+impl Tag {
+    /// This one and all above it are for the relay's own requests.
+    pub const FIRST_RESERVED: Self = Self(u64::MAX << 32);
+
+    pub(crate) fn is_reserved(self) -> bool {
+        self.0 >= Self::FIRST_RESERVED.0
+    }
+}
 
 /// Ranges are whole sectors inside the volume, of at most a chunk, or a region for `Zero`
 /// and `Map`.
@@ -36,6 +45,13 @@ pub enum Request<P> {
         length: u32,
         reservation: P,
     },
+    /// A read whose data is the answer to the query.
+    Snapshot {
+        query: SnapshotQuery,
+        offset: u64,
+        length: u32,
+        reservation: P,
+    },
     Flush,
 }
 
@@ -56,6 +72,12 @@ pub enum RequestError {
     NoSpace,
     #[error("a disk that the majority needs cannot write this range")]
     Unwritable,
+    #[error("the snapshot has been deleted")]
+    NoSnapshot,
+    #[error("the volume is read-only while it is rolled back, or filled from elsewhere")]
+    ReadOnly,
+    #[error("the volume is being rolled back or filled, and is not whole yet")]
+    NotWhole,
 }
 
 #[derive(Debug)]

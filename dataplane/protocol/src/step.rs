@@ -7,7 +7,10 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{Bitmap, BlockSums, Blocks, ChunkReport, Geometry, RunId};
+use crate::{
+    Bitmap, BlockSums, Blocks, ChunkReport, Geometry, KeptLayer, LayerIndex, RunId, SNAPSHOTS_MAX,
+    Snapshots,
+};
 
 pub type ChunkHash = [u8; 16];
 
@@ -42,17 +45,65 @@ pub enum Level {
     /// As `Stamps`, followed by the [`ListedSums`] of chunks that hold data. The target takes stamp and
     /// checksums for those that it had before a crash.
     StampsAndSums,
+    /// The table of snapshots. The target drops those of its own that are not in it.
+    Deletions,
+    /// The same. The target also keeps blocks for those that it lacks, which are its own once it joins.
+    Table,
+    /// A digest of what is kept in each region of an overview. The target answers with [`Differences`].
+    KeptRegions,
+    /// The same for each chunk of a region.
+    KeptChunks,
+    /// Each [`KeptLayer`] of a chunk, oldest first. The target answers with the ids of those in which
+    /// it lacks something.
+    KeptList,
+    /// The bytes of one layer; see [`LayerContents`](crate::LayerContents).
+    KeptBlocks,
+    /// The replica checks some of what it keeps from a chunk on, and answers how many bytes it read.
+    KeptCheck,
 }
 
 impl Level {
-    pub(crate) const ALL: [Self; 11] = {
+    pub(crate) const ALL: [Self; 18] = {
         use Level::*;
-        [Digests, Stamps, Hash, Bytes, Salvage, Regions, Chunks, Sums, Raw, Holes, StampsAndSums]
+        [
+            Digests,
+            Stamps,
+            Hash,
+            Bytes,
+            Salvage,
+            Regions,
+            Chunks,
+            Sums,
+            Raw,
+            Holes,
+            StampsAndSums,
+            Deletions,
+            Table,
+            KeptRegions,
+            KeptChunks,
+            KeptList,
+            KeptBlocks,
+            KeptCheck,
+        ]
     };
+
+    /// Whether it is about the blocks that are kept for snapshots.
+    pub fn is_of_kept(self) -> bool {
+        use Level::*;
+        matches!(self, KeptRegions | KeptChunks | KeptList | KeptBlocks | KeptCheck)
+    }
+
+    pub fn is_of_snapshots(self) -> bool {
+        self.is_of_kept() || self.is_of_table()
+    }
+
+    pub fn is_of_table(self) -> bool {
+        matches!(self, Self::Deletions | Self::Table)
+    }
 
     /// Whether only a current replica may describe it, and only a repair's target match it.
     pub(crate) fn is_of_repair(self) -> bool {
-        self.is_comparison() || self == Self::Hash || self.is_copy()
+        self.is_comparison() || self == Self::Hash || self.is_copy() || self.is_of_table()
     }
 
     /// Whether its target answers with [`Differences`].
@@ -78,12 +129,19 @@ impl Step {
     /// How long the description is at most. `None` if the step lies outside the volume.
     pub fn description_bytes(self, geometry: Geometry) -> Option<usize> {
         let count = match self.level {
-            Level::Digests | Level::Regions => geometry.overviews(),
-            Level::Stamps | Level::StampsAndSums | Level::Chunks => geometry.regions(),
+            Level::Digests | Level::Regions | Level::KeptRegions => geometry.overviews(),
+            Level::Stamps | Level::StampsAndSums | Level::Chunks | Level::KeptChunks => {
+                geometry.regions()
+            }
             _ => geometry.chunks(),
         };
         let length = |range: Range<u64>| (range.end - range.start) as usize;
-        (self.index < count).then(|| match self.level {
+        let unit = if self.level == Level::KeptBlocks {
+            LayerIndex::from(self.index).chunk
+        } else {
+            self.index
+        };
+        (unit < count).then(|| match self.level {
             Level::Digests => length(geometry.regions_of(self.index)) * 8,
             Level::Stamps => length(geometry.chunks_of(self.index)) * 8,
             Level::StampsAndSums => {
@@ -94,13 +152,37 @@ impl Step {
             Level::Regions | Level::Chunks => size_of::<Contents>(),
             Level::Sums => size_of::<ChunkReport>(),
             Level::Holes => size_of::<Blocks>(),
+            _ => self.snapshot_bytes(geometry, SNAPSHOTS_MAX),
         })
+    }
+
+    /// How long a description of snapshots is at most, if there are so many.
+    pub fn snapshot_bytes(self, geometry: Geometry, snapshots: usize) -> usize {
+        match self.level {
+            Level::KeptRegions => geometry.regions_of(self.index).count() * 8,
+            Level::KeptChunks => geometry.chunks_of(self.index).count() * 8,
+            Level::KeptList => snapshots.max(1) * size_of::<KeptLayer>(),
+            Level::KeptBlocks => geometry.chunk_bytes() as usize,
+            Level::KeptCheck => size_of::<u64>(),
+            _ => Snapshots::bytes_max(snapshots),
+        }
     }
 
     pub(crate) fn fits(self, geometry: Geometry, description: &[u8]) -> bool {
         let may_be_zeros = self.level.is_copy() || self.level == Level::Raw;
         self.description_bytes(geometry).is_some_and(|length| match self.level {
             Level::StampsAndSums => self.split_sums(geometry, description).is_some(),
+            Level::Deletions | Level::Table => {
+                Snapshots::decode(description).is_some_and(|(_, rest)| rest.is_empty())
+            }
+            Level::KeptList => {
+                description.len() <= length
+                    && description.len().is_multiple_of(size_of::<KeptLayer>())
+            }
+            Level::KeptBlocks => {
+                description.len() <= length
+                    && description.len().is_multiple_of(geometry.block_bytes() as usize)
+            }
             _ => description.len() == length || (description.is_empty() && may_be_zeros),
         })
     }

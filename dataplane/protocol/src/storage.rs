@@ -1,8 +1,10 @@
 //! What a [`Replica`](crate::Replica) needs from the store beneath it.
 
+use std::sync::Arc;
+
 use crate::{
     Blocks, ChunkHash, Differences, Durability, Lineage, Members, Promise, Rank, Record,
-    ReplicaCondition, ReplicaId, Seq, Step,
+    ReplicaCondition, ReplicaId, Seq, SnapshotQuery, Snapshots, Step,
 };
 
 /// One item of the stream.
@@ -36,6 +38,18 @@ pub enum Operation<P> {
     Members {
         seq: Seq,
         members: Box<Members>,
+    },
+    /// The table from here on. A current replica makes all before it durable, and then the table.
+    Snapshots {
+        seq: Seq,
+        table: Arc<Snapshots>,
+    },
+    /// Answered as a read is.
+    Query {
+        id: u64,
+        query: SnapshotQuery,
+        offset: u64,
+        length: u32,
     },
     /// A question about the image. In a repair, it is the source's half of a step.
     Describe(Step),
@@ -123,6 +137,16 @@ pub struct ReplicaProgress {
     pub intact: bool,
 }
 
+/// The snapshots that a replica can vouch for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SnapshotState {
+    pub table: Arc<Snapshots>,
+    /// A repair has begun to give it others.
+    pub has_unfinished: bool,
+    /// Their map was damaged, so the table lacks some that its rank stands for.
+    pub is_lost: bool,
+}
+
 /// How far the present stream has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
@@ -184,8 +208,12 @@ pub trait Storage {
     /// Whether it is intact, and no change has begun beyond its rank. Two such replicas of one rank
     /// hold the same bytes, unless a disk has done harm.
     fn is_exact(&self) -> bool;
+    fn snapshot_state(&self) -> SnapshotState;
+
+    fn lost_snapshot_blocks(&self) -> u64;
+
     fn is_full(&self) -> bool;
-    /// Up to a heartbeat old, but for `is_full`.
+    /// Up to a heartbeat old, but for `is_full` and `lost_snapshot_blocks`.
     fn condition(&self) -> ReplicaCondition;
     fn fault(&self) -> Option<&Fault>;
     /// Whether everything that was asked for has ended, well or badly.

@@ -252,6 +252,7 @@ impl Directory {
         let metadata = first_metadata(&record);
         let describe = || {
             paths.forget_thick()?;
+            paths.forget_snapshots()?;
             remove(&paths.log)?;
             remove(&paths.sums)?;
             install(&paths.metadata, replace, |file| write_durably(file, &metadata))?;
@@ -375,11 +376,12 @@ impl Directory {
                 warn!("{path}: no page in /dev/shm, so a kill will count as a power loss: {cause}");
             })
             .ok();
-        let share = pool_bytes.filter(|_| device.is_none()).map(|bytes| self.reserve.share(bytes));
+
         let log = self.with_room(|| paths.open_log())?;
         lock_image(&log, &paths.log)?;
         let sums = self.with_room(|| paths.open_sums())?;
-        let state = ImageState::new(&image, device, size_bytes, self.reserve.clone(), share);
+        let state =
+            ImageState::new(&image, device, size_bytes, self.reserve.clone(), pool_bytes, &paths);
         let state = state.at(&paths.image, "stat")?.thick_if(paths.is_thick()?, &image);
         let files = Files::new([image, metadata, sums], Some(log), state.into());
         Ok(FileMedium { files: files.into(), page })

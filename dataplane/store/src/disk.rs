@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tercet_protocol::{Blocks, Seq, Space};
 
-use crate::{CrashNote, LogKind, Replay, Replayed, spare};
+use crate::{CrashNote, KeptJob, LogKind, Replay, Replayed, spare};
 
 /// The most data operations that a store runs at once.
 pub(crate) const RUNNING_MAX: usize = 64;
@@ -46,6 +46,8 @@ pub enum Task {
     Log,
     /// A replay, with its outcome if it has succeeded.
     Replay(Option<Replayed>),
+    /// The oldest [`KeptJob`] that is running. Its data is the answer, unless that is empty.
+    Kept,
 }
 
 /// Pieces of the metadata file, to be written together. A crash may keep any of their sectors.
@@ -174,6 +176,18 @@ pub trait Disk {
     fn mark(&mut self, key: u64, applied: Seq) -> bool;
     /// Only while no read, write, zeroing or record runs.
     fn replay(&mut self, replay: Replay);
+    /// These run one at a time, in order: up to two besides the `RUNNING_MAX` data operations. It takes
+    /// `input`, or gives the job back if there is no buffer for the answer.
+    fn start_kept(
+        &mut self,
+        job: Box<KeptJob>,
+        input: &mut Option<Self::Payload>,
+        answer_bytes: usize,
+    ) -> Result<(), Box<KeptJob>>;
+
+    /// The job whose [`Task::Kept`] has just finished.
+    fn take_kept(&mut self) -> Box<KeptJob>;
+
     /// `None` if there is no buffer at present.
     fn copy_of(&mut self, bytes: &[u8]) -> Option<Self::Payload>;
     /// Takes effect at once. Outlives the process, but not the power.

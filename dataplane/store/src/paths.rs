@@ -37,6 +37,8 @@ pub(crate) struct Paths {
     pub cluster: PathBuf,
     /// Exists if the copy is thick.
     pub thick: PathBuf,
+    /// Of its snapshots, by [`KeptFile`](crate::KeptFile).
+    pub kept: [PathBuf; 3],
 }
 
 impl Paths {
@@ -44,7 +46,9 @@ impl Paths {
         let [image, metadata, sums, log, claim, cluster, thick] =
             ["img", "meta", "sums", "redo", "device", "cluster", "thick"]
                 .map(|ending| dir.join(format!("{volume}.{ending}")));
-        Self { image, metadata, sums, log, claim, cluster, thick }
+        let kept =
+            ["snap", "snapmap", "snapnext"].map(|ending| dir.join(format!("{volume}.{ending}")));
+        Self { image, metadata, sums, log, claim, cluster, thick, kept }
     }
 
     pub(crate) fn is_thick(&self) -> Result<bool, StoreError> {
@@ -65,9 +69,14 @@ impl Paths {
         if self.is_thick()? { remove(&self.thick) } else { Ok(()) }
     }
 
+    pub(crate) fn forget_snapshots(&self) -> Result<(), StoreError> {
+        self.kept.iter().filter(|path| path.exists()).try_for_each(|path| remove(path))
+    }
+
     /// The metadata goes last, as it tells a repeated deletion whose files these are.
     pub(crate) fn remove_all_but_image(&self) -> Result<(), StoreError> {
         self.forget_thick()?;
+        self.forget_snapshots()?;
         remove(&self.cluster)?;
         remove(&self.log)?;
         remove(&self.sums)?;

@@ -27,6 +27,8 @@ pub(crate) enum Purpose {
     /// A target reads a chunk that it could not write whole, to note which blocks are bad.
     Recheck(Step, Stamp),
     Mend,
+    /// A job of the keeper's, with its place in the stream if it changes the snapshots.
+    Kept(Option<Seq>),
 }
 
 impl Purpose {
@@ -156,6 +158,11 @@ impl<P> Queue<P> {
         !self.running.is_empty()
     }
 
+    /// Whether anything runs that may change the image.
+    pub(crate) fn is_changing(&self) -> bool {
+        self.running.iter().any(|running| !running.claim.is_shared)
+    }
+
     pub(crate) fn writes_longer_than(&self, length: usize) -> usize
     where
         P: AsRef<[u8]>,
@@ -191,7 +198,11 @@ impl<P> Queue<P> {
     /// Returns its number.
     pub(crate) fn start(&mut self, claim: Claim, bytes: Range<u64>, purpose: Purpose) -> u64 {
         let number = self.next_number();
-        let seq = if let Purpose::Change(seq) = purpose { Some(seq) } else { None };
+        let seq = match purpose {
+            Purpose::Change(seq) => Some(seq),
+            Purpose::Kept(seq) => seq,
+            _ => None,
+        };
         self.started.push_back(Started { seq, is_done: false });
         self.running.push(Running { number, claim, bytes, purpose, held: None });
         number

@@ -7,12 +7,13 @@ use std::time::Duration;
 use tercet_protocol::{Record, ReplicaProgress};
 
 use crate::flags::Flags;
+use crate::kept::Keeper;
 use crate::layout::{self, DIRTY, GROUP_REGIONS, PAGE_BYTES};
 use crate::stamps::Stamps;
 use crate::sums::{Pages, SumCache};
 use crate::{
-    Batch, CrashNote, Damage, DirtyLimits, LoggedSums, Replay, Replayed, SUPERBLOCKS_BYTES, Stamp,
-    Superblock, spot_check,
+    Batch, CrashNote, Damage, DirtyLimits, KeptMedium, LoggedSums, Replay, Replayed,
+    SUPERBLOCKS_BYTES, Stamp, Superblock, spot_check,
 };
 
 /// A replica that keeps writing its image saves checksums at least twice in this time.
@@ -51,6 +52,9 @@ pub trait Medium {
     fn image_lead(&mut self) -> io::Result<Duration> {
         Ok(Duration::ZERO)
     }
+    /// Lends the files of its snapshots.
+    fn with_kept<T>(&mut self, action: impl FnOnce(&mut dyn KeptMedium) -> T) -> T;
+
     fn note(&mut self, note: CrashNote);
 }
 
@@ -74,6 +78,7 @@ pub struct Loaded {
     /// In order, the regions whose holes are taken for zeros since their stamps were not saved.
     pub(crate) guessed: Vec<u64>,
     pub(crate) logged_sums: LoggedSums,
+    pub(crate) keeper: Keeper,
 }
 
 /// The metadata of a replica that holds only zeros.
@@ -137,7 +142,9 @@ impl Loaded {
             if guessed.is_empty() { LoggedSums::new() } else { medium.replay(stored.scan())?.1 };
         let flags = Flags::new(replica, entries, geometry, limits);
         let sums = SumCache::new(Pages::new(replica, geometry), geometry, limits.max_bytes);
-        Ok(Self { stored, standing, is_exact, stamps, flags, sums, guessed, logged_sums })
+        let keeper =
+            medium.with_kept(|kept| Keeper::load(kept, &stored.record, stored.map_records))?;
+        Ok(Self { stored, standing, is_exact, stamps, flags, sums, guessed, logged_sums, keeper })
     }
 
     pub fn record(&self) -> &Record {

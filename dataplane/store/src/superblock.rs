@@ -30,10 +30,11 @@ struct Stored {
     births: [U64; 2],
     // Format 1 has zeros from here on, which mean the same in it as in format 2.
     /// A program refuses a replica that has one of these which it does not know.
-    required_features: U64,
+    required_features: U32,
     /// A program ignores these, and clears those that it does not know, since it does not keep them
     /// up.
-    optional_features: U64,
+    optional_features: U32,
+    map_records: U64,
     image_time: U64,
     is_unsummed: u8,
     is_changed: u8,
@@ -97,6 +98,8 @@ pub(crate) struct Superblock {
     pub is_log_open: bool,
     /// How many writes beyond its rank it may have voted durable, and then lost with its log.
     pub lost_votes: u32,
+    /// How many changes the map of its snapshots has had, at least.
+    pub map_records: u64,
 }
 
 impl Superblock {
@@ -115,6 +118,7 @@ impl Superblock {
             log_key: 0,
             is_log_open: false,
             lost_votes: 0,
+            map_records: 0,
         }
     }
 
@@ -130,6 +134,7 @@ impl Superblock {
             births: self.births.map(U64::new),
             required_features: 0.into(),
             optional_features: 0.into(),
+            map_records: self.map_records.into(),
             image_time: self.image_time.into(),
             is_unsummed: self.is_unsummed.into(),
             is_changed: self.is_changed.into(),
@@ -176,7 +181,7 @@ impl Superblock {
         } else if !(1..=FORMAT_VERSION).contains(&stored.version.get()) {
             Err(Damage::Version(stored.version.get()))
         } else if stored.required_features != 0 {
-            Err(Damage::Features(stored.required_features.get()))
+            Err(Damage::Features(stored.required_features.get().into()))
         } else {
             Ok(Self {
                 generation: stored.generation.get(),
@@ -191,6 +196,7 @@ impl Superblock {
                 log_key: stored.log_key.get(),
                 is_log_open: stored.is_log_open != 0,
                 lost_votes: stored.lost_votes.get(),
+                map_records: stored.map_records.get(),
             })
         }
     }

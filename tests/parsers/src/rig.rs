@@ -13,8 +13,8 @@ use tercet_protocol::{
     ReplicaId, Seq, VolumeId,
 };
 use tercet_store::{
-    Batch, Condition, CrashNote, DirtyLimits, Disk, Finished, Loaded, LogKind, LoggedSums, Medium,
-    Replay, Replayed, Store, Task, first_metadata,
+    Batch, Condition, CrashNote, DirtyLimits, Disk, Finished, KeptFile, KeptJob, KeptMedium,
+    Loaded, LogKind, LoggedSums, Medium, Replay, Replayed, Store, Task, first_metadata,
 };
 
 pub(crate) const GEOMETRY: Geometry =
@@ -43,6 +43,8 @@ pub(crate) struct MemoryDisk {
     image: Vec<u8>,
     pub metadata: Vec<u8>,
     sums: Vec<u8>,
+    kept: [Vec<u8>; 3],
+    jobs: VecDeque<Box<KeptJob>>,
     finished: VecDeque<Finished<Buffer>>,
     pool: Pool,
 }
@@ -53,6 +55,8 @@ impl MemoryDisk {
             image: vec![0; GEOMETRY.size_bytes as usize],
             metadata,
             sums: Vec::new(),
+            kept: Default::default(),
+            jobs: VecDeque::new(),
             finished: VecDeque::new(),
             pool: pool.clone(),
         }
@@ -102,7 +106,7 @@ impl Disk for MemoryDisk {
     }
 
     fn reread(&mut self, number: u64, offset: u64, length: u32) -> bool {
-        self.read(number, offset, length)
+        Disk::read(self, number, offset, length)
     }
 
     fn patch(&mut self, number: u64, offset: u64, payload: Buffer, write: Blocks, punch: Blocks) {
@@ -192,6 +196,25 @@ impl Disk for MemoryDisk {
         self.pool.copy_of(bytes)
     }
 
+    fn start_kept(
+        &mut self,
+        mut job: Box<KeptJob>,
+        input: &mut Option<Buffer>,
+        answer_bytes: usize,
+    ) -> Result<(), Box<KeptJob>> {
+        let Some(mut answer) = self.pool.allocate(answer_bytes.max(1)) else { return Err(job) };
+        job.run(self, input.take().as_deref().unwrap_or_default(), &mut answer)
+            .expect("memory never fails");
+        answer.truncate(job.answer_bytes());
+        self.finish(Task::Kept, (job.answer_bytes() > 0).then(|| answer.freeze()));
+        self.jobs.push_back(job);
+        Ok(())
+    }
+
+    fn take_kept(&mut self) -> Box<KeptJob> {
+        self.jobs.pop_front().expect("one has finished")
+    }
+
     fn note(&mut self, _: CrashNote) {}
 
     fn submit(&mut self) {}
@@ -201,7 +224,54 @@ impl Disk for MemoryDisk {
     }
 }
 
+impl KeptMedium for MemoryDisk {
+    fn read_live(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.read_image(offset, bytes)
+    }
+
+    fn length(&mut self, file: KeptFile) -> io::Result<u64> {
+        Ok(self.kept[file as usize].len() as u64)
+    }
+
+    fn read(&mut self, file: KeptFile, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        read_padded(&self.kept[file as usize], offset, bytes);
+        Ok(())
+    }
+
+    fn write(&mut self, file: KeptFile, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let file = &mut self.kept[file as usize];
+        file.resize(file.len().max(offset as usize + bytes.len()), 0);
+        file[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn sync(&mut self, _: KeptFile) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn drop_cache(&mut self, _: KeptFile) {}
+
+    fn punch(&mut self, _: Range<u64>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn remove_next_map(&mut self) -> io::Result<()> {
+        self.kept[KeptFile::NextMap as usize].clear();
+        Ok(())
+    }
+
+    fn install_next_map(&mut self) -> io::Result<()> {
+        self.kept[KeptFile::Map as usize] =
+            std::mem::take(&mut self.kept[KeptFile::NextMap as usize]);
+        Ok(())
+    }
+}
+
 impl Medium for MemoryDisk {
+    fn with_kept<T>(&mut self, action: impl FnOnce(&mut dyn KeptMedium) -> T) -> T {
+        action(self)
+    }
+
     fn read_metadata(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
         read_padded(&self.metadata, offset, bytes);
         Ok(())

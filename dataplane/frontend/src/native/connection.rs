@@ -214,7 +214,11 @@ impl Connection {
 fn status_of(error: RequestError) -> Status {
     match error {
         RequestError::Lost => Status::Lost,
-        RequestError::BadBlock | RequestError::Unwritable => Status::BadBlock,
+        RequestError::BadBlock
+        | RequestError::Unwritable
+        | RequestError::NoSnapshot
+        | RequestError::ReadOnly
+        | RequestError::NotWhole => Status::BadBlock,
         RequestError::NoSpace => Status::NoSpace,
         // The last two close the connection before any answer leaves.
         RequestError::NoQuorum | RequestError::Fenced | RequestError::Superseded => {

@@ -43,7 +43,10 @@ impl From<RequestError> for Status {
     fn from(error: RequestError) -> Self {
         match error {
             RequestError::Fenced | RequestError::Superseded => Self::INACCESSIBLE,
-            RequestError::NoQuorum => Self::INTERNAL,
+            RequestError::NoQuorum
+            | RequestError::NoSnapshot
+            | RequestError::ReadOnly
+            | RequestError::NotWhole => Self::INTERNAL,
             RequestError::Lost | RequestError::Unwritable => Self::WRITE_FAULT,
             RequestError::BadBlock => Self::UNRECOVERED_READ,
             RequestError::NoSpace => Self::CAPACITY_EXCEEDED,

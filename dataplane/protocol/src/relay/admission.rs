@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::repair::{Repair, Shortcut};
+use super::transfer::Aim;
 use super::verdict::Age;
 use super::{Cause, LinkState, Notice, Phase, Relay};
 use crate::wire::{Refusal, Report};
-use crate::{Epoch, ReplicaId};
+use crate::{Epoch, ReplicaId, SnapshotState};
 
 /// A refusal may be the first sign of a takeover, which this gives time to finish.
 const RENEWAL_DELAY: Duration = Duration::from_secs(1);
@@ -141,6 +142,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             let link = &mut self.links[link];
             link.claimed_in = None;
             link.health.owes_since = None;
+            let SnapshotState { ref table, has_unfinished, is_lost } = report.snapshots;
+            link.has_snapshots = !table.is_unused() || has_unfinished || is_lost;
+            link.has_lost_snapshots = is_lost;
             link.state = LinkState::Reported(report);
         }
         self.review();
@@ -188,6 +192,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
                         }
                         (link.state, link.repair) =
                             (LinkState::Repairing, Some(Box::new(Repair::new(source, shortcut))));
+                        if link.has_snapshots {
+                            self.start_transfer(Aim::Deletions, source, index);
+                        }
                     }
                     _ => {}
                 }

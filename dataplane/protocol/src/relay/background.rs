@@ -1,7 +1,9 @@
 //! Drives all that goes on beside the clients' requests, and hands each answer to whoever asked.
 
 use super::Relay;
+use super::healing::Check;
 use super::inspection::{Inspection, Purpose, Turn};
+use super::transfer::Aim;
 use super::walk::Walk;
 use crate::wire::Envelope;
 use crate::{Body, Header, Instant, Violation};
@@ -21,6 +23,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             self.drive_reconciliation() | self.drive_verification() | self.start_demands();
         worked |=
             self.drive_inspections(reserve) | self.drive_space() | self.drive_repairs(reserve);
+        worked |=
+            self.drive_transfers(reserve) | self.drive_healing() | self.drive_restore(reserve);
         self.note_steps();
         worked
     }
@@ -34,6 +38,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             || self.reconciliation.is_some()
             || !self.inspections.is_empty()
             || self.damage.has_demands()
+            || !self.transfers.is_empty()
+            || self.healing.is_pending()
+            || self.restore.is_some()
             || self.shortage.as_ref().is_some_and(|shortage| shortage.has_questions())
             || self.count(|link| link.repair.is_some()) > 0
     }
@@ -53,6 +60,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     fn drive_inspections(&mut self, reserve: &mut impl FnMut(usize) -> Option<P>) -> bool {
+        if self.has_transfer(Aim::Reconciliation) {
+            return false;
+        }
         let (mut worked, mut has_met_demand) = (false, false);
         self.note_fetches();
         let mut inspections = std::mem::take(&mut self.inspections);
@@ -96,9 +106,19 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     pub(super) fn background_deadline(&self) -> Option<Instant> {
         let inspections = self.inspections.iter().flat_map(Inspection::deadlines);
-        let others =
-            [self.repair_deadline(), self.verification_deadline(), self.reconciliation_deadline()];
-        inspections.chain(others.into_iter().flatten()).filter(|&due| due > self.now).min()
+        let others = [
+            self.repair_deadline(),
+            self.verification_deadline(),
+            self.reconciliation_deadline(),
+            self.restore.as_ref().map(|restore| restore.starts_at),
+        ];
+        let checks =
+            self.verification.iter().flat_map(|pass| &pass.checks).map(|check| check.due_at);
+        inspections
+            .chain(checks)
+            .chain(others.into_iter().flatten())
+            .filter(|&due| due > self.now)
+            .min()
     }
 
     /// What was read before this write must not be written after it.
@@ -120,11 +140,19 @@ impl<P: AsRef<[u8]>> Relay<P> {
             .chain(self.reconciliation.iter_mut().map(|reconciliation| &mut reconciliation.walk))
     }
 
+    fn checks(&mut self) -> impl Iterator<Item = &mut Check> {
+        self.verification.iter_mut().flat_map(|verification| &mut verification.checks)
+    }
+
     /// What a link has said counts only within one stream.
     pub(super) fn restart_queries_of(&mut self, link: usize) {
         self.inspections.iter_mut().for_each(|inspection| inspection.forget(link));
         self.walks().for_each(|walk| _ = walk.query.take_if(|query| query.links.contains(link)));
         self.verification.iter_mut().for_each(|verification| verification.vouches_for[link] = None);
+        self.verification
+            .iter_mut()
+            .for_each(|pass| pass.checks.retain(|check| check.link != link));
+        self.transfers.retain(|transfer| transfer.source != link && transfer.target != link);
         self.shortage.iter_mut().for_each(|shortage| shortage.forget_answers());
     }
 
@@ -143,6 +171,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 .walks()
                 .flat_map(|walk| &mut walk.query)
                 .all(|query| query.send(link, sent, envelope, send))
+            && self
+                .checks()
+                .flat_map(|check| &mut check.query)
+                .all(|query| query.send(link, sent, envelope, send))
             && (self.shortage.iter_mut().flat_map(|shortage| shortage.queries()))
                 .all(|query| query.send(link, sent, envelope, send))
     }
@@ -155,6 +187,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 .iter_mut()
                 .flat_map(|shortage| shortage.queries())
                 .any(|query| query.awaits(link))
+            || self.checks().any(|check| check.query.is_some_and(|query| query.awaits(link)))
+            || self.transfers.iter().any(|transfer| transfer.awaits(link))
             || self.owes_a_step(link)
     }
 
@@ -167,8 +201,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         id: u32,
         stamp: u64,
         is_damaged: bool,
-        payload: Option<P>,
+        mut payload: Option<P>,
     ) -> Result<(), Violation> {
+        if let Some(result) = self.handle_transfer_answer(link, id, stamp, &mut payload) {
+            return result;
+        }
         let geometry = self.config.geometry;
         if let Some(inspection) =
             self.inspections.iter_mut().find(|inspection| inspection.has_asked(id))
@@ -180,6 +217,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
             self.walks().find(|walk| walk.query.is_some_and(|query| query.step.id == id))
         {
             return walk.handle_answer(link, geometry, bytes);
+        }
+        if let Some(check) =
+            self.checks().find(|check| check.query.is_some_and(|query| query.step.id == id))
+        {
+            return check.handle_answer(link, geometry, stamp, bytes);
         }
         match self
             .shortage

@@ -132,6 +132,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     fn is_eventful(&self) -> bool {
         self.without_majority_since.is_some()
             || self.verification.is_some()
+            || self.restore.is_some()
             || self.has_findings
             || self.count(|link| link.repair.is_some() || link.health.is_lagging()) > 0
     }

@@ -52,6 +52,9 @@ pub(super) struct Link<P> {
     pub condition: ReplicaCondition,
     /// The replica has reported less than it once voted for, and has not been current since.
     pub went_back: bool,
+    /// When it last reported: whether it had anything of snapshots, and whether it had lost them.
+    pub has_snapshots: bool,
+    pub has_lost_snapshots: bool,
     /// How far its image could be believed when it last reported.
     pub age: Age,
     /// How many of this run's writes it had when it was last current.
@@ -100,6 +103,8 @@ impl<P> Link<P> {
             tally: Tally::default(),
             condition: ReplicaCondition::default(),
             went_back: false,
+            has_snapshots: false,
+            has_lost_snapshots: false,
             age: Age::Old,
             writes_held: 0,
             is_begin_due: false,
@@ -167,6 +172,12 @@ impl<P> Link<P> {
         self.durable = Seq(0);
         self.flush_sent = Seq(0);
         self.round_answered = 0;
+    }
+
+    /// From here on the link, which has this number, needs no source.
+    pub(super) fn end_repair(&mut self, number: usize) {
+        self.state = LinkState::JoinDue { is_source: false };
+        self.repair.iter_mut().for_each(|repair| repair.source = number);
     }
 
     /// Forgets the stream, and all that was asked in it.

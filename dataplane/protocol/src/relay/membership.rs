@@ -3,7 +3,7 @@
 use super::window::Change;
 use super::{Phase, Relay};
 use crate::request::Waiter;
-use crate::{MEMBERS_MAX, ReplicaId, RequestError, Tag};
+use crate::{MEMBERS_MAX, ReplicaId, RequestError, Seq, Tag};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemberChange {
@@ -91,8 +91,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub(super) fn abandon_member_change(&mut self) {
-        let waiter = self.member_ticket.take().map(|tag| (self.members_changed_at, tag));
-        let is_it = |&(seq, Waiter { tag, .. }): &_| Some((seq, tag)) == waiter;
+        if let Some(tag) = self.member_ticket.take() {
+            self.abandon_ticket(self.members_changed_at, tag);
+        }
+    }
+
+    /// Fails the change at this place in the stream, unless it has completed.
+    pub(super) fn abandon_ticket(&mut self, place: Seq, ticket: Tag) {
+        let is_it = |&(seq, Waiter { tag, .. }): &_| (seq, tag) == (place, ticket);
         let index = self.flush_waiters.iter().position(is_it);
         if let Some((_, waiter)) = index.and_then(|index| self.flush_waiters.remove(index)) {
             self.completions.push_back(waiter.failure(RequestError::NoQuorum));

@@ -5,6 +5,7 @@ mod background;
 mod backlog;
 mod damage;
 mod growth;
+mod healing;
 mod health;
 mod inspection;
 mod invariants;
@@ -17,10 +18,13 @@ mod reads;
 mod reconciliation;
 mod recovery;
 mod repair;
+mod restore;
 mod rollback;
+mod snapshots;
 mod space;
 mod status;
 mod stream;
+mod transfer;
 mod verdict;
 mod verification;
 mod votes;
@@ -28,6 +32,7 @@ mod walk;
 mod window;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -37,22 +42,26 @@ use crate::timing::Arrivals;
 use crate::{
     CHUNK_BYTES, Completion, Decider, Durability, Epoch, Geometry, HEARTBEAT, Instant, Lineage,
     MEMBERS_MAX, Members, REGION_BYTES, RelayName, Request, RequestError, RequestKind, RunId, Seq,
-    Submission, Tag, VolumeId, checksum, is_valid_range,
+    Snapshots, Submission, Tag, VolumeId, checksum, is_valid_range,
 };
 use damage::Damage;
 pub use damage::{DamageStatus, Mismatch, Outcome};
+use healing::Healing;
 use inspection::Inspection;
 use link::{Link, LinkState};
 pub use membership::{MemberChange, MemberError};
 pub use notice::{Basis, Cause, Notice};
 pub use query::Links;
 pub use reads::READS_MAX;
-use reads::Reads;
+use reads::{Asked, Reads};
 use reconciliation::Reconciliation;
 use recovery::History;
+use restore::Restore;
 pub use rollback::Floor;
+use snapshots::NextTable;
 use space::Shortage;
 pub use status::{RelayStatus, RepairStatus, ReplicaState, ReplicaStatus, VolumeState};
+use transfer::Transfer;
 pub use verification::Pass;
 use verification::Verification;
 use window::{Change, Entry, Window};
@@ -130,6 +139,13 @@ pub struct Relay<P> {
     members: Members,
     members_changed_at: Seq,
     member_ticket: Option<Tag>,
+    snapshots: Arc<Snapshots>,
+    next_table: Option<NextTable>,
+    /// The image is not writable by either of those.
+    is_restricted: bool,
+    restore: Option<Box<Restore<P>>>,
+    transfers: Vec<Transfer<P>>,
+    healing: Healing,
 
     window: Window<P>,
     /// The epoch that the window's numbers count in.
@@ -213,6 +229,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
             members: Members::new(),
             members_changed_at: Seq(0),
             member_ticket: None,
+            snapshots: Arc::default(),
+            next_table: None,
+            is_restricted: false,
+            restore: None,
+            transfers: Vec::new(),
+            healing: Healing::default(),
             window: Window::new(config.window_writes),
             window_epoch: Epoch(0),
             earlier_writes: 0,
@@ -282,7 +304,16 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// # Panics
     /// If there is no room, there is a [`failure`](Self::failure), or the range is invalid.
+    #[inline]
     pub fn submit(&mut self, tag: Tag, request: Request<P>) {
+        if self.is_restricted {
+            self.submit_restricted(tag, request)
+        } else {
+            self.submit_in_any_mode(tag, request)
+        }
+    }
+
+    fn submit_in_any_mode(&mut self, tag: Tag, request: Request<P>) {
         assert!(self.has_room_for_flush() && self.failing.is_none());
         self.tickets_out += 1;
         self.last_submitted = self.now;
@@ -304,13 +335,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             Request::Read { offset, length, reservation } => {
                 assert!(is_valid_range(offset, length, CHUNK_BYTES, size_bytes));
-                self.start_read(tag, offset, length, None, reservation);
+                self.start_read(tag, offset, length, Asked::Data, reservation);
             }
             Request::Map { offset, length, reservation } => {
                 assert!(is_valid_range(offset, length, REGION_BYTES, size_bytes));
-                let chunks =
-                    self.config.geometry.chunks_touching(&(offset..offset + u64::from(length)));
-                self.start_read(tag, offset, length, Some(chunks.count() as u32), reservation);
+                self.start_read(tag, offset, length, Asked::Map, reservation);
+            }
+            Request::Snapshot { query, offset, length, reservation } => {
+                self.start_query(tag, query, offset, length, reservation);
             }
             // It covers only the writes that have been answered.
             Request::Flush if self.config.durability == Durability::Always => {
@@ -370,7 +402,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub fn poll_completion(&mut self) -> Option<Completion<P>> {
-        self.completions.pop_front().inspect(|_| self.tickets_out -= 1)
+        loop {
+            let completion = self.completions.pop_front()?;
+            self.tickets_out -= 1;
+            if !completion.tag.is_reserved() {
+                return Some(completion);
+            }
+            self.handle_own_completion(completion);
+        }
     }
 
     /// How many writes the whole replicas have yet to apply, plus how many to make durable, plus

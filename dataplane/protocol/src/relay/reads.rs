@@ -9,8 +9,8 @@ use super::{LINKS_MAX, Link, Links, Relay};
 use crate::request::Waiter;
 use crate::wire::{Envelope, Message};
 use crate::{
-    Body, Decider, Header, Instant, REGION_BYTES, RequestError, RequestKind, Seq, Spent,
-    Submission, Tag, Violation, is_valid_range,
+    Body, CHUNK_BYTES, Decider, Geometry, Header, Instant, REGION_BYTES, RequestError, RequestKind,
+    Seq, SnapshotQuery, Spent, Submission, Tag, Violation, is_valid_range,
 };
 
 /// The most reads that one volume has in flight.
@@ -36,15 +36,21 @@ enum Salvage {
     /// The read waits for the demand with this number.
     Inspecting(u64),
     Inspected,
-    Failed,
+    Failed(RequestError),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Asked {
+    Data,
+    Map,
+    Snapshot(SnapshotQuery),
 }
 
 #[derive(Debug)]
 struct Read<P> {
     id: u64,
     waiter: Waiter,
-    /// For a map, how many chunks it covers.
-    mapped_chunks: Option<u32>,
+    kind: Asked,
     /// The head of the stream when it arrived. It travels behind that write.
     after: Seq,
     /// No message carried this round before it arrived.
@@ -74,6 +80,17 @@ impl<P> Read<P> {
     fn bytes(&self) -> std::ops::Range<u64> {
         let Submission { offset, length, .. } = self.waiter.submission;
         offset..offset + u64::from(length)
+    }
+
+    fn fits(&self, geometry: Geometry, answer_bytes: usize) -> bool {
+        let length = self.waiter.submission.length;
+        let chunks = || geometry.chunks_touching(&self.bytes()).count();
+        match self.kind {
+            Asked::Data => answer_bytes == length as usize,
+            Asked::Map => answer_bytes == chunks(),
+            Asked::Snapshot(SnapshotQuery::Usage) => true,
+            Asked::Snapshot(query) => answer_bytes == query.answer_bytes(length, chunks()),
+        }
     }
 }
 
@@ -187,7 +204,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         tag: Tag,
         offset: u64,
         length: u32,
-        mapped_chunks: Option<u32>,
+        kind: Asked,
         reservation: P,
     ) {
         let waiter = self.waiter(tag, RequestKind::Read, offset, length);
@@ -200,7 +217,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         reads.slots[slot] = Some(Read {
             id: reads.started * READS_MAX as u64 + slot as u64,
             waiter,
-            mapped_chunks,
+            kind,
             after: self.window.head(),
             round: reads.round,
             hedge_at,
@@ -286,9 +303,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 break;
             }
             let Submission { offset, length, .. } = read.waiter.submission;
-            let message = match read.mapped_chunks {
-                None => Message::Read { id, offset, length },
-                Some(_) => Message::Map { id, offset, length },
+            let message = match read.kind {
+                Asked::Data => Message::Read { id, offset, length },
+                Asked::Map => Message::Map { id, offset, length },
+                Asked::Snapshot(query) => Message::Query { id, query, offset, length },
             };
             if !message.send(envelope, send) {
                 return false;
@@ -313,8 +331,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         link.reads_unanswered = link.reads_unanswered.checked_sub(1).ok_or(Violation::NeverSent)?;
         // Otherwise another replica answered first.
         if let Some(read) = self.reads.waiting(id) {
-            let Submission { length, at, .. } = read.waiter.submission;
-            let fits = data.as_ref().len() == read.mapped_chunks.unwrap_or(length) as usize;
+            let (at, fits) =
+                (read.waiter.submission.at, read.fits(self.config.geometry, data.as_ref().len()));
             read.awaits = Some(read.sees[index].filter(|_| fits).ok_or(Violation::NeverSent)?);
             read.buffer = data;
             read.supplier = Some(Decider { link: index, spent, submitted: at });
@@ -326,7 +344,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 Some(_) if read.refused.is_empty() => self.links[index].pace.note(wait),
                 _ => {}
             }
-            if !read.refused.is_empty() {
+            if !read.refused.is_empty() && read.bytes().count() <= CHUNK_BYTES as usize {
                 let (bytes, damaged) =
                     (read.bytes(), Some(read.refused).filter(|_| read.has_met_damage));
                 self.suggest_inspection(&bytes, damaged.unwrap_or_default());
@@ -388,8 +406,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             let is_safe =
                 |read: &mut Read<P>| read.round <= confirmed && read.awaits <= Some(settled);
             let Some(read) = slots[slot].take_if(is_safe) else { return true };
-            let result = if read.salvage == Salvage::Failed {
-                Err(RequestError::BadBlock)
+            let result = if let Salvage::Failed(error) = read.salvage {
+                Err(error)
             } else {
                 Ok(Some(read.buffer))
             };
@@ -450,16 +468,23 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let Some(read) = self.reads.slots[slot].as_ref().filter(is_idle) else { return };
         let (bytes, salvage, mended) = (read.bytes(), read.salvage, self.damage.mended_blocks);
         let deserves_another = read.mended_before != mended && read.inspections < INSPECTIONS_MAX;
+        let query = if let Asked::Snapshot(query) = read.kind { Some(query) } else { None };
         let is_inspected =
             matches!(salvage, Salvage::Inspecting(demand) if self.is_inspected(demand));
         let salvage = match salvage {
+            _ if query.is_some_and(|query| !self.has_subjects(query)) => {
+                Salvage::Failed(RequestError::NoSnapshot)
+            }
+            // Its snapshot may be about to go, or its block about to be replaced.
+            _ if query.is_some() && self.next_table.is_some() && !read.refused.is_empty() => return,
+            _ if query.is_some() && is_inspected && self.healing.is_pending() => return,
             _ if is_inspected => Salvage::Inspected,
             _ if self.ask_one_more(slot) || !self.has_majority() => return,
-            Salvage::Inspected if !deserves_another => Salvage::Failed,
+            Salvage::Inspected if !deserves_another => Salvage::Failed(RequestError::BadBlock),
             Salvage::Untried | Salvage::Inspected => {
                 Salvage::Inspecting(self.demand_inspection(&bytes))
             }
-            Salvage::Inspecting(_) | Salvage::Failed => return,
+            Salvage::Inspecting(_) | Salvage::Failed(_) => return,
         };
         let read = self.reads.slots[slot].as_mut().expect("a live read");
         read.salvage = salvage;
@@ -467,7 +492,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             (read.asked, read.refused, read.first_asked) =
                 (Links::default(), Links::default(), None);
             self.ask_one_more(slot);
-        } else if salvage == Salvage::Failed {
+        } else if let Salvage::Failed(_) = salvage {
             // A deposed relay must not answer with an error either.
             read.awaits = Some(Seq(0));
             self.reads.arrived.push(slot);

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use super::inspection::Purpose;
 use super::repair::STEPS_IDLE;
+use super::transfer::Aim;
 use super::verdict::Age;
 use super::walk::Walk;
 use super::{LINKS_MAX, Link, LinkState, PerLink, Relay};
 use crate::wire::Report;
-use crate::{Durability, Epoch, Instant, Members, ReplicaProgress, Seq};
+use crate::{Durability, Epoch, Instant, Members, ReplicaProgress, Seq, SnapshotState};
 
 /// How long the members beyond the first majority get to promise, since they may break a tie.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(200);
@@ -66,12 +67,27 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// Lets a member that has promised be asked about its image.
     pub(super) fn consult(&mut self, index: usize) {
-        let link = &mut self.links[index];
-        if let (Some(reconciliation), Some(report)) = (&mut self.reconciliation, link.report()) {
-            // One that went back in time may have voted for anything.
-            reconciliation.witnesses[index] =
-                (!link.went_back).then(|| Witness::of(report, &self.members));
-            link.follow(LinkState::Consulted, Seq(0));
+        let (link, table) = (&self.links[index], self.latest_snapshots());
+        let (Some(reconciliation), Some(report)) = (&self.reconciliation, link.report()) else {
+            return;
+        };
+        let (source, witness) = (reconciliation.source, Witness::of(report, &self.members));
+        let best = reconciliation.witnesses[source].expect("set at its start");
+        let SnapshotState { table: ref own, has_unfinished, is_lost } = report.snapshots;
+        let has_same_snapshots = own.list == table.list && !has_unfinished && !is_lost;
+        let has_snapshots = !table.list.is_empty();
+        // One that went back in time may have voted for anything. One that is level may have later bytes,
+        // which the source may take only with the blocks that were kept for them.
+        let counts = !link.went_back
+            && (has_same_snapshots
+                || !has_snapshots
+                || witness.standing.rank != best.standing.rank);
+        self.reconciliation.as_mut().expect("it was there").witnesses[index] =
+            counts.then_some(witness);
+        self.links[index].follow(LinkState::Consulted, Seq(0));
+        let is_believed = counts && (witness.mixed.is_none() || witness.mixed == best.mixed);
+        if is_believed && has_snapshots && has_same_snapshots {
+            self.start_transfer(Aim::Reconciliation, index, source);
         }
     }
 
@@ -117,7 +133,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub(super) fn drive_reconciliation(&mut self) -> bool {
-        if self.reconciliation_deadline().is_some_and(|due| due > self.now) {
+        if self.reconciliation_deadline().is_some_and(|due| due > self.now)
+            || self.has_transfer(Aim::Reconciliation)
+        {
             return false;
         }
         let Some(mut reconciliation) = self.reconciliation.take() else { return false };

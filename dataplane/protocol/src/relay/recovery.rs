@@ -57,15 +57,23 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.review();
     }
 
+    /// A replica that has lost its snapshots counts as absent, or as the source it would take them from
+    /// all. It is repaired once the others serve.
+    pub(super) fn is_heard(&self, report: &Report) -> bool {
+        !report.snapshots.is_lost || self.accepts_loss
+    }
+
     /// The highest rank. Among equals, the one that leaves the least to hash.
     pub(super) fn best_report(&self) -> Option<(usize, &Report)> {
         let reports =
             (0..).zip(&self.links).filter_map(|(index, link)| Some((index, link.report()?)));
+        let reports = reports.filter(|(_, report)| self.is_heard(report));
         reports.filter(|(_, report)| !report.record.members.is_empty()).max_by_key(
             |(index, report)| {
                 let Report { record, standing, unknown_chunks, is_changed, .. } = report;
                 (
                     standing.rank,
+                    !report.snapshots.is_lost,
                     !is_changed,
                     standing.intact,
                     record.mixed.is_none(),
@@ -84,7 +92,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.count(|link| {
             let report =
                 link.report().filter(|report| !best.record.lineage.excludes(&report.record));
-            link.is_member && report.is_some_and(|report| matches(link, report))
+            link.is_member
+                && report.is_some_and(|report| self.is_heard(report) && matches(link, report))
         })
     }
 
@@ -115,7 +124,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.mark_members();
         let (reported, majority) = (self.count_reports(&best, |_, _| true), self.majority());
         // Of two histories, the one that a majority shares goes on.
-        if self.count(|link| link.is_member && link.report().is_some()) - reported >= majority {
+        let is_heard = |link: &Link<P>| link.report().is_some_and(|report| self.is_heard(report));
+        if self.count(|link| link.is_member && is_heard(link)) - reported >= majority {
             self.hang_up(source, Cause::Fork(best.standing.rank));
             return self.lead_if_safe();
         }
@@ -184,6 +194,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     fn carry_over(&mut self, source: &Report) {
         let rank = source.standing.rank;
         self.abandon_member_change();
+        self.start_from_table(source.snapshots.table.clone());
         if self.has_served && !self.history.explains(source) {
             self.fail_waiting(RequestError::Superseded);
             self.notices.push_back(Notice::Superseded);

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use zerocopy::FromBytes;
 
+use super::transfer::Aim;
 use super::{LinkState, Relay};
 use crate::wire::{Envelope, Message, Report};
 use crate::{
@@ -30,7 +31,7 @@ const STEPS_BEHIND: usize = 1;
 /// Each step waits behind the clients' writes. So a repair may have as many bytes in flight as those
 /// have, or a step for every two of them. Otherwise a heavy load would leave it almost nothing. This many
 /// leave clients most large buffers.
-const STEPS_MAX: usize = 16;
+pub(super) const STEPS_MAX: usize = 16;
 pub(super) const BUSY_FOR: Duration = Duration::from_millis(100);
 
 /// How much unused time the rate cap gives back.
@@ -245,15 +246,21 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let is_serving = self.has_majority();
         let damaged = self.links[target].repair.as_ref().and_then(|repair| repair.damaged.front());
         let can_salvage = damaged.is_some_and(|&(_, demand)| self.is_inspected(demand));
+        let needs_snapshots = self.needs_snapshots(target);
         let link = &mut self.links[target];
         let Some(repair) = link.repair.as_mut().filter(|_| link.state == LinkState::Repairing)
         else {
             return false;
         };
         if !repair.is_comparing(geometry) && repair.done == repair.found {
-            link.state = LinkState::JoinDue { is_source: false };
-            // From here on it needs no source.
-            repair.source = target;
+            let source = repair.source;
+            if self.transfers.iter().any(|transfer| transfer.target == target) {
+                return false;
+            } else if needs_snapshots {
+                self.start_transfer(Aim::Repair, source, target);
+            } else {
+                link.end_repair(target);
+            }
             return true;
         }
         // The majority may be lost in the middle of the rereading, and then the comparison starts again.
@@ -310,7 +317,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let waits = |link: &super::Link<P>| {
             link.repair.as_ref().is_some_and(|repair| repair.has_chunks_waiting())
         };
-        self.links.iter().any(waits).then_some(self.next_chunk_at)
+        (self.links.iter().any(waits) || !self.transfers.is_empty()).then_some(self.next_chunk_at)
     }
 
     /// Sends the steps whose place in the link's stream has come. False if the stream must wait.

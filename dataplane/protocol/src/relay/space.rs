@@ -94,6 +94,27 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
     }
 
+    /// Ask before each zeroing that punches. What it frees may first have to be kept for a snapshot.
+    #[inline]
+    pub fn has_space_for_trim(&mut self, offset: u64, length: u32) -> Result<bool, RequestError> {
+        if self.latest_snapshots().list.is_empty() {
+            return Ok(true);
+        }
+        // A reserve has room for the allowance, which a trim may far exceed.
+        let room = |link: &Link<P>| link.condition.space.free.saturating_add(self.allowance);
+        let room = self.reached_by_majority(room).unwrap_or(u64::MAX);
+        match () {
+            () if self.shortage.is_some() => self.has_space_for(offset, length),
+            () if self.zeroing_bytes + u64::from(length.saturating_sub(crate::CHUNK_BYTES))
+                <= room =>
+            {
+                Ok(true)
+            }
+            () if self.zeroing_bytes > 0 => Ok(false),
+            () => Err(RequestError::NoSpace),
+        }
+    }
+
     /// Whether writes are being held back for space.
     pub fn lacks_space(&self) -> bool {
         self.shortage.is_some()

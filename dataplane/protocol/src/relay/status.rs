@@ -1,11 +1,12 @@
 //! The relay's state as an operator sees it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, DamageStatus, Link, LinkState, Phase, Relay};
-use crate::{CheckReason, Epoch, ReplicaId};
+use crate::{CheckReason, Epoch, ReplicaId, Snapshots};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -62,6 +63,10 @@ pub struct ReplicaStatus {
     pub is_full: bool,
     /// The replica has reported less than it once voted for, and has not been repaired yet.
     pub went_back: bool,
+    /// Of the blocks that it keeps for snapshots, those that are known to be bad now.
+    pub lost_snapshot_blocks: u64,
+    /// Its map of those blocks was damaged, and it has not been repaired yet.
+    pub has_lost_snapshots: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,6 +91,9 @@ pub struct RelayStatus {
     /// Writes that need space are held back.
     pub is_full: bool,
     pub replicas: Vec<ReplicaStatus>,
+    pub snapshots: Arc<Snapshots>,
+    /// The offset up to which a rollback has got.
+    pub rolled_back_bytes: Option<u64>,
 }
 
 impl<P: AsRef<[u8]>> Relay<P> {
@@ -111,6 +119,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             verified_bytes: self.verified_bytes(),
             damage: self.damage_status(),
             is_full: self.shortage.is_some(),
+            snapshots: self.snapshots.clone(),
+            rolled_back_bytes: self.rolled_back_bytes(),
             replicas: (0..self.links.len()).map(|link| self.link_status(link)).collect(),
         }
     }
@@ -129,6 +139,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 (Fenced, "another relay has the volume; --takeover would take it back".into())
             }
             _ if self.has_working_majority() => return (Serving, None),
+            Phase::Gathering { .. } if self.waits_for_snapshots() => (
+                Recovering,
+                format!(
+                    "members have lost the map of their snapshots ({}); bring back the others, put the .snapmap files back, or run `tercet volume accept-loss`",
+                    self.list_without_snapshots()
+                ),
+            ),
             _ if total == 0 => (NoQuorum, "no member has answered yet".into()),
             Phase::Gathering { .. } if answering < majority && self.is_about_to_grow() => {
                 (Recovering, "its members are storing a larger size".into())
@@ -167,6 +184,20 @@ impl<P: AsRef<[u8]>> Relay<P> {
         (state, Some(reason))
     }
 
+    /// Whether the members that answer would be a majority, but for those that have lost their snapshots.
+    fn waits_for_snapshots(&self) -> bool {
+        let reports = self.links.iter().filter_map(Link::report);
+        let total = reports.clone().map(|report| report.record.members.len()).max().unwrap_or(0);
+        let heard = reports.clone().filter(|report| self.is_heard(report)).count();
+        heard < reports.clone().count() && reports.count() > total / 2
+    }
+
+    fn list_without_snapshots(&self) -> String {
+        let reports =
+            self.links.iter().filter_map(Link::report).filter(|report| report.snapshots.is_lost);
+        reports.map(|report| report.record.replica.to_string()).collect::<Vec<_>>().join(", ")
+    }
+
     fn explain_rollback(&self, absent: &str) -> String {
         let went_back = self.links.iter().filter(|link| link.went_back && link.report().is_some());
         let ids: Vec<_> =
@@ -197,6 +228,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     fn at_stake(&self) -> Option<String> {
+        if matches!(self.phase, Phase::Gathering { .. }) && self.waits_for_snapshots() {
+            return Some(format!(
+                "from the member with the latest writes. If that is one that has lost the map of its snapshots ({}), all snapshots are deleted.",
+                self.list_without_snapshots()
+            ));
+        }
         let (_, best) = self.best_report().filter(|(_, best)| {
             matches!(self.phase, Phase::Gathering { .. })
                 && self.count_reports(best, |_, _| true) >= self.majority()
@@ -246,6 +283,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 .or(link.condition.is_unsummed.then_some(CheckReason::Unsummed)),
             is_full: link.condition.is_full,
             went_back: link.went_back,
+            lost_snapshot_blocks: link.condition.lost_snapshot_blocks,
+            has_lost_snapshots: link.has_lost_snapshots,
         }
     }
 

@@ -91,6 +91,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
         while (!self.has_steps
             || (self.send_due_queries(link, envelope, send)
+                && self.send_due_transfers(link, envelope, send)
                 && self.send_due_steps(link, envelope, send)))
             && self.send_due_reads(link, envelope, send)
             && self.send_due_sync(link, envelope, send)
@@ -181,6 +182,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             Change::Members(ref members) => {
                 Message::Members { seq, members: members.clone() }.send(envelope, send)
+            }
+            Change::Snapshots(ref table) => {
+                Message::Snapshots { seq, table: table.clone() }.send(envelope, send)
             }
         };
         if was_taken {
@@ -285,6 +289,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
     #[inline(never)]
     fn handle_condition(&mut self, link: usize, condition: ReplicaCondition) {
         let before = std::mem::replace(&mut self.links[link].condition, condition);
+        if condition.lost_snapshot_blocks > before.lost_snapshot_blocks {
+            if self.links[link].is_current() {
+                self.links[link].tally.bad_blocks +=
+                    condition.lost_snapshot_blocks - before.lost_snapshot_blocks;
+            }
+            self.heal_if_needed();
+        }
         // Space changes all the time, and is no part of the status.
         if (ReplicaCondition { space: condition.space, ..before }) != condition {
             self.shortage.iter_mut().for_each(|shortage| shortage.forget_answers());
@@ -328,7 +339,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
         link.durable = durable.unwrap_or(Seq(0));
         if has_joined {
-            (link.state, link.went_back) = (LinkState::Current, false);
+            (link.state, link.went_back, link.has_lost_snapshots) =
+                (LinkState::Current, false, false);
             if let Some(repair) = link.repair.take() {
                 self.notices.push_back(Notice::Repaired {
                     link: index,
@@ -342,6 +354,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             // It may have what the others lack.
             self.damage.outdate(0..u64::MAX);
             self.review_damage();
+            self.heal_if_needed();
             self.review();
         } else if self.acknowledged < self.carried_over {
             // The majority counts as back once it has these.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::healing::Check;
 use super::inspection::{Inspection, Purpose};
 use super::repair::{BURST, BUSY_FOR, STEPS_BUSY, STEPS_IDLE};
 use super::walk::Walk;
@@ -24,6 +25,8 @@ pub(super) struct Verification {
     chunk_cost: Duration,
     next_chunk_at: Instant,
     pub walk: Walk,
+    /// Of the snapshots, once the image is done.
+    pub checks: Vec<Check>,
     /// The walk's position when `partly` was last brought up to date.
     counted: u64,
     partly: u64,
@@ -43,6 +46,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let first_chunk = geometry.block_at(offset).0.min(geometry.chunks());
         let changes_of =
             |link: &Link<P>| (link.is_current() && offset == 0).then_some(link.condition.changes);
+        let checked = self.links_where(|link| link.is_current() && !self.snapshots.list.is_empty());
         self.verification = Some(Box::new(Verification {
             mends,
             is_whole: offset == 0,
@@ -51,6 +55,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             ),
             next_chunk_at: self.now,
             walk: Walk::new(geometry, first_chunk, None),
+            checks: checked.iter().map(|link| Check::new(link, self.now)).collect(),
             counted: first_chunk,
             partly: 0,
             vouches_for: std::array::from_fn(|link| changes_of(self.links.get(link)?)),
@@ -114,7 +119,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.count(Link::votes) < self.members.len() {
             pass.partly += passed;
         }
-        if position < self.config.geometry.chunks() || self.count_inspections(is_of_pass) > 0 {
+        let is_image_done =
+            position >= self.config.geometry.chunks() && self.count_inspections(is_of_pass) == 0;
+        worked |= is_image_done && self.drive_checks(&mut pass.checks, pass.chunk_cost);
+        if !is_image_done || !pass.checks.is_empty() || self.healing.is_pending() {
             self.verification = Some(pass);
             return worked;
         }

@@ -71,6 +71,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.links.iter().any(|link| Some(link.durable) > self.durable) {
             self.durable = self.durable.max(self.reached_by_majority(|link| link.durable));
         }
+        if self.next_table.is_some() {
+            self.settle_table();
+        }
         while let Some(&(seq, waiter)) = self.flush_waiters.front()
             && Some(seq) <= self.durable
         {

@@ -2,9 +2,10 @@
 //! [backlog](super::backlog).
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use crate::request::Waiter;
-use crate::{BLOCK_BYTES, Instant, Members, Seq};
+use crate::{BLOCK_BYTES, Instant, Members, Seq, Snapshots};
 
 /// The backlog holds this many times the window's writes, up to a limit.
 const BACKLOG_FACTOR: usize = 8;
@@ -19,6 +20,7 @@ pub(super) enum Change<P> {
     Write { payload: P, checksum: u32 },
     Zero { punch: bool },
     Members(Box<Members>),
+    Snapshots(Arc<Snapshots>),
 }
 
 #[derive(Debug)]
@@ -175,10 +177,13 @@ impl<P> Window<P> {
         (self.disk_bytes, self.backlog_credit) = (0, 0);
     }
 
-    /// Each keeps its number, as a change that changes nothing.
+    /// Also the changes of snapshots. Each keeps its number, as a change that changes nothing.
     pub(super) fn blank_given_up(&mut self) {
-        for entry in
-            self.backlog.iter_mut().chain(&mut self.entries).filter(|entry| entry.is_given_up)
+        for entry in self
+            .backlog
+            .iter_mut()
+            .chain(&mut self.entries)
+            .filter(|entry| entry.is_given_up || matches!(entry.change, Change::Snapshots(_)))
         {
             self.disk_bytes -= entry.disk_bytes();
             (entry.offset, entry.length, entry.change) = (0, 0, Change::Members(Box::default()));

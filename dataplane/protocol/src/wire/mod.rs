@@ -2,15 +2,18 @@
 
 mod payloads;
 
+use std::sync::Arc;
+
 use tercet_checksum::checksum;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
 
 use crate::{
     Adoption, Blocks, Epoch, Fault, FaultKind, Level, Members, Progress, Promise, Rank, Record,
-    ReplicaCondition, ReplicaId, ReplicaProgress, Seq, Space, Spent, Step, Terms,
+    ReplicaCondition, ReplicaId, ReplicaProgress, Seq, SnapshotQuery, SnapshotState, Snapshots,
+    Space, Spent, Step, Terms,
 };
-use payloads::{Candidate, SentRecord, SentTerms};
+use payloads::{Candidate, SentQuery, SentRecord, SentTerms, decode_snapshots, encode_snapshots};
 
 pub type Header = [u8; 40];
 
@@ -127,6 +130,17 @@ pub(crate) enum Message {
     Joined {
         member: ReplicaId,
     },
+    Snapshots {
+        seq: Seq,
+        table: Arc<Snapshots>,
+    },
+    Query {
+        id: u64,
+        query: SnapshotQuery,
+        offset: u64,
+        length: u32,
+    },
+
     // From a replica.
     Report(Box<Report>),
     Refusal(Refusal),
@@ -163,6 +177,7 @@ pub(crate) struct Report {
     pub is_exact: bool,
     /// The replica's image may have been changed behind its back.
     pub is_changed: bool,
+    pub snapshots: SnapshotState,
 }
 
 impl Report {
@@ -248,6 +263,8 @@ const SET_SUMS: u8 = 14;
 const COMMITTED: u8 = 15;
 const VERIFIED: u8 = 16;
 const JOINED: u8 = 17;
+const SNAPSHOTS: u8 = 18;
+const QUERY: u8 = 19;
 const REPORT: u8 = 65;
 const REFUSAL: u8 = 66;
 const ACK: u8 = 67;
@@ -287,9 +304,22 @@ impl Message {
             Self::Join(terms) => send_with(
                 SentTerms::encode(&terms.members, terms.durability, &terms.lineage).as_bytes(),
             ),
-            Self::Report(report) => send_with(SentRecord::encode(&report.record).as_bytes()),
-            Self::Condition(ReplicaCondition { space, allowance, .. }) => {
-                send_with([space.promised, space.capacity, *allowance].map(U64::new).as_bytes())
+            Self::Report(report) => {
+                let mut bytes = SentRecord::encode(&report.record).as_bytes().to_vec();
+                encode_snapshots(&report.snapshots, &mut bytes);
+                send_with(&bytes)
+            }
+            Self::Snapshots { table, .. } => {
+                let mut bytes = Vec::new();
+                table.encode(&mut bytes);
+                send_with(&bytes)
+            }
+            &Self::Query { query, .. } => send_with(SentQuery::encode(query).as_bytes()),
+            &Self::Condition(ReplicaCondition {
+                space, allowance, lost_snapshot_blocks, ..
+            }) => {
+                let numbers = [space.promised, space.capacity, allowance, lost_snapshot_blocks];
+                send_with(numbers.map(U64::new).as_bytes())
             }
             Self::Fault(Fault { text, .. }) => {
                 send_with(&text.as_bytes()[..text.len().min(FAULT_TEXT_BYTES_MAX)])
@@ -345,6 +375,8 @@ impl Message {
             Self::Committed { seq } => (COMMITTED, 0, seq.0, 0, 0),
             Self::Verified { changes } => (VERIFIED, 0, 0, 0, changes),
             Self::Joined { .. } => (JOINED, 0, 0, 0, 0),
+            Self::Snapshots { seq, .. } => (SNAPSHOTS, 0, seq.0, 0, 0),
+            Self::Query { id, offset, length, .. } => (QUERY, 0, id, offset, length),
             Self::Report(ref report) => {
                 let Report { standing, unknown_chunks, has_doubts, is_changed, is_exact, .. } =
                     **report;
@@ -479,9 +511,18 @@ impl Message {
             (COMMITTED, true) => Self::Committed { seq },
             (VERIFIED, true) => Self::Verified { changes: length },
             (JOINED, false) => Self::Joined { member: ReplicaId::read_from_bytes(payload).ok()? },
+            (SNAPSHOTS, false) => {
+                let (table, _) = Snapshots::decode(payload).filter(|(_, rest)| rest.is_empty())?;
+                Self::Snapshots { seq, table: table.into() }
+            }
+            (QUERY, false) => {
+                let query = SentQuery::ref_from_bytes(payload).ok()?.decode()?;
+                Self::Query { id: first, query, offset: second, length }
+            }
             (STEPPED, _) => Self::Stepped { id: length, stamp: second, is_damaged: flags[0] },
             (REPORT, false) => {
-                let record = SentRecord::ref_from_bytes(payload).ok()?.decode()?;
+                let (record, rest) = SentRecord::ref_from_prefix(payload).ok()?;
+                let (record, snapshots) = (record.decode()?, decode_snapshots(rest)?);
                 let [intact, has_doubts, is_changed, is_exact] = flags;
                 let standing = ReplicaProgress { rank: Rank { seq, ..record.rank }, intact };
                 let unknown_chunks = second;
@@ -493,6 +534,7 @@ impl Message {
                     has_doubts,
                     is_changed,
                     is_exact,
+                    snapshots,
                 }))
             }
             (REFUSAL, true) => Self::Refusal(Refusal { promised: Epoch(first), claimed: flags[0] }),
@@ -507,8 +549,8 @@ impl Message {
                 is_unsummed: flags[1],
             },
             (CONDITION, false) => {
-                let [promised, capacity, allowance] =
-                    <[U64; 3]>::read_from_bytes(payload).ok()?.map(U64::get);
+                let [promised, capacity, allowance, lost_snapshot_blocks] =
+                    <[U64; 4]>::read_from_bytes(payload).ok()?.map(U64::get);
                 let space = Space { used: first, promised, free: second, capacity };
                 let [is_full, is_unsummed, is_changed, is_unread] = flags;
                 Self::Condition(ReplicaCondition {
@@ -519,6 +561,7 @@ impl Message {
                     is_changed,
                     is_unread,
                     changes: length,
+                    lost_snapshot_blocks,
                 })
             }
             _ => return None,
@@ -530,7 +573,10 @@ impl Message {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Durability, Geometry, Lineage, RelayName, RunId, VolumeId};
+    use crate::{
+        Durability, Geometry, Lineage, Maker, RelayName, RunId, SnapshotChange, SnapshotId,
+        VolumeId,
+    };
 
     const ENVELOPE: Envelope = Envelope { epoch: 7, round: 9 };
 
@@ -564,6 +610,10 @@ mod tests {
         let standing = ReplicaProgress { rank: Rank { seq: Seq(4), ..record.rank }, intact: true };
         let step = |level| Step { id: 5, level, index: 1 << 33 };
         let promise = Promise { epoch: Epoch(7), name: RelayName([8; 16]), run: RunId([9; 16]) };
+        let create =
+            SnapshotChange::Create { name: "één".into(), created_ns: 9, maker: Maker::Mirror };
+        let table = Arc::new(Snapshots::default().changed(create, 1 << 30).unwrap());
+        let query = SnapshotQuery::Changes { older: SnapshotId(1), newer: Some(SnapshotId(3)) };
         vec![
             Message::Promise {
                 promise,
@@ -594,6 +644,7 @@ mod tests {
                 is_full: true,
                 changes: 3,
                 allowance: 5,
+                lost_snapshot_blocks: 6,
                 ..Default::default()
             }),
             Message::Write { seq: Seq(1), offset: 1 << 40, flush: true },
@@ -610,7 +661,15 @@ mod tests {
                 has_doubts: true,
                 is_exact: true,
                 is_changed: false,
+                snapshots: SnapshotState {
+                    table: table.clone(),
+                    has_unfinished: false,
+                    is_lost: true,
+                },
             })),
+            Message::Snapshots { seq: Seq(4), table },
+            Message::Query { id: 79, query, offset: 512, length: 1 << 20 },
+            Message::Describe(step(Level::KeptCheck)),
             Message::Refusal(Refusal { promised: Epoch(8), claimed: true }),
             Message::Ack(Progress { applied: Seq(2), durable: Some(Seq(1)) }, Spent(9)),
             Message::Ack(Progress { applied: Seq(2), durable: None }, Spent(0)),

@@ -5,7 +5,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::{
     Durability, Epoch, Geometry, LINEAGE_MAX, Lineage, MEMBERS_MAX, Members, Origin, Promise, Rank,
-    Record, RelayName, ReplicaId, RunId, Seq, Terms, VolumeId,
+    Record, RelayName, ReplicaId, RunId, Seq, SnapshotId, SnapshotQuery, SnapshotState, Snapshots,
+    Terms, VolumeId,
 };
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -138,4 +139,56 @@ impl SentRecord {
             mixed: (self.mixed != 0).then_some(Epoch(self.mixed.get())),
         })
     }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub(super) struct SentQuery {
+    kind: u8,
+    /// 0 stands for none.
+    ids: [U32; 2],
+}
+
+impl SentQuery {
+    pub(super) fn encode(query: SnapshotQuery) -> Self {
+        let kind = match query {
+            SnapshotQuery::Data(_) => 0,
+            SnapshotQuery::Salvage(_) => 1,
+            SnapshotQuery::Map(_) => 2,
+            SnapshotQuery::Changes { .. } => 3,
+            SnapshotQuery::Usage => 4,
+        };
+        let mut ids = query.subjects();
+        Self { kind, ids: [(); 2].map(|()| ids.next().unwrap_or_default().0.into()) }
+    }
+
+    pub(super) fn decode(&self) -> Option<SnapshotQuery> {
+        let ids = self.ids.map(|id| (id != 0).then(|| SnapshotId(id.get())));
+        Some(match (self.kind, ids) {
+            (0, [Some(id), None]) => SnapshotQuery::Data(id),
+            (1, [Some(id), None]) => SnapshotQuery::Salvage(id),
+            (2, [Some(id), None]) => SnapshotQuery::Map(id),
+            (3, [Some(older), newer]) => SnapshotQuery::Changes { older, newer },
+            (4, [None, None]) => SnapshotQuery::Usage,
+            _ => return None,
+        })
+    }
+}
+
+/// Appends nothing for a replica that has never had a snapshot.
+pub(super) fn encode_snapshots(state: &SnapshotState, bytes: &mut Vec<u8>) {
+    if !state.table.is_unused() || state.has_unfinished || state.is_lost {
+        state.table.encode(bytes);
+        bytes.extend([state.has_unfinished, state.is_lost].map(u8::from));
+    }
+}
+
+pub(super) fn decode_snapshots(bytes: &[u8]) -> Option<SnapshotState> {
+    if bytes.is_empty() {
+        return Some(SnapshotState::default());
+    }
+    let (table, &[unfinished @ 0..=1, lost @ 0..=1]) = Snapshots::decode(bytes)? else {
+        return None;
+    };
+    Some(SnapshotState { table: table.into(), has_unfinished: unfinished == 1, is_lost: lost == 1 })
 }

@@ -6,13 +6,14 @@ use std::os::unix::fs::FileExt;
 use std::ptr::NonNull;
 
 use rustix::mm::{Advice, madvise};
-use tercet_protocol::{BLOCK_BYTES, Blocks, CHUNK_BYTES};
+use tercet_protocol::{BLOCK_BYTES, Blocks, CHUNK_BYTES, runs_of};
 
 use super::files::{Files, allocate, read_padded};
+use super::kept_files::KeptFiles;
 use super::{log_file, surface};
 use crate::reserve::{MayLackRoom, Need};
 use crate::zeros::{pieces, zero_device, zero_file};
-use crate::{Batch, Replay, Replayed, UNWRITABLE, direct, thick};
+use crate::{Batch, KeptJob, Replay, Replayed, UNWRITABLE, direct, thick};
 
 /// Memory that its owner lends for the length of one job.
 #[derive(Debug)]
@@ -56,6 +57,7 @@ pub(super) enum Job {
     WriteSums(Lent<Batch>),
     WriteLog(u64, Bytes),
     Replay(Replay),
+    Kept { job: Lent<KeptJob>, input: Bytes, answer: Bytes },
 }
 
 /// How a job succeeded.
@@ -130,6 +132,11 @@ impl Job {
             Self::ReadSums(offset, bytes) => read_padded(&files.sums, offset, target(bytes))?,
             Self::WriteSums(pieces) => files.write_durably(&files.sums, batch(pieces))?,
             Self::WriteLog(offset, bytes) => files.log()?.write_all_at(source(bytes), offset)?,
+            Self::Kept { mut job, input, answer } => {
+                // SAFETY: the caller's promise.
+                let job = unsafe { job.0.as_mut() };
+                job.run(&mut KeptFiles::new(files), source(input), target(answer))?;
+            }
             Self::Replay(replay) => {
                 return log_file::replay(files, replay)
                     .map(|(replayed, _)| Outcome::Replayed(replayed));
@@ -233,12 +240,6 @@ fn reserve(files: &Files, Reservation { offset, mapped, is_huge }: Reservation) 
 
 /// The bytes of each run of adjacent blocks, in a chunk of this length.
 pub(super) fn runs(blocks: Blocks, length: usize) -> impl Iterator<Item = Range<usize>> {
-    let mut left = u64::from(blocks);
-    let byte = move |block: u32| (block as usize * BLOCK_BYTES as usize).min(length);
-    std::iter::from_fn(move || {
-        let first = (left != 0).then(|| left.trailing_zeros())?;
-        let end = first + (left >> first).trailing_ones();
-        left &= u64::MAX << end;
-        Some(byte(first)..byte(end)).filter(|run| !run.is_empty())
-    })
+    let byte = move |block: usize| (block * BLOCK_BYTES as usize).min(length);
+    runs_of(blocks).map(move |run| byte(run.start)..byte(run.end)).take_while(|run| !run.is_empty())
 }

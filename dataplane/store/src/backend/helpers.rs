@@ -21,13 +21,16 @@ use super::{IMAGES_MAX, ImageFiles};
 use crate::Task;
 use crate::disk::{RUNNING_MAX, SUMS_READS_MAX};
 
-/// Of all kinds: besides data and reads of checksums, a sync, two writes, and a record or a replay.
-pub(super) const JOBS_MAX: usize = RUNNING_MAX + SUMS_READS_MAX + 4;
+/// Of all kinds: besides data and reads of checksums, a sync, two writes, a record or a replay, and
+/// two of the keeper's.
+pub(super) const JOBS_MAX: usize = RUNNING_MAX + SUMS_READS_MAX + 6;
 /// The most data jobs that one image may run at a time.
 pub(super) const DATA_JOBS_MAX: usize = 8;
 
-const CREW_NAMES: [&str; 3] = ["store-sync", "store-meta", "store-io"];
+const CREWS: usize = 4;
+const CREW_NAMES: [&str; CREWS] = ["store-sync", "store-meta", "store-io", "store-snap"];
 const DATA_CREW: usize = 2;
+const KEPT_CREW: usize = 3;
 const CREW_THREADS_MAX: usize = 16;
 /// A thread ends after this long without a job, unless it is its crew's last idle one.
 const IDLE_TIMEOUT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
@@ -43,7 +46,7 @@ struct Lane {
 
 #[derive(Debug)]
 struct Image {
-    lanes: [Lane; 3],
+    lanes: [Lane; CREWS],
     results: ArrayQueue<(usize, io::Result<Outcome>)>,
     files: Arc<ImageFiles>,
     waker: Arc<Waker>,
@@ -126,7 +129,7 @@ impl Crew {
 
 /// The threads end once this is dropped.
 #[derive(Debug)]
-pub(crate) struct Helpers([Arc<Crew>; 3]);
+pub(crate) struct Helpers([Arc<Crew>; CREWS]);
 
 impl Helpers {
     pub(crate) fn spawn() -> io::Result<Arc<Self>> {
@@ -159,7 +162,7 @@ impl Drop for Helpers {
 pub(super) struct ImageHelpers {
     helpers: Arc<Helpers>,
     image: Arc<Image>,
-    wakings_due: [usize; 3],
+    wakings_due: [usize; CREWS],
     jobs_out: usize,
 }
 
@@ -172,11 +175,15 @@ impl ImageHelpers {
         waker: Arc<Waker>,
     ) -> Self {
         let lanes = std::array::from_fn(|crew| {
-            let (jobs, width) = if crew == DATA_CREW { (JOBS_MAX, data_width) } else { (2, 1) };
+            let (jobs, width) = match crew {
+                DATA_CREW => (JOBS_MAX, data_width),
+                KEPT_CREW => (RUNNING_MAX + 2, 1),
+                _ => (2, 1),
+            };
             Lane { jobs: ArrayQueue::new(jobs), count: AtomicUsize::new(0), width }
         });
         let image = Arc::new(Image { lanes, results: ArrayQueue::new(JOBS_MAX), files, waker });
-        Self { helpers, image, wakings_due: [0; 3], jobs_out: 0 }
+        Self { helpers, image, wakings_due: [0; CREWS], jobs_out: 0 }
     }
 
     /// Starts a job, which runs after the next [`wake`](Self::wake) at the latest. Its result bears
@@ -189,6 +196,7 @@ impl ImageHelpers {
             Task::Sync | Task::Replay(_) => 0,
             Task::Metadata | Task::SumsWrite => 1,
             Task::Data(_) | Task::SumsRead(_) | Task::Log => DATA_CREW,
+            Task::Kept => KEPT_CREW,
         };
         let lane = &self.image.lanes[crew];
         lane.jobs.push((slot, job)).expect("the store bounds what runs");
@@ -201,7 +209,7 @@ impl ImageHelpers {
 
     #[inline]
     pub(super) fn wake(&mut self) {
-        if self.wakings_due != [0; 3] {
+        if self.wakings_due != [0; CREWS] {
             let due = self.helpers.0.iter().zip(std::mem::take(&mut self.wakings_due));
             due.filter(|&(_, threads)| threads > 0).for_each(|(crew, threads)| crew.wake(threads));
         }

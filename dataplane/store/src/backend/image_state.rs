@@ -2,8 +2,9 @@
 
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crossbeam_queue::ArrayQueue;
 use tercet_memory::SharedMap;
@@ -14,6 +15,7 @@ use crate::file_system::{copies_on_write, is_in_memory, reports_holes};
 use crate::live::LivePage;
 use crate::monitor::Findings;
 use crate::mtime;
+use crate::paths::Paths;
 use crate::reserve::{Reserve, Share};
 
 #[derive(Debug)]
@@ -29,7 +31,14 @@ pub(crate) struct ImageState {
     /// The start has read all that it needs from the files.
     pub has_started: AtomicBool,
     pub reserve: Arc<Reserve>,
-    _share: Option<Share>,
+    /// A device needs none until it has snapshots.
+    share: OnceLock<Share>,
+    /// The size of its pool, unless it was opened offline.
+    pool_bytes: Option<u64>,
+    has_snapshots: AtomicBool,
+    pub(super) kept_paths: [PathBuf; 3],
+    /// One of those may have been made or renamed since the directory was synced.
+    pub(super) has_new_names: AtomicBool,
     pub findings: Findings,
     pub mtime: mtime::Watch,
     pub slow_faults: SlowFaults,
@@ -56,8 +65,10 @@ impl ImageState {
         device: Option<Arc<Device>>,
         size_bytes: u64,
         reserve: Arc<Reserve>,
-        share: Option<Share>,
+        pool_bytes: Option<u64>,
+        paths: &Paths,
     ) -> io::Result<Self> {
+        let share = pool_bytes.filter(|_| device.is_none()).map(|bytes| reserve.share(bytes));
         Ok(Self {
             length: image.metadata()?.len().max(size_bytes).into(),
             // A device's node is in memory too.
@@ -68,7 +79,11 @@ impl ImageState {
             has_started: false.into(),
             device,
             reserve,
-            _share: share,
+            share: share.map_or_else(OnceLock::new, OnceLock::from),
+            pool_bytes,
+            has_snapshots: false.into(),
+            kept_paths: paths.kept.clone(),
+            has_new_names: true.into(),
             findings: Findings::default(),
             mtime: mtime::Watch::default(),
             slow_faults: SlowFaults::default(),
@@ -99,9 +114,22 @@ impl ImageState {
         self.device.is_none() && !self.is_allocated.load(Ordering::Relaxed)
     }
 
+    /// Whether a write may need new space in the directory, for the image or for a snapshot.
+    #[inline]
+    pub(crate) fn needs_room(&self) -> bool {
+        self.is_thin() || self.has_snapshots.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn note_snapshots(&self, has_snapshots: bool) {
+        self.has_snapshots.store(has_snapshots, Ordering::Relaxed);
+        if let Some(bytes) = self.pool_bytes.filter(|_| has_snapshots) {
+            self.share.get_or_init(|| self.reserve.share(bytes));
+        }
+    }
+
     #[inline]
     pub(super) fn is_full(&self) -> bool {
-        self.reserve.is_full() && self.is_thin()
+        self.reserve.is_full() && self.needs_room()
     }
 
     /// As [`Disk::image_time`](crate::Disk::image_time).

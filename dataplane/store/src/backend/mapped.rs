@@ -320,7 +320,15 @@ mod tests {
             ([(); 3].map(|()| tempfile::tempfile_in("/dev/shm").unwrap()), 2 * HUGE_PAGE_BYTES);
         files[0].set_len(size as u64).unwrap();
         let reserve = Reserve::new("/dev/shm".as_ref()).unwrap().into();
-        let state = ImageState::new(&files[0], None, size as u64, reserve, None).unwrap();
+        let state = ImageState::new(
+            &files[0],
+            None,
+            size as u64,
+            reserve,
+            None,
+            &crate::paths::Paths::new("".as_ref(), "volume"),
+        )
+        .unwrap();
         Mapped::new(&Files::new(files, None, state.into()), size).unwrap()
     }
 

@@ -6,6 +6,7 @@ mod files;
 mod helpers;
 mod image_files;
 mod image_state;
+mod kept_files;
 mod log_file;
 mod mapped;
 mod open_images;

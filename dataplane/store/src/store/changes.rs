@@ -79,7 +79,7 @@ impl<D: Disk> Store<D> {
             self.commit_mixed(epoch);
             return false;
         }
-        self.may_restamp(claim)
+        (!self.snapshots.is_active || self.has_kept_for_next()) && self.may_restamp(claim)
     }
 
     /// Whether zeroing these bytes leaves the chunk all zeros.

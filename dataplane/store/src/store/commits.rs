@@ -101,6 +101,14 @@ impl Commits {
         self.commit.as_ref().is_some_and(|commit| commit.reason == Reason::Retry)
     }
 
+    pub(super) fn has_commit(&self) -> bool {
+        self.commit.is_some()
+    }
+
+    pub(super) fn is_joining(&self) -> bool {
+        self.commit.as_ref().is_some_and(|commit| commit.reason == Reason::Join)
+    }
+
     pub(super) fn is_holding_stream(&self) -> bool {
         self.commit.as_ref().is_some_and(|commit| commit.reason == Reason::Members)
     }
@@ -168,12 +176,18 @@ impl<D: Disk> Store<D> {
     pub(super) fn is_at_rest(&self) -> bool {
         let Commits { saving, is_syncing, is_writing, .. } = self.commits;
         let has_sums_io = self.pages_loading > 0 || self.sums.is_writing();
-        self.is_idle() && saving.is_none() && !is_syncing && !is_writing && !has_sums_io
+        self.is_idle()
+            && saving.is_none()
+            && !is_syncing
+            && !is_writing
+            && !has_sums_io
+            && !self.snapshots.is_in_upkeep
     }
 
     /// Call after each poll until it returns true. Unless there is a fault then, all is durable
     /// and the next start needs no note. A full disk is a fault too.
     pub fn stop(&mut self) -> bool {
+        self.snapshots.is_stopping = true;
         if !self.is_at_rest() {
             return false;
         }
@@ -205,6 +219,7 @@ impl<D: Disk> Store<D> {
         assert!(self.commits.commit.is_none());
         let mut next = self.stored.successor();
         self.integrity.write_to(&mut next);
+        next.map_records = self.snapshots.summary.records;
         change(&mut next);
         self.commits.commit = Some(Commit { next, reason, stage });
     }
@@ -236,6 +251,18 @@ impl<D: Disk> Store<D> {
         }
     }
 
+    /// Syncs the image, and changes no rank.
+    pub(super) fn commit_sync(&mut self) {
+        self.commit(Reason::Plain, Stage::SyncDue, |_| {});
+    }
+
+    /// Stores the rank that it has applied, unless another superblock is on its way.
+    pub(super) fn want_checkpoint(&mut self) {
+        if self.commits.commit.is_none() {
+            self.checkpoint();
+        }
+    }
+
     /// For the operations that store a rank of their own, once all before them are applied.
     #[cold]
     #[inline(never)]
@@ -244,6 +271,11 @@ impl<D: Disk> Store<D> {
         let owes_a_record = !self.integrity.unwritten.is_empty()
             && (self.sums.has_urgent() || self.sums.is_writing());
         if self.queue.is_running() || self.commits.commit.is_some() || owes_a_record {
+            return false;
+        }
+        if let Some(Operation::Join(terms)) = self.queue.waiting.front()
+            && !self.has_tables_to_join(terms.is_source)
+        {
             return false;
         }
         match self.queue.waiting.pop_front() {

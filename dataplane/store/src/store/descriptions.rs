@@ -99,7 +99,10 @@ impl<D: Disk> Store<D> {
                 let holes = (0..).zip(bytes).fold(0, |holes: Blocks, (index, &is_hole)| {
                     holes | Blocks::from(is_hole != 0) << index
                 });
-                Finding::Holes(if data.is_some() { holes } else { Blocks::MAX }.to_le_bytes())
+                Finding::Holes(
+                    if data.is_some() { holes | self.unheld(chunk) } else { Blocks::MAX }
+                        .to_le_bytes(),
+                )
             }
             Level::Raw => data.map_or(Finding::Nothing, Finding::Bytes),
             _ if !self.has_sums_of(chunk) => return Err(data),
@@ -135,7 +138,7 @@ impl<D: Disk> Store<D> {
         contents
     }
 
-    fn is_guessed(&self, region: u64) -> bool {
+    pub(super) fn is_guessed(&self, region: u64) -> bool {
         self.guessed.binary_search(&region).is_ok()
     }
 

@@ -5,12 +5,14 @@ mod changes;
 mod commits;
 mod descriptions;
 mod integrity;
+mod keeping;
 mod logging;
 mod matches;
 mod mends;
 mod operations;
 mod reads;
 mod rest;
+mod snapshots;
 mod sum_io;
 
 use std::io;
@@ -19,7 +21,8 @@ use std::time::Duration;
 
 use tercet_protocol::{
     Answer, Fault, FaultKind, Geometry, Instant, Marker, Operation, Progress, Promise, Rank,
-    Record, ReplicaCondition, ReplicaId, ReplicaProgress, Seq, Storage, ZEROS, sum_block,
+    Record, ReplicaCondition, ReplicaId, ReplicaProgress, Seq, SnapshotState, Storage, ZEROS,
+    sum_block,
 };
 
 use crate::disk::UNREACHABLE;
@@ -32,6 +35,7 @@ use commits::Commits;
 use integrity::Integrity;
 use logging::Logging;
 use matches::Survey;
+use snapshots::Snapshotting;
 
 #[derive(Debug)]
 pub struct Store<D: Disk> {
@@ -60,6 +64,7 @@ pub struct Store<D: Disk> {
     queue: Queue<D::Payload>,
     commits: Commits,
     log: Logging,
+    snapshots: Snapshotting,
     fault: Option<Fault>,
     now: Instant,
     /// When it gives back what only a busy image needs. The last instant stands for never.
@@ -75,11 +80,12 @@ pub struct Store<D: Disk> {
 impl<D: Disk> Store<D> {
     pub fn new(
         disk: D,
-        Loaded { stored, standing, is_exact, stamps, flags, sums, guessed, logged_sums }: Loaded,
+        Loaded { stored, standing, is_exact, stamps, flags, sums, guessed, logged_sums, keeper }: Loaded,
     ) -> Self {
         let geometry = stored.record.geometry;
         Self {
             log: Logging::new(disk.log_kind()),
+            snapshots: Snapshotting::new(keeper),
             disk,
             geometry,
             integrity: Integrity::new(&stored),
@@ -147,6 +153,7 @@ impl<D: Disk> Store<D> {
                     Task::SumsRead(page) => self.finish_loading(page, result),
                     Task::SumsWrite => self.finish_writing_sums(result.map(drop)),
                     Task::Log => self.finish_record(result.map(drop)),
+                    Task::Kept => self.finish_job(result),
                     Task::Replay(outcome) => {
                         self.finish_replay(result.map(|_| outcome.expect("it has succeeded")))
                     }
@@ -162,6 +169,9 @@ impl<D: Disk> Store<D> {
         self.mark_applied();
         self.log.expects_more = self.disk.has_full_batch() && !self.queue.waiting.is_empty();
         worked |= self.drive_commits();
+        if self.snapshots.summary.needs_upkeep {
+            self.start_upkeep();
+        }
         self.disk.submit();
         self.rest_if_idle(worked);
         worked
@@ -234,6 +244,7 @@ impl<D: Disk> Store<D> {
             self.fault = Some(Fault { kind, text });
         }
         self.queue.waiting.clear();
+        (self.snapshots.draft, self.snapshots.is_synced) = (None, false);
         self.commits.abandon();
         self.integrity.verified = None;
         while let Some(Parked::ForSums { number, .. } | Parked::ForBuffer { number, .. }) =
@@ -304,6 +315,15 @@ impl<D: Disk> Storage for Store<D> {
         self.is_exact && self.standing.intact && self.stored.record.mixed.is_none()
     }
 
+    fn snapshot_state(&self) -> SnapshotState {
+        self.snapshots.state()
+    }
+
+    #[inline]
+    fn lost_snapshot_blocks(&self) -> u64 {
+        self.snapshots.summary.lost_blocks
+    }
+
     fn is_full(&self) -> bool {
         self.disk.is_full()
     }
@@ -319,6 +339,7 @@ impl<D: Disk> Storage for Store<D> {
             is_changed,
             is_unread,
             changes,
+            lost_snapshot_blocks: self.lost_snapshot_blocks(),
         }
     }
 
@@ -334,6 +355,8 @@ impl<D: Disk> Storage for Store<D> {
             && !self.queue.is_running()
             && self.commits.is_idle()
             && !self.log.is_busy
+            && !self.snapshots.is_keeping
+            && !self.snapshots.is_storing
             && can_retry
     }
 
@@ -356,6 +379,7 @@ impl<D: Disk> Storage for Store<D> {
     fn begin(&mut self, position: Seq) {
         (self.begun, self.applied) = (position, position);
         self.survey.restart();
+        self.snapshots.follows = false;
     }
 
     fn push(&mut self, operation: Operation<D::Payload>) {

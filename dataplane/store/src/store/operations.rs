@@ -13,7 +13,7 @@ impl<D: Disk> Store<D> {
     /// False if there is none, or it must wait.
     pub(super) fn start_next(&mut self) -> bool {
         let Some(next) = self.queue.waiting.front() else { return false };
-        if self.commits.is_holding_stream() {
+        if self.commits.is_holding_stream() || self.snapshots.is_storing {
             return false;
         }
         match *next {
@@ -25,6 +25,16 @@ impl<D: Disk> Store<D> {
             }
             Operation::Read { id, offset, length } => self.start_read(id, extent(offset, length)),
             Operation::Map { id, offset, length } => self.map(id, &extent(offset, length)),
+            Operation::Query { id, query, offset, length } => {
+                self.start_query(id, query, extent(offset, length))
+            }
+            Operation::Snapshots { seq, ref table } => self.change_snapshots(seq, &table.clone()),
+            Operation::Describe(step) if step.level.is_of_snapshots() => {
+                self.describe_snapshots(step)
+            }
+            Operation::Match { step, stamp, .. } if step.level.is_of_snapshots() => {
+                self.match_snapshots(step, stamp)
+            }
             Operation::Describe(step) => self.describe(step),
             Operation::Match { step, stamp, .. } => self.start_match(step, Stamp(stamp)),
             Operation::Mend { chunk, blocks, .. } => self.start_mend(chunk, blocks),

@@ -18,7 +18,7 @@ use super::{Driver, Files, Room, open_images};
 use crate::disk::RUNNING_MAX;
 use crate::flags::METADATA_WRITE_BYTES;
 use crate::live::{LivePage, Time};
-use crate::{Batch, Finished, Task, mtime};
+use crate::{Batch, Finished, KeptJob, Task, mtime};
 
 const SUMS_PAGE_BYTES: usize = 4096;
 const SUMS_WRITE_BYTES_MAX: usize = 64 * SUMS_PAGE_BYTES;
@@ -36,6 +36,7 @@ enum Held {
     Source { _payload: Buffer },
     Target(BufferMut),
     Record(Aligned),
+    Kept { job: Box<KeptJob>, _input: Option<Buffer>, answer: Option<BufferMut> },
 }
 
 /// A copy of a batch, shared with a helper thread by address, so the disk may move meanwhile.
@@ -83,6 +84,8 @@ pub struct FileDisk {
     free_slots: Vec<usize>,
     /// Operations that finished on the spot.
     done: VecDeque<Finished<Buffer>>,
+    /// The keeper's job that has just finished.
+    kept: Option<Box<KeptJob>>,
     metadata: Staging,
     sums: Staging,
     log: Log,
@@ -112,6 +115,7 @@ impl FileDisk {
             slots: (0..JOBS_MAX).map(|_| None).collect(),
             free_slots: (0..JOBS_MAX).rev().collect(),
             done: VecDeque::with_capacity(RUNNING_MAX),
+            kept: None,
             metadata: Staging::new(Batch::with_capacity(METADATA_WRITE_BYTES)),
             sums: Staging::new(Batch::with_capacity(SUMS_WRITE_BYTES_MAX)),
             log,
@@ -256,6 +260,13 @@ impl FileDisk {
         self.changes_running -= usize::from(job.changes_image());
         let data = match held {
             Held::Target(buffer) => Some(buffer.freeze()),
+            Held::Kept { job, answer, .. } => {
+                let length = self.kept.insert(job).answer_bytes();
+                answer.filter(|_| length > 0).map(|mut answer| {
+                    answer.truncate(length);
+                    answer.freeze()
+                })
+            }
             Held::Record(copy) => {
                 self.log = Log::Records(Some(copy));
                 None

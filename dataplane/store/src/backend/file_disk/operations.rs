@@ -3,16 +3,19 @@
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::time::Duration;
 
-use tercet_memory::Buffer;
+use tercet_memory::{Buffer, BufferMut};
 use tercet_protocol::{BLOCK_BYTES, Blocks, Seq};
 
 use super::{FileDisk, Held, Log, SUMS_PAGE_BYTES};
 use crate::backend::blocking::{Job, Lent, runs};
 use crate::backend::helpers::JOBS_MAX;
 use crate::backend::{Driver, open_images};
-use crate::{Batch, Condition, CrashNote, Disk, Finished, LogKind, LogLimits, Replay, Task, mtime};
+use crate::{
+    Batch, Condition, CrashNote, Disk, Finished, KeptJob, LogKind, LogLimits, Replay, Task, mtime,
+};
 
 impl Disk for FileDisk {
     type Payload = Buffer;
@@ -187,6 +190,30 @@ impl Disk for FileDisk {
             mapped.forget_zeros();
         }
         self.start(Task::Replay(None), Job::Replay(replay), Held::Nothing);
+    }
+
+    fn start_kept(
+        &mut self,
+        mut job: Box<KeptJob>,
+        input: &mut Option<Buffer>,
+        answer_bytes: usize,
+    ) -> Result<(), Box<KeptJob>> {
+        let answer = match (answer_bytes > 0).then(|| self.pool.allocate(answer_bytes)) {
+            Some(None) => return Err(job),
+            answer => answer.flatten(),
+        };
+        let (input, empty) = (input.take(), NonNull::slice_from_raw_parts(NonNull::dangling(), 0));
+        let lent = Job::Kept {
+            job: Lent(NonNull::from(&mut *job)),
+            input: Lent(input.as_ref().map_or(empty, |input| input[..].into())),
+            answer: Lent(answer.as_ref().map_or(empty, BufferMut::as_raw)),
+        };
+        self.start(Task::Kept, lent, Held::Kept { job, _input: input, answer });
+        Ok(())
+    }
+
+    fn take_kept(&mut self) -> Box<KeptJob> {
+        self.kept.take().expect("one has just finished")
     }
 
     fn copy_of(&mut self, bytes: &[u8]) -> Option<Buffer> {

@@ -1,0 +1,1 @@
+//! Makes a replica of an image that is already there.

@@ -1,0 +1,1 @@
+//! Volumes that are made from raw images.

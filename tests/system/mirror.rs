@@ -1,0 +1,1 @@
+//! A distant copy of a volume.

@@ -1,0 +1,1 @@
+//! Snapshots on disks that fill, rot and lose power.

@@ -1,0 +1,1 @@
+//! Snapshots as clients read them.
