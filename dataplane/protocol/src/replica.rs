@@ -287,7 +287,7 @@ impl<S: Storage> Replica<S> {
             (Message::Snapshots { seq, table }, _) => {
                 self.advance_to(seq)?;
                 self.storage.push(Operation::Snapshots { seq, table });
-                None
+                Some(seq)
             }
             (Message::Flush { seq }, _) if seq <= self.received => Some(seq),
             (Message::Probe, _) => None,

@@ -76,17 +76,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let SnapshotState { table: ref own, has_unfinished, is_lost } = report.snapshots;
         let has_same_snapshots = own.list == table.list && !has_unfinished && !is_lost;
         let has_snapshots = !table.list.is_empty();
-        // One that went back in time may have voted for anything. One that is level may have later bytes,
-        // which the source may take only with the blocks that were kept for them.
-        let counts = !link.went_back
-            && (has_same_snapshots
-                || !has_snapshots
-                || witness.standing.rank != best.standing.rank);
+        // One that went back in time may have voted for anything. Any other may have later bytes, which
+        // the source may take only with the blocks that were kept for them.
+        let counts = !link.went_back && (has_same_snapshots || !has_snapshots);
         self.reconciliation.as_mut().expect("it was there").witnesses[index] =
             counts.then_some(witness);
         self.links[index].follow(LinkState::Consulted, Seq(0));
         let is_believed = counts && (witness.mixed.is_none() || witness.mixed == best.mixed);
-        if is_believed && has_snapshots && has_same_snapshots {
+        if is_believed && has_snapshots {
             self.start_transfer(Aim::Reconciliation, index, source);
         }
     }

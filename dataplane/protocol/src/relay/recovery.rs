@@ -57,10 +57,16 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.review();
     }
 
-    /// A replica that has lost its snapshots counts as absent, or as the source it would take them from
-    /// all. It is repaired once the others serve.
+    /// As the source, a replica that has lost its snapshots would take them from all. So it counts as
+    /// absent if it is ahead of the others, unless an operator must make do with it.
     pub(super) fn is_heard(&self, report: &Report) -> bool {
-        !report.snapshots.is_lost || self.accepts_loss
+        let Report { record, standing, snapshots, .. } = report;
+        let is_sound =
+            |other: &&Report| !other.snapshots.is_lost && !other.record.members.is_empty();
+        let sound = self.links.iter().filter_map(Link::report).filter(is_sound);
+        !snapshots.is_lost
+            || sound.clone().any(|other| other.standing.rank >= standing.rank)
+            || (self.accepts_loss && sound.count() <= record.members.len() / 2)
     }
 
     /// The highest rank. Among equals, the one that leaves the least to hash.
@@ -130,12 +136,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
             return self.lead_if_safe();
         }
         let (present, intact) = self.count_present(&best);
+        let is_unheard = |report: &Report| !self.is_heard(report) && !report.standing.intact;
+        let unheard = self.count(|link| link.is_member && link.report().is_some_and(is_unheard));
         let Phase::Gathering { grace_ends } = &mut self.phase else { return };
         // A vote for a write that was durable survives the power, unless the log's last record is
         // damaged, which looks as if it was torn. So the absent members get their grace all the same.
         let is_always_durable = best.record.durability == Durability::Always;
         let has_lost_power =
-            (if is_always_durable { present } else { present - intact }) >= majority;
+            (if is_always_durable { present } else { present - intact + unheard }) >= majority;
         let waits_since = self.source_failed_at.unwrap_or(self.now);
         *grace_ends =
             has_lost_power.then(|| grace_ends.unwrap_or(waits_since + self.config.recovery_grace));
