@@ -122,6 +122,7 @@ impl Target {
             native: NATIVE_VERSION,
             volume,
             volume_id: None,
+            snapshot: None,
             caller,
             describe: true,
             instead_of: None,

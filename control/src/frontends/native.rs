@@ -7,9 +7,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use tercet_engine::Command;
 use tercet_fabric::{ConnectRequest, Listener};
+use tercet_frontend::{View, ViewError, split_export_name};
 use tercet_memory::Arena;
-use tercet_native::{Admission, Hello, NATIVE_VERSION, SUCCESSOR_WAIT, Welcome};
-use tercet_protocol::VolumeState;
+use tercet_native::{Admission, Hello, Moment, NATIVE_VERSION, SUCCESSOR_WAIT, Welcome};
+use tercet_protocol::{Mode, Snapshot, SnapshotId, Snapshots, VolumeState};
 
 use super::hold_clients_at_start;
 use crate::config::VolumeName;
@@ -59,9 +60,12 @@ async fn welcome(relay: &Relay, request: ConnectRequest, peer: &str) -> Result<(
         return refuse_peer(request, error).await;
     }
     // The client is counted from here, since each handshake holds memory too.
-    let (term, slot, welcome) = match admit(relay, &label, &hello, peer) {
+    let Admitted { term, slot, view, welcome } = match admit(relay, &label, &hello, peer) {
         Ok(admitted) => admitted,
-        Err(reason) => {
+        Err(Denial::Never(reason)) => {
+            return refuse_peer(request, anyhow::Error::msg(reason)).await;
+        }
+        Err(Denial::Later(reason)) => {
             request.answer(&serde_json::to_vec(&Admission::Later(reason.clone()))?).await?;
             // Clients ask a standby as a matter of course.
             ensure!(relay.open_term(&label).is_err(), reason);
@@ -78,6 +82,7 @@ async fn welcome(relay: &Relay, request: ConnectRequest, peer: &str) -> Result<(
         relay: term.key,
         client,
         caller,
+        view,
         connection,
         arena,
     })
@@ -105,7 +110,7 @@ fn parse(relay: &Relay, body: &[u8]) -> Result<(VolumeName, Hello)> {
             .default_volume()
             .context("this relay has no default volume, so name one")?
             .as_str(),
-        Some(name) => name,
+        Some(name) => split_export_name(name).0,
     };
     let unknown = || anyhow!("this relay has no volume named {name:?}");
     let label = name.parse().map_err(|_| unknown())?;
@@ -129,26 +134,73 @@ fn check(relay: &Relay, label: &VolumeName, hello: &Hello) -> Result<()> {
     Ok(())
 }
 
-/// The error is why the client must try later, or elsewhere.
-fn admit(
-    relay: &Relay,
-    label: &VolumeName,
-    hello: &Hello,
-    peer: &str,
-) -> Result<(Rc<Term>, ClientSlot, Welcome), String> {
-    let not_now =
-        |reason: String| format!("this relay does not serve {label} at present: {reason}");
+struct Admitted {
+    term: Rc<Term>,
+    slot: ClientSlot,
+    view: View,
+    welcome: Welcome,
+}
+
+/// Why a client is not admitted.
+enum Denial {
+    /// It may try later, or elsewhere.
+    Later(String),
+    Never(String),
+}
+
+fn admit(relay: &Relay, label: &VolumeName, hello: &Hello, peer: &str) -> Result<Admitted, Denial> {
+    let not_now = |reason: String| {
+        Denial::Later(format!("this relay does not serve {label} at present: {reason}"))
+    };
     let term = relay.open_term(label).map_err(not_now)?;
-    let slot = term.add_client(ClientKind::Native(hello.caller.client), peer)?;
-    let welcome = term.reported(|status| match status.state {
-        VolumeState::Serving => Ok(Welcome {
-            relay: relay.has_etcd().then_some(relay.runtime.id),
-            volume: label.to_string(),
-            volume_id: term.id,
-            size_bytes: status.size_bytes,
-            epoch: status.epoch,
-        }),
+    term.check_room().map_err(Denial::Later)?;
+    let served = term.reported(|status| match status.state {
+        VolumeState::Serving => Ok((status.size_bytes, status.epoch)),
         _ => Err(status.reason.clone().unwrap_or_default()),
     });
-    Ok((term, slot, welcome.unwrap_or_else(|| Err("it is starting".into())).map_err(not_now)?))
+    let (volume_bytes, epoch) =
+        served.unwrap_or_else(|| Err("it is starting".into())).map_err(not_now)?;
+    let (view, snapshot) = choose_view(label, hello, &term.snapshot_table())?;
+    let kind = ClientKind::Native(hello.caller.client);
+    let slot = term.add_client(kind, view, peer).map_err(Denial::Later)?;
+    let welcome = Welcome {
+        relay: relay.has_etcd().then_some(relay.runtime.id),
+        volume: snapshot_name(hello).map_or(label.to_string(), |name| format!("{label}/{name}")),
+        volume_id: term.id,
+        snapshot,
+        size_bytes: view.size_bytes(volume_bytes),
+        epoch,
+    };
+    Ok(Admitted { term, slot, view, welcome })
+}
+
+fn snapshot_name(hello: &Hello) -> Option<&str> {
+    split_export_name(hello.volume.as_deref()?).1
+}
+
+/// A client that comes back gets what it had before, or an error, but never other bytes.
+fn choose_view(
+    label: &VolumeName,
+    hello: &Hello,
+    snapshots: &Snapshots,
+) -> Result<(View, Option<Moment>), Denial> {
+    let moment_of = |&Snapshot { id, created_ns, .. }: &Snapshot| Moment { id, created_ns };
+    let (name, is_back) = (snapshot_name(hello), hello.volume_id.is_some());
+    if let Some(moment) = hello.snapshot.filter(|_| is_back) {
+        // No snapshot has this id. So the client's reads fail, where a refusal would keep them waiting.
+        let deleted = View::Snapshot { id: SnapshotId(0), size_bytes: u64::MAX };
+        let found = snapshots.get(moment.id).filter(|found| moment_of(found) == moment);
+        return Ok((found.map_or(deleted, View::from), Some(moment)));
+    } else if is_back && name.is_some() {
+        return Err(Denial::Never("the client does not say which snapshot it had".into()));
+    } else if is_back && matches!(snapshots.mode, Mode::Receiving { .. }) {
+        return Err(Denial::Never(format!(
+            "{label} is filled from elsewhere now, and no longer holds what the client had"
+        )));
+    }
+    match View::choose(snapshots, name) {
+        Ok(view) => Ok((view, view.snapshot().and_then(|id| snapshots.get(id)).map(moment_of))),
+        Err(cause @ ViewError::NoSnapshot(_)) => Err(Denial::Never(format!("{label}: {cause}"))),
+        Err(cause) => Err(Denial::Later(format!("{label}: {cause}"))),
+    }
 }

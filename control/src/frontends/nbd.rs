@@ -124,6 +124,7 @@ fn export(relay: &Relay, label: &VolumeName) -> Export {
         name: label.to_string(),
         is_default: relay.default_volume() == Some(label),
         size_bytes,
+        snapshots: relay.term_of(label).map(|term| term.snapshot_table()).unwrap_or_default(),
     }
 }
 
@@ -143,11 +144,11 @@ async fn welcome<S: AsyncRead + AsyncWrite + Unpin>(
     };
     let timed_out = |_| Err(HandshakeError::Refused("it took too long".into()));
     match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(timed_out) {
-        Ok(Some((Choice { name, dialect }, socket))) => {
+        Ok(Some((Choice { volume, dialect }, socket))) => {
             // The volume may have been started anew since the handshake found it serving.
-            let term = name.parse().and_then(|label| relay.open_term(&label));
+            let term = volume.parse().and_then(|label| relay.open_term(&label));
             if let Some(term) = term.ok().filter(|term| term.has_served())
-                && let Ok(slot) = term.add_client(ClientKind::Nbd, &peer)
+                && let Ok(slot) = term.add_client(ClientKind::Nbd, dialect.view, &peer)
             {
                 slot.hand_over(|client| Command::AddNbdClient {
                     relay: term.key,

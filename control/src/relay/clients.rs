@@ -1,5 +1,8 @@
 //! The NBD and native clients of one term: who they are, and how many more may come.
 
+#[allow(dead_code, reason = "its callers are still to come")]
+mod own_io;
+
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
@@ -9,13 +12,15 @@ use std::time::SystemTime;
 use anyhow::Result;
 use tercet_engine::{Command, VolumeCommand};
 use tercet_fabric::ZeroCopyPool;
-use tercet_frontend::{CLIENTS_MAX, ClientId};
-use tercet_protocol::RunId;
+use tercet_frontend::{CLIENTS_MAX, ClientId, View};
+use tercet_protocol::{RunId, Snapshots};
 
 use super::Term;
 use crate::config::ZERO_COPY_CLIENTS;
 use crate::status::ClientStatus;
 use crate::support::unix_ms;
+#[allow(unused_imports, reason = "its callers are still to come")]
+pub(crate) use own_io::{OwnIo, OwnIoError};
 
 #[derive(Clone, Copy)]
 pub(crate) enum ClientKind {
@@ -26,6 +31,7 @@ pub(crate) enum ClientKind {
 
 struct Client {
     kind: ClientKind,
+    view: View,
     address: String,
     since: SystemTime,
 }
@@ -65,16 +71,17 @@ impl Clients {
     }
 
     pub(super) fn statuses(&self) -> Vec<ClientStatus> {
-        let status = |(id, client): (&ClientId, &Client)| {
-            let protocol = if matches!(client.kind, ClientKind::Nbd) { "nbd" } else { "native" };
-            ClientStatus {
-                id: format!("{protocol}-{}", id.0),
-                protocol: protocol.into(),
-                address: client.address.clone(),
-                since_unix_ms: unix_ms(client.since),
-            }
-        };
-        self.connected.borrow().iter().map(status).collect()
+        self.connected.borrow().iter().map(status_of).collect()
+    }
+}
+
+fn status_of((id, client): (&ClientId, &Client)) -> ClientStatus {
+    let protocol = if matches!(client.kind, ClientKind::Nbd) { "nbd" } else { "native" };
+    ClientStatus {
+        id: format!("{protocol}-{}", id.0),
+        protocol: protocol.into(),
+        address: client.address.clone(),
+        since_unix_ms: unix_ms(client.since),
     }
 }
 
@@ -87,6 +94,18 @@ impl Term {
             .ok_or_else(|| format!("{} has {CLIENTS_MAX} clients already", self.name))
     }
 
+    /// The snapshots that clients can choose from. It has none until the volume has served.
+    pub(crate) fn snapshot_table(&self) -> Arc<Snapshots> {
+        self.reported(|status| status.snapshots.clone()).unwrap_or_default()
+    }
+
+    /// Those that have the live image and not a snapshot, from their handshake on.
+    #[allow(dead_code, reason = "its callers are still to come")]
+    pub(crate) fn live_clients(&self) -> Vec<ClientStatus> {
+        let connected = self.clients.connected.borrow();
+        connected.iter().filter(|(_, client)| client.view == View::Live).map(status_of).collect()
+    }
+
     pub(crate) fn has_evicted(&self, client: RunId) -> bool {
         self.clients.evicted.borrow().contains(&client)
     }
@@ -94,11 +113,12 @@ impl Term {
     pub(crate) fn add_client(
         self: &Rc<Self>,
         kind: ClientKind,
+        view: View,
         address: &str,
     ) -> Result<ClientSlot, String> {
         self.check_room()?;
         let id = ClientId(self.runtime.next_number() as u64);
-        let client = Client { kind, address: address.into(), since: SystemTime::now() };
+        let client = Client { kind, view, address: address.into(), since: SystemTime::now() };
         self.clients.connected.borrow_mut().insert(id, client);
         Ok(ClientSlot { term: self.clone(), id: Some(id) })
     }

@@ -16,6 +16,11 @@ impl BlockingClient {
         self.0.size_bytes()
     }
 
+    /// As [`Client::is_read_only`].
+    pub fn is_read_only(&self) -> bool {
+        self.0.is_read_only()
+    }
+
     /// As [`Request::read`].
     pub fn read(&mut self, offset: u64, bytes: &mut [u8]) -> Result<(), Error> {
         let (length, request) =

@@ -85,6 +85,12 @@ impl Client {
         self.session.size_bytes
     }
 
+    /// Whether the client reads a snapshot: one that it has named, or the one that a read-only
+    /// volume showed when it first connected. It keeps that snapshot for as long as it lives.
+    pub fn is_read_only(&self) -> bool {
+        self.session.is_read_only
+    }
+
     /// Requests whose completions have not been taken yet.
     pub fn in_flight(&self) -> usize {
         self.session.operations.len() + self.session.completions.len()

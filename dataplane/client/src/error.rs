@@ -53,6 +53,15 @@ pub enum Error {
     /// `no_quorum_timeout`.
     #[error("the replicas' disks are full")]
     NoSpace,
+    /// The client reads a snapshot, or the volume has just stopped being writable. Nothing was done.
+    #[error("the volume or snapshot is read-only")]
+    ReadOnly,
+    /// The snapshot that the client reads has been deleted. No later read works either.
+    #[error("the snapshot has been deleted")]
+    NoSnapshot,
+    /// The volume has just begun to be rolled back or filled from elsewhere.
+    #[error("the volume is being rolled back or filled, and holds no whole moment")]
+    NotWhole,
 }
 
 impl Error {

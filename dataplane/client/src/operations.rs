@@ -261,6 +261,9 @@ impl Operations {
             Status::Lost => Err(Error::WritesLost),
             Status::BadBlock => Err(Error::BadBlock),
             Status::NoSpace => Err(Error::NoSpace),
+            Status::ReadOnly => Err(Error::ReadOnly),
+            Status::NoSnapshot => Err(Error::NoSnapshot),
+            Status::NotWhole => Err(Error::NotWhole),
         };
         self.end_piece(place, result);
         Some(())

@@ -37,7 +37,7 @@ impl Options {
         }
     }
 
-    /// By default, the relay's first.
+    /// A volume's name, or `VOLUME/SNAPSHOT` to read a snapshot. By default, the relay's first volume.
     pub fn volume(self, name: impl Into<String>) -> Self {
         Self { volume: Some(name.into()), ..self }
     }

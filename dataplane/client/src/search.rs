@@ -56,6 +56,7 @@ impl Search {
             native: NATIVE_VERSION,
             volume: options.volume.clone(),
             volume_id: None,
+            snapshot: None,
             caller: Caller { client, attempt: 0 },
             describe: false,
             instead_of: None,
@@ -183,9 +184,14 @@ impl Search {
             Admission::Welcome(welcome) => welcome,
             Admission::Later(reason) => return Ok(Err(reason)),
         };
+        // A relay of a release without snapshots would give the live image in place of one.
+        if self.hello.volume_id.is_some() && welcome.snapshot != self.hello.snapshot {
+            return Err(fabric::Error::Refused("it offers another moment of the volume".into()));
+        }
         let connection = offer.open(&self.endpoint_context).await?;
         (self.hello.volume, self.hello.volume_id) =
             (Some(welcome.volume.clone()), Some(welcome.volume_id));
+        self.hello.snapshot = welcome.snapshot;
         self.term = welcome.relay.map(|relay| Term { relay, epoch: welcome.epoch });
         Ok(Ok((connection, welcome)))
     }

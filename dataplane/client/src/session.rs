@@ -23,6 +23,7 @@ pub(crate) struct Session {
     pub completions: VecDeque<Completion>,
     pub regions: Vec<Arc<Region>>,
     pub size_bytes: u64,
+    pub is_read_only: bool,
     pool: Pool,
     /// Whether to leave a relay that has no majority.
     is_impatient: bool,
@@ -50,7 +51,8 @@ impl Session {
             operations: Operations::new(welcome.epoch),
             completions: VecDeque::with_capacity(REQUESTS_MAX),
             regions: Vec::new(),
-            size_bytes: 0,
+            size_bytes: welcome.size_bytes,
+            is_read_only: welcome.snapshot.is_some(),
             pool,
             is_impatient: options.addresses.len() > 1 || options.reconnect_timeout.is_some(),
             resends_writes: options.resends_writes,
@@ -78,7 +80,11 @@ impl Session {
             self.regions.iter().try_for_each(|region| endpoint.register(region)).map(|()| endpoint)
         };
         self.endpoint = Ok(attach().map_err(Error::resources)?);
-        (self.size_bytes, self.waiting_since) = (welcome.size_bytes, None);
+        // A snapshot keeps its size, which a relay no longer knows once it is deleted.
+        if !self.is_read_only {
+            self.size_bytes = welcome.size_bytes;
+        }
+        self.waiting_since = None;
         self.received_at_tick = self.dialer.ticks();
         self.answers += 1;
         Ok(())

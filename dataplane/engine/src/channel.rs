@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use tercet_fabric::{Connection, DeferredDrop};
 use tercet_frontend::nbd::Dialect;
 use tercet_frontend::nvme::{self, QueueId};
-use tercet_frontend::{ClientId, FrontendEvent};
+use tercet_frontend::{ClientId, FrontendEvent, View};
 use tercet_memory::{Arena, Share};
 use tercet_native::Caller;
 use tercet_protocol::{
@@ -97,6 +97,7 @@ pub enum Command {
         relay: RelayKey,
         client: ClientId,
         caller: Caller,
+        view: View,
         connection: Connection,
         arena: Arena,
     },

@@ -339,9 +339,9 @@ impl Core {
                     outbox.push(Event::ClientClosed { relay, client, cause: Some(cause) });
                 }
             }
-            Command::AddNativeClient { relay, client, caller, connection, arena } => {
+            Command::AddNativeClient { relay, client, caller, view, connection, arena } => {
                 let Some(volume) = relay_of(relays, relay, now) else { return };
-                volume.add_native_client(client, caller, connection, arena, poller, outbox);
+                volume.add_native_client(client, (caller, view), connection, arena, poller, outbox);
             }
             Command::OpenUnboundQueues(arena) => {
                 *unbound = Some(UnboundQueues::new(Pool::new(arena)))
@@ -352,7 +352,9 @@ impl Core {
             }
             Command::BindQueue { queue, relay, binding } => {
                 let Some(unbound) = unbound else { return };
-                match relay_of(relays, relay, now).filter(|volume| volume.takes_clients()) {
+                match relay_of(relays, relay, now)
+                    .filter(|volume| volume.takes_clients_of(binding.view))
+                {
                     Some(volume) => volume.nvme().admit(unbound, queue, binding),
                     None => unbound.execute(queue, Instruction::Close, traffic, &mut outbox.nvme()),
                 }

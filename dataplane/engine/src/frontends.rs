@@ -2,7 +2,7 @@
 
 use tercet_frontend::{Admission, ClientId, Frontend, FrontendKind, Traffic, native, nbd, nvme};
 use tercet_memory::{Buffer, Pool};
-use tercet_protocol::{Basis, Completion, Instant, Notice, VolumeState};
+use tercet_protocol::{Basis, Completion, Instant, Mode, Notice, RelayStatus, VolumeState};
 use tercet_scheduler::WakeFlag;
 
 use crate::RelayKey;
@@ -140,10 +140,13 @@ impl Frontends {
     }
 
     /// Before any completion that came with the change.
-    pub(crate) fn follow(&mut self, state: VolumeState, outbox: &mut Outbox) {
-        self.native.is_serving = state == VolumeState::Serving;
-        if state == VolumeState::Fenced {
+    pub(crate) fn follow(&mut self, status: &RelayStatus, outbox: &mut Outbox) {
+        self.native.is_serving = status.state == VolumeState::Serving;
+        if status.state == VolumeState::Fenced {
             self.close_all(outbox);
+        } else if status.snapshots.mode != Mode::Writable {
+            let report = &mut outbox.for_frontend(self.key);
+            _ = with_each!(self, |frontend| frontend.close_live(report));
         }
     }
 }

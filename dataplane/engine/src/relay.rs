@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tercet_fabric::{Connection, Endpoint, Error, Poller, Stall};
 use tercet_frontend::nbd::Dialect;
-use tercet_frontend::{Admission, ClientId, FrontendEvent, Traffic, nvme};
+use tercet_frontend::{Admission, ClientId, FrontendEvent, Traffic, View, nvme};
 use tercet_memory::{Arena, Backlog, Buffer, BufferMut, Pool};
 use tercet_native::Caller;
 use tercet_protocol::{
@@ -175,7 +175,7 @@ impl RelayVolume {
             return false;
         }
         self.outage = (status.state != VolumeState::Serving).then(|| status.clone().into());
-        self.clients.follow(status.state, outbox);
+        self.clients.follow(&status, outbox);
         outbox.push(Event::RelayChanged { relay: self.key, status });
         true
     }
@@ -219,8 +219,8 @@ impl RelayVolume {
         dialect: Dialect,
         poller: &Poller,
     ) -> io::Result<()> {
-        if !self.takes_clients() {
-            return Err(io::Error::other("this relay no longer serves the volume"));
+        if !self.takes_clients_of(dialect.view) {
+            return Err(io::Error::other("this relay no longer serves that export"));
         }
         self.clients.nbd.add(client, socket, dialect, poller)
     }
@@ -228,7 +228,7 @@ impl RelayVolume {
     pub(crate) fn add_native_client(
         &mut self,
         client: ClientId,
-        caller: Caller,
+        (caller, view): (Caller, View),
         connection: Connection,
         arena: Arena,
         poller: &mut Poller,
@@ -242,12 +242,10 @@ impl RelayVolume {
             own.keeping_headroom()
         };
         match connection.attach(poller, inbound) {
-            Ok(_) if self.relay.failure() == Some(RequestError::Fenced) => {
-                report(FrontendEvent::ClientClosed(client, None))
-            }
+            Ok(_) if !self.is_open_to(view) => report(FrontendEvent::ClientClosed(client, None)),
             Ok(mut endpoint) => {
                 endpoint.receive_into(&self.pool_for_clients);
-                self.clients.native.add(client, caller, endpoint, own, &mut report);
+                self.clients.native.add(client, caller, view, endpoint, own, &mut report);
             }
             Err(error) => {
                 report(FrontendEvent::ClientClosed(client, Some(io::Error::other(error))))
@@ -259,8 +257,14 @@ impl RelayVolume {
         &mut self.clients.nvme
     }
 
-    pub(crate) fn takes_clients(&self) -> bool {
-        self.stopping.is_none() && self.relay.failure() != Some(RequestError::Fenced)
+    pub(crate) fn takes_clients_of(&self, view: View) -> bool {
+        self.stopping.is_none() && self.is_open_to(view)
+    }
+
+    /// Control has checked this too, but by an older status.
+    fn is_open_to(&self, view: View) -> bool {
+        self.relay.failure() != Some(RequestError::Fenced)
+            && view.is_open_in(self.relay.snapshots().mode)
     }
 
     #[cold]

@@ -34,6 +34,12 @@ pub(crate) enum Established {
 }
 
 impl Connection {
+    /// One end of a pair of stream sockets whose other end stays in this process. It has no
+    /// handshake, and frames its messages as TCP does.
+    pub fn over_stream(socket: OwnedFd) -> Self {
+        Self(Established::Tcp(socket))
+    }
+
     /// As [`Endpoint::holds_no_buffers`].
     pub fn holds_no_buffers(&self) -> bool {
         matches!(self.0, Established::Shm(_))

@@ -2,7 +2,7 @@
 
 use tercet_fabric::{self as fabric, Counter};
 use tercet_memory::{Buffer, BufferMut, Pool};
-use tercet_protocol::{Relay, Request, RequestError, Tag};
+use tercet_protocol::{Relay, Request, RequestError, SnapshotQuery, Tag};
 
 /// Running totals of what clients submitted, after splitting into chunks.
 #[derive(Debug, Default)]
@@ -47,8 +47,15 @@ impl Admission<'_> {
     /// Whether the disks can take a write to this range. It may be asked many times for one write.
     #[inline]
     pub(crate) fn check_space(&mut self, offset: u64, length: u32) -> Result<(), Stall> {
-        let has_space =
-            self.relay.failure().map_or_else(|| self.relay.has_space_for(offset, length), Err);
+        self.require_space(|relay| relay.has_space_for(offset, length))
+    }
+
+    #[inline]
+    fn require_space(
+        &mut self,
+        has_space: impl FnOnce(&mut Relay<Buffer>) -> Result<bool, RequestError>,
+    ) -> Result<(), Stall> {
+        let has_space = self.relay.failure().map_or_else(|| has_space(self.relay), Err);
         has_space.map_err(Stall::Failed)?.then_some(()).ok_or(Stall::Space)
     }
 
@@ -83,7 +90,10 @@ impl Admission<'_> {
         length: u32,
         punch: bool,
     ) -> Result<(), Stall> {
-        if !punch {
+        if punch {
+            // A snapshot keeps the blocks that it replaces.
+            self.require_space(|relay| relay.has_space_for_trim(offset, length))?;
+        } else {
             self.check_space(offset, length)?;
         }
         self.admit(Relay::has_room_for_write, |_| Some(()))
@@ -123,16 +133,31 @@ impl Admission<'_> {
 
     /// Only right after the matching `admit_*`.
     pub(crate) fn submit(&mut self, tag: Tag, request: Request<Buffer>) {
+        self.count(&request);
+        self.relay.submit(tag, request);
+    }
+
+    /// As [`submit`](Self::submit), for whoever fills a receiving volume.
+    #[cold]
+    pub(crate) fn submit_as_receiver(&mut self, tag: Tag, request: Request<Buffer>) {
+        self.count(&request);
+        self.relay.submit_as_receiver(tag, request);
+    }
+
+    #[inline]
+    fn count(&mut self, request: &Request<Buffer>) {
         self.stall.end();
         self.traffic.operations.add(1);
-        match &request {
+        match request {
             Request::Write { payload, .. } => self.traffic.bytes_written.add(payload.len() as u64),
-            Request::Read { length, .. } => self.traffic.bytes_read.add(u64::from(*length)),
+            Request::Read { length, .. }
+            | Request::Snapshot { query: SnapshotQuery::Data(_), length, .. } => {
+                self.traffic.bytes_read.add(u64::from(*length));
+            }
             Request::Zero { .. }
             | Request::Map { .. }
             | Request::Snapshot { .. }
             | Request::Flush => {}
         }
-        self.relay.submit(tag, request);
     }
 }

@@ -40,18 +40,24 @@ impl Drop for Permit {
     }
 }
 
-/// A write of at most a chunk, or a zeroing that keeps its space.
+/// A write of at most a chunk, or a zeroing.
 #[derive(Clone, Copy, Debug)]
 struct Write {
     offset: u64,
     length: u32,
     fua: bool,
-    has_data: bool,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Data,
+    Zero { punch: bool },
 }
 
 impl Write {
     fn data_bytes(self) -> usize {
-        if self.has_data { self.length as usize } else { 0 }
+        if self.kind == Kind::Data { self.length as usize } else { 0 }
     }
 }
 
@@ -104,7 +110,7 @@ impl<K> HeldWrites<K> {
         data: &[u8],
         fua: bool,
     ) -> Result<(), Stall> {
-        self.hold(key, Write { offset, length: data.len() as u32, fua, has_data: true }, data)
+        self.hold(key, Write { offset, length: data.len() as u32, fua, kind: Kind::Data }, data)
     }
 
     /// Fails with [`Stall::Full`] if there is no room here either.
@@ -113,9 +119,10 @@ impl<K> HeldWrites<K> {
         key: K,
         offset: u64,
         length: u32,
+        punch: bool,
         fua: bool,
     ) -> Result<(), Stall> {
-        self.hold(key, Write { offset, length, fua, has_data: false }, &[])
+        self.hold(key, Write { offset, length, fua, kind: Kind::Zero { punch } }, &[])
     }
 
     #[cold]
@@ -148,15 +155,14 @@ impl<K> HeldWrites<K> {
         admission: &mut Admission<'_>,
     ) -> Option<(K, Result<Request<Buffer>, RequestError>)> {
         self.free_if_needless(admission);
-        let &(_, Write { offset, length, fua, has_data }) = self.writes.front()?;
-        let admitted = if has_data {
-            admission.admit_write(offset, length as usize).map(|mut buffer| {
+        let &(_, Write { offset, length, fua, kind }) = self.writes.front()?;
+        let admitted = match kind {
+            Kind::Data => admission.admit_write(offset, length as usize).map(|mut buffer| {
                 self.data.read_exact(&mut buffer).expect("its data was held with it");
                 Request::Write { offset, payload: buffer.freeze(), fua }
-            })
-        } else {
-            let request = Request::Zero { offset, length, punch: false, fua };
-            admission.admit_zero(offset, length, false).map(|()| request)
+            }),
+            Kind::Zero { punch } => (admission.admit_zero(offset, length, punch))
+                .map(|()| Request::Zero { offset, length, punch, fua }),
         };
         match admitted {
             Ok(request) => Some((self.pop()?, Ok(request))),

@@ -45,6 +45,9 @@ pub trait Frontend {
     /// Closes every connection. Requests in flight are carried out, and their answers dropped.
     fn close_all(&mut self, report: &mut impl FnMut(FrontendEvent));
 
+    /// Closes the connections that have the live image, in the same way.
+    fn close_live(&mut self, report: &mut impl FnMut(FrontendEvent));
+
     fn is_empty(&self) -> bool;
 
     /// Parks the connections that are idle. Returns whether all are parked.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tercet_protocol::{
     CHUNK_BYTES, Durability, Epoch, Header, REGION_BYTES, ReplicaState, RunId, SECTOR_BYTES,
-    VolumeId,
+    SnapshotId, SnapshotQuery, VolumeId,
 };
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
@@ -25,10 +25,12 @@ pub const HEARTBEAT: Duration = Duration::from_millis(250);
 pub struct Hello {
     /// The version. Every version has this field.
     pub native: u32,
-    /// By default, the relay's first.
+    /// A volume's name, or `VOLUME/SNAPSHOT`. By default, the relay's first volume.
     pub volume: Option<String>,
     /// Set once the client has been connected.
     pub volume_id: Option<VolumeId>,
+    /// What the client's first [`Welcome`] had. It counts only with `volume_id`.
+    pub snapshot: Option<Moment>,
     pub caller: Caller,
     /// Asks for a [`Description`] as the reply, and no connection.
     #[serde(default)]
@@ -36,6 +38,13 @@ pub struct Hello {
     /// The client has a connection that does not answer, and wants another only from a successor. A
     /// relay keeps such a request for up to [`SUCCESSOR_WAIT`], in case it takes over.
     pub instead_of: Option<Term>,
+}
+
+/// Identifies one of a volume's snapshots, whatever becomes of its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moment {
+    pub id: SnapshotId,
+    pub created_ns: u64,
 }
 
 pub const SUCCESSOR_WAIT: Duration = Duration::from_secs(1);
@@ -93,6 +102,8 @@ pub struct Welcome {
     pub relay: Option<RunId>,
     pub volume: String,
     pub volume_id: VolumeId,
+    /// The snapshot that the connection reads, in place of the live image.
+    pub snapshot: Option<Moment>,
     pub size_bytes: u64,
     pub epoch: Epoch,
 }
@@ -100,9 +111,17 @@ pub struct Welcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command {
     Read,
-    Write { fua: bool },
-    Zero { punch: bool, fua: bool },
+    Write {
+        fua: bool,
+    },
+    Zero {
+        punch: bool,
+        fua: bool,
+    },
     Flush,
+    /// A relay takes this and `Query` only from its own control thread.
+    Map,
+    Query(SnapshotQuery),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,11 +142,25 @@ pub enum Status {
     BadBlock,
     /// The replicas' disks were full for longer than the relay waits.
     NoSpace,
+    ReadOnly,
+    /// The snapshot has been deleted.
+    NoSnapshot,
+    /// The image is being rolled back or filled, and is no whole moment.
+    NotWhole,
 }
 
 impl Status {
-    const ALL: [Self; 6] =
-        [Self::Ok, Self::Invalid, Self::NoQuorum, Self::Lost, Self::BadBlock, Self::NoSpace];
+    const ALL: [Self; 9] = [
+        Self::Ok,
+        Self::Invalid,
+        Self::NoQuorum,
+        Self::Lost,
+        Self::BadBlock,
+        Self::NoSpace,
+        Self::ReadOnly,
+        Self::NoSnapshot,
+        Self::NotWhole,
+    ];
 
     /// An answer's flags, and its cause. Clients know only four values of the flags, and may not
     /// know a cause, so any further error is a cause that narrows one of those.
@@ -139,6 +172,9 @@ impl Status {
             Self::Lost => (3, 0),
             Self::BadBlock => (2, 1),
             Self::NoSpace => (2, 2),
+            Self::ReadOnly => (1, 1),
+            Self::NoSnapshot => (1, 2),
+            Self::NotWhole => (2, 3),
         }
     }
 
@@ -194,6 +230,8 @@ const READ: u8 = 1;
 const WRITE: u8 = 2;
 const ZERO: u8 = 3;
 const FLUSH: u8 = 4;
+const MAP: u8 = 5;
+const QUERY: u8 = 6;
 const ANSWER: u8 = 65;
 const HEARTBEAT_KIND: u8 = 66;
 
@@ -205,10 +243,36 @@ impl Command {
     pub fn length_max(self) -> u32 {
         match self {
             Self::Read | Self::Write { .. } => CHUNK_BYTES,
-            Self::Zero { .. } => REGION_BYTES,
+            Self::Zero { .. } | Self::Map => REGION_BYTES,
             Self::Flush => 0,
+            Self::Query(query) => query.length_max(),
         }
     }
+}
+
+/// The flags, and one word with the ids. 0 is no snapshot's id.
+fn encode_query(query: SnapshotQuery) -> (u8, u64) {
+    let (flags, ids) = match query {
+        SnapshotQuery::Data(id) => (0, [Some(id), None]),
+        SnapshotQuery::Salvage(id) => (1, [Some(id), None]),
+        SnapshotQuery::Map(id) => (2, [Some(id), None]),
+        SnapshotQuery::Changes { older, newer } => (3, [Some(older), newer]),
+        SnapshotQuery::Usage => (4, [None, None]),
+    };
+    let [low, high] = ids.map(|id| u64::from(id.unwrap_or_default().0));
+    (flags, high << 32 | low)
+}
+
+fn decode_query(flags: u8, ids: u64) -> Option<SnapshotQuery> {
+    let [id, newer] = [ids, ids >> 32].map(|id| SnapshotId(id as u32));
+    Some(match flags {
+        0 => SnapshotQuery::Data(id),
+        1 => SnapshotQuery::Salvage(id),
+        2 => SnapshotQuery::Map(id),
+        3 => SnapshotQuery::Changes { older: id, newer: (newer.0 != 0).then_some(newer) },
+        4 => SnapshotQuery::Usage,
+        _ => return None,
+    })
 }
 
 impl Request {
@@ -218,6 +282,11 @@ impl Request {
             Command::Write { fua } => (WRITE, u8::from(fua) * FUA),
             Command::Zero { punch, fua } => (ZERO, u8::from(fua) * FUA + u8::from(punch) * PUNCH),
             Command::Flush => (FLUSH, 0),
+            Command::Map => (MAP, 0),
+            Command::Query(query) => {
+                let (flags, ids) = encode_query(query);
+                return Fields::header(QUERY, flags, self.length, [self.id, self.offset, ids]);
+            }
         };
         Fields::header(kind, flags, self.length, [self.id, self.offset, 0])
     }
@@ -232,6 +301,8 @@ impl Request {
             WRITE => Command::Write { fua },
             ZERO => Command::Zero { punch, fua },
             FLUSH => Command::Flush,
+            MAP => Command::Map,
+            QUERY => Command::Query(decode_query(fields.flags, fields.second.get()).ok_or(id)?),
             _ => return Err(id),
         };
         let request = Self { id, command, offset, length };
@@ -293,9 +364,14 @@ mod tests {
 
     #[test]
     fn a_client_that_does_not_know_a_cause_still_gets_an_error() {
-        let plain = answer(Status::NoQuorum);
-        for status in [Status::BadBlock, Status::NoSpace] {
-            let mut header = answer(status).encode();
+        for (status, plain) in [
+            (Status::BadBlock, Status::NoQuorum),
+            (Status::NoSpace, Status::NoQuorum),
+            (Status::NotWhole, Status::NoQuorum),
+            (Status::ReadOnly, Status::Invalid),
+            (Status::NoSnapshot, Status::Invalid),
+        ] {
+            let (mut header, plain) = (answer(status).encode(), answer(plain));
             header[2] = 0;
             assert_eq!(header, plain.encode());
             header[2] = u8::MAX;

@@ -13,6 +13,8 @@ pub mod nbd;
 pub mod nvme;
 pub mod protocol;
 mod rig;
+#[cfg(test)]
+mod views;
 
 #[cfg(test)]
 mod tests {

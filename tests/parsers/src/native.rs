@@ -2,13 +2,15 @@
 
 use fastrand::Rng;
 use tercet_native::{Command, Epochs, Reply, Request, Status};
-use tercet_protocol::{self as protocol, Header, Tag};
+use tercet_protocol::{self as protocol, Header, RequestError, SnapshotId, SnapshotQuery, Tag};
 
 use crate::rig::{GEOMETRY, Rig, on_core};
 
 pub fn check(bytes: &[u8]) -> usize {
     on_core(|_, pool| {
         let (mut rig, mut taken) = (Rig::serving(pool), 0);
+        rig.take_snapshot("first");
+        rig.take_snapshot("second");
         for header in bytes.as_chunks::<{ size_of::<Header>() }>().0 {
             if let Some(reply) = Reply::decode(header) {
                 assert_eq!(Reply::decode(&reply.encode()), Some(reply));
@@ -22,7 +24,7 @@ pub fn check(bytes: &[u8]) -> usize {
                 continue;
             };
             assert_eq!(request.encode(), *header);
-            let buffer = || pool.allocate(length as usize).unwrap().freeze();
+            let buffer = || pool.allocate((length as usize).min(128 << 10)).unwrap().freeze();
             let request = match command {
                 Command::Read => protocol::Request::Read { offset, length, reservation: buffer() },
                 Command::Write { fua } => {
@@ -32,10 +34,18 @@ pub fn check(bytes: &[u8]) -> usize {
                     protocol::Request::Zero { offset, length, punch, fua }
                 }
                 Command::Flush => protocol::Request::Flush,
+                Command::Map => protocol::Request::Map { offset, length, reservation: buffer() },
+                Command::Query(query) => {
+                    protocol::Request::Snapshot { query, offset, length, reservation: buffer() }
+                }
             };
             rig.relay.submit(Tag(0), request);
             while rig.turn(&mut |_, _| {}) {}
-            rig.relay.poll_completion().unwrap().result.unwrap();
+            let is_known = |id| rig.relay.snapshots().get(id).is_some();
+            let is_gone =
+                matches!(command, Command::Query(query) if !query.subjects().all(is_known));
+            let error = rig.relay.poll_completion().unwrap().result.err();
+            assert_eq!(error, is_gone.then_some(RequestError::NoSnapshot));
             taken += 1;
         }
         taken
@@ -46,7 +56,7 @@ pub fn example(dice: &mut Rng) -> Vec<u8> {
     let count = dice.usize(1..12);
     let header = |_| {
         let (id, fua, punch) = (dice.u64(..), dice.bool(), dice.bool());
-        let command = match dice.u8(..6) {
+        let command = match dice.u8(..9) {
             0 => return Reply::Heartbeat { is_serving: fua }.encode(),
             1 => {
                 return Reply::Answer { id, status: Status::Lost, epochs: Epochs::default() }
@@ -55,7 +65,14 @@ pub fn example(dice: &mut Rng) -> Vec<u8> {
             2 => Command::Read,
             3 => Command::Write { fua },
             4 => Command::Zero { punch, fua },
-            _ => Command::Flush,
+            5 => Command::Flush,
+            6 => Command::Map,
+            _ => {
+                let [older, newer] = [(); 2].map(|()| SnapshotId(dice.u32(..4)));
+                let changes = SnapshotQuery::Changes { older, newer: fua.then_some(newer) };
+                let (data, map) = (SnapshotQuery::Data(older), SnapshotQuery::Map(older));
+                Command::Query(dice.choice([data, map, changes, SnapshotQuery::Usage]).unwrap())
+            }
         };
         let length = (dice.u32(..200) * 512).min(command.length_max());
         Request { id, command, offset: dice.u64(..400) * 512, length }.encode()

@@ -9,12 +9,12 @@ use std::net::Shutdown;
 use std::ops::Range;
 use std::os::unix::net::UnixStream;
 use std::pin::pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{self, Poll, Waker};
 
 use fastrand::Rng;
-use tercet_frontend::nbd::{Clients, Dialect, Export, negotiate};
-use tercet_frontend::{Admission, ClientId, Frontend, Traffic};
-use tercet_protocol::{Geometry, Request, Tag};
+use tercet_frontend::nbd::{Clients, Context, Dialect, Export, negotiate};
+use tercet_frontend::{Admission, ClientId, Frontend, Traffic, View};
+use tercet_protocol::{Geometry, Maker, Mode, Request, SnapshotChange, SnapshotId, Snapshots, Tag};
 
 use crate::rig::{Rig, on_core};
 
@@ -35,8 +35,10 @@ const ONLY_ONE: u64 = 8;
 /// Maps need chunks of the real size.
 const CHUNK_BYTES: u64 = 128 << 10;
 const VOLUME_BYTES: u64 = 3 * CHUNK_BYTES + 1536;
-/// Holds data before the client comes.
+/// Holds data before the client comes. It is written between the two snapshots.
 const WRITTEN: Range<u64> = CHUNK_BYTES + 512..CHUNK_BYTES + 1024;
+const OLDER: SnapshotId = SnapshotId(1);
+const NEWER: View = View::Snapshot { id: SnapshotId(2), size_bytes: VOLUME_BYTES };
 
 fn number(bytes: &[u8]) -> u64 {
     bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
@@ -46,9 +48,14 @@ pub fn check(bytes: &[u8]) -> usize {
     match bytes.split_first() {
         Some((mode, stream)) if mode % 2 == 1 => check_handshake(stream),
         Some((mode, stream)) => {
-            let dialects = [Dialect::Simple, Dialect::Structured, Dialect::Allocation];
+            let (all, count) = ([Context::Allocation, Context::ChangesSince(OLDER)], mode / 2 % 4);
+            let dialect = Dialect {
+                is_structured: count > 0,
+                contexts: all[..usize::from(count.saturating_sub(1))].into(),
+                view: if mode & 8 == 0 { View::Live } else { NEWER },
+            };
             let stream = stream[..stream.len().min(64 << 10)].to_vec();
-            check_requests(stream, dialects[usize::from(mode / 2).min(2)])
+            check_requests(stream, &dialect)
         }
         None => 0,
     }
@@ -57,31 +64,58 @@ pub fn check(bytes: &[u8]) -> usize {
 /// All that the server says is whole replies, it grants no export that takes no client, and the
 /// dialect has nothing that it did not agree to.
 fn check_handshake(stream: &[u8]) -> usize {
-    let export =
-        |name: &str, size_bytes| Export { name: name.into(), is_default: name == "a", size_bytes };
-    let exports = || vec![export("a", Ok(1 << 20)), export("b", Err("not now".into()))];
+    let create = |table: Snapshots, name: &str| {
+        let change =
+            SnapshotChange::Create { name: name.into(), created_ns: 0, maker: Maker::User };
+        table.changed(change, 1 << 19).unwrap()
+    };
+    let export = |name: &str, size_bytes, mode| Export {
+        name: name.into(),
+        is_default: name == "a",
+        size_bytes,
+        snapshots: Snapshots { mode, ..["x", "y"].into_iter().fold(Snapshots::default(), create) }
+            .into(),
+    };
+    let exports = || {
+        vec![
+            export("a", Ok(1 << 20), Mode::Writable),
+            export("b", Err("not now".into()), Mode::Writable),
+            export("d", Ok(1 << 20), Mode::Receiving { shown: Some(SnapshotId(2)) }),
+            export("e", Ok(1 << 20), Mode::RollingBack(OLDER)),
+        ]
+    };
     let mut socket = tokio::io::join(stream, Vec::new());
     let outcome =
-        pin!(negotiate(&mut socket, exports)).poll(&mut Context::from_waker(Waker::noop()));
+        pin!(negotiate(&mut socket, exports)).poll(&mut task::Context::from_waker(Waker::noop()));
     let Poll::Ready(outcome) = outcome else { panic!("the handshake is stuck") };
     let (mut said, mut count) = (&socket.writer()[18..], 0);
-    let (mut is_structured, mut has_context) = (false, false);
-    let mut previous = [0; 2];
+    let (mut is_structured, mut selecting, mut selected) = (false, 0, 0);
+    let mut size_and_flags = &[][..];
     while said.starts_with(&OPTION_REPLY_MAGIC) {
         let reply @ [option, kind] = [8..12, 12..16].map(|field| number(&said[field]));
         is_structured |= reply == [8, 1];
-        if option == 10 {
-            has_context = kind == 1 && previous == [10, 4];
+        match (option, kind) {
+            (10, 4) => {
+                selecting += 1;
+                assert_eq!(number(&said[20..24]), selecting as u64);
+            }
+            (10, _) => selected = std::mem::take(&mut selecting),
+            (7, 3) if said[20..22] == [0, 0] => size_and_flags = &said[22..],
+            _ => {}
         }
         said = &said[20 + number(&said[16..20]) as usize..];
-        (previous, count) = (reply, count + 1);
+        count += 1;
     }
     let choice = outcome.ok().flatten();
     assert!(said.is_empty() || (choice.is_some() && [10, 134].contains(&said.len())));
     if let Some(choice) = choice {
-        assert_eq!(choice.name, "a");
-        assert_eq!(choice.dialect != Dialect::Simple, is_structured);
-        assert!(choice.dialect != Dialect::Allocation || has_context);
+        let Dialect { contexts, view, .. } = &choice.dialect;
+        assert!(choice.volume == "a" || (choice.volume != "b" && view.is_read_only()));
+        assert_eq!(choice.dialect.is_structured, is_structured);
+        assert!(contexts.is_empty() || contexts.len() == selected);
+        let told = if said.is_empty() { size_and_flags } else { said };
+        let expected = if view.is_read_only() { (1 << 19, 2) } else { (1 << 20, 0) };
+        assert_eq!((number(&told[..8]), told[9] & 2), expected);
     }
     count
 }
@@ -93,6 +127,7 @@ struct Asked {
     /// Empty unless the range is one that a request may have.
     bytes: Range<u64>,
     bytes_answered: u64,
+    contexts_answered: usize,
     is_done: bool,
 }
 
@@ -101,8 +136,9 @@ impl Asked {
         self.kind == READ && self.flags <= FUA && !self.bytes.is_empty()
     }
 
-    fn is_good_block_status(&self, dialect: Dialect) -> bool {
-        (self.kind, dialect) == (BLOCK_STATUS, Dialect::Allocation)
+    fn is_good_block_status(&self, dialect: &Dialect) -> bool {
+        self.kind == BLOCK_STATUS
+            && !dialect.contexts.is_empty()
             && self.flags & !(FUA | ONLY_ONE) == 0
             && !self.bytes.is_empty()
     }
@@ -124,7 +160,14 @@ fn number_requests(mut stream: &mut [u8]) -> Option<Vec<Asked>> {
         let is_inside = offset.checked_add(length).is_some_and(|end| end <= VOLUME_BYTES);
         let is_valid = is_inside && (offset | length) % 512 == 0;
         let bytes = if is_valid { offset..offset + length } else { 0..0 };
-        requests.push(Asked { kind, flags, bytes, bytes_answered: 0, is_done: false });
+        requests.push(Asked {
+            kind,
+            flags,
+            bytes,
+            bytes_answered: 0,
+            contexts_answered: 0,
+            is_done: false,
+        });
         stream =
             rest.get_mut(if kind == WRITE { length as usize } else { 0 }..).unwrap_or_default();
     }
@@ -136,7 +179,7 @@ fn overlap(left: &Range<u64>, right: &Range<u64>) -> bool {
 }
 
 /// Requests in flight have no order, so an extent may show any of them, or none.
-fn check_extents(descriptors: &[u8], asked: &Asked, requests: &[Asked]) {
+fn check_extents(context: Context, descriptors: &[u8], asked: &Asked, requests: &[Asked]) {
     let is_touched = |kinds: &[u64], bytes: &Range<u64>| {
         requests.iter().any(|other| kinds.contains(&other.kind) && overlap(&other.bytes, bytes))
     };
@@ -145,6 +188,19 @@ fn check_extents(descriptors: &[u8], asked: &Asked, requests: &[Asked]) {
         let end = start + number(&descriptor[..4]);
         assert!(start < end && end <= asked.bytes.end && end.is_multiple_of(512));
         match number(&descriptor[4..]) {
+            0 if context != Context::Allocation => {
+                assert!(!overlap(&(start / 4096 * 4096..end.next_multiple_of(4096)), &WRITTEN));
+            }
+            state if context != Context::Allocation => {
+                assert_eq!(state, 1);
+                for block in start / 4096..end.div_ceil(4096) {
+                    let bytes = block * 4096..(block + 1) * 4096;
+                    assert!(
+                        overlap(&bytes, &WRITTEN)
+                            || is_touched(&[WRITE, TRIM, WRITE_ZEROES], &bytes)
+                    );
+                }
+            }
             0 => {
                 for chunk in start / CHUNK_BYTES..end.div_ceil(CHUNK_BYTES) {
                     let bytes = chunk * CHUNK_BYTES..(chunk + 1) * CHUNK_BYTES;
@@ -163,22 +219,32 @@ fn check_extents(descriptors: &[u8], asked: &Asked, requests: &[Asked]) {
 }
 
 /// Each request has one whole reply, in a form that the dialect allows for it.
-fn check_replies(mut said: &[u8], requests: &mut [Asked], dialect: Dialect) {
+fn check_replies(mut said: &[u8], requests: &mut [Asked], dialect: &Dialect) {
+    // No request changes a snapshot, so its bytes are known.
+    let check_data = |data: &[u8], offset: u64| {
+        let expected = |offset| if WRITTEN.contains(&offset) { [9; 512] } else { [0; 512] };
+        let mut sectors = data.chunks(512).zip((offset..).step_by(512));
+        assert!(dialect.view == View::Live || sectors.all(|(found, at)| found == expected(at)));
+    };
     while !said.is_empty() {
         let index = number(&said[8..16]) as usize;
         let asked = &requests[index];
         assert!(!asked.is_done);
         let (is_read, is_map) = (asked.is_good_read(), asked.is_good_block_status(dialect));
         let read_bytes = if is_read { asked.bytes.end - asked.bytes.start } else { 0 };
-        let (mut data_bytes, mut is_done) = (0, true);
+        let (mut data_bytes, mut is_done, mut contexts_answered) =
+            (0, true, asked.contexts_answered);
+        let is_refused = dialect.view == NEWER && [WRITE, TRIM, WRITE_ZEROES].contains(&asked.kind);
         if number(&said[..4]) == SIMPLE_MAGIC {
             let is_ok = number(&said[4..8]) == 0;
-            assert!(dialect == Dialect::Simple || (is_ok && asked.kind != READ));
+            assert!(!dialect.is_structured || (is_ok && asked.kind != READ));
             assert!(if is_ok { asked.kind != BLOCK_STATUS } else { !is_read });
+            assert!(!(is_ok && is_refused));
             data_bytes = read_bytes;
+            check_data(&said[16..][..data_bytes as usize], asked.bytes.start);
             said = &said[16 + data_bytes as usize..];
         } else {
-            assert!(number(&said[..4]) == CHUNK_MAGIC && dialect != Dialect::Simple);
+            assert!(number(&said[..4]) == CHUNK_MAGIC && dialect.is_structured);
             let (payload, rest) = said[20..].split_at(number(&said[16..20]) as usize);
             is_done = number(&said[4..6]) == 1;
             match number(&said[6..8]) {
@@ -187,14 +253,19 @@ fn check_replies(mut said: &[u8], requests: &mut [Asked], dialect: Dialect) {
                     assert!(is_read && payload.len() > 8);
                     assert_eq!(number(&payload[..8]), asked.bytes.start + asked.bytes_answered);
                     data_bytes = payload.len() as u64 - 8;
+                    check_data(&payload[8..], number(&payload[..8]));
                 }
                 5 => {
-                    assert!(is_map && is_done && payload.len() % 8 == 4);
-                    check_extents(&payload[4..], asked, requests);
+                    assert!(is_map && payload.len() % 8 == 4);
+                    let context = dialect.contexts[contexts_answered];
+                    contexts_answered += 1;
+                    assert_eq!(number(&payload[..4]), contexts_answered as u64);
+                    let changes = if dialect.view == View::Live { &requests[..] } else { &[] };
+                    check_extents(context, &payload[4..], asked, changes);
                 }
                 kind => {
                     assert!(kind == 0x8001 && is_done && !is_read && !is_map);
-                    assert!([5, 22, 28].contains(&number(&payload[..4])) && payload.len() > 6);
+                    assert!([1, 5, 22, 28].contains(&number(&payload[..4])) && payload.len() > 6);
                     assert_eq!(number(&payload[4..6]), payload.len() as u64 - 6);
                 }
             }
@@ -202,26 +273,36 @@ fn check_replies(mut said: &[u8], requests: &mut [Asked], dialect: Dialect) {
         }
         let asked = &mut requests[index];
         asked.bytes_answered += data_bytes;
-        asked.is_done = is_done;
-        assert_eq!(is_done, asked.bytes_answered == read_bytes);
+        (asked.is_done, asked.contexts_answered) = (is_done, contexts_answered);
+        let contexts = if is_map { dialect.contexts.len() } else { 0 };
+        assert_eq!(is_done, (asked.bytes_answered, contexts_answered) == (read_bytes, contexts));
     }
     assert!(requests.iter().all(|asked| asked.is_done));
 }
 
-fn check_requests(mut stream: Vec<u8>, dialect: Dialect) -> usize {
+fn check_requests(mut stream: Vec<u8>, dialect: &Dialect) -> usize {
     let requests = number_requests(&mut stream);
     on_core(|poller, pool| {
         let (mut client, server) = UnixStream::pair().unwrap();
         client.write_all(&stream).and_then(|()| client.shutdown(Shutdown::Write)).unwrap();
         client.set_nonblocking(true).unwrap();
         let mut rig = Rig::serving_shaped(Geometry::standard(VOLUME_BYTES), pool);
-        let payload = pool.copy_of(&[9; 512]).unwrap();
-        rig.relay.submit(Tag(0), Request::Write { offset: WRITTEN.start, payload, fua: false });
-        while rig.relay.poll_completion().is_none() {
-            assert!(rig.turn(&mut |_, _| {}));
+        let write = |rig: &mut Rig, byte| {
+            let payload = pool.copy_of(&[byte; 512]).unwrap();
+            rig.relay.submit(Tag(0), Request::Write { offset: WRITTEN.start, payload, fua: false });
+            rig.await_completion();
+        };
+        let has_snapshots = dialect.view == NEWER || dialect.contexts.len() > 1;
+        if has_snapshots {
+            rig.take_snapshot("older");
+        }
+        write(&mut rig, 9);
+        if has_snapshots {
+            assert_eq!(rig.take_snapshot("newer"), NEWER);
+            write(&mut rig, 8);
         }
         let (mut clients, mut said) = (Clients::new(&Default::default()), Vec::new());
-        clients.add(ClientId(0), server.into(), dialect, poller).unwrap();
+        clients.add(ClientId(0), server.into(), dialect.clone(), poller).unwrap();
         let (pool, traffic) = (&pool.keeping_headroom(), &Traffic::default());
         let stall = &mut Default::default();
         while !clients.is_empty() {
@@ -248,12 +329,22 @@ fn check_requests(mut stream: Vec<u8>, dialect: Dialect) -> usize {
 fn example_option(dice: &mut Rng) -> Vec<u8> {
     let string = |text: &str| [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat();
     let option = dice.choice([1u32, 2, 3, 5, 6, 6, 7, 7, 8, 8, 8, 9, 10, 10, 10]).unwrap();
-    let name = dice.choice(["", "a", "a", "b", "c"]).unwrap();
+    let name = dice.choice(["", "a", "a", "b", "c", "d", "e", "a/y", "b/x", "e/y", "a/z"]).unwrap();
     let data = match option {
         1 => name.into(),
         6 | 7 => [string(name), vec![0, 1, 0, dice.u8(..4)]].concat(),
         9 | 10 => {
-            let (count, queries) = (dice.u8(..4), ["base:allocation", "base:", "x-other:a"]);
+            let (count, queries) = (
+                dice.u8(..4),
+                [
+                    "base:allocation",
+                    "base:",
+                    "x-other:a",
+                    "qemu:",
+                    "qemu:dirty-bitmap:x",
+                    "qemu:dirty-bitmap:y",
+                ],
+            );
             let mut data = [string(name), vec![0, 0, 0, count]].concat();
             data.extend((0..count).flat_map(|_| string(dice.choice(queries).unwrap())));
             data
@@ -281,7 +372,7 @@ fn example_request(dice: &mut Rng) -> Vec<u8> {
 pub fn example(dice: &mut Rng) -> Vec<u8> {
     let is_handshake = dice.u8(..3) == 0;
     let mut bytes =
-        if is_handshake { vec![1, 0, 0, 0, dice.u8(1..4)] } else { vec![2 * dice.u8(..4)] };
+        if is_handshake { vec![1, 0, 0, 0, dice.u8(1..4)] } else { vec![2 * dice.u8(..8)] };
     for _ in 0..dice.usize(1..12) {
         bytes.extend(if is_handshake { example_option(dice) } else { example_request(dice) });
     }

@@ -7,10 +7,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use tercet_fabric::{Poller, PollerHandle};
+use tercet_frontend::View;
 use tercet_memory::{Arena, Buffer, POOL_BYTES_MIN, Pool};
 use tercet_protocol::{
-    Blocks, Body, Geometry, Header, Instant, Members, Path, Record, Relay, RelayConfig, Replica,
-    ReplicaId, Seq, VolumeId,
+    Blocks, Body, Geometry, Header, Instant, Maker, Members, Path, Record, Relay, RelayConfig,
+    Replica, ReplicaId, Seq, SnapshotChange, Tag, VolumeId,
 };
 use tercet_store::{
     Batch, Condition, CrashNote, DirtyLimits, Disk, Finished, KeptFile, KeptJob, KeptMedium,
@@ -393,6 +394,23 @@ impl Rig {
         while rig.turn(&mut |_, _| {}) {}
         assert_eq!(rig.relay.failure(), None);
         rig
+    }
+
+    /// The one request that is out must succeed.
+    pub(crate) fn await_completion(&mut self) {
+        while self.turn(&mut |_, _| {}) {}
+        self.relay.poll_completion().unwrap().result.unwrap();
+    }
+
+    pub(crate) fn change_snapshots(&mut self, change: SnapshotChange) {
+        self.relay.change_snapshots(Tag(0), change).unwrap();
+        self.await_completion();
+    }
+
+    pub(crate) fn take_snapshot(&mut self, name: &str) -> View {
+        let name = name.into();
+        self.change_snapshots(SnapshotChange::Create { name, created_ns: 0, maker: Maker::User });
+        self.relay.snapshots().newest().unwrap().into()
     }
 
     pub(crate) fn reconnect(&mut self, link: usize) {

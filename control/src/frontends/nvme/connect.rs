@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Instant, SystemTime};
 
+use tercet_frontend::View;
 use tercet_frontend::nvme::{
     AnaState, Answer, CONTROLLER_IDS, Command, Connect, ConnectField, Controller, DISCOVERY_NQN,
     Namespace, QueueId, Status, Subject, nqn_of,
@@ -150,11 +151,16 @@ impl State {
                 format!("this relay does not serve {name} at present"),
             );
         };
+        // A standby does not know the mode. The review ends the controller if the view proves wrong.
+        let view = term_of(relay, &name).map(|term| View::choose(&term.snapshot_table(), None));
+        let view = (view.unwrap_or(Ok(View::Live)))
+            .or_else(|cause| refuse(Status::CONNECT_BUSY, format!("{name}: {cause}")))?;
         let namespace = Namespace {
+            view,
             has_volatile_cache: has_volatile_cache(relay, &name),
             nqn: nqn.clone(),
             id: identity.id.0,
-            size_bytes: identity.size_bytes,
+            size_bytes: view.size_bytes(identity.size_bytes),
             state: AnaState::Inaccessible,
             usage: self.usage.entry(identity.id).or_default().clone(),
         };

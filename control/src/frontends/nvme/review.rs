@@ -70,6 +70,14 @@ impl State {
         if has_volatile_cache(relay, name) {
             self.end_where(relay, &volume, skips_flushes, Some("its volume now needs flushes"));
         }
+        if let Some(snapshots) = term.as_ref().map(|term| term.snapshot_table()) {
+            let is_shut = |own: &Association| !own.view().is_open_in(snapshots.mode);
+            self.end_where(relay, &volume, is_shut, Some("its volume is no longer writable"));
+            let is_gone = |own: &Association| {
+                own.view().snapshot().is_some_and(|id| snapshots.get(id).is_none())
+            };
+            self.end_where(relay, &volume, is_gone, Some("the snapshot that it read is deleted"));
+        }
         let served = term.as_ref().and_then(|term| term.reported(|status| status.size_bytes));
         let size_bytes = served.or(identity.map(|identity| identity.size_bytes)).unwrap_or(0);
         let all = self.subsystems.get_mut(&volume).map_or(&mut [][..], Vec::as_mut_slice);
@@ -93,7 +101,7 @@ impl State {
                 (Some(_), true) => AnaState::NonOptimized,
             };
             if let Subject::Volume(old) = own.controller.subject() {
-                let size_bytes = size_bytes.max(old.size_bytes);
+                let size_bytes = old.view.size_bytes(size_bytes).max(old.size_bytes);
                 own.controller.update(Subject::Volume(Namespace {
                     size_bytes,
                     state,
@@ -123,6 +131,7 @@ impl State {
                 let binding = QueueBinding {
                     host: self.hasher.hash_one(&own.host_nqn),
                     controller: key.id,
+                    view: own.view(),
                     is_spare: own.is_spare,
                     usage: self.usage.entry(term.id).or_default().clone(),
                     #[cfg(feature = "verbs")]

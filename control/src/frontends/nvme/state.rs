@@ -10,6 +10,7 @@ use tercet_engine::{Command, RelayKey};
 use tercet_fabric::Address;
 #[cfg(feature = "verbs")]
 use tercet_fabric::capsules::Card;
+use tercet_frontend::View;
 use tercet_frontend::nvme::{
     self, AnaState, Answer, Arrival, Controller, Ending, Instruction, Port, QueueId, Report, Slot,
     Subject, TransportKind, Usage,
@@ -102,6 +103,13 @@ pub(super) struct Association {
 }
 
 impl Association {
+    pub(super) fn view(&self) -> View {
+        match self.controller.subject() {
+            Subject::Volume(namespace) => namespace.view,
+            Subject::Discovery(_) => View::Live,
+        }
+    }
+
     pub(super) fn as_client(&self) -> ClientStatus {
         ClientStatus {
             id: format!("nvme-{}", self.controller.id()),

@@ -11,7 +11,7 @@ use tercet_scheduler::WakeFlag;
 use crate::admission::Stall;
 use crate::connection_table::TagRange;
 use crate::held_writes::HeldWrites;
-use crate::{Admission, ClientId};
+use crate::{Admission, ClientId, View};
 
 #[derive(Debug, Default)]
 struct Open {
@@ -24,6 +24,7 @@ struct Open {
 pub(super) struct Connection {
     pub id: ClientId,
     pub caller: Caller,
+    pub view: View,
     pub owes_heartbeat: bool,
     tags: TagRange,
     endpoint: Endpoint,
@@ -42,6 +43,7 @@ impl Connection {
         id: ClientId,
         tags: TagRange,
         caller: Caller,
+        view: View,
         mut endpoint: Endpoint,
         own: Pool,
         wake_flag: &WakeFlag,
@@ -50,6 +52,7 @@ impl Connection {
         Self {
             id,
             caller,
+            view,
             owes_heartbeat: false,
             tags,
             endpoint,
@@ -101,9 +104,12 @@ impl Connection {
                 };
                 worked = true;
                 let payload_bytes = message.payload.as_ref().map_or(0, |payload| payload.len());
-                match Request::decode(&message.header, payload_bytes, admission.relay.size_bytes())
-                {
-                    Ok(request) => self.next = Some((request, message.payload)),
+                let size_bytes = self.view.size_bytes(admission.relay.size_bytes());
+                match Request::decode(&message.header, payload_bytes, size_bytes) {
+                    Ok(request) => match self.verdict_on(request.command) {
+                        Some(status) => self.refuse(request.id, status),
+                        None => self.next = Some((request, message.payload)),
+                    },
                     Err(id) => self.refuse(id, Status::Invalid),
                 }
             }
@@ -121,6 +127,18 @@ impl Connection {
         Ok(worked)
     }
 
+    /// The answer to a command that the connection's view keeps from the volume.
+    #[inline]
+    fn verdict_on(&self, command: Command) -> Option<Status> {
+        match (self.view, command) {
+            (View::Own, _) | (_, Command::Read) => None,
+            (_, Command::Map | Command::Query(_)) => Some(Status::Invalid),
+            (View::Live, _) => None,
+            (View::Snapshot { .. }, Command::Flush) => Some(Status::Ok),
+            (View::Snapshot { .. }, _) => Some(Status::ReadOnly),
+        }
+    }
+
     fn refuse(&mut self, id: u64, status: Status) {
         self.replies.push_back((Reply::Answer { id, status, epochs: Epochs::default() }, None));
     }
@@ -132,14 +150,18 @@ impl Connection {
         payload: Option<&Buffer>,
     ) -> Result<(), Stall> {
         let (Request { id, command, offset, length }, mut room) = (request, None);
+        let mut reserve = |answer_bytes| {
+            room = Some(self.own.allocate(answer_bytes).ok_or(Stall::Full)?);
+            admission.admit_read(answer_bytes)
+        };
+        let chunks =
+            || ((offset % u64::from(CHUNK_BYTES)) as u32 + length).div_ceil(CHUNK_BYTES) as usize;
         let request = match command {
-            Command::Read => {
-                room = Some(self.own.allocate(length as usize).ok_or(Stall::Full)?);
-                protocol::Request::Read {
-                    offset,
-                    length,
-                    reservation: admission.admit_read(length as usize)?,
-                }
+            Command::Read => self.view.read(offset, length, reserve(length as usize)?),
+            Command::Map => self.view.map(offset, length, reserve(chunks())?),
+            Command::Query(query) => {
+                let reservation = reserve(query.answer_bytes(length, chunks()))?;
+                protocol::Request::Snapshot { query, offset, length, reservation }
             }
             Command::Write { fua } => {
                 let data = payload.expect("its length was checked");
@@ -149,7 +171,9 @@ impl Connection {
                 }
             }
             Command::Zero { punch, fua } => match admission.admit_zero(offset, length, punch) {
-                Err(Stall::Space) => return self.held_writes.hold_zero(id, offset, length, fua),
+                Err(Stall::Space) => {
+                    return self.held_writes.hold_zero(id, offset, length, punch, fua);
+                }
                 admitted => {
                     admitted.map(|()| protocol::Request::Zero { offset, length, punch, fua })?
                 }
@@ -168,7 +192,12 @@ impl Connection {
     ) {
         let slot = self.vacant.pop().expect("intake keeps one for each request that it takes");
         self.open[slot] = open;
-        admission.submit(self.tags.of(slot as u32), request);
+        let tag = self.tags.of(slot as u32);
+        if self.view == View::Own && !matches!(request, protocol::Request::Snapshot { .. }) {
+            admission.submit_as_receiver(tag, request);
+        } else {
+            admission.submit(tag, request);
+        }
     }
 
     pub(super) fn complete(
@@ -185,6 +214,7 @@ impl Connection {
             return;
         }
         let copy = data.zip(room).map(|(data, mut room)| {
+            room.truncate(data.len());
             room.copy_from_slice(&data);
             room.freeze()
         });
@@ -214,12 +244,11 @@ impl Connection {
 fn status_of(error: RequestError) -> Status {
     match error {
         RequestError::Lost => Status::Lost,
-        RequestError::BadBlock
-        | RequestError::Unwritable
-        | RequestError::NoSnapshot
-        | RequestError::ReadOnly
-        | RequestError::NotWhole => Status::BadBlock,
+        RequestError::BadBlock | RequestError::Unwritable => Status::BadBlock,
         RequestError::NoSpace => Status::NoSpace,
+        RequestError::ReadOnly => Status::ReadOnly,
+        RequestError::NoSnapshot => Status::NoSnapshot,
+        RequestError::NotWhole => Status::NotWhole,
         // The last two close the connection before any answer leaves.
         RequestError::NoQuorum | RequestError::Fenced | RequestError::Superseded => {
             Status::NoQuorum

@@ -11,7 +11,7 @@ use tercet_protocol::{Completion, Instant};
 use tercet_scheduler::WakeFlag;
 
 use crate::connection_table::{ConnectionTable, Ended, FrontendKind};
-use crate::{Admission, ClientId, Frontend, FrontendEvent, Traffic};
+use crate::{Admission, ClientId, Frontend, FrontendEvent, Traffic, View};
 use connection::Connection;
 
 /// All native connections of one volume.
@@ -42,19 +42,23 @@ impl Clients {
         &mut self,
         id: ClientId,
         caller: Caller,
+        view: View,
         endpoint: Endpoint,
         own: Pool,
         report: &mut impl FnMut(FrontendEvent),
     ) {
-        let is_same_client = |other: &Connection| other.caller.client == caller.client;
+        let is_same_client = |other: &Connection| {
+            other.caller.client == caller.client && ![view, other.view].contains(&View::Own)
+        };
         let is_later =
             |other: &Connection| is_same_client(other) && other.caller.attempt > caller.attempt;
         if self.connection_table.find(is_later).is_some() {
             return report(FrontendEvent::ClientClosed(id, None));
         }
         self.close_where(is_same_client, report);
-        self.connection_table
-            .add(|tags, wake_flag| Connection::new(id, tags, caller, endpoint, own, wake_flag));
+        self.connection_table.add(|tags, wake_flag| {
+            Connection::new(id, tags, caller, view, endpoint, own, wake_flag)
+        });
     }
 
     pub fn evict(&mut self, id: ClientId, report: &mut impl FnMut(FrontendEvent)) {
@@ -116,6 +120,10 @@ impl Frontend for Clients {
             outcome => outcome.map_err(|error| end(connection, error, report)),
         };
         self.connection_table.take_turns(send)
+    }
+
+    fn close_live(&mut self, report: &mut impl FnMut(FrontendEvent)) {
+        self.close_where(|connection| connection.view == View::Live, report);
     }
 
     /// A native client learns of the loss from the epochs that go out with every answer.

@@ -12,7 +12,7 @@ use super::Dialect;
 use super::connection::Connection;
 use super::departure::means_departure;
 use crate::connection_table::{ConnectionTable, Ended, FrontendKind, TagRange};
-use crate::{Admission, CLIENTS_MAX, ClientId, Frontend, FrontendEvent, Traffic};
+use crate::{Admission, CLIENTS_MAX, ClientId, Frontend, FrontendEvent, Traffic, View};
 
 /// The most connections that have closed after a DISC and still have requests. They do not count
 /// among the volume's clients.
@@ -160,6 +160,10 @@ impl Frontend for Clients {
 
     fn close_all(&mut self, report: &mut impl FnMut(FrontendEvent)) {
         self.close_where(|_| true, report);
+    }
+
+    fn close_live(&mut self, report: &mut impl FnMut(FrontendEvent)) {
+        self.close_where(|connection| connection.dialect.view == View::Live, report);
     }
 
     fn drain(&mut self) {

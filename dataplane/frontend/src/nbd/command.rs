@@ -1,6 +1,6 @@
 //! A request's header, and which of the spec's errors it earns.
 
-use tercet_protocol::{REGION_BYTES, SECTOR_BYTES};
+use tercet_protocol::{REGION_BYTES, RequestError, SECTOR_BYTES};
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
@@ -52,8 +52,10 @@ impl Extent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Query {
     Data,
-    /// Of at most a region.
-    Allocation {
+    /// The status of at most a region, in one of the connection's contexts.
+    Status {
+        /// The context's place among those.
+        index: u8,
         only_one: bool,
     },
 }
@@ -97,15 +99,15 @@ impl Command {
 
 impl RequestHeader {
     /// `None` for garbage, after which the stream cannot be followed.
-    pub(super) fn command(&self, size_bytes: u64, dialect: Dialect) -> Option<Command> {
+    pub(super) fn command(&self, volume_bytes: u64, dialect: &Dialect) -> Option<Command> {
         (self.magic == REQUEST_MAGIC).then(|| {
             let skip = if self.kind == CMD_WRITE { self.length.get() } else { 0 };
-            self.check(size_bytes, dialect)
+            self.check(dialect.view.size_bytes(volume_bytes), dialect)
                 .unwrap_or_else(|status| Command::Answer { status, skip })
         })
     }
 
-    fn check(&self, size_bytes: u64, dialect: Dialect) -> Result<Command, Status> {
+    fn check(&self, size_bytes: u64, dialect: &Dialect) -> Result<Command, Status> {
         let (kind, flags) = (self.kind.get(), self.flags.get());
         let extent = Extent { offset: self.offset.get(), length: self.length.get() };
         let fua = flags & FLAG_FUA != 0;
@@ -120,10 +122,10 @@ impl RequestHeader {
             }
             CMD_FLUSH if extent == (Extent { offset: 0, length: 0 }) => (Command::Flush, 0),
             CMD_FLUSH => return Err(Status::FlushWithRange),
-            CMD_BLOCK_STATUS if dialect == Dialect::Allocation => {
+            CMD_BLOCK_STATUS if !dialect.contexts.is_empty() => {
                 // The reply may cover less than was asked for. The client then asks for the rest.
                 let covered = Extent { length: extent.length.min(REGION_BYTES), ..extent };
-                let query = Query::Allocation { only_one: flags & FLAG_REQ_ONE != 0 };
+                let query = Query::Status { index: 0, only_one: flags & FLAG_REQ_ONE != 0 };
                 (Command::Read(covered, query), FLAG_REQ_ONE)
             }
             CMD_BLOCK_STATUS => return Err(Status::NoContext),
@@ -131,6 +133,9 @@ impl RequestHeader {
         };
         if flags & !(FLAG_FUA | own_flags) != 0 {
             Err(Status::UnknownFlag)
+        } else if dialect.view.is_read_only() && command.is_change() {
+            let refusal = Status::Failed(RequestError::ReadOnly);
+            Err(if kind == CMD_FLUSH { Status::Ok } else { refusal })
         } else if matches!(kind, CMD_READ | CMD_WRITE) && extent.length > PAYLOAD_BYTES_MAX {
             Err(Status::TooLong)
         } else if extent.offset.checked_add(extent.length.into()).is_none_or(|end| end > size_bytes)

@@ -25,7 +25,7 @@ pub(super) fn find_disconnect(
     input: &[u8],
     mut start: usize,
     size_bytes: u64,
-    dialect: Dialect,
+    dialect: &Dialect,
 ) -> Option<usize> {
     let mut changes_end = 0;
     loop {

@@ -5,7 +5,8 @@ use std::io;
 use tercet_protocol::SECTOR_BYTES;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{ALLOCATION_CONTEXT_ID, Dialect, PAYLOAD_BYTES_MAX};
+use super::exports::Named;
+use super::{Context, Dialect, Export, PAYLOAD_BYTES_MAX};
 
 const GREETING: &[u8] = b"NBDMAGIC";
 const OPTION_MAGIC: u64 = u64::from_be_bytes(*b"IHAVEOPT");
@@ -36,32 +37,27 @@ const INFO_EXPORT: u16 = 0;
 const INFO_NAME: u16 = 1;
 const INFO_BLOCK_SIZE: u16 = 3;
 
-const ALLOCATION_CONTEXT: &[u8] = b"base:allocation";
-const BASE_WILDCARD: &[u8] = b"base:";
+/// The most that one connection selects. Each costs a request to a replica in every `BLOCK_STATUS`.
+const CONTEXTS_MAX: usize = 16;
 
 const BAD_LENGTHS: &[u8] = b"the lengths inside the option do not add up";
 
 /// HAS_FLAGS, SEND_FLUSH, SEND_FUA, SEND_TRIM, SEND_WRITE_ZEROES and CAN_MULTI_CONN. The last
 /// holds because all connections to a volume feed one stream.
 const TRANSMISSION_FLAGS: u16 = 0x016d;
+/// HAS_FLAGS, READ_ONLY, SEND_FLUSH and CAN_MULTI_CONN.
+const READ_ONLY_FLAGS: u16 = 0x0107;
+/// Without CAN_MULTI_CONN, since the next connection to a receiving volume may get a later snapshot.
+const SHOWN_SNAPSHOT_FLAGS: u16 = 0x0007;
 const PREFERRED_BLOCK_BYTES: u32 = 4096;
 /// The most of an option that is kept. A longer one is skipped and refused.
 const OPTION_BYTES_MAX: u32 = 64 << 10;
 
-#[derive(Clone, Debug)]
-pub struct Export {
-    pub name: String,
-    /// For a client that names none.
-    pub is_default: bool,
-    /// Or why it takes no client at present.
-    pub size_bytes: Result<u64, String>,
-}
-
 /// What a handshake came to.
 #[derive(Debug)]
 pub struct Choice {
-    /// The export's own name, also if the client asked for the default. It may be gone by now.
-    pub name: String,
+    /// The volume's own name, also if the client asked for the default. It may be gone by now.
+    pub volume: String,
     pub dialect: Dialect,
 }
 
@@ -94,7 +90,7 @@ pub async fn negotiate(
         let (option, data) = read_option(stream).await?;
         if option == OPT_SET_META_CONTEXT {
             // Even one that fails replaces the selection.
-            terms.allocation_of = None;
+            terms.selected = None;
         }
         let promised = terms.described.take();
         let mut replies = Replies { option, bytes: Vec::new() };
@@ -102,14 +98,11 @@ pub async fn negotiate(
         match (option, data) {
             (OPT_EXPORT_NAME, name) => {
                 let name = name.ok_or(HandshakeError::Garbage("an export name over 64 KiB"))?;
-                let (choice, size_bytes) =
-                    terms.choose(&exports(), &name).map_err(HandshakeError::Refused)?;
+                let offer = terms.choose(&exports(), &name).map_err(HandshakeError::Refused)?;
                 let padding =
                     if client_flags & u32::from(NO_ZEROES) == 0 { &[0; 124][..] } else { &[] };
-                replies.bytes =
-                    [&size_bytes.to_be_bytes(), &TRANSMISSION_FLAGS.to_be_bytes()[..], padding]
-                        .concat();
-                chosen = Some(choice);
+                replies.bytes = [&offer.size_and_flags(), padding].concat();
+                chosen = Some(offer.choice);
             }
             (OPT_ABORT, _) => {
                 replies.push(REP_ACK, &[]);
@@ -121,12 +114,12 @@ pub async fn negotiate(
             (OPT_LIST, _) => replies.push(REP_ERR_INVALID, &[b"LIST takes no data"]),
             (OPT_INFO, Some(data)) => {
                 let answer = replies.describe(&terms, &exports(), &data, None);
-                terms.described = answer.map(|(_, size_bytes)| (data, size_bytes));
+                terms.described = answer.map(|offer| (data, offer));
             }
             (OPT_GO, Some(data)) => {
-                let promised = promised.filter(|(asked, _)| *asked == data).map(|(_, size)| size);
+                let promised = promised.filter(|(asked, _)| *asked == data).map(|(_, offer)| offer);
                 chosen =
-                    replies.describe(&terms, &exports(), &data, promised).map(|(choice, _)| choice);
+                    replies.describe(&terms, &exports(), &data, promised).map(|offer| offer.choice);
             }
             (OPT_STRUCTURED_REPLY, Some(data)) if data.is_empty() => {
                 terms.is_structured = true;
@@ -139,7 +132,7 @@ pub async fn negotiate(
                 replies.push(REP_ERR_INVALID, &[b"ask for structured replies first"]);
             }
             (OPT_SET_META_CONTEXT, Some(data)) => {
-                terms.allocation_of = replies.match_contexts(&exports(), &data).map(Vec::from);
+                terms.selected = replies.match_contexts(&exports(), &data);
             }
             (OPT_LIST_META_CONTEXT, Some(data)) => _ = replies.match_contexts(&exports(), &data),
             (OPT_INFO | OPT_GO | OPT_LIST_META_CONTEXT | OPT_SET_META_CONTEXT, None) => {
@@ -174,42 +167,55 @@ async fn read_option(
     Ok((option, Some(data)))
 }
 
-fn find<'a>(exports: &'a [Export], name: &[u8]) -> Result<&'a Export, String> {
-    let export = exports
-        .iter()
-        .find(|export| export.name.as_bytes() == name || (name.is_empty() && export.is_default));
-    export.ok_or_else(|| {
-        let shown: String = String::from_utf8_lossy(name).chars().take(128).collect();
-        match name {
-            [] => "there is no default volume, so name one".into(),
-            _ => format!("there is no volume named {shown:?}"),
-        }
-    })
+/// An export that a client may have.
+struct Offer {
+    choice: Choice,
+    name: String,
+    size_bytes: u64,
+    flags: u16,
+}
+
+impl Offer {
+    fn size_and_flags(&self) -> Vec<u8> {
+        [&self.size_bytes.to_be_bytes()[..], &self.flags.to_be_bytes()].concat()
+    }
+}
+
+/// The contexts that a client has selected.
+struct Selection {
+    /// As the client wrote it.
+    export: Vec<u8>,
+    contexts: Vec<Context>,
 }
 
 /// What the options so far have settled.
 #[derive(Default)]
 struct Terms {
     is_structured: bool,
-    /// The export name for which `base:allocation` is selected, as the client wrote it.
-    allocation_of: Option<Vec<u8>>,
-    /// The last option's data and the size in its answer, if it was INFO. A GO with the same data
-    /// must get the same answer, even if the volume has grown since.
-    described: Option<(Vec<u8>, u64)>,
+    selected: Option<Selection>,
+    /// The last option's data and its answer, if it was INFO. A GO with the same data must get the
+    /// same answer, even if the volume has grown or shows another snapshot since.
+    described: Option<(Vec<u8>, Offer)>,
 }
 
 impl Terms {
-    /// With the export's size, or why it is not available.
-    fn choose(&self, exports: &[Export], name: &[u8]) -> Result<(Choice, u64), String> {
-        let export = find(exports, name)?.clone();
-        let dialect = if self.allocation_of.as_deref() == Some(name) {
-            Dialect::Allocation
-        } else if self.is_structured {
-            Dialect::Structured
-        } else {
-            Dialect::Simple
+    /// The error is why the export is not available.
+    fn choose(&self, exports: &[Export], name: &[u8]) -> Result<Offer, String> {
+        let export = Named::find(exports, name)?;
+        let (view, size_bytes) = export.open()?;
+        let selected = self.selected.as_ref().filter(|selected| selected.export == name);
+        let contexts = selected.map(|selected| selected.contexts.clone()).unwrap_or_default();
+        if !contexts.iter().all(|context| context.applies_to(view)) {
+            return Err("the export has gone back to an older snapshot during the handshake".into());
+        }
+        let (volume, name) = (export.volume.name.clone(), export.name());
+        let flags = match view.is_read_only() {
+            false => TRANSMISSION_FLAGS,
+            true if name == volume => SHOWN_SNAPSHOT_FLAGS,
+            true => READ_ONLY_FLAGS,
         };
-        Ok((Choice { name: export.name, dialect }, export.size_bytes?))
+        let dialect = Dialect { is_structured: self.is_structured, contexts, view };
+        Ok(Offer { choice: Choice { volume, dialect }, name, size_bytes, flags })
     }
 }
 
@@ -228,60 +234,69 @@ impl Replies {
     }
 
     fn list(&mut self, exports: &[Export]) {
-        for Export { name, .. } in exports {
+        for name in exports.iter().flat_map(Export::names) {
             self.push(REP_SERVER, &[&(name.len() as u32).to_be_bytes(), name.as_bytes()]);
         }
         self.push(REP_ACK, &[]);
     }
 
-    /// Answers INFO or GO. Returns the export and its size, if the answer is yes.
+    /// Answers INFO or GO. Returns what it has offered, if the answer is yes.
     fn describe(
         &mut self,
         terms: &Terms,
         exports: &[Export],
         data: &[u8],
-        promised_bytes: Option<u64>,
-    ) -> Option<(Choice, u64)> {
+        promised: Option<Offer>,
+    ) -> Option<Offer> {
         let Some((name, wanted)) = parse_info_request(data) else {
             self.push(REP_ERR_INVALID, &[BAD_LENGTHS]);
             return None;
         };
-        let (choice, size_bytes) = terms
+        let offer = terms
             .choose(exports, name)
             .map_err(|reason| self.push(REP_ERR_UNKNOWN, &[reason.as_bytes()]))
             .ok()?;
-        let size_bytes = size_bytes.min(promised_bytes.unwrap_or(u64::MAX));
-        let flags = TRANSMISSION_FLAGS.to_be_bytes();
-        self.push(REP_INFO, &[&INFO_EXPORT.to_be_bytes(), &size_bytes.to_be_bytes(), &flags]);
+        let offer = match promised {
+            Some(promised) => {
+                Offer { size_bytes: promised.size_bytes.min(offer.size_bytes), ..promised }
+            }
+            None => offer,
+        };
+        self.push(REP_INFO, &[&INFO_EXPORT.to_be_bytes(), &offer.size_and_flags()]);
         // Limits other than the defaults must be advertised, asked for or not.
         let sizes = [SECTOR_BYTES, PREFERRED_BLOCK_BYTES, PAYLOAD_BYTES_MAX].map(u32::to_be_bytes);
         self.push(REP_INFO, &[&INFO_BLOCK_SIZE.to_be_bytes(), sizes.as_flattened()]);
         if wanted.contains(&INFO_NAME.to_be_bytes()) {
-            self.push(REP_INFO, &[&INFO_NAME.to_be_bytes(), choice.name.as_bytes()]);
+            self.push(REP_INFO, &[&INFO_NAME.to_be_bytes(), offer.name.as_bytes()]);
         }
         self.push(REP_ACK, &[]);
-        Some((choice, size_bytes))
+        Some(offer)
     }
 
-    /// Answers LIST_META_CONTEXT or SET_META_CONTEXT. Returns the export's name, if a query matched.
-    fn match_contexts<'a>(&mut self, exports: &[Export], data: &'a [u8]) -> Option<&'a [u8]> {
+    /// Answers LIST_META_CONTEXT or SET_META_CONTEXT. Returns what matched, unless that is an error.
+    fn match_contexts(&mut self, exports: &[Export], data: &[u8]) -> Option<Selection> {
         let Some((name, queries)) = parse_context_request(data) else {
             self.push(REP_ERR_INVALID, &[BAD_LENGTHS]);
             return None;
         };
         // Whether it takes clients is left to GO, since clients show only that option's reason.
-        find(exports, name)
+        let export = Named::find(exports, name)
             .map_err(|reason| self.push(REP_ERR_UNKNOWN, &[reason.as_bytes()]))
             .ok()?;
         let is_listing = self.option == OPT_LIST_META_CONTEXT;
-        let is_match = queries.contains(&ALLOCATION_CONTEXT)
-            || (is_listing && (queries.is_empty() || queries.contains(&BASE_WILDCARD)));
-        if is_match {
-            let id = if is_listing { 0 } else { ALLOCATION_CONTEXT_ID };
-            self.push(REP_META_CONTEXT, &[&id.to_be_bytes(), ALLOCATION_CONTEXT]);
+        let (names, contexts): (Vec<_>, Vec<_>) =
+            export.contexts(&queries, is_listing).into_iter().unzip();
+        if !is_listing && contexts.len() > CONTEXTS_MAX {
+            let reason = format!("a connection selects at most {CONTEXTS_MAX} contexts");
+            self.push(REP_ERR_TOO_BIG, &[reason.as_bytes()]);
+            return None;
+        }
+        for (name, id) in names.iter().zip(1_u32..) {
+            let id = if is_listing { 0 } else { id };
+            self.push(REP_META_CONTEXT, &[&id.to_be_bytes(), name.as_bytes()]);
         }
         self.push(REP_ACK, &[]);
-        is_match.then_some(name)
+        Some(Selection { export: name.into(), contexts })
     }
 }
 

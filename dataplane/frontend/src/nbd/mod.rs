@@ -5,14 +5,18 @@ mod clients;
 mod command;
 mod connection;
 mod departure;
+mod exports;
 mod handshake;
 mod replies;
 mod status;
 mod structured;
 
 pub use clients::Clients;
-pub use handshake::{Choice, Export, HandshakeError, negotiate};
-use tercet_protocol::{CHUNK_BYTES, REGION_BYTES};
+pub use exports::Export;
+pub use handshake::{Choice, HandshakeError, negotiate};
+use tercet_protocol::{CHUNK_BYTES, REGION_BYTES, SnapshotId};
+
+use crate::View;
 
 /// The longest read or write.
 const PAYLOAD_BYTES_MAX: u32 = 32 << 20;
@@ -20,13 +24,20 @@ const PAYLOAD_BYTES_MAX: u32 = 32 << 20;
 /// A region's length touches one chunk more if it does not start with one.
 const MAP_BYTES_MAX: usize = (REGION_BYTES / CHUNK_BYTES) as usize + 1;
 
-const ALLOCATION_CONTEXT_ID: u32 = 1;
-
-/// What a client negotiated. Each includes the one before.
+/// A metadata context, which `BLOCK_STATUS` reports on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
-    Simple,
-    Structured,
-    /// The client selected `base:allocation`.
+pub enum Context {
+    /// `base:allocation`.
     Allocation,
+    /// `qemu:dirty-bitmap:NAME`: what has been written since the snapshot of that name.
+    ChangesSince(SnapshotId),
+}
+
+/// What a client negotiated.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Dialect {
+    pub is_structured: bool,
+    /// Only with structured replies. Their ids count from 1.
+    pub contexts: Vec<Context>,
+    pub view: View,
 }

@@ -13,10 +13,10 @@ use tercet_fabric::Socket;
 use tercet_memory::Buffer;
 use tercet_protocol::SECTOR_BYTES;
 
-use super::Dialect;
-use super::command::{Extent, Query};
+use super::Context;
+use super::command::Extent;
 use super::status::Status;
-use super::structured::{self, ALLOCATION_BYTES_MAX, DATA_HEADER_BYTES, ENDING_BYTES_MAX};
+use super::structured::{self, DATA_HEADER_BYTES, ENDING_BYTES_MAX};
 
 const SIMPLE_REPLY_MAGIC: u32 = 0x6744_6698;
 const SIMPLE_HEADER_BYTES: usize = 16;
@@ -33,11 +33,18 @@ const CAPACITY: usize = READ_BYTES_MAX + COMMANDS_MAX * ENDING_BYTES_MAX;
 // An error fits in the room of any piece.
 const _: () = assert!(ENDING_BYTES_MAX <= SECTOR_BYTES as usize);
 
+/// What a piece says of its extent.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Content {
+    Data,
+    Status { context: Context, id: u8, only_one: bool },
+}
+
 /// The most that a piece adds to the output, in any dialect.
-fn room_for(query: Query, length: u32) -> usize {
-    match query {
-        Query::Data => DATA_HEADER_BYTES + length as usize,
-        Query::Allocation { .. } => ALLOCATION_BYTES_MAX,
+fn room_for(content: Content, length: u32) -> usize {
+    match content {
+        Content::Data => DATA_HEADER_BYTES + length as usize,
+        Content::Status { context, .. } => structured::status_bytes_max(context),
     }
 }
 
@@ -45,7 +52,7 @@ fn room_for(query: Query, length: u32) -> usize {
 pub(super) struct Piece {
     pub cookie: u64,
     pub extent: Extent,
-    pub query: Query,
+    pub content: Content,
     pub is_first: bool,
     pub is_last: bool,
     /// The piece only shows whether the range can be read.
@@ -82,8 +89,7 @@ pub(super) struct Replies {
 }
 
 impl Replies {
-    pub(super) fn new(dialect: Dialect) -> Self {
-        let is_structured = dialect != Dialect::Simple;
+    pub(super) fn new(is_structured: bool) -> Self {
         let to_hold = if is_structured { 0 } else { SIMPLE_HEADER_BYTES + HELD_BYTES_MAX as usize };
         Self {
             is_structured,
@@ -124,14 +130,15 @@ impl Replies {
         self.output.len() - self.held_bytes
     }
 
-    pub(super) fn has_room_for_piece(&self, query: Query, length: u32) -> bool {
+    pub(super) fn has_room_for_piece(&self, content: Content, length: u32) -> bool {
         self.pieces.len() < COMMANDS_MAX
-            && self.ready_bytes() + self.promised_bytes + room_for(query, length) <= READ_BYTES_MAX
+            && self.ready_bytes() + self.promised_bytes + room_for(content, length)
+                <= READ_BYTES_MAX
     }
 
     /// Returns the number to give [`fill_piece`](Self::fill_piece).
     pub(super) fn push_piece(&mut self, piece: Piece) -> u16 {
-        self.promised_bytes += room_for(piece.query, piece.extent.length);
+        self.promised_bytes += room_for(piece.content, piece.extent.length);
         self.pieces.push_back(piece);
         self.first_piece_number.wrapping_add(self.pieces.len() as u16 - 1)
     }
@@ -161,7 +168,7 @@ impl Replies {
             };
             let piece = self.pieces.pop_front().expect("it had a result");
             self.first_piece_number = self.first_piece_number.wrapping_add(1);
-            self.promised_bytes -= room_for(piece.query, piece.extent.length);
+            self.promised_bytes -= room_for(piece.content, piece.extent.length);
             if self.is_structured {
                 self.write_structured(&piece, result);
             } else {
@@ -175,14 +182,21 @@ impl Replies {
     }
 
     fn write_structured(&mut self, piece: &Piece, result: Result<Buffer, Status>) {
-        let (output, &Piece { cookie, extent, query, is_last, .. }) = (&mut self.output, piece);
-        match (result, query) {
+        let (output, &Piece { cookie, extent, content, is_last, .. }) = (&mut self.output, piece);
+        match (result, content) {
             _ if self.progress == Progress::Dropping => {}
-            (Ok(data), Query::Data) => {
+            (Ok(data), Content::Data) => {
                 structured::write_data(output, cookie, extent.offset, &data, is_last);
             }
-            (Ok(map), Query::Allocation { only_one }) => {
-                structured::write_allocation(output, cookie, extent, &map, only_one);
+            (Ok(map), Content::Status { context, id, only_one }) => {
+                let extents = || {
+                    structured::extents(context, extent, &map).take(if only_one {
+                        1
+                    } else {
+                        usize::MAX
+                    })
+                };
+                structured::write_status(output, cookie, id, extents, is_last);
             }
             (Err(status), _) => {
                 structured::write_ending(output, cookie, status);

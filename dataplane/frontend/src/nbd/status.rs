@@ -6,6 +6,7 @@ use tercet_protocol::{RequestError, SECTOR_BYTES};
 
 use super::PAYLOAD_BYTES_MAX;
 
+const EPERM: u32 = 1;
 const EIO: u32 = 5;
 const EINVAL: u32 = 22;
 const ENOSPC: u32 = 28;
@@ -41,6 +42,7 @@ impl Status {
         match self {
             Self::Ok | Self::NothingToRead => 0,
             Self::WritePastTheEnd | Self::Failed(RequestError::NoSpace) => ENOSPC,
+            Self::Failed(RequestError::ReadOnly) => EPERM,
             Self::Failed(_) | Self::CutShort => EIO,
             Self::PastTheEnd
             | Self::Unaligned
@@ -71,7 +73,10 @@ impl fmt::Display for Status {
             Self::UnknownFlag => write!(out, "a flag is not supported for this command"),
             Self::FlushWithRange => write!(out, "a flush must have offset and length 0"),
             Self::NoContext => {
-                write!(out, "select base:allocation for this export in the handshake first")
+                write!(
+                    out,
+                    "select base:allocation or another context for this export in the handshake first"
+                )
             }
             Self::NothingToMap => write!(out, "block status needs a length above 0"),
         }

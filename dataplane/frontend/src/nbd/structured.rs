@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::io::Write;
 
-use tercet_protocol::CHUNK_BYTES;
+use tercet_protocol::{BLOCK_BYTES, Blocks, CHUNK_BYTES, REGION_BYTES};
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{Immutable, IntoBytes};
 
+use super::Context;
 use super::command::Extent;
 use super::status::Status;
-use super::{ALLOCATION_CONTEXT_ID, MAP_BYTES_MAX};
 
 const MAGIC: u32 = 0x668e_33ef;
 const FLAG_DONE: u16 = 1;
@@ -23,12 +23,14 @@ const TYPE_ERROR: u16 = 1 << 15 | 1;
 /// is the one that promises no space, and the spec allows it where nothing was trimmed.
 const STATE_ZEROS: u32 = 3;
 const STATE_DATA: u32 = 0;
+/// In a `qemu:dirty-bitmap:` context.
+const STATE_DIRTY: u32 = 1;
+const STATE_CLEAN: u32 = 0;
 
 const MESSAGE_BYTES_MAX: usize = 100;
 
 pub(super) const DATA_HEADER_BYTES: usize = size_of::<Header>() + size_of::<u64>();
 pub(super) const ENDING_BYTES_MAX: usize = size_of::<Header>() + 6 + MESSAGE_BYTES_MAX;
-pub(super) const ALLOCATION_BYTES_MAX: usize = size_of::<Header>() + 4 + 8 * MAP_BYTES_MAX;
 
 #[derive(Immutable, IntoBytes)]
 #[repr(C)]
@@ -81,25 +83,67 @@ pub(super) fn write_ending(output: &mut VecDeque<u8>, cookie: u64, status: Statu
     output.extend(&message[..length]);
 }
 
-/// `map` is the answer to a [`Map`](tercet_protocol::Request::Map) of `extent`.
+/// How many bytes share one state.
+fn granularity(context: Context) -> u32 {
+    match context {
+        Context::Allocation => CHUNK_BYTES,
+        Context::ChangesSince(_) => BLOCK_BYTES,
+    }
+}
+
+/// The most that [`write_status`] writes.
+pub(super) fn status_bytes_max(context: Context) -> usize {
+    size_of::<Header>() + 4 + 8 * (REGION_BYTES / granularity(context) + 1) as usize
+}
+
+/// The length and state of each run in `extent`. `map` is the volume's answer for that context.
+pub(super) fn extents(
+    context: Context,
+    extent: Extent,
+    map: &[u8],
+) -> impl Iterator<Item = [u32; 2]> {
+    // The state at a position, and the next position at which it may differ. Both count from the
+    // start of the first chunk, as the map does.
+    let state_at = move |position: u32| {
+        let (chunk, inside) = ((position / CHUNK_BYTES) as usize, position % CHUNK_BYTES);
+        let chunk_end = position - inside + CHUNK_BYTES;
+        if context == Context::Allocation {
+            return (if map[chunk] == 0 { STATE_ZEROS } else { STATE_DATA }, chunk_end);
+        }
+        let ahead = Blocks::from_le_bytes(map.as_chunks().0[chunk]) >> (inside / BLOCK_BYTES);
+        let (state, blocks) = match ahead & 1 {
+            0 => (STATE_CLEAN, ahead.trailing_zeros()),
+            _ => (STATE_DIRTY, ahead.trailing_ones()),
+        };
+        (state, chunk_end.min((position / BLOCK_BYTES + blocks) * BLOCK_BYTES))
+    };
+    let mut position = (extent.offset % u64::from(CHUNK_BYTES)) as u32;
+    let end = position + extent.length;
+    std::iter::from_fn(move || {
+        let (start, (state, _)) = (position, (position < end).then(|| state_at(position))?);
+        while position < end
+            && let (same, next) = state_at(position)
+            && same == state
+        {
+            position = next.min(end);
+        }
+        Some([position - start, state])
+    })
+}
+
+/// One context's chunk of the reply to a `BLOCK_STATUS`.
 #[cold]
 #[inline(never)]
-pub(super) fn write_allocation(
+pub(super) fn write_status<I: Iterator<Item = [u32; 2]>>(
     output: &mut VecDeque<u8>,
     cookie: u64,
-    mut extent: Extent,
-    map: &[u8],
-    only_one: bool,
+    context_id: u8,
+    extents: impl Fn() -> I,
+    is_last: bool,
 ) {
-    let runs = || map.chunk_by(|left, right| (*left == 0) == (*right == 0));
-    let count = if only_one { 1 } else { runs().count() };
-    write_header(output, TYPE_BLOCK_STATUS, cookie, true, 4 + 8 * count);
-    output.extend(&ALLOCATION_CONTEXT_ID.to_be_bytes());
-    for run in runs().take(count) {
-        let before_extent = (extent.offset % u64::from(CHUNK_BYTES)) as u32;
-        let length = extent.length.min(run.len() as u32 * CHUNK_BYTES - before_extent);
-        extent.take(length);
-        let state = if run[0] == 0 { STATE_ZEROS } else { STATE_DATA };
-        output.extend([length, state].map(u32::to_be_bytes).as_flattened());
+    write_header(output, TYPE_BLOCK_STATUS, cookie, is_last, 4 + 8 * extents().count());
+    output.extend(&u32::from(context_id).to_be_bytes());
+    for descriptor in extents() {
+        output.extend(descriptor.map(u32::to_be_bytes).as_flattened());
     }
 }

@@ -10,6 +10,7 @@ use tercet_fabric::capsules;
 
 use super::tcp::Digests;
 use super::{Command, Status};
+use crate::View;
 
 /// Control's name for a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,6 +45,7 @@ pub struct QueueBinding {
     /// Stands for the host's NQN.
     pub host: u64,
     pub controller: u16,
+    pub view: View,
     /// The host may have been writing through another controller, so a write here means that it has
     /// given that one up.
     pub is_spare: bool,

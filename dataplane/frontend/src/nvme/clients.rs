@@ -10,7 +10,7 @@ use super::queue::{Loss, Member, Queue, Turn};
 use super::transport::Supply;
 use super::{DEPTH_MAX, Ending, Instruction, QueueBinding, QueueId, Report, Slot, UnboundQueues};
 use crate::connection_table::{ConnectionTable, FrontendKind};
-use crate::{Admission, Frontend, FrontendEvent, Traffic};
+use crate::{Admission, Frontend, FrontendEvent, Traffic, View};
 
 /// The RDMA queues whose receives lie in the volume's pool.
 const ZERO_COPY_QUEUES_MAX: usize = 8;
@@ -49,7 +49,7 @@ impl Clients {
             return;
         };
         self.unbound_pool = Some(unbound.pool.clone());
-        let QueueBinding { host, controller, is_spare, .. } = binding;
+        let QueueBinding { host, controller, view, is_spare, .. } = binding;
         let known = self.hosts.iter().position(|&(other, _)| other == host);
         let known = known.and_then(|index| self.hosts.remove(index));
         let has_lost_writes = known.is_some_and(|(_, has_lost_writes)| has_lost_writes);
@@ -66,6 +66,7 @@ impl Clients {
         queue.member = Some(Member {
             host,
             controller,
+            view,
             is_spare,
             is_superseded: false,
             loss: if has_lost_writes { Loss::Untold } else { Loss::None },
@@ -215,6 +216,11 @@ impl Frontend for Clients {
 
     fn close_all(&mut self, report: &mut impl FnMut(FrontendEvent)) {
         self.connection_table.dismiss(|_| true, &mut for_nvme(report));
+    }
+
+    fn close_live(&mut self, report: &mut impl FnMut(FrontendEvent)) {
+        let is_live = |queue: &Queue| queue.view() == View::Live;
+        self.connection_table.dismiss(is_live, &mut for_nvme(report));
     }
 
     fn drain(&mut self) {

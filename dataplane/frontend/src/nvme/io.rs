@@ -106,6 +106,15 @@ impl Io {
         }
     }
 
+    /// What is left of it in a namespace that is write-protected.
+    pub(super) fn write_protected(self) -> Result<Self, Status> {
+        match self {
+            Self::Flush => Ok(Self::Nothing),
+            _ if self.changes_data() => Err(Status::WRITE_PROTECTED),
+            _ => Ok(self),
+        }
+    }
+
     pub(super) fn changes_data(self) -> bool {
         matches!(self, Self::Write { .. } | Self::Zero { .. } | Self::Deallocate { .. })
     }

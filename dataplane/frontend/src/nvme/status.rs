@@ -18,9 +18,11 @@ impl Status {
     pub(super) const SGL_LENGTH: Self = Self::fatal(0x0f);
     pub(super) const SGL_TYPE: Self = Self::fatal(0x11);
     pub(super) const SGL_OFFSET: Self = Self::fatal(0x16);
+    pub(super) const WRITE_PROTECTED: Self = Self::fatal(0x20);
     pub(super) const TRANSIENT_TRANSPORT_ERROR: Self = Self(0x22);
     pub(super) const OUT_OF_RANGE: Self = Self::fatal(0x80);
     const CAPACITY_EXCEEDED: Self = Self::fatal(0x81);
+    const NOT_READY: Self = Self::fatal(0x82);
     pub(super) const TOO_MANY_EVENT_REQUESTS: Self = Self::fatal(0x105);
     pub(super) const INVALID_LOG_PAGE: Self = Self::fatal(0x109);
     pub(super) const NOT_SAVEABLE: Self = Self::fatal(0x10d);
@@ -43,13 +45,13 @@ impl From<RequestError> for Status {
     fn from(error: RequestError) -> Self {
         match error {
             RequestError::Fenced | RequestError::Superseded => Self::INACCESSIBLE,
-            RequestError::NoQuorum
-            | RequestError::NoSnapshot
-            | RequestError::ReadOnly
-            | RequestError::NotWhole => Self::INTERNAL,
+            RequestError::NoQuorum => Self::INTERNAL,
             RequestError::Lost | RequestError::Unwritable => Self::WRITE_FAULT,
             RequestError::BadBlock => Self::UNRECOVERED_READ,
             RequestError::NoSpace => Self::CAPACITY_EXCEEDED,
+            RequestError::ReadOnly => Self::WRITE_PROTECTED,
+            RequestError::NoSnapshot => Self::INVALID_NAMESPACE,
+            RequestError::NotWhole => Self::NOT_READY,
         }
     }
 }

@@ -25,7 +25,7 @@ fn request(kind: u64, cookie: u64, offset: u64, length: u64) -> Vec<u8> {
 /// All that the server says to `stream`, if `fail` picks the volume's errors from their data.
 fn replies(
     stream: &[u8],
-    dialect: Dialect,
+    is_structured: bool,
     fail: impl Fn(Option<&Buffer>) -> Option<RequestError>,
 ) -> Vec<u8> {
     on_core(|poller, pool| {
@@ -39,6 +39,7 @@ fn replies(
             assert!(rig.turn(&mut |_, _| {}));
         }
         let (mut clients, mut said) = (Clients::new(&Default::default()), Vec::new());
+        let dialect = Dialect { is_structured, ..Dialect::default() };
         clients.add(ClientId(0), server.into(), dialect, poller).unwrap();
         let (pool, traffic) = (&pool.keeping_headroom(), &Traffic::default());
         let stall = &mut Default::default();
@@ -79,7 +80,7 @@ fn stream_of(reads: &[(u64, u64)]) -> Vec<u8> {
 
 #[test]
 fn a_bad_block_anywhere_in_a_read_costs_no_simple_connection() {
-    let said = replies(&stream_of(&reads()), Dialect::Simple, bad_if_marked);
+    let said = replies(&stream_of(&reads()), false, bad_if_marked);
     let mut rest = &said[..];
     for (cookie, (_, length)) in (0..).zip(reads()) {
         let (error, data_bytes) = if cookie % 2 == 0 { (5, 0) } else { (0, length as usize) };
@@ -93,7 +94,7 @@ fn a_bad_block_anywhere_in_a_read_costs_no_simple_connection() {
 
 #[test]
 fn a_bad_block_anywhere_in_a_read_ends_its_structured_reply_with_an_error() {
-    let said = replies(&stream_of(&reads()), Dialect::Structured, bad_if_marked);
+    let said = replies(&stream_of(&reads()), true, bad_if_marked);
     let (mut rest, mut errors) = (&said[..], Vec::new());
     while !rest.is_empty() {
         assert_eq!([0..4, 8..16].map(|at| number(&rest[at])), [CHUNK_MAGIC, errors.len() as u64]);
@@ -107,16 +108,16 @@ fn a_bad_block_anywhere_in_a_read_ends_its_structured_reply_with_an_error() {
 
 #[test]
 fn full_disks_are_no_space() {
-    let said = replies(&request(TRIM, 0, 0, 512), Dialect::Simple, |_| Some(RequestError::NoSpace));
+    let said = replies(&request(TRIM, 0, 0, 512), false, |_| Some(RequestError::NoSpace));
     assert_eq!((said.len(), number(&said[4..8])), (16, 28));
 }
 
 #[test]
 fn the_loss_of_the_volume_to_another_relay_is_never_a_reply() {
     for error in [RequestError::Fenced, RequestError::Superseded] {
-        for dialect in [Dialect::Simple, Dialect::Structured] {
+        for is_structured in [false, true] {
             for kind in [READ, TRIM] {
-                assert_eq!(replies(&request(kind, 0, 0, 512), dialect, |_| Some(error)), []);
+                assert_eq!(replies(&request(kind, 0, 0, 512), is_structured, |_| Some(error)), []);
             }
         }
     }

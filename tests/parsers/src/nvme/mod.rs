@@ -38,6 +38,7 @@ struct Mode {
     /// Commands in flight have no order, so then nothing is predicted.
     is_pipelined: bool,
     is_discovery: bool,
+    is_read_only: bool,
 }
 
 impl Mode {
@@ -56,6 +57,7 @@ impl Mode {
             digests,
             is_pipelined: bit(5) && bit(6),
             is_discovery: byte % 8 == 3 && bit(7),
+            is_read_only: byte % 8 == 4 && bit(7),
         }
     }
 }
@@ -142,7 +144,8 @@ fn check_queue(mode: Mode, stream: &[u8]) -> usize {
             observer.note(sent, &said);
             observer.note_events(&target.change_subject());
         }
-        assert!(target.image() == observer.image, "the volume is not what was answered");
+        let expected = target.live_image.take().unwrap_or(observer.image);
+        assert!(target.image() == expected, "the volume is not what was answered");
         observer.successes
     })
 }

@@ -32,6 +32,7 @@ pub(super) struct Observer {
     pub image: Vec<u8>,
     pub successes: usize,
     digests: Digests,
+    is_read_only: bool,
     kind: Kind,
     /// Those that have had no R2T yet, and by tag those that have.
     waiting: VecDeque<Open>,
@@ -46,6 +47,7 @@ impl Observer {
             image: first_image(),
             successes: 0,
             digests: mode.digests,
+            is_read_only: mode.is_read_only,
             kind: Kind::Unconnected,
             waiting: VecDeque::new(),
             granted: HashMap::new(),
@@ -146,11 +148,13 @@ impl Observer {
         };
         let range = || bytes(open.field(40..48), open.field(48..50) + 1);
         assert!(open.field(4..8) == 1 || (entry[0], open.field(4..8)) == (FLUSH, 0xffff_ffff));
+        let deallocates = entry[0] == DATASET_MANAGEMENT && entry[44] & 4 != 0;
+        assert!(!self.is_read_only || !(deallocates || [WRITE, WRITE_ZEROES].contains(&entry[0])));
         match entry[0] {
             READ => assert!(read == &self.image[range()] && read.len() <= TRANSFER_MAX),
             WRITE => self.image[range()].copy_from_slice(&data[..open.field(32..36)]),
             WRITE_ZEROES => self.image[range()].fill(0),
-            DATASET_MANAGEMENT if entry[44] & 4 != 0 => {
+            DATASET_MANAGEMENT if deallocates => {
                 for range in data[..16 * (open.field(40..41) + 1)].chunks(16) {
                     self.image[bytes(number(&range[8..]), number(&range[4..8]))].fill(0);
                 }

@@ -9,7 +9,7 @@ use tercet_frontend::nvme::{
     AnaState, Answer, Arrival, Clients, Command, Connect, Controller, Instruction, Namespace, Port,
     QueueBinding, QueueId, Report, Slot, Status, Subject, TransportKind, UnboundQueues,
 };
-use tercet_frontend::{Admission, Frontend, FrontendEvent, Traffic};
+use tercet_frontend::{Admission, Frontend, FrontendEvent, Traffic, View};
 use tercet_memory::Pool;
 use tercet_protocol::{Geometry, Request, Tag};
 
@@ -34,6 +34,9 @@ pub(super) struct Target<'a> {
     clients: Clients,
     controller: Option<Controller>,
     subject: Subject,
+    view: View,
+    /// What the volume holds, if the queue reads a snapshot of its first image.
+    pub live_image: Option<Vec<u8>>,
     is_connected: bool,
     is_closed: bool,
 }
@@ -49,6 +52,7 @@ impl<'a> Target<'a> {
             has_volatile_cache: true,
             nqn: "nqn.volume".into(),
             id: [1; 16],
+            view: View::Live,
             size_bytes: VOLUME_BYTES as u64,
             state: AnaState::Optimized,
             usage: Default::default(),
@@ -63,12 +67,20 @@ impl<'a> Target<'a> {
             clients: Clients::new(&Default::default(), pool.keeping_headroom()),
             controller: None,
             subject: if mode.is_discovery { Subject::Discovery(Vec::new()) } else { volume },
+            view: View::Live,
+            live_image: None,
             is_connected: false,
             is_closed: false,
         };
         for (offset, piece) in (0..).step_by(128 << 10).zip(first_image().chunks(128 << 10)) {
             let payload = pool.copy_of(piece).unwrap();
             target.ask_volume(Request::Write { offset, payload, fua: false });
+        }
+        if mode.is_read_only {
+            target.view = target.rig.take_snapshot("shown");
+            let payload = pool.copy_of(&[0xee; 8192]).unwrap();
+            target.ask_volume(Request::Write { offset: 0, payload, fua: false });
+            target.live_image = Some(target.image());
         }
         target
     }
@@ -189,6 +201,7 @@ impl<'a> Target<'a> {
             let binding = QueueBinding {
                 host: 0,
                 controller: 1,
+                view: self.view,
                 is_spare: false,
                 usage: Default::default(),
                 #[cfg(feature = "verbs")]

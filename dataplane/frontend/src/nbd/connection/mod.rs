@@ -87,7 +87,7 @@ struct State {
 }
 
 impl State {
-    fn new(dialect: Dialect) -> Self {
+    fn new(dialect: &Dialect) -> Self {
         Self {
             input: vec![0; INPUT_BYTES].into(),
             unparsed: 0..0,
@@ -97,7 +97,7 @@ impl State {
             reads: VecDeque::with_capacity(COMMANDS_MAX),
             held_writes: HeldWrites::new(),
             commands_out: 0,
-            replies: Replies::new(dialect),
+            replies: Replies::new(dialect.is_structured),
         }
     }
 
@@ -118,7 +118,7 @@ impl State {
 pub(super) struct Connection {
     pub id: ClientId,
     pub tags: TagRange,
-    dialect: Dialect,
+    pub dialect: Dialect,
     /// The connection counts among the volume's clients.
     pub holds_place: bool,
     peer: Peer,
@@ -152,7 +152,6 @@ impl Connection {
         Self {
             id,
             tags,
-            dialect,
             holds_place: true,
             peer: Peer::Present,
             has_parsed_disconnect: false,
@@ -160,7 +159,8 @@ impl Connection {
             must_hang_up: false,
             has_lost_writes: false,
             socket,
-            state: State::new(dialect),
+            state: State::new(&dialect),
+            dialect,
         }
     }
 
@@ -269,7 +269,7 @@ impl Connection {
         };
         let mut rest = input[unparsed.clone()].to_vec();
         self.socket.receive_remainder(&mut rest, REMAINDER_BYTES_MAX)?;
-        let changes_end = find_disconnect(&rest, next_header, size_bytes, self.dialect);
+        let changes_end = find_disconnect(&rest, next_header, size_bytes, &self.dialect);
         self.peer = Peer::Departed { changes_end: changes_end.ok_or_else(without_disconnect)? };
         (*unparsed, *input) = (0..rest.len(), rest.into());
         Ok(())
@@ -332,7 +332,7 @@ impl Connection {
             || io::Error::new(io::ErrorKind::InvalidData, "a request without its magic number");
         let cookie = header.cookie.get();
         admission.traffic.nbd_requests.add(1);
-        match header.command(admission.relay.size_bytes(), self.dialect).ok_or_else(garbage)? {
+        match header.command(admission.relay.size_bytes(), &self.dialect).ok_or_else(garbage)? {
             Command::Disconnect => {
                 self.has_parsed_disconnect = true;
                 return Ok(self.end());

@@ -57,7 +57,7 @@ impl Connection {
                 self.submit(admission, slot, Request::Zero { offset, length, punch, fua }, rest);
             }
             Err(Stall::Space) => {
-                self.state.held_writes.hold_zero(slot, offset, length, fua)?;
+                self.state.held_writes.hold_zero(slot, offset, length, punch, fua)?;
                 self.go_on(slot, rest);
             }
             Err(stall) => return Err(stall),

@@ -33,8 +33,8 @@ impl Controller {
                 describe_namespace(namespace, &mut page);
             }
             (DESCRIPTORS, Subject::Volume(namespace)) if asked == NAMESPACE_ID => {
-                page.bytes(0, &[2, 16]).bytes(4, &namespace.id);
-                page.bytes(20, &[3, 16]).bytes(24, &uuid(namespace.id));
+                page.bytes(0, &[2, 16]).bytes(4, &namespace.guid());
+                page.bytes(20, &[3, 16]).bytes(24, &uuid(namespace.guid()));
             }
             (NAMESPACE_LIST, _) if asked < ALL_NAMESPACES - 1 => {
                 page.number(0, u32::from(asked < NAMESPACE_ID) * NAMESPACE_ID);
@@ -106,7 +106,8 @@ fn describe_namespace(namespace: &Namespace, page: &mut Page) {
         .number(30, 1u8) // NMIC: other controllers may have it too
         .number(33, 0b1001u8) // DLFEAT: deallocated blocks read as zeros, and Write Zeroes can do it
         .number(92, ANA_GROUP) // ANAGRPID
-        .bytes(104, &namespace.id) // NGUID
+        .number(99, u8::from(namespace.view.is_read_only())) // NSATTR: write-protected
+        .bytes(104, &namespace.guid()) // NGUID
         .number(130, SECTOR_BYTES.ilog2()); // LBADS of the one format
 }
 

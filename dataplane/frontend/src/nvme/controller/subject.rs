@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::super::Usage;
+use crate::View;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TransportKind {
@@ -32,11 +33,21 @@ pub struct Namespace {
     pub nqn: String,
     /// The volume's.
     pub id: [u8; 16],
+    pub view: View,
     pub size_bytes: u64,
     /// A write is not durable until it is flushed.
     pub has_volatile_cache: bool,
     pub state: AnaState,
     pub usage: Arc<Usage>,
+}
+
+impl Namespace {
+    /// Each snapshot has its own. A host reconnects without telling its applications, and only a
+    /// change of this shows it that its caches are of other bytes.
+    pub(super) fn guid(&self) -> [u8; 16] {
+        let snapshot = self.view.snapshot().unwrap_or_default();
+        (u128::from_be_bytes(self.id) ^ u128::from(snapshot.0)).to_be_bytes()
+    }
 }
 
 #[derive(Clone, Debug)]

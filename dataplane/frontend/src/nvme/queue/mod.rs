@@ -18,7 +18,7 @@ use super::transport::{Input, Supply, Transport};
 use super::{Answer, Command, DEPTH_MAX, Ending, QueueId, Report, Slot, Status};
 use crate::connection_table::TagRange;
 use crate::held_writes::HeldWrites;
-use crate::{Admission, Traffic};
+use crate::{Admission, Traffic, View};
 use submission::Pending;
 pub(super) use submission::{Loss, Member};
 
@@ -114,6 +114,10 @@ impl Queue {
         Self { tags, ..self }
     }
 
+    pub(super) fn view(&self) -> View {
+        self.member.as_ref().map_or(View::Live, |member| member.view)
+    }
+
     /// Whether it has answered all that it has submitted.
     pub(super) fn is_finished(&self) -> bool {
         self.requests_out == 0 && self.transport.backlog_bytes() == 0
@@ -199,7 +203,8 @@ impl Queue {
             (Role::Admin, _) => false,
             (Role::Io { .. }, _) => {
                 let admission = turn.admission.as_ref().ok_or(Status::INACCESSIBLE)?;
-                let io = Io::of(command, admission.relay.size_bytes())?;
+                let io = Io::of(command, self.view().size_bytes(admission.relay.size_bytes()))?;
+                let io = if self.view().is_read_only() { io.write_protected()? } else { io };
                 self.open[usize::from(slot.0)].io = io;
                 matches!(io, Io::Write { .. } | Io::Deallocate { .. })
             }

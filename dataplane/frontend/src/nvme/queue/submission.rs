@@ -8,14 +8,15 @@ use tercet_protocol::{REGION_BYTES, Request, RequestError};
 use super::super::io::{self, Io};
 use super::super::{OUTBOUND_BYTES_MAX, Slot, Status, Usage};
 use super::Queue;
-use crate::Admission;
 use crate::admission::Stall;
+use crate::{Admission, View};
 
 /// A queue's standing in its volume.
 #[derive(Debug)]
 pub(in super::super) struct Member {
     pub host: u64,
     pub controller: u16,
+    pub view: View,
     /// Until its host's other controllers are superseded, it changes no data.
     pub is_spare: bool,
     /// The queue's host has written on another path, so what arrives here may be an old copy.
@@ -143,7 +144,7 @@ impl Queue {
                 let usage = &self.member().usage;
                 usage.reads.add(1);
                 usage.bytes_read.add(length.into());
-                self.submit(slot, Request::Read { offset, length, reservation }, admission);
+                self.submit(slot, self.view().read(offset, length, reservation), admission);
             }
             Err(Stall::Failed(error)) => self.finish(slot, error.into(), admission.traffic),
             Err(Stall::Full | Stall::Space) => return false,
@@ -195,14 +196,7 @@ impl Queue {
                 }
             }
             Io::Zero { offset, length, punch, fua } => {
-                match admission.admit_zero(offset, length, punch) {
-                    Err(Stall::Space) => {
-                        self.held_writes.hold_zero(pending.slot, offset, length, fua)?;
-                        self.hold(pending.slot);
-                        return Ok(());
-                    }
-                    admitted => admitted.map(|()| Request::Zero { offset, length, punch, fua })?,
-                }
+                return Ok(self.zero(pending.slot, (offset, length), punch, fua, admission)?);
             }
             Io::Deallocate { count } => return self.deallocate(pending, count, admission),
             Io::Read { .. } => unreachable!("it waits among the readers"),
@@ -218,6 +212,24 @@ impl Queue {
     fn submit_part(&mut self, slot: Slot, request: Request<Buffer>, admission: &mut Admission<'_>) {
         self.hold(slot);
         self.submit(slot, request, admission);
+    }
+
+    /// Submits a zeroing as a part of the command in `slot`, or holds it until the disks have space.
+    fn zero(
+        &mut self,
+        slot: Slot,
+        (offset, length): (u64, u32),
+        punch: bool,
+        fua: bool,
+        admission: &mut Admission<'_>,
+    ) -> Result<(), Stall> {
+        match admission.admit_zero(offset, length, punch) {
+            Ok(()) => self.submit(slot, Request::Zero { offset, length, punch, fua }, admission),
+            Err(Stall::Space) => self.held_writes.hold_zero(slot, offset, length, punch, fua)?,
+            Err(stall) => return Err(stall),
+        }
+        self.hold(slot);
+        Ok(())
     }
 
     /// Replicas must stay equal, so it is a zeroing and not a hint.
@@ -242,11 +254,8 @@ impl Queue {
                 (offset, left) => {
                     let length =
                         left.min(u64::from(REGION_BYTES) - offset % u64::from(REGION_BYTES));
-                    admission.admit_zero(offset, length as u32, true)?;
+                    self.zero(pending.slot, (offset, length as u32), true, false, admission)?;
                     pending.rest = (offset + length, left - length);
-                    let request =
-                        Request::Zero { offset, length: length as u32, punch: true, fua: false };
-                    self.submit_part(pending.slot, request, admission);
                 }
             }
         }

@@ -1,0 +1,98 @@
+//! What the names of exports and of metadata contexts stand for.
+
+use std::sync::Arc;
+
+use tercet_protocol::{Snapshot, Snapshots};
+
+use super::Context;
+use crate::{View, split_export_name};
+
+const ALLOCATION: &str = "base:allocation";
+const DIRTY_BITMAP: &str = "qemu:dirty-bitmap:";
+/// In a listing, each of these asks for all the contexts that start with it.
+const WILDCARDS: [&str; 3] = ["base:", "qemu:", DIRTY_BITMAP];
+
+/// A volume. Each of its snapshots is an export too.
+#[derive(Clone, Debug)]
+pub struct Export {
+    pub name: String,
+    /// For a client that names none.
+    pub is_default: bool,
+    /// Or why it takes no client at present.
+    pub size_bytes: Result<u64, String>,
+    pub snapshots: Arc<Snapshots>,
+}
+
+/// The export that a client has named.
+pub(super) struct Named<'a> {
+    pub volume: &'a Export,
+    snapshot: Option<&'a str>,
+}
+
+impl Export {
+    /// Its own name, and those of its snapshots' exports.
+    pub(super) fn names(&self) -> impl Iterator<Item = String> {
+        let snapshots = self.snapshots.list.iter().map(|snapshot| Some(snapshot.name.as_str()));
+        [None].into_iter().chain(snapshots).map(|snapshot| Named { volume: self, snapshot }.name())
+    }
+}
+
+impl<'a> Named<'a> {
+    /// It need not take clients, and its snapshot need not exist.
+    pub(super) fn find(exports: &'a [Export], name: &'a [u8]) -> Result<Self, String> {
+        let found = str::from_utf8(name).ok().map(split_export_name).and_then(|(own, snapshot)| {
+            let is_meant =
+                |export: &&Export| export.name == own || (name.is_empty() && export.is_default);
+            Some(Self { volume: exports.iter().find(is_meant)?, snapshot })
+        });
+        found.ok_or_else(|| {
+            let text = String::from_utf8_lossy(name);
+            let shown: String = split_export_name(&text).0.chars().take(128).collect();
+            match name {
+                [] => "there is no default volume, so name one".into(),
+                _ => format!("there is no volume named {shown:?}"),
+            }
+        })
+    }
+
+    /// Its own name, also if the client asked for the default.
+    pub(super) fn name(&self) -> String {
+        let volume = &self.volume.name;
+        self.snapshot.map_or_else(|| volume.clone(), |snapshot| format!("{volume}/{snapshot}"))
+    }
+
+    /// What a client would see and its size, or why it takes none.
+    pub(super) fn open(&self) -> Result<(View, u64), String> {
+        let volume_bytes = self.volume.size_bytes.clone()?;
+        let view = View::choose(&self.volume.snapshots, self.snapshot);
+        view.map(|view| (view, view.size_bytes(volume_bytes))).map_err(|error| error.to_string())
+    }
+
+    /// The contexts that the queries ask for, each once and with its name.
+    pub(super) fn contexts(&self, queries: &[&[u8]], is_listing: bool) -> Vec<(String, Context)> {
+        let view = View::choose(&self.volume.snapshots, self.snapshot);
+        let bitmap = |Snapshot { name, id, .. }: &Snapshot| {
+            let context = Context::ChangesSince(*id);
+            let is_offered = view.as_ref().is_ok_and(|&view| context.applies_to(view));
+            is_offered.then(|| (format!("{DIRTY_BITMAP}{name}"), context))
+        };
+        let is_asked = |wanted: &str| queries.contains(&wanted.as_bytes());
+        let wildcards: Vec<_> =
+            WILDCARDS.into_iter().filter(|start| queries.is_empty() || is_asked(start)).collect();
+        let is_listed = |name: &str| wildcards.iter().any(|start| name.starts_with(start));
+        std::iter::once((ALLOCATION.into(), Context::Allocation))
+            .chain(self.volume.snapshots.list.iter().filter_map(bitmap))
+            .filter(|(name, _)| is_asked(name) || (is_listing && is_listed(name)))
+            .collect()
+    }
+}
+
+impl Context {
+    /// A snapshot can be compared only with those before it.
+    pub(super) fn applies_to(self, view: View) -> bool {
+        match self {
+            Self::Allocation => true,
+            Self::ChangesSince(older) => view.snapshot().is_none_or(|own| older < own),
+        }
+    }
+}
