@@ -11,7 +11,7 @@ use tracing::Level;
 use crate::admin::Relay;
 use crate::{
     client, doctor, events, host, inspect, manual, member, print, rebalance, recover, replay,
-    roles, status, token, top, verify, volume,
+    roles, snapshot, status, token, top, verify, volume,
 };
 
 pub(crate) const DEFAULT_DIR: &str = "tercet-data";
@@ -35,9 +35,12 @@ enum Command {
     Top(top::Flags),
     /// List the changes of state that a process has seen
     Events(events::Flags),
-    /// Create, list, change and delete the volumes of a running relay
+    /// Create, import, list, change and delete the volumes of a running relay
     #[command(subcommand)]
     Volume(volume::Command),
+    /// Take, list and delete the snapshots of a volume, and roll it back to one
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
     /// Add, remove and replace the replicas of a volume that is being served
     #[command(subcommand)]
     Member(member::Command),
@@ -102,6 +105,7 @@ impl Arguments {
             Command::Top(flags) => top::run(flags),
             Command::Events(flags) => events::run(flags),
             Command::Volume(command) => volume::run(command),
+            Command::Snapshot(command) => snapshot::run(command),
             Command::Member(command) => member::run(command),
             Command::Host(command) => host::run(command),
             Command::Rebalance(flags) => rebalance::run(flags),

@@ -10,7 +10,7 @@ use clap::{Args, Subcommand};
 use tercet_control::config::{
     Config, Cores, Durability, EtcdAddress, HostConfig, HostNqn, HttpAddress, ListenAddress,
     MEMBERS_MAX, NbdAddress, Network, NvmeAddress, Poll, Rate, ReplicaAddress, ReplicaConfig,
-    ScrubPeriod, Size, Span, Store, VolumeConfig, VolumeName,
+    ScrubPeriod, Size, SnapshotCount, SnapshotPeriod, Span, Store, VolumeConfig, VolumeName,
 };
 use tercet_control::known_replica_count;
 use tercet_control::log::LogWriter;
@@ -178,6 +178,12 @@ pub(crate) struct RelayFlags {
     /// within half of --scrub-every]
     #[arg(long, value_name = "SIZE")]
     scrub_rate: Option<Rate>,
+    /// Take a snapshot this often, from 1s to 366d [default: never]
+    #[arg(long, value_name = "TIME|never")]
+    snapshot_every: Option<SnapshotPeriod>,
+    /// How many of those snapshots are kept, from 1 to 500 [default: 24]
+    #[arg(long, value_name = "N")]
+    snapshot_keep: Option<SnapshotCount>,
     /// Share volumes with the other relays of this etcd, and fail over; may be repeated
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
     etcd: Vec<EtcdAddress>,
@@ -267,11 +273,14 @@ impl Role {
                 let has_setting = relay.durability.is_some()
                     || relay.repair_rate.or(relay.scrub_rate).is_some()
                     || relay.scrub_every.is_some()
+                    || relay.snapshot_every.is_some()
+                    || relay.snapshot_keep.is_some()
                     || !relay.nvme_host.is_empty();
                 ensure!(
                     !has_setting,
-                    "--durability, --repair-rate, --scrub-every, --scrub-rate and --nvme-host are for the \
-                     volume of --replica; for the catalogue's volumes, use `tercet volume set`"
+                    "--durability, --repair-rate, --scrub-every, --scrub-rate, --snapshot-every, \
+                     --snapshot-keep and --nvme-host are for the volume of --replica; for the \
+                     catalogue's volumes, use `tercet volume set`"
                 );
                 (Config { dir, ..Config::default() }, relay, process)
             }
@@ -304,6 +313,8 @@ impl Role {
             volume.repair_rate = relay.repair_rate.unwrap_or(volume.repair_rate);
             volume.scrub_every = relay.scrub_every.unwrap_or(volume.scrub_every);
             volume.scrub_rate = relay.scrub_rate.or(volume.scrub_rate);
+            volume.snapshot_every = relay.snapshot_every.unwrap_or(volume.snapshot_every);
+            volume.snapshot_keep = relay.snapshot_keep.unwrap_or(volume.snapshot_keep);
             if !relay.nvme_host.is_empty() {
                 volume.nvme_hosts.clone_from(&relay.nvme_host);
             }

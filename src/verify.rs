@@ -11,6 +11,7 @@ use tercet_control::status::verification::{Outcome, Range, Report};
 
 use crate::admin::Relay;
 use crate::print;
+use crate::status::words::counted;
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -74,7 +75,9 @@ fn verify(
     if relay.json {
         print(&(json!({ "volumes": reports }).to_string() + "\n"));
     }
-    let agrees = |report: &Report| report.differing_bytes + report.partly_compared_bytes == 0;
+    let agrees = |report: &Report| {
+        report.differing_bytes + report.partly_compared_bytes + report.lost_snapshot_blocks == 0
+    };
     Ok(if reports.iter().all(agrees) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
@@ -120,6 +123,13 @@ fn text(report: &Report, was_repairing: bool) -> String {
     if partly.0 > 0 {
         text += &format!(
             "\n{volume}: but {partly} were compared without some member; see `tercet status`, and verify again"
+        );
+    }
+    if report.lost_snapshot_blocks > 0 {
+        text += &format!(
+            "\n{volume}: but no reachable member can mend {} of its snapshots; bring back any absent \
+             member, or delete the snapshots that cannot be read",
+            counted(report.lost_snapshot_blocks, "bad block")
         );
     }
     text + "\n"

@@ -5,15 +5,16 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use serde_json::json;
-use tercet_control::admin::{ErrorCode, Request, SettingsChange, VolumeChange};
+use tercet_control::admin::{ErrorCode, NewVolume, Request, SettingsChange, VolumeChange};
 use tercet_control::config::{
-    Durability, HostNqn, Rate, ReplicaAddress, ScrubPeriod, Size, Span, VolumeName,
+    Durability, HostNqn, Rate, ReplicaAddress, ScrubPeriod, Size, SnapshotCount, SnapshotPeriod,
+    Span, VolumeName,
 };
 use tercet_control::status::{VolumeStatus, word};
 
 use crate::admin::{Relay, Target};
-use crate::print;
 use crate::status::health::Health;
+use crate::{import, print, snapshot};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -24,29 +25,13 @@ pub(crate) enum Command {
         /// Such as 100GiB
         #[arg(long)]
         size: Size,
-        /// How many copies the cluster places on its hosts and keeps, from 1 to 7 [default: 3, if
-        /// any host has registered]
-        #[arg(long, value_name = "N", conflicts_with = "replica")]
-        copies: Option<usize>,
-        /// Reserve all its space now, so that a full disk cannot hold up its writes
-        #[arg(long)]
-        thick: bool,
-        /// The relay that serves it whenever that one runs
-        #[arg(long, value_name = "RELAY")]
-        prefer: Option<String>,
-        /// Put a copy here, where it stays; once for each replica [default without hosts: those of
-        /// the relay's first volume]
-        #[arg(long, value_name = "ADDR", num_args = 1..)]
-        replica: Vec<ReplicaAddress>,
-        /// When a write is durable: once it is answered, or once it is flushed [default: always]
-        #[arg(long, value_name = "always|flush", value_parser = durability)]
-        durability: Option<Durability>,
-        /// Let only this NVMe host have it; may be repeated
-        #[arg(long, value_name = "NQN")]
-        nvme_host: Vec<HostNqn>,
+        #[command(flatten)]
+        keeping: Keeping,
         #[command(flatten)]
         relay: Relay,
     },
+    /// Make a new volume of a raw image
+    Import(import::Flags),
     /// Show each volume on a line
     List(Relay),
     /// Make a volume larger
@@ -60,7 +45,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Destroy a volume and its data on every replica
+    /// Destroy a volume, with its data and its snapshots, on every replica
     Delete {
         /// It must have no clients
         name: VolumeName,
@@ -93,6 +78,53 @@ pub(crate) enum Command {
     },
 }
 
+/// How a new volume is kept.
+#[derive(Args)]
+pub(crate) struct Keeping {
+    /// How many copies the cluster places on its hosts and keeps, from 1 to 7 [default: 3, if
+    /// any host has registered]
+    #[arg(long, value_name = "N", conflicts_with = "replica")]
+    copies: Option<usize>,
+    /// Reserve all its space now, so that a full disk cannot hold up its writes
+    #[arg(long)]
+    thick: bool,
+    /// The relay that serves it whenever that one runs
+    #[arg(long, value_name = "RELAY")]
+    prefer: Option<String>,
+    /// Put a copy here, where it stays; once for each replica [default without hosts: those of
+    /// the relay's first volume]
+    #[arg(long, value_name = "ADDR", num_args = 1..)]
+    replica: Vec<ReplicaAddress>,
+    /// When a write is durable: once it is answered, or once it is flushed [default: always]
+    #[arg(long, value_name = "always|flush", value_parser = durability)]
+    durability: Option<Durability>,
+    /// Let only this NVMe host have it; may be repeated
+    #[arg(long, value_name = "NQN")]
+    nvme_host: Vec<HostNqn>,
+    /// Take a snapshot this often, from 1s to 366d [default: never]
+    #[arg(long, value_name = "TIME|never")]
+    snapshot_every: Option<SnapshotPeriod>,
+    /// How many of those snapshots are kept, from 1 to 500 [default: 24]
+    #[arg(long, value_name = "N")]
+    snapshot_keep: Option<SnapshotCount>,
+}
+
+impl Keeping {
+    pub(crate) fn of(self, volume: VolumeName) -> NewVolume {
+        NewVolume {
+            volume,
+            replicas: self.replica.iter().map(ReplicaAddress::absolute).collect(),
+            copies: self.copies,
+            thick: self.thick,
+            prefer: self.prefer,
+            durability: self.durability,
+            nvme_hosts: self.nvme_host,
+            snapshot_every: self.snapshot_every,
+            snapshot_keep: self.snapshot_keep,
+        }
+    }
+}
+
 #[derive(Args)]
 #[group(required = true, multiple = true)]
 pub(crate) struct Settings {
@@ -120,6 +152,12 @@ pub(crate) struct Settings {
     /// The most that a scrub reads in a second, on each replica; '' for the default
     #[arg(long, value_name = "SIZE")]
     scrub_rate: Option<String>,
+    /// Take a snapshot this often, from 1s to 366d
+    #[arg(long, value_name = "TIME|never")]
+    snapshot_every: Option<SnapshotPeriod>,
+    /// How many of those snapshots are kept, from 1 to 500; the older ones are deleted
+    #[arg(long, value_name = "N")]
+    snapshot_keep: Option<SnapshotCount>,
     /// Let only this NVMe host have it; may be repeated, and replaces the list
     #[arg(long, value_name = "NQN")]
     nvme_host: Vec<HostNqn>,
@@ -137,6 +175,8 @@ impl From<Settings> for SettingsChange {
             repair_rate: flags.repair_rate,
             scrub_every: flags.scrub_every,
             scrub_rate: flags.scrub_rate,
+            snapshot_every: flags.snapshot_every,
+            snapshot_keep: flags.snapshot_keep,
             nvme_hosts: Some(flags.nvme_host)
                 .filter(|hosts| flags.any_nvme_host || !hosts.is_empty()),
             prefer: flags.prefer,
@@ -151,29 +191,10 @@ pub(crate) fn durability(text: &str) -> serde_json::Result<Durability> {
 
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Create {
-            name,
-            size,
-            copies,
-            thick,
-            prefer,
-            replica,
-            durability,
-            nvme_host: nvme_hosts,
-            relay,
-        } => {
-            let replicas = replica.iter().map(ReplicaAddress::absolute).collect();
-            relay.order(&Request::Create {
-                volume: name,
-                size,
-                replicas,
-                copies,
-                thick,
-                prefer,
-                durability,
-                nvme_hosts,
-            })
+        Command::Create { name, size, keeping, relay } => {
+            relay.order(&Request::Create { size, wanted: keeping.of(name) })
         }
+        Command::Import(flags) => import::run(flags),
         Command::List(relay) => relay.report(|| {
             let volumes = relay.status()?.volumes;
             print(&if relay.json {
@@ -188,8 +209,10 @@ pub(crate) fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Delete { name, yes, force, relay } => {
             if !yes {
-                let advice =
-                    format!("this destroys every copy of {name}, for good; add --yes to do so");
+                let along = snapshot::lost_with(&relay, &name);
+                let advice = format!(
+                    "this destroys every copy of {name}{along}, for good; add --yes to do so"
+                );
                 return relay.report(|| Err(ErrorCode::NeedsConfirmation.with(advice)));
             }
             relay.order(&Request::Delete { volume: name, force, id: None })

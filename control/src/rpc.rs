@@ -10,7 +10,7 @@ use tercet_protocol::{
     ClusterId, Epoch, Origin, PROTOCOL_VERSION, Rank, Record, ReplicaId, RunId, Seq, VolumeId,
 };
 
-use crate::config::VolumeName;
+use crate::config::{ImageFile, VolumeName};
 use crate::support::refusal::ErrorCode;
 
 const UPGRADE_STEP: &str =
@@ -54,6 +54,19 @@ pub(crate) enum ReplicaRequest {
     History { id: VolumeId },
     /// Removes a former member's copy, if nothing is lost by that. Answered by a [`Verdict`].
     Discard(Box<Discard>),
+    /// A step in making this file the image of a copy.
+    Import(Box<ImageFile>, ImportStep),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum ImportStep {
+    /// Fails unless the host could adopt the file, and changes nothing.
+    Offer,
+    /// Makes a copy that is the volume's only member, and whose image is a second name of the file.
+    Adopt { identity: Identity, replica: ReplicaId },
+    /// Removes the file's first name, once the import has finished.
+    Unlink,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -162,6 +162,24 @@ tests:
           - {labels: '{alertname="TercetBadBlocks", replica="unmended"}', value: 1}
           - {labels: '{alertname="TercetDataLost", volume="lost"}', value: 1}
 
+  - name: damaged snapshots and a schedule that keeps failing, but not one that has failed once
+    interval: 1m
+    input_series:
+      - {series: 'tercet_replica_lost_snapshot_blocks{replica="blocks"}', values: 0x8 3x2}
+      - {series: 'tercet_replica_lost_snapshots{replica="blocks"}', values: 0x10}
+      - {series: 'tercet_replica_lost_snapshot_blocks{replica="map"}', values: 0x10}
+      - {series: 'tercet_replica_lost_snapshots{replica="map"}', values: 0x8 1x2}
+      - {series: 'tercet_replica_lost_snapshot_blocks{replica="mended"}', values: 3x5 0x5}
+      - {series: 'tercet_volume_snapshot_schedule_failing{volume="fails"}', values: 1x10}
+      - {series: 'tercet_volume_snapshot_schedule_failing{volume="once"}', values: 0x9 1}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="TercetSnapshotsDamaged", replica="blocks"}', value: 1}
+          - {labels: '{alertname="TercetSnapshotsDamaged", replica="map"}', value: 1}
+          - {labels: '{alertname="TercetSnapshotScheduleFails", volume="fails"}', value: 1}
+
   - name: changed images, rollbacks and forks, also when they were mended between two scrapes
     interval: 1m
     input_series:

@@ -110,6 +110,21 @@ groups:
           summary: "{{ $labels.replica }} has had bad blocks of {{ $labels.volume }}"
           description: "`tercet events` says whether they were mended. Check its disk."
 
+      - alert: TercetSnapshotsDamaged
+        expr: tercet_replica_lost_snapshot_blocks > 0 or tercet_replica_lost_snapshots == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.replica }} has lost some of the snapshots of {{ $labels.volume }}"
+          description: "`tercet status` says what is lost, and what to do."
+
+      - alert: TercetSnapshotScheduleFails
+        expr: tercet_volume_snapshot_schedule_failing == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The schedule of {{ $labels.volume }} cannot take or delete a snapshot"
+          description: "`tercet status` gives the cause."
+
       - alert: TercetImageChanged
         expr: >
           increase(tercet_replica_image_changes_total[1h]) > 0
@@ -158,14 +173,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The disk of {{ $labels.replica }} is running out of space for {{ $labels.volume }}"
-          description: Trim, delete a volume or enlarge the disk, before writes have to wait.
+          description: Trim, delete a volume or a snapshot, or enlarge the disk, before writes have to wait.
 
       - alert: TercetDiskFull
         expr: tercet_replica_full == 1
         labels: {severity: critical}
         annotations:
           summary: "The disk of {{ $labels.replica }} is full for {{ $labels.volume }}"
-          description: Writes that need space may wait or fail. Trim, delete a volume or enlarge the disk.
+          description: Writes that need space may wait or fail. Trim, delete a volume or a snapshot, or enlarge the disk.
 
       - alert: TercetScrubOverdue
         expr: >

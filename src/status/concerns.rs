@@ -3,10 +3,11 @@
 use tercet_control::config::Size;
 use tercet_control::status::{ByteRange, CheckReason, ImageStatus, ReplicaStatus, VolumeStatus};
 
+use super::snapshots;
 use super::words::{counted, printable};
 
 const RANGES_SHOWN_MAX: usize = 4;
-const MAKE_ROOM: &str = "trim, delete a volume or enlarge the disk";
+const MAKE_ROOM: &str = "trim, delete a volume or a snapshot, or enlarge the disk";
 
 /// Returns the concerns about a volume and its replicas.
 pub(crate) fn of_volume(volume: &VolumeStatus) -> Vec<String> {
@@ -23,7 +24,11 @@ pub(crate) fn of_volume(volume: &VolumeStatus) -> Vec<String> {
         }),
         volume.full.then(|| format!("writes that need space are held back; {MAKE_ROOM}")),
     ];
-    own.into_iter().flatten().chain(volume.replicas.iter().flat_map(of_replica)).collect()
+    own.into_iter()
+        .chain(snapshots::concerns_of_volume(volume))
+        .flatten()
+        .chain(volume.replicas.iter().flat_map(of_replica))
+        .collect()
 }
 
 fn lost(volume: &VolumeStatus) -> String {
@@ -71,7 +76,12 @@ pub(crate) fn of_replica(replica: &ReplicaStatus) -> Vec<String> {
         replica.full.then(|| format!("has a full disk; {MAKE_ROOM}")),
     ];
     let sentence = |concern: String| printable(&format!("replica {} {concern}", replica.address));
-    concerns.into_iter().flatten().map(sentence).collect()
+    concerns
+        .into_iter()
+        .chain(snapshots::concerns_of_replica(replica))
+        .flatten()
+        .map(sentence)
+        .collect()
 }
 
 pub(crate) fn of_image(image: &ImageStatus) -> Option<String> {

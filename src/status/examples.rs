@@ -21,6 +21,7 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
             "address": format!("tcp:replica-{index}:7400"), "state": "current", "member": true,
             "since_unix_ms": 0, "lag_writes": 0, "repair_bytes_copied": 0, "disconnections": 0,
             "bad_reads": 0, "bad_blocks": 0, "mended_blocks": 0, "damaged_blocks": 0,
+            "lost_snapshot_blocks": 0, "has_lost_snapshots": false,
             "full": false, "went_back": false, "forked": false, "rollbacks": 0, "image_changes": 0,
             "latency_ns": Latency::default(), "disk_ns": Latency::default(),
             "network_ns": Latency::default(),
@@ -33,6 +34,7 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
             "places": [], "clients": [], "nvme_hosts": [], "nvme_controllers": [], "full": false, "lost_bytes": 0, "thick": false,
             "lost_ranges": [], "damaged_chunks": 0, "has_more_damage": false,
             "bytes_read": 0, "bytes_written": 0, "latency_ns": Latencies::default(), "slowest": [],
+            "snapshots": { "keep": 24 },
             "scrub": { "running": false, "bytes_done": 0 },
             "durability": "flush", "repair_rate_bytes": 1 << 20, "replicas": ([0, 1, 2].map(replica)),
         })

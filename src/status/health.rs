@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 pub(crate) use tercet_control::status::Health;
 use tercet_control::status::{HostState, Status, VolumeState, VolumeStatus};
 
+use super::snapshots;
 use super::words::{counted, printable, word};
 
 pub(crate) fn worst_first(status: &Status) -> Vec<&VolumeStatus> {
@@ -50,7 +51,10 @@ pub(crate) fn outlook(volume: &VolumeStatus) -> String {
                 count => counted(count, "more failure"),
             };
             let (sound, members) = (volume.sound_members(), volume.members);
-            format!("serving, can take {margin}; {sound} of {members} members keep up")
+            format!(
+                "serving, can take {margin}; {sound} of {members} members keep up{}",
+                snapshots::mode(volume)
+            )
         }
         (VolumeState::Standby, Some(relay), _) => match &volume.cluster {
             Some(view) if view.degraded => format!(

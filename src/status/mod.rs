@@ -5,6 +5,7 @@ pub(crate) mod concerns;
 #[cfg(test)]
 pub(crate) mod examples;
 pub(crate) mod health;
+pub(crate) mod snapshots;
 mod text;
 pub(crate) mod words;
 

@@ -12,7 +12,7 @@ use tercet_control::status::{
 
 use super::health::{Health, headline, outlook, worst_first};
 use super::words::{age, counted, printable, slow_request, span, time, word};
-use super::{cluster, concerns};
+use super::{cluster, concerns, snapshots};
 
 /// The JSON has more.
 const SLOWEST_SHOWN: usize = 3;
@@ -126,9 +126,11 @@ fn volume(volume: &VolumeStatus, most: usize) -> String {
         },
     );
     let scrub = format!("  {:<9} {}\n", "scrub", scrub(&volume.scrub));
+    let snapshots =
+        snapshots::summary(volume).map_or_else(String::new, |text| format!("  snapshots {text}\n"));
     let placement = placement(volume);
     format!(
-        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{placement}{clients}{nqn}{hosts}"
+        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{snapshots}{placement}{clients}{nqn}{hosts}"
     )
 }
 

@@ -12,7 +12,7 @@ use super::rates::{Rates, Sample};
 use super::tables::{self, colour};
 use crate::status::health::{Health, headline, outlook, worst_first};
 use crate::status::words::{printable, slow_request};
-use crate::status::{cluster, concerns};
+use crate::status::{cluster, concerns, snapshots};
 
 #[derive(Clone, Copy, PartialEq)]
 enum List {
@@ -232,7 +232,9 @@ fn notes(volume: &VolumeStatus) -> Vec<Line<'static>> {
         Some((format!("{}: {reason}", replica.address), Health::of_replica(replica)))
     });
     let concerns = concerns::of_volume(volume).into_iter().map(|text| (text, Health::Degraded));
-    let notes = [own].into_iter().chain(reasons).chain(concerns);
+    let snapshots =
+        snapshots::summary(volume).map(|text| (format!("snapshots: {text}"), Health::Healthy));
+    let notes = [own].into_iter().chain(reasons).chain(concerns).chain(snapshots);
     notes.map(|(text, health)| Line::styled(printable(&text), colour(health))).collect()
 }
 

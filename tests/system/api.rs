@@ -7,6 +7,7 @@ mod fuzzing;
 #[cfg(feature = "etcd")]
 pub(crate) mod relays;
 mod repeats;
+mod snapshots;
 
 use serde_json::Value;
 

@@ -5,7 +5,8 @@ mod client;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{
-    Durability, HostNqn, Rate, ReplicaAddress, ScrubPeriod, Size, Span, VolumeName,
+    Durability, HostNqn, ImageFile, Rate, ReplicaAddress, ScrubPeriod, Size, SnapshotCount,
+    SnapshotName, SnapshotPeriod, Span, VolumeConfig, VolumeName,
 };
 pub use crate::support::refusal::{ErrorCode, Refusal};
 pub use client::{ask, query_status};
@@ -16,16 +17,15 @@ pub(crate) const SOCKET_NAME: &str = "admin.sock";
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Create {
-        volume: VolumeName,
         size: Size,
-        /// With none, and no `copies`, the cluster chooses.
-        replicas: Vec<ReplicaAddress>,
-        /// How many copies the cluster is to place on its hosts.
-        copies: Option<usize>,
-        thick: bool,
-        prefer: Option<String>,
-        durability: Option<Durability>,
-        nvme_hosts: Vec<HostNqn>,
+        #[serde(flatten)]
+        wanted: NewVolume,
+    },
+    Import {
+        file: ImageFile,
+        /// Leaves the file as it is, even where a replica could adopt it.
+        must_copy: bool,
+        wanted: NewVolume,
     },
     Delete {
         volume: VolumeName,
@@ -46,6 +46,35 @@ pub enum Request {
     },
     /// Evens out the copies among the hosts, the volumes among the relays, or with neither, both.
     Rebalance { copies: bool, relays: bool, dry_run: bool },
+}
+
+/// How a new volume is to be kept, whatever it is filled with.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewVolume {
+    pub volume: VolumeName,
+    /// With none, and no `copies`, the cluster chooses.
+    pub replicas: Vec<ReplicaAddress>,
+    /// How many copies the cluster is to place on its hosts.
+    pub copies: Option<usize>,
+    pub thick: bool,
+    pub prefer: Option<String>,
+    pub durability: Option<Durability>,
+    pub nvme_hosts: Vec<HostNqn>,
+    pub snapshot_every: Option<SnapshotPeriod>,
+    pub snapshot_keep: Option<SnapshotCount>,
+}
+
+impl NewVolume {
+    pub(crate) fn config(&self, size: Size) -> VolumeConfig {
+        VolumeConfig {
+            durability: self.durability,
+            nvme_hosts: self.nvme_hosts.clone(),
+            prefer: self.prefer.clone(),
+            snapshot_every: self.snapshot_every.unwrap_or_default(),
+            snapshot_keep: self.snapshot_keep.unwrap_or_default(),
+            ..VolumeConfig::new(self.volume.clone(), Some(size), self.replicas.clone())
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -71,13 +100,15 @@ pub struct SettingsChange {
     pub repair_rate: Option<Rate>,
     pub scrub_every: Option<ScrubPeriod>,
     pub scrub_rate: Option<String>,
+    pub snapshot_every: Option<SnapshotPeriod>,
+    pub snapshot_keep: Option<SnapshotCount>,
     pub nvme_hosts: Option<Vec<HostNqn>>,
     pub prefer: Option<String>,
     pub copies: Option<usize>,
 }
 
 /// A command for one volume. `Verify` is answered by a [`Report`](crate::status::verification::Report),
-/// `ListClients` by a list of clients, and each of the others by a sentence.
+/// `ListClients` and `ListSnapshots` by lists, and each of the others by a sentence.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum VolumeChange {
@@ -99,6 +130,17 @@ pub enum VolumeChange {
     ListClients,
     /// Closes the clients with this id or address.
     Evict(String),
+    Snapshot(SnapshotName, SnapshotAction),
+    ListSnapshots,
+}
+
+/// With an `id`, a snapshot that has taken the name since is not the one that is meant.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SnapshotAction {
+    Create,
+    Delete { id: Option<u32> },
+    RollBack { id: Option<u32> },
 }
 
 /// How an operator names a member.

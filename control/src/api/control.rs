@@ -173,7 +173,7 @@ impl Command {
     /// Does what the admin socket would.
     pub(super) async fn carry_out<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
         let new_replicas = match &request {
-            Request::Create { replicas, .. } => &replicas[..],
+            Request::Create { wanted, .. } | Request::Import { wanted, .. } => &wanted.replicas[..],
             Request::Change { change: VolumeChange::Members { add, .. }, .. } => add.as_slice(),
             _ => &[],
         };

@@ -58,6 +58,8 @@ pub(crate) fn apply_config(
         repair_rate,
         scrub_every,
         scrub_rate,
+        snapshot_every,
+        snapshot_keep,
         nvme_hosts,
         prefer
     );

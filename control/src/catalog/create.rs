@@ -7,7 +7,7 @@ use tercet_protocol::{ClusterId, ReplicaId, VolumeId};
 
 use super::{Environment, Origin, Phase, VolumeRecord, insert, remove_copies, update};
 use crate::config::{ReplicaAddress, Size, VolumeConfig, VolumeName};
-use crate::rpc::{Identity, ProbeReply, ReplicaRequest, survey};
+use crate::rpc::{Identity, ImportStep, ProbeReply, ReplicaRequest, survey};
 use crate::support::refusal::{refusal, require};
 
 /// Where and how a new volume's copies are kept.
@@ -50,6 +50,7 @@ pub(crate) async fn enter(
     let mut record =
         VolumeRecord::new(identity, config.name.clone(), origin, &config.replicas, config.into());
     record.phase = Phase::Creating { creator: environment.run() };
+    record.import.clone_from(&config.import);
     (record.copies, record.is_thick) = (Some(hosts.len()).filter(|&count| count > 0), is_thick);
     for (index, replica) in record.replicas.iter_mut().enumerate() {
         replica.id = Some(ReplicaId(environment.random_id()?));
@@ -68,8 +69,15 @@ pub(crate) async fn finish_creation(
     let members: Vec<_> = record.replicas.iter().filter_map(|replica| replica.id).collect();
     let made = async {
         for (address, &replica) in record.addresses().zip(&members) {
-            let request =
-                ReplicaRequest::Create { identity, replica, members: members.clone(), is_thick };
+            let request = match record.import.as_ref().filter(|import| import.is_in_place) {
+                Some(import) => ReplicaRequest::Import(
+                    import.file.clone().into(),
+                    ImportStep::Adopt { identity, replica },
+                ),
+                None => {
+                    ReplicaRequest::Create { identity, replica, members: members.clone(), is_thick }
+                }
+            };
             let made = environment.ask(address, name, request).await;
             made.with_context(|| format!("{name} is not created, because of {address}"))?;
         }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tercet_protocol::{LINKS_MAX, MEMBERS_MAX, ReplicaId, RunId, VolumeId};
 
 use super::{Cleanup, Move, ScrubRecord, Settings};
-use crate::config::{ReplicaAddress, VolumeName, check_volume_size};
+use crate::config::{Import, ReplicaAddress, VolumeName, check_volume_size};
 use crate::rpc::Identity;
 
 /// Beyond this many former members, the oldest is forgotten, and its copy outlives the volume.
@@ -50,6 +50,9 @@ pub(crate) struct VolumeRecord {
     /// The move that the cluster has ordered. It stays only while it is open, or if it has failed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_move: Option<Box<Move>>,
+    /// The import that has yet to finish. Until it has, the volume takes no clients.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub import: Option<Box<Import>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,6 +133,7 @@ impl VolumeRecord {
             is_thick: false,
             growing_to: None,
             last_move: None,
+            import: None,
         }
     }
 

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::config::{
-    Durability, HostNqn, Rate, ScrubPeriod, Span, VolumeConfig, default_recovery_grace,
+    Durability, HostNqn, Rate, ScrubPeriod, SnapshotCount, SnapshotPeriod, Span, VolumeConfig,
+    default_recovery_grace,
 };
 
 /// Each field is the `[[volume]]` key of that name. `core` is not among them, since another relay has
@@ -17,8 +18,16 @@ pub(crate) struct Settings {
     pub repair_rate: Rate,
     pub scrub_every: ScrubPeriod,
     pub scrub_rate: Option<Rate>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub snapshot_every: SnapshotPeriod,
+    #[serde(skip_serializing_if = "is_default")]
+    pub snapshot_keep: SnapshotCount,
     pub nvme_hosts: Vec<HostNqn>,
     pub prefer: Option<String>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Default for Settings {
@@ -30,6 +39,8 @@ impl Default for Settings {
             repair_rate: Rate::default(),
             scrub_every: ScrubPeriod::default(),
             scrub_rate: None,
+            snapshot_every: SnapshotPeriod::default(),
+            snapshot_keep: SnapshotCount::default(),
             nvme_hosts: Vec::new(),
             prefer: None,
         }
@@ -45,6 +56,8 @@ impl From<&VolumeConfig> for Settings {
             repair_rate: config.repair_rate,
             scrub_every: config.scrub_every,
             scrub_rate: config.scrub_rate,
+            snapshot_every: config.snapshot_every,
+            snapshot_keep: config.snapshot_keep,
             nvme_hosts: config.nvme_hosts.clone(),
             prefer: config.prefer.clone(),
         }

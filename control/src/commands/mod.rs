@@ -8,7 +8,7 @@ use anyhow::Result;
 use serde_json::{Value, to_value};
 
 use crate::admin::{Request, VolumeChange};
-use crate::config::{VolumeConfig, VolumeName};
+use crate::config::VolumeName;
 use crate::observe::Parts;
 use crate::runtime::Caller;
 use crate::status::ClientStatus;
@@ -64,23 +64,11 @@ pub(crate) async fn carry_out(
         return relay.pass_on(owner, to_value(request)?, caller).await;
     }
     let sentence = match request {
-        Request::Create {
-            volume,
-            size,
-            replicas,
-            copies,
-            thick,
-            durability,
-            nvme_hosts,
-            prefer,
-        } => {
-            let config = VolumeConfig {
-                durability,
-                nvme_hosts,
-                prefer,
-                ..VolumeConfig::new(volume, Some(size), replicas)
-            };
-            relay.create(caller, config, size, (copies, thick)).await
+        Request::Create { size, wanted } => {
+            relay.create(caller, wanted.config(size), size, (wanted.copies, wanted.thick)).await
+        }
+        Request::Import { file, must_copy, wanted } => {
+            Box::pin(relay.import(caller, file, must_copy, wanted)).await
         }
         Request::Delete { volume, force, id } => {
             if let Some((id, found)) = id.zip(relay.find(&volume).ok()) {
@@ -138,6 +126,10 @@ async fn change(
             }
             return Ok(to_value(report)?);
         }
+        VolumeChange::Snapshot(name, action) => {
+            term()?.act_on_snapshot(caller, &name, action, || parts.nvme.clients_of(label)).await
+        }
+        VolumeChange::ListSnapshots => return Ok(to_value(term()?.list_snapshots().await?)?),
         VolumeChange::ListClients => {
             term()?;
             let own = relay.volume_status(label).into_iter().flat_map(|status| status.clients);

@@ -3,7 +3,9 @@
 mod addresses;
 mod check;
 mod host;
+mod import;
 mod preflight;
+mod snapshots;
 mod values;
 
 use std::collections::BTreeMap;
@@ -30,6 +32,9 @@ pub use addresses::{
 pub(crate) use check::{VOLUMES_MAX, check_nvme_hosts, check_volume_size};
 pub use host::HostConfig;
 pub(crate) use host::check_name;
+pub(crate) use import::ON_ANOTHER_HOST;
+pub use import::{ImageFile, Import};
+pub use snapshots::{SnapshotCount, SnapshotName, SnapshotPeriod};
 pub use values::{Cores, Poll, Rate, ScrubPeriod, Size, Span, Store, VolumeName};
 
 const CONFIG_BYTES_MAX: u64 = 16 << 20;
@@ -153,11 +158,18 @@ pub struct VolumeConfig {
     pub scrub_every: ScrubPeriod,
     /// How fast a scrub reads: by default, a gentle rate that ends it within half its period.
     pub scrub_rate: Option<Rate>,
+    #[serde(default)]
+    pub snapshot_every: SnapshotPeriod,
+    #[serde(default)]
+    pub snapshot_keep: SnapshotCount,
     /// The NVMe hosts that may connect. If empty, any host that `allow` lets in may.
     #[serde(default)]
     pub nvme_hosts: Vec<HostNqn>,
     /// The name of the relay that serves it whenever that one runs.
     pub prefer: Option<String>,
+    /// Only `volume import` sets this.
+    #[serde(skip)]
+    pub import: Option<Box<Import>>,
 }
 
 pub(crate) fn default_recovery_grace() -> Span {
@@ -177,8 +189,11 @@ impl VolumeConfig {
             repair_rate: Rate::default(),
             scrub_every: ScrubPeriod::default(),
             scrub_rate: None,
+            snapshot_every: SnapshotPeriod::default(),
+            snapshot_keep: SnapshotCount::default(),
             nvme_hosts: Vec::new(),
             prefer: None,
+            import: None,
         }
     }
 

@@ -11,7 +11,7 @@ use tercet_store::StoreKind;
 
 use super::{
     EtcdAddress, HostNqn, HttpAddress, ListenAddress, NbdAddress, Network, NvmeAddress,
-    ReplicaAddress,
+    ReplicaAddress, SnapshotCount, SnapshotName, SnapshotPeriod,
 };
 
 const NAME_BYTES_MAX: usize = 128;
@@ -67,8 +67,8 @@ fn string_or_numbers<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::E
 
 deserialize_from_text! {
     string: VolumeName, Span, Poll, Store, ListenAddress, ReplicaAddress, NbdAddress, Network;
-    string: HttpAddress, EtcdAddress, NvmeAddress, HostNqn, ScrubPeriod;
-    string_or_numbers: Size, Rate, Cores;
+    string: HttpAddress, EtcdAddress, NvmeAddress, HostNqn, ScrubPeriod, SnapshotName, SnapshotPeriod;
+    string_or_numbers: Size, Rate, Cores, SnapshotCount;
 }
 
 /// Any text that can be part of a file's name.
@@ -92,15 +92,21 @@ impl FromStr for VolumeName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if !(1..=NAME_BYTES_MAX).contains(&text.len()) {
-            Err(format!("a volume's name has 1 to {NAME_BYTES_MAX} bytes, not {}", text.len()))
-        } else if text.starts_with('.') || text.contains(|c: char| c == '/' || c.is_control()) {
-            Err(format!(
-                "the volume name {text:?} starts with a dot, or has a slash or a control character"
-            ))
-        } else {
-            Ok(Self(text.into()))
-        }
+        parse_name("volume", NAME_BYTES_MAX, text).map(Self)
+    }
+}
+
+/// The rule for the names of volumes and snapshots. Without a slash in either, `VOLUME/SNAPSHOT` can
+/// mean only one thing.
+pub(super) fn parse_name(kind: &str, bytes_max: usize, text: &str) -> Result<String, String> {
+    if !(1..=bytes_max).contains(&text.len()) {
+        Err(format!("a {kind}'s name has 1 to {bytes_max} bytes, not {}", text.len()))
+    } else if text.starts_with('.') || text.contains(|c: char| c == '/' || c.is_control()) {
+        Err(format!(
+            "the {kind} name {text:?} starts with a dot, or has a slash or a control character"
+        ))
+    } else {
+        Ok(text.into())
     }
 }
 

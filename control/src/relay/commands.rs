@@ -84,17 +84,14 @@ impl Relay {
         created.inspect(|_| self.record_event(name, "created", None))
     }
 
-    /// Creates a volume. If `config` lists no replicas, the cluster places it. Where no host is
-    /// registered, it gets the replicas of the first volume instead.
-    pub(crate) async fn create(
-        self: &Rc<Self>,
-        caller: &Caller,
-        mut config: VolumeConfig,
-        size: Size,
-        (copies, is_thick): (Option<usize>, bool),
-    ) -> Result<String> {
-        let name = config.name.clone();
-        require!(!self.has_label(&name), VolumeExists, "there is a volume named {name} already");
+    /// Checks a new volume's config, and returns how many copies the cluster is to place. It places
+    /// them if `config` lists no replicas. Where no host is registered, `config` gets the replicas of
+    /// the first volume instead.
+    pub(super) fn settle_places(
+        &self,
+        config: &mut VolumeConfig,
+        copies: Option<usize>,
+    ) -> Result<Option<usize>> {
         require!(
             copies.is_none() || config.replicas.is_empty(),
             InvalidArgument,
@@ -102,8 +99,8 @@ impl Relay {
         );
         self.etcd.iter().try_for_each(|etcd| etcd.check_connected())?;
         let is_placed = config.replicas.is_empty() && self.has_hosts();
-        let keeping = Keeping { copies: copies.or(is_placed.then_some(DEFAULT_COPIES)), is_thick };
-        if config.replicas.is_empty() && keeping.copies.is_none() {
+        let copies = copies.or(is_placed.then_some(DEFAULT_COPIES));
+        if config.replicas.is_empty() && copies.is_none() {
             let first = self.labels().first().and_then(|first| self.find(first).ok());
             let stored = first.map(|first| {
                 first
@@ -117,11 +114,25 @@ impl Relay {
                 .or_else(configured)
                 .ok_or_else(|| refusal!(InvalidArgument, "give each replica with --replica, or let hosts register with `tercet replica --etcd`"))?;
         }
-        match keeping.copies {
+        match copies {
             Some(_) => config.check_settings(),
             None => config.check(&self.runtime.config, self.runtime.cores.len()),
         }
         .map_err(ErrorCode::InvalidArgument.wrap())?;
+        Ok(copies)
+    }
+
+    /// Creates a volume, and waits until it is served.
+    pub(crate) async fn create(
+        self: &Rc<Self>,
+        caller: &Caller,
+        mut config: VolumeConfig,
+        size: Size,
+        (copies, is_thick): (Option<usize>, bool),
+    ) -> Result<String> {
+        let name = config.name.clone();
+        require!(!self.has_label(&name), VolumeExists, "there is a volume named {name} already");
+        let keeping = Keeping { copies: self.settle_places(&mut config, copies)?, is_thick };
         let id = self.create_volume(&config, size, keeping, Origin::Command).await?;
         if self.etcd.is_none()
             && let Err(error) = lifecycle::begin(self, id, false).await
@@ -193,7 +204,12 @@ impl Relay {
         );
         check_clients()?;
         catalog::delete(self, record.id).await?;
-        self.record_event(&record.name, "deleted", None);
+        let snapshots = term.iter().filter_map(|term| term.snapshots()).map(|it| it.list.len());
+        let along = snapshots
+            .filter(|&count| count > 0)
+            .map(|count| format!("with its snapshots, {count} in all"))
+            .next();
+        self.record_event(&record.name, "deleted", along);
         if let Some(term) = self.term(record.id) {
             lifecycle::end(self, &term).await;
         }

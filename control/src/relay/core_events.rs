@@ -6,7 +6,7 @@ use tercet_engine::{Event, RelayKey};
 use tercet_protocol::{Basis, CHUNK_BYTES, Cause, Epoch, Notice, RelayStatus, VolumeState};
 use tracing::{error, info, warn};
 
-use super::{Life, Relay, Term, integrity, lifecycle};
+use super::{Life, Relay, Term, integrity, lifecycle, snapshots};
 use crate::config::Size;
 use crate::support::word;
 
@@ -146,6 +146,7 @@ fn update(term: &Term, status: RelayStatus) {
         link.note_state(term);
         integrity::note_condition(term, &link);
     }
+    snapshots::note_report(term, before.as_ref(), &status);
     if before.as_ref().is_some_and(|before| before.size_bytes < status.size_bytes) {
         info!("{name}: grown to {}", Size(status.size_bytes));
         term.record_event(None, "grown", Some(format!("to {}", Size(status.size_bytes))));

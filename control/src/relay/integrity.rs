@@ -173,7 +173,10 @@ pub(super) fn note_condition(term: &Term, link: &Link) {
     link.reported.set(now);
     if now.is_full != before.is_full {
         let (event, text) = if now.is_full {
-            ("disk-full", "its disk is full; trim, delete a volume or enlarge the disk")
+            (
+                "disk-full",
+                "its disk is full; trim, delete a volume or a snapshot, or enlarge the disk",
+            )
         } else {
             ("disk-has-room", "its disk has room again")
         };

@@ -11,7 +11,7 @@ use tercet_protocol::{Geometry, READS_MAX, RelayConfig, ReplicaState, RunId, Vol
 use super::environment::Peer;
 use super::links::{self, Link};
 use super::scrub::{self, Scrub};
-use super::{Life, Relay, Term, integrity, members, notes};
+use super::{Life, Relay, Term, integrity, members, notes, snapshots};
 use crate::catalog::{self, Origin, VolumeRecord};
 use crate::runtime::Allotment;
 use crate::support::random_id;
@@ -139,6 +139,7 @@ async fn bring_up(relay: Rc<Relay>, term: Rc<Term>, share: Share, takeover: bool
     term.has_started.set(true);
     term.announce_change();
     term.spawn(scrub::run(relay.clone(), term.clone()));
+    term.spawn(snapshots::keep_schedule(term.clone()));
     if relay.has_etcd() {
         term.spawn(scrub::share(relay.clone(), term.clone()));
     }

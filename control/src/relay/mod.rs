@@ -7,6 +7,7 @@ mod configs;
 mod core_events;
 mod environment;
 mod etcd;
+mod import;
 mod integrity;
 mod lifecycle;
 mod links;
@@ -16,6 +17,7 @@ mod peers;
 mod placement;
 mod scrub;
 mod slowest;
+mod snapshots;
 mod state_file;
 mod status;
 mod term;
@@ -58,6 +60,8 @@ pub(crate) struct Relay {
     pending: RefCell<BTreeMap<VolumeName, Rc<PendingConfig>>>,
     /// The volumes that this process is creating, each with its id once that is drawn.
     creating: RefCell<BTreeMap<VolumeName, Option<VolumeId>>>,
+    /// The names of the volumes that this process is importing.
+    imports: import::Imports,
     terms: RefCell<BTreeMap<VolumeId, Rc<Term>>>,
     /// The volume of each of those terms, by its key on the core.
     term_keys: RefCell<HashMap<usize, VolumeId>>,
@@ -100,6 +104,7 @@ impl Relay {
             catalog: catalog.into(),
             file: file.into(),
             creating: RefCell::default(),
+            imports: import::Imports::default(),
             terms: RefCell::default(),
             term_keys: RefCell::default(),
             peers: peers::Peers::default(),

@@ -9,7 +9,7 @@ use tercet_protocol::{Cause, CheckReason, HEARTBEAT};
 use super::environment::Peer;
 use super::links::Link;
 use super::scrub::Scrub;
-use super::{Life, Relay, Term, slowest};
+use super::{Life, Relay, Term, slowest, snapshots};
 use crate::catalog::{Phase, Settings, VolumeRecord};
 use crate::config::{VolumeConfig, VolumeName};
 use crate::status::{
@@ -57,6 +57,7 @@ impl Relay {
                 .map(|copy| copy.host.clone().unwrap_or_else(|| copy.address.to_string()))
                 .collect(),
             thick: record.is_thick,
+            importing: record.import.as_ref().map(|import| import.file.path.display().to_string()),
             ..self.idle_status(label, &record.settings, since)
         };
         Some(
@@ -112,6 +113,8 @@ impl Relay {
             damaged_chunks: 0,
             has_more_damage: false,
             scrub: Scrub::new(settings.scrub_every, [None, None]).status(None),
+            snapshots: snapshots::idle_status(settings),
+            importing: None,
             bytes_read: 0,
             bytes_written: 0,
             latency_ns: Latencies::default(),
@@ -197,6 +200,7 @@ impl Relay {
             damaged_chunks: damage.chunks.len(),
             has_more_damage: damage.has_more || term.scrub.has_forgotten_damage.get(),
             scrub: term.scrub.status(status.and_then(|status| status.verified_bytes)),
+            snapshots: term.snapshots_status(),
             bytes_read: term.counters.bytes_read.get(),
             bytes_written: term.counters.bytes_written.get(),
             latency_ns: Latencies {
@@ -229,6 +233,8 @@ impl Term {
             current().filter(|(_, replica)| replica.oldest_write.is_none()).count();
         let has_concern = |replica: &tercet_protocol::ReplicaStatus| {
             replica.damaged_blocks > 0
+                || replica.lost_snapshot_blocks > 0
+                || replica.has_lost_snapshots
                 || replica.is_full
                 || replica.went_back
                 || matches!(replica.dismissal, Some(Cause::Fork(_)))
@@ -242,6 +248,8 @@ impl Term {
         let is_unsound = current_members < members
             || is_damaged
             || status.is_full
+            || self.snapshot_work.has_failed_schedule()
+            || self.record().import.is_some()
             || reports().any(|(_, replica)| has_concern(replica));
         Some(ClusterView {
             state: status.state,
@@ -304,6 +312,8 @@ fn idle_replica(
         bad_blocks: 0,
         mended_blocks: 0,
         damaged_blocks: 0,
+        lost_snapshot_blocks: 0,
+        has_lost_snapshots: false,
         needs_check: None,
         full: false,
         went_back: false,
@@ -364,6 +374,8 @@ fn replica(term: &Term, link: &Link) -> ReplicaStatus {
         bad_blocks: reported.map_or(0, |replica| replica.bad_blocks),
         mended_blocks: reported.map_or(0, |replica| replica.mended_blocks),
         damaged_blocks: reported.map_or(0, |replica| replica.damaged_blocks),
+        lost_snapshot_blocks: reported.map_or(0, |replica| replica.lost_snapshot_blocks),
+        has_lost_snapshots: reported.is_some_and(|replica| replica.has_lost_snapshots),
         needs_check: reported.and_then(|replica| replica.needs_check),
         full: reported.is_some_and(|replica| replica.is_full),
         went_back: reported.is_some_and(|replica| replica.went_back),

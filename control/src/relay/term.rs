@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use tercet_engine::{Command, RelayKey, VolumeCommand, VolumeCounters};
+use tercet_engine::{Command, CommandError, RelayKey, VolumeCommand, VolumeCounters};
 use tercet_fabric::EndpointContext;
 use tercet_memory::Region;
 use tercet_protocol::{
@@ -21,6 +21,7 @@ use super::integrity::BadBlocks;
 use super::links::Link;
 use super::scrub::Scrub;
 use super::slowest::Samples;
+use super::snapshots::SnapshotWork;
 use super::verify::Findings;
 use crate::catalog::{Settings, VolumeRecord};
 use crate::config::{Durability, Rate, ReplicaAddress, VolumeName};
@@ -78,6 +79,7 @@ pub(crate) struct Term {
     /// Set when a pass has reached the end: the chunks that it compared without some member.
     pub(super) pass_result: Cell<Option<u64>>,
     pub(super) scrub: Scrub,
+    pub(super) snapshot_work: SnapshotWork,
     pub(super) bad_blocks: BadBlocks,
     /// The core has been told of the damage that an earlier term found.
     pub(super) has_recalled_damage: Cell<bool>,
@@ -87,7 +89,7 @@ pub(crate) struct Term {
     /// With etcd, tells the election that the term has changed.
     changes: Option<Rc<Changes>>,
     /// The commands that the core has yet to answer, by their numbers.
-    commands: RefCell<HashMap<u64, oneshot::Sender<Result<(), MemberError>>>>,
+    commands: RefCell<HashMap<u64, oneshot::Sender<Result<(), CommandError>>>>,
 }
 
 impl Term {
@@ -126,6 +128,7 @@ impl Term {
             findings: RefCell::default(),
             pass_result: Cell::new(None),
             scrub,
+            snapshot_work: SnapshotWork::default(),
             bad_blocks: BadBlocks::default(),
             has_recalled_damage: Cell::new(false),
             changing: Mutex::default(),
@@ -247,6 +250,17 @@ impl Term {
         &self,
         command: VolumeCommand,
     ) -> Result<Result<(), MemberError>> {
+        Ok(self.ask_core(command).await?.map_err(|error| match error {
+            CommandError::Members(error) => error,
+            CommandError::Snapshots(_) | CommandError::Unconfirmed => MemberError::NotNow,
+        }))
+    }
+
+    /// As [`try_execute`](Self::try_execute), with the core's own reason for a failure.
+    pub(super) async fn ask_core(
+        &self,
+        command: VolumeCommand,
+    ) -> Result<Result<(), CommandError>> {
         let (number, (answer, answered)) = (self.runtime.next_number() as u64, oneshot::channel());
         self.commands.borrow_mut().insert(number, answer);
         self.runtime
@@ -266,7 +280,7 @@ impl Term {
         self.try_execute(command).await?.map_err(ErrorCode::Busy.wrap())
     }
 
-    pub(super) fn take_answer(&self, number: u64, result: Result<(), MemberError>) {
+    pub(super) fn take_answer(&self, number: u64, result: Result<(), CommandError>) {
         if let Some(answer) = self.commands.borrow_mut().remove(&number) {
             _ = answer.send(result);
         }

@@ -91,10 +91,24 @@ pub(super) async fn run(
     let size_bytes = term.reported(|status| status.size_bytes).unwrap_or(0);
     let partly_compared_bytes =
         size_bytes.min(partly_compared_chunks.unwrap_or(0) * u64::from(CHUNK_BYTES));
-    let summary = format!("{} differ, {} mended", Size(differing_bytes), Size(mended_bytes));
+    let losses = term.links().into_iter().filter_map(|link| term.report_of(&link));
+    let lost_snapshot_blocks =
+        losses.map(|replica| replica.lost_snapshot_blocks).max().unwrap_or(0);
+    let mut summary = format!("{} differ, {} mended", Size(differing_bytes), Size(mended_bytes));
+    if lost_snapshot_blocks > 0 {
+        summary += &format!("; blocks of snapshots that are lost: {lost_snapshot_blocks}");
+    }
     term.record_event(None, "verified", Some(summary));
     let (volume, ranges) = (term.name().to_string(), ranges.into_values().collect());
-    Ok(Report { volume, size_bytes, partly_compared_bytes, mended_bytes, differing_bytes, ranges })
+    Ok(Report {
+        volume,
+        size_bytes,
+        partly_compared_bytes,
+        mended_bytes,
+        differing_bytes,
+        lost_snapshot_blocks,
+        ranges,
+    })
 }
 
 async fn pass(caller: &Caller, term: &Term, mends: bool, rate: Rate) -> Result<()> {

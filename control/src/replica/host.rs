@@ -35,7 +35,7 @@ pub(crate) struct Host {
     /// The id in the directory, if this is a registered host.
     disk: Cell<Option<RunId>>,
     /// A copy has come, gone or grown.
-    changed: Notify,
+    pub(super) changed: Notify,
 }
 
 impl Host {
@@ -156,6 +156,7 @@ impl Replicas {
             ReplicaRequest::Delete { id, if_unused } => {
                 self.delete(host, volume, id, if_unused).await?
             }
+            ReplicaRequest::Import(file, step) => self.import(host, volume, *file, step).await?,
             ReplicaRequest::Disk => return Ok(serde_json::to_vec(&host.describe_disk().await?)?),
             ReplicaRequest::History { id } => {
                 return Ok(serde_json::to_vec(&host.history(volume, id).await?)?);
@@ -247,8 +248,7 @@ impl Replicas {
             self.close(host, volume, id).await;
         };
         let delete = move |directory: &Directory, name: &str| {
-            let is_unused = |holding| matches!(holding, Holding::Unused(_));
-            if if_unused && !directory.inspect(name).is_ok_and(is_unused) {
+            if if_unused && !directory.is_unused(name) {
                 return Ok(false);
             }
             directory.delete(name, id)

@@ -5,6 +5,7 @@ mod devices;
 mod host;
 mod image_limit;
 mod images;
+mod import;
 pub mod offline;
 mod relays;
 mod witness;

@@ -18,6 +18,10 @@ impl Caller {
         self.progress.borrow().clone()
     }
 
+    pub(crate) fn show(&self, progress: String) {
+        self.progress.replace(progress);
+    }
+
     pub(crate) fn is_gone(&self) -> bool {
         self.is_gone.get()
     }

@@ -65,6 +65,8 @@ impl Health {
                     || volume.damaged_chunks > 0
                     || volume.has_more_damage
                     || volume.full
+                    || volume.snapshots.schedule_failure.is_some()
+                    || volume.importing.is_some()
                     || volume.replicas.iter().any(ReplicaStatus::has_concern),
             ),
             _ => Self::Down,
@@ -87,6 +89,8 @@ impl ReplicaStatus {
     fn has_concern(&self) -> bool {
         self.damaged_blocks > 0
             || matches!(self.needs_check, Some(CheckReason::Damaged | CheckReason::Changed))
+            || self.lost_snapshot_blocks > 0
+            || self.has_lost_snapshots
             || self.went_back
             || self.forked
             || self.full

@@ -5,6 +5,7 @@ mod health;
 mod hosts;
 mod query;
 pub(crate) mod schema;
+mod snapshots;
 pub mod verification;
 
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,7 @@ pub use counters::{CoreStatus, HardwareCount, Latencies, Latency, Stalls};
 pub use health::{Counts, Health, Summary};
 pub use hosts::{HostState, HostStatus, RegistrationStatus};
 pub use query::{Query, StatusRequest};
+pub use snapshots::{ImageMode, Maker, RollbackStatus, SnapshotStatus, SnapshotsStatus};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
@@ -96,6 +98,9 @@ pub struct VolumeStatus {
     /// There are bad blocks that these figures leave out.
     pub has_more_damage: bool,
     pub scrub: ScrubStatus,
+    pub snapshots: SnapshotsStatus,
+    /// The file of an import that has not finished. Until it has, the volume takes no clients.
+    pub importing: Option<String>,
     /// What its clients have read and written in this term.
     pub bytes_read: u64,
     pub bytes_written: u64,
@@ -247,6 +252,10 @@ pub struct ReplicaStatus {
     pub mended_blocks: u64,
     /// The blocks that are known to be bad now.
     pub damaged_blocks: u64,
+    /// The blocks of snapshots that it has no good copy of.
+    pub lost_snapshot_blocks: u64,
+    /// Its map of the snapshots' blocks was damaged, and it has not been repaired yet.
+    pub has_lost_snapshots: bool,
     #[schema(value_type = Option<schema::CheckReason>)]
     pub needs_check: Option<CheckReason>,
     /// Whether the replica's disk has only the reserve left.

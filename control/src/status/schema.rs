@@ -59,6 +59,7 @@ schemas! {
     CheckReason = words::<tercet_protocol::CheckReason>();
     Durability = words::<tercet_protocol::Durability>();
     ErrorCode = words::<crate::support::refusal::ErrorCode>();
+    Maker = words::<tercet_protocol::Maker>();
     Outcome = words::<tercet_protocol::Outcome>();
     ReplicaState = words::<tercet_protocol::ReplicaState>();
     RequestKind = words::<tercet_protocol::RequestKind>();

@@ -16,6 +16,9 @@ pub struct Report {
     pub mended_bytes: u64,
     /// What is still bad.
     pub differing_bytes: u64,
+    /// The blocks of snapshots that are still bad, on the replica that has the most. The others have
+    /// been asked for them.
+    pub lost_snapshot_blocks: u64,
     /// The ranges found, in order. The totals also count what lies beyond the limit on this list.
     pub ranges: Vec<Range>,
 }

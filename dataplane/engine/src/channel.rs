@@ -14,7 +14,8 @@ use tercet_frontend::{ClientId, FrontendEvent, View};
 use tercet_memory::{Arena, Share};
 use tercet_native::Caller;
 use tercet_protocol::{
-    MemberChange, MemberError, Notice, Pass, RelayConfig, RelayStatus, ReplicaId,
+    MemberChange, MemberError, Notice, Pass, RelayConfig, RelayStatus, ReplicaId, SnapshotChange,
+    SnapshotError,
 };
 use tercet_store::OpenVolume;
 
@@ -137,7 +138,7 @@ pub enum Command {
 }
 
 /// Each command but `Evict` and `Flush` is the method of [`Relay`](tercet_protocol::Relay) with that name.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum VolumeCommand {
     SetRepairRate(u64),
     AcceptLoss,
@@ -146,6 +147,8 @@ pub enum VolumeCommand {
     Nominate(usize),
     /// This command is answered once the change is durable.
     ChangeMembers(MemberChange),
+    /// This command is answered once a majority has stored the change.
+    ChangeSnapshots(SnapshotChange),
     Grow(u64),
     Verify(Pass),
     Inspect(u64),
@@ -154,6 +157,15 @@ pub enum VolumeCommand {
     Evict(ClientId),
     /// As a client's. It is answered once it is done.
     Flush,
+}
+
+/// Why a core has not carried out a [`VolumeCommand`].
+#[derive(Clone, Copy, Debug)]
+pub enum CommandError {
+    Members(MemberError),
+    Snapshots(SnapshotError),
+    /// The command had entered the stream when it failed, so it may still take effect.
+    Unconfirmed,
 }
 
 pub enum Event {
@@ -174,7 +186,7 @@ pub enum Event {
     CommandDone {
         relay: RelayKey,
         number: u64,
-        result: Result<(), MemberError>,
+        result: Result<(), CommandError>,
     },
     RelayRemoved(RelayKey),
     ReplicaRemoved(ReplicaKey),

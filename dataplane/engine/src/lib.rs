@@ -17,7 +17,9 @@ mod slowest;
 mod socket_pace;
 mod wire;
 
-pub use channel::{ChannelId, Command, Event, PeerKey, RelayKey, ReplicaKey, VolumeCommand};
+pub use channel::{
+    ChannelId, Command, CommandError, Event, PeerKey, RelayKey, ReplicaKey, VolumeCommand,
+};
 pub use counters::{Counters, Histogram, ImageCounters, LinkCounters, VolumeCounters};
 pub use handle::{CoreHandle, CoreSettings, PollMode};
 pub use hardware::HardwareCounts;

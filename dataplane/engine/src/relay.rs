@@ -23,7 +23,7 @@ use crate::core::Stop;
 use crate::frontends::Frontends;
 use crate::slowest::{Slowest, Stages, network_ns};
 use crate::wire::{RECEIVE_BATCH, path_of, sender};
-use crate::{Event, RelayKey, VolumeCommand, VolumeCounters};
+use crate::{CommandError, Event, RelayKey, VolumeCommand, VolumeCounters};
 
 /// At a stop, how long clients get to finish the requests that they have begun.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -128,7 +128,7 @@ impl RelayVolume {
     }
 
     pub(crate) fn execute(&mut self, number: u64, command: VolumeCommand, outbox: &mut Outbox) {
-        let mut result = Ok(());
+        let (mut result, not_now) = (Ok(()), CommandError::Members(MemberError::NotNow));
         match command {
             VolumeCommand::SetRepairRate(bytes_per_second) => {
                 self.relay.set_repair_rate(bytes_per_second)
@@ -144,11 +144,17 @@ impl RelayVolume {
             VolumeCommand::ChangeMembers(change) => {
                 match self.relay.change_members(Tag(COMMAND_TAGS + number), change) {
                     Ok(()) => return,
-                    refused => result = refused,
+                    Err(error) => result = Err(CommandError::Members(error)),
+                }
+            }
+            VolumeCommand::ChangeSnapshots(change) => {
+                match self.relay.change_snapshots(Tag(COMMAND_TAGS + number), change) {
+                    Ok(()) => return,
+                    Err(error) => result = Err(CommandError::Snapshots(error)),
                 }
             }
             VolumeCommand::Grow(size_bytes) => {
-                result = self.relay.grow(size_bytes).then_some(()).ok_or(MemberError::NotNow);
+                result = self.relay.grow(size_bytes).then_some(()).ok_or(not_now);
             }
             VolumeCommand::Verify(pass) => self.relay.verify(pass),
             VolumeCommand::Inspect(offset) => self.relay.inspect(offset),
@@ -159,7 +165,7 @@ impl RelayVolume {
             {
                 return self.relay.submit(Tag(COMMAND_TAGS + number), Request::Flush);
             }
-            VolumeCommand::Flush => result = Err(MemberError::NotNow),
+            VolumeCommand::Flush => result = Err(not_now),
         }
         // Control finds the command's effects when it receives the answer.
         self.tell_news(outbox);
@@ -391,7 +397,7 @@ impl RelayVolume {
                     self.clients.complete(completion, traffic);
                 }
                 Some(number) => {
-                    let result = completion.result.map(drop).map_err(|_| MemberError::NotNow);
+                    let result = completion.result.map(drop).map_err(|_| CommandError::Unconfirmed);
                     outbox.push(Event::CommandDone { relay: self.key, number, result });
                 }
             }

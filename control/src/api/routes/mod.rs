@@ -9,6 +9,7 @@ mod members;
 mod readiness;
 mod relays;
 mod settings;
+mod snapshots;
 mod status;
 mod values;
 mod volumes;
@@ -70,6 +71,9 @@ pub(super) fn router(control: Control, secret: Secret) -> Router {
             volumes::delete_volume
         ))
         .routes(routes!(volumes::grow_volume))
+        .routes(routes!(snapshots::list_snapshots))
+        .routes(routes!(snapshots::create_snapshot, snapshots::delete_snapshot))
+        .routes(routes!(snapshots::roll_back))
         .routes(routes!(integrity::verify_volume))
         .routes(routes!(integrity::get_loss))
         .routes(routes!(integrity::accept_loss))

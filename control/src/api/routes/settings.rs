@@ -6,7 +6,9 @@ use serde::{Deserialize, Deserializer};
 use utoipa::ToSchema;
 
 use super::change::{Answer, Change, Outcome};
-use super::values::{Copies, Nqn, Rate, ScrubPeriod, Span, Volume, parse};
+use super::values::{
+    Copies, Nqn, Rate, ScrubPeriod, SnapshotCount, SnapshotPeriod, Span, Volume, parse,
+};
 use crate::admin::{SettingsChange, VolumeChange};
 use crate::api::control::Command;
 use crate::api::failure::Failure;
@@ -34,6 +36,11 @@ pub(super) struct Settings {
     #[serde(default, deserialize_with = "present")]
     #[schema(value_type = Option<Rate>)]
     scrub_rate_bytes: Option<Option<Rate>>,
+    /// How often a snapshot is taken. Null turns the schedule off, and deletes no snapshot.
+    #[serde(default, deserialize_with = "present")]
+    #[schema(value_type = Option<SnapshotPeriod>)]
+    snapshot_every_ms: Option<Option<SnapshotPeriod>>,
+    snapshot_keep: Option<SnapshotCount>,
     /// The NVMe hosts that may connect. With an empty list, any may.
     nvme_hosts: Option<Vec<Nqn>>,
     /// The relay that is to serve it whenever that one runs. Null removes the preference.
@@ -65,6 +72,9 @@ impl Settings {
             scrub_every: scrub_every.transpose()?,
             scrub_rate: (self.scrub_rate_bytes)
                 .map(|rate| or_empty(rate, |rate| rate.0.bytes_per_second().to_string())),
+            snapshot_every: (self.snapshot_every_ms)
+                .map(|period| period.map(|it| it.0).unwrap_or_default()),
+            snapshot_keep: self.snapshot_keep.map(|count| count.0),
             nvme_hosts: self.nvme_hosts.as_deref().map(Nqn::parse_all).transpose()?,
             prefer: self.prefer.map(Option::unwrap_or_default),
             copies: self.copies.map(|copies| copies.0),

@@ -164,6 +164,18 @@ number! {
     ScrubPeriod(config::ScrubPeriod) = |ms| parse(&format!("{ms}ms"));
 }
 
+number! {
+    /// Milliseconds, from 1 s to 366 days.
+    #[schema(value_type = u64, minimum = 1000, maximum = 31622400000u64)]
+    SnapshotPeriod(config::SnapshotPeriod) = |ms| parse(&format!("{ms}ms"));
+}
+
+number! {
+    /// How many of the schedule's snapshots are kept.
+    #[schema(value_type = u64, minimum = 1, maximum = 500)]
+    SnapshotCount(config::SnapshotCount) = |count| parse(&count.to_string());
+}
+
 /// Milliseconds since 1970, in a query.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "i64")]

@@ -11,8 +11,8 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::change::{Answer, Change, Outcome};
 use super::json;
-use super::values::{Address, Copies, Nqn, Size, Volume};
-use crate::admin::{ErrorCode, Refusal, Request, VolumeChange};
+use super::values::{Address, Copies, Nqn, Size, SnapshotCount, SnapshotPeriod, Volume};
+use crate::admin::{self, ErrorCode, Refusal, Request, VolumeChange};
 use crate::api::control::{Command, Control};
 use crate::api::failure::Failure;
 use crate::catalog::VolumeRecord;
@@ -77,6 +77,9 @@ pub(super) struct NewVolume {
     /// The NVMe hosts that may connect. With none, any may.
     #[serde(default)]
     nvme_hosts: Vec<Nqn>,
+    /// How often a snapshot is taken. With none, there is no schedule.
+    snapshot_every_ms: Option<SnapshotPeriod>,
+    snapshot_keep: Option<SnapshotCount>,
 }
 
 impl NewVolume {
@@ -85,16 +88,18 @@ impl NewVolume {
     }
 
     fn request(&self, volume: &VolumeName) -> Result<Request> {
-        Ok(Request::Create {
+        let wanted = admin::NewVolume {
             volume: volume.clone(),
-            size: config::Size(self.size_bytes.0),
             replicas: self.addresses()?,
             copies: self.copies.map(|copies| copies.0),
             thick: self.thick,
             prefer: self.prefer.clone(),
             durability: self.durability,
             nvme_hosts: Nqn::parse_all(&self.nvme_hosts)?,
-        })
+            snapshot_every: self.snapshot_every_ms.map(|period| period.0),
+            snapshot_keep: self.snapshot_keep.map(|count| count.0),
+        };
+        Ok(Request::Create { size: config::Size(self.size_bytes.0), wanted })
     }
 
     /// The first field in which the volume is not what this asks for.
@@ -110,6 +115,11 @@ impl NewVolume {
             ("prefer", self.prefer.is_none() || self.prefer == settings.prefer),
             ("durability", self.durability.is_none_or(|it| it == settings.durability)),
             ("nvme_hosts", Nqn::parse_all(&self.nvme_hosts)? == settings.nvme_hosts),
+            (
+                "snapshot_every_ms",
+                self.snapshot_every_ms.is_none_or(|it| it.0 == settings.snapshot_every),
+            ),
+            ("snapshot_keep", self.snapshot_keep.is_none_or(|it| it.0 == settings.snapshot_keep)),
         ];
         Ok(agreements.into_iter().find(|(_, agrees)| !agrees).map(|(field, _)| field))
     }
@@ -200,7 +210,7 @@ pub(super) struct Deletion {
     force: bool,
 }
 
-/// Destroys a volume and its data on every replica.
+/// Destroys a volume, with its data and its snapshots, on every replica.
 ///
 /// If there is no volume of this name and id, that is a success too.
 #[utoipa::path(

@@ -1,6 +1,7 @@
 //! A status as metrics. Their names and labels are a promise; `docs/monitoring.md` lists them.
 
 use super::series::{Labelled, seconds};
+use super::snapshots;
 use crate::status::{
     CheckReason, CoreStatus, HardwareCount, ImageStatus, ReplicaState, ReplicaStatus, ScrubStatus,
     SpaceStatus, Stalls, Status, VolumeState, VolumeStatus, word,
@@ -112,11 +113,13 @@ fn add_volume(series: &mut Labelled, volume: &VolumeStatus) {
     let help = "What no reachable member has a good copy of.";
     series.gauge("volume_lost_bytes", help, volume.lost_bytes as f64);
     add_scrub(series, &volume.scrub);
+    snapshots::add_volume(series, volume);
     add_requests(series, volume);
     for replica in &volume.replicas {
         let mut series = series.with(&[("replica", &replica.address)]);
         add_replica(&mut series, replica);
         add_integrity(&mut series, replica);
+        snapshots::add_replica(&mut series, replica);
     }
 }
 

@@ -5,6 +5,7 @@ mod families;
 mod http;
 mod scrape;
 mod series;
+mod snapshots;
 mod totals;
 
 use std::net::SocketAddr;

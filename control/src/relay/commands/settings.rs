@@ -40,7 +40,7 @@ fn apply(change: &SettingsChange, settings: &mut Settings) -> Result<Vec<&'stati
             })+
         };
     }
-    set!(durability, recovery_grace, repair_rate, scrub_every, nvme_hosts; no_quorum_timeout, scrub_rate, prefer);
+    set!(durability, recovery_grace, repair_rate, scrub_every, snapshot_every, snapshot_keep, nvme_hosts; no_quorum_timeout, scrub_rate, prefer);
     let invalid = ErrorCode::InvalidArgument.wrap();
     check_nvme_hosts(&settings.nvme_hosts).map_err(&invalid)?;
     let prefer = change.prefer.iter().filter(|name| !name.is_empty());

@@ -8,7 +8,7 @@ use tercet_protocol::{MEMBERS_MAX, VolumeId};
 
 use super::copies;
 use crate::catalog::{self, VolumeRecord};
-use crate::config::VolumeConfig;
+use crate::config::{ReplicaAddress, VolumeConfig};
 use crate::placement::{self, Fleet, Need, Obstacle, Site, next_move};
 use crate::relay::Relay;
 use crate::runtime::Caller;
@@ -38,6 +38,12 @@ impl Relay {
     pub(in crate::relay) fn has_hosts(&self) -> bool {
         let is_listed = |etcd: &super::Etcd| etcd.snapshot().hosts().any(|it| !it.1.is_removed);
         self.etcd.as_ref().is_some_and(is_listed)
+    }
+
+    /// The addresses of the hosts that take new copies.
+    pub(in crate::relay) fn open_hosts(&self) -> Vec<ReplicaAddress> {
+        let hosts = self.fleet().hosts.into_iter().filter(|host| host.takes_copies());
+        hosts.map(|host| host.registration().address.clone()).collect()
     }
 
     pub(in crate::relay) async fn place(
