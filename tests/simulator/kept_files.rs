@@ -69,8 +69,10 @@ impl Hardware {
 
     /// Flips a bit in a kept block, if there is one.
     pub(crate) fn rot_kept_block(&mut self) {
-        let durable = &self.files.kept.get(KeptFile::Blocks).durable;
-        let used: Vec<_> = (0..durable.len()).filter(|&sector| durable[sector].is_some()).collect();
+        let File { durable, cached, .. } = self.files.kept.get(KeptFile::Blocks);
+        let used: Vec<_> = (0..durable.len())
+            .filter(|&sector| durable[sector].is_some() && durable[sector] == cached[sector])
+            .collect();
         if !used.is_empty() {
             self.rot_kept(KeptFile::Blocks, self.context.pick(&used));
             self.harm.has_lost_kept_blocks = true;

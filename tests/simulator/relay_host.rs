@@ -344,11 +344,7 @@ impl RelayHost {
         completions.into_iter().for_each(|completion| self.complete(judge, completion));
         let is_latest =
             self.status.last_served == judge.last_served && self.status.epoch == judge.last_served;
-        if has_status
-            && is_latest
-            && self.is_in(VolumeState::Serving)
-            && self.context.are_peers_honest()
-        {
+        if has_status && is_latest && self.context.are_peers_honest() {
             judge.see_table(&self.status.snapshots, self.client);
         }
         worked

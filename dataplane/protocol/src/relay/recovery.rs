@@ -145,8 +145,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let has_lost_power =
             (if is_always_durable { present } else { present - intact + unheard }) >= majority;
         let waits_since = self.source_failed_at.unwrap_or(self.now);
-        *grace_ends =
-            has_lost_power.then(|| grace_ends.unwrap_or(waits_since + self.config.recovery_grace));
+        *grace_ends = (has_lost_power && reported >= majority)
+            .then(|| grace_ends.unwrap_or(waits_since + self.config.recovery_grace));
         let is_grace_over = grace_ends.is_some_and(|end| end <= self.now);
 
         if self.durable.is_some() {

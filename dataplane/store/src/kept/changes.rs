@@ -75,7 +75,8 @@ impl Keeper {
         let Some(block) = block else { return (must_have, false) };
         let offset = self.offset_of(image.chunk, index);
         let inside = &block[..block.len().min((self.geometry.size_bytes - offset) as usize)];
-        if self.marker.fills(inside, offset) {
+        // Another member may have all of a block that has markers here.
+        if self.marker.is_in(inside, offset) {
             return (self.marker.lost_sum(inside, offset).unwrap_or(NO_SUM), false);
         }
         let found = sum_block(self.geometry, block);
