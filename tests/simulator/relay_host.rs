@@ -107,6 +107,12 @@ impl RelayHost {
         self.planned.push_back((last.max(self.context.now()) + pause, tag, action));
     }
 
+    /// Ahead of what waits, as a command on another connection would be.
+    pub(crate) fn plan_first(&mut self, tag: Tag, action: Action) {
+        self.planned.push_front((self.context.now(), tag, action));
+        self.wake_at = Some(self.context.now());
+    }
+
     pub(crate) fn plans_a_change_of_members(&self) -> bool {
         self.planned.iter().any(|(.., action)| matches!(action, Action::ChangeMembers(_)))
     }

@@ -83,7 +83,8 @@ impl Judge {
     }
 
     pub(crate) fn confirm_snapshot(&mut self, moment: Moment, taking: &Invocation, epoch: Epoch) {
-        let noted = self.snapshots.noted.get(&moment).expect("a majority has taken it").clone();
+        // A repair's target may have been the only one to take it and live.
+        let noted = self.snapshots.noted.get(&moment).cloned().unwrap_or_default();
         for (sector, value) in noted.into_iter().enumerate() {
             if let Some(value) = value.filter(|_| self.is_judged(sector)) {
                 self.oracle.read(&taking.of_sector(sector), epoch, &[value]);

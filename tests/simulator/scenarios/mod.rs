@@ -9,6 +9,7 @@ mod log;
 mod recovery;
 mod repair;
 mod rollback;
+mod snapshots;
 mod space;
 mod stragglers;
 mod verification;

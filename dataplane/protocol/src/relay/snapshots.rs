@@ -87,6 +87,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.snapshots = next.table;
         self.set_next_table(None);
         self.review_restore();
+        // Which blocks have yet to be kept, and so need space, depends on the newest snapshot.
+        self.shortage.iter_mut().for_each(|shortage| shortage.forget_answers());
         self.heal_if_needed();
         if self.reads.len() > 0 {
             self.pursue_reads();
