@@ -10,8 +10,8 @@ use tracing::Level;
 
 use crate::admin::Relay;
 use crate::{
-    client, doctor, events, host, inspect, manual, member, print, rebalance, recover, replay,
-    roles, snapshot, status, token, top, verify, volume,
+    client, doctor, events, host, inspect, manual, member, mirror, print, rebalance, recover,
+    replay, roles, snapshot, status, token, top, verify, volume,
 };
 
 pub(crate) const DEFAULT_DIR: &str = "tercet-data";
@@ -41,6 +41,9 @@ enum Command {
     /// Take, list and delete the snapshots of a volume, and roll it back to one
     #[command(subcommand)]
     Snapshot(snapshot::Command),
+    /// Keep a copy of a volume in another cluster, and make that writable
+    #[command(subcommand)]
+    Mirror(mirror::Command),
     /// Add, remove and replace the replicas of a volume that is being served
     #[command(subcommand)]
     Member(member::Command),
@@ -106,6 +109,7 @@ impl Arguments {
             Command::Events(flags) => events::run(flags),
             Command::Volume(command) => volume::run(command),
             Command::Snapshot(command) => snapshot::run(command),
+            Command::Mirror(command) => mirror::run(command),
             Command::Member(command) => member::run(command),
             Command::Host(command) => host::run(command),
             Command::Rebalance(flags) => rebalance::run(flags),

@@ -32,6 +32,7 @@ pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
     let native = ready.native.iter().map(|address| format!("native at {address}"));
     let nvme = ready.nvme.iter().map(|address| format!("NVMe at {address}"));
     let listeners = ready.listeners.iter().map(|address| format!("replica at {address}"));
+    let mirror = ready.mirror.iter().map(|address| format!("mirrors at {address}"));
     let metrics = ready.metrics.iter().map(|address| format!("metrics at {address}"));
     let api = ready.api.iter().map(|address| format!("API at {address}"));
     let mut text = format!(
@@ -41,6 +42,7 @@ pub(crate) fn text(ready: &Ready, with_examples: bool) -> String {
             .chain(native)
             .chain(nvme)
             .chain(listeners)
+            .chain(mirror)
             .chain(metrics)
             .chain(api)
             .collect::<Vec<_>>()

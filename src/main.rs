@@ -13,6 +13,7 @@ mod import;
 mod inspect;
 mod manual;
 mod member;
+mod mirror;
 mod rebalance;
 mod recover;
 mod replay;

@@ -9,8 +9,9 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use tercet_control::config::{
     Config, Cores, Durability, EtcdAddress, HostConfig, HostNqn, HttpAddress, ListenAddress,
-    MEMBERS_MAX, NbdAddress, Network, NvmeAddress, Poll, Rate, ReplicaAddress, ReplicaConfig,
-    ScrubPeriod, Size, SnapshotCount, SnapshotPeriod, Span, Store, VolumeConfig, VolumeName,
+    MEMBERS_MAX, MirrorAddress, NbdAddress, Network, NvmeAddress, Poll, Rate, ReplicaAddress,
+    ReplicaConfig, ScrubPeriod, Size, SnapshotCount, SnapshotPeriod, Span, Store, VolumeConfig,
+    VolumeName,
 };
 use tercet_control::known_replica_count;
 use tercet_control::log::LogWriter;
@@ -199,6 +200,12 @@ pub(crate) struct RelayFlags {
     /// Serve the HTTP API here; it needs --secret-file
     #[arg(long, value_name = "HOST:PORT")]
     api: Option<HttpAddress>,
+    /// Take the mirrors of other clusters here
+    #[arg(long, value_name = "tcp:HOST:PORT")]
+    mirror_listen: Option<MirrorAddress>,
+    /// The secret that the two ends of a mirror prove to each other [default: --secret-file]
+    #[arg(long, value_name = "FILE")]
+    mirror_secret_file: Option<PathBuf>,
 }
 
 fn device(text: &str) -> Result<(VolumeName, PathBuf), String> {
@@ -303,6 +310,8 @@ impl Role {
         config.failover_after = relay.failover_after.unwrap_or(config.failover_after);
         config.rebuild_after = relay.rebuild_after.unwrap_or(config.rebuild_after);
         config.api = relay.api.or(config.api);
+        config.mirror_listen = relay.mirror_listen.or(config.mirror_listen);
+        config.mirror_secret_file = relay.mirror_secret_file.or(config.mirror_secret_file);
         config.takeover = relay.takeover;
         ensure!(
             relay.nvme_host.is_empty() || !config.volumes.is_empty(),

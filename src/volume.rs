@@ -7,8 +7,8 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 use tercet_control::admin::{ErrorCode, NewVolume, Request, SettingsChange, VolumeChange};
 use tercet_control::config::{
-    Durability, HostNqn, Rate, ReplicaAddress, ScrubPeriod, Size, SnapshotCount, SnapshotPeriod,
-    Span, VolumeName,
+    Durability, HostNqn, Rate, ReplicaAddress, ScrubPeriod, Size, SnapshotCount, SnapshotPath,
+    SnapshotPeriod, Span, VolumeName,
 };
 use tercet_control::status::{VolumeStatus, word};
 
@@ -18,13 +18,17 @@ use crate::{import, print, snapshot};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Make a new volume of zeros, and serve it
+    /// Make a new volume of zeros or of a snapshot, and serve it
     Create {
         /// Also its NBD export
         name: VolumeName,
         /// Such as 100GiB
-        #[arg(long)]
-        size: Size,
+        #[arg(long, required_unless_present = "from")]
+        size: Option<Size>,
+        /// Give it the size and the bytes of this snapshot, and by default that volume's replicas
+        /// or number of copies
+        #[arg(long, value_name = "VOLUME/SNAPSHOT", conflicts_with = "size")]
+        from: Option<SnapshotPath>,
         #[command(flatten)]
         keeping: Keeping,
         #[command(flatten)]
@@ -191,8 +195,12 @@ pub(crate) fn durability(text: &str) -> serde_json::Result<Durability> {
 
 pub(crate) fn run(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Create { name, size, keeping, relay } => {
-            relay.order(&Request::Create { size, wanted: keeping.of(name) })
+        Command::Create { name, size, from, keeping, relay } => {
+            let wanted = keeping.of(name);
+            relay.order(&match from {
+                Some(from) => Request::Clone { from, size, wanted },
+                None => Request::Create { size: size.expect("clap demands either"), wanted },
+            })
         }
         Command::Import(flags) => import::run(flags),
         Command::List(relay) => relay.report(|| {

@@ -180,6 +180,23 @@ tests:
           - {labels: '{alertname="TercetSnapshotsDamaged", replica="map"}', value: 1}
           - {labels: '{alertname="TercetSnapshotScheduleFails", volume="fails"}', value: 1}
 
+  - name: a late mirror, once for all its relays, but not one that has caught up or may lag more
+    interval: 1m
+    input_series:
+      - {series: 'tercet_mirror_lag_seconds{instance="a", volume="cut", side="source"}', values: 0+60x20}
+      - {series: 'tercet_mirror_max_lag_seconds{instance="a", volume="cut", side="source"}', values: 300x20}
+      - {series: 'tercet_mirror_lag_seconds{instance="b", volume="cut", side="source"}', values: 0+60x20}
+      - {series: 'tercet_mirror_max_lag_seconds{instance="b", volume="cut", side="source"}', values: 300x20}
+      - {series: 'tercet_mirror_lag_seconds{volume="caught-up", side="source"}', values: 0+60x15 100x4}
+      - {series: 'tercet_mirror_max_lag_seconds{volume="caught-up", side="source"}', values: 300x20}
+      - {series: 'tercet_mirror_lag_seconds{volume="daily", side="target"}', values: 0+60x20}
+      - {series: 'tercet_mirror_max_lag_seconds{volume="daily", side="target"}', values: 86400x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="TercetMirrorLate", volume="cut", side="source"}', value: 1}
+
   - name: changed images, rollbacks and forks, also when they were mended between two scrapes
     interval: 1m
     input_series:

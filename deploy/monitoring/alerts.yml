@@ -125,6 +125,14 @@ groups:
           summary: "The schedule of {{ $labels.volume }} cannot take or delete a snapshot"
           description: "`tercet status` gives the cause."
 
+      - alert: TercetMirrorLate
+        expr: max by (job, volume, side) (tercet_mirror_lag_seconds > tercet_mirror_max_lag_seconds)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The mirror of {{ $labels.volume }} is {{ $value | humanizeDuration }} behind"
+          description: The loss of the source's site would cost those writes. `tercet mirror status` at the source says why.
+
       - alert: TercetImageChanged
         expr: >
           increase(tercet_replica_image_changes_total[1h]) > 0

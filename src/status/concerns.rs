@@ -3,8 +3,8 @@
 use tercet_control::config::Size;
 use tercet_control::status::{ByteRange, CheckReason, ImageStatus, ReplicaStatus, VolumeStatus};
 
-use super::snapshots;
 use super::words::{counted, printable};
+use super::{snapshots, transfers};
 
 const RANGES_SHOWN_MAX: usize = 4;
 const MAKE_ROOM: &str = "trim, delete a volume or a snapshot, or enlarge the disk";
@@ -26,6 +26,7 @@ pub(crate) fn of_volume(volume: &VolumeStatus) -> Vec<String> {
     ];
     own.into_iter()
         .chain(snapshots::concerns_of_volume(volume))
+        .chain(transfers::concerns(volume))
         .flatten()
         .chain(volume.replicas.iter().flat_map(of_replica))
         .collect()

@@ -7,6 +7,7 @@ pub(crate) mod examples;
 pub(crate) mod health;
 pub(crate) mod snapshots;
 mod text;
+pub(crate) mod transfers;
 pub(crate) mod words;
 
 use std::io::{self, Write};

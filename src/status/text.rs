@@ -12,7 +12,7 @@ use tercet_control::status::{
 
 use super::health::{Health, headline, outlook, worst_first};
 use super::words::{age, counted, printable, slow_request, span, time, word};
-use super::{cluster, concerns, snapshots};
+use super::{cluster, concerns, snapshots, transfers};
 
 /// The JSON has more.
 const SLOWEST_SHOWN: usize = 3;
@@ -128,9 +128,11 @@ fn volume(volume: &VolumeStatus, most: usize) -> String {
     let scrub = format!("  {:<9} {}\n", "scrub", scrub(&volume.scrub));
     let snapshots =
         snapshots::summary(volume).map_or_else(String::new, |text| format!("  snapshots {text}\n"));
+    let mirror = volume.mirror.as_ref().map(transfers::summary);
+    let mirror = mirror.map_or_else(String::new, |text| format!("  mirror    {text}\n"));
     let placement = placement(volume);
     format!(
-        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{snapshots}{placement}{clients}{nqn}{hosts}"
+        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{snapshots}{mirror}{placement}{clients}{nqn}{hosts}"
     )
 }
 

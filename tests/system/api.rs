@@ -27,7 +27,7 @@ pub(crate) struct Api {
 
 impl Api {
     /// The relay has the file `secret` of `scratch`.
-    fn at(address: String, scratch: &Scratch) -> Self {
+    pub(crate) fn at(address: String, scratch: &Scratch) -> Self {
         Self { address, token: token(scratch, &[]) }
     }
 
@@ -65,7 +65,7 @@ impl Api {
     }
 
     #[track_caller]
-    fn refuses(&self, status: u16, code: &str, request: &str, body: Value) -> String {
+    pub(crate) fn refuses(&self, status: u16, code: &str, request: &str, body: Value) -> String {
         let answer = self.expect(status, request, body);
         assert!(answer["ok"] == false && answer["error"]["code"] == code, "{request}: {answer}");
         answer["error"]["message"].as_str().unwrap().into()
@@ -73,7 +73,7 @@ impl Api {
 
     /// Whether the request, which must succeed, found its work done.
     #[track_caller]
-    fn was_done(&self, request: &str, body: Value) -> bool {
+    pub(crate) fn was_done(&self, request: &str, body: Value) -> bool {
         self.expect(200, request, body)["already_done"].as_bool().unwrap()
     }
 }

@@ -1,6 +1,6 @@
 //! The cluster rebuilds the copies of a host that stays away, and cleans that host when it returns.
 
-mod namespaces;
+pub(crate) mod namespaces;
 
 use std::fs;
 

@@ -80,12 +80,22 @@ fn every_metric_is_well_formed_and_documented_and_none_is_made_up() {
     if status(&scratch.path("relay"))["cores"][0]["cycles"] == "unavailable" {
         exported.insert("tercet_core_hardware_events_total");
     }
-    check_names(&exported, |name| !is_of_hosts(name));
+    check_names(&exported, |name| !is_of_hosts(name) && !is_of_mirrors(name));
     check_format(&scratch, &metrics);
 }
 
 fn is_of_hosts(name: &str) -> bool {
     name.starts_with("tercet_host_")
+}
+
+fn is_of_mirrors(name: &str) -> bool {
+    name.starts_with("tercet_mirror_")
+}
+
+/// Only a volume with a mirror has these.
+pub(crate) fn check_mirror_metrics(scratch: &Scratch, metrics: &str) {
+    check_names(&names(metrics), is_of_mirrors);
+    check_format(scratch, metrics);
 }
 
 /// Only a cluster with etcd has these.

@@ -130,7 +130,7 @@ fn fio(socket: &str, round: u32, flag: &str) {
 }
 
 /// Ends the load even if the test fails.
-struct SetOnDrop<'a>(&'a AtomicBool);
+pub(crate) struct SetOnDrop<'a>(pub &'a AtomicBool);
 
 impl Drop for SetOnDrop<'_> {
     fn drop(&mut self) {

@@ -5,8 +5,8 @@ mod client;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{
-    Durability, HostNqn, ImageFile, Rate, ReplicaAddress, ScrubPeriod, Size, SnapshotCount,
-    SnapshotName, SnapshotPeriod, Span, VolumeConfig, VolumeName,
+    Durability, HostNqn, ImageFile, MirrorAddress, Rate, ReplicaAddress, ScrubPeriod, Size,
+    SnapshotCount, SnapshotName, SnapshotPath, SnapshotPeriod, Span, VolumeConfig, VolumeName,
 };
 pub use crate::support::refusal::{ErrorCode, Refusal};
 pub use client::{ask, query_status};
@@ -19,6 +19,13 @@ pub enum Request {
     Create {
         size: Size,
         #[serde(flatten)]
+        wanted: NewVolume,
+    },
+    /// Creates a volume with the size and the bytes of a snapshot.
+    Clone {
+        from: SnapshotPath,
+        /// The size that the snapshot must have.
+        size: Option<Size>,
         wanted: NewVolume,
     },
     Import {
@@ -132,6 +139,28 @@ pub enum VolumeChange {
     Evict(String),
     Snapshot(SnapshotName, SnapshotAction),
     ListSnapshots,
+    Mirror(MirrorAction),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MirrorAction {
+    Add(NewMirror),
+    /// Answered by a [`MirrorStatus`](crate::status::MirrorStatus), or null.
+    Status,
+    Sync,
+    Promote,
+    Remove,
+}
+
+/// The settings that are `None` stay, or have their defaults in a new mirror.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewMirror {
+    pub to: Vec<MirrorAddress>,
+    pub target_name: Option<VolumeName>,
+    pub max_lag: Option<Span>,
+    pub rate: Option<Rate>,
+    pub overwrite: bool,
 }
 
 /// With an `id`, a snapshot that has taken the name since is not the one that is meant.

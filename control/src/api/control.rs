@@ -173,7 +173,9 @@ impl Command {
     /// Does what the admin socket would.
     pub(super) async fn carry_out<T: DeserializeOwned>(&self, request: Request) -> Result<T> {
         let new_replicas = match &request {
-            Request::Create { wanted, .. } | Request::Import { wanted, .. } => &wanted.replicas[..],
+            Request::Clone { wanted, .. }
+            | Request::Create { wanted, .. }
+            | Request::Import { wanted, .. } => &wanted.replicas[..],
             Request::Change { change: VolumeChange::Members { add, .. }, .. } => add.as_slice(),
             _ => &[],
         };

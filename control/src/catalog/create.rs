@@ -24,7 +24,7 @@ pub(crate) async fn create(
     config: &VolumeConfig,
     (size, is_thick): (Size, bool),
     origin: Origin,
-    creating: impl FnOnce(VolumeId),
+    creating: impl FnOnce(&mut VolumeRecord),
 ) -> Result<VolumeId> {
     let name = &config.name;
     let is_free = environment.catalog().named(name).is_empty();
@@ -36,15 +36,15 @@ pub(crate) async fn create(
     finish_creation(environment, &record).await
 }
 
-/// Adds the record of a volume that is being created. `creating` hears the id before the record exists,
-/// so that upkeep can tell this creation from one that was cut short.
+/// Adds the record of a volume that is being created. `creating` gets it before the store does, to
+/// complete it, and so that upkeep can tell this creation from one that was cut short.
 pub(crate) async fn enter(
     environment: &impl Environment,
     config: &VolumeConfig,
     Size(size_bytes): Size,
     origin: Origin,
     Layout { hosts, is_thick }: Layout,
-    creating: impl FnOnce(VolumeId),
+    creating: impl FnOnce(&mut VolumeRecord),
 ) -> Result<VolumeRecord> {
     let identity = Identity { id: VolumeId(environment.random_id()?), size_bytes };
     let mut record =
@@ -56,7 +56,7 @@ pub(crate) async fn enter(
         replica.id = Some(ReplicaId(environment.random_id()?));
         replica.host = hosts.get(index).cloned();
     }
-    creating(identity.id);
+    creating(&mut record);
     insert(environment, record.clone()).await.map(|()| record)
 }
 

@@ -11,6 +11,7 @@ mod record;
 mod scrub_record;
 mod seed;
 mod settings;
+mod transfers;
 mod upkeep;
 mod usage;
 pub(crate) mod version_1;
@@ -34,6 +35,7 @@ pub(crate) use record::{Origin, Phase, Replica, VolumeRecord};
 pub(crate) use scrub_record::ScrubRecord;
 pub(crate) use seed::{Seeded, seed};
 pub(crate) use settings::Settings;
+pub(crate) use transfers::{Checkpoint, Mirror, Moment, Upstream, UpstreamKind};
 pub(crate) use upkeep::{Unreachable, delete, needs_upkeep, remove_copies, upkeep};
 use usage::Index;
 

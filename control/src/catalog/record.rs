@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tercet_protocol::{LINKS_MAX, MEMBERS_MAX, ReplicaId, RunId, VolumeId};
 
-use super::{Cleanup, Move, ScrubRecord, Settings};
+use super::{Cleanup, Mirror, Move, ScrubRecord, Settings, Upstream};
 use crate::config::{Import, ReplicaAddress, VolumeName, check_volume_size};
 use crate::rpc::Identity;
 
@@ -53,6 +53,14 @@ pub(crate) struct VolumeRecord {
     /// The import that has yet to finish. Until it has, the volume takes no clients.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub import: Option<Box<Import>>,
+    /// The volume that fills this one, as its clone or its mirror.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upstream: Option<Box<Upstream>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mirror: Option<Box<Mirror>>,
+    /// The `VOLUME/SNAPSHOT` that it was created from, so that a repeated request knows its clone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cloned_from: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,6 +142,9 @@ impl VolumeRecord {
             growing_to: None,
             last_move: None,
             import: None,
+            upstream: None,
+            mirror: None,
+            cloned_from: None,
         }
     }
 
@@ -145,6 +156,7 @@ impl VolumeRecord {
             self.copies.is_none_or(|copies| (1..=MEMBERS_MAX).contains(&copies)),
             "a volume has 1 to {MEMBERS_MAX} copies"
         );
+        self.mirror.as_deref().map_or(Ok(()), Mirror::check)?;
         let counts = [self.revision, self.member_changes];
         anyhow::ensure!(
             counts.iter().all(|&count| count < REVISION_MAX),

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use anyhow::Result;
 use serde_json::{Value, to_value};
 
-use crate::admin::{Request, VolumeChange};
+use crate::admin::{MirrorAction, Request, SnapshotAction, VolumeChange};
 use crate::config::VolumeName;
 use crate::observe::Parts;
 use crate::runtime::Caller;
@@ -53,6 +53,7 @@ pub(crate) async fn carry_out(
     require!(runtime.is_listening(), NotRunning, "the process is starting or stopping");
     let subject = match &mut request {
         Request::Delete { volume, .. } => Some(volume.clone()),
+        Request::Clone { from, .. } => Some(from.volume.clone()),
         Request::Change { volume, .. } => {
             Some(volume.insert(choose(parts, volume.clone())?).clone())
         }
@@ -66,6 +67,9 @@ pub(crate) async fn carry_out(
     let sentence = match request {
         Request::Create { size, wanted } => {
             relay.create(caller, wanted.config(size), size, (wanted.copies, wanted.thick)).await
+        }
+        Request::Clone { from, size, wanted } => {
+            Box::pin(relay.create_clone(caller, &from, size, &wanted)).await
         }
         Request::Import { file, must_copy, wanted } => {
             Box::pin(relay.import(caller, file, must_copy, wanted)).await
@@ -126,7 +130,19 @@ async fn change(
             }
             return Ok(to_value(report)?);
         }
+        VolumeChange::Mirror(action) => match action {
+            MirrorAction::Add(wanted) => Box::pin(relay.add_mirror(&*term()?, wanted)).await,
+            MirrorAction::Status => {
+                return Ok(to_value(relay.mirror_status(&*relay.find(label)?))?);
+            }
+            MirrorAction::Sync => term()?.sync_mirror(caller).await,
+            MirrorAction::Promote => relay.promote(caller, &*term()?).await,
+            MirrorAction::Remove => relay.remove_mirror(&*term()?).await,
+        },
         VolumeChange::Snapshot(name, action) => {
+            if matches!(action, SnapshotAction::Delete { .. }) {
+                relay.check_no_clone_needs(term()?.id, Some(name.as_str()))?;
+            }
             term()?.act_on_snapshot(caller, &name, action, || parts.nvme.clients_of(label)).await
         }
         VolumeChange::ListSnapshots => return Ok(to_value(term()?.list_snapshots().await?)?),

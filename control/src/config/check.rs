@@ -100,6 +100,10 @@ impl Config {
             "an NBD, NVMe or native listener needs a volume to serve{}",
             if self.host.is_some() { ", or `relay = true` under [host]" } else { "" }
         );
+        ensure!(
+            self.is_relay() || self.mirror_listen.is_none(),
+            "only a relay takes mirrors, so `mirror_listen` needs a volume or `etcd`"
+        );
         let count = self.volumes.len().max(self.replicas.len()).max(self.nvme.len());
         ensure!(count <= VOLUMES_MAX, "a process has at most {VOLUMES_MAX} volumes or listeners");
         ensure!(

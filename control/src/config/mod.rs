@@ -6,6 +6,7 @@ mod host;
 mod import;
 mod preflight;
 mod snapshots;
+mod transfers;
 mod values;
 
 use std::collections::BTreeMap;
@@ -35,6 +36,7 @@ pub(crate) use host::check_name;
 pub(crate) use import::ON_ANOTHER_HOST;
 pub use import::{ImageFile, Import};
 pub use snapshots::{SnapshotCount, SnapshotName, SnapshotPeriod};
+pub use transfers::{MirrorAddress, SnapshotPath};
 pub use values::{Cores, Poll, Rate, ScrubPeriod, Size, Span, Store, VolumeName};
 
 const CONFIG_BYTES_MAX: u64 = 16 << 20;
@@ -69,6 +71,10 @@ pub struct Config {
     pub metrics: Option<HttpAddress>,
     /// Where to serve the HTTP API.
     pub api: Option<HttpAddress>,
+    /// Where to listen for the mirrors of other clusters.
+    pub mirror_listen: Option<MirrorAddress>,
+    /// What the two ends of a mirror prove to each other: by default, the secret of `secret_file`.
+    pub mirror_secret_file: Option<PathBuf>,
     /// The endpoints of etcd. With none, this relay alone serves its volumes.
     pub etcd: Vec<EtcdAddress>,
     /// What the keys of one cluster start with.
@@ -112,6 +118,8 @@ impl Default for Config {
             allow: Vec::new(),
             metrics: None,
             api: None,
+            mirror_listen: None,
+            mirror_secret_file: None,
             etcd: Vec::new(),
             etcd_prefix: "/tercet".into(),
             name: None,
@@ -223,6 +231,7 @@ impl Config {
     fn rebase(&mut self, base: &Path) -> Result<()> {
         let mut paths = vec![&mut self.dir];
         paths.extend(&mut self.secret_file);
+        paths.extend(&mut self.mirror_secret_file);
         for address in self.nbd.iter_mut().flatten() {
             if let NbdAddress::Unix(path) = address {
                 paths.push(path);
@@ -336,7 +345,15 @@ impl Config {
     }
 
     pub fn read_secret(&self) -> Result<Secret> {
-        let Some(path) = &self.secret_file else { return Ok(Secret::default()) };
+        self.secret_file.as_deref().map_or(Ok(Secret::default()), Self::read_secret_in)
+    }
+
+    /// `None` if mirrors use the cluster's secret.
+    pub(crate) fn read_mirror_secret(&self) -> Result<Option<Secret>> {
+        self.mirror_secret_file.as_deref().map(Self::read_secret_in).transpose()
+    }
+
+    fn read_secret_in(path: &Path) -> Result<Secret> {
         let read = || {
             let secret = Secret::from_text(&read_at_most(path, SECRET_BYTES_MAX)?);
             ensure!(!secret.is_empty(), "it is empty");

@@ -55,6 +55,7 @@ impl Config {
 
     pub(crate) fn problems(&self) -> Vec<Error> {
         let mut results = vec![self.check().map(drop), self.read_secret().map(drop)];
+        results.push(self.read_mirror_secret().map(drop));
         let dirs = self.directories();
         for dir in &dirs {
             results
@@ -139,6 +140,17 @@ impl Config {
         }
         for address in &self.nvme {
             claims.push((format!("NVMe listener {address}"), self.claim_for_nvme(address)));
+        }
+        if let Some(address) = &self.mirror_listen {
+            let claim = own_address(&address.0).and_then(|found| {
+                let has_secret = self.mirror_secret_file.is_some() || self.secret_file.is_some();
+                ensure!(
+                    has_secret || is_loopback(found),
+                    "off loopback it needs `mirror_secret_file`"
+                );
+                Ok(Claim::Tcp(found))
+            });
+            claims.push((format!("mirror listener {address}"), claim));
         }
         for (kind, address) in [("metrics", &self.metrics), ("API", &self.api)] {
             claims.extend(address.iter().map(|address| {

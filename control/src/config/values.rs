@@ -10,8 +10,8 @@ use serde::{Serialize, Serializer};
 use tercet_store::StoreKind;
 
 use super::{
-    EtcdAddress, HostNqn, HttpAddress, ListenAddress, NbdAddress, Network, NvmeAddress,
-    ReplicaAddress, SnapshotCount, SnapshotName, SnapshotPeriod,
+    EtcdAddress, HostNqn, HttpAddress, ListenAddress, MirrorAddress, NbdAddress, Network,
+    NvmeAddress, ReplicaAddress, SnapshotCount, SnapshotName, SnapshotPath, SnapshotPeriod,
 };
 
 const NAME_BYTES_MAX: usize = 128;
@@ -68,6 +68,7 @@ fn string_or_numbers<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::E
 deserialize_from_text! {
     string: VolumeName, Span, Poll, Store, ListenAddress, ReplicaAddress, NbdAddress, Network;
     string: HttpAddress, EtcdAddress, NvmeAddress, HostNqn, ScrubPeriod, SnapshotName, SnapshotPeriod;
+    string: MirrorAddress, SnapshotPath;
     string_or_numbers: Size, Rate, Cores, SnapshotCount;
 }
 
@@ -147,6 +148,11 @@ impl Rate {
     /// Below it, a repair would seem to hang.
     const MIN: u64 = 1 << 20;
     const MAX: u64 = 1 << 40;
+
+    pub(crate) const fn of(bytes_per_second: u64) -> Self {
+        assert!(Self::MIN <= bytes_per_second && bytes_per_second <= Self::MAX);
+        Self(bytes_per_second)
+    }
 
     pub fn bytes_per_second(self) -> u64 {
         self.0

@@ -240,7 +240,7 @@ impl Ballot<'_> {
             (None, _) if !may_claim => None,
             (None, _) => {
                 let since = *self.timers.free_since.insert(free_since.unwrap_or(self.now));
-                let preferred = record.and_then(|record| self.preferred(&record));
+                let preferred = self.relay_of_source().or_else(|| self.preferred(&*record?));
                 let rank = |&(load, relay): &(usize, RunId)| (Some(relay) != preferred, load);
                 let (load, idlest) = loads.iter_mut().min_by_key(|candidate| rank(candidate))?;
                 *load += 1;
@@ -269,6 +269,23 @@ impl Ballot<'_> {
         let living = named.map(|(run, _)| run).filter(|&run| !self.reports.is_lost(run, record));
         // The one that serves already, or else the one that has started last.
         living.max_by_key(|run| (*run == self.situation.me, self.relays.get(run)))
+    }
+
+    /// For a clone that is being filled, the relay that serves its source. It fills the clone too.
+    fn relay_of_source(&self) -> Option<RunId> {
+        let (source, _) = self.situation.catalog.get(self.id)?.clone_source()?;
+        let is_steady =
+            |owner: &&Owner| owner.service == Service::Serving && owner.successor.is_none();
+        let relay = self.situation.snapshot.owner(source).filter(is_steady)?.relay;
+        self.situation.snapshot.relay(relay).map(|_| relay)
+    }
+
+    /// The clone stays unsettled, since no change of its own tells that its source has moved.
+    fn follow_source(&self, owner: &Owner) -> Option<Action> {
+        let record = self.situation.catalog.get(self.id)?;
+        let is_other = |&run: &RunId| run != owner.relay && !self.reports.is_lost(run, &record);
+        let successor = Some(self.relay_of_source().filter(is_other)?);
+        self.set_owner(Some(Owner { successor, ..owner.clone() }))
     }
 
     /// A preferred relay that has lost the volume, or handed it over, gets it back only as a new run.
@@ -315,7 +332,11 @@ impl Ballot<'_> {
             _ => Service::Waiting,
         };
         if service == owner.service && term.view == owner.view {
+            let record = self.situation.catalog.get(self.id);
             return match service {
+                Service::Serving if record.is_some_and(|it| it.clone_source().is_some()) => {
+                    self.follow_source(owner)
+                }
                 Service::Serving => self.return_to_preferred(owner),
                 Service::Waiting if term.is_cut_off => None,
                 Service::Waiting | Service::Stranded => self.settle(),

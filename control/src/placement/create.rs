@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::StreamExt;
-use tercet_protocol::{ClusterId, VolumeId};
+use tercet_protocol::ClusterId;
 
 use super::{Fleet, Need, check_disk};
 use crate::catalog::{self, Catalog, Environment, Layout, Origin, VolumeRecord};
@@ -62,7 +62,7 @@ pub(crate) async fn create(
     site: &impl Site,
     config: &VolumeConfig,
     (copies, need): (usize, Need),
-    creating: impl Fn(VolumeId),
+    creating: impl Fn(&mut VolumeRecord),
 ) -> Result<VolumeRecord> {
     let (name, mut failures, mut waits) = (&config.name, BTreeMap::new(), 0);
     for _ in 0..ATTEMPTS_MAX {

@@ -8,9 +8,10 @@ use tercet_fabric::{Address, HostPort, Listener, Secret};
 use tercet_memory::CLIENT_POOL_BYTES;
 use tracing::warn;
 
-use crate::config::{ListenAddress, NbdAddress, Size};
+use crate::config::{ListenAddress, NbdAddress, Size, VolumeName};
 use crate::frontends::{native, nbd, nvme};
 use crate::observe::Parts;
+use crate::relay::listen_for_mirrors;
 use crate::support::listen::bind_all;
 
 /// The addresses that are listened on, with their real ports.
@@ -19,6 +20,7 @@ pub(super) struct Bound {
     pub nbd: Vec<NbdAddress>,
     pub native: Vec<Address>,
     pub nvme: Vec<Address>,
+    pub mirror: Vec<Address>,
 }
 
 fn warn_of_memlock(address: &Address, pool: Size) {
@@ -86,6 +88,12 @@ pub(super) async fn open(
         warn_of_memlock(&address.to_address(), pool);
         for_nvme.extend(nvme::Listener::bind(address, config).await?);
     }
+    let for_mirrors = match &config.mirror_listen {
+        Some(address) => {
+            bind(&Address::Tcp(address.0.clone()), &runtime.mirror_secret, pool).await?
+        }
+        None => Vec::new(),
+    };
     if !for_nvme.is_empty() {
         target.start().await?;
     }
@@ -93,6 +101,7 @@ pub(super) async fn open(
     let bound = Bound {
         listeners: for_relays.iter().map(|(_, listener)| listener.address().clone()).collect(),
         native: for_native.iter().map(|listener| listener.address().clone()).collect(),
+        mirror: for_mirrors.iter().map(|listener| listener.address().clone()).collect(),
         nbd: for_nbd.iter().map(|(_, address)| address.clone()).collect(),
         nvme: for_nvme.iter().map(|(_, address)| address.clone()).collect(),
     };
@@ -105,6 +114,11 @@ pub(super) async fn open(
     for_nbd.into_iter().for_each(|(listener, _)| runtime.spawn(listener.listen(relay.clone())));
     for ((listener, _), number) in for_nvme.into_iter().zip(1..=u16::MAX) {
         runtime.spawn(listener.listen(target.clone(), number));
+    }
+    for listener in for_mirrors {
+        let target = target.clone();
+        let has_clients = move |label: &VolumeName| !target.clients_of(label).is_empty();
+        runtime.spawn(listen_for_mirrors(relay.clone(), listener, has_clients));
     }
     Ok(bound)
 }

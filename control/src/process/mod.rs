@@ -42,6 +42,7 @@ pub struct Ready {
     pub native: Vec<Address>,
     pub nvme: Vec<Address>,
     pub listeners: Vec<Address>,
+    pub mirror: Vec<Address>,
     pub metrics: Option<SocketAddr>,
     pub api: Option<SocketAddr>,
 }
@@ -120,7 +121,7 @@ async fn serve(
     }
     let metrics = metrics::start(&parts).await?;
     let api = api::start(&parts).await?;
-    let Bound { listeners, nbd, native, nvme } = listeners::open(&parts).await?;
+    let Bound { listeners, nbd, native, nvme, mirror } = listeners::open(&parts).await?;
     let registered = Registered::start(runtime, replicas, listeners.first()).await?;
     if let Some(registered) = &registered {
         _ = parts.registered.set(registered.clone());
@@ -138,7 +139,16 @@ async fn serve(
             registered.until_tried().await;
         }
         runtime.note_ready();
-        on_ready(Ready { status: parts.status(), nbd, native, nvme, listeners, metrics, api });
+        on_ready(Ready {
+            status: parts.status(),
+            nbd,
+            native,
+            nvme,
+            listeners,
+            mirror,
+            metrics,
+            api,
+        });
         std::future::pending().await
     };
     tokio::select! {

@@ -13,7 +13,7 @@ use anyhow::Result;
 use tercet_engine::{Command, VolumeCommand};
 use tercet_fabric::ZeroCopyPool;
 use tercet_frontend::{CLIENTS_MAX, ClientId, View};
-use tercet_protocol::{RunId, Snapshots};
+use tercet_protocol::{RunId, SnapshotId, Snapshots};
 
 use super::Term;
 use crate::config::ZERO_COPY_CLIENTS;
@@ -104,6 +104,11 @@ impl Term {
     pub(crate) fn live_clients(&self) -> Vec<ClientStatus> {
         let connected = self.clients.connected.borrow();
         connected.iter().filter(|(_, client)| client.view == View::Live).map(status_of).collect()
+    }
+
+    /// Whether an NBD or native client reads this snapshot.
+    pub(crate) fn has_reader_of(&self, id: SnapshotId) -> bool {
+        self.clients.connected.borrow().values().any(|client| client.view.snapshot() == Some(id))
     }
 
     pub(crate) fn has_evicted(&self, client: RunId) -> bool {

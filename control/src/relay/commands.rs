@@ -10,9 +10,9 @@ use tercet_engine::VolumeCommand;
 use tercet_protocol::{RelayStatus, ReplicaState, VolumeId};
 use tracing::info;
 
-use super::{Relay, Term, lifecycle, members, verify};
+use super::{Relay, Term, lifecycle, members, transfer, verify};
 use crate::admin::Member;
-use crate::catalog::{self, Environment, Origin, Phase, Unreachable};
+use crate::catalog::{self, Environment, Origin, Phase, Unreachable, Upstream, VolumeRecord};
 use crate::config::{
     Rate, ReplicaAddress, Size, VOLUMES_MAX, VolumeConfig, VolumeName, check_volume_size,
 };
@@ -28,11 +28,12 @@ use crate::support::refusal::{ErrorCode, refusal, require};
 const DEFAULT_COPIES: usize = 3;
 
 /// How a new volume is kept, apart from what its config says.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(super) struct Keeping {
     /// How many copies the cluster is to place.
     pub copies: Option<usize>,
     pub is_thick: bool,
+    pub upstream: Option<Upstream>,
 }
 
 fn announce(sentence: String) -> String {
@@ -61,7 +62,7 @@ impl Relay {
         self: &Rc<Self>,
         config: &VolumeConfig,
         size: Size,
-        Keeping { copies, is_thick }: Keeping,
+        Keeping { copies, is_thick, upstream }: Keeping,
         origin: Origin,
     ) -> Result<VolumeId> {
         let name = &config.name;
@@ -73,7 +74,10 @@ impl Relay {
         let count = self.catalog.borrow().count();
         require!(count < VOLUMES_MAX, LimitReached, "a relay has at most {VOLUMES_MAX} volumes");
         self.creating.borrow_mut().insert(name.clone(), None);
-        let note_id = |id| _ = self.creating.borrow_mut().insert(name.clone(), Some(id));
+        let note_id = |record: &mut VolumeRecord| {
+            upstream.iter().for_each(|upstream| record.fill_from(upstream.clone()));
+            self.creating.borrow_mut().insert(name.clone(), Some(record.id));
+        };
         let created = match copies {
             Some(count) => {
                 self.place(config, (count, Need { bytes: size.0, is_thick }), note_id).await
@@ -126,13 +130,28 @@ impl Relay {
     pub(crate) async fn create(
         self: &Rc<Self>,
         caller: &Caller,
+        config: VolumeConfig,
+        size: Size,
+        keeping: (Option<usize>, bool),
+    ) -> Result<String> {
+        let name = config.name.clone();
+        let id = self.create_from(caller, config, size, keeping, None).await?;
+        Ok(format!("created {name} of {size}{}", self.describe_places(id)))
+    }
+
+    /// As [`create`](Self::create). With an `upstream`, the volume takes no clients until that has filled it.
+    pub(super) async fn create_from(
+        self: &Rc<Self>,
+        caller: &Caller,
         mut config: VolumeConfig,
         size: Size,
         (copies, is_thick): (Option<usize>, bool),
-    ) -> Result<String> {
+        upstream: Option<Upstream>,
+    ) -> Result<VolumeId> {
         let name = config.name.clone();
         require!(!self.has_label(&name), VolumeExists, "there is a volume named {name} already");
-        let keeping = Keeping { copies: self.settle_places(&mut config, copies)?, is_thick };
+        let keeping =
+            Keeping { copies: self.settle_places(&mut config, copies)?, is_thick, upstream };
         let id = self.create_volume(&config, size, keeping, Origin::Command).await?;
         if self.etcd.is_none()
             && let Err(error) = lifecycle::begin(self, id, false).await
@@ -162,7 +181,7 @@ impl Relay {
             Interrupted,
             "{name} has been deleted in the meantime"
         );
-        Ok(format!("created {name} of {size}{}", self.describe_places(id)))
+        Ok(id)
     }
 
     /// `check_clients` fails if a front end knows of clients that the term does not.
@@ -203,6 +222,7 @@ impl Relay {
             )
         );
         check_clients()?;
+        self.check_no_clone_needs(record.id, None)?;
         catalog::delete(self, record.id).await?;
         let snapshots = term.iter().filter_map(|term| term.snapshots()).map(|it| it.list.len());
         let along = snapshots
@@ -218,7 +238,7 @@ impl Relay {
 
     /// `None` unless a deleted volume of this name still has copies.
     async fn finish_deletions(self: &Rc<Self>, name: &VolumeName) -> Option<Result<String>> {
-        let is_meant = |record: &&Rc<catalog::VolumeRecord>| {
+        let is_meant = |record: &&Rc<VolumeRecord>| {
             record.name == *name && matches!(record.phase, Phase::Deleted { .. })
         };
         let ids: Vec<_> = self
@@ -335,6 +355,7 @@ impl Relay {
         let went_back =
             |status: &RelayStatus| status.replicas.iter().any(|replica| replica.went_back);
         let is_rollback = term.reported(went_back) == Some(true);
+        transfer::void_checkpoint(self, term).await;
         term.execute(VolumeCommand::AcceptLoss).await?;
         term.record_event(None, "loss-accepted", Some(at_stake.clone()));
         if is_rollback {

@@ -11,7 +11,7 @@ use tercet_protocol::{Geometry, READS_MAX, RelayConfig, ReplicaState, RunId, Vol
 use super::environment::Peer;
 use super::links::{self, Link};
 use super::scrub::{self, Scrub};
-use super::{Life, Relay, Term, integrity, members, notes, snapshots};
+use super::{Life, Relay, Term, integrity, members, notes, snapshots, transfer};
 use crate::catalog::{self, Origin, VolumeRecord};
 use crate::runtime::Allotment;
 use crate::support::random_id;
@@ -126,6 +126,7 @@ async fn bring_up(relay: Rc<Relay>, term: Rc<Term>, share: Share, takeover: bool
     term.spawn(keep_learning(relay.clone(), term.clone()));
     term.spawn(members::drive(relay.clone(), term.clone()));
     term.spawn(integrity::report_sums(term.clone()));
+    term.spawn(transfer::run(relay.clone(), term.clone()));
 
     term.until(|| term.has_served.get()).await;
     let is_settled = |link: &Rc<Link>| {
@@ -139,7 +140,7 @@ async fn bring_up(relay: Rc<Relay>, term: Rc<Term>, share: Share, takeover: bool
     term.has_started.set(true);
     term.announce_change();
     term.spawn(scrub::run(relay.clone(), term.clone()));
-    term.spawn(snapshots::keep_schedule(term.clone()));
+    term.spawn(snapshots::keep_schedule(relay.clone(), term.clone()));
     if relay.has_etcd() {
         term.spawn(scrub::share(relay.clone(), term.clone()));
     }

@@ -21,6 +21,7 @@ mod snapshots;
 mod state_file;
 mod status;
 mod term;
+mod transfer;
 mod verify;
 
 use std::cell::RefCell;
@@ -45,6 +46,7 @@ pub use state_file::known_replica_count;
 pub(crate) use state_file::{StateFile, known_replicas};
 use term::Life;
 pub(crate) use term::Term;
+pub(crate) use transfer::listen_for_mirrors;
 
 /// Only this module and those in it change a relay's state.
 pub(crate) struct Relay {

@@ -57,6 +57,8 @@ impl Relay {
                 .map(|copy| copy.host.clone().unwrap_or_else(|| copy.address.to_string()))
                 .collect(),
             thick: record.is_thick,
+            filling: self.filling_status(&record),
+            mirror: self.mirror_status(&record),
             importing: record.import.as_ref().map(|import| import.file.path.display().to_string()),
             ..self.idle_status(label, &record.settings, since)
         };
@@ -115,6 +117,8 @@ impl Relay {
             scrub: Scrub::new(settings.scrub_every, [None, None]).status(None),
             snapshots: snapshots::idle_status(settings),
             importing: None,
+            filling: None,
+            mirror: None,
             bytes_read: 0,
             bytes_written: 0,
             latency_ns: Latencies::default(),
@@ -250,6 +254,7 @@ impl Term {
             || status.is_full
             || self.snapshot_work.has_failed_schedule()
             || self.record().import.is_some()
+            || self.record().clone_source().is_some()
             || reports().any(|(_, replica)| has_concern(replica));
         Some(ClusterView {
             state: status.state,

@@ -22,6 +22,7 @@ use super::links::Link;
 use super::scrub::Scrub;
 use super::slowest::Samples;
 use super::snapshots::SnapshotWork;
+use super::transfer::Transfers;
 use super::verify::Findings;
 use crate::catalog::{Settings, VolumeRecord};
 use crate::config::{Durability, Rate, ReplicaAddress, VolumeName};
@@ -80,6 +81,7 @@ pub(crate) struct Term {
     pub(super) pass_result: Cell<Option<u64>>,
     pub(super) scrub: Scrub,
     pub(super) snapshot_work: SnapshotWork,
+    pub(super) transfers: Transfers,
     pub(super) bad_blocks: BadBlocks,
     /// The core has been told of the damage that an earlier term found.
     pub(super) has_recalled_damage: Cell<bool>,
@@ -129,6 +131,7 @@ impl Term {
             pass_result: Cell::new(None),
             scrub,
             snapshot_work: SnapshotWork::default(),
+            transfers: Transfers::default(),
             bad_blocks: BadBlocks::default(),
             has_recalled_damage: Cell::new(false),
             changing: Mutex::default(),

@@ -42,6 +42,7 @@ pub(crate) struct Runtime {
     pub id: RunId,
     pub config: Config,
     pub secret: Secret,
+    pub mirror_secret: Secret,
     pub cores: Vec<CoreHandle>,
     pub pools: Pools,
     pub log: Log,
@@ -80,6 +81,7 @@ impl Runtime {
         let cores = cores.into_iter().map(CoreHandle::spawn).collect::<Result<_, _>>();
         Ok(Self {
             id: RunId(random_id()?),
+            mirror_secret: config.read_mirror_secret()?.unwrap_or_else(|| secret.clone()),
             secret,
             cores: cores.context("starting a core")?,
             pools,

@@ -328,7 +328,9 @@ impl Relay {
         let name = &config.name;
         ensure!(!self.creating.borrow().contains_key(name), "it is being created");
         self.creating.borrow_mut().insert(name.clone(), None);
-        let note_id = |id| _ = self.creating.borrow_mut().insert(name.clone(), Some(id));
+        let note_id = |record: &mut catalog::VolumeRecord| {
+            _ = self.creating.borrow_mut().insert(name.clone(), Some(record.id))
+        };
         let created = catalog::create(self, config, (SIZE, false), origin, note_id).await;
         self.creating.borrow_mut().remove(name);
         created.map(|id| self.world.note_acknowledgement(id))

@@ -55,10 +55,11 @@ impl Health {
     }
 
     pub fn of_volume(volume: &VolumeStatus) -> Self {
+        let is_late = volume.mirror.as_ref().is_some_and(|mirror| mirror.late);
         match volume.state {
-            VolumeState::Standby if volume.served_by.is_some() => {
-                Self::degraded_if(volume.cluster.as_ref().is_some_and(|view| view.degraded))
-            }
+            VolumeState::Standby if volume.served_by.is_some() => Self::degraded_if(
+                is_late || volume.cluster.as_ref().is_some_and(|view| view.degraded),
+            ),
             VolumeState::Serving => Self::degraded_if(
                 volume.sound_members() < volume.members
                     || volume.lost_bytes > 0
@@ -67,6 +68,8 @@ impl Health {
                     || volume.full
                     || volume.snapshots.schedule_failure.is_some()
                     || volume.importing.is_some()
+                    || volume.filling.is_some()
+                    || is_late
                     || volume.replicas.iter().any(ReplicaStatus::has_concern),
             ),
             _ => Self::Down,
@@ -125,7 +128,10 @@ impl VolumeStatus {
         let has_erred = |replica: &ReplicaStatus| {
             replica.bad_blocks + replica.rollbacks + replica.image_changes > 0
         };
-        (is_overdue && self.state == VolumeState::Serving) || self.replicas.iter().any(has_erred)
+        let is_failing = self.mirror.as_ref().is_some_and(|mirror| mirror.error.is_some());
+        (is_overdue && self.state == VolumeState::Serving)
+            || is_failing
+            || self.replicas.iter().any(has_erred)
     }
 
     /// What its clients have moved in this term, if they have sent a request in the last minute.

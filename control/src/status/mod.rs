@@ -6,6 +6,7 @@ mod hosts;
 mod query;
 pub(crate) mod schema;
 mod snapshots;
+mod transfers;
 pub mod verification;
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,7 @@ pub use health::{Counts, Health, Summary};
 pub use hosts::{HostState, HostStatus, RegistrationStatus};
 pub use query::{Query, StatusRequest};
 pub use snapshots::{ImageMode, Maker, RollbackStatus, SnapshotStatus, SnapshotsStatus};
+pub use transfers::{FillingStatus, MirrorRole, MirrorStatus};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct Status {
@@ -101,6 +103,10 @@ pub struct VolumeStatus {
     pub snapshots: SnapshotsStatus,
     /// The file of an import that has not finished. Until it has, the volume takes no clients.
     pub importing: Option<String>,
+    /// `None` unless the volume is a clone that is not full yet, and so takes no clients.
+    pub filling: Option<FillingStatus>,
+    /// `None` unless the volume is either end of a mirror.
+    pub mirror: Option<MirrorStatus>,
     /// What its clients have read and written in this term.
     pub bytes_read: u64,
     pub bytes_written: u64,

@@ -15,6 +15,7 @@ pub enum ErrorCode {
     InUse,
     InvalidArgument,
     LimitReached,
+    MirrorUnreachable,
     NeedsConfirmation,
     NoRoom,
     NoSuchClient,

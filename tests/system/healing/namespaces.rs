@@ -34,7 +34,7 @@ struct Network {
     scratch: Scratch,
 }
 
-fn enter(holder: &Process, words: &str) -> Process {
+pub(crate) fn enter(holder: &Process, words: &str) -> Process {
     let [user, net] =
         ["user", "net"].map(|it| format!("--{it}={}", holder.proc_path(&format!("ns/{it}"))));
     let mut command = Command::new("nsenter");

@@ -6,6 +6,7 @@ mod commands;
 mod hosts;
 mod integrity;
 mod members;
+mod mirrors;
 mod readiness;
 mod relays;
 mod settings;
@@ -74,6 +75,9 @@ pub(super) fn router(control: Control, secret: Secret) -> Router {
         .routes(routes!(snapshots::list_snapshots))
         .routes(routes!(snapshots::create_snapshot, snapshots::delete_snapshot))
         .routes(routes!(snapshots::roll_back))
+        .routes(routes!(mirrors::get_mirror, mirrors::add_mirror, mirrors::remove_mirror))
+        .routes(routes!(mirrors::sync_mirror))
+        .routes(routes!(mirrors::promote))
         .routes(routes!(integrity::verify_volume))
         .routes(routes!(integrity::get_loss))
         .routes(routes!(integrity::accept_loss))

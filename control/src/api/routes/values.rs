@@ -176,6 +176,12 @@ number! {
     SnapshotCount(config::SnapshotCount) = |count| parse(&count.to_string());
 }
 
+number! {
+    /// Milliseconds, from 1 s to 30 days.
+    #[schema(value_type = u64, minimum = 1000, maximum = 2592000000u64)]
+    MaxLag(config::Span) = |ms| Ok(config::Span(Duration::from_millis(within(1000..=2_592_000_000, ms)?)));
+}
+
 /// Milliseconds since 1970, in a query.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "i64")]

@@ -11,7 +11,7 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::change::{Answer, Change, Outcome};
 use super::json;
-use super::values::{Address, Copies, Nqn, Size, SnapshotCount, SnapshotPeriod, Volume};
+use super::values::{Address, Copies, Nqn, Size, SnapshotCount, SnapshotPeriod, Volume, parse};
 use crate::admin::{self, ErrorCode, Refusal, Request, VolumeChange};
 use crate::api::control::{Command, Control};
 use crate::api::failure::Failure;
@@ -63,6 +63,8 @@ pub(super) async fn get_volume(
 #[serde(deny_unknown_fields)]
 pub(super) struct NewVolume {
     size_bytes: Size,
+    /// `VOLUME/SNAPSHOT`. The volume gets that snapshot's bytes, and `size_bytes` must be its size.
+    from: Option<String>,
     /// Where its copies go. With none, and no `copies`, the cluster chooses.
     #[serde(default)]
     replicas: Vec<Address>,
@@ -99,7 +101,11 @@ impl NewVolume {
             snapshot_every: self.snapshot_every_ms.map(|period| period.0),
             snapshot_keep: self.snapshot_keep.map(|count| count.0),
         };
-        Ok(Request::Create { size: config::Size(self.size_bytes.0), wanted })
+        let size = config::Size(self.size_bytes.0);
+        Ok(match &self.from {
+            Some(from) => Request::Clone { from: parse(from)?, size: Some(size), wanted },
+            None => Request::Create { size, wanted },
+        })
     }
 
     /// The first field in which the volume is not what this asks for.
@@ -107,6 +113,7 @@ impl NewVolume {
         let (addresses, settings) = (self.addresses()?, &record.settings);
         let has_replicas = addresses.len() == record.replicas.len()
             && record.addresses().all(|own| addresses.iter().any(|it| it.absolute() == *own));
+        let inherits_hosts = self.from.is_some() && self.nvme_hosts.is_empty();
         let agreements = [
             ("size_bytes", self.size_bytes.0 == record.size_bytes),
             ("replicas", addresses.is_empty() || has_replicas),
@@ -114,7 +121,11 @@ impl NewVolume {
             ("thick", self.thick == record.is_thick),
             ("prefer", self.prefer.is_none() || self.prefer == settings.prefer),
             ("durability", self.durability.is_none_or(|it| it == settings.durability)),
-            ("nvme_hosts", Nqn::parse_all(&self.nvme_hosts)? == settings.nvme_hosts),
+            ("from", self.from.is_none() || self.from == record.cloned_from),
+            (
+                "nvme_hosts",
+                inherits_hosts || Nqn::parse_all(&self.nvme_hosts)? == settings.nvme_hosts,
+            ),
             (
                 "snapshot_every_ms",
                 self.snapshot_every_ms.is_none_or(|it| it.0 == settings.snapshot_every),
@@ -125,7 +136,7 @@ impl NewVolume {
     }
 }
 
-/// Creates a volume of zeros.
+/// Creates a volume of zeros, or a clone of a snapshot.
 ///
 /// If the volume exists and is as the request describes it, that is a success too.
 #[utoipa::path(put, path = "/v1/volumes/{volume}", tag = "volumes", params(Volume),
@@ -154,8 +165,10 @@ async fn create(command: &Command, volume: &VolumeName, wanted: &NewVolume) -> R
                         "there is a volume named {volume} already, and its `{field}` differs"
                     ));
                 }
-                let message = format!("{volume} exists already");
-                return Ok(Answer::already_done(message).created(record.id.to_string()));
+                if record.clone_source().is_none() {
+                    let message = format!("{volume} exists already");
+                    return Ok(Answer::already_done(message).created(record.id.to_string()));
+                }
             }
             Ok(_) => {}
             Err(error) if Refusal::of(&error).code != ErrorCode::NoSuchVolume => return Err(error),

@@ -113,6 +113,7 @@ fn add_volume(series: &mut Labelled, volume: &VolumeStatus) {
     let help = "What no reachable member has a good copy of.";
     series.gauge("volume_lost_bytes", help, volume.lost_bytes as f64);
     add_scrub(series, &volume.scrub);
+    super::mirrors::add_volume(series, volume);
     snapshots::add_volume(series, volume);
     add_requests(series, volume);
     for replica in &volume.replicas {

@@ -3,6 +3,7 @@
 
 mod families;
 mod http;
+mod mirrors;
 mod scrape;
 mod series;
 mod snapshots;

@@ -50,7 +50,7 @@ impl Relay {
         self: &Rc<Self>,
         config: &VolumeConfig,
         (count, need): (usize, Need),
-        creating: impl Fn(VolumeId),
+        creating: impl Fn(&mut VolumeRecord),
     ) -> Result<VolumeId> {
         check_count(count)?;
         self.cluster()?.until_settled(self).await?;

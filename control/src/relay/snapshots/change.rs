@@ -41,7 +41,7 @@ impl Term {
     }
 
     /// The table, if the volume is being served.
-    pub(super) fn served_snapshots(&self) -> Result<Arc<Snapshots>> {
+    pub(in crate::relay) fn served_snapshots(&self) -> Result<Arc<Snapshots>> {
         self.check_serving()?;
         Ok(self.snapshots().expect("a term that serves has a report"))
     }

@@ -15,7 +15,7 @@ use tercet_protocol::{Mode, Snapshots};
 use tokio::sync::Mutex;
 
 use super::Term;
-use crate::support::refusal::{refusal, require};
+use crate::support::refusal::{ErrorCode, refusal, require};
 pub(super) use schedule::keep_schedule;
 pub(super) use status::{idle_status, note_report};
 
@@ -57,7 +57,7 @@ impl Term {
         } else if self.record().import.is_some() {
             Err(format!("the import of {} has not finished", self.name))
         } else {
-            Ok(())
+            self.check_filled()
         }
     }
 
@@ -66,6 +66,7 @@ impl Term {
     fn check_writable(&self, table: &Snapshots) -> Result<()> {
         let name = &self.name;
         require!(self.record().import.is_none(), ReadOnly, "the import of {name} has not finished");
+        self.check_filled().map_err(ErrorCode::ReadOnly.wrap())?;
         match table.mode {
             Mode::Writable => Ok(()),
             Mode::RollingBack(_) => {

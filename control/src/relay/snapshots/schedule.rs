@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::now_ns;
 use crate::config::{SnapshotCount, SnapshotPeriod};
-use crate::relay::Term;
+use crate::relay::{Relay, Term};
 
 /// Overdue snapshots are spread over this time, since a start or a failover finds thousands at once.
 const CATCH_UP_WITHIN: Duration = Duration::from_secs(60);
@@ -72,17 +72,17 @@ fn orders(term: &Term) -> Option<(SnapshotPeriod, SnapshotCount)> {
     may_act.then_some((settings.snapshot_every, settings.snapshot_keep))
 }
 
-pub(in crate::relay) async fn keep_schedule(term: Rc<Term>) -> Result<()> {
+pub(in crate::relay) async fn keep_schedule(relay: Rc<Relay>, term: Rc<Term>) -> Result<()> {
     loop {
         term.until(|| orders(&term).is_some()).await;
         // Every volume has this task, so it must be small while it has nothing to do.
-        Box::pin(follow(&term)).await;
+        Box::pin(follow(&relay, &term)).await;
         note_outcome(&term, Ok(()));
     }
 }
 
 /// Ends when the orders change.
-async fn follow(term: &Term) {
+async fn follow(relay: &Relay, term: &Term) {
     let given = orders(term);
     let Some((Some(length), keep)) = given.map(|(every, keep)| (every.get(), keep.get())) else {
         return;
@@ -96,7 +96,7 @@ async fn follow(term: &Term) {
             return;
         }
         let (began, until_next) = (Instant::now(), periods.until_next(now_ns()));
-        let outcome = take_and_prune(term, periods, keep).await;
+        let outcome = take_and_prune(relay, term, periods, keep).await;
         pause = until_next.saturating_sub(began.elapsed());
         if outcome.is_err() {
             pause = pause.min(RETRY_LONGEST);
@@ -112,7 +112,7 @@ async fn follow(term: &Term) {
 }
 
 /// Old snapshots go even if no new one could be taken, since they may be what is in its way.
-async fn take_and_prune(term: &Term, periods: Periods, keep: usize) -> Result<()> {
+async fn take_and_prune(relay: &Relay, term: &Term, periods: Periods, keep: usize) -> Result<()> {
     let take = |table: &Snapshots| {
         let created_ns = now_ns();
         let is_due = term.check_writable(table).is_ok() && periods.is_due(table, created_ns);
@@ -122,7 +122,8 @@ async fn take_and_prune(term: &Term, periods: Periods, keep: usize) -> Result<()
     let taken = term.change_snapshots_with(take).await.map(drop);
     let surplus = |table: &Snapshots| {
         let may_prune = orders(term).is_some_and(|(_, now)| now.get() == keep);
-        let oldest = scheduled(table).next().filter(|_| scheduled(table).count() > keep);
+        let mut old = scheduled(table).take(scheduled(table).count().saturating_sub(keep));
+        let oldest = old.find(|it| relay.check_no_clone_needs(term.id, Some(&it.name)).is_ok());
         oldest.filter(|_| may_prune).map(|snapshot| SnapshotChange::Delete(snapshot.id))
     };
     while surplus(&*term.served_snapshots()?).is_some() {

@@ -49,7 +49,7 @@ impl Cluster {
                     let config =
                         VolumeConfig::new(format!("v{number}").parse().unwrap(), None, vec![]);
                     if let Ok(record) =
-                        placement::create(&*relay, &config, (copies, need), drop).await
+                        placement::create(&*relay, &config, (copies, need), |_| {}).await
                     {
                         catalog::finish_creation(&*relay, &record).await.unwrap();
                         ground.volumes.borrow_mut().insert(record.id, Volume::of(&record));

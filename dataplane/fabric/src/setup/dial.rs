@@ -75,6 +75,11 @@ impl Offer {
         &self.reply
     }
 
+    /// The socket itself, for a protocol that stays on the control thread. `None` unless it is TCP.
+    pub fn into_tcp_stream(self) -> Option<TcpStream> {
+        if let Channel::Tcp(stream) = self.channel { Some(stream) } else { None }
+    }
+
     /// Only if the listener used [`accept`](crate::ConnectRequest::accept).
     pub async fn open(self, endpoint_context: &EndpointContext) -> Result<Connection, Error> {
         Ok(Connection(match self.channel {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 
 use super::channel::Channel;
 use super::handshake::{prove_as_acceptor, say_no, say_yes};
@@ -139,6 +139,15 @@ impl ConnectRequest {
     /// Replies, and opens no connection.
     pub async fn answer(mut self, reply: &[u8]) -> Result<(), Error> {
         in_time("sending a reply", say_yes(&mut self.channel, &Pass::default(), reply)).await
+    }
+
+    /// Says yes, and gives the socket itself, as [`into_tcp_stream`](crate::Offer::into_tcp_stream) does.
+    pub async fn accept_tcp_stream(mut self) -> Result<TcpStream, Error> {
+        in_time("sending a reply", say_yes(&mut self.channel, &Pass::default(), &[])).await?;
+        match self.channel {
+            Channel::Tcp(stream) => Ok(stream),
+            _ => Err(Error::Refused("this request needs a TCP listener".into())),
+        }
     }
 
     pub async fn accept(
