@@ -120,11 +120,13 @@ fn export(relay: &Relay, label: &VolumeName) -> Export {
         let size_bytes = term.reported(|status| status.size_bytes).filter(|_| term.has_served());
         size_bytes.ok_or_else(|| "the volume is waiting for its replicas".into())
     });
+    let term = relay.term_of(label);
     Export {
         name: label.to_string(),
         is_default: relay.default_volume() == Some(label),
         size_bytes,
-        snapshots: relay.term_of(label).map(|term| term.snapshot_table()).unwrap_or_default(),
+        snapshots: term.as_ref().map(|term| term.snapshot_table()).unwrap_or_default(),
+        live_refusal: term.and_then(|term| term.check_open_to_clients().err()),
     }
 }
 

@@ -96,11 +96,18 @@ impl Term {
 
     /// The snapshots that clients can choose from. It has none until the volume has served.
     pub(crate) fn snapshot_table(&self) -> Arc<Snapshots> {
-        self.reported(|status| status.snapshots.clone()).unwrap_or_default()
+        self.snapshots().unwrap_or_default()
+    }
+
+    /// Says why no client may have this view now, if none may.
+    pub(crate) fn check_view(&self, view: View) -> Result<(), String> {
+        if !view.is_open_in(self.snapshot_table().mode) {
+            return Err(format!("{} is no longer writable", self.name));
+        }
+        if view == View::Live { self.check_open_to_clients() } else { Ok(()) }
     }
 
     /// Those that have the live image and not a snapshot, from their handshake on.
-    #[allow(dead_code, reason = "its callers are still to come")]
     pub(crate) fn live_clients(&self) -> Vec<ClientStatus> {
         let connected = self.clients.connected.borrow();
         connected.iter().filter(|(_, client)| client.view == View::Live).map(status_of).collect()
@@ -122,6 +129,7 @@ impl Term {
         address: &str,
     ) -> Result<ClientSlot, String> {
         self.check_room()?;
+        self.check_view(view)?;
         let id = ClientId(self.runtime.next_number() as u64);
         let client = Client { kind, view, address: address.into(), since: SystemTime::now() };
         self.clients.connected.borrow_mut().insert(id, client);

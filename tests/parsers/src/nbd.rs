@@ -73,6 +73,7 @@ fn check_handshake(stream: &[u8]) -> usize {
         name: name.into(),
         is_default: name == "a",
         size_bytes,
+        live_refusal: (name == "f").then(|| "not yet".into()),
         snapshots: Snapshots { mode, ..["x", "y"].into_iter().fold(Snapshots::default(), create) }
             .into(),
     };
@@ -82,6 +83,7 @@ fn check_handshake(stream: &[u8]) -> usize {
             export("b", Err("not now".into()), Mode::Writable),
             export("d", Ok(1 << 20), Mode::Receiving { shown: Some(SnapshotId(2)) }),
             export("e", Ok(1 << 20), Mode::RollingBack(OLDER)),
+            export("f", Ok(1 << 20), Mode::Writable),
         ]
     };
     let mut socket = tokio::io::join(stream, Vec::new());
@@ -329,7 +331,8 @@ fn check_requests(mut stream: Vec<u8>, dialect: &Dialect) -> usize {
 fn example_option(dice: &mut Rng) -> Vec<u8> {
     let string = |text: &str| [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat();
     let option = dice.choice([1u32, 2, 3, 5, 6, 6, 7, 7, 8, 8, 8, 9, 10, 10, 10]).unwrap();
-    let name = dice.choice(["", "a", "a", "b", "c", "d", "e", "a/y", "b/x", "e/y", "a/z"]).unwrap();
+    let name =
+        dice.choice(["", "a", "a", "b", "c", "d", "e", "f", "a/y", "b/x", "e/y", "a/z"]).unwrap();
     let data = match option {
         1 => name.into(),
         6 | 7 => [string(name), vec![0, 1, 0, dice.u8(..4)]].concat(),

@@ -152,9 +152,12 @@ impl State {
             );
         };
         // A standby does not know the mode. The review ends the controller if the view proves wrong.
-        let view = term_of(relay, &name).map(|term| View::choose(&term.snapshot_table(), None));
-        let view = (view.unwrap_or(Ok(View::Live)))
-            .or_else(|cause| refuse(Status::CONNECT_BUSY, format!("{name}: {cause}")))?;
+        let view = term_of(relay, &name).map_or(Ok(View::Live), |term| {
+            let view = View::choose(&term.snapshot_table(), None);
+            let view = view.map_err(|cause| format!("{name}: {cause}"))?;
+            term.check_view(view).map(|()| view)
+        });
+        let view = view.or_else(|cause| refuse(Status::CONNECT_BUSY, cause))?;
         let namespace = Namespace {
             view,
             has_volatile_cache: has_volatile_cache(relay, &name),

@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 use std::rc::Rc;
 
 use tercet_engine::Command;
+use tercet_frontend::View;
 use tercet_frontend::nvme::{AnaState, Instruction, Namespace, QueueBinding, Subject, nqn_of};
 
 use super::state::{Association, ControllerKey, State};
@@ -70,9 +71,11 @@ impl State {
         if has_volatile_cache(relay, name) {
             self.end_where(relay, &volume, skips_flushes, Some("its volume now needs flushes"));
         }
-        if let Some(snapshots) = term.as_ref().map(|term| term.snapshot_table()) {
-            let is_shut = |own: &Association| !own.view().is_open_in(snapshots.mode);
-            self.end_where(relay, &volume, is_shut, Some("its volume is no longer writable"));
+        if let Some(term) = &term {
+            if let Err(cause) = term.check_view(View::Live) {
+                self.end_where(relay, &volume, |own| own.view() == View::Live, Some(&cause));
+            }
+            let snapshots = term.snapshot_table();
             let is_gone = |own: &Association| {
                 own.view().snapshot().is_some_and(|id| snapshots.get(id).is_none())
             };

@@ -48,7 +48,6 @@ impl Term {
 
     /// Says why no client may come to the live image now, if none may. Whoever lets a client in must
     /// count it without awaiting anything after this.
-    #[allow(dead_code)]
     pub(crate) fn check_open_to_clients(&self) -> Result<(), String> {
         let is_rolling_back = self.snapshot_work.rollbacks_starting.get() > 0
             || self.snapshots().is_some_and(|table| matches!(table.mode, Mode::RollingBack(_)));

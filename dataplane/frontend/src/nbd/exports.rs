@@ -21,6 +21,8 @@ pub struct Export {
     /// Or why it takes no client at present.
     pub size_bytes: Result<u64, String>,
     pub snapshots: Arc<Snapshots>,
+    /// Why the live image takes no client, if there is a reason that the mode does not show.
+    pub live_refusal: Option<String>,
 }
 
 /// The export that a client has named.
@@ -65,7 +67,10 @@ impl<'a> Named<'a> {
     pub(super) fn open(&self) -> Result<(View, u64), String> {
         let volume_bytes = self.volume.size_bytes.clone()?;
         let view = View::choose(&self.volume.snapshots, self.snapshot);
-        view.map(|view| (view, view.size_bytes(volume_bytes))).map_err(|error| error.to_string())
+        match (view.map_err(|error| error.to_string())?, &self.volume.live_refusal) {
+            (View::Live, Some(reason)) => Err(reason.clone()),
+            (view, _) => Ok((view, view.size_bytes(volume_bytes))),
+        }
     }
 
     /// The contexts that the queries ask for, each once and with its name.
