@@ -1,1 +1,164 @@
-//! Snapshots as clients read them.
+//! Snapshots as NBD and native clients see them.
+
+use serde_json::Value;
+use tercet_client::{BlockingClient, Error};
+
+use crate::support::cluster::{Cluster, Fabric};
+use crate::support::native::{options, retry_within};
+use crate::support::nbd::{Client, EINVAL, EIO, EPERM, READ, Request, TRIM, WRITE, WRITE_ZEROES};
+use crate::support::process::Process;
+use crate::support::tools::{have, run};
+use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
+
+const CHUNK: usize = 128 << 10;
+
+fn uri(cluster: &Cluster, export: &str) -> String {
+    format!("nbd+unix:///{export}?socket={}", cluster.socket())
+}
+
+/// The offset and length of each extent that has this state.
+fn extents(cluster: &Cluster, export: &str, context: &str, state: u64) -> Vec<(usize, usize)> {
+    let map = run("nbdinfo", &["--json", &format!("--map={context}"), &uri(cluster, export)]);
+    let all: Vec<Value> = serde_json::from_str(&map).unwrap();
+    let number = |value: &Value| value.as_u64().unwrap() as usize;
+    let chosen = all.iter().filter(|extent| extent["type"] == state);
+    chosen.map(|extent| (number(&extent["offset"]), number(&extent["length"]))).collect()
+}
+
+/// A volume of 1 MiB with the snapshot `old`, which has since been overwritten. Returns its bytes.
+fn with_snapshot() -> (Cluster, Vec<u8>) {
+    let (cluster, old) = (Cluster::start(Fabric::Shm, "1MiB"), noise(1, MIB));
+    cluster.client().write(0, &old);
+    cluster.command("snapshot create old").succeeds();
+    cluster.client().write(512, &noise(2, MIB / 2));
+    (cluster, old)
+}
+
+fn read_all(client: &mut BlockingClient) -> Result<Vec<u8>, Error> {
+    let mut bytes = vec![0; client.size_bytes() as usize];
+    client.read(0, &mut bytes).map(|()| bytes)
+}
+
+#[test]
+fn an_export_of_a_snapshot_keeps_its_bytes_and_size_and_refuses_changes() {
+    let (cluster, old) = with_snapshot();
+    cluster.command("volume grow --size 2MiB").succeeds();
+    let mut client = Client::open(&cluster.socket(), "vol0/old").unwrap();
+    assert_eq!(client.call(Request::new(WRITE, 0, 512), &[1; 512]), EPERM);
+    for kind in [TRIM, WRITE_ZEROES] {
+        assert_eq!(client.call(Request::new(kind, 0, 512), &[]), EPERM);
+    }
+    assert_eq!(client.call(Request::new(READ, MIB, 512), &[]), EINVAL);
+    client.flush();
+    assert_same_bytes(&client.read(0, MIB), &old, "the snapshot");
+    assert_eq!(cluster.client().read(0, 512), old[..512]);
+    for (export, cause) in [
+        ("vol0/new", "no snapshot named \"new\""),
+        ("vol0/", "no snapshot named \"\""),
+        ("vol0/old/x", "no snapshot named \"old/x\""),
+        ("vol1/old", "no volume named \"vol1\""),
+        ("/old", "no volume named \"\""),
+    ] {
+        assert_contains(&Client::open(&cluster.socket(), export).err().unwrap().to_string(), cause);
+    }
+}
+
+#[test]
+fn a_deleted_snapshot_gives_errors_though_its_name_is_used_again() {
+    let (mut cluster, _) = with_snapshot();
+    let mut nbd = Client::open(&cluster.socket(), "vol0/old").unwrap();
+    let by_name = options(&[&cluster.native()]).volume("vol0/old");
+    let mut native = retry_within(|| by_name.connect_blocking());
+    for words in ["snapshot delete old", "volume grow --size 2MiB", "snapshot create old"] {
+        cluster.command(words).succeeds();
+    }
+    assert_eq!(nbd.call(Request::new(READ, 0, 512), &[]), EIO);
+    assert_eq!(read_all(&mut native), Err(Error::NoSnapshot));
+    cluster.relay.kill();
+    cluster.restart_relay();
+    assert_eq!((read_all(&mut native), native.size_bytes()), (Err(Error::NoSnapshot), MIB as u64));
+    let new = read_all(&mut retry_within(|| by_name.connect_blocking())).unwrap();
+    assert_same_bytes(&new, &cluster.client().read(0, 2 * MIB), "the new snapshot");
+}
+
+#[test]
+fn a_native_client_keeps_its_snapshot_through_a_takeover() {
+    let (mut cluster, old) = with_snapshot();
+    let second = format!("shm:{}", cluster.scratch.path("second/native.sock"));
+    let mut client = retry_within(|| {
+        options(&[&cluster.native(), &second]).volume("vol0/old").connect_blocking()
+    });
+    assert!(client.is_read_only());
+    assert_eq!(client.write(0, &[1; 512]), Err(Error::ReadOnly));
+    assert_eq!(client.zero(0, 512), Err(Error::ReadOnly));
+    assert_eq!(client.flush(), Ok(()));
+    cluster.relay.kill();
+    let successor: Process = cluster.spawn_relay("second", &["--takeover"]);
+    successor.ready_line();
+    assert_same_bytes(&read_all(&mut client).unwrap(), &old, "the snapshot");
+    assert!(!retry_within(|| options(&[&second]).connect_blocking()).is_read_only());
+    let refusal = until("an answer", || match options(&[&second]).volume("vol0/new").connect() {
+        Err(Error::Unreachable { .. }) => None,
+        outcome => Some(outcome.unwrap_err()),
+    });
+    assert!(matches!(refusal, Error::Refused { .. }), "{refusal}");
+    assert_contains(&refusal.to_string(), "no snapshot named \"new\"");
+}
+
+#[test]
+fn a_snapshot_s_readers_neither_hinder_a_rollback_nor_are_closed_by_it() {
+    let (cluster, old) = with_snapshot();
+    cluster.command("snapshot create new").succeeds();
+    let mut reader = Client::open(&cluster.socket(), "vol0/new").unwrap();
+    let new = reader.read(0, MIB);
+    until("the other clients to leave", || {
+        (cluster.volume()["clients"].as_array()?.len() == 1).then_some(())
+    });
+    cluster.command("snapshot rollback old").succeeds();
+    assert_same_bytes(&reader.read(0, MIB), &new, "the newer snapshot");
+    assert_same_bytes(&cluster.client().read(0, MIB), &old, "the volume");
+}
+
+#[test]
+fn nbdinfo_lists_the_snapshots_and_maps_what_differs_between_any_two() {
+    if !have(&["nbdinfo"]) {
+        return;
+    }
+    // One reply covers 64 MiB, and the second write crosses that line.
+    let cluster = Cluster::start(Fabric::Shm, "80MiB");
+    let (mut client, edge) = (cluster.client(), 64 * MIB - 4096);
+    client.write(CHUNK, &[1; 512]);
+    cluster.command("snapshot create a").succeeds();
+    client.write(edge + 512, &[2; 4096]);
+    cluster.command("snapshot create b").succeeds();
+    assert_eq!(client.call(Request::new(TRIM, CHUNK, 512), &[]), 0);
+    cluster.command("snapshot create c").succeeds();
+    client.write(80 * MIB - 512, &[3; 512]);
+
+    let listing: Value = run("nbdinfo", &["--list", "--json", &uri(&cluster, "")]).parse().unwrap();
+    let exports = listing["exports"].as_array().unwrap();
+    assert_eq!(exports.len(), 4);
+    let contexts =
+        ["base:allocation", "qemu:dirty-bitmap:a", "qemu:dirty-bitmap:b", "qemu:dirty-bitmap:c"];
+    for (export, (name, count)) in
+        exports.iter().zip([("vol0", 4), ("vol0/a", 1), ("vol0/b", 2), ("vol0/c", 3)])
+    {
+        assert_eq!(export["export-name"], name);
+        assert_eq!(export["is_read_only"], name != "vol0");
+        assert_eq!(export["contexts"], Value::from(&contexts[..count]));
+    }
+
+    let dirty = |export, older| extents(&cluster, export, &format!("qemu:dirty-bitmap:{older}"), 1);
+    let (trimmed, written, last) = ((CHUNK, 4096), (edge, 8192), (80 * MIB - 4096, 4096));
+    assert_eq!(dirty("vol0/b", "a"), [written]);
+    assert_eq!(dirty("vol0/c", "b"), [trimmed]);
+    assert_eq!(dirty("vol0", "b"), [trimmed, last]);
+    assert_eq!(dirty("vol0/c", "a"), [trimmed, written]);
+    cluster.command("snapshot delete b").succeeds();
+    assert_eq!(dirty("vol0/c", "a"), [trimmed, written]);
+
+    // A map may call zeros data, but never the reverse.
+    let data = extents(&cluster, "vol0/a", "base:allocation", 0);
+    assert_eq!(data[0], (CHUNK, CHUNK));
+    assert!(data.iter().map(|extent| extent.1).sum::<usize>() < MIB, "{data:?}");
+}
