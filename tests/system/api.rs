@@ -88,7 +88,7 @@ fn encoded(text: &str) -> String {
 }
 
 /// `tercet up` in the directory `up` of `scratch`.
-fn up(scratch: &Scratch) -> (Process, Api) {
+pub(crate) fn up(scratch: &Scratch) -> (Process, Api) {
     let (dir, secret) = (scratch.path("up"), scratch.write("secret", SECRET));
     let role = ["up", "--dir", &dir, "--size", "1MiB", "--secret-file", &secret];
     let process = Process::start(&[&role[..], &LISTEN, &SHARED_HOST].concat());

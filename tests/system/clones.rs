@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::cluster::up;
 use crate::support::nbd::Client;
@@ -65,14 +65,29 @@ fn a_clone_has_its_snapshots_size_bytes_and_holes_and_then_goes_its_own_way() {
     assert_same_bytes(&copy.read(0, SIZE), &expected, "the clone, without its snapshot");
 }
 
+#[test]
+fn the_api_makes_a_clone_once_and_takes_no_other_volume_for_it() {
+    let scratch = Scratch::in_memory();
+    let (_tercet, api) = crate::api::up(&scratch);
+    let (dir, create) = (scratch.path("up"), "PUT /v1/volumes/copy");
+    open(&dir, "vol0").write(0, &[3; 4096]);
+    command_in(&dir, "snapshot create then").succeeds();
+    let wanted = json!({"from": "vol0/then", "size_bytes": MIB});
+    api.refuses(409, "invalid-argument", create, json!({"from": "vol0/then", "size_bytes": 512}));
+    api.refuses(409, "volume-exists", "PUT /v1/volumes/vol0", wanted.clone());
+    api.expect(201, create, wanted.clone());
+    assert!(api.was_done(create, wanted));
+    assert_eq!(open(&dir, "copy").read(0, 4096), [3; 4096]);
+}
+
 fn filled_bytes(dir: &str) -> Option<u64> {
     volume_in(dir, "copy")["filling"]["bytes_done"].as_u64()
 }
 
 #[test]
 fn a_clone_is_shut_until_it_is_full_and_goes_on_after_each_crash() {
-    let (scratch, data) = (Scratch::in_memory(), noise(2, 16 * MIB));
-    let flags = ["--size", "16MiB", "--repair-rate", "1MiB"];
+    let (scratch, data) = (Scratch::in_memory(), noise(2, 32 * MIB));
+    let flags = ["--size", "32MiB", "--repair-rate", "1MiB"];
     let (mut tercet, mut client) = up(&scratch, &flags);
     let (dir, socket) = (scratch.path("up"), scratch.path("up/nbd.sock"));
     client.write(0, &data);
@@ -109,11 +124,11 @@ fn a_clone_is_shut_until_it_is_full_and_goes_on_after_each_crash() {
 #[cfg(feature = "etcd")]
 #[test]
 fn a_clone_follows_its_source_from_relay_to_relay_until_it_is_full() {
-    let (mut farm, data) = (crate::hosts::farm::Farm::start("abc", "10m"), noise(3, 16 * MIB));
+    let (mut farm, data) = (crate::hosts::farm::Farm::start("abc", "10m"), noise(3, 32 * MIB));
     let other = farm.spawn_relay("other");
     other.ready_line();
     let dirs = [farm.relay_dir(), farm.scratch.path("other")];
-    farm.command("volume create base --size 16MiB --copies 2 --prefer other").succeeds();
+    farm.command("volume create base --size 32MiB --copies 2 --prefer other").succeeds();
     open(&dirs[1], "base").write(0, &data);
     farm.command("snapshot create then --volume base").succeeds();
     farm.command("volume set base --repair-rate 1MiB").succeeds();

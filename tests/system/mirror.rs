@@ -126,7 +126,8 @@ fn a_mirror_sends_only_the_changed_blocks_and_follows_trims_and_growth() {
         client.write(offset, data);
     };
     near.order(&format!("mirror add --to {} --as copy --max-lag 1h", far.address));
-    assert_eq!(assert_arrives(&expected)[0], 0);
+    near.order("mirror sync");
+    assert_eq!(last_transfer(&near.mirror("vol0"))[0], 0);
 
     write(&mut expected, 62 * MIB, &noise(1, 4 * MIB));
     write(&mut expected, MIB, &b"a line of a log, much as the last\n".repeat(64 * 1024));

@@ -291,7 +291,9 @@ impl Ballot<'_> {
     /// A preferred relay that has lost the volume, or handed it over, gets it back only as a new run.
     fn new_owner(&self, relay: RunId) -> Owner {
         let Situation { snapshot, catalog, .. } = *self.situation;
-        let prefer = catalog.get(self.id).and_then(|record| record.settings.prefer.clone());
+        // A clone that only follows its source is to return once it is full.
+        let record = catalog.get(self.id).filter(|record| record.clone_source().is_none());
+        let prefer = record.and_then(|record| record.settings.prefer.clone());
         let predecessor = snapshot.owner(self.id).and_then(|owner| {
             let was_preferred =
                 owner.relay != relay && Some(snapshot.name_of(owner.relay)) == prefer;

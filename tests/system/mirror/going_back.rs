@@ -44,8 +44,8 @@ fn the_runbook_for_a_lost_site_promotes_a_whole_moment_and_goes_back_with_only_t
     first.write("vol0", 16 * MIB, &unsent[16 * MIB..]);
     first.order(&format!("{add} --rate 1MiB"));
     far.await_offset("vol0", MIB / 2);
-    far.assert_holds("vol0", &expected);
     first.tercet.kill();
+    far.assert_holds("vol0", &expected);
     follow(0, &first, &far);
     expected.resize(17 * MIB, 0);
     far.assert_holds("vol0", &expected);
