@@ -91,8 +91,8 @@ impl Relay {
             }
         }
         format!(
-            "{path} is still a second name of a replica's image, so remove it with `rm`, and never \
-             write to it ({})",
+            "{path} may still be a second name of a replica's image, so never write to it, and \
+             remove it with `rm` ({})",
             causes.first().map_or("the volume has been deleted", String::as_str)
         )
     }

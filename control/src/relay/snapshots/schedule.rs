@@ -6,13 +6,13 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use tercet_protocol::{Maker, Snapshot, SnapshotChange, Snapshots, VolumeId};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use super::now_ns;
 use crate::config::{SnapshotCount, SnapshotPeriod};
 use crate::relay::{Relay, Term};
 
-/// Overdue snapshots are spread over this time, since a start or a failover finds thousands at once.
+/// Overdue snapshots are spread over this time, since thousands may be found after an outage.
 const CATCH_UP_WITHIN: Duration = Duration::from_secs(60);
 const RETRY_LONGEST: Duration = Duration::from_secs(10);
 /// A timer does not follow a change of the host's clock, so no sleep is longer than this.
@@ -88,12 +88,16 @@ async fn follow(relay: &Relay, term: &Term) {
         return;
     };
     let (periods, has_changed) = (Periods::new(term.id, length), || orders(term) != given);
-    let mut pause = periods.catch_up_delay().min(periods.until_next(now_ns()));
+    let catch_up = || periods.catch_up_delay().min(periods.until_next(now_ns()));
+    let mut pause = catch_up();
     loop {
         _ = timeout(pause.min(SLEEP_MAX), term.until(has_changed)).await;
-        term.until(|| term.is_serving() || has_changed()).await;
         if has_changed() {
             return;
+        } else if !term.is_serving() {
+            term.until(|| term.is_serving() || has_changed()).await;
+            pause = catch_up();
+            continue;
         }
         let (began, until_next) = (Instant::now(), periods.until_next(now_ns()));
         let outcome = take_and_prune(relay, term, periods, keep).await;
@@ -104,9 +108,6 @@ async fn follow(relay: &Relay, term: &Term) {
         // An outage has its own state and events.
         if term.is_serving() {
             note_outcome(term, outcome);
-        } else {
-            sleep(periods.catch_up_delay().min(pause)).await;
-            pause = Duration::ZERO;
         }
     }
 }
