@@ -1,6 +1,6 @@
 """Reruns the measurements in PERF.md, and writes its tables and plots.
 
-It takes about fifteen minutes, two idle CPUs, 12 GiB in /dev/shm and 4 GiB in /var/tmp.
+It takes about twenty-five minutes, two idle CPUs, 12 GiB in /dev/shm and 4 GiB in /var/tmp.
 `deploy/install-packages bench` installs the peers and the profiler.
 """
 
@@ -13,7 +13,18 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from . import checksums, cluster, durable, faults, latency, page, profile, scaling, targets
+from . import (
+    checksums,
+    cluster,
+    durable,
+    faults,
+    latency,
+    page,
+    profile,
+    scaling,
+    snapshots,
+    targets,
+)
 from .rig import ROOT, Rig
 
 SECTIONS = {
@@ -23,6 +34,8 @@ SECTIONS = {
     "profile": profile.measure,
     "scaling": scaling.measure,
     "cluster": cluster.measure,
+    "snapshot-pauses": snapshots.pauses,
+    "snapshot-overwrites": snapshots.overwrites,
     "frozen": faults.frozen_replica,
     "takeover": faults.takeover,
 }

@@ -66,6 +66,10 @@ class Node:
     def nbd(self) -> Path:
         return self.directory / "nbd.sock"
 
+    @property
+    def nbd_uri(self) -> str:
+        return f"nbd+unix:///?socket={self.nbd}"
+
     def status(self) -> Any:
         """Whatever its exit code says of the process's health."""
         command = [self.binary, "status", "--dir", self.directory, "--json"]
