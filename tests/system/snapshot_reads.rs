@@ -1,11 +1,17 @@
 //! Snapshots as NBD and native clients see them.
 
+use std::fs;
+
+use rustix::fs::{SeekFrom, seek};
 use serde_json::Value;
 use tercet_client::{BlockingClient, Error};
 
 use crate::support::cluster::{Cluster, Fabric};
+use crate::support::loop_device::with_loop_devices;
+use crate::support::mount::{Mount, scratch_on};
 use crate::support::native::{options, retry_within};
 use crate::support::nbd::{Client, EINVAL, EIO, EPERM, READ, Request, TRIM, WRITE, WRITE_ZEROES};
+use crate::support::nvme::{self, Command};
 use crate::support::process::Process;
 use crate::support::tools::{have, run};
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
@@ -161,4 +167,35 @@ fn nbdinfo_lists_the_snapshots_and_maps_what_differs_between_any_two() {
     let data = extents(&cluster, "vol0/a", "base:allocation", 0);
     assert_eq!(data[0], (CHUNK, CHUNK));
     assert!(data.iter().map(|extent| extent.1).sum::<usize>() < MIB, "{data:?}");
+}
+
+#[test]
+fn a_trim_waits_for_room_on_the_device_to_keep_its_blocks_and_then_frees_them() {
+    with_loop_devices(|| {
+        let mounts = [32 * MIB; 3].map(Mount::tmpfs);
+        let mut cluster = Cluster::with_store(scratch_on(&mounts), "mmap", 3, 4 * MIB);
+        let (host, old) = (nvme::serve(&mut cluster, ""), noise(1, 4 * MIB));
+        let (mut nbd, (_controller, mut queue)) = (cluster.client(), host.attach());
+        nbd.write(0, &old);
+        cluster.command("snapshot create old").succeeds();
+        cluster.await_caught_up(&mut nbd);
+        let ballast = mounts.each_ref().map(|mount| format!("{}/ballast", mount.path));
+        ballast.iter().for_each(|path| _ = fs::write(path, vec![1; 32 * MIB]).unwrap_err());
+        until("full disks", || (cluster.volume()["full"] == true).then_some(()));
+
+        nbd.send(Request { cookie: 1, ..Request::new(TRIM, 0, MIB) }, &[]).unwrap();
+        let deallocation = queue.submit(Command::deallocate(&[(MIB, MIB)]));
+        assert_eq!(nbd.read(3 * MIB, 512), old[3 * MIB..][..512]);
+        assert_eq!(queue.read(3 * MIB, 512), old[3 * MIB..][..512]);
+        assert!(!nbd.has_input() && !queue.has_input());
+
+        ballast.iter().for_each(|path| fs::remove_file(path).unwrap());
+        assert_eq!(nbd.reply().unwrap(), (1, 0));
+        let answer = queue.answer().unwrap();
+        assert_eq!((answer.id, answer.status), (deallocation, 0));
+        let image = fs::File::open(cluster.file(0, "img")).unwrap();
+        until("holes", || (seek(&image, SeekFrom::Data(0)) == Ok(2 * MIB as u64)).then_some(()));
+        let mut reader = Client::open(&cluster.socket(), "vol0/old").unwrap();
+        assert_same_bytes(&reader.read(0, 4 * MIB), &old, "the snapshot");
+    });
 }
