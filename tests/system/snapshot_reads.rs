@@ -6,17 +6,19 @@ use rustix::fs::{SeekFrom, seek};
 use serde_json::Value;
 use tercet_client::{BlockingClient, Error};
 
-use crate::support::cluster::{Cluster, Fabric};
+use crate::support::cluster::{Cluster, Fabric, SECRET, up};
 use crate::support::loop_device::with_loop_devices;
 use crate::support::mount::{Mount, scratch_on};
 use crate::support::native::{options, retry_within};
 use crate::support::nbd::{Client, EINVAL, EIO, EPERM, READ, Request, TRIM, WRITE, WRITE_ZEROES};
-use crate::support::nvme::{self, Command};
-use crate::support::process::Process;
+use crate::support::nvme::{self, Command, code::DO_NOT_RETRY, volume_nqn};
+use crate::support::process::{command_in, status};
+use crate::support::scratch::Scratch;
 use crate::support::tools::{have, run};
-use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
+use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until, unused_host};
 
 const CHUNK: usize = 128 << 10;
+const WRITE_PROTECTED: u16 = DO_NOT_RETRY | 0x20;
 
 fn uri(cluster: &Cluster, export: &str) -> String {
     format!("nbd+unix:///{export}?socket={}", cluster.socket())
@@ -99,7 +101,7 @@ fn a_native_client_keeps_its_snapshot_through_a_takeover() {
     assert_eq!(client.zero(0, 512), Err(Error::ReadOnly));
     assert_eq!(client.flush(), Ok(()));
     cluster.relay.kill();
-    let successor: Process = cluster.spawn_relay("second", &["--takeover"]);
+    let successor = cluster.spawn_relay("second", &["--takeover"]);
     successor.ready_line();
     assert_same_bytes(&read_all(&mut client).unwrap(), &old, "the snapshot");
     assert!(!retry_within(|| options(&[&second]).connect_blocking()).is_read_only());
@@ -198,4 +200,58 @@ fn a_trim_waits_for_room_on_the_device_to_keep_its_blocks_and_then_frees_them() 
         let mut reader = Client::open(&cluster.socket(), "vol0/old").unwrap();
         assert_same_bytes(&reader.read(0, 4 * MIB), &old, "the snapshot");
     });
+}
+
+#[test]
+fn clients_of_a_mirror_s_copy_cannot_write_and_never_see_a_second_moment() {
+    let (scratches, address) = ([(); 2].map(|()| Scratch::in_memory()), unused_host());
+    let (secret, address) = (scratches[0].write("secret", SECRET), format!("tcp:{address}:7700"));
+    let flags = ["--size", "1MiB", "--secret-file", &secret];
+    let (_near, mut source) = up(&scratches[0], &flags);
+    let (far, host, _) =
+        nvme::up(&scratches[1], &[&flags[..], &["--mirror-listen", &address]].concat());
+    let (host, socket) = (host.to(&volume_nqn("copy")), scratches[1].path("up/nbd.sock"));
+    let order =
+        |site: usize, words: &str| command_in(&scratches[site].path("up"), words).succeeds();
+    let native =
+        || retry_within(|| options(&[&far.address("native")]).volume("copy").connect_blocking());
+    let mut send = |byte: u8| {
+        source.write(0, &[byte; 512]);
+        order(0, "mirror sync");
+    };
+    order(0, &format!("mirror add --to {address} --as copy --max-lag 1h"));
+    send(1);
+
+    let (mut nbd, mut early, (mut controller, mut queue)) =
+        (Client::open(&socket, "copy").unwrap(), native(), host.attach());
+    let first = controller.identify(0, 1);
+    assert_eq!(first[99], 1, "NSATTR");
+    assert_eq!(queue.read(0, 512), [1; 512]);
+    for change in [Command::write(0, &[9; 512]), Command::deallocate(&[(0, 512)])] {
+        assert_eq!(queue.status_of(change), WRITE_PROTECTED);
+    }
+    assert_eq!(nbd.call(Request::new(WRITE, 0, 512), &[9; 512]), EPERM);
+    assert_eq!(early.write(0, &[9; 512]), Err(Error::ReadOnly));
+
+    send(2);
+    assert_eq!(nbd.read(0, 512), [1; 512]);
+    assert_eq!(read_all(&mut early).unwrap()[0], 1);
+    assert_eq!(read_all(&mut native()).unwrap()[0], 2);
+    // The mirror spares no snapshot for an NVMe host.
+    drop((nbd, early));
+    until("the other clients to leave", || {
+        let clients = status(&scratches[1].path("up"))["volumes"][1]["clients"].take();
+        clients.as_array()?.iter().all(|client| client["protocol"] == "nvme").then_some(())
+    });
+    send(3);
+    queue.assert_closed();
+    let (mut controller, mut queue) = host.attach();
+    assert_ne!(controller.identify(0, 1)[104..120], first[104..120], "NGUID");
+    assert_eq!(queue.read(0, 512), [3; 512]);
+
+    order(1, "mirror promote --volume copy");
+    let (mut controller, mut writable) = host.named("other").attach();
+    assert_eq!(controller.identify(0, 1)[99], 0);
+    writable.write(0, &[4; 512]);
+    assert_eq!(queue.read(0, 512), [3; 512]);
 }

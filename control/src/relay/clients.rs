@@ -1,6 +1,5 @@
 //! The NBD and native clients of one term: who they are, and how many more may come.
 
-#[allow(dead_code, reason = "its callers are still to come")]
 mod own_io;
 
 use std::cell::RefCell;
@@ -19,7 +18,6 @@ use super::Term;
 use crate::config::ZERO_COPY_CLIENTS;
 use crate::status::ClientStatus;
 use crate::support::unix_ms;
-#[allow(unused_imports, reason = "its callers are still to come")]
 pub(crate) use own_io::{OwnIo, OwnIoError};
 
 #[derive(Clone, Copy)]

@@ -112,11 +112,6 @@ impl OwnIo {
         Ok(self.call(Command::Query(query), offset, length, &[]).await?.data)
     }
 
-    /// Reads at most a chunk of a receiving volume's live image.
-    pub(crate) async fn read(&self, offset: u64, length: u32) -> Result<Vec<u8>, OwnIoError> {
-        Ok(self.call(Command::Read, offset, length, &[]).await?.data)
-    }
-
     /// Maps at most a region of a receiving volume's live image, as [`tercet_protocol::Request::Map`].
     pub(crate) async fn map(&self, offset: u64, length: u32) -> Result<Vec<u8>, OwnIoError> {
         Ok(self.call(Command::Map, offset, length, &[]).await?.data)
