@@ -92,6 +92,8 @@ fn a_snapshot_that_a_power_loss_leaves_has_all_earlier_writes() {
         let values = [&[world.write(0)], &values[1..]].concat();
         world.send(Action::Snapshot(Take));
         world.expect("its table", |world| !world.snapshots_of(A).table.list.is_empty());
+        // A power loss alone would let the next sync finish.
+        world.replicas[A].kill();
         world.cut_all_power();
         world.assert_holds(0, &values);
     });

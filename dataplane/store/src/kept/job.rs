@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use tercet_protocol::{BlockSums, Blocks, Geometry, SnapshotQuery, Step};
+use tercet_protocol::{BlockSums, Blocks, FANOUT_MAX, Geometry, SnapshotQuery, Step};
 
 use super::{Keeper, KeptMedium, Tables};
 
@@ -98,10 +98,17 @@ impl KeptJob {
             geometry,
             order: Order::Upkeep,
             number: None,
-            image: Vec::new(),
-            data_chunks: Vec::new(),
+            // A read touches two chunks at most, and a map one more than a region has.
+            image: Vec::with_capacity(2),
+            data_chunks: Vec::with_capacity(FANOUT_MAX + 1),
             outcome: Outcome::default(),
             summary: None,
+        }
+    }
+
+    pub(crate) fn swap_list_if_keeping(&mut self, list: &mut Vec<ImageSums>) {
+        if matches!(self.order, Order::Keep) {
+            std::mem::swap(&mut self.image, list);
         }
     }
 

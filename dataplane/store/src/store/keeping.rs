@@ -13,7 +13,7 @@ use crate::kept::{ImageSums, Order};
 use crate::{Disk, Stamp};
 
 /// The most chunks that one job keeps blocks of.
-const CHUNKS_MAX: usize = 128;
+pub(super) const KEEP_CHUNKS_MAX: usize = 128;
 
 impl<D: Disk> Store<D> {
     /// The blocks of a chunk that a write could not change without room for their old bytes.
@@ -164,7 +164,7 @@ impl<D: Disk> Store<D> {
             if blocks == 0 {
                 continue;
             }
-            let has_room = list.len() < CHUNKS_MAX;
+            let has_room = list.len() < KEEP_CHUNKS_MAX;
             let Some(mut image) =
                 has_room.then(|| self.image_sums(chunk, blocks, index == 0)).flatten()
             else {

@@ -244,7 +244,8 @@ impl<D: Disk> Store<D> {
             self.fault = Some(Fault { kind, text });
         }
         self.queue.waiting.clear();
-        (self.snapshots.draft, self.snapshots.is_synced) = (None, false);
+        self.snapshots.is_synced = false;
+        self.snapshots.draft.take().into_iter().for_each(|job| self.recycle(job));
         self.commits.abandon();
         self.integrity.verified = None;
         while let Some(Parked::ForSums { number, .. } | Parked::ForBuffer { number, .. }) =

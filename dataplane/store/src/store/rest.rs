@@ -30,7 +30,7 @@ impl<D: Disk> Store<D> {
         self.sums_batch.release();
         self.commits.release();
         self.log.release();
-        self.snapshots.release();
+
         self.disk.rest();
         true
     }

@@ -10,10 +10,15 @@ use tercet_protocol::{
     SnapshotQuery, SnapshotState, Snapshots, Step, checksum,
 };
 
+use super::keeping::KEEP_CHUNKS_MAX;
 use super::{Store, fault_kind};
-use crate::kept::{Keeper, KeptJob, Order, Outcome, Role, Summary, Tables};
+use crate::disk::RUNNING_MAX;
+use crate::kept::{ImageSums, Keeper, KeptJob, Order, Outcome, Role, Summary, Tables};
 use crate::queue::{Claim, Purpose};
 use crate::{Disk, Stamp};
+
+/// Those of operations, one that keeps or stores tables, one for upkeep, and one that is being drawn up.
+const JOBS_MAX: usize = RUNNING_MAX + 3;
 
 #[derive(Debug)]
 pub(super) struct Snapshotting {
@@ -38,6 +43,8 @@ pub(super) struct Snapshotting {
     pub draft: Option<Box<KeptJob>>,
     #[allow(clippy::vec_box, reason = "a helper thread has a job's address while it runs")]
     spare: Vec<Box<KeptJob>>,
+    /// The one long list, which goes with whichever job keeps blocks.
+    keep_list: Vec<ImageSums>,
 }
 
 impl Snapshotting {
@@ -56,6 +63,7 @@ impl Snapshotting {
             is_synced: false,
             draft: None,
             spare: Vec::new(),
+            keep_list: Vec::new(),
         }
     }
 
@@ -63,25 +71,28 @@ impl Snapshotting {
         let Tables { own, coming, is_lost } = &self.tables;
         SnapshotState { table: own.clone(), has_unfinished: coming.is_some(), is_lost: *is_lost }
     }
-
-    pub(super) fn release(&mut self) {
-        self.spare = Vec::new();
-    }
 }
 
 impl<D: Disk> Store<D> {
     pub(super) fn new_job(&mut self, order: Order) -> Box<KeptJob> {
         let (snapshots, geometry) = (&mut self.snapshots, self.geometry);
-        let new = || Box::new(KeptJob::new(snapshots.keeper.clone(), geometry));
-        let mut job = snapshots.spare.pop().unwrap_or_else(new);
+        // All at once, and only for a volume that has snapshots.
+        if snapshots.spare.capacity() == 0 {
+            let new = || Box::new(KeptJob::new(snapshots.keeper.clone(), geometry));
+            snapshots.spare = std::iter::repeat_with(new).take(JOBS_MAX).collect();
+            snapshots.keep_list.reserve(KEEP_CHUNKS_MAX);
+        }
+        let mut job = snapshots.spare.pop().expect("the store bounds what runs");
         (job.order, job.geometry, job.number) = (order, geometry, None);
         (job.outcome, job.summary) = (Outcome::default(), None);
+        job.swap_list_if_keeping(&mut snapshots.keep_list);
         job.image.clear();
         job.data_chunks.clear();
         job
     }
 
-    pub(super) fn recycle(&mut self, job: Box<KeptJob>) {
+    pub(super) fn recycle(&mut self, mut job: Box<KeptJob>) {
+        job.swap_list_if_keeping(&mut self.snapshots.keep_list);
         self.snapshots.spare.push(job);
     }
 
