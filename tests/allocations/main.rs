@@ -27,7 +27,7 @@ use in_process::{Node, at_depth_32};
 use nvme::command::Command;
 use nvme::host::Host;
 use nvme::queue::{Queue, pdu};
-use tercet_client::{Client, Request};
+use tercet_client::{Client, Options, Request};
 use tercet_control::config::Config;
 use tercet_control::status::ReplicaState;
 
@@ -54,8 +54,21 @@ fn native_round(client: &mut Client, base: u64) {
     });
 }
 
-/// With `is_structured`, it also selects `base:allocation`.
-fn open_nbd(relay: &Node, is_structured: bool) -> UnixStream {
+/// Overwrites what the newest snapshot still shares with the image, and reads that snapshot.
+fn snapshot_round(writer: &mut Client, reader: &mut Client, base: u64) {
+    native_round(writer, base);
+    at_depth_32(reader, 300, |client, number| {
+        let length = [512, 4096, 16 << 10, 128 << 10][number as usize % 4];
+        Request::read(base + number * 12_800, client.buffer(length).unwrap())
+    });
+}
+
+/// With contexts, it asks for structured replies.
+fn open_nbd(relay: &Node, export: &str, contexts: &[&str]) -> UnixStream {
+    let number = |number: usize| (number as u32).to_be_bytes().to_vec();
+    let string = |text: &&str| [&number(text.len()), text.as_bytes()].concat();
+    let option =
+        |kind, data: &[u8]| [b"IHAVEOPT", &*number(kind), &number(data.len()), data].concat();
     let address = relay.ready.nbd[0].to_string();
     let mut stream = UnixStream::connect(address.strip_prefix("unix:").unwrap()).unwrap();
     let mut exchange = |bytes: &[u8], answer_bytes: usize| {
@@ -63,12 +76,15 @@ fn open_nbd(relay: &Node, is_structured: bool) -> UnixStream {
         stream.read_exact(&mut vec![0; answer_bytes]).unwrap();
     };
     exchange(b"\0\0\0\x03", 18);
-    if is_structured {
-        exchange(b"IHAVEOPT\0\0\0\x08\0\0\0\0", 20);
-        exchange(b"IHAVEOPT\0\0\0\x0a\0\0\0\x1b\0\0\0\0\0\0\0\x01\0\0\0\x0fbase:allocation", 59);
+    if !contexts.is_empty() {
+        exchange(&option(8, &[]), 20);
+        let mut selection = [string(&export), number(contexts.len())].concat();
+        selection.extend(contexts.iter().flat_map(string));
+        let answer_bytes: usize = contexts.iter().map(|context| 24 + context.len()).sum();
+        exchange(&option(10, &selection), answer_bytes + 20);
     }
-    // NBD_OPT_EXPORT_NAME for the default export.
-    exchange(b"IHAVEOPT\0\0\0\x01\0\0\0\0", 10);
+    // NBD_OPT_EXPORT_NAME.
+    exchange(&option(1, export.as_bytes()), 10);
     stream
 }
 
@@ -94,13 +110,17 @@ fn nbd_round(stream: &mut UnixStream) {
 fn structured_nbd_round(stream: &mut UnixStream) {
     let (mut header, mut payload) = ([0; 20], [0; 8 + 4096]);
     for number in 0..150 {
-        // A read, a block status and an unknown command, each with the type of its one chunk.
+        // A read, a block status and an unknown command, each with the type of its chunks.
         let (kind, chunk_type) = [(0, 1_u16), (7, 5), (99, 0x8001)][number as usize % 3];
         send_nbd(stream, kind, number);
-        stream.read_exact(&mut header).unwrap();
-        assert_eq!(header[6..8], chunk_type.to_be_bytes());
-        let length = u32::from_be_bytes(*header.last_chunk().unwrap());
-        stream.read_exact(&mut payload[..length as usize]).unwrap();
+        // Until a chunk has the flag DONE.
+        header[5] = 0;
+        while header[5] == 0 {
+            stream.read_exact(&mut header).unwrap();
+            assert_eq!(header[6..8], chunk_type.to_be_bytes());
+            let length = u32::from_be_bytes(*header.last_chunk().unwrap());
+            stream.read_exact(&mut payload[..length as usize]).unwrap();
+        }
     }
 }
 
@@ -174,40 +194,62 @@ fn check(parent: &str, store: &str, fabric: &str) {
     );
     assert_eq!(CORES_SEEN.load(Relaxed) - cores_before, replicas.len() as u64 + 1);
     let mut client = relay.client();
-    let (mut nbd, mut structured_nbd) = (open_nbd(&relay, false), open_nbd(&relay, true));
+    let (mut nbd, mut structured_nbd) =
+        (open_nbd(&relay, "", &[]), open_nbd(&relay, "", &["base:allocation"]));
     let host = Host::at(&relay.ready.nvme[0].to_string());
     let mut nvme =
         [0, pdu::BOTH_DIGESTS].map(|digests| host.named(digests).with_digests(digests).attach());
 
-    let mut round = |region: u64, client: &mut Client| {
-        let before = ALLOCATIONS.load(Relaxed);
+    let what = format!("{store} over {fabric}");
+    assert_none_allocates(&relay, &what, |base| {
         IS_WATCHED.set(true);
-        native_round(client, region * REGION_BYTES);
+        native_round(&mut client, base);
         nbd_round(&mut nbd);
         structured_nbd_round(&mut structured_nbd);
         IS_WATCHED.set(false);
         nvme.iter_mut().for_each(|(_, queue)| nvme_round(queue));
+    });
+
+    for name in ["old", "new"] {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_tercet"));
+        command.args(["snapshot", "create", name, "--dir"]).arg(dir.path().join("relay"));
+        assert!(command.status().unwrap().success());
+    }
+    let options = Options::new([relay.ready.native[0].to_string()]).secret(in_process::SECRET);
+    let mut reader = options.volume("vol0/new").connect().unwrap();
+    let contexts = ["base:allocation", "qemu:dirty-bitmap:old"];
+    let mut exports = ["vol0", "vol0/new"].map(|export| open_nbd(&relay, export, &contexts));
+    assert_none_allocates(&relay, &format!("{what}, with snapshots,"), |base| {
+        IS_WATCHED.set(true);
+        snapshot_round(&mut client, &mut reader, base);
+        exports.iter_mut().for_each(structured_nbd_round);
+        IS_WATCHED.set(false);
+    });
+}
+
+/// `round` gets the offset of its region.
+fn assert_none_allocates(relay: &Node, what: &str, mut round: impl FnMut(u64)) {
+    let mut count_in = |region: u64| {
+        let before = ALLOCATIONS.load(Relaxed);
+        round(region * REGION_BYTES);
         ALLOCATIONS.load(Relaxed) - before
     };
-    let all_current = || within(WAIT_TIMEOUT, || standing(&relay)).expect("a replica stays out");
+    let all_current = || within(WAIT_TIMEOUT, || standing(relay)).expect("a replica stays out");
     all_current();
-    round(0, &mut client);
+    count_in(0);
     let began = Instant::now();
     for region in 1..REGIONS {
         loop {
-            let (before, count) = (all_current(), round(region, &mut client));
+            let (before, count) = (all_current(), count_in(region));
             if count == 0 {
                 break;
             }
-            let has_changed = || (standing(&relay).as_ref() != Some(&before)).then_some(());
+            let has_changed = || (standing(relay).as_ref() != Some(&before)).then_some(());
             assert!(
                 within(NEWS_DELAY_MAX, has_changed).is_some(),
-                "{store} over {fabric} allocated {count} times in region {region}"
+                "{what} allocated {count} times in region {region}"
             );
-            assert!(
-                began.elapsed() < WAIT_TIMEOUT,
-                "{store} over {fabric} keeps dismissing replicas"
-            );
+            assert!(began.elapsed() < WAIT_TIMEOUT, "{what} keeps dismissing replicas");
         }
     }
 }
