@@ -214,8 +214,12 @@ impl Hardware {
     }
 
     pub(crate) fn start(&mut self, task: Task, work: Work) {
-        let before =
-            self.running.iter().rfind(|(_, other, _)| *other == task).map(|(due, ..)| *due);
+        let may_wait = |work: &Work| matches!(work, Work::Kept { job, .. } if job.may_wait());
+        let before = self
+            .running
+            .iter()
+            .rfind(|(_, other, work)| *other == task && !may_wait(work))
+            .map(|(due, ..)| *due);
         assert!(before.is_none() || task == Task::Kept, "a second {task:?}");
         let is_quick = matches!(task, Task::Data(_) | Task::SumsRead(_));
         let time = self.context.span(if is_quick { 10..640 } else { 40..5120 });
@@ -520,7 +524,7 @@ impl Hardware {
                 Work::Log(sectors) => (sectors.into_iter().filter(|_| lands()))
                     .for_each(|(sector, bytes)| self.files.log.write(sector, bytes)),
                 Work::Kept { mut job, input, answer_bytes }
-                    if std::mem::take(&mut is_first_job) =>
+                    if !job.may_wait() && std::mem::take(&mut is_first_job) =>
                 {
                     _ = self.run_kept(&mut job, input, answer_bytes, Some(context.below(8)));
                 }

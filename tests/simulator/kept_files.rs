@@ -153,6 +153,10 @@ impl KeptMedium for Hardware {
         Ok(())
     }
 
+    fn truncate(&mut self, length: u64) -> io::Result<()> {
+        self.punch(length..u64::MAX)
+    }
+
     fn remove_next_map(&mut self) -> io::Result<()> {
         self.check_alive()?;
         *self.files.kept.get(KeptFile::NextMap) = File::new(0);

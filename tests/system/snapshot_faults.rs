@@ -10,7 +10,7 @@ use crate::support::load::{Load, OnClose};
 use crate::support::loop_device::{Loop, with_loop_devices};
 use crate::support::model::{BLOCK, CHUNK, Model, SECTOR};
 use crate::support::mount::{Mount, scratch_on};
-use crate::support::nbd::{Client, Request, TRIM, WRITE};
+use crate::support::nbd::{Client, ENOSPC, Request, TRIM, WRITE};
 use crate::support::scratch::Scratch;
 use crate::support::site::Site;
 use crate::support::tools::have;
@@ -149,6 +149,8 @@ fn deleting_a_snapshot_that_has_filled_the_devices_lets_writes_resume() {
             let (mut model, before) = (cluster.fill(DATA), cluster.upheavals());
             take(&cluster, "old");
             let (content, mut writer) = (model.content.clone(), cluster.client());
+            // All of that would have to be kept.
+            assert_eq!(writer.call(Request::new(TRIM, 0, DATA), &[]), ENOSPC);
             let is_full = || cluster.volume()["full"] == true;
             let waits = (0..DATA).step_by(CHUNK).any(|offset| {
                 let (was_full, data) = (is_full(), &mut model.content[offset..][..CHUNK]);

@@ -20,8 +20,8 @@ pub struct KeptLayer {
     pub sums: BlockSums,
 }
 
-/// A step's index for [`Level::KeptBlocks`](crate::Level::KeptBlocks).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A step's index for [`Level::KeptBlocks`](crate::Level::KeptBlocks), or for a check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LayerIndex {
     pub chunk: u64,
     pub snapshot: SnapshotId,

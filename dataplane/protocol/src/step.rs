@@ -58,7 +58,7 @@ pub enum Level {
     KeptList,
     /// The bytes of one layer; see [`LayerContents`](crate::LayerContents).
     KeptBlocks,
-    /// The replica checks some of what it keeps from a chunk on, and answers how many bytes it read.
+    /// The replica checks some of what it keeps from a layer on, and answers how many bytes it read.
     KeptCheck,
 }
 
@@ -136,7 +136,7 @@ impl Step {
             _ => geometry.chunks(),
         };
         let length = |range: Range<u64>| (range.end - range.start) as usize;
-        let unit = if self.level == Level::KeptBlocks {
+        let unit = if matches!(self.level, Level::KeptBlocks | Level::KeptCheck) {
             LayerIndex::from(self.index).chunk
         } else {
             self.index

@@ -46,7 +46,7 @@ pub enum Task {
     Log,
     /// A replay, with its outcome if it has succeeded.
     Replay(Option<Replayed>),
-    /// The oldest [`KeptJob`] that is running. Its data is the answer, unless that is empty.
+    /// A [`KeptJob`]. Its data is the answer, unless that is empty.
     Kept,
 }
 
@@ -111,6 +111,8 @@ pub struct Condition {
     pub space: Space,
     /// As [`ReplicaCondition::allowance`](tercet_protocol::ReplicaCondition::allowance).
     pub allowance: u64,
+    /// As [`ReplicaCondition::directory_free`](tercet_protocol::ReplicaCondition::directory_free).
+    pub directory_free: u64,
     /// Rises whenever something other than this process may have changed the image.
     pub foreign_changes: u32,
     /// The image or its metadata is no longer at its path.
@@ -176,7 +178,7 @@ pub trait Disk {
     fn mark(&mut self, key: u64, applied: Seq) -> bool;
     /// Only while no read, write, zeroing or record runs.
     fn replay(&mut self, replay: Replay);
-    /// These run one at a time, in order: up to two besides the `RUNNING_MAX` data operations. It takes
+    /// These run one at a time, in order unless one [may wait](KeptJob::may_wait): up to two besides the `RUNNING_MAX` data operations. It takes
     /// `input`, or gives the job back if there is no buffer for the answer.
     fn start_kept(
         &mut self,

@@ -256,6 +256,11 @@ impl KeptMedium for MemoryDisk {
         Ok(())
     }
 
+    fn truncate(&mut self, length: u64) -> io::Result<()> {
+        self.kept[KeptFile::Blocks as usize].truncate(length as usize);
+        Ok(())
+    }
+
     fn remove_next_map(&mut self) -> io::Result<()> {
         self.kept[KeptFile::NextMap as usize].clear();
         Ok(())

@@ -170,6 +170,21 @@ fn a_block_that_all_have_lost_costs_a_rollback_no_other() {
 }
 
 #[test]
+fn what_a_repair_has_brought_is_durable_once_its_target_joins() {
+    play_filled(&setup(3), |world, values| {
+        world.cut_off(C);
+        world.take();
+        world.fill();
+        world.await_replica(C, ReplicaState::Down);
+        world.rejoin(C);
+        world.await_all();
+        world.power_cycle(C);
+        world.await_replica(C, ReplicaState::Repairing);
+        assert_eq!(world.kept_sectors(C), values.len());
+    });
+}
+
+#[test]
 fn a_member_that_was_away_gets_the_snapshots_and_drops_the_deleted() {
     play_filled(&setup(3), |world, _| {
         world.take();
@@ -228,7 +243,7 @@ fn a_target_that_becomes_the_source_drops_the_snapshots_that_were_still_coming()
         );
         world.expect("the table", |world| world.snapshots_of(B).has_unfinished);
         go_on_without_a(world);
-        assert_eq!(world.status().snapshots.list, []);
+        assert_eq!(world.snapshots_of(B).table.list, []);
     });
 }
 

@@ -149,9 +149,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.inspections.iter_mut().for_each(|inspection| inspection.forget(link));
         self.walks().for_each(|walk| _ = walk.query.take_if(|query| query.links.contains(link)));
         self.verification.iter_mut().for_each(|verification| verification.vouches_for[link] = None);
-        self.verification
-            .iter_mut()
-            .for_each(|pass| pass.checks.retain(|check| check.link != link));
+        self.verification.iter_mut().for_each(|pass| pass.drop_check_of(link));
         self.transfers.retain(|transfer| transfer.source != link && transfer.target != link);
         self.shortage.iter_mut().for_each(|shortage| shortage.forget_answers());
     }

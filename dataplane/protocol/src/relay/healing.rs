@@ -11,7 +11,7 @@ use super::query::Query;
 use super::repair::BURST;
 use super::transfer::Aim;
 use super::{Link, Links, Relay};
-use crate::{Geometry, Instant, Level, Violation};
+use crate::{Geometry, Instant, LayerIndex, Level, Violation};
 
 #[derive(Debug, Default)]
 pub(super) struct Healing {
@@ -32,7 +32,7 @@ impl Healing {
 #[derive(Debug)]
 pub(super) struct Check {
     pub link: usize,
-    next_chunk: u64,
+    next: LayerIndex,
     pub due_at: Instant,
     pub query: Option<Query>,
     /// What the last answer has read, and the pace has yet to allow for.
@@ -41,21 +41,22 @@ pub(super) struct Check {
 
 impl Check {
     pub(super) fn new(link: usize, now: Instant) -> Self {
-        Self { link, next_chunk: 0, due_at: now, query: None, read_bytes: 0 }
+        Self { link, next: 0.into(), due_at: now, query: None, read_bytes: 0 }
     }
 
-    /// The answer has the chunk to go on from in place of a stamp.
+    /// The answer has the layer to go on from in place of a stamp.
     pub(super) fn handle_answer(
         &mut self,
         link: usize,
         geometry: Geometry,
-        next_chunk: u64,
+        stamp: u64,
         answer: &[u8],
     ) -> Result<(), Violation> {
         self.query.take().expect("the caller found it").handle_answer(link, geometry, answer)?;
-        let read_bytes = U64::read_from_bytes(answer).ok().filter(|_| next_chunk > self.next_chunk);
-        (self.read_bytes, self.next_chunk) =
-            (read_bytes.ok_or(Violation::NeverSent)?.get(), next_chunk);
+        let read_bytes =
+            U64::read_from_bytes(answer).ok().filter(|_| LayerIndex::from(stamp) > self.next);
+        (self.read_bytes, self.next) =
+            (read_bytes.ok_or(Violation::NeverSent)?.get(), stamp.into());
         Ok(())
     }
 }
@@ -103,10 +104,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 std::mem::take(&mut check.read_bytes) as f64 / geometry.chunk_bytes() as f64;
             let cost = Duration::try_from_secs_f64(chunk_cost.as_secs_f64() * chunks);
             check.due_at = check.due_at.max(self.now - BURST) + cost.unwrap_or_default();
-            let goes_on = check.next_chunk < geometry.chunks();
+            let goes_on = check.next.chunk < geometry.chunks();
             if goes_on && check.query.is_none() && check.due_at <= self.now {
                 let links = Links::from_iter([check.link]);
-                check.query = Some(self.new_query(Level::KeptCheck, check.next_chunk, links));
+                check.query = Some(self.new_query(Level::KeptCheck, check.next.into(), links));
                 worked = true;
             }
             worked |= !goes_on;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Cause, Link, LinkState, Phase, Relay};
+use super::{Cause, Change, Link, LinkState, Phase, Relay};
 use crate::{HEARTBEAT, Instant, Seq};
 
 // Timeouts are counted in checks, one for each heartbeat, so that a relay that was itself frozen
@@ -56,7 +56,8 @@ impl Health {
 }
 
 impl<P> Link<P> {
-    fn check(&mut self, owes_a_step: bool) {
+    /// Before it takes a snapshot it syncs its image, and all else waits.
+    fn check(&mut self, owes_a_step: bool, owes_a_snapshot: bool) {
         let (is_following, is_current) = (self.is_following(), self.is_current());
         let owes_a_sync =
             self.state == LinkState::JoinSent || (is_current && self.durable < self.flush_sent);
@@ -68,11 +69,11 @@ impl<P> Link<P> {
         let has_answered = std::mem::take(&mut health.has_answered);
         count(
             &mut health.write_checks,
-            is_following && self.applied < self.sent && self.applied == applied,
+            is_following && !owes_a_snapshot && self.applied < self.sent && self.applied == applied,
         );
         count(
             &mut health.answer_checks,
-            (owes_a_step || self.reads_unanswered > 0) && !has_answered,
+            (owes_a_step || self.reads_unanswered > 0) && !has_answered && !owes_a_snapshot,
         );
         count(&mut health.sync_checks, owes_a_sync && self.durable == durable);
         health.probation_checks = health.probation_checks.saturating_sub(is_current.into());
@@ -94,7 +95,13 @@ impl<P: AsRef<[u8]>> Relay<P> {
         for index in 0..self.links.len() {
             let owes_a_step = self.owes_an_answer(index);
             if self.links[index].is_connected() {
-                self.links[index].check(owes_a_step);
+                let next = self
+                    .window
+                    .get(self.links[index].applied.next())
+                    .filter(|_| self.links[index].is_current());
+                let owes_a_snapshot =
+                    next.is_some_and(|entry| matches!(entry.change, Change::Snapshots(_)));
+                self.links[index].check(owes_a_step, owes_a_snapshot);
             }
         }
         for index in 0..self.links.len() {
@@ -112,6 +119,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 self.dismiss(index, Cause::Hung);
             }
         }
+        self.zeroed_lately.rotate_right(1);
+        self.zeroed_lately[0] = 0;
         self.measure_repairs();
         self.review_damage();
         self.announce_durable();
@@ -154,6 +163,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             && (!self.is_quiet()
                 || (has_links && (self.is_eventful() || !self.has_working_majority()))
                 || !self.damage.is_empty()
+                || self.zeroed_lately.iter().any(|&bytes| bytes > 0)
                 || self.count(has_work) > 0)
     }
 

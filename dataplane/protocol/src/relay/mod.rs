@@ -160,6 +160,8 @@ pub struct Relay<P> {
     durable: Option<Seq>,
     /// In the zeroings beyond `acknowledged`.
     zeroing_bytes: u64,
+    /// In those that were acknowledged in each of the last heartbeats, while there were snapshots.
+    zeroed_lately: [u64; space::MEASURE_CHECKS],
     /// What a majority of the replicas allows to be in flight.
     allowance: u64,
     /// The last write that somebody wants durable.
@@ -242,6 +244,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             acknowledged: Seq(0),
             durable: None,
             zeroing_bytes: 0,
+            zeroed_lately: [0; _],
             allowance: u64::MAX,
             flush_to: Seq(0),
             flush_waiters: VecDeque::with_capacity(tickets_max),
@@ -370,6 +373,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             fua,
             flush: false,
             is_given_up: false,
+            keeps_blocks: self.snapshots.newest().is_some() || self.next_table.is_some(),
             waiter: (!fua).then_some(waiter),
             submitted: self.now,
         });

@@ -21,6 +21,8 @@ pub const READS_MAX: usize = 256;
 const HEDGE_MEDIANS: u32 = 8;
 const HEDGE_AFTER_MIN: Duration = Duration::from_millis(2);
 const HEDGE_AFTER_MAX: Duration = Duration::from_millis(25);
+/// A read of a snapshot gives way to writes, so that it is late says little of its replica.
+const SNAPSHOT_HEDGE_AFTER: Duration = Duration::from_millis(500);
 /// So a replica that stalls again and again delays a few reads in this time, and no more.
 const SHUN_FOR: Duration = Duration::from_secs(2);
 /// One read in so many goes to each replica in turn, so that all their paces stay known.
@@ -44,6 +46,12 @@ pub(super) enum Asked {
     Data,
     Map,
     Snapshot(SnapshotQuery),
+}
+
+impl Asked {
+    fn patience(self, usual: Duration) -> Duration {
+        if let Self::Snapshot(_) = self { SNAPSHOT_HEDGE_AFTER } else { usual }
+    }
 }
 
 #[derive(Debug)]
@@ -209,7 +217,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     ) {
         let waiter = self.waiter(tag, RequestKind::Read, offset, length);
         let reads = &mut self.reads;
-        let hedge_at = self.now + reads.median_wait * HEDGE_MEDIANS;
+        let hedge_at = self.now + kind.patience(reads.median_wait * HEDGE_MEDIANS);
         reads.next_hedge = Some(reads.next_hedge().map_or(hedge_at, |next| next.min(hedge_at)));
         let slot = reads.vacant.pop().expect("the caller checked for room");
         reads.round += u64::from(std::mem::take(&mut reads.round_is_spent));
@@ -336,8 +344,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             read.awaits = Some(read.sees[index].filter(|_| fits).ok_or(Violation::NeverSent)?);
             read.buffer = data;
             read.supplier = Some(Decider { link: index, spent, submitted: at });
-            let wait = self.now.since(at);
-            match read.first_asked {
+            let (wait, is_live) = (self.now.since(at), !matches!(read.kind, Asked::Snapshot(_)));
+            match read.first_asked.filter(|_| is_live) {
                 Some(first) if first != index => {
                     self.links[first].shunned_until = self.now + SHUN_FOR
                 }
@@ -349,7 +357,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     (read.bytes(), Some(read.refused).filter(|_| read.has_met_damage));
                 self.suggest_inspection(&bytes, damaged.unwrap_or_default());
             }
-            self.reads.note_wait(wait);
+            if is_live {
+                self.reads.note_wait(wait);
+            }
             self.reads.arrived.push(slot_of(id));
         }
         Ok(())
@@ -427,7 +437,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 next_hedge = next_hedge.min(read.hedge_at);
                 continue;
             }
-            read.hedge_at = self.now + HEDGE_AFTER_MAX;
+            read.hedge_at = self.now + read.kind.patience(HEDGE_AFTER_MAX);
             if read.awaits.is_none() {
                 self.ask_one_more(slot);
             } else {

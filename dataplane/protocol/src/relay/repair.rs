@@ -27,7 +27,7 @@ use crate::{
 /// half a window to catch up. There is always one, so a repair ends under any load.
 pub(super) const STEPS_IDLE: usize = 8;
 pub(super) const STEPS_BUSY: usize = 2;
-const STEPS_BEHIND: usize = 1;
+pub(super) const STEPS_BEHIND: usize = 1;
 /// Each step waits behind the clients' writes. So a repair may have as many bytes in flight as those
 /// have, or a step for every two of them. Otherwise a heavy load would leave it almost nothing. This many
 /// leave clients most large buffers.

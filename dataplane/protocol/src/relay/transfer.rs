@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use zerocopy::FromBytes;
 use zerocopy::little_endian::U32;
 
-use super::repair::{BURST, STEPS_IDLE};
+use super::repair::{BURST, STEPS_BEHIND, STEPS_IDLE};
 use super::{LinkState, Relay};
 use crate::wire::{Envelope, Message};
 use crate::{
@@ -160,7 +160,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let snapshots = self.latest_snapshots().list.len();
         let transfer = &mut self.transfers[index];
         let Some((level, unit)) = transfer.next_step() else { return false };
-        if transfer.flights.len() == STEPS_IDLE || (is_capped && level == Level::KeptBlocks) {
+        let lag = position.0 - self.links[transfer.target].applied.0;
+        let steps_max =
+            if lag * 2 > self.config.window_writes as u64 { STEPS_BEHIND } else { STEPS_IDLE };
+        if transfer.flights.len() >= steps_max || (is_capped && level == Level::KeptBlocks) {
             return false;
         }
         let step = Step { id: self.next_step_id.wrapping_add(1), level, index: unit };

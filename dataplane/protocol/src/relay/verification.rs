@@ -34,6 +34,15 @@ pub(super) struct Verification {
     pub vouches_for: [Option<u32>; LINKS_MAX],
 }
 
+impl Verification {
+    /// The link has left, and the rest of what it keeps for snapshots goes unchecked.
+    pub(super) fn drop_check_of(&mut self, link: usize) {
+        if self.checks.extract_if(.., |check| check.link == link).count() > 0 {
+            self.partly = self.partly.max(1);
+        }
+    }
+}
+
 fn is_of_pass(purpose: Purpose) -> bool {
     matches!(purpose, Purpose::Verification { .. })
 }

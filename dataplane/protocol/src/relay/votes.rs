@@ -54,6 +54,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 let entry =
                     self.window.get_mut(self.acknowledged).expect("kept until acknowledged");
                 self.zeroing_bytes -= entry.zeroing_bytes();
+                if entry.keeps_blocks {
+                    self.zeroed_lately[0] += entry.zeroing_bytes();
+                }
                 if let Some(waiter) = entry.waiter.take() {
                     self.history.answered = Rank { epoch: self.epoch, seq: self.acknowledged };
                     self.completions.push_back(waiter.completion(Ok(None), self.decider));

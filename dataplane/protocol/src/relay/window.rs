@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::request::Waiter;
-use crate::{BLOCK_BYTES, Instant, Members, Seq, Snapshots};
+use crate::{BLOCK_BYTES, CHUNK_BYTES, Instant, Members, Seq, Snapshots};
 
 /// The backlog holds this many times the window's writes, up to a limit.
 const BACKLOG_FACTOR: usize = 8;
@@ -34,17 +34,24 @@ pub(super) struct Entry<P> {
     pub flush: bool,
     /// The write has failed, and is not sent again in a later epoch.
     pub is_given_up: bool,
+    /// The volume may have a snapshot, for which replicas keep what this replaces.
+    pub keeps_blocks: bool,
     /// Answered when a majority has applied this entry.
     pub waiter: Option<Waiter>,
     pub submitted: Instant,
 }
 
 impl<P> Entry<P> {
-    /// The most space that it can take on a replica's disk. A zeroing can do without.
+    /// The most space that it can take on a replica's disk. A zeroing can do without, but for what it keeps,
+    /// and a long one is admitted only while there is room for that.
     fn disk_bytes(&self) -> u64 {
         let (block, end) = (u64::from(BLOCK_BYTES), self.offset + u64::from(self.length));
-        let is_write = matches!(self.change, Change::Write { .. });
-        if is_write { end.next_multiple_of(block) - self.offset / block * block } else { 0 }
+        let takes_space = match self.change {
+            Change::Write { .. } => true,
+            Change::Zero { .. } => self.keeps_blocks && self.length <= CHUNK_BYTES,
+            _ => false,
+        };
+        if takes_space { end.next_multiple_of(block) - self.offset / block * block } else { 0 }
     }
 
     pub(super) fn zeroing_bytes(&self) -> u64 {

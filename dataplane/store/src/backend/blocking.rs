@@ -57,7 +57,7 @@ pub(super) enum Job {
     WriteSums(Lent<Batch>),
     WriteLog(u64, Bytes),
     Replay(Replay),
-    Kept { job: Lent<KeptJob>, input: Bytes, answer: Bytes },
+    Kept { job: Lent<KeptJob>, input: Bytes, answer: Bytes, may_wait: bool },
 }
 
 /// How a job succeeded.
@@ -132,7 +132,7 @@ impl Job {
             Self::ReadSums(offset, bytes) => read_padded(&files.sums, offset, target(bytes))?,
             Self::WriteSums(pieces) => files.write_durably(&files.sums, batch(pieces))?,
             Self::WriteLog(offset, bytes) => files.log()?.write_all_at(source(bytes), offset)?,
-            Self::Kept { mut job, input, answer } => {
+            Self::Kept { mut job, input, answer, .. } => {
                 // SAFETY: the caller's promise.
                 let job = unsafe { job.0.as_mut() };
                 job.run(&mut KeptFiles::new(files), source(input), target(answer))?;

@@ -6,8 +6,8 @@ use std::ops::{Deref, Range};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, seek};
@@ -15,7 +15,7 @@ use rustix::io::{Errno, retry_on_intr};
 use tercet_protocol::ReplicaId;
 use tracing::warn;
 
-use super::kept_files::{KeptFiles, OpenKept};
+use super::kept_files::KeptFiles;
 use super::open_images::Counted;
 use super::{ImageState, log_file, writeback};
 use crate::layout::PAGE_BYTES;
@@ -31,7 +31,7 @@ pub(crate) struct Files {
     pub sums: File,
     /// `None` if it was removed while the files were closed.
     log: Option<File>,
-    pub(super) kept: Mutex<OpenKept>,
+
     /// Closed after those, so that whoever gets its lock next does not see them close.
     pub image: File,
     _counted: Counted,
@@ -52,7 +52,7 @@ impl Files {
         log: Option<File>,
         state: Arc<ImageState>,
     ) -> Self {
-        Self { metadata, sums, log, kept: Mutex::default(), image, _counted: Counted::new(), state }
+        Self { metadata, sums, log, image, _counted: Counted::new(), state }
     }
 
     pub(crate) fn log(&self) -> io::Result<&File> {

@@ -39,6 +39,8 @@ const IDLE_TIMEOUT: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 #[derive(Debug)]
 struct Lane {
     jobs: ArrayQueue<(usize, Job)>,
+    /// These run only while no other waits.
+    patient: ArrayQueue<(usize, Job)>,
     /// How many wait or run. Up to `width` of them each have an entry in the crew's queue, or a thread.
     count: AtomicUsize,
     width: usize,
@@ -114,7 +116,11 @@ impl Crew {
 
     fn run_next_of(&self, image: Arc<Image>) {
         let lane = &image.lanes[self.number];
-        let (slot, job) = lane.jobs.pop().expect("a job is queued before it is counted");
+        let (slot, job) = lane
+            .jobs
+            .pop()
+            .or_else(|| lane.patient.pop())
+            .expect("a job is queued before it is counted");
         // SAFETY: whoever started the job promised this, until it sees the result below.
         let result = image.files.open().and_then(|files| unsafe { job.run(&files) });
         self.idle.fetch_add(1, SeqCst);
@@ -180,7 +186,8 @@ impl ImageHelpers {
                 KEPT_CREW => (RUNNING_MAX + 2, 1),
                 _ => (2, 1),
             };
-            Lane { jobs: ArrayQueue::new(jobs), count: AtomicUsize::new(0), width }
+            let patient = ArrayQueue::new(if crew == KEPT_CREW { RUNNING_MAX } else { 1 });
+            Lane { jobs: ArrayQueue::new(jobs), patient, count: AtomicUsize::new(0), width }
         });
         let image = Arc::new(Image { lanes, results: ArrayQueue::new(JOBS_MAX), files, waker });
         Self { helpers, image, wakings_due: [0; CREWS], jobs_out: 0 }
@@ -199,7 +206,9 @@ impl ImageHelpers {
             Task::Kept => KEPT_CREW,
         };
         let lane = &self.image.lanes[crew];
-        lane.jobs.push((slot, job)).expect("the store bounds what runs");
+        let queue =
+            if let Job::Kept { may_wait: true, .. } = job { &lane.patient } else { &lane.jobs };
+        queue.push((slot, job)).expect("the store bounds what runs");
         self.jobs_out += 1;
         if lane.count.fetch_add(1, SeqCst) < lane.width {
             self.helpers.0[crew].ready.push(self.image.clone()).expect("it has room for all lanes");

@@ -1,35 +1,37 @@
-//! The files of a replica's snapshots. They are opened as they are needed, and close with the others.
+//! The files of a replica's snapshots. They are open only during a job, so that an image never holds
+//! more descriptors for having snapshots.
 
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
-use std::sync::MutexGuard;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 
 use super::files::{Files, read_padded};
 use super::surface;
+use crate::layout::PAGE_BYTES;
 use crate::paths::sync_parent;
 use crate::reserve::Need;
 use crate::{KeptFile, KeptMedium};
 
-/// By [`KeptFile`].
-pub(super) type OpenKept = [Option<File>; 3];
+/// A new map may take this much of the reserve. That is enough to start again after damage.
+const SMALL_MAP_BYTES: u64 = 512 << 10;
 
 pub(crate) struct KeptFiles<'a> {
     files: &'a Files,
-    open: MutexGuard<'a, OpenKept>,
+    /// By [`KeptFile`].
+    open: [Option<File>; 3],
 }
 
 impl<'a> KeptFiles<'a> {
     pub(crate) fn new(files: &'a Files) -> Self {
-        Self { files, open: files.kept.lock().expect("a panic aborts the process") }
+        Self { files, open: Default::default() }
     }
 
-    fn path(&self, file: KeptFile) -> &'a PathBuf {
+    fn path(&self, file: KeptFile) -> &'a Path {
         &self.files.kept_paths[file as usize]
     }
 
@@ -47,18 +49,32 @@ impl<'a> KeptFiles<'a> {
     }
 
     fn find_or_create(&mut self, file: KeptFile) -> io::Result<&File> {
-        // One that has been removed would take what is written with it at the next start.
-        self.length(file)?;
         if self.find(file)?.is_none() {
             let mut options = OpenOptions::new();
             options.read(true).write(true).create_new(true).mode(0o600);
             self.files.has_new_names.store(true, Relaxed);
-            let created =
-                self.files.reserve.with_room(Need::Upkeep, || options.open(self.path(file)));
-            self.open[file as usize] = Some(created?);
+            let create = || options.open(self.path(file));
+            self.open[file as usize] = Some(self.files.reserve.with_room(Need::Upkeep, create)?);
         }
         Ok(self.open[file as usize].as_ref().expect("it has been opened"))
     }
+}
+
+/// A page with a bad sector is left as zeros, which count as damage.
+fn read_despite_faults(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+    let is_bad_sector =
+        |cause: &io::Error| matches!(cause.raw_os_error(), Some(libc::EIO | libc::ENODATA));
+    match read_padded(file, offset, bytes) {
+        Err(cause) if is_bad_sector(&cause) && bytes.len() as u64 <= PAGE_BYTES => bytes.fill(0),
+        Err(cause) if is_bad_sector(&cause) => {
+            let offsets = (offset..).step_by(PAGE_BYTES as usize);
+            for (page, offset) in bytes.chunks_mut(PAGE_BYTES as usize).zip(offsets) {
+                read_despite_faults(file, offset, page)?;
+            }
+        }
+        result => result?,
+    }
+    Ok(())
 }
 
 impl KeptMedium for KeptFiles<'_> {
@@ -70,29 +86,26 @@ impl KeptMedium for KeptFiles<'_> {
     }
 
     fn length(&mut self, file: KeptFile) -> io::Result<u64> {
-        let Some(status) = self.find(file)?.map(File::metadata).transpose()? else { return Ok(0) };
-        if status.nlink() == 0 {
-            self.open[file as usize] = None;
-            return Ok(0);
-        }
-        Ok(status.len())
+        self.find(file)?.map_or(Ok(0), |opened| Ok(opened.metadata()?.len()))
     }
 
     fn read(&mut self, file: KeptFile, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        read_padded(self.find(file)?.ok_or(ErrorKind::NotFound)?, offset, bytes)
+        let read = if file == KeptFile::Map { read_despite_faults } else { read_padded };
+        read(self.find(file)?.ok_or(ErrorKind::NotFound)?, offset, bytes)
     }
 
     fn write(&mut self, file: KeptFile, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let reserve = &self.files.reserve;
         let opened = self.find_or_create(file)?;
+        let write = || opened.write_all_at(bytes, offset);
         match file {
-            KeptFile::Blocks => {
-                reserve.with_room(Need::Data, || opened.write_all_at(bytes, offset))
+            KeptFile::Blocks => reserve.with_room(Need::Data, write),
+            KeptFile::NextMap if offset > SMALL_MAP_BYTES && reserve.is_full() => {
+                Err(ErrorKind::StorageFull.into())
             }
+            KeptFile::NextMap if offset > SMALL_MAP_BYTES => write(),
             // A deletion must get through on a full disk.
-            KeptFile::Map => reserve.with_room(Need::Upkeep, || opened.write_all_at(bytes, offset)),
-            KeptFile::NextMap if reserve.is_full() => Err(ErrorKind::StorageFull.into()),
-            KeptFile::NextMap => opened.write_all_at(bytes, offset),
+            KeptFile::Map | KeptFile::NextMap => reserve.with_room(Need::Upkeep, write),
         }
     }
 
@@ -106,8 +119,7 @@ impl KeptMedium for KeptFiles<'_> {
     }
 
     fn drop_cache(&mut self, file: KeptFile) {
-        // A file that has been removed is let go of, so that its blocks are found to be lost.
-        if let Ok(Some(opened)) = self.length(file).and_then(|_| self.find(file)) {
+        if let Ok(Some(opened)) = self.find(file) {
             _ = fadvise(opened, 0, None, Advice::DontNeed);
         }
     }
@@ -119,6 +131,10 @@ impl KeptMedium for KeptFiles<'_> {
         let punch = || Ok(fallocate(blocks, flags, bytes.start, bytes.end - bytes.start)?);
         // A hole in the middle of an extent takes a block to record.
         reserve.with_room::<_, io::Error>(Need::Upkeep, punch)
+    }
+
+    fn truncate(&mut self, length: u64) -> io::Result<()> {
+        self.find(KeptFile::Blocks)?.map_or(Ok(()), |blocks| blocks.set_len(length))
     }
 
     fn remove_next_map(&mut self) -> io::Result<()> {

@@ -11,12 +11,17 @@ use super::{ImageSums, Keeper, KeptFile, KeptMedium, Tables};
 use crate::direct::with_aligned;
 use crate::reserve::MayLackRoom;
 
+/// The most versions that a repair leaves without their syncs.
+const DEFERRED_MAX: usize = 1024;
+
 /// Versions that are about to be stored together.
 #[derive(Debug, Default)]
 pub(super) struct Additions {
     versions: Vec<(u64, Version)>,
     /// Of those that need a slot, in order.
     bytes: Vec<u8>,
+    /// In whichever chunks.
+    pub blocks: Blocks,
 }
 
 impl Additions {
@@ -28,6 +33,7 @@ impl Additions {
         sum: u32,
         bytes: Option<&[u8]>,
     ) {
+        self.blocks |= 1 << block;
         let content = match bytes {
             None => Content::Lost,
             Some(bytes) if *bytes == ZEROS[..bytes.len()] => Content::Zeros,
@@ -117,13 +123,14 @@ impl Keeper {
         unreadable
     }
 
-    pub(super) fn add(
+    /// Writes their bytes, with no sync.
+    fn place(
         &mut self,
         medium: &mut dyn KeptMedium,
-        Additions { mut versions, bytes }: Additions,
-    ) -> io::Result<()> {
+        Additions { mut versions, bytes, .. }: Additions,
+    ) -> io::Result<Vec<(u64, Version)>> {
         let mut slots = Vec::new();
-        let mut place = || {
+        let mut write = || {
             for (_, version) in versions.iter_mut().filter(|(_, version)| version.has_slot()) {
                 version.slot = self.slots.take()?;
                 slots.push(version.slot);
@@ -133,19 +140,62 @@ impl Keeper {
                 let part = rest.split_off(..run.len() * size as usize).expect("each has its bytes");
                 medium.write(KeptFile::Blocks, u64::from(run[0]) * size, part)?;
             }
-            if slots.is_empty() { Ok(()) } else { medium.sync(KeptFile::Blocks) }
+            io::Result::Ok(())
         };
-        if let Err(cause) = place() {
-            // Slots that fail for any other cause may have bad sectors, and are left until a restart.
-            self.slots.free(slots.into_iter().filter(|_| cause.lacks_room()));
-            return Err(cause);
+        // Slots that fail for any other cause may have bad sectors, and are left until a restart.
+        write().inspect_err(|cause| {
+            self.slots.free(slots.into_iter().filter(|_| cause.lacks_room()))
+        })?;
+        Ok(versions)
+    }
+
+    /// After a failure their slots are left until a restart, since the record may be on the disk.
+    fn make_durable(
+        &mut self,
+        medium: &mut dyn KeptMedium,
+        versions: &[(u64, Version)],
+    ) -> io::Result<()> {
+        if versions.iter().any(|(_, version)| version.has_slot()) {
+            medium.sync(KeptFile::Blocks)?;
         }
-        // So are those of a record that fails, since it may be on the disk all the same.
-        for part in versions.chunks(VERSIONS_MAX) {
-            self.append(medium, &Draft::of_versions(part, false))?;
+        self.append(medium, &Draft::of_versions(versions, false))
+    }
+
+    pub(super) fn add(
+        &mut self,
+        medium: &mut dyn KeptMedium,
+        additions: Additions,
+    ) -> io::Result<()> {
+        for part in self.place(medium, additions)?.chunks(VERSIONS_MAX) {
+            self.store_deferred(medium)?;
+            self.make_durable(medium, part)?;
             part.iter().for_each(|&(chunk, version)| self.index.put(chunk, version));
         }
         Ok(())
+    }
+
+    /// For versions that replace none, and that nothing relies on yet. To lose them is as if they had not come.
+    pub(super) fn add_soon(
+        &mut self,
+        medium: &mut dyn KeptMedium,
+        additions: Additions,
+    ) -> io::Result<()> {
+        let versions = self.place(medium, additions)?;
+        versions.iter().for_each(|&(chunk, version)| self.index.put(chunk, version));
+        self.deferred.extend(versions);
+        if self.deferred.len() < DEFERRED_MAX { Ok(()) } else { self.store_deferred(medium) }
+    }
+
+    pub(super) fn store_deferred(&mut self, medium: &mut dyn KeptMedium) -> io::Result<()> {
+        let versions = std::mem::take(&mut self.deferred);
+        if versions.is_empty() {
+            return Ok(());
+        }
+        self.make_durable(medium, &versions).inspect_err(|_| {
+            let freed = self.index.freed.len();
+            versions.iter().for_each(|&(chunk, version)| self.index.remove(chunk, version));
+            self.index.freed.truncate(freed);
+        })
     }
 
     pub(super) fn remove(
@@ -154,6 +204,7 @@ impl Keeper {
         versions: &[(u64, Version)],
     ) -> io::Result<()> {
         for part in versions.chunks(VERSIONS_MAX) {
+            self.store_deferred(medium)?;
             self.append(medium, &Draft::of_versions(part, true))?;
             part.iter().for_each(|&(chunk, version)| self.index.remove(chunk, version));
         }

@@ -13,9 +13,6 @@ use super::index::{Content, Version};
 use super::views::Writer;
 use super::{Keeper, KeptFile, KeptMedium, Outcome, Role};
 
-/// One step of a check reads this many chunks' worth, and then finishes its chunk.
-const CHECKED_CHUNKS: u64 = 2;
-
 fn same_snapshot(first: &Version, second: &Version) -> bool {
     first.snapshot == second.snapshot
 }
@@ -59,7 +56,7 @@ impl Keeper {
                 }
             }
             Level::KeptBlocks => return self.describe_layer(medium, step.index.into(), answer),
-            Level::KeptCheck => return self.check(medium, step.index, answer),
+            Level::KeptCheck => return self.check(medium, step.index.into(), answer),
             _ => answer.push(self.digests(step).as_flattened()),
         }
         answer.outcome(0)
@@ -93,29 +90,38 @@ impl Keeper {
     fn check(
         &mut self,
         medium: &mut dyn KeptMedium,
-        first: u64,
+        first: LayerIndex,
         mut answer: Writer<'_>,
     ) -> Outcome {
-        if first == 0 {
+        if u64::from(first) == 0 {
             self.start_shortening(medium);
         }
         medium.drop_cache(KeptFile::Blocks);
-        let (mut next, mut read_bytes) = (self.index.next_chunk(first), 0);
         let mut bytes = vec![0; self.geometry.chunk_bytes() as usize];
+        let (mut next, mut read_bytes) = (Some(first), 0);
         for _ in 0..self.geometry.fanout() {
-            let Some(chunk) = next.filter(|_| read_bytes < CHECKED_CHUNKS * bytes.len() as u64)
+            let Some(LayerIndex { chunk, snapshot }) = next.filter(|_| read_bytes < bytes.len())
             else {
                 break;
             };
-            for layer in self.index.versions_of(chunk).to_vec().chunk_by(same_snapshot) {
-                self.read_versions(medium, chunk, layer, &mut bytes);
-                let slots = layer.iter().filter(|version| version.has_slot()).count();
-                read_bytes += (slots * self.block_bytes()) as u64;
-            }
-            next = self.index.next_chunk(chunk + 1);
+            let rest = self.index.versions_in(chunk, snapshot.0.into()..u64::MAX);
+            let mut layers = rest.chunk_by(same_snapshot);
+            let (layer, later) = (
+                layers.next().unwrap_or_default().to_vec(),
+                layers.next().map(|layer| layer[0].snapshot),
+            );
+            self.read_versions(medium, chunk, &layer, &mut bytes);
+            read_bytes +=
+                layer.iter().filter(|version| version.has_slot()).count() * self.block_bytes();
+            let next_chunk = || {
+                self.index
+                    .next_chunk(chunk + 1)
+                    .map(|chunk| LayerIndex { chunk, snapshot: SnapshotId(0) })
+            };
+            next = later.map(|snapshot| LayerIndex { chunk, snapshot }).or_else(next_chunk);
         }
-        answer.push(&read_bytes.to_le_bytes());
-        answer.outcome(next.unwrap_or(u64::MAX))
+        answer.push(&(read_bytes as u64).to_le_bytes());
+        answer.outcome(next.map_or(u64::MAX, u64::from))
     }
 
     pub(super) fn match_step(
@@ -241,7 +247,14 @@ impl Keeper {
                 mended |= was_lost & version.bit();
             }
         }
-        self.add(medium, additions).map(|()| mended)
+        let may_defer = role == Role::Target
+            && self
+                .index
+                .layer(chunk, snapshot)
+                .iter()
+                .all(|own| additions.blocks & own.bit() == 0);
+        if may_defer { self.add_soon(medium, additions) } else { self.add(medium, additions) }
+            .map(|()| mended)
     }
 
     /// The bytes that another replica has lost, if the snapshot has them here.

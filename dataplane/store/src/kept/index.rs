@@ -241,16 +241,23 @@ impl Index {
 
     /// Takes the place of any version of that block for that snapshot.
     pub(super) fn put(&mut self, chunk: u64, version: Version) {
+        self.settle(chunk >> self.fanout_shift);
+        self.put_unsettled(chunk, version);
+    }
+
+    /// For a start, which lets each region catch up only once. The outcome is the same, since a version
+    /// that is passed on gives way to one that is there.
+    pub(super) fn put_unsettled(&mut self, chunk: u64, version: Version) {
         self.replace(chunk, version, Some(version));
     }
 
     pub(super) fn remove(&mut self, chunk: u64, version: Version) {
+        self.settle(chunk >> self.fanout_shift);
         self.replace(chunk, version, None);
     }
 
     fn replace(&mut self, chunk: u64, place: Version, new: Option<Version>) {
         let number = chunk >> self.fanout_shift;
-        self.settle(number);
         let blank = Region { deletions: self.deletions, ..Region::default() };
         let region = self.regions.entry(number).or_insert(blank);
         let versions = region.chunks.entry(chunk).or_default();

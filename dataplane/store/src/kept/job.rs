@@ -74,6 +74,8 @@ pub(crate) struct Summary {
     pub needs_upkeep: bool,
     /// A write to the map has failed, so a restart might find other tables.
     pub is_unsure: bool,
+    /// Some of what a repair has brought is not durable yet.
+    pub has_deferred: bool,
 }
 
 /// It is used again and again, so that a core allocates nothing for it.
@@ -86,6 +88,8 @@ pub struct KeptJob {
     pub(crate) number: Option<u64>,
     pub(crate) image: Vec<ImageSums>,
     pub(crate) data_chunks: Vec<bool>,
+    /// Memory that would take a core too long to free.
+    pub(crate) garbage: Vec<Blocks>,
     pub(crate) outcome: Outcome,
     /// `None` until it has run.
     pub(crate) summary: Option<Summary>,
@@ -101,6 +105,7 @@ impl KeptJob {
             // A read touches two chunks at most, and a map one more than a region has.
             image: Vec::with_capacity(2),
             data_chunks: Vec::with_capacity(FANOUT_MAX + 1),
+            garbage: Vec::new(),
             outcome: Outcome::default(),
             summary: None,
         }
@@ -110,6 +115,12 @@ impl KeptJob {
         if matches!(self.order, Order::Keep) {
             std::mem::swap(&mut self.image, list);
         }
+    }
+
+    /// Whether later jobs may overtake it. A query has the same answer at any time, and a client's write
+    /// must not wait for a backup.
+    pub fn may_wait(&self) -> bool {
+        matches!(self.order, Order::Query { .. })
     }
 
     /// How much of the buffer its answer has filled.
@@ -126,7 +137,15 @@ impl KeptJob {
     ) -> io::Result<()> {
         let keeper = &mut *self.keeper.lock().expect("a panic aborts the process");
         keeper.geometry = self.geometry;
-        let result = match self.order {
+        self.garbage = Vec::new();
+        // A write relies on what is kept, and a new map or table must not get ahead of it.
+        let needs_all = match self.order {
+            Order::Keep | Order::StoreTables(_) | Order::Upkeep => true,
+            Order::Match { role, .. } => role != Role::Target,
+            _ => false,
+        };
+        let stored = if needs_all { keeper.store_deferred(medium) } else { Ok(()) };
+        let result = stored.and_then(|()| match self.order {
             Order::Keep => keeper.keep(medium, &self.image).map(|()| Outcome::default()),
             Order::StoreTables(ref tables) => {
                 keeper.store_tables(medium, tables.clone()).map(|()| Outcome::default())
@@ -142,7 +161,7 @@ impl KeptJob {
             Order::Match { step, stamp, role } => {
                 keeper.match_step(medium, (step, stamp), role, input, answer)
             }
-        };
+        });
         keeper.slots.free(keeper.index.freed.drain(..));
         self.summary = Some(keeper.summary());
         result.map(|outcome| self.outcome = outcome)

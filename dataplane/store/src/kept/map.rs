@@ -215,6 +215,10 @@ impl Map {
         is_last: bool,
     ) -> io::Result<()> {
         let record = self.seal(draft, self.next_end, if is_last { self.records } else { 0 });
+        // Somebody may have removed it meanwhile.
+        if medium.length(KeptFile::NextMap)? < self.next_end {
+            return Err(io::ErrorKind::NotFound.into());
+        }
         medium.write(KeptFile::NextMap, self.next_end, &record)?;
         self.next_end += record.len() as u64;
         Ok(())

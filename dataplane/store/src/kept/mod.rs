@@ -1,5 +1,5 @@
 //! The old blocks that a replica keeps for its snapshots. Everything here blocks, and so runs on a
-//! helper thread, one [`KeptJob`] at a time and in the order of their starts.
+//! helper thread, one [`KeptJob`] at a time and, but for queries, in the order of their starts.
 //!
 //! A block is kept for the newest snapshot before the image first changes there. The snapshot with id
 //! *k* has, for each block, the version with the lowest id from *k* up, or else what the image has. So
@@ -20,7 +20,7 @@ use std::sync::Arc;
 
 use tercet_protocol::{Geometry, Marker, Record, Snapshots};
 
-use index::Index;
+use index::{Index, Version};
 pub use job::KeptJob;
 pub(crate) use job::{ImageSums, Order, Outcome, Role, Summary};
 use map::{Entry, Map};
@@ -58,6 +58,9 @@ pub trait KeptMedium {
     /// Frees the space of some slots.
     fn punch(&mut self, bytes: Range<u64>) -> io::Result<()>;
 
+    /// Cuts the file of blocks short.
+    fn truncate(&mut self, length: u64) -> io::Result<()>;
+
     fn remove_next_map(&mut self) -> io::Result<()>;
 
     /// Renames the next map. That is durable once the map has been synced.
@@ -92,6 +95,8 @@ pub(crate) struct Keeper {
     index: Index,
     slots: Slots,
     map: Map,
+    /// In the index, and not yet durable. A repair's steps share their syncs in this way.
+    deferred: Vec<(u64, Version)>,
     /// The chunk up to which a shorter map has been written, while one is.
     copied: Option<u64>,
     /// The map is not shortened before it has this length.
@@ -113,7 +118,7 @@ impl Keeper {
                 index.set_snapshots(tables.in_use(), next.in_use());
                 tables = next;
             }
-            Entry::Put(chunk, version) => index.put(chunk, version),
+            Entry::Put(chunk, version) => index.put_unsettled(chunk, version),
             Entry::Remove(chunk, version) => index.remove(chunk, version),
         })?;
         if map.is_damaged {
@@ -126,7 +131,17 @@ impl Keeper {
         let slots = Slots::new(count, index.slots());
         medium.note_use(!tables.in_use().list.is_empty());
         let (geometry, marker) = (record.geometry, Marker::of(record.volume));
-        Ok(Self { geometry, marker, tables, index, slots, map, copied: None, shorten_at: 0 })
+        Ok(Self {
+            geometry,
+            marker,
+            tables,
+            index,
+            slots,
+            map,
+            deferred: Vec::new(),
+            copied: None,
+            shorten_at: 0,
+        })
     }
 
     pub(crate) fn tables(&self) -> &Tables {
@@ -139,6 +154,7 @@ impl Keeper {
             lost_blocks: self.index.lost,
             needs_upkeep: self.needs_upkeep(),
             is_unsure: self.map.is_unsure,
+            has_deferred: !self.deferred.is_empty(),
         }
     }
 

@@ -1,15 +1,50 @@
 //! The free places in the file of kept blocks.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
+
+/// The end of each run of slots, by its start.
+#[derive(Debug, Default)]
+struct Runs(BTreeMap<u32, u32>);
+
+impl Runs {
+    fn insert(&mut self, Range { start, end }: Range<u32>) {
+        let end = self.0.remove(&end).unwrap_or(end);
+        match self.0.range_mut(..start).next_back() {
+            Some((_, before)) if *before == start => *before = end,
+            _ => _ = self.0.insert(start, end),
+        }
+    }
+
+    fn take_first(&mut self) -> Option<u32> {
+        let (start, end) = self.0.pop_first()?;
+        self.0.extend((start + 1 < end).then_some((start + 1, end)));
+        Some(start)
+    }
+
+    fn take_last(&mut self, limit: u32) -> Option<Range<u32>> {
+        let (start, end) = self.0.pop_last()?;
+        let first = start.max(end.saturating_sub(limit));
+        self.0.extend((start < first).then_some((start, first)));
+        Some(first..end)
+    }
+}
+
+/// How to give the space of free slots back.
+#[derive(Debug)]
+pub(super) enum Release {
+    Punch(Range<u32>),
+    /// To this many slots.
+    Truncate(u32),
+}
 
 #[derive(Debug)]
 pub(super) struct Slots {
     /// Free, and not yet given back to the file system. They are used first.
-    unpunched: BTreeSet<u32>,
-    holes: BTreeSet<u32>,
-    /// All from here on are holes too.
+    unreleased: Runs,
+    holes: Runs,
+    /// The file ends here.
     end: u32,
 }
 
@@ -20,40 +55,38 @@ impl Slots {
         used.sort_unstable();
         let end = u32::try_from(count).unwrap_or(u32::MAX);
         let end = used.last().map_or(end, |last| end.max(last.saturating_add(1)));
-        let mut used = used.into_iter().peekable();
-        let unpunched = (0..end).filter(|slot| used.next_if_eq(slot).is_none()).collect();
-        Self { unpunched, holes: BTreeSet::new(), end }
+        let starts = [0].into_iter().chain(used.iter().map(|slot| slot.saturating_add(1)));
+        let gaps = starts.zip(used.iter().copied().chain([end])).filter(|(start, end)| start < end);
+        Self { unreleased: Runs(gaps.collect()), holes: Runs::default(), end }
     }
 
     pub(super) fn take(&mut self) -> io::Result<u32> {
-        if let Some(slot) = self.unpunched.pop_first().or_else(|| self.holes.pop_first()) {
+        if let Some(slot) = self.unreleased.take_first().or_else(|| self.holes.take_first()) {
             return Ok(slot);
         }
         let text = "the snapshots hold as many blocks as they can; delete one";
-        self.end =
-            self.end.checked_add(1).ok_or_else(|| io::Error::new(ErrorKind::StorageFull, text))?;
-        Ok(self.end - 1)
+        let end =
+            self.end.checked_add(1).ok_or_else(|| io::Error::new(ErrorKind::StorageFull, text));
+        Ok(std::mem::replace(&mut self.end, end?))
     }
 
     pub(super) fn free(&mut self, slots: impl IntoIterator<Item = u32>) {
-        self.unpunched.extend(slots);
+        slots.into_iter().for_each(|slot| self.unreleased.insert(slot..slot.saturating_add(1)));
     }
 
-    pub(super) fn needs_punch(&self) -> bool {
-        !self.unpunched.is_empty()
+    pub(super) fn needs_release(&self) -> bool {
+        !self.unreleased.0.is_empty()
     }
 
-    /// The next run to punch, of at most `limit` slots. It counts as punched from here on.
-    pub(super) fn take_run(&mut self, limit: u32) -> Option<Range<u32>> {
-        let last = self.unpunched.pop_last()?;
-        let mut first = last;
-        while last - first + 1 < limit && first > 0 && self.unpunched.remove(&(first - 1)) {
-            first -= 1;
+    /// For at most `limit` slots, whose count comes with it. They count as released from here on.
+    pub(super) fn next_release(&mut self, limit: u32) -> Option<(Release, u32)> {
+        let run = self.unreleased.take_last(limit)?;
+        self.holes.insert(run.clone());
+        let count = run.end - run.start;
+        if run.end < self.end {
+            return Some((Release::Punch(run), count));
         }
-        self.holes.extend(first..=last);
-        while self.end > 0 && self.holes.remove(&(self.end - 1)) {
-            self.end -= 1;
-        }
-        Some(first..last + 1)
+        self.end = self.holes.take_last(u32::MAX).expect("it was just added").start;
+        Some((Release::Truncate(self.end), count))
     }
 }

@@ -4,6 +4,7 @@
 use std::io;
 
 use super::map::{Draft, VERSION_BYTES, VERSIONS_MAX};
+use super::slots::Release;
 use super::{Keeper, KeptFile, KeptMedium};
 
 /// In one step.
@@ -25,7 +26,7 @@ impl Keeper {
 
     pub(super) fn needs_upkeep(&self) -> bool {
         let has_work =
-            !self.index.is_settled() || self.slots.needs_punch() || self.copied.is_some();
+            !self.index.is_settled() || self.slots.needs_release() || self.copied.is_some();
         // A damaged map may yet be put back, and then needs its blocks.
         !self.map.is_damaged && (has_work || self.is_map_long())
     }
@@ -37,16 +38,20 @@ impl Keeper {
             while count < VERSIONS_AT_ONCE && !self.index.is_settled() {
                 count += 1 + self.index.settle_next();
             }
-        } else if self.slots.needs_punch() {
+        } else if self.slots.needs_release() {
             let size = self.geometry.block_bytes();
-            let runs = std::iter::from_fn(|| self.slots.take_run(PUNCH_SLOTS_MAX));
-            let mut count = 0;
-            for run in runs.take(PUNCHES_AT_ONCE) {
-                _ = medium.punch(u64::from(run.start) * size..u64::from(run.end) * size);
-                count += run.len() as u32;
-                if count >= PUNCH_SLOTS_MAX {
+            let (at, mut left) = (|slot| u64::from(slot) * size, PUNCH_SLOTS_MAX);
+            for _ in 0..PUNCHES_AT_ONCE {
+                let Some((release, count)) =
+                    (left > 0).then(|| self.slots.next_release(left)).flatten()
+                else {
                     break;
-                }
+                };
+                _ = match release {
+                    Release::Punch(run) => medium.punch(at(run.start)..at(run.end)),
+                    Release::Truncate(end) => medium.truncate(at(end)),
+                };
+                left -= count;
             }
         } else if self.copied.is_none() {
             self.start_shortening(medium);

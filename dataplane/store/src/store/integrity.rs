@@ -25,6 +25,7 @@ pub(super) struct Integrity {
     pub changes: u32,
     pub space: Space,
     pub allowance: u64,
+    pub directory_free: u64,
     /// The offsets of the chunks that the present repair could not write whole.
     pub unwritten: ArrayVec<u64, SUSPECTS_MAX>,
     /// What a majority has made durable of the present stream.
@@ -63,7 +64,8 @@ impl<D: Disk> Store<D> {
         let (condition, integrity) = (self.disk.condition(), &mut self.integrity);
         (integrity.next_look, integrity.space) =
             (self.now.next_multiple_of(HEARTBEAT), condition.space);
-        integrity.allowance = condition.allowance;
+        (integrity.allowance, integrity.directory_free) =
+            (condition.allowance, condition.directory_free);
         if std::mem::replace(&mut integrity.changes, condition.foreign_changes)
             != condition.foreign_changes
         {

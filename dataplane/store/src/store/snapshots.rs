@@ -265,7 +265,10 @@ impl<D: Disk> Store<D> {
         } else if needs_sync && !std::mem::replace(&mut self.snapshots.is_synced, true) {
             self.commit_sync();
             return false;
-        } else if tables != self.snapshots.tables || self.snapshots.summary.is_unsure {
+        } else if tables != self.snapshots.tables
+            || self.snapshots.summary.is_unsure
+            || self.snapshots.summary.has_deferred
+        {
             self.store_tables(tables, None);
             return false;
         }
@@ -274,7 +277,11 @@ impl<D: Disk> Store<D> {
     }
 
     pub(super) fn store_tables(&mut self, tables: Tables, number: Option<u64>) {
+        let has_other_newest = tables.in_use().newest() != self.snapshots.tables.in_use().newest();
         let mut job = self.new_job(Order::StoreTables(tables));
+        if has_other_newest {
+            job.garbage = std::mem::take(&mut self.snapshots.held);
+        }
         (job.number, self.snapshots.is_storing) = (number, true);
         self.start_job(job);
     }
@@ -320,9 +327,6 @@ impl<D: Disk> Store<D> {
         match (&job.order, answer) {
             (Order::Keep, _) => self.note_held(&job.image),
             (Order::StoreTables(tables), _) => {
-                if tables.in_use().newest() != self.snapshots.tables.in_use().newest() {
-                    self.snapshots.held = Vec::new();
-                }
                 self.snapshots.tables = tables.clone();
             }
             (Order::Upkeep, _) => {}

@@ -204,6 +204,7 @@ impl Disk for FileDisk {
         };
         let (input, empty) = (input.take(), NonNull::slice_from_raw_parts(NonNull::dangling(), 0));
         let lent = Job::Kept {
+            may_wait: job.may_wait(),
             job: Lent(NonNull::from(&mut *job)),
             input: Lent(input.as_ref().map_or(empty, |input| input[..].into())),
             answer: Lent(answer.as_ref().map_or(empty, BufferMut::as_raw)),
