@@ -382,6 +382,9 @@ fn on_full_disks_a_write_that_must_keep_a_block_waits_until_its_snapshot_is_dele
     play_filled(&setup(3), |world, _| {
         world.take();
         world.write(9);
+        // The replicas must ask their maps what the newest snapshot has.
+        world.take();
+        world.call(0, Action::Snapshot(Delete(1))).unwrap();
         (A..=C).for_each(|replica| world.set_health(replica, Health::Tight));
         world.run_for(Duration::from_millis(300));
         world.write(9);

@@ -48,10 +48,11 @@ impl Additions {
 }
 
 impl Keeper {
+    /// Adds to each entry the blocks of its chunk that were kept already.
     pub(super) fn keep(
         &mut self,
         medium: &mut dyn KeptMedium,
-        list: &[ImageSums],
+        list: &mut [ImageSums],
     ) -> io::Result<()> {
         let Some(newest) = self.tables.in_use().newest().map(|snapshot| snapshot.id) else {
             return Ok(());
@@ -60,7 +61,9 @@ impl Keeper {
         with_aligned(self.geometry.chunk_bytes() as usize, |bytes| {
             for image in list {
                 let layer = self.index.layer(image.chunk, newest).iter();
-                let blocks = layer.fold(image.blocks, |left, version| left & !version.bit());
+                let held = layer.fold(0, |all, version| all | version.bit());
+                let blocks = image.blocks & !held;
+                image.blocks |= held;
                 let unreadable = self.read_image(medium, image, blocks, bytes);
                 for index in each_block(blocks) {
                     let block = Some(&bytes[index * size..][..size]);

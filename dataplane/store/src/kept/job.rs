@@ -146,7 +146,7 @@ impl KeptJob {
         };
         let stored = if needs_all { keeper.store_deferred(medium) } else { Ok(()) };
         let result = stored.and_then(|()| match self.order {
-            Order::Keep => keeper.keep(medium, &self.image).map(|()| Outcome::default()),
+            Order::Keep => keeper.keep(medium, &mut self.image).map(|()| Outcome::default()),
             Order::StoreTables(ref tables) => {
                 keeper.store_tables(medium, tables.clone()).map(|()| Outcome::default())
             }

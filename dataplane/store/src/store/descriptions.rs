@@ -30,6 +30,7 @@ impl<D: Disk> Store<D> {
                 list.extend(regions.flat_map(|region| self.stamps.digest(region).to_le_bytes()));
             }
             Level::Stamps => list.extend(self.stamps.bytes_of(step.index)),
+            Level::Holes if !self.knows_held(step) => return false,
             Level::StampsAndSums => return self.describe_stamps_and_sums(step),
             Level::Bytes | Level::Salvage | Level::Raw
                 if self.stamps.get(step.index) == Stamp::ZEROS =>

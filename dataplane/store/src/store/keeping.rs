@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use tercet_protocol::{Blocks, NO_SUM, Operation, ZEROS, each_block, sum_block};
+use tercet_protocol::{Blocks, NO_SUM, Operation, Step, ZEROS, each_block, sum_block};
 
 use super::{Store, extent};
 use crate::kept::{ImageSums, Order};
@@ -28,6 +28,23 @@ impl<D: Disk> Store<D> {
             self.snapshots.held = vec![0; chunks];
         }
         list.iter().for_each(|image| self.snapshots.held[image.chunk as usize] |= image.blocks);
+    }
+
+    /// Whether `held` has all that is kept of the chunk which this step asks about. If not, that is
+    /// being seen to.
+    pub(super) fn knows_held(&mut self, step: Step) -> bool {
+        if self.snapshots.is_keeping {
+            return false;
+        }
+        if !self.snapshots.is_active || self.snapshots.asked_for == Some(step.id) {
+            return true;
+        }
+        let Some(image) = self.image_sums(step.index, 0, true) else { return false };
+        let mut job = self.new_job(Order::Keep);
+        job.image.push(image);
+        (self.snapshots.is_keeping, self.snapshots.asked_for) = (true, Some(step.id));
+        self.start_job(job);
+        false
     }
 
     pub(super) fn forget_held(&mut self, chunk: u64) {

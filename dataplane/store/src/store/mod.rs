@@ -381,7 +381,7 @@ impl<D: Disk> Storage for Store<D> {
     fn begin(&mut self, position: Seq) {
         (self.begun, self.applied) = (position, position);
         self.survey.restart();
-        self.snapshots.follows = false;
+        (self.snapshots.follows, self.snapshots.asked_for) = (false, None);
     }
 
     fn push(&mut self, operation: Operation<D::Payload>) {

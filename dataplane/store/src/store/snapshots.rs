@@ -32,6 +32,8 @@ pub(super) struct Snapshotting {
     pub held: Vec<Blocks>,
     /// The present repair has made the image equal, and so brings the source's snapshots.
     pub follows: bool,
+    /// The step for which `held` was last brought up to date.
+    pub asked_for: Option<u32>,
     pub is_keeping: bool,
     /// The stream waits meanwhile.
     pub is_storing: bool,
@@ -56,6 +58,7 @@ impl Snapshotting {
             keeper: Arc::new(Mutex::new(keeper)),
             held: Vec::new(),
             follows: false,
+            asked_for: None,
             is_keeping: false,
             is_storing: false,
             is_in_upkeep: false,
