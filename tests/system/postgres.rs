@@ -1,11 +1,14 @@
-//! PostgreSQL on ext4 on a volume, through a power cut of all its replicas. In the lab.
+//! PostgreSQL on ext4 on a volume, through a power cut of all its replicas, and then in a clone of a
+//! snapshot. In the lab, where `initdb` takes so long that both share one database.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+use crate::support::cluster::Cluster;
 use crate::support::failing_disk::with_failing_disks;
 use crate::support::mount::Mount;
+use crate::support::nbd::Client;
 use crate::support::process::Process;
 use crate::support::scratch::Scratch;
 use crate::support::site::Site;
@@ -72,6 +75,12 @@ impl Database {
         self.spawn("psql -XAt -v ON_ERROR_STOP=1 -c", &[sql]).succeeds().trim().into()
     }
 
+    /// Returns how many there are by then.
+    fn await_commits(&self, least: u64) -> u64 {
+        let commits = || self.query("select count(*) from pgbench_history").parse().unwrap();
+        until("some commits", || Some(commits()).filter(|&count| count >= least))
+    }
+
     /// With no checkpoint, and with nothing left in this kernel's cache.
     fn crash(&self, mut server: Process) {
         self.spawn("pg_ctl stop -m immediate", &[]).succeeds();
@@ -83,7 +92,7 @@ impl Database {
 
 #[test]
 #[ignore = "all_lab_tests_pass runs it"]
-fn pgbench_sees_no_error_and_loses_no_commit_when_all_replicas_lose_power() {
+fn pgbench_loses_no_commit_when_all_replicas_lose_power_and_a_clone_of_its_snapshot_is_sound() {
     if !have(&["nbd-client", "pgbench"]) {
         return;
     }
@@ -106,8 +115,7 @@ fn pgbench_through_a_power_cut() {
 
     let (script, count) = (database.scratch.write("script", TRANSACTION), gate_or_soak(200, 1000));
     let pgbench = database.spawn(&format!("pgbench -n -c 2 -t {} -f", count / 2), &[&script]);
-    let commits = || database.query("select count(*) from pgbench_history").parse::<u64>().unwrap();
-    until("some commits", || (commits() >= 10).then_some(()));
+    database.await_commits(10);
     // A replica that ran on would report its disk's errors, which no host without power does.
     site.cluster.replicas.iter().for_each(Process::freeze);
     site.cut_power_of_replicas(0.5);
@@ -120,6 +128,43 @@ fn pgbench_through_a_power_cut() {
     database.mount();
     let server = database.start();
     assert_eq!(database.query(AUDIT), format!("{count}|t"));
+    snapshot_under_pgbench_and_clone(&site.cluster, &database, server, count);
+}
+
+/// `commits` is how many the database has so far.
+fn snapshot_under_pgbench_and_clone(
+    cluster: &Cluster,
+    database: &Database,
+    server: Process,
+    commits: u64,
+) {
+    let pgbench = database.spawn("pgbench -n -c 2 -T 3600 -f", &[&database.scratch.path("script")]);
+    let before = database.await_commits(commits + 10);
+    cluster.command("snapshot create busy").succeeds();
+    let after = database.await_commits(0);
+    // The original goes on, and overwrites what the snapshot needs.
+    database.await_commits(after + 10);
+    drop(pgbench);
+    database.query("checkpoint");
     database.crash(server);
+    run("nbd-client", &["-d", DEVICE]);
+
+    cluster.command("volume create clone --from vol0/busy").succeeds();
+    until("the clone", || Client::open(&cluster.socket(), "clone").ok());
+    run("nbd-client", &["-unix", &cluster.socket(), DEVICE, "-name", "clone"]);
+    database.mount();
+    let server = database.start();
+    assert_contains(&server.log(), "automatic recovery in progress");
+    let audit = database.query(AUDIT);
+    let (found, is_balanced) = audit.split_once('|').unwrap();
+    // Each of the two clients may have had a commit in the log that did not show yet.
+    assert!((before..=after + 2).contains(&found.parse().unwrap()), "{audit}: {before}, {after}");
+    assert_eq!(is_balanced, "t");
+    let check = "pg_amcheck --install-missing --heapallindexed --progress -d postgres";
+    let mut amcheck = database.spawn(check, &[]);
+    assert_eq!(amcheck.outcome(), (Some(0), String::new()), "{}", amcheck.log());
+    assert_contains(&amcheck.log(), "(100%)");
+    database.crash(server);
+    run("e2fsck", &["-fn", DEVICE]);
     run("nbd-client", &["-d", DEVICE]);
 }
