@@ -10,7 +10,7 @@ use crate::support::cluster::{Cluster, Fabric, up};
 use crate::support::loop_device::{Loop, with_loop_devices};
 use crate::support::mount::{Mount, scratch_on};
 use crate::support::nbd::Client;
-use crate::support::process::{Process, command_in, error_code, status};
+use crate::support::process::{Process, error_code, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::{have, run};
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
@@ -302,7 +302,7 @@ fn the_cluster_places_an_imported_volume_whichever_relay_is_to_serve_it() {
         assert!(found["copies"] == 3 && found["prefer"] == "other", "{found}");
         assert_imported(&dir, &images, &content);
         until("the deletion", || {
-            (command_in(&dir, "volume delete db --yes").outcome().0 == Some(0)).then_some(())
+            (farm.command("volume delete db --yes").outcome().0 == Some(0)).then_some(())
         });
         until("its end", || volume(&farm.relay_dir()).is_none().then_some(()));
     }

@@ -35,6 +35,10 @@ impl Term {
         let _changing = self.snapshot_work.changing.lock().await;
         let before = self.served_snapshots()?;
         let Some(change) = decide(&before)? else { return Ok(before) };
+        if matches!(change, SnapshotChange::Create { .. }) {
+            // Clients wait while a replica syncs its image for a snapshot, and not for this flush.
+            _ = self.ask_core(VolumeCommand::Flush).await;
+        }
         let after = self.store_change(&change).await?;
         self.record_change(&before, &change);
         Ok(after)
