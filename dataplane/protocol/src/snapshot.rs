@@ -56,6 +56,9 @@ pub struct Snapshots {
     pub mode: Mode,
     /// The highest id that has been given out.
     pub last_id: SnapshotId,
+    /// How often the image has been given up for a snapshot's or a mirror's bytes. A client from before
+    /// that remembers what is no longer there.
+    pub rollbacks: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -125,6 +128,7 @@ impl SnapshotUsage {
 #[repr(C)]
 struct StoredHead {
     last_id: U32,
+    rollbacks: U32,
     mode: u8,
     /// The snapshot that the mode names, or 0.
     subject: U32,
@@ -239,7 +243,11 @@ impl Snapshots {
             {
                 return Err(SnapshotError::Unknown);
             }
-            SnapshotChange::SetMode(mode) => next.mode = mode,
+            SnapshotChange::SetMode(mode) => {
+                let is_given_up = self.mode == Mode::Writable && mode.subject().is_some();
+                (next.mode, next.rollbacks) =
+                    (mode, self.rollbacks.saturating_add(is_given_up.into()));
+            }
         }
         Ok(next)
     }
@@ -260,6 +268,7 @@ impl Snapshots {
     pub fn encode(&self, bytes: &mut Vec<u8>) {
         let head = StoredHead {
             last_id: self.last_id.0.into(),
+            rollbacks: self.rollbacks.into(),
             mode: match self.mode {
                 Mode::Writable => 0,
                 Mode::RollingBack(_) => 1,
@@ -292,7 +301,8 @@ impl Snapshots {
             (2, shown) => Mode::Receiving { shown },
             _ => return None,
         };
-        let mut table = Self { list: Vec::new(), mode, last_id: SnapshotId(head.last_id.get()) };
+        let (last_id, rollbacks) = (SnapshotId(head.last_id.get()), head.rollbacks.get());
+        let mut table = Self { list: Vec::new(), mode, last_id, rollbacks };
         for _ in 0..Some(head.count.get()).filter(|&count| count as usize <= SNAPSHOTS_MAX)? {
             let (stored, after) = StoredSnapshot::ref_from_prefix(rest).ok()?;
             let (name, after) = after.split_at_checked(stored.name_bytes.into())?;
