@@ -65,6 +65,8 @@ pub(crate) enum ImportStep {
     Offer,
     /// Makes a copy that is the volume's only member, and whose image is a second name of the file.
     Adopt { identity: Identity, replica: ReplicaId },
+    /// Fails unless the file is on this host, and as the command saw it.
+    Check,
     /// Removes the file's first name, once the import has finished.
     Unlink,
 }

@@ -150,6 +150,12 @@ fn a_backup_that_cannot_read_its_changes_leaves_no_file_and_keeps_the_last_snaps
     assert!(!host.spawn("bash backup tue sun").exit_status().success());
     assert!(!fs::exists(host.scratch.path("tue.qcow2")).unwrap());
     host.open("vol0/mon");
+
+    // A name that comes round again would replace the full backup.
+    host.run("bash backup wed mon");
+    let full = host.scratch.read("mon.qcow2");
+    assert!(!host.spawn("bash backup mon wed").exit_status().success());
+    assert_eq!(host.scratch.read("mon.qcow2"), full);
 }
 
 #[test]

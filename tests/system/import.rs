@@ -273,6 +273,9 @@ fn an_import_in_place_that_is_cut_off_by_a_full_device_is_deleted_or_repeated_wi
         let (import, before) = (format!("volume import db --image {path}"), inode(&path));
         let is_at_the_last = |volume: &Value| volume["replicas"][2]["member"] == false;
         cut_off_import(&mut cluster, &mounts[2..], &import, is_at_the_last);
+        assert_eq!(error_code(&dir, "volume grow db --size 64MiB"), "read-only");
+        File::options().write(true).open(&path).unwrap().write_all_at(&content[..512], 0).unwrap();
+        assert_eq!(error_code(&dir, &import), "conflict");
         cluster.command("volume delete db --yes").succeeds();
         assert_same_bytes(&fs::read(&path).unwrap(), &content, "the file");
 
@@ -281,6 +284,11 @@ fn an_import_in_place_that_is_cut_off_by_a_full_device_is_deleted_or_repeated_wi
         cluster.command(&import).succeeds();
         assert_imported(&dir, &images_of(&cluster), &content);
         assert_eq!(inode(&images_of(&cluster)[1]), before);
+
+        // As after a crash just before the end.
+        fs::hard_link(&images_of(&cluster)[1], &path).unwrap();
+        assert_contains(&cluster.command(&import).succeeds(), "has moved now");
+        assert!(!Path::new(&path).exists());
     });
 }
 

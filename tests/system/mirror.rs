@@ -241,6 +241,20 @@ fn a_mirror_takes_no_unrelated_volume_unasked_and_says_how_to_go_on_without_a_co
 }
 
 #[test]
+fn a_far_volume_s_own_old_data_never_passes_for_a_moment_of_the_source() {
+    let (near, far) = (Site::start("64MiB"), Site::start("64MiB"));
+    (0..8).for_each(|part| near.write("vol0", part * 8 * MIB, &noise(part as u64, 8 * MIB)));
+    far.write("vol0", 0, &[7; BLOCK]);
+    near.order(&format!("mirror add --volume vol0 --to {} --overwrite --rate 1MiB", far.address));
+    let mirror =
+        until("the far side's status", || Some(far.mirror("vol0")).filter(|it| !it.is_null()));
+    assert!(mirror["lag_ms"].is_null() && mirror["moment_unix_ms"].is_null(), "{mirror}");
+    far.refuses("volume grow vol0 --size 128MiB", "read-only", "vol0");
+    assert_contains(&far.order("mirror promote"), "what it held before the mirror");
+    far.assert_holds("vol0", &[7; BLOCK]);
+}
+
+#[test]
 fn a_listener_for_mirrors_needs_a_secret_off_loopback() {
     let scratch = Scratch::in_memory();
     let up =

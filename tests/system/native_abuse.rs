@@ -35,6 +35,7 @@ impl RawClient {
             native: NATIVE_VERSION,
             volume: None,
             volume_id: None,
+            rollbacks: None,
             snapshot: None,
             caller,
             describe: false,

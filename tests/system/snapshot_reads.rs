@@ -1,6 +1,7 @@
 //! Snapshots as NBD and native clients see them.
 
 use std::fs;
+use std::time::Duration;
 
 use rustix::fs::{SeekFrom, seek};
 use serde_json::Value;
@@ -125,6 +126,26 @@ fn a_snapshot_s_readers_neither_hinder_a_rollback_nor_are_closed_by_it() {
     cluster.command("snapshot rollback old").succeeds();
     assert_same_bytes(&reader.read(0, MIB), &new, "the newer snapshot");
     assert_same_bytes(&cluster.client().read(0, MIB), &old, "the volume");
+}
+
+#[test]
+fn a_native_client_that_was_away_during_a_rollback_writes_no_more() {
+    let (mut cluster, old) = with_snapshot();
+    let options = options(&[&cluster.native()]).reconnect_timeout(Duration::from_secs(2));
+    let mut client = retry_within(|| options.connect_blocking());
+    // It knows only the first relay's address.
+    cluster.relay.kill();
+    let mut second = cluster.spawn_relay("second", &["--takeover"]);
+    second.ready_line();
+    command_in(&cluster.scratch.path("second"), "snapshot rollback old").succeeds();
+    second.stop();
+    cluster.relay = cluster.spawn_relay("relay", &["--takeover"]);
+    cluster.relay.ready_line();
+    until("its refusal", || {
+        assert!(client.write(0, &[1; 512]).is_err());
+        cluster.relay.log().contains("has been rolled back, and no longer").then_some(())
+    });
+    assert_same_bytes(&cluster.client().read(0, MIB), &old[..MIB], "the volume");
 }
 
 #[test]

@@ -123,6 +123,7 @@ impl Target {
             volume,
             volume_id: None,
             snapshot: None,
+            rollbacks: None,
             caller,
             describe: true,
             instead_of: None,

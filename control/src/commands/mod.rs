@@ -119,7 +119,11 @@ async fn change(
             relay.set(caller, label, &change, || !parts.nvme.clients_of(label).is_empty()).await
         }
         VolumeChange::AcceptLoss { dry_run } => relay.accept_loss(&*term()?, dry_run).await,
-        VolumeChange::Grow(size) => relay.grow(caller, &*term()?, size).await,
+        VolumeChange::Grow(size) => {
+            let term = term()?;
+            term.check_may_grow()?;
+            relay.grow(caller, &term, size).await
+        }
         VolumeChange::Members { add, remove } => {
             relay.change_members(caller, &term()?, add, remove).await
         }

@@ -88,6 +88,11 @@ impl ImageFile {
         (&self.path, self.inode, self.size_bytes) == (&other.path, other.inode, other.size_bytes)
     }
 
+    /// Whether nothing was written to it between the two looks.
+    pub(crate) fn is_as_old_as(&self, other: &Self) -> bool {
+        self.modified == other.modified
+    }
+
     fn look(given: &Path) -> Result<(Self, File)> {
         let look = || {
             let path = given.canonicalize()?;

@@ -160,7 +160,8 @@ fn admit(relay: &Relay, label: &VolumeName, hello: &Hello, peer: &str) -> Result
     });
     let (volume_bytes, epoch) =
         served.unwrap_or_else(|| Err("it is starting".into())).map_err(not_now)?;
-    let (view, snapshot) = choose_view(label, hello, &term.snapshot_table())?;
+    let table = term.snapshot_table();
+    let (view, snapshot) = choose_view(label, hello, &table)?;
     let kind = ClientKind::Native(hello.caller.client);
     let slot = term.add_client(kind, view, peer).map_err(Denial::Later)?;
     let welcome = Welcome {
@@ -168,6 +169,7 @@ fn admit(relay: &Relay, label: &VolumeName, hello: &Hello, peer: &str) -> Result
         volume: snapshot_name(hello).map_or(label.to_string(), |name| format!("{label}/{name}")),
         volume_id: term.id,
         snapshot,
+        rollbacks: Some(table.rollbacks),
         size_bytes: view.size_bytes(volume_bytes),
         epoch,
     };
@@ -196,6 +198,10 @@ fn choose_view(
     } else if is_back && matches!(snapshots.mode, Mode::Receiving { .. }) {
         return Err(Denial::Never(format!(
             "{label} is filled from elsewhere now, and no longer holds what the client had"
+        )));
+    } else if is_back && hello.rollbacks.is_some_and(|seen| seen < snapshots.rollbacks) {
+        return Err(Denial::Never(format!(
+            "{label} has been rolled back, and no longer holds what the client had"
         )));
     }
     match View::choose(snapshots, name) {

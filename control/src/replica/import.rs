@@ -19,7 +19,8 @@ impl Replicas {
     ) -> Result<()> {
         let (_lock, path) = (host.lock.lock().await, file.path.clone());
         ensure!(
-            matches!(step, ImportStep::Unlink) || self.image(host, volume).is_none(),
+            matches!(step, ImportStep::Check | ImportStep::Unlink)
+                || self.image(host, volume).is_none(),
             "the replica already holds a volume named {volume}"
         );
         let take = move |directory: &Directory, name: &str| match step {
@@ -33,6 +34,7 @@ impl Replicas {
                 let record = Record::new(id, replica, geometry, [replica].into_iter().collect());
                 Ok(directory.adopt(name, &record, &file.path, &image)?)
             }
+            ImportStep::Check => file.open().map(drop),
             ImportStep::Unlink => Ok(directory.finish_adoption(name, &file.path)?),
         };
         host.call(volume, take).await?;

@@ -57,6 +57,7 @@ impl Search {
             volume: options.volume.clone(),
             volume_id: None,
             snapshot: None,
+            rollbacks: None,
             caller: Caller { client, attempt: 0 },
             describe: false,
             instead_of: None,
@@ -191,7 +192,7 @@ impl Search {
         let connection = offer.open(&self.endpoint_context).await?;
         (self.hello.volume, self.hello.volume_id) =
             (Some(welcome.volume.clone()), Some(welcome.volume_id));
-        self.hello.snapshot = welcome.snapshot;
+        (self.hello.snapshot, self.hello.rollbacks) = (welcome.snapshot, welcome.rollbacks);
         self.term = welcome.relay.map(|relay| Term { relay, epoch: welcome.epoch });
         Ok(Ok((connection, welcome)))
     }

@@ -31,6 +31,8 @@ pub struct Hello {
     pub volume_id: Option<VolumeId>,
     /// What the client's first [`Welcome`] had. It counts only with `volume_id`.
     pub snapshot: Option<Moment>,
+    /// Likewise.
+    pub rollbacks: Option<u32>,
     pub caller: Caller,
     /// Asks for a [`Description`] as the reply, and no connection.
     #[serde(default)]
@@ -104,6 +106,8 @@ pub struct Welcome {
     pub volume_id: VolumeId,
     /// The snapshot that the connection reads, in place of the live image.
     pub snapshot: Option<Moment>,
+    /// How often the live image has been rolled back, or made a mirror's copy.
+    pub rollbacks: Option<u32>,
     pub size_bytes: u64,
     pub epoch: Epoch,
 }

@@ -9,8 +9,8 @@ use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 
 use crate::admin::SettingsChange;
-use crate::catalog::Environment;
-use crate::config::{Import, ON_ANOTHER_HOST, ReplicaAddress, VolumeName};
+use crate::catalog::{Environment, VolumeRecord};
+use crate::config::{ImageFile, Import, ON_ANOTHER_HOST, ReplicaAddress, VolumeName};
 use crate::relay::{Relay, Term};
 use crate::rpc::{ImportStep, ReplicaRequest};
 use crate::runtime::Caller;
@@ -76,6 +76,42 @@ impl Relay {
             }
         }
         Ok(())
+    }
+
+    /// The other members have the bytes that the file had, so later ones would pass for damage.
+    pub(super) async fn check_unchanged(
+        self: &Rc<Self>,
+        term: &Term,
+        import: &Import,
+    ) -> Result<()> {
+        let (record, mut objection) = (term.record(), None);
+        for address in record.addresses() {
+            match self.take_step(address, term.name(), import, ImportStep::Check).await {
+                Ok(()) => return Ok(()),
+                Err(error)
+                    if objection.is_some() && format!("{error:#}").ends_with(ON_ANOTHER_HOST) => {}
+                Err(error) => objection = Some(error),
+            }
+        }
+        Err(objection.unwrap_or_else(|| anyhow!("the volume has no replica")))
+    }
+
+    /// For an import that was cut off at its very end. True if the file was still a second name of one of
+    /// the volume's images, and is gone now.
+    pub(super) async fn finish_unlinking(
+        self: &Rc<Self>,
+        record: &VolumeRecord,
+        file: &ImageFile,
+    ) -> bool {
+        let import =
+            Import { file: file.clone(), is_in_place: true, replicas: Vec::new(), copies: None };
+        for address in record.addresses() {
+            let unlink = self.take_step(address, &record.name, &import, ImportStep::Unlink);
+            if matches!(timeout(OFFER_TIMEOUT, unlink).await, Ok(Ok(()))) {
+                return true;
+            }
+        }
+        false
     }
 
     /// Takes the file's first name away, since whoever used that would see the clients' writes, or

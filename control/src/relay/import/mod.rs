@@ -54,6 +54,15 @@ impl Relay {
         let (name, earlier) = (&wanted.volume, self.find(&wanted.volume).ok());
         // A replica reserves the space of a thick copy only while that is blank.
         let must_copy = must_copy || wanted.thick;
+        if let Some(record) =
+            earlier.as_ref().filter(|record| record.import.is_none() && !must_copy)
+            && self.finish_unlinking(record, &file).await
+        {
+            return Ok(format!(
+                "{name} was imported in place already; {} has moved now",
+                file.path.display()
+            ));
+        }
         let (import, objection) = match &earlier {
             Some(record) => (resumed(record, file, must_copy)?, None),
             None => self.begin_import(caller, file, must_copy, wanted).await?,
@@ -140,7 +149,10 @@ impl Relay {
         let term = self.own_term(caller, id).await?;
         term.change_snapshots(SnapshotChange::SetMode(Mode::Receiving { shown: None })).await?;
         match import.is_in_place {
-            true => self.add_other_members(caller, &term, import).await?,
+            true => {
+                self.add_other_members(caller, &term, import).await?;
+                self.check_unchanged(&term, import).await?
+            }
             false => copy::run(caller, &term, &import.file, is_blank).await?,
         }
         term.change_snapshots(SnapshotChange::SetMode(Mode::Writable)).await?;
@@ -191,6 +203,12 @@ fn resumed(record: &VolumeRecord, file: ImageFile, must_copy: bool) -> Result<Im
         if begun.is_in_place { "in place " } else { "" },
         begun.file.path.display(),
         Size(begun.file.size_bytes)
+    );
+    require!(
+        !begun.is_in_place || begun.file.is_as_old_as(&file),
+        Conflict,
+        "{} has changed since the import of {name} began; delete that volume, which leaves the file as it is, and import it again",
+        file.path.display()
     );
     Ok(Import { file, ..begun.clone() })
 }

@@ -60,6 +60,11 @@ impl Term {
         }
     }
 
+    /// A volume that is being filled has the size of its source.
+    pub(crate) fn check_may_grow(&self) -> Result<()> {
+        self.check_writable(&self.snapshots().unwrap_or_default())
+    }
+
     /// Fails unless the live image is a whole moment that belongs to the volume's clients. Only then
     /// may a user or the schedule take a snapshot of it, or roll it back.
     fn check_writable(&self, table: &Snapshots) -> Result<()> {

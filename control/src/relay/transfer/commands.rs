@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
-use tercet_protocol::{Mode, SnapshotChange, Snapshots, VolumeId};
+use tercet_protocol::{Maker, Mode, SnapshotChange, Snapshots, VolumeId};
 
 use super::frame::{MOMENTS_MAX, Message, Pairing};
 use super::link::unexpected;
@@ -155,7 +155,12 @@ impl Relay {
         drop(turn);
         let moment = before.mode.subject().and_then(|id| before.get(id)).map(|snapshot| {
             let time = UNIX_EPOCH + Duration::from_nanos(snapshot.created_ns);
-            format!("with its data as of {}", humantime::format_rfc3339_millis(time))
+            match snapshot.maker {
+                Maker::Mirror => {
+                    format!("with its data as of {}", humantime::format_rfc3339_millis(time))
+                }
+                _ => "with what it held before the mirror, since no transfer had ended".into(),
+            }
         });
         term.record_event(None, "promoted", moment.clone());
         let awaited = || {

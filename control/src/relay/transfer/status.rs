@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tercet_protocol::Mode;
+use tercet_protocol::{Maker, Mode};
 
 use super::Transfers;
 use crate::catalog::{UpstreamKind, VolumeRecord};
@@ -43,7 +43,9 @@ impl Relay {
                 let table = term.as_ref().and_then(|term| term.snapshots()).unwrap_or_default();
                 let shown_ns = match table.mode {
                     Mode::Receiving { shown } => {
-                        shown.and_then(|id| table.get(id)).map(|shown| shown.created_ns)
+                        // Until the first transfer ends, it may show what it held before the mirror.
+                        let shown = shown.and_then(|id| table.get(id));
+                        shown.filter(|it| it.maker == Maker::Mirror).map(|it| it.created_ns)
                     }
                     _ if table.is_unused() => None,
                     // It has been promoted while the catalogue could not be changed.
