@@ -8,9 +8,10 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
+use rustix::fs::{Advice, FallocateFlags, OFlags, fadvise, fallocate, fcntl_getfl};
 
 use super::files::{Files, read_padded};
+use super::gather::Gathered;
 use super::surface;
 use crate::layout::PAGE_BYTES;
 use crate::paths::sync_parent;
@@ -24,11 +25,12 @@ pub(crate) struct KeptFiles<'a> {
     files: &'a Files,
     /// By [`KeptFile`].
     open: [Option<File>; 3],
+    gathered: Gathered,
 }
 
 impl<'a> KeptFiles<'a> {
     pub(crate) fn new(files: &'a Files) -> Self {
-        Self { files, open: Default::default() }
+        Self { files, open: Default::default(), gathered: Gathered::default() }
     }
 
     fn path(&self, file: KeptFile) -> &'a Path {
@@ -82,7 +84,22 @@ impl KeptMedium for KeptFiles<'_> {
         if self.files.slow_faults.touch(offset, bytes.len()) {
             return Err(ErrorKind::Other.into());
         }
-        surface::read(self.files, offset, bytes)
+        match self.gathered.get(offset, bytes.len()) {
+            Some(found) => bytes.copy_from_slice(found),
+            None => surface::read(self.files, offset, bytes)?,
+        }
+        Ok(())
+    }
+
+    fn expect_live(&mut self, mut ranges: Vec<Range<u64>>) {
+        let Files { image, .. } = self.files;
+        // Only the store that uses io_uring reads past the cache.
+        if ranges.len() > 1 && fcntl_getfl(image).is_ok_and(|flags| flags.contains(OFlags::DIRECT))
+        {
+            ranges
+                .retain(|range| !self.files.slow_faults.touch(range.start, range.clone().count()));
+            self.gathered = Gathered::read(image, &ranges);
+        }
     }
 
     fn length(&mut self, file: KeptFile) -> io::Result<u64> {

@@ -3,6 +3,7 @@
 mod blocking;
 mod file_disk;
 mod files;
+mod gather;
 mod helpers;
 mod image_files;
 mod image_state;

@@ -58,12 +58,21 @@ impl Keeper {
             return Ok(());
         };
         let (mut additions, size) = (Additions::default(), self.block_bytes());
+        let lacking = |image: &mut ImageSums| {
+            let layer = self.index.layer(image.chunk, newest).iter();
+            let held = layer.fold(0, |all, version| all | version.bit());
+            image.blocks |= held;
+            image.blocks & !held
+        };
+        let wanted: Vec<_> = list.iter_mut().map(lacking).collect();
+        let mut ranges = Vec::new();
+        for (image, &blocks) in list.iter().zip(&wanted).filter(|(image, _)| !image.is_zeros) {
+            let at = |index| self.offset_of(image.chunk, index);
+            ranges.extend(runs_of(blocks).map(|run| at(run.start)..at(run.end)));
+        }
+        medium.expect_live(ranges);
         with_aligned(self.geometry.chunk_bytes() as usize, |bytes| {
-            for image in list {
-                let layer = self.index.layer(image.chunk, newest).iter();
-                let held = layer.fold(0, |all, version| all | version.bit());
-                let blocks = image.blocks & !held;
-                image.blocks |= held;
+            for (image, blocks) in list.iter().zip(wanted) {
                 let unreadable = self.read_image(medium, image, blocks, bytes);
                 for index in each_block(blocks) {
                     let block = Some(&bytes[index * size..][..size]);

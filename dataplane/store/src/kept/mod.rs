@@ -40,6 +40,9 @@ pub enum KeptFile {
 pub trait KeptMedium {
     fn read_live(&mut self, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
 
+    /// Says that these blocks of the image are about to be read, and do not change meanwhile.
+    fn expect_live(&mut self, _ranges: Vec<Range<u64>>) {}
+
     /// 0 if the file is missing.
     fn length(&mut self, file: KeptFile) -> io::Result<u64>;
 
