@@ -203,6 +203,9 @@ impl Chaos {
         if context.chance(0.2) {
             world.relay_records[1] = world.relay_records[0];
         }
+        if faults.contains(&Fault::FullDisks) {
+            world.replicas.iter().for_each(|host| host.hardware().condition.allowance = 8 * 4096);
+        }
         world.start_relay(0, false);
         Self {
             hot_sectors: context.pick(&[2, 6, 64]).min(world.sectors()),

@@ -221,6 +221,12 @@ impl RelayHost {
                         (sectors.len() * SECTOR) as u32,
                     )
                 }
+                Action::Zero { sectors, .. } if self.relay.failure().is_none() => {
+                    self.relay.has_space_for_trim(
+                        (sectors.start * SECTOR) as u64,
+                        (sectors.len() * SECTOR) as u32,
+                    )
+                }
                 _ => Ok(true),
             };
             if space == Ok(false) {
@@ -482,7 +488,8 @@ impl RelayHost {
                     fua || self.durability == Durability::Always,
                 );
             }
-            (Action::Write { .. } | Action::Zero { .. }, Err(RequestError::ReadOnly)) => {
+            // A zeroing may have begun.
+            (Action::Write { .. }, Err(RequestError::ReadOnly)) => {
                 self.context.reach("a write was refused during a rollback");
                 oracle.refuse(&invocation)
             }

@@ -149,8 +149,7 @@ fn deleting_a_snapshot_that_has_filled_the_devices_lets_writes_resume() {
             let (mut model, before) = (cluster.fill(DATA), cluster.upheavals());
             take(&cluster, "old");
             let (content, mut writer) = (model.content.clone(), cluster.client());
-            // All of that would have to be kept.
-            assert_eq!(writer.call(Request::new(TRIM, 0, DATA), &[]), ENOSPC);
+
             let is_full = || cluster.volume()["full"] == true;
             let waits = (0..DATA).step_by(CHUNK).any(|offset| {
                 let (was_full, data) = (is_full(), &mut model.content[offset..][..CHUNK]);
@@ -171,6 +170,36 @@ fn deleting_a_snapshot_that_has_filled_the_devices_lets_writes_resume() {
             cluster.settle(&mut model);
             cluster.stop_and_expect(&model);
         }
+    });
+}
+
+#[test]
+fn a_trim_that_a_nearly_full_device_cannot_keep_costs_no_epoch() {
+    const DATA: usize = 40 * MIB;
+    with_loop_devices(|| {
+        // The image frees nothing, since it is thick.
+        let mounts = [72 * MIB; 3].map(Mount::tmpfs);
+        let cluster = Cluster::with_store(scratch_on(&mounts), "mmap", 3, MIB);
+        cluster.command("volume create big --size 40MiB --thick").succeeds();
+        let (mut client, content) =
+            (Client::open(&cluster.socket(), "big").unwrap(), noise(1, DATA));
+        (0..DATA).step_by(MIB).for_each(|at| client.write(at, &content[at..][..MIB]));
+        cluster.command("snapshot create old --volume big").succeeds();
+        let epoch = || {
+            cluster.status()["volumes"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|it| it["epoch"].as_u64().unwrap())
+                .sum::<u64>()
+        };
+        let before = epoch();
+        assert_eq!(client.call(Request::new(TRIM, 0, DATA), &[]), ENOSPC);
+        let mut old = Client::open(&cluster.socket(), "big/old").unwrap();
+        assert_same_bytes(&old.read(0, 16 * MIB), &content[..16 * MIB], "the snapshot");
+        cluster.command("snapshot delete old --volume big").succeeds();
+        assert_eq!(client.call(Request::new(TRIM, 0, DATA), &[]), 0);
+        assert_eq!(epoch(), before);
     });
 }
 

@@ -34,8 +34,7 @@ pub struct ReplicaCondition {
     /// How many bytes of writes may be on their way to it, so that they still land if its disk
     /// fills. 0 if there is no limit.
     pub allowance: u64,
-    /// The room for the blocks of its snapshots. It is not the image's if that is a device.
-    pub directory_free: u64,
+
     /// The replica's disk has only the reserve left.
     pub is_full: bool,
     /// Some of its data has no checksums yet.

@@ -8,7 +8,7 @@ pub struct Tag(pub u64);
 
 impl Tag {
     /// This one and all above it are for the relay's own requests.
-    pub const FIRST_RESERVED: Self = Self(u64::MAX << 32);
+    pub const FIRST_RESERVED: Self = Self(u64::MAX << 33);
 
     pub(crate) fn is_reserved(self) -> bool {
         self.0 >= Self::FIRST_RESERVED.0

@@ -111,8 +111,7 @@ pub struct Condition {
     pub space: Space,
     /// As [`ReplicaCondition::allowance`](tercet_protocol::ReplicaCondition::allowance).
     pub allowance: u64,
-    /// As [`ReplicaCondition::directory_free`](tercet_protocol::ReplicaCondition::directory_free).
-    pub directory_free: u64,
+
     /// Rises whenever something other than this process may have changed the image.
     pub foreign_changes: u32,
     /// The image or its metadata is no longer at its path.

@@ -395,3 +395,19 @@ fn on_full_disks_a_write_that_must_keep_a_block_waits_until_its_snapshot_is_dele
         world.answer_to(waiting).unwrap();
     });
 }
+
+#[test]
+fn a_long_trim_stays_within_the_allowance_and_stops_when_the_disks_are_full() {
+    play_filled(&setup(3), |world, values| {
+        world.take();
+        (A..=C)
+            .for_each(|replica| world.replicas[replica].hardware().condition.allowance = 2 * 4096);
+        world.run_for(Duration::from_secs(1));
+        let trim = world.send(Action::Zero { sectors: 0..64, fua: false });
+        world.expect("its start", |world| world.replicas[A].image()[0] == 0);
+        (A..=C).for_each(|replica| world.set_health(replica, Health::Tight));
+        assert_eq!(world.answer_to(trim), Err(RequestError::NoSpace));
+        assert_eq!(world.read(0, 63), values[63]);
+        world.assert_holds(0, values);
+    });
+}

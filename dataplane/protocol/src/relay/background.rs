@@ -5,8 +5,9 @@ use super::healing::Check;
 use super::inspection::{Inspection, Purpose, Turn};
 use super::transfer::Aim;
 use super::walk::Walk;
+use super::zeroing::PIECE;
 use crate::wire::Envelope;
-use crate::{Body, Header, Instant, Violation};
+use crate::{Body, Completion, Header, Instant, Violation};
 
 impl<P: AsRef<[u8]>> Relay<P> {
     /// Starts the repairs' steps and the inspections that are due. Call it each turn, before clients
@@ -23,10 +24,32 @@ impl<P: AsRef<[u8]>> Relay<P> {
             self.drive_reconciliation() | self.drive_verification() | self.start_demands();
         worked |=
             self.drive_inspections(reserve) | self.drive_space() | self.drive_repairs(reserve);
+        worked |= self.drive_transfers(reserve) | self.drive_healing();
         worked |=
-            self.drive_transfers(reserve) | self.drive_healing() | self.drive_restore(reserve);
+            self.take_own_completions() | self.drive_restore(reserve) | self.drive_long_zeroing();
         self.note_steps();
         worked
+    }
+
+    /// Those of the requests that the relay has made itself.
+    fn take_own_completions(&mut self) -> bool {
+        let count = self.completions.len();
+        while let Some(index) = self.completions.iter().position(|it| it.tag.is_reserved()) {
+            let completion = self.completions.remove(index).expect("it was found");
+            self.tickets_out -= 1;
+            self.handle_own_completion(completion);
+        }
+        self.completions.len() < count
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn handle_own_completion(&mut self, completion: Completion<P>) {
+        if completion.tag == PIECE {
+            self.finish_piece(completion)
+        } else {
+            self.finish_restore_job(completion)
+        }
     }
 
     pub(super) fn note_steps(&mut self) {
@@ -41,6 +64,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             || !self.transfers.is_empty()
             || self.healing.is_pending()
             || self.restore.is_some()
+            || self.long_zeroing.is_some()
             || self.shortage.as_ref().is_some_and(|shortage| shortage.has_questions())
             || self.count(|link| link.repair.is_some()) > 0
     }

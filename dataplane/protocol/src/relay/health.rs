@@ -119,8 +119,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 self.dismiss(index, Cause::Hung);
             }
         }
-        self.zeroed_lately.rotate_right(1);
-        self.zeroed_lately[0] = 0;
+
         self.measure_repairs();
         self.review_damage();
         self.announce_durable();
@@ -163,7 +162,6 @@ impl<P: AsRef<[u8]>> Relay<P> {
             && (!self.is_quiet()
                 || (has_links && (self.is_eventful() || !self.has_working_majority()))
                 || !self.damage.is_empty()
-                || self.zeroed_lately.iter().any(|&bytes| bytes > 0)
                 || self.count(has_work) > 0)
     }
 

@@ -20,7 +20,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
             (retired + 1..=head.0).filter_map(|seq| Some((Seq(seq), self.window.get(Seq(seq))?)))
         };
         let waiting = entries().filter(|(_, entry)| entry.waiter.is_some()).count();
-        let open = waiting + self.flush_waiters.len() + self.reads.len() + self.completions.len();
+        let open = waiting
+            + self.flush_waiters.len()
+            + self.reads.len()
+            + self.completions.len()
+            + usize::from(self.long_zeroing.is_some());
         assert_eq!(self.tickets_out, open, "each tag waits in one place");
         let unacknowledged = entries().filter(|&(seq, _)| seq > self.acknowledged);
         assert_eq!(

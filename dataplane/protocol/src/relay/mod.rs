@@ -30,6 +30,7 @@ mod verification;
 mod votes;
 mod walk;
 mod window;
+mod zeroing;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -65,6 +66,7 @@ use transfer::Transfer;
 pub use verification::Pass;
 use verification::Verification;
 use window::{Change, Entry, Window};
+use zeroing::LongZeroing;
 
 /// One more than the members, for a replica that is to replace one.
 pub const LINKS_MAX: usize = MEMBERS_MAX + 1;
@@ -160,8 +162,7 @@ pub struct Relay<P> {
     durable: Option<Seq>,
     /// In the zeroings beyond `acknowledged`.
     zeroing_bytes: u64,
-    /// In those that were acknowledged in each of the last heartbeats, while there were snapshots.
-    zeroed_lately: [u64; space::MEASURE_CHECKS],
+    long_zeroing: Option<LongZeroing>,
     /// What a majority of the replicas allows to be in flight.
     allowance: u64,
     /// The last write that somebody wants durable.
@@ -244,7 +245,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             acknowledged: Seq(0),
             durable: None,
             zeroing_bytes: 0,
-            zeroed_lately: [0; _],
+            long_zeroing: None,
             allowance: u64::MAX,
             flush_to: Seq(0),
             flush_waiters: VecDeque::with_capacity(tickets_max),
@@ -299,6 +300,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             && !self.is_at_allowance()
             && !self.is_holding_writes
             && self.zeroing_bytes < ZEROING_BYTES_MAX
+            && self.long_zeroing.is_none()
     }
 
     pub fn has_room_for_read(&self) -> bool {
@@ -330,6 +332,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             Request::Zero { offset, length, punch, fua } => {
                 assert!(is_valid_range(offset, length, REGION_BYTES, size_bytes));
+                if self.is_long_zeroing(length) {
+                    return self.start_long_zeroing(tag, offset, length, punch, fua);
+                }
                 if punch && self.shortage.is_some() {
                     self.note_punch(offset, length);
                 }

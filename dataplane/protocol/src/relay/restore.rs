@@ -84,7 +84,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     #[cold]
     #[inline(never)]
-    pub(super) fn handle_own_completion(&mut self, Completion { tag, result, .. }: Completion<P>) {
+    pub(super) fn finish_restore_job(&mut self, Completion { tag, result, .. }: Completion<P>) {
         let (geometry, Some(restore)) = (self.config.geometry, &mut self.restore) else { return };
         let Some(index) = restore.jobs.iter().position(|&(other, _)| other == tag) else { return };
         match (restore.jobs.swap_remove(index).1, result) {
@@ -102,13 +102,6 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     pub(super) fn drive_restore(&mut self, reserve: &mut impl FnMut(usize) -> Option<P>) -> bool {
         let mut worked = false;
-        while self.restore.is_some()
-            && let Some(index) = self.completions.iter().position(|it| it.tag.is_reserved())
-        {
-            let completion = self.completions.remove(index).expect("it was found");
-            (self.tickets_out, worked) = (self.tickets_out - 1, true);
-            self.handle_own_completion(completion);
-        }
         let (mode, may_run) = (self.agreed_mode(), self.failing.is_none() && self.has_majority());
         let is_due = |restore: &mut Box<Restore<P>>| {
             may_run

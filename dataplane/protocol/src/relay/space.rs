@@ -11,8 +11,6 @@ use super::query::Query;
 use super::{Link, Relay};
 use crate::{Blocks, Geometry, Instant, Level, RequestError, Space, Violation};
 
-/// A replica's free space is known only as it was up to this many heartbeats ago.
-pub(super) const MEASURE_CHECKS: usize = 8;
 /// Two for each client that can be waiting.
 const CHUNKS_MAX: usize = 512;
 const QUERIES_MAX: usize = 16;
@@ -89,9 +87,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     /// or for the answer whether it needs any.
     #[inline]
     pub fn has_space_for(&mut self, offset: u64, length: u32) -> Result<bool, RequestError> {
-        if self.shortage.is_none() && length > crate::CHUNK_BYTES {
-            self.has_space_to_keep(length)
-        } else if self.shortage.is_none() {
+        if self.shortage.is_none() {
             Ok(true)
         } else {
             self.is_allocated(&(offset..offset + u64::from(length)))
@@ -105,23 +101,6 @@ impl<P: AsRef<[u8]>> Relay<P> {
             Ok(true)
         } else {
             self.has_space_for(offset, length)
-        }
-    }
-
-    /// All that a long zeroing replaces may have to be kept, which is far more than a reserve holds.
-    #[cold]
-    #[inline(never)]
-    fn has_space_to_keep(&self, length: u32) -> Result<bool, RequestError> {
-        if self.latest_snapshots().list.is_empty() || self.allowance == u64::MAX {
-            return Ok(true);
-        }
-        // The other half is for whatever else is being written.
-        let room = self.reached_by_majority(|link| link.condition.directory_free / 2).unwrap_or(0);
-        let unmeasured = self.zeroing_bytes + self.zeroed_lately.iter().sum::<u64>();
-        match () {
-            () if unmeasured + u64::from(length) <= room => Ok(true),
-            () if unmeasured > 0 || !self.has_majority() => Ok(false),
-            () => Err(RequestError::NoSpace),
         }
     }
 

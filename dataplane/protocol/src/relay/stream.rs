@@ -297,8 +297,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             self.heal_if_needed();
         }
         // Space changes all the time, and is no part of the status.
-        let ReplicaCondition { space, directory_free, .. } = condition;
-        if (ReplicaCondition { space, directory_free, ..before }) != condition {
+        if (ReplicaCondition { space: condition.space, ..before }) != condition {
             self.shortage.iter_mut().for_each(|shortage| shortage.forget_answers());
             self.review();
         }

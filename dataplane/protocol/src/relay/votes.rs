@@ -54,9 +54,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 let entry =
                     self.window.get_mut(self.acknowledged).expect("kept until acknowledged");
                 self.zeroing_bytes -= entry.zeroing_bytes();
-                if entry.keeps_blocks {
-                    self.zeroed_lately[0] += entry.zeroing_bytes();
-                }
+
                 if let Some(waiter) = entry.waiter.take() {
                     self.history.answered = Rank { epoch: self.epoch, seq: self.acknowledged };
                     self.completions.push_back(waiter.completion(Ok(None), self.decider));
@@ -87,6 +85,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// The writes stay in the stream until its epoch ends: some replicas may have them.
     pub(super) fn fail_waiting(&mut self, error: RequestError) {
+        self.long_zeroing.iter_mut().for_each(|zeroing| zeroing.error = Some(error));
         self.fail_flushes(error);
         let waiters = self.window.take_waiters().chain(self.reads.abandon_all());
         self.completions.extend(waiters.map(|waiter| waiter.failure(error)));

@@ -43,7 +43,7 @@ pub(super) struct Entry<P> {
 
 impl<P> Entry<P> {
     /// The most space that it can take on a replica's disk. A zeroing can do without, but for what it keeps,
-    /// and a long one is admitted only while there is room for that.
+    /// and a long one is [split](super::zeroing) where that matters.
     fn disk_bytes(&self) -> u64 {
         let (block, end) = (u64::from(BLOCK_BYTES), self.offset + u64::from(self.length));
         let takes_space = match self.change {

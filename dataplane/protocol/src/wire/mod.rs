@@ -316,19 +316,9 @@ impl Message {
             }
             &Self::Query { query, .. } => send_with(SentQuery::encode(query).as_bytes()),
             &Self::Condition(ReplicaCondition {
-                space,
-                allowance,
-                lost_snapshot_blocks,
-                directory_free,
-                ..
+                space, allowance, lost_snapshot_blocks, ..
             }) => {
-                let numbers = [
-                    space.promised,
-                    space.capacity,
-                    allowance,
-                    lost_snapshot_blocks,
-                    directory_free,
-                ];
+                let numbers = [space.promised, space.capacity, allowance, lost_snapshot_blocks];
                 send_with(numbers.map(U64::new).as_bytes())
             }
             Self::Fault(Fault { text, .. }) => {
@@ -559,8 +549,8 @@ impl Message {
                 is_unsummed: flags[1],
             },
             (CONDITION, false) => {
-                let [promised, capacity, allowance, lost_snapshot_blocks, directory_free] =
-                    <[U64; 5]>::read_from_bytes(payload).ok()?.map(U64::get);
+                let [promised, capacity, allowance, lost_snapshot_blocks] =
+                    <[U64; 4]>::read_from_bytes(payload).ok()?.map(U64::get);
                 let space = Space { used: first, promised, free: second, capacity };
                 let [is_full, is_unsummed, is_changed, is_unread] = flags;
                 Self::Condition(ReplicaCondition {
@@ -572,7 +562,6 @@ impl Message {
                     is_unread,
                     changes: length,
                     lost_snapshot_blocks,
-                    directory_free,
                 })
             }
             _ => return None,
@@ -656,7 +645,7 @@ mod tests {
                 changes: 3,
                 allowance: 5,
                 lost_snapshot_blocks: 6,
-                directory_free: 7,
+
                 ..Default::default()
             }),
             Message::Write { seq: Seq(1), offset: 1 << 40, flush: true },

@@ -234,6 +234,18 @@ impl Index {
         regions.find_map(|(_, region)| region.chunks.range(first..).next()).map(|(&chunk, _)| chunk)
     }
 
+    /// For a file that has only so many slots.
+    pub(super) fn mark_unreadable_from(&mut self, count: u64) {
+        let chunks = self.regions.values().flat_map(|region| &region.chunks);
+        let all = chunks
+            .flat_map(|(&chunk, versions)| versions.iter().map(move |&version| (chunk, version)));
+        let beyond: Vec<_> =
+            all.filter(|(_, it)| it.has_slot() && u64::from(it.slot) >= count).collect();
+        for (chunk, version) in beyond {
+            self.put(chunk, Version { content: Content::Unreadable, ..version });
+        }
+    }
+
     pub(super) fn slots(&self) -> impl Iterator<Item = u32> {
         let chunks = self.regions.values().flat_map(|region| region.chunks.values());
         chunks.flatten().filter(|version| version.has_slot()).map(|version| version.slot)

@@ -131,6 +131,7 @@ impl Keeper {
         index.settle_all();
         index.freed.clear();
         let count = medium.length(KeptFile::Blocks)?.div_ceil(record.geometry.block_bytes());
+        index.mark_unreadable_from(count);
         let slots = Slots::new(count, index.slots());
         medium.note_use(!tables.in_use().list.is_empty());
         let (geometry, marker) = (record.geometry, Marker::of(record.volume));

@@ -40,7 +40,7 @@ const MIB: u64 = 1 << 20;
 pub(crate) struct Findings {
     space: [AtomicU64; 4],
     allowance: AtomicU64,
-    directory_free: AtomicU64,
+
     foreign_changes: AtomicU32,
     is_missing: AtomicBool,
     lacks_log: AtomicBool,
@@ -53,7 +53,7 @@ impl Findings {
         Condition {
             space: Space { used, promised, free, capacity },
             allowance: self.allowance.load(Ordering::Relaxed),
-            directory_free: self.directory_free.load(Ordering::Relaxed),
+
             foreign_changes: self.foreign_changes.load(Ordering::Acquire),
             is_missing: self.is_missing.load(Ordering::Relaxed),
             lacks_log: self.lacks_log.load(Ordering::Relaxed),

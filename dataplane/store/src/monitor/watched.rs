@@ -131,7 +131,7 @@ impl Watched {
             .findings
             .allowance
             .store(if image.needs_room() { usage.allowance } else { 0 }, Relaxed);
-        image.findings.directory_free.store(usage.free, Relaxed);
+
         image.findings.set_space(match self.device_bytes {
             Some(capacity) => {
                 Space { used: size, promised: size, free: capacity.saturating_sub(size), capacity }

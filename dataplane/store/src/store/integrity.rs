@@ -25,7 +25,7 @@ pub(super) struct Integrity {
     pub changes: u32,
     pub space: Space,
     pub allowance: u64,
-    pub directory_free: u64,
+
     /// The offsets of the chunks that the present repair could not write whole.
     pub unwritten: ArrayVec<u64, SUSPECTS_MAX>,
     /// What a majority has made durable of the present stream.
@@ -64,8 +64,7 @@ impl<D: Disk> Store<D> {
         let (condition, integrity) = (self.disk.condition(), &mut self.integrity);
         (integrity.next_look, integrity.space) =
             (self.now.next_multiple_of(HEARTBEAT), condition.space);
-        (integrity.allowance, integrity.directory_free) =
-            (condition.allowance, condition.directory_free);
+        integrity.allowance = condition.allowance;
         if std::mem::replace(&mut integrity.changes, condition.foreign_changes)
             != condition.foreign_changes
         {

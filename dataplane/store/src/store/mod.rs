@@ -341,7 +341,6 @@ impl<D: Disk> Storage for Store<D> {
             is_unread,
             changes,
             lost_snapshot_blocks: self.lost_snapshot_blocks(),
-            directory_free: self.integrity.directory_free,
         }
     }
 
