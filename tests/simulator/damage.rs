@@ -59,8 +59,9 @@ impl World {
             unchecked_and_wrong |= harm.wrong & harm.unchecked;
         }
         let hosts = self.replicas.iter();
-        let marked =
-            hosts.clone().fold(0, |all, host| all | host.harm().wrong & host.harm().marked);
+        let marked = hosts.clone().fold(0, |all, host| {
+            all | (host.harm().wrong | host.harm().unchecked) & host.harm().marked
+        });
         let mut stores = hosts.filter_map(|host| host.store());
         if marked != 0 && !self.judge.is_strict && stores.any(|store| store.unknown_chunks() > 0) {
             self.judge.unvouched |= marked;

@@ -159,7 +159,9 @@ impl World {
             self.run_until(Duration::from_secs(20), is_done);
         }
         let members = self.relay(relay).relay.members();
-        if !is_done(self) && members.iter().any(|&id| self.host_of(id).is_none()) {
+        let is_one_gone =
+            self.judge.has_lost_a_map || members.iter().any(|&id| self.host_of(id).is_none());
+        if !is_done(self) && is_one_gone {
             self.relay_mut(relay).relay.accept_loss();
         }
         self.expect("the volume to come back", is_done);

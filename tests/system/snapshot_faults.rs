@@ -128,7 +128,7 @@ fn a_member_that_has_lost_its_map_is_repaired_and_a_lone_one_waits_for_an_operat
     }
     cluster.relay = cluster.spawn_relay("relay", &[]);
     cluster.relay.await_log("lost the map of their snapshots");
-    cluster.command("volume accept-loss --yes").succeeds();
+    cluster.command("volume accept-loss").succeeds();
     cluster.await_state("serving");
     model.client = cluster.client();
     model.assert_reads_all();

@@ -283,7 +283,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 .or(link.condition.is_unsummed.then_some(CheckReason::Unsummed)),
             is_full: link.condition.is_full,
             went_back: link.went_back,
-            lost_snapshot_blocks: link.condition.lost_snapshot_blocks,
+            // What a target could not check is replaced by its repair.
+            lost_snapshot_blocks: if link.is_current() {
+                link.condition.lost_snapshot_blocks
+            } else {
+                0
+            },
             has_lost_snapshots: link.has_lost_snapshots,
         }
     }

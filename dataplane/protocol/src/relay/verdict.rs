@@ -234,7 +234,10 @@ pub(super) fn judge(copies: &[Copy<'_>], all: Blocks, rule: Rule) -> Verdict {
         for (copy, block) in copies.iter().zip(&blocks) {
             let is_held = block.found == Some(sum);
             let has_zeros = block.known == Some(sum) || (is_held && block.is_zeros);
-            verdict.held[copy.link] |= Blocks::from(is_held) << index;
+            // With another checksum it would refuse those bytes for ever, so it is mended too.
+            let is_refused =
+                matches!(rule, Rule::Exact) && block.known.is_some_and(|known| known != sum);
+            verdict.held[copy.link] |= Blocks::from(is_held && !is_refused) << index;
             verdict.supplied[copy.link] |=
                 Blocks::from(if copy.is_zeros { has_zeros } else { is_held }) << index;
         }

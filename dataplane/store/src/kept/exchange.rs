@@ -164,13 +164,15 @@ impl Keeper {
         let Some(own) = layer.iter().find(|own| own.block == theirs.block) else {
             return role != Role::Current;
         };
-        let is_unnamed = |version: &Version| version.is_lost() && version.sum == NO_SUM;
-        match role {
-            _ if own.sum == theirs.sum => own.is_lost() && !theirs.is_lost(),
-            _ if is_unnamed(own) => true,
+        let differs = own.sum != theirs.sum;
+        match (own.is_lost(), theirs.is_lost()) {
+            (true, false) => true,
+            (true, true) => {
+                differs && theirs.sum != NO_SUM && (own.sum == NO_SUM || role == Role::Target)
+            }
+            (false, false) => differs && role == Role::Target,
             // What it has kept for a snapshot that is still coming may be a later block.
-            Role::Target => !(is_unnamed(&theirs) && is_own),
-            Role::Source | Role::Current => false,
+            (false, true) => differs && !is_own,
         }
     }
 
