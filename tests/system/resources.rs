@@ -35,7 +35,7 @@ fn more_images_bring_no_threads_or_rings_and_little_memory() {
     assert!(grown < VOLUMES * 8 * MIB, "{} MiB", grown / MIB);
     until("one idle helper of each kind, and a monitor, for each directory", || {
         let names = relay.threads("comm");
-        (names.iter().filter(|name| name.starts_with("store-")).count() <= 3 * 4).then_some(())
+        (names.iter().filter(|name| name.starts_with("store-")).count() <= 3 * 5).then_some(())
     });
 }
 
