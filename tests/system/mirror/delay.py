@@ -1,4 +1,4 @@
-"""Carries frames between two network interfaces, each after a delay, since not every kernel has netem.
+"""Carries frames between two network interfaces after a delay, since not every kernel has netem.
 
 Usage: delay.py INTERFACE INTERFACE MILLISECONDS. SIGUSR1 cuts the link, and SIGUSR2 mends it.
 """
