@@ -289,10 +289,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
     #[inline(never)]
     fn handle_condition(&mut self, link: usize, condition: ReplicaCondition) {
         let before = std::mem::replace(&mut self.links[link].condition, condition);
-        if condition.lost_snapshot_blocks > before.lost_snapshot_blocks {
+        // Fewer may mean that it can read a block again which the others lack.
+        if condition.lost_snapshot_blocks != before.lost_snapshot_blocks {
             if self.links[link].is_current() {
                 self.links[link].tally.bad_blocks +=
-                    condition.lost_snapshot_blocks - before.lost_snapshot_blocks;
+                    condition.lost_snapshot_blocks.saturating_sub(before.lost_snapshot_blocks);
             }
             self.heal_if_needed();
         }

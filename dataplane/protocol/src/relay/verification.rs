@@ -69,6 +69,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             partly: 0,
             vouches_for: std::array::from_fn(|link| changes_of(self.links.get(link)?)),
         }));
+        self.heal_if_needed();
         self.damage.has_overflowed = false;
         if mends {
             // The pass skips holes, which may be among them.
