@@ -34,8 +34,8 @@ pub use multiplexer::{Multiplexer, NOTE_BYTES_MAX};
 pub use poller::{DeferredDrop, Poller, PollerHandle, Wait};
 pub use readiness::Readiness;
 pub use setup::{
-    ConnectRequest, Incoming, Listener, Offer, PrivateUnixListener, Secret, bind_tcp, dial,
-    into_data_socket,
+    ConnectRequest, Incoming, KeyLabel, Listener, Offer, PrivateUnixListener, Secret, VolumeKey,
+    bind_tcp, dial, into_data_socket,
 };
 pub use socket::{Socket, Watch};
 #[cfg(feature = "verbs")]

@@ -5,6 +5,7 @@ mod dial;
 #[cfg(feature = "fuzzing")]
 mod fuzzing;
 mod handshake;
+mod key;
 mod listener;
 mod sockets;
 
@@ -16,6 +17,7 @@ pub use dial::{Offer, dial};
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_handshake;
 pub use handshake::Secret;
+pub use key::{KeyLabel, VolumeKey};
 pub use listener::{ConnectRequest, Incoming, Listener};
 pub use sockets::{PrivateUnixListener, bind_tcp, into_data_socket};
 
