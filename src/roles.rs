@@ -8,10 +8,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use tercet_control::config::{
-    Config, Cores, Durability, EtcdAddress, HostConfig, HostNqn, HttpAddress, ListenAddress,
-    MEMBERS_MAX, MirrorAddress, NbdAddress, Network, NvmeAddress, Poll, Rate, ReplicaAddress,
-    ReplicaConfig, ScrubPeriod, Size, SnapshotCount, SnapshotPeriod, Span, Store, VolumeConfig,
-    VolumeName,
+    Config, Cores, Durability, Encryption, EtcdAddress, HostConfig, HostNqn, HttpAddress,
+    ListenAddress, MEMBERS_MAX, MirrorAddress, NbdAddress, Network, NvmeAddress, Poll, Rate,
+    ReplicaAddress, ReplicaConfig, ScrubPeriod, Size, SnapshotCount, SnapshotPeriod, Span, Store,
+    VolumeConfig, VolumeName,
 };
 use tercet_control::known_replica_count;
 use tercet_control::log::LogWriter;
@@ -118,6 +118,9 @@ pub(crate) struct ProcessFlags {
     /// The secret that relays, replicas and native clients prove to each other; needed off loopback
     #[arg(long, value_name = "FILE")]
     secret_file: Option<PathBuf>,
+    /// When to encrypt TCP between tercet's processes; `auto` does off loopback, and `off` only holds if both sides say it [default: auto]
+    #[arg(long, value_name = "auto|always|off")]
+    encryption: Option<Encryption>,
     /// The IP traffic class byte of RDMA and TCP connections, from 0 to 255
     #[arg(long, value_name = "N")]
     traffic_class: Option<u8>,
@@ -304,6 +307,7 @@ impl Role {
         config.spin = process.spin.unwrap_or(config.spin);
         config.store = process.store.unwrap_or(config.store);
         config.secret_file = process.secret_file.or(config.secret_file);
+        config.encryption = process.encryption.unwrap_or(config.encryption);
         config.traffic_class = process.traffic_class.or(config.traffic_class);
         config.metrics = process.metrics.or(config.metrics);
         config.name = relay.name.or(config.name);

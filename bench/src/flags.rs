@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use core_affinity::CoreId;
 use tercet_control::config::{Config, Cores, Poll, Span};
-use tercet_fabric::{Secret, Settings};
+use tercet_fabric::{Encryption, Secret, Settings};
 
 const TIME_MIN: Duration = Duration::from_millis(1);
 pub(crate) const TIME_MAX: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -32,9 +32,12 @@ pub(crate) struct Common {
     /// How long an adaptive thread polls after its last work
     #[arg(long, value_name = "TIME", default_value = "200us")]
     pub spin: Span,
-    /// The secret of the other side
+    /// The secret of the other side, or a volume's key
     #[arg(long, value_name = "FILE")]
     pub secret_file: Option<PathBuf>,
+    /// When to ask that TCP be encrypted; `auto` does off loopback
+    #[arg(long, value_name = "auto|always|off", default_value = "auto")]
+    pub encryption: Encryption,
     /// The IP traffic class byte of RDMA and TCP connections, from 0 to 255
     #[arg(long, value_name = "N")]
     pub traffic_class: Option<u8>,

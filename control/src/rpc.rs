@@ -5,7 +5,7 @@ pub(crate) mod notes;
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::stream::{FuturesUnordered, Stream};
 use serde::{Deserialize, Serialize};
-use tercet_fabric::{Address, Error, Offer, Secret, dial};
+use tercet_fabric::{Address, Encryption, Error, Offer, Secrets, dial};
 use tercet_protocol::{
     ClusterId, Epoch, Origin, PROTOCOL_VERSION, Rank, Record, ReplicaId, RunId, Seq, VolumeId,
 };
@@ -180,9 +180,14 @@ impl Hello {
     }
 
     /// A replica of protocol 1 names both versions when it refuses, but not what to do.
-    pub(crate) async fn send(&self, address: &Address, secret: &Secret) -> Result<Offer, Error> {
+    pub(crate) async fn send(
+        &self,
+        address: &Address,
+        secrets: &Secrets,
+        encryption: Encryption,
+    ) -> Result<Offer, Error> {
         let bytes = serde_json::to_vec(self).expect("plain data");
-        dial(address, secret, &bytes).await.map_err(|error| match error {
+        dial(address, secrets, encryption, &bytes).await.map_err(|error| match error {
             Error::Rejected(reason)
                 if reason.starts_with("wrong version") && !reason.contains(UPGRADE_STEP) =>
             {

@@ -4,6 +4,7 @@
 mod conformance;
 
 use conformance::{Effort, conform};
+use tercet_fabric::Encryption;
 
 use crate::support::gate_or_soak;
 use crate::support::scratch::Scratch;
@@ -15,12 +16,19 @@ fn at_native_speed() -> Effort {
 #[test]
 fn shm_conforms() {
     let scratch = Scratch::in_memory();
-    conform(&format!("shm:{}", scratch.path("fabric.sock")), &at_native_speed());
+    conform(&format!("shm:{}", scratch.path("fabric.sock")), Encryption::Auto, &at_native_speed());
 }
 
 #[test]
 fn tcp_conforms() {
-    conform("tcp:127.0.0.1:0", &at_native_speed());
+    conform("tcp:127.0.0.1:0", Encryption::Auto, &at_native_speed());
+}
+
+#[test]
+fn encrypted_tcp_conforms() {
+    let effort =
+        Effort { races: gate_or_soak(40_000, 1_000_000), self_connections: gate_or_soak(50, 1000) };
+    conform("tcp:127.0.0.1:0", Encryption::Always, &effort);
 }
 
 #[test]
@@ -30,5 +38,7 @@ fn verbs_conforms() {
     use crate::support::lab;
     let effort =
         Effort { races: gate_or_soak(2000, 10_000), self_connections: gate_or_soak(4, 20) };
-    lab::run_despite_stalls(|| conform(&format!("rdma:{}:0", lab::address()), &effort));
+    lab::run_despite_stalls(|| {
+        conform(&format!("rdma:{}:0", lab::address()), Encryption::Auto, &effort)
+    });
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use tercet_client::{Options, Request};
 use tercet_fabric::{
-    Endpoint, EndpointContext, Header, Poller, PollerHandle, Secret, Settings, dial,
+    Encryption, Endpoint, EndpointContext, Header, Poller, PollerHandle, Secret, Settings, dial,
 };
 use tercet_memory::{Arena, POOL_BYTES_MIN, Pool};
 use tercet_native::{self as native, Caller, Command, Hello, NATIVE_VERSION, Reply, Status};
@@ -40,11 +40,16 @@ impl RawClient {
             caller,
             describe: false,
         };
-        let (control, secret) = (Runtime::new().unwrap(), Secret::from_text(SECRET.as_bytes()));
+        let (control, secret) =
+            (Runtime::new().unwrap(), Secret::from_text(SECRET.as_bytes()).into());
         let connection = control.block_on(async {
-            let offer =
-                dial(&address.parse().unwrap(), &secret, &serde_json::to_vec(&hello).unwrap())
-                    .await;
+            let offer = dial(
+                &address.parse().unwrap(),
+                &secret,
+                Encryption::Auto,
+                &serde_json::to_vec(&hello).unwrap(),
+            )
+            .await;
             offer.unwrap().open(&owner).await.unwrap()
         });
         let (mut poller, pool) = (Poller::new(&handle).unwrap(), Pool::new(arena));

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
-use tercet_fabric::{Secret, dial};
+use tercet_fabric::{Encryption, Secrets, dial};
 
 use crate::support::cluster::{Cluster, Fabric};
 use crate::support::process::{Process, refusal, status};
@@ -69,8 +69,10 @@ fn a_wrong_version_shows_on_both_sides() {
     replica.await_log("fabric version 99");
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let (address, secret) = (address.parse().unwrap(), Secret::default());
-    let error = runtime.block_on(dial(&address, &secret, br#"{"protocol": 77}"#)).unwrap_err();
+    let (address, secret) = (address.parse().unwrap(), Secrets::default());
+    let error = runtime
+        .block_on(dial(&address, &secret, Encryption::Auto, br#"{"protocol": 77}"#))
+        .unwrap_err();
     assert_contains(&error.to_string(), "wrong version: the relay speaks protocol 77");
     replica.await_log("protocol 77");
 }

@@ -62,7 +62,8 @@ pub fn run(flags: &Flags, print: impl FnOnce(&str)) -> Result<()> {
     let (control, secret) = (runtime.handle().clone(), common.secret()?);
     let site = Site {
         control,
-        secret,
+        secrets: secret.into(),
+        encryption: common.encryption,
         settings: common.settings(),
         spin: common.spin(),
         poll: common.poll_name(),

@@ -36,7 +36,7 @@ pub(super) async fn listen(
     print: impl FnOnce(&str),
 ) -> Result<()> {
     let mut signal = std::pin::pin!(tercet_control::stop_signal()?);
-    let listener = Listener::bind(address, site.secret.clone()).await;
+    let listener = Listener::bind(address, &site.secrets, site.encryption).await;
     let mut listener = listener.with_context(|| format!("listener {address}"))?;
     let (echo, (arrivals, inbox), (report, started)) =
         (PollerHandle::new()?, mpsc::channel(), mpsc::channel());
@@ -71,8 +71,8 @@ pub(super) async fn listen(
             Ok(incoming) => {
                 _ = tokio::spawn(async move {
                     let peer = incoming.peer().to_owned();
-                    if let Err(error) =
-                        async { server.welcome(incoming.authenticate().await?, place).await }.await
+                    let request = incoming.authenticate(&server.site.secrets);
+                    if let Err(error) = async { server.welcome(request.await?, place).await }.await
                     {
                         warn!("turned away {peer}: {error:#}");
                     }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tercet_fabric::{
-    Address, Endpoint, EndpointContext, Header, Poller, PollerHandle, Secret, Settings, Wait, dial,
+    Address, Encryption, Endpoint, EndpointContext, Header, Poller, PollerHandle, Secrets,
+    Settings, Wait, dial,
 };
 use tercet_memory::{Arena, POOL_BYTES_MIN, Pool};
 use tokio::runtime::Handle;
@@ -19,7 +20,8 @@ const SLEEP_MAX: Duration = Duration::from_millis(50);
 pub(super) struct Site {
     /// The control runtime, whose thread must be driving it.
     pub control: Handle,
-    pub secret: Secret,
+    pub secrets: Secrets,
+    pub encryption: Encryption,
     pub settings: Settings,
     /// `None` for ever.
     pub spin: Option<Duration>,
@@ -46,7 +48,7 @@ impl Station {
         role: PeerRole,
     ) -> Result<(Endpoint, Placement)> {
         let connect = async {
-            let offer = dial(address, &site.secret, &role.encode()).await?;
+            let offer = dial(address, &site.secrets, site.encryption, &role.encode()).await?;
             let placement = serde_json::from_slice(offer.reply()).context("a malformed reply")?;
             anyhow::Ok((offer.open(&self.owner).await?, placement))
         };

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tercet_client::{Options, SECTOR_BYTES};
-use tercet_fabric::{Address, Secret, dial};
+use tercet_fabric::{Address, Encryption, Secret, Secrets, dial};
 use tercet_native::{Caller, Description, Hello, NATIVE_VERSION};
 
 use super::Flags;
@@ -46,7 +46,8 @@ pub(super) struct Target {
     pub can_flush: bool,
     writes: bool,
     options: Options,
-    secret: Secret,
+    secrets: Secrets,
+    encryption: Encryption,
     volume: Option<String>,
     throwaway: Option<Throwaway>,
 }
@@ -72,7 +73,8 @@ impl Target {
             relay.is_some() || (volume.is_none() && flags.common.secret_file.is_none()),
             "--volume and --secret-file are for a relay's --native address; an NBD URI names its own export"
         );
-        let mut options = Options::new(relay).secret(&secret).reconnect_timeout(OUTAGE_MAX);
+        let (encryption, options) = (flags.common.encryption, Options::new(relay).secret(&secret));
+        let mut options = options.encryption(encryption).reconnect_timeout(OUTAGE_MAX);
         options = volume.iter().fold(options, Options::volume);
         options = flags.common.traffic_class.into_iter().fold(options, Options::traffic_class);
         let probe = Slots { count: 1, bytes: SECTOR_BYTES };
@@ -86,7 +88,17 @@ impl Target {
                 (server.size_bytes, server.can_flush())
             }
         };
-        Ok(Self { access, size_bytes, can_flush, writes, options, secret, volume, throwaway })
+        Ok(Self {
+            access,
+            size_bytes,
+            can_flush,
+            writes,
+            options,
+            secrets: secret.into(),
+            encryption,
+            volume,
+            throwaway,
+        })
     }
 
     pub(super) fn queue(&self, slots: Slots) -> Result<Box<dyn Queue>> {
@@ -131,7 +143,8 @@ impl Target {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let hello = serde_json::to_vec(&hello)?;
         let ask = async {
-            anyhow::Ok(serde_json::from_slice(dial(address, &self.secret, &hello).await?.reply())?)
+            let offer = dial(address, &self.secrets, self.encryption, &hello).await?;
+            anyhow::Ok(serde_json::from_slice(offer.reply())?)
         };
         runtime.block_on(ask).with_context(|| format!("asking {address} for its setup"))
     }

@@ -36,6 +36,7 @@ pub(crate) use host::check_name;
 pub(crate) use import::ON_ANOTHER_HOST;
 pub use import::{ImageFile, Import};
 pub use snapshots::{SnapshotCount, SnapshotName, SnapshotPeriod};
+pub use tercet_fabric::Encryption;
 pub use transfers::{MirrorAddress, SnapshotPath};
 pub use values::{Cores, Poll, Rate, ScrubPeriod, Size, Span, Store, VolumeName};
 
@@ -56,6 +57,8 @@ pub struct Config {
     pub spin: Span,
     pub store: Store,
     pub secret_file: Option<PathBuf>,
+    #[serde(deserialize_with = "values::from_text")]
+    pub encryption: Encryption,
     /// The most that each volume and each image may take of its core's buffers.
     pub pool: Size,
     pub relaxed_ordering: bool,
@@ -108,6 +111,7 @@ impl Default for Config {
             spin: Span(Duration::from_micros(200)),
             store: Store::default(),
             secret_file: None,
+            encryption: Encryption::default(),
             pool: Size(POOL_BYTES_MIN as u64),
             relaxed_ordering: true,
             traffic_class: None,

@@ -61,6 +61,13 @@ fn string<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     String::deserialize(input)
 }
 
+/// For a value whose type belongs to another crate.
+pub(super) fn from_text<'de, D: Deserializer<'de>, T: FromStr<Err = String>>(
+    input: D,
+) -> Result<T, D::Error> {
+    string(input)?.parse().map_err(de::Error::custom)
+}
+
 fn string_or_numbers<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     input.deserialize_any(AsText)
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
 use serde_json::Value;
-use tercet_fabric::{Address, Error, HostPort, Secret};
+use tercet_fabric::{Address, Encryption, Error, HostPort, Secrets};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::spawn_local;
@@ -62,14 +62,16 @@ async fn examine_replicas(needs: &Needs<'_>) -> Vec<Finding> {
     if replicas.is_empty() {
         return Vec::new();
     }
-    let secret = match needs.config.read_secret() {
-        Ok(secret) => secret,
+    let secrets = match needs.config.read_secret() {
+        Ok(secret) => Secrets::from(secret),
         Err(error) => {
             let fix = "copy the replicas' secret there, and run this as a user who may read it";
             return vec![REPLICA.error(format!("none was asked: {error:#}"), fix)];
         }
     };
-    let asked = survey(&replicas, |(address, volumes)| ask(address.clone(), volumes, &secret));
+    let asked = survey(&replicas, |(address, volumes)| {
+        ask(address.clone(), volumes, &secrets, needs.config.encryption)
+    });
     let mut answers: Vec<_> = asked.map(|(_, answers)| answers).collect().await;
     answers.sort_by_key(|answers| {
         replicas.iter().position(|(address, _)| *address == answers.address)
@@ -79,12 +81,18 @@ async fn examine_replicas(needs: &Needs<'_>) -> Vec<Finding> {
     answers.into_iter().map(|answers| answers.finding).chain(conflicts).collect()
 }
 
-async fn ask(address: Address, volumes: &[VolumeName], secret: &Secret) -> Answers {
-    let (mut surveys, mut fastest) = (Vec::new(), Duration::MAX);
+async fn ask(
+    address: Address,
+    volumes: &[VolumeName],
+    secrets: &Secrets,
+    encryption: Encryption,
+) -> Answers {
+    let (mut surveys, mut fastest, mut is_encrypted) = (Vec::new(), Duration::MAX, false);
     for volume in volumes {
         let hello = Hello::new(volume, ReplicaRequest::Probe);
         let start = Instant::now();
-        let survey = hello.send(&address, secret).await.and_then(|offer| {
+        let survey = hello.send(&address, secrets, encryption).await.and_then(|offer| {
+            is_encrypted = offer.is_encrypted();
             serde_json::from_slice::<ProbeReply>(offer.reply())
                 .map_err(|_| Error::Malformed("a malformed reply"))
         });
@@ -99,7 +107,9 @@ async fn ask(address: Address, volumes: &[VolumeName], secret: &Secret) -> Answe
         }
     }
     let echo = Hello::new(&volumes[0], ReplicaRequest::Echo(" ".repeat(ECHO_BYTES)));
-    if tokio::time::timeout(ECHO_TIMEOUT + 10 * fastest, echo.send(&address, secret)).await.is_err()
+    if tokio::time::timeout(ECHO_TIMEOUT + 10 * fastest, echo.send(&address, secrets, encryption))
+        .await
+        .is_err()
     {
         let finding = REPLICA.error(
             format!("{address}: it answers small messages, but the path drops large packets"),
@@ -108,8 +118,9 @@ async fn ask(address: Address, volumes: &[VolumeName], secret: &Secret) -> Answe
         return Answers { address, surveys, finding };
     }
     let held = surveys.iter().filter(|(_, survey)| survey.copy.is_some()).count();
+    let handshake = if is_encrypted { "encrypted handshake" } else { "handshake" };
     let finding = REPLICA.ok(format!(
-        "{address}: the handshake and an answer took {fastest:.1?}; volumes held: {held} of {}",
+        "{address}: the {handshake} and an answer took {fastest:.1?}; volumes held: {held} of {}",
         surveys.len()
     ));
     Answers { address, surveys, finding }

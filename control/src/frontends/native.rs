@@ -24,9 +24,9 @@ const TAKEOVER_TIMEOUT: Duration = Duration::from_millis(300);
 pub(crate) async fn listen(relay: Rc<Relay>, listener: Listener) -> Result<()> {
     hold_clients_at_start(&relay).await;
     let runtime = relay.runtime.clone();
-    runtime
-        .take_peers(listener, async move |request, peer: &str| welcome(&relay, request, peer).await)
-        .await
+    let owner = runtime.clone();
+    let welcome = async move |request, peer: &str| welcome(&relay, request, peer).await;
+    runtime.take_peers(listener, move || owner.secrets(), welcome).await
 }
 
 async fn welcome(relay: &Relay, request: ConnectRequest, peer: &str) -> Result<()> {

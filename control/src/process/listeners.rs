@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use rustix::process::{Resource, geteuid, getrlimit};
-use tercet_fabric::{Address, HostPort, Listener, Secret};
+use tercet_fabric::{Address, Encryption, HostPort, Listener, Secrets};
 use tercet_memory::CLIENT_POOL_BYTES;
 use tracing::warn;
 
@@ -35,11 +35,16 @@ fn warn_of_memlock(address: &Address, pool: Size) {
 }
 
 /// Returns a listener for each address that this one stands for.
-async fn bind(address: &Address, secret: &Secret, pool: Size) -> Result<Vec<Listener>> {
+async fn bind(
+    address: &Address,
+    secrets: &Secrets,
+    encryption: Encryption,
+    pool: Size,
+) -> Result<Vec<Listener>> {
     warn_of_memlock(address, pool);
     let bind_each = async |place: &HostPort, provider: fn(HostPort) -> Address| {
         let bind_one = async |wanted: SocketAddr| {
-            let listener = Listener::bind(&provider(wanted.into()), secret.clone()).await?;
+            let listener = Listener::bind(&provider(wanted.into()), secrets, encryption).await?;
             let (Address::Rdma(bound) | Address::Tcp(bound)) = listener.address() else {
                 unreachable!("it has a port")
             };
@@ -51,7 +56,7 @@ async fn bind(address: &Address, secret: &Secret, pool: Size) -> Result<Vec<List
     let bound = match address {
         Address::Rdma(place) => bind_each(place, Address::Rdma).await,
         Address::Tcp(place) => bind_each(place, Address::Tcp).await,
-        Address::Shm(_) => Listener::bind(address, secret.clone())
+        Address::Shm(_) => Listener::bind(address, secrets, encryption)
             .await
             .map(|listener| vec![listener])
             .map_err(Into::into),
@@ -63,13 +68,13 @@ async fn bind(address: &Address, secret: &Secret, pool: Size) -> Result<Vec<List
 pub(super) async fn open(
     Parts { runtime, replicas, relay, nvme: target, .. }: &Parts,
 ) -> Result<Bound> {
-    let (config, secret) = (&runtime.config, &runtime.secret);
+    let (config, secrets) = (&runtime.config, &runtime.secrets());
     let pool = Size(config.share_size().stock_bytes() as u64);
     let (mut for_relays, mut for_native, mut for_nbd, mut for_nvme) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for (index, replica) in config.replicas.iter().enumerate() {
         for_relays.extend(
-            bind(&replica.listen.0, secret, pool)
+            bind(&replica.listen.0, secrets, config.encryption, pool)
                 .await?
                 .into_iter()
                 .map(|listener| (index, listener)),
@@ -78,7 +83,9 @@ pub(super) async fn open(
     let default =
         config.is_relay().then(|| ListenAddress(Address::Shm(config.dir.join("native.sock"))));
     for address in config.native.as_deref().unwrap_or(default.as_slice()) {
-        for_native.extend(bind(&address.0, secret, Size(CLIENT_POOL_BYTES as u64)).await?);
+        for_native.extend(
+            bind(&address.0, secrets, config.encryption, Size(CLIENT_POOL_BYTES as u64)).await?,
+        );
     }
     let default = config.is_relay().then(|| NbdAddress::Unix(config.dir.join("nbd.sock")));
     for address in config.nbd.as_deref().unwrap_or(default.as_slice()) {
@@ -90,7 +97,13 @@ pub(super) async fn open(
     }
     let for_mirrors = match &config.mirror_listen {
         Some(address) => {
-            bind(&Address::Tcp(address.0.clone()), &runtime.mirror_secret, pool).await?
+            bind(
+                &Address::Tcp(address.0.clone()),
+                &runtime.mirror_secrets(),
+                config.encryption,
+                pool,
+            )
+            .await?
         }
         None => Vec::new(),
     };

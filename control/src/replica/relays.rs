@@ -34,7 +34,8 @@ impl Replicas {
     pub(crate) async fn listen(self: Rc<Self>, index: usize, listener: Listener) -> Result<()> {
         let runtime = self.runtime.clone();
         let welcome = async move |request, peer: &str| self.welcome(index, request, peer).await;
-        runtime.take_peers(listener, welcome).await
+        let owner = runtime.clone();
+        runtime.take_peers(listener, move || owner.secrets(), welcome).await
     }
 
     async fn welcome(

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tercet_engine::{Command, CoreHandle, CoreSettings};
-use tercet_fabric::{ConnectRequest, Listener, Secret};
+use tercet_fabric::{ConnectRequest, Keyring, Listener, Secret, Secrets};
 use tercet_protocol::RunId;
 use tercet_store::Directory;
 use tokio::sync::Mutex;
@@ -201,20 +201,29 @@ impl Runtime {
         });
     }
 
-    /// Takes the peers of a fabric listener. Each proves the secret, and then `welcome` gets its
-    /// request and its address.
+    pub(crate) fn secrets(&self) -> Secrets {
+        self.secret.clone().into()
+    }
+
+    pub(crate) fn mirror_secrets(&self) -> Secrets {
+        self.mirror_secret.clone().into()
+    }
+
+    /// Takes the peers of a fabric listener. Each proves something on the keyring, and then
+    /// `welcome` gets its request and its address.
     pub(crate) async fn take_peers(
         self: &Rc<Self>,
         mut listener: Listener,
+        keyring: impl Keyring + Clone + 'static,
         welcome: impl AsyncFn(ConnectRequest, &str) -> Result<()> + Clone + 'static,
     ) -> Result<()> {
         let address = listener.address().clone();
         let start = |incoming: tercet_fabric::Incoming, permit| {
-            let (runtime, welcome) = (self.clone(), welcome.clone());
+            let (runtime, keyring, welcome) = (self.clone(), keyring.clone(), welcome.clone());
             self.spawn(async move {
                 let peer = incoming.peer().to_owned();
                 if let Err(error) =
-                    async { welcome(incoming.authenticate().await?, &peer).await }.await
+                    async { welcome(incoming.authenticate(&keyring).await?, &peer).await }.await
                 {
                     runtime.log.warn(format!("turned away {peer}: {error:#}"));
                 }

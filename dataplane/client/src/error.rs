@@ -19,8 +19,8 @@ pub enum Error {
         /// For each address.
         reason: String,
     },
-    /// Every relay turned the client away, as for a wrong secret, version or volume. Trying again
-    /// does not help until something is changed.
+    /// Every relay turned the client away, as for a wrong secret, version or volume, or a revoked
+    /// key. Trying again does not help until something is changed.
     #[error("every relay refuses the client: {reason}")]
     #[non_exhaustive]
     Refused {

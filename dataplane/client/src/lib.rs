@@ -37,6 +37,7 @@ pub use client::{Client, Wait};
 pub use error::Error;
 pub use options::Options;
 pub use request::{Buffer, Completion, Request, Ticket};
+pub use tercet_fabric::Encryption;
 
 /// Offsets and lengths are multiples of this.
 pub const SECTOR_BYTES: usize = tercet_protocol::SECTOR_BYTES as usize;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tercet_fabric::{Secret, Settings};
+use tercet_fabric::{Encryption, Secret, Secrets, Settings};
 use tercet_memory::POOL_BYTES_MIN;
 
 use crate::{BlockingClient, Client, Error};
@@ -13,7 +13,8 @@ use crate::{BlockingClient, Client, Error};
 pub struct Options {
     pub(crate) addresses: Vec<String>,
     pub(crate) volume: Option<String>,
-    pub(crate) secret: Secret,
+    pub(crate) secrets: Secrets,
+    pub(crate) encryption: Encryption,
     pub(crate) settings: Settings,
     pub(crate) pool_bytes: usize,
     pub(crate) reconnect_timeout: Option<Duration>,
@@ -28,7 +29,8 @@ impl Options {
         Self {
             addresses: addresses.into_iter().map(Into::into).collect(),
             volume: None,
-            secret: Secret::default(),
+            secrets: Secrets::default(),
+            encryption: Encryption::default(),
             settings: Settings { releases_promptly: true, ..Settings::default() },
             pool_bytes: POOL_BYTES_MIN,
             reconnect_timeout: None,
@@ -42,9 +44,16 @@ impl Options {
         Self { volume: Some(name.into()), ..self }
     }
 
-    /// The content of the relay's `--secret-file`. White space at either end does not count.
+    /// The content of the relay's `--secret-file`, or of a key file from `tercet access grant`. White
+    /// space at either end does not count.
     pub fn secret(self, secret: impl AsRef<[u8]>) -> Self {
-        Self { secret: Secret::from_text(secret.as_ref()), ..self }
+        Self { secrets: Secret::from_text(secret.as_ref()).into(), ..self }
+    }
+
+    /// When the client wants a `tcp:` connection encrypted. By default, unless the relay has a
+    /// loopback address. It is also encrypted if only the relay wants that.
+    pub fn encryption(self, encryption: Encryption) -> Self {
+        Self { encryption, ..self }
     }
 
     /// From 16 MiB, the default, to 4 GiB. RDMA locks the pool in memory.
@@ -53,7 +62,8 @@ impl Options {
     }
 
     /// Requests fail once they have waited this long for a relay that serves. Noticing that one does
-    /// not takes up to 2 s more. By default they wait for ever.
+    /// not takes up to 2 s more. By default they wait for ever, unless the client has a volume's key
+    /// and every relay has refused it for 3 s.
     pub fn reconnect_timeout(self, timeout: Duration) -> Self {
         Self { reconnect_timeout: Some(timeout), ..self }
     }

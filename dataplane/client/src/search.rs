@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use tercet_fabric::{self as fabric, Address, Connection, EndpointContext, Offer, Secret, dial};
+use tercet_fabric::{
+    self as fabric, Address, Connection, Encryption, EndpointContext, Offer, Secrets, dial,
+};
 use tercet_native::{Admission, Caller, Hello, NATIVE_VERSION, SUCCESSOR_WAIT, Term, Welcome};
 use tercet_protocol::RunId;
 use tokio::task::JoinSet;
@@ -30,7 +32,8 @@ const STALLED_AFTER: Duration = Duration::from_millis(100);
 pub(crate) struct Search {
     /// The relay that was used last comes last.
     addresses: Vec<Address>,
-    secret: Secret,
+    secrets: Secrets,
+    encryption: Encryption,
     hello: Hello,
     endpoint_context: EndpointContext,
     answer_timeout: Duration,
@@ -62,13 +65,13 @@ impl Search {
             describe: false,
             instead_of: None,
         };
-        let (secret, answer_timeout) = (options.secret.clone(), ANSWER_TIMEOUT);
         Ok(Self {
             addresses,
-            secret,
+            secrets: options.secrets.clone(),
+            encryption: options.encryption,
             hello,
             endpoint_context,
-            answer_timeout,
+            answer_timeout: ANSWER_TIMEOUT,
             term: None,
             progress,
         })
@@ -139,12 +142,12 @@ impl Search {
     async fn ask_the_others(&mut self, term: Term) -> Option<(Connection, Welcome)> {
         let (hello, mut asking) = (self.next_hello(Some(term)), JoinSet::new());
         for index in 0..self.addresses.len() - 1 {
-            let (address, secret, hello) =
-                (self.addresses[index].clone(), self.secret.clone(), hello.clone());
-            let limit = SUCCESSOR_WAIT + STALLED_AFTER;
-            asking.spawn(
-                async move { (index, timeout(limit, dial(&address, &secret, &hello)).await) },
-            );
+            let (address, secrets, hello) =
+                (self.addresses[index].clone(), self.secrets.clone(), hello.clone());
+            let (limit, encryption) = (SUCCESSOR_WAIT + STALLED_AFTER, self.encryption);
+            asking.spawn(async move {
+                (index, timeout(limit, dial(&address, &secrets, encryption, &hello)).await)
+            });
         }
         while let Some(answer) = asking.join_next().await {
             if let Ok((index, Ok(Ok(offer)))) = answer
@@ -169,7 +172,9 @@ impl Search {
         address: &Address,
     ) -> Result<Result<(Connection, Welcome), String>, fabric::Error> {
         let hello = self.next_hello(None);
-        let offer = timeout(self.answer_timeout, dial(address, &self.secret, &hello)).await;
+        let offer =
+            timeout(self.answer_timeout, dial(address, &self.secrets, self.encryption, &hello))
+                .await;
         if offer.is_err() {
             self.answer_timeout = (self.answer_timeout * 3 / 2).min(ANSWER_TIMEOUT);
         }

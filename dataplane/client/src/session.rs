@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tercet_fabric::{Connection, Endpoint, Poller};
+use tercet_fabric::{Connection, Endpoint, Poller, VolumeKey};
 use tercet_memory::{Pool, Region};
 use tercet_native::{REQUESTS_MAX, Reply, Welcome};
 
@@ -14,6 +14,10 @@ use crate::{Completion, Error, Options};
 
 /// An application that was away blames nobody: it finds the heartbeats waiting.
 const SILENT_TICKS_MAX: u64 = 6;
+
+/// How long every relay must refuse a key before it counts as revoked. A relay that has just started
+/// may not have read the grant yet.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) struct Session {
     /// Or why there is none.
@@ -31,6 +35,9 @@ pub(crate) struct Session {
     reconnect_timeout: Option<Duration>,
     /// Since when requests have waited without a connection.
     waiting_since: Option<Instant>,
+    has_key: bool,
+    /// Since when every relay has refused its key.
+    refused_since: Option<Instant>,
     received_at_tick: u64,
     /// Rises with each answer and each connection, and is never 0 after the first of those.
     answers: u64,
@@ -58,6 +65,8 @@ impl Session {
             resends_writes: options.resends_writes,
             reconnect_timeout: options.reconnect_timeout,
             waiting_since: None,
+            has_key: VolumeKey::in_secret(options.secrets.current()).is_some(),
+            refused_since: None,
             received_at_tick: 0,
             answers: 0,
         };
@@ -128,6 +137,15 @@ impl Session {
         {
             self.operations.fail_all(|| error.clone());
             self.waiting_since = None;
+        }
+        match &self.endpoint {
+            Err(error @ Error::Refused { .. }) if self.has_key => {
+                if self.refused_since.get_or_insert_with(Instant::now).elapsed() >= REFUSAL_TIMEOUT
+                {
+                    self.operations.fail_all(|| error.clone());
+                }
+            }
+            _ => self.refused_since = None,
         }
         while let Some(deferred_drop) = poller.take_deferred_drop() {
             self.dialer.dispose(deferred_drop);

@@ -9,7 +9,7 @@ use tercet_scheduler::WakeFlag;
 use crate::error::During;
 #[cfg(feature = "verbs")]
 use crate::verbs;
-use crate::{Error, Poller, loopback, multiplexer, shm, tcp};
+use crate::{DataSocket, Error, Poller, loopback, multiplexer, shm, tcp};
 
 /// With the fabric's own 8 bytes this makes 48, which every card sends inline.
 pub type Header = [u8; 40];
@@ -28,7 +28,7 @@ pub struct Connection(pub(crate) Established);
 #[derive(Debug)]
 pub(crate) enum Established {
     Shm(shm::Connection),
-    Tcp(OwnedFd),
+    Tcp(DataSocket),
     #[cfg(feature = "verbs")]
     Verbs(verbs::Connection),
 }
@@ -37,7 +37,7 @@ impl Connection {
     /// One end of a pair of stream sockets whose other end stays in this process. It has no
     /// handshake, and frames its messages as TCP does.
     pub fn over_stream(socket: OwnedFd) -> Self {
-        Self(Established::Tcp(socket))
+        Self(Established::Tcp(socket.into()))
     }
 
     /// As [`Endpoint::holds_no_buffers`].
@@ -52,8 +52,8 @@ impl Connection {
     pub fn attach(self, poller: &mut Poller, pool: Pool) -> Result<Endpoint, Error> {
         Ok(Endpoint(match self.0 {
             Established::Shm(shm) => Provider::Shm(shm::Endpoint::new(shm, poller, pool)?),
-            Established::Tcp(fd) => {
-                let socket = poller.socket(fd).during("watching a socket")?;
+            Established::Tcp(socket) => {
+                let socket = poller.socket(socket).during("watching a socket")?;
                 Provider::Tcp(tcp::Endpoint::new(socket, pool, poller.counters.clone()))
             }
             #[cfg(feature = "verbs")]

@@ -5,11 +5,11 @@ use std::os::unix::net::UnixStream;
 
 use tercet_memory::{BUFFER_BYTES_MAX, Pool};
 
-use crate::endpoint::Established;
 use crate::{Connection, Error, Message, Poller};
 
 pub use crate::setup::fuzz_handshake as handshake;
 pub use crate::shm::fuzz_rings as shm_rings;
+pub use crate::tls::{Record, fuzz_records as tls_records};
 #[cfg(feature = "verbs")]
 pub use crate::verbs::fuzz_frames as verbs_frames;
 
@@ -22,9 +22,8 @@ pub fn tcp_stream(
     pool: &Pool,
 ) -> (Vec<Message>, Error) {
     let (near, far) = UnixStream::pair().expect("there are descriptors");
-    let mut endpoint = Connection(Established::Tcp(far.into()))
-        .attach(poller, pool.clone())
-        .expect("it is a socket");
+    let mut endpoint =
+        Connection::over_stream(far.into()).attach(poller, pool.clone()).expect("it is a socket");
     let (mut pieces, mut near, mut messages) = (stream.chunks(piece_bytes), Some(near), Vec::new());
     loop {
         match pieces.next().zip(near.as_mut()) {

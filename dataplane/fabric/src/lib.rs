@@ -22,6 +22,7 @@ mod setup;
 mod shm;
 mod socket;
 mod tcp;
+pub mod tls;
 #[cfg(feature = "verbs")]
 mod verbs;
 
@@ -34,9 +35,9 @@ pub use multiplexer::{Multiplexer, NOTE_BYTES_MAX};
 pub use poller::{DeferredDrop, Poller, PollerHandle, Wait};
 pub use readiness::Readiness;
 pub use setup::{
-    ConnectRequest, Incoming, KeyLabel, Listener, Offer, PrivateUnixListener, Secret, VolumeKey,
-    bind_tcp, dial, into_data_socket,
+    ByteStream, ConnectRequest, Encryption, Incoming, KeyLabel, Keyring, Listener, Offer,
+    PrivateUnixListener, Secret, Secrets, VolumeKey, bind_tcp, dial, into_data_socket,
 };
-pub use socket::{Socket, Watch};
+pub use socket::{DataSocket, Socket, Watch};
 #[cfg(feature = "verbs")]
 pub use verbs::capsules;

@@ -1,7 +1,7 @@
 //! A core's view of everything that can bring it work, and the only way for it to sleep.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
@@ -13,7 +13,7 @@ use crate::shm::Watchlist;
 use crate::socket::Sources;
 #[cfg(feature = "verbs")]
 use crate::verbs;
-use crate::{Counters, Socket, Watch};
+use crate::{Counters, DataSocket, Socket, Watch};
 
 /// The control thread's end of one core's [`Poller`].
 #[derive(Clone, Debug)]
@@ -89,8 +89,8 @@ impl Poller {
         &self.counters
     }
 
-    pub fn socket(&self, fd: OwnedFd) -> io::Result<Socket> {
-        Socket::new(&self.sources, fd)
+    pub fn socket(&self, socket: impl Into<DataSocket>) -> io::Result<Socket> {
+        Socket::new(&self.sources, socket.into())
     }
 
     /// For a source that is polled in memory and has a descriptor only to end a sleep.

@@ -56,13 +56,15 @@ pub(crate) struct Endpoint {
 
 impl Endpoint {
     pub(crate) fn new(socket: Socket, pool: Pool, counters: Arc<Counters>) -> Self {
+        // A session reads in batches itself, so its payloads need not pass through here.
+        let staging_bytes = if socket.is_encrypted() { PREFIX_BYTES } else { STAGING_BYTES };
         Self {
             socket,
             pool,
             outgoing: VecDeque::with_capacity(SEND_DEPTH),
             large_outgoing: 0,
             written: 0,
-            staging: vec![0; STAGING_BYTES].into(),
+            staging: vec![0; staging_bytes].into(),
             staged: 0..0,
             partial: None,
             counters,

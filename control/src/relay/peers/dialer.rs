@@ -192,7 +192,8 @@ impl Dialer {
             run.map_or(HEARTBEAT, |_| runtime.config.failover_after.0 / HEARTBEATS_MISSED_MAX);
         let caller = Caller { process: runtime.id, run, heartbeat, core: self.cores.theirs };
         let hello = Hello::with(Purpose::Connect(caller));
-        let offer = hello.send(&self.address, &runtime.secret).await.map_err(with_code)?;
+        let offer = hello.send(&self.address, &runtime.secrets(), runtime.config.encryption).await;
+        let offer = offer.map_err(with_code)?;
         let (place, refused) = (offer.reached().clone(), ErrorCode::ReplicaRefused.wrap());
         if let Connected::Own(index) = notes::decode(offer.reply()).map_err(&refused)? {
             return Ok((

@@ -5,10 +5,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use tercet_fabric::{Address, Secret, dial};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tercet_fabric::{Address, ByteStream, Encryption, Secrets, dial};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
@@ -27,8 +25,8 @@ const INLINE_BYTES_MAX: usize = 4096;
 const REASON_CHARS_MAX: usize = 1000;
 
 pub(super) struct Link {
-    reader: Mutex<BufReader<OwnedReadHalf>>,
-    writer: Mutex<OwnedWriteHalf>,
+    reader: Mutex<BufReader<ReadHalf<Box<dyn ByteStream>>>>,
+    writer: Mutex<WriteHalf<Box<dyn ByteStream>>>,
     /// The bytes that have gone either way.
     bytes: Cell<u64>,
     /// Counts them for a volume's status too.
@@ -45,25 +43,28 @@ pub(super) fn unexpected() -> anyhow::Error {
 }
 
 impl Link {
-    pub(super) fn new(stream: TcpStream) -> Result<Self> {
-        stream.set_nodelay(true)?;
-        let (reader, writer) = stream.into_split();
-        Ok(Self {
+    pub(super) fn new(stream: Box<dyn ByteStream>) -> Self {
+        let (reader, writer) = tokio::io::split(stream);
+        Self {
             reader: BufReader::new(reader).into(),
             writer: writer.into(),
             bytes: Cell::new(0),
             meter: Cell::new(None),
-        })
+        }
     }
 
-    pub(super) async fn dial(address: &MirrorAddress, secret: &Secret) -> Result<Self> {
+    pub(super) async fn dial(
+        address: &MirrorAddress,
+        secrets: &Secrets,
+        encryption: Encryption,
+    ) -> Result<Self> {
         let hello = serde_json::to_vec(&Hello { mirror: VERSION })?;
-        let offer = dial(&Address::Tcp(address.0.clone()), secret, &hello).await;
+        let offer = dial(&Address::Tcp(address.0.clone()), secrets, encryption, &hello).await;
         let offer = offer.map_err(|cause| {
             let cause = cause.to_string().replace("--secret-file", "--mirror-secret-file");
             ErrorCode::MirrorUnreachable.with(cause)
         })?;
-        Self::new(offer.into_tcp_stream().expect("it has dialled TCP"))
+        Ok(Self::new(offer.into_tcp_stream().expect("it has dialled TCP")))
     }
 
     /// Adds the bytes so far to the meter, and all that follow.

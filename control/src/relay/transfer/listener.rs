@@ -26,7 +26,8 @@ pub(crate) async fn listen_for_mirrors(
     let runtime = relay.runtime.clone();
     let welcome =
         async move |request, peer: &str| welcome(&relay, request, peer, &has_clients).await;
-    runtime.take_peers(listener, welcome).await
+    let owner = runtime.clone();
+    runtime.take_peers(listener, move || owner.mirror_secrets(), welcome).await
 }
 
 fn check_hello(body: &[u8]) -> Result<()> {
@@ -48,7 +49,7 @@ async fn welcome(
     if let Err(error) = check_hello(request.body()) {
         return refuse_peer(request, error).await;
     }
-    let link = Link::new(request.accept_tcp_stream().await?)?;
+    let link = Link::new(request.accept_tcp_stream().await?);
     let answer = async {
         match link.receive().await? {
             Message::Pair(wanted) => {

@@ -87,7 +87,8 @@ pub(super) async fn ask_any(
     let mut failures = Vec::new();
     for index in 0..addresses.len() {
         let asked = async {
-            let link = Link::dial(&addresses[index], &relay.runtime.mirror_secret).await?;
+            let (secrets, config) = (relay.runtime.mirror_secrets(), &relay.runtime.config);
+            let link = Link::dial(&addresses[index], &secrets, config.encryption).await?;
             link.send(request).await?;
             let answer = link.receive().await?;
             anyhow::Ok((link, answer))

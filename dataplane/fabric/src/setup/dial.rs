@@ -4,16 +4,22 @@ use tokio::net::{TcpStream, UnixStream};
 
 use super::channel::Channel;
 use super::handshake::{prove_as_dialer, receive_acceptance};
-use super::into_data_socket;
-use super::{CONNECT_TIMEOUT, Pass, Secret, in_time};
+use super::{ByteStream, CONNECT_TIMEOUT, Encryption, Pass, Secrets, in_time};
 use crate::endpoint::Established;
 use crate::error::During;
 use crate::{Address, Connection, EndpointContext, Error, shm};
 
-/// Connects, proves the secret, sends `request` and waits for the listener's answer.
-pub async fn dial(address: &Address, secret: &Secret, request: &[u8]) -> Result<Offer, Error> {
-    let (mut channel, reached) = connect_to_any(address).await?;
-    in_time("proving the secret", prove_as_dialer(&mut channel, secret)).await?;
+/// Connects, proves the secret, sends `request` and waits for the listener's answer. A current
+/// secret that is a [`VolumeKey`](crate::VolumeKey) is proved as one.
+pub async fn dial(
+    address: &Address,
+    secrets: &Secrets,
+    encryption: Encryption,
+    request: &[u8],
+) -> Result<Offer, Error> {
+    let (channel, reached) = connect_to_any(address).await?;
+    let mut channel =
+        in_time("proving the secret", prove_as_dialer(channel, secrets, encryption)).await?;
     let answer = in_time("waiting for the reply to a request", async {
         channel.send(&[request]).await?;
         receive_acceptance(&mut channel).await
@@ -44,7 +50,7 @@ async fn connect(address: &Address) -> Result<Channel, Error> {
         }
         Address::Tcp(place) => {
             let addresses = place.resolve().await?;
-            TcpStream::connect(&addresses[..]).await.during("connecting").map(Channel::Tcp)
+            Channel::over_tcp(TcpStream::connect(&addresses[..]).await.during("connecting")?)
         }
         #[cfg(feature = "verbs")]
         Address::Rdma(place) => {
@@ -75,9 +81,13 @@ impl Offer {
         &self.reply
     }
 
-    /// The socket itself, for a protocol that stays on the control thread. `None` unless it is TCP.
-    pub fn into_tcp_stream(self) -> Option<TcpStream> {
-        if let Channel::Tcp(stream) = self.channel { Some(stream) } else { None }
+    pub fn is_encrypted(&self) -> bool {
+        self.channel.is_encrypted()
+    }
+
+    /// The stream itself, for a protocol that stays on the control thread. `None` unless it is TCP.
+    pub fn into_tcp_stream(self) -> Option<Box<dyn ByteStream>> {
+        self.channel.into_byte_stream()
     }
 
     /// Only if the listener used [`accept`](crate::ConnectRequest::accept).
@@ -86,8 +96,8 @@ impl Offer {
             Channel::Shm(stream) => Established::Shm(
                 in_time("opening the data connection", shm::join(stream, endpoint_context)).await?,
             ),
-            Channel::Tcp(stream) => {
-                Established::Tcp(into_data_socket(stream, endpoint_context, None)?)
+            channel @ (Channel::Tcp(_) | Channel::Tls(_)) => {
+                Established::Tcp(channel.into_data_socket(endpoint_context, None)?)
             }
             #[cfg(feature = "verbs")]
             Channel::Verbs(bootstrap) => Established::Verbs(

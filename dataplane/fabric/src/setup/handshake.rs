@@ -1,76 +1,26 @@
-//! Challenge and response. Each side proves that it knows the secret without sending it.
+//! Challenge and response. Each side proves that it knows a secret or a key without sending it.
 //!
 //! ```text
-//! dialer    magic, version, nonce    acceptor    yes, nonce
-//! dialer    proof                    acceptor    yes, proof
-//! dialer    request                  acceptor    yes, pass, reply
+//! dialer    magic, version, nonce, wish    acceptor    yes, nonce, wish
+//!           TLS starts here, if either side wishes it
+//! dialer    transcript, claim              acceptor    yes, proof
+//! dialer    request                        acceptor    yes, pass, reply
 //! ```
 //! In place of any "yes" the acceptor may say no and give a reason. That form, the magic and the
 //! place of the version never change, so that any two versions can tell each other why they part.
 //! The dialer goes first, so an unauthenticated peer learns nothing to guess the secret from.
 
-use std::fmt;
-
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
-
 use super::channel::Channel;
-use super::random;
+use super::proof::{Claim, Greeting, Role, Transcript};
+use super::{Encryption, KeyLabel, Keyring, Secret, Secrets, VolumeKey};
 use crate::Error;
 
 const MAGIC: &[u8; 8] = b"tercet\r\n";
 /// Covers this handshake and the framing of every provider.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 const NO: u8 = 0;
 const YES: u8 = 1;
-
-type Nonce = [u8; 32];
-
-/// What peers must share. Having none is a secret too, and matches only none.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct Secret(Vec<u8>);
-
-impl AsRef<[u8]> for Secret {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl Secret {
-    pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
-        Self(bytes.into())
-    }
-
-    /// A byte-order mark and white space at either end do not count, so that a file means the same
-    /// from any editor.
-    pub fn from_text(text: &[u8]) -> Self {
-        Self::new(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii())
-    }
-
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// The role keeps a proof from being reflected; the nonces keep it from being replayed.
-    fn proof(&self, role: &[u8; 8], dialer: &Nonce, acceptor: &Nonce) -> Hmac<Sha256> {
-        let mut mac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes any key length");
-        for part in [&MAGIC[..], &VERSION.to_le_bytes(), role, dialer, acceptor] {
-            mac.update(part);
-        }
-        mac
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Secret(..)")
-    }
-}
 
 pub(super) async fn say_yes(
     channel: &mut Channel,
@@ -96,19 +46,50 @@ pub(super) async fn receive_acceptance(channel: &mut Channel) -> Result<Vec<u8>,
     }
 }
 
-pub(super) async fn prove_as_dialer(channel: &mut Channel, secret: &Secret) -> Result<(), Error> {
-    let ours: Nonce = random()?;
-    channel.send(&[MAGIC, &VERSION.to_le_bytes(), &ours]).await?;
-    let theirs = Nonce::try_from(receive_acceptance(channel).await?);
-    let theirs = theirs.map_err(|_| Error::Malformed("a challenge of the wrong size"))?;
-    channel.send(&[&secret.proof(b"dialer  ", &ours, &theirs).finalize().into_bytes()]).await?;
-    let proof = receive_acceptance(channel).await?;
-    (secret.proof(b"acceptor", &ours, &theirs).verify_slice(&proof)).map_err(|_| {
-        Error::Refused("wrong secret: the peer could not prove that it has ours".into())
-    })
+/// Starts TLS if either side wishes it. So a side that does never goes on in the clear.
+async fn agree(
+    mut channel: Channel,
+    role: Role,
+    dialer: &Greeting,
+    acceptor: &Greeting,
+) -> Result<(Channel, Transcript), Error> {
+    if dialer.wants_encryption || acceptor.wants_encryption {
+        channel = channel.encrypt(role).await?;
+    }
+    let greetings = [&MAGIC[..], &VERSION.to_le_bytes(), &dialer.encode(), &acceptor.encode()];
+    let transcript = Transcript::of(&greetings.concat(), channel.binding());
+    Ok((channel, transcript))
 }
 
-pub(super) async fn prove_as_acceptor(channel: &mut Channel, secret: &Secret) -> Result<(), Error> {
+pub(super) async fn prove_as_dialer(
+    mut channel: Channel,
+    secrets: &Secrets,
+    encryption: Encryption,
+) -> Result<Channel, Error> {
+    let key = VolumeKey::in_secret(secrets.current()).transpose()?;
+    let ours = Greeting::new(channel.wants(encryption))?;
+    channel.send(&[MAGIC, &VERSION.to_le_bytes(), &ours.encode()]).await?;
+    let theirs = Greeting::decode(&receive_acceptance(&mut channel).await?)?;
+    let (mut channel, transcript) = agree(channel, Role::Dialer, &ours, &theirs).await?;
+
+    let secrets = key.as_ref().map_or_else(|| secrets.clone(), |key| secret_of(key).into());
+    let proofs = secrets.iter().map(|secret| transcript.prove(Role::Dialer, secret)).collect();
+    let claim = Claim { transcript, key: key.map(|key| key.label()), proofs };
+    channel.send(&[&claim.encode()]).await?;
+    let proof = receive_acceptance(&mut channel).await?;
+    if !secrets.iter().any(|secret| transcript.is_proved(Role::Acceptor, secret, &proof)) {
+        let reason = "wrong secret: the peer could not prove that it has ours";
+        return Err(Error::Refused(reason.into()));
+    }
+    Ok(channel)
+}
+
+/// Also returns the key that the dialer has proved, if it was not a secret.
+pub(super) async fn prove_as_acceptor(
+    mut channel: Channel,
+    keyring: &impl Keyring,
+    encryption: Encryption,
+) -> Result<(Channel, Option<KeyLabel>), Error> {
     let hello = channel.receive().await?;
     let Some((&version, theirs)) = hello.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk)
     else {
@@ -119,16 +100,44 @@ pub(super) async fn prove_as_acceptor(channel: &mut Channel, secret: &Secret) ->
         let reason = format!(
             "wrong version: the dialer speaks fabric version {version}, the listener {VERSION}"
         );
-        return Err(say_no(channel, reason).await);
+        return Err(say_no(&mut channel, reason).await);
     }
-    let theirs =
-        Nonce::try_from(theirs).map_err(|_| Error::Malformed("a nonce of the wrong size"))?;
-    let ours: Nonce = random()?;
-    say_yes(channel, &ours, &[]).await?;
-    let proof = channel.receive().await?;
-    if secret.proof(b"dialer  ", &theirs, &ours).verify_slice(&proof).is_err() {
-        let reason = "wrong secret: both sides need the same --secret-file";
-        return Err(say_no(channel, reason.into()).await);
+    let (theirs, ours) = (Greeting::decode(theirs)?, Greeting::new(channel.wants(encryption))?);
+    say_yes(&mut channel, &ours.encode(), &[]).await?;
+    let (mut channel, transcript) = agree(channel, Role::Acceptor, &theirs, &ours).await?;
+
+    let claim = Claim::decode(&channel.receive().await?)?;
+    match find_proved(&claim, transcript, keyring) {
+        Ok(secret) => {
+            say_yes(&mut channel, &transcript.prove(Role::Acceptor, &secret), &[]).await?;
+            Ok((channel, claim.key))
+        }
+        Err(reason) => Err(say_no(&mut channel, reason).await),
     }
-    say_yes(channel, &secret.proof(b"acceptor", &theirs, &ours).finalize().into_bytes(), &[]).await
+}
+
+fn secret_of(key: &VolumeKey) -> Secret {
+    Secret::new(key.derive("fabric handshake"))
+}
+
+/// The first of the listener's secrets that the claim proves, or why there is none.
+fn find_proved(
+    claim: &Claim,
+    transcript: Transcript,
+    keyring: &impl Keyring,
+) -> Result<Secret, String> {
+    // The proofs would fail too. This only tells the two causes apart.
+    if claim.transcript != transcript {
+        return Err(
+            "the handshake was changed on its way: something stands between the peers".into()
+        );
+    }
+    let (secrets, reason) = match claim.key {
+        Some(label) => (secret_of(&keyring.key(label)?).into(), "wrong key: its proof is false"),
+        None => (keyring.secrets(), "wrong secret: both sides need the same --secret-file"),
+    };
+    let is_proved = |secret: &&Secret| {
+        claim.proofs.iter().any(|proof| transcript.is_proved(Role::Dialer, secret, proof))
+    };
+    secrets.iter().find(is_proved).cloned().ok_or_else(|| reason.into())
 }

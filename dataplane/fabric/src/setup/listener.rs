@@ -1,13 +1,16 @@
 //! The side that takes connections. Each is a one-shot request, which an answer consumes.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 
 use super::channel::Channel;
 use super::handshake::{prove_as_acceptor, say_no, say_yes};
-use super::into_data_socket;
-use super::{Pass, PrivateUnixListener, Secret, bind_tcp, in_time};
+use super::{
+    ByteStream, Encryption, KeyLabel, Keyring, Pass, PrivateUnixListener, Secrets, bind_tcp,
+    in_time,
+};
 use crate::endpoint::Established;
 use crate::error::During;
 use crate::{Address, Connection, EndpointContext, Error, shm};
@@ -20,7 +23,7 @@ const DIALER_TIMEOUT: Duration = Duration::from_millis(1500);
 pub struct Listener {
     transport: Transport,
     address: Address,
-    secret: Secret,
+    encryption: Encryption,
 }
 
 #[derive(Debug)]
@@ -32,8 +35,13 @@ enum Transport {
 }
 
 impl Listener {
-    /// Refuses to face other hosts without a secret.
-    pub async fn bind(address: &Address, secret: Secret) -> Result<Self, Error> {
+    /// Refuses to face other hosts without a secret. It keeps none: each handshake is given them.
+    pub async fn bind(
+        address: &Address,
+        secrets: &Secrets,
+        encryption: Encryption,
+    ) -> Result<Self, Error> {
+        let secret = secrets.current();
         let needs_secret = |who| Error::Refused(format!("{who} needs --secret-file"));
         let (transport, address) = match address {
             Address::Shm(path) => {
@@ -62,7 +70,7 @@ impl Listener {
                 return Err(Error::Rdma("this tercet was built without verbs".into()));
             }
         };
-        Ok(Self { transport, address, secret })
+        Ok(Self { transport, address, encryption })
     }
 
     /// With the real port, if 0 was asked for.
@@ -72,24 +80,26 @@ impl Listener {
 
     /// Waits for no peer's handshake. An error leaves the listener usable.
     pub async fn accept(&mut self) -> Result<Incoming, Error> {
-        let (channel, peer) = match &mut self.transport {
+        let (channel, peer, address) = match &mut self.transport {
             Transport::Shm(listener) => {
                 let stream = listener.accept().await.during("accepting")?;
                 let process = stream.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or(0);
-                (Channel::Shm(stream), format!("process {process}"))
+                (Channel::Shm(stream), format!("process {process}"), None)
             }
             Transport::Tcp(listener) => {
                 let (stream, peer) = listener.accept().await.during("accepting")?;
-                (Channel::Tcp(stream), peer.ip().to_string())
+                (Channel::over_tcp(stream)?, peer.ip().to_string(), Some(peer.ip()))
             }
             #[cfg(feature = "verbs")]
             Transport::Verbs(listener) => {
                 let bootstrap = listener.accept().await?;
-                let peer = bootstrap.peer().map_or_else(String::new, |peer| peer.ip().to_string());
-                (Channel::Verbs(bootstrap), peer)
+                // Only a Unix socket may go without an address, since that admits its owner.
+                let unknown = std::net::Ipv6Addr::UNSPECIFIED.into();
+                let peer = bootstrap.peer().map_or(unknown, |peer| peer.ip());
+                (Channel::Verbs(bootstrap), peer.to_string(), Some(peer))
             }
         };
-        Ok(Incoming { channel, peer, secret: self.secret.clone() })
+        Ok(Incoming { channel, peer, address, encryption: self.encryption })
     }
 }
 
@@ -98,7 +108,8 @@ impl Listener {
 pub struct Incoming {
     channel: Channel,
     peer: String,
-    secret: Secret,
+    address: Option<IpAddr>,
+    encryption: Encryption,
 }
 
 impl Incoming {
@@ -107,26 +118,41 @@ impl Incoming {
         &self.peer
     }
 
-    pub async fn authenticate(self) -> Result<ConnectRequest, Error> {
-        let Self { mut channel, secret, .. } = self;
+    /// `None` over shared memory.
+    pub fn address(&self) -> Option<IpAddr> {
+        self.address
+    }
+
+    pub async fn authenticate(self, keyring: &impl Keyring) -> Result<ConnectRequest, Error> {
+        let Self { channel, encryption, .. } = self;
         in_time("proving the secret", async {
-            prove_as_acceptor(&mut channel, &secret).await?;
-            Ok(ConnectRequest { body: channel.receive().await?, channel })
+            let (mut channel, key) = prove_as_acceptor(channel, keyring, encryption).await?;
+            Ok(ConnectRequest { body: channel.receive().await?, channel, key })
         })
         .await
     }
 }
 
-/// What a peer that knows the secret asks for.
+/// What a peer that has proved a secret or a key asks for.
 #[derive(Debug)]
 pub struct ConnectRequest {
     channel: Channel,
     body: Vec<u8>,
+    key: Option<KeyLabel>,
 }
 
 impl ConnectRequest {
     pub fn body(&self) -> &[u8] {
         &self.body
+    }
+
+    /// The key that the peer has proved. `None` if it has proved a secret.
+    pub fn key(&self) -> Option<KeyLabel> {
+        self.key
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.channel.is_encrypted()
     }
 
     pub async fn reject(mut self, reason: &str) {
@@ -141,13 +167,11 @@ impl ConnectRequest {
         in_time("sending a reply", say_yes(&mut self.channel, &Pass::default(), reply)).await
     }
 
-    /// Says yes, and gives the socket itself, as [`into_tcp_stream`](crate::Offer::into_tcp_stream) does.
-    pub async fn accept_tcp_stream(mut self) -> Result<TcpStream, Error> {
+    /// Says yes, and gives the stream itself, as [`into_tcp_stream`](crate::Offer::into_tcp_stream) does.
+    pub async fn accept_tcp_stream(mut self) -> Result<Box<dyn ByteStream>, Error> {
         in_time("sending a reply", say_yes(&mut self.channel, &Pass::default(), &[])).await?;
-        match self.channel {
-            Channel::Tcp(stream) => Ok(stream),
-            _ => Err(Error::Refused("this request needs a TCP listener".into())),
-        }
+        let stream = self.channel.into_byte_stream();
+        stream.ok_or_else(|| Error::Refused("this request needs a TCP listener".into()))
     }
 
     pub async fn accept(
@@ -180,8 +204,8 @@ async fn establish(
         (Preparation::Shm(invitation), Channel::Shm(stream)) => {
             Established::Shm(invitation.send(stream, endpoint_context).await?)
         }
-        (Preparation::Tcp, Channel::Tcp(stream)) => {
-            Established::Tcp(into_data_socket(stream, endpoint_context, Some(DIALER_TIMEOUT))?)
+        (Preparation::Tcp, channel) => {
+            Established::Tcp(channel.into_data_socket(endpoint_context, Some(DIALER_TIMEOUT))?)
         }
         #[cfg(feature = "verbs")]
         (Preparation::Verbs(expected), _open_until_done) => {
@@ -206,7 +230,7 @@ async fn prepare(
 ) -> Result<Preparation, Error> {
     match channel {
         Channel::Shm(_) => shm::Invitation::new().map(Preparation::Shm),
-        Channel::Tcp(_) => Ok(Preparation::Tcp),
+        Channel::Tcp(_) | Channel::Tls(_) => Ok(Preparation::Tcp),
         #[cfg(feature = "verbs")]
         Channel::Verbs(bootstrap) => {
             bootstrap.expect_data(endpoint_context).await.map(Preparation::Verbs)

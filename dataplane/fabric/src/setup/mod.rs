@@ -2,23 +2,28 @@
 
 mod channel;
 mod dial;
+mod encryption;
 #[cfg(feature = "fuzzing")]
 mod fuzzing;
 mod handshake;
 mod key;
 mod listener;
+mod proof;
+mod secret;
 mod sockets;
 
 use std::time::Duration;
 
 use crate::Error;
 use crate::error::During;
+pub use channel::ByteStream;
 pub use dial::{Offer, dial};
+pub use encryption::Encryption;
 #[cfg(feature = "fuzzing")]
 pub use fuzzing::fuzz_handshake;
-pub use handshake::Secret;
 pub use key::{KeyLabel, VolumeKey};
 pub use listener::{ConnectRequest, Incoming, Listener};
+pub use secret::{Keyring, Secret, Secrets};
 pub use sockets::{PrivateUnixListener, bind_tcp, into_data_socket};
 
 /// The longest that a peer may take over each stage of set-up.

@@ -7,13 +7,13 @@ use std::thread;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use tercet_fabric::{Endpoint, Poller, Secret, Wait, dial};
+use tercet_fabric::{Encryption, Endpoint, Poller, Secret, Secrets, Wait, dial};
 use tercet_memory::{BUFFER_BYTES_MAX, BufferMut};
 use tercet_scheduler::{RunQueue, WakeFlag};
 
 use rig::{
-    Core, End, Site, Unattached, WAIT_TIMEOUT, header, in_time, mixed, noise, run_until, secret,
-    spin_until,
+    Core, End, Site, Unattached, WAIT_TIMEOUT, admit, header, in_time, mixed, noise, run_until,
+    secret, spin_until,
 };
 
 /// How often each of two cases is repeated.
@@ -22,8 +22,8 @@ pub(crate) struct Effort {
     pub self_connections: usize,
 }
 
-pub(crate) fn conform(address: &str, effort: &Effort) {
-    let mut site = Site::new(address);
+pub(crate) fn conform(address: &str, encryption: Encryption, effort: &Effort) {
+    let mut site = Site { encryption, ..Site::new(address) };
     for (name, case) in [
         ("both ways", messages_arrive_whole_and_in_order_both_ways as fn(&mut Site)),
         ("first word", either_end_may_speak_first),
@@ -323,10 +323,11 @@ fn no_wake_up_is_lost(site: &mut Site, races: usize) {
 }
 
 fn a_wrong_secret_is_refused_on_both_sides(site: &mut Site) {
-    let address = site.address();
-    for wrong in [Secret::new("guess"), Secret::default()] {
-        let accepting = async { site.listener.accept().await.unwrap().authenticate().await };
-        let both = async { tokio::join!(dial(&address, &wrong, b"request"), accepting) };
+    let (address, encryption) = (site.address(), site.encryption);
+    for wrong in [Secret::new("guess").into(), Secrets::default()] {
+        let accepting = admit(&mut site.listener);
+        let both =
+            async { tokio::join!(dial(&address, &wrong, encryption, b"request"), accepting) };
         let (dialed, accepted) = site.control.block_on(both);
         assert!(in_time(dialed).unwrap_err().to_string().contains("wrong secret"));
         assert!(in_time(accepted).unwrap_err().to_string().contains("wrong secret"));
@@ -334,16 +335,19 @@ fn a_wrong_secret_is_refused_on_both_sides(site: &mut Site) {
 }
 
 fn a_request_can_be_answered_or_rejected(site: &mut Site) {
-    let (address, secret) = (site.address(), secret());
+    let (address, secret, encryption) = (site.address(), secret(), site.encryption);
     let answering = async {
-        let request = in_time(site.listener.accept().await.unwrap().authenticate().await).unwrap();
+        let request = in_time(admit(&mut site.listener).await).unwrap();
         in_time(request.answer(b"yes").await).unwrap();
-        let request = in_time(site.listener.accept().await.unwrap().authenticate().await).unwrap();
+        let request = in_time(admit(&mut site.listener).await).unwrap();
         request.reject("not today").await;
     };
     let dialing = async {
-        assert_eq!(in_time(dial(&address, &secret, b"first").await).unwrap().reply(), b"yes");
-        let error = in_time(dial(&address, &secret, b"second").await).unwrap_err();
+        assert_eq!(
+            in_time(dial(&address, &secret, encryption, b"first").await).unwrap().reply(),
+            b"yes"
+        );
+        let error = in_time(dial(&address, &secret, encryption, b"second").await).unwrap_err();
         assert_eq!(error.to_string(), "rejected: not today");
     };
     site.control.block_on(async { tokio::join!(answering, dialing) });

@@ -4,8 +4,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tercet_fabric::{
-    Address, Connection, Endpoint, EndpointContext, Error, Header, Listener, Message, Poller,
-    PollerHandle, Secret, Settings, dial,
+    Address, ConnectRequest, Connection, Encryption, Endpoint, EndpointContext, Error, Header,
+    Listener, Message, Poller, PollerHandle, Secret, Secrets, Settings, dial,
 };
 use tercet_memory::{Arena, BUFFER_BYTES_MAX, POOL_BYTES_MIN, Pool};
 use tokio::runtime::Runtime;
@@ -53,10 +53,16 @@ pub(crate) struct Site {
     pub listener: Listener,
     pub control: Runtime,
     pub settings: Settings,
+    /// The dialer's. The listener has the default.
+    pub encryption: Encryption,
 }
 
-pub(crate) fn secret() -> Secret {
-    Secret::new("shared")
+pub(crate) fn secret() -> Secrets {
+    Secret::new("shared").into()
+}
+
+pub(crate) async fn admit(listener: &mut Listener) -> Result<ConnectRequest, Error> {
+    listener.accept().await.unwrap().authenticate(&secret()).await
 }
 
 /// What the control thread knows of a core.
@@ -91,8 +97,9 @@ pub(crate) struct Unattached(Core, Connection);
 impl Site {
     pub(crate) fn new(address: &str) -> Self {
         let control = Runtime::new().unwrap();
-        let listener = control.block_on(Listener::bind(&address.parse().unwrap(), secret()));
-        Self { listener: listener.unwrap(), control, settings: Settings::default() }
+        let (address, encryption) = (address.parse().unwrap(), Encryption::Auto);
+        let listener = control.block_on(Listener::bind(&address, &secret(), encryption));
+        Self { listener: listener.unwrap(), control, settings: Settings::default(), encryption }
     }
 
     pub(crate) fn address(&self) -> Address {
@@ -111,15 +118,15 @@ impl Site {
         near: &EndpointContext,
         far: &EndpointContext,
     ) -> [Connection; 2] {
-        let address = self.address();
+        let (address, encryption) = (self.address(), self.encryption);
         let dialing = async {
-            let offer = in_time(dial(&address, &secret(), b"request").await).unwrap();
+            let offer = in_time(dial(&address, &secret(), encryption, b"request").await).unwrap();
             assert_eq!(offer.reply(), b"reply");
+            assert_eq!(offer.is_encrypted(), encryption == Encryption::Always);
             in_time(offer.open(near).await).unwrap()
         };
         let accepting = async {
-            let request =
-                in_time(self.listener.accept().await.unwrap().authenticate().await).unwrap();
+            let request = in_time(admit(&mut self.listener).await).unwrap();
             assert_eq!(request.body(), b"request");
             in_time(request.accept(b"reply", far).await).unwrap()
         };

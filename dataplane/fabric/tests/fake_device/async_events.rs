@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use ibverbs_sys as sys;
-use tercet_fabric::dial;
+use tercet_fabric::{Encryption, dial};
 
 use crate::card::Card;
-use crate::conformance::rig::{Core, End, Site, mixed, secret, spin_until};
+use crate::conformance::rig::{Core, End, Site, admit, mixed, secret, spin_until};
 use crate::{close, connect, exchange, load_until_failure};
 
 const PORT: usize = 1;
@@ -170,7 +170,9 @@ fn a_core_outlives_its_completion_queue_and_its_devices() {
         while poller.take_deferred_drop().is_some() {}
         ping(&mut bystanders, &mut poller).unwrap();
         if round % 3 > 0 {
-            site.control.block_on(dial(&site.address(), &secret(), b"")).unwrap_err();
+            site.control
+                .block_on(dial(&site.address(), &secret(), Encryption::Auto, b""))
+                .unwrap_err();
             card.plug_again();
             spin_until("the listener to be back", || card.is_listening().then_some(()));
         }
@@ -211,13 +213,18 @@ fn data_that_beats_the_handshake_establishes_the_connection() {
     let (address, far) = (site.address(), Core::new(site.settings));
     let (mut poller, pool, near) = Core::new(site.settings).start();
     let dialing = async {
-        let connection = dial(&address, &secret(), b"").await.unwrap().open(&near).await.unwrap();
+        let connection = dial(&address, &secret(), Encryption::Auto, b"")
+            .await
+            .unwrap()
+            .open(&near)
+            .await
+            .unwrap();
         let mut endpoint = connection.attach(&mut poller, pool).unwrap();
         endpoint.flush().unwrap();
         endpoint
     };
     let accepting = async {
-        let request = site.listener.accept().await.unwrap().authenticate().await.unwrap();
+        let request = admit(&mut site.listener).await.unwrap();
         request.accept(b"", &far.endpoint_context).await
     };
     site.control.block_on(async { tokio::join!(dialing, accepting) }).1.unwrap();

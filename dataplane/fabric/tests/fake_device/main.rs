@@ -20,12 +20,12 @@ mod whole_path;
 use card::Card;
 use conformance::rig::{End, Site, mixed, run_until, secret, spin_until};
 use conformance::{Effort, conform};
-use tercet_fabric::{Error, dial};
+use tercet_fabric::{Encryption, Error, dial};
 
 #[test]
 fn the_provider_conforms_and_leaves_nothing() {
     let card = Card::plug();
-    conform(&card.address(), &Effort { races: 20_000, self_connections: 1000 });
+    conform(&card.address(), Encryption::Auto, &Effort { races: 20_000, self_connections: 1000 });
     card.await_unused();
 }
 
@@ -34,8 +34,11 @@ fn an_iwarp_device_is_refused_by_name() {
     let card = Card::plug();
     card.speak_iwarp();
     let site = Site::new(&card.address());
-    let said =
-        site.control.block_on(dial(&site.address(), &secret(), b"")).unwrap_err().to_string();
+    let said = site
+        .control
+        .block_on(dial(&site.address(), &secret(), Encryption::Auto, b""))
+        .unwrap_err()
+        .to_string();
     assert!(said.contains("strict0 speaks iWARP; switch it to RoCE"), "{said}");
     drop(site);
     card.await_unused();
