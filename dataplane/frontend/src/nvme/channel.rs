@@ -80,6 +80,8 @@ pub enum Instruction {
     Answer(Slot, Answer),
     /// In place of that, for a command without data that is to have no completion.
     Abort(Slot),
+    /// The queue has authenticated, and takes every kind of command from now on.
+    Unlock,
     /// The queue is not a spare any more.
     Promote,
     /// What it has not submitted is answered with "inaccessible", and so is all that follows.
@@ -90,7 +92,7 @@ pub enum Instruction {
 
 #[derive(Debug)]
 pub enum Report {
-    /// Only a Connect has data.
+    /// Only Connect and Authentication Send have data.
     Command(Slot, Command, Vec<u8>),
     /// The queue was a spare, and has superseded the queues of its host's other controllers.
     TookOver,

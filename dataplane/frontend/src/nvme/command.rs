@@ -7,6 +7,8 @@ use super::{Status, TRANSFER_BYTES_MAX};
 
 pub(super) const FABRICS: u8 = 0x7f;
 const CONNECT: u8 = 1;
+const AUTHENTICATION_SEND: u8 = 5;
+const AUTHENTICATION_RECEIVE: u8 = 6;
 const FUSED: u8 = 0b11;
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -73,6 +75,10 @@ impl Command {
 
     pub fn is_connect(&self) -> bool {
         self.fabrics_kind() == Some(CONNECT)
+    }
+
+    pub fn is_authentication(&self) -> bool {
+        matches!(self.fabrics_kind(), Some(AUTHENTICATION_SEND | AUTHENTICATION_RECEIVE))
     }
 
     /// For a Connect.

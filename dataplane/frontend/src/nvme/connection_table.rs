@@ -17,6 +17,7 @@ impl ConnectionTable<Queue> {
         match instruction {
             Instruction::Answer(slot, answer) => queue.answer(slot, &answer, traffic),
             Instruction::Abort(slot) => queue.abort(slot),
+            Instruction::Unlock => queue.unlock(),
             Instruction::Promote => queue.member.iter_mut().for_each(|own| own.is_spare = false),
             Instruction::Supersede => queue.member.iter_mut().for_each(Member::supersede),
             Instruction::Close => self.dismiss(|queue| queue.id == id, report),

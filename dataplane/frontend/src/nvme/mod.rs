@@ -1,8 +1,10 @@
 //! An NVMe over Fabrics target.
 //!
 //! Every queue begins in a core's [`UnboundQueues`], which passes Connect and admin commands to a
-//! [`Controller`] on the control thread. An I/O queue then joins its volume's [`Clients`].
+//! [`Controller`] on the control thread, and those that prove a key to an [`Authenticator`]. An I/O
+//! queue then joins its volume's [`Clients`].
 
+mod auth;
 mod channel;
 mod clients;
 mod command;
@@ -17,6 +19,7 @@ pub mod tcp;
 mod transport;
 mod unbound;
 
+pub use auth::{AUTHENTICATION_REQUIRED, Authenticator, Failure, Verdict, dhchap_secrets};
 pub use channel::{
     Answer, Arrival, Ending, Instruction, QueueBinding, QueueId, Report, Slot, Usage,
 };

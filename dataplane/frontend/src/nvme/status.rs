@@ -31,6 +31,7 @@ impl Status {
     pub const CONNECT_BUSY: Self = Self(0x181);
     pub(super) const CONNECT_PARAMETER: Self = Self::fatal(0x182);
     pub const CONNECT_HOST: Self = Self::fatal(0x184);
+    pub(super) const AUTHENTICATION_REQUIRED: Self = Self::fatal(0x191);
     const WRITE_FAULT: Self = Self::fatal(0x280);
     const UNRECOVERED_READ: Self = Self::fatal(0x281);
     /// With "do not retry", the host would fail the I/O and not look for another path.

@@ -34,7 +34,7 @@ pub(super) struct Supply<'a> {
 pub(super) trait Transport: Debug {
     fn wake_on_input(&mut self, wake_flag: &WakeFlag);
 
-    /// Connect has succeeded.
+    /// Connect has succeeded, and so has authentication if that was required.
     fn open(&mut self) {}
 
     /// `zero_copy_pool` is that pool, if receives may be posted there.

@@ -11,6 +11,7 @@ use tercet_protocol::RequestError;
 use tercet_scheduler::WakeFlag;
 use zerocopy::FromZeros;
 
+use super::auth::{AUTHENTICATION_REQUIRED, MESSAGE_BYTES_MAX};
 use super::command::{Completion, Sgl};
 use super::controller::CONNECT_DATA_BYTES;
 use super::io::Io;
@@ -29,6 +30,14 @@ enum Role {
     Io { number: u16 },
 }
 
+/// Whether the queue's host has to prove a key, and has done so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Proof {
+    NotRequired,
+    Awaited,
+    Given,
+}
+
 #[derive(Debug)]
 struct Open {
     command: Command,
@@ -36,7 +45,7 @@ struct Open {
     /// The command's requests in flight, plus one while more may follow.
     holds: u32,
     status: Status,
-    /// For an admin command's data.
+    /// For the data of control's answer.
     room: Option<BufferMut>,
 }
 
@@ -58,6 +67,7 @@ pub(super) struct Queue {
     pub member: Option<Member>,
     tags: TagRange,
     role: Role,
+    proof: Proof,
     depth: usize,
     commands_taken: u64,
     open: Box<[Open]>,
@@ -93,6 +103,7 @@ impl Queue {
             member: None,
             tags,
             role: Role::Unconnected,
+            proof: Proof::NotRequired,
             depth: DEPTH_MAX,
             commands_taken: 0,
             open: (0..DEPTH_MAX).map(open).collect(),
@@ -200,6 +211,11 @@ impl Queue {
             (Role::Unconnected, true) if command.sgl.length() == CONNECT_DATA_BYTES => true,
             (Role::Unconnected, true) => return Err(Status::SGL_LENGTH),
             (Role::Unconnected, false) | (_, true) => return Err(Status::SEQUENCE_ERROR),
+            _ if command.is_authentication() && self.proof != Proof::NotRequired => {
+                let is_bounded = (1..=MESSAGE_BYTES_MAX).contains(&command.sgl.length());
+                is_bounded.then(|| !command.wants_data()).ok_or(Status::SGL_LENGTH)?
+            }
+            _ if self.proof == Proof::Awaited => return Err(Status::AUTHENTICATION_REQUIRED),
             (Role::Admin, _) => false,
             (Role::Io { .. }, _) => {
                 let admission = turn.admission.as_ref().ok_or(Status::INACCESSIBLE)?;
@@ -234,7 +250,7 @@ impl Queue {
     /// The command has its data.
     fn proceed(&mut self, slot: Slot, data: Buffer, turn: &mut Turn<'_, '_>) {
         let command = self.open[usize::from(slot.0)].command;
-        if command.is_connect() {
+        if command.fabrics_kind().is_some() {
             (turn.report)(self.id, Report::Command(slot, command, data.to_vec()));
         } else {
             self.pending = Some(Pending::new(slot, Some(data)));
@@ -244,9 +260,9 @@ impl Queue {
     fn start_readers(&mut self, turn: &mut Turn<'_, '_>) -> bool {
         let before = self.readers.len();
         while let Some(&slot) = self.readers.front() {
-            let has_started = match &mut turn.admission {
-                Some(admission) => self.submit_read(slot, admission),
-                None => self.ask_for_data(slot, turn),
+            let has_started = match (&mut turn.admission, self.open[usize::from(slot.0)].io) {
+                (Some(admission), Io::Read { .. }) => self.submit_read(slot, admission),
+                _ => self.ask_for_data(slot, turn),
             };
             if !has_started {
                 break;
@@ -280,13 +296,22 @@ impl Queue {
                 number => Role::Io { number },
             };
             self.depth = command.queue_depth().min(DEPTH_MAX);
-            self.transport.open();
+            if answer.result & u64::from(AUTHENTICATION_REQUIRED) == 0 {
+                self.transport.open();
+            } else {
+                self.proof = Proof::Awaited;
+            }
         }
         let data = room.filter(|room| room.len() == answer.data.len()).map(|mut room| {
             room.copy_from_slice(&answer.data);
             room.freeze()
         });
         self.respond(slot, answer.status, answer.result, data, traffic);
+    }
+
+    pub(super) fn unlock(&mut self) {
+        self.proof = Proof::Given;
+        self.transport.open();
     }
 
     pub(super) fn abort(&mut self, slot: Slot) {

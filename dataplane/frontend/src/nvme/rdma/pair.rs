@@ -113,7 +113,7 @@ impl Transport for Pair {
             if let Some(capsule) = self.endpoint.take_capsule(supply.pool) {
                 let copied = capsule.data.as_ref().filter(|_| capsule.was_copied);
                 let command: Command = transmute!(capsule.command);
-                let copied = copied.filter(|_| !command.is_connect());
+                let copied = copied.filter(|_| command.fabrics_kind().is_none());
                 supply.bytes_copied.add(copied.map_or(0, |data| data.len() as u64));
                 return Ok(Input::Command(command, Ok(capsule.data)));
             }
