@@ -10,6 +10,7 @@ mod in_process;
 #[path = "../system/support/nvme"]
 #[allow(dead_code, reason = "the system tests use the rest")]
 mod nvme {
+    pub(crate) mod chap;
     pub(crate) mod command;
     pub(crate) mod host;
     pub(crate) mod queue;

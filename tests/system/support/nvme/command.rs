@@ -24,7 +24,14 @@ pub(crate) mod code {
     pub(crate) const BUSY: u16 = 0x181;
     pub(crate) const INVALID_PARAMETER: u16 = DO_NOT_RETRY | 0x182;
     pub(crate) const INVALID_HOST: u16 = DO_NOT_RETRY | 0x184;
+    pub(crate) const AUTHENTICATION_REQUIRED: u16 = DO_NOT_RETRY | 0x191;
     pub(crate) const WRITE_FAULT: u16 = DO_NOT_RETRY | 0x280;
+
+    /// No status: the target has sent AUTH_Failure1. The low byte is its explanation.
+    pub(crate) const AUTHENTICATION_FAILURE: u16 = 0x8000;
+    pub(crate) const WRONG_SECRET: u16 = AUTHENTICATION_FAILURE | 1;
+    /// No status: the host has not accepted the controller's proof.
+    pub(crate) const WRONG_CONTROLLER: u16 = 0x8100;
 }
 
 pub(crate) mod property {
@@ -157,6 +164,14 @@ impl Command {
 
     pub(crate) fn fabrics(kind: usize) -> Self {
         Self::new(0x7f).with(4..5, kind)
+    }
+
+    pub(crate) fn authentication_send(message: &[u8]) -> Self {
+        Self::fabrics(5).with(41..44, 0xe9_0101).with(44..48, message.len()).carrying(message)
+    }
+
+    pub(crate) fn authentication_receive(length: usize) -> Self {
+        Self::fabrics(6).with(41..44, 0xe9_0101).with(44..48, length).transfer(length)
     }
 
     pub(crate) fn set_property(offset: usize, value: usize) -> Self {

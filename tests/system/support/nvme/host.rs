@@ -8,10 +8,14 @@ use crc32c::crc32c;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, connect, socket_with};
 
 use super::WAIT_TIMEOUT;
-use super::command::{Command, EVENT_MASK, QUEUE_COUNT, number, property, put};
+use super::chap::{Transaction, failure_in};
+use super::command::{Command, EVENT_MASK, QUEUE_COUNT, code, number, property, put};
 use super::queue::{Answer, Queue};
 
 pub(crate) const DISCOVERY: &str = "nqn.2014-08.org.nvmexpress.discovery";
+
+/// In a Connect's result.
+pub(crate) const MUST_AUTHENTICATE: usize = 1 << 17;
 
 pub(crate) fn volume_nqn(name: &str) -> String {
     format!("nqn.2026-12.io.tercet:{name}")
@@ -25,6 +29,9 @@ pub(crate) struct Host {
     pub subsystem: String,
     pub digests: u8,
     pub keep_alive_ms: usize,
+    /// The texts for `--dhchap-secret` and `--dhchap-ctrl-secret`.
+    pub secret: Option<String>,
+    pub controller_secret: Option<String>,
 }
 
 impl Host {
@@ -37,6 +44,8 @@ impl Host {
             subsystem: volume_nqn("vol0"),
             digests: 0,
             keep_alive_ms: 0,
+            secret: None,
+            controller_secret: None,
         }
     }
 
@@ -56,6 +65,17 @@ impl Host {
 
     pub(crate) fn with_digests(&self, digests: u8) -> Self {
         Self { digests, ..self.clone() }
+    }
+
+    /// Each of its queues then authenticates, if the target asks for that.
+    pub(crate) fn with_secrets(&self, secret: &str, controller_secret: Option<&str>) -> Self {
+        let controller_secret = controller_secret.map(String::from);
+        Self { secret: Some(secret.into()), controller_secret, ..self.clone() }
+    }
+
+    pub(crate) fn transaction(&self) -> Transaction {
+        let secret = self.secret.as_ref().unwrap();
+        Transaction::new([&self.nqn, &self.subsystem], secret, self.controller_secret.as_deref())
     }
 
     /// Stops before the greeting.
@@ -93,13 +113,25 @@ impl Host {
         self.connect_command(controller, queue, 128)
     }
 
+    /// Sends a Connect and authenticates if it must. Returns the controller's id too.
+    #[track_caller]
+    pub(crate) fn open(&self, connect: Command) -> Result<(usize, Queue), u16> {
+        let mut queue = self.greet().unwrap();
+        let result = queue.outcome_of(connect)?.result;
+        let id = result & !MUST_AUTHENTICATE;
+        assert!((1..=0xffef).contains(&id), "controller {id:#x}");
+        if result & MUST_AUTHENTICATE != 0 {
+            self.secret.as_ref().ok_or(code::AUTHENTICATION_REQUIRED)?;
+            queue.authenticate(self.transaction())?;
+        }
+        Ok((id, queue))
+    }
+
     /// A controller that is not enabled yet, or the status of the refusal.
     #[track_caller]
     pub(crate) fn connect(&self) -> Result<Controller, u16> {
-        let mut admin = self.greet().unwrap();
-        let Answer { status, result: id, .. } = admin.try_call(self.admin_connect()).unwrap();
-        assert!(status != 0 || (1..=0xffef).contains(&id), "controller {id:#x}");
-        if status == 0 { Ok(Controller { host: self.clone(), id, admin }) } else { Err(status) }
+        let (id, admin) = self.open(self.admin_connect())?;
+        Ok(Controller { host: self.clone(), id, admin })
     }
 
     #[track_caller]
@@ -112,10 +144,46 @@ impl Host {
     /// A controller and its first I/O queue.
     #[track_caller]
     pub(crate) fn attach(&self) -> (Controller, Queue) {
-        let mut controller = self.enable();
+        self.try_attach().unwrap()
+    }
+
+    /// As `attach`, or the status with which the controller was refused.
+    #[track_caller]
+    pub(crate) fn try_attach(&self) -> Result<(Controller, Queue), u16> {
+        let mut controller = self.connect()?;
+        controller.configure(property::ENABLED, 1);
         controller.admin.call(Command::set_feature(QUEUE_COUNT, 0x0003_0003));
         let queue = controller.io_queue(1);
-        (controller, queue)
+        Ok((controller, queue))
+    }
+}
+
+impl Queue {
+    #[track_caller]
+    fn outcome_of(&mut self, command: Command) -> Result<Answer, u16> {
+        let answer = self.try_call(command).unwrap();
+        if answer.status == 0 { Ok(answer) } else { Err(answer.status) }
+    }
+
+    /// Sends an authentication message, and fetches the target's next one.
+    #[track_caller]
+    pub(crate) fn exchange(&mut self, message: &[u8]) -> Result<Vec<u8>, u16> {
+        self.outcome_of(Command::authentication_send(message))?;
+        let next = self.outcome_of(Command::authentication_receive(4096))?.data;
+        failure_in(&next).map_or(Ok(next), |why| Err(code::AUTHENTICATION_FAILURE | u16::from(why)))
+    }
+
+    #[track_caller]
+    pub(crate) fn authenticate(&mut self, mut transaction: Transaction) -> Result<(), u16> {
+        let challenge = self.exchange(&transaction.negotiate())?;
+        let success = self.exchange(&transaction.reply(&challenge))?;
+        if !transaction.accepts(&success) {
+            self.call(Command::authentication_send(&transaction.failure()));
+            return Err(code::WRONG_CONTROLLER);
+        } else if transaction.is_mutual() {
+            self.outcome_of(Command::authentication_send(&transaction.success()))?;
+        }
+        Ok(())
     }
 }
 
@@ -128,8 +196,8 @@ pub(crate) struct Controller {
 impl Controller {
     #[track_caller]
     pub(crate) fn io_queue(&self, id: usize) -> Queue {
-        let mut queue = self.host.greet().unwrap();
-        assert_eq!(queue.call(self.host.io_connect(self.id, id)).result, self.id);
+        let (controller, queue) = self.host.open(self.host.io_connect(self.id, id)).unwrap();
+        assert_eq!(controller, self.id);
         queue
     }
 

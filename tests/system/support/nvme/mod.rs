@@ -1,6 +1,7 @@
 //! An NVMe/TCP host that sends whatever it is told to, written from the specification, and relays
 //! for it.
 
+pub(crate) mod chap;
 mod command;
 mod host;
 mod queue;
