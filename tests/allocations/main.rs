@@ -28,7 +28,7 @@ use in_process::{Node, at_depth_32};
 use nvme::command::Command;
 use nvme::host::Host;
 use nvme::queue::{Queue, pdu};
-use tercet_client::{Client, Options, Request};
+use tercet_client::{Client, Encryption, Options, Request};
 use tercet_control::config::Config;
 use tercet_control::status::ReplicaState;
 
@@ -172,9 +172,10 @@ fn within<T>(limit: Duration, mut find: impl FnMut() -> Option<T>) -> Option<T> 
 
 fn check(parent: &str, store: &str, fabric: &str) {
     let dir = tempfile::tempdir_in(parent).unwrap();
-    let base = Config { store: store.parse().unwrap(), ..Config::default() };
+    let encryption = if fabric == "encrypted tcp" { Encryption::Always } else { Encryption::Off };
+    let base = Config { store: store.parse().unwrap(), encryption, ..Config::default() };
     let place = |name: &str| match fabric {
-        "tcp" => "tcp:127.0.0.1:0".into(),
+        "tcp" | "encrypted tcp" => "tcp:127.0.0.1:0".into(),
         _ => format!("shm:{}/{name}.sock", dir.path().display()),
     };
     let (cores_before, mut replicas) = (CORES_SEEN.load(Relaxed), Vec::new());
@@ -258,7 +259,7 @@ fn assert_none_allocates(relay: &Node, what: &str, mut round: impl FnMut(u64)) {
 /// One test, since the count is the process's.
 #[test]
 fn no_operation_allocates() {
-    for fabric in ["local", "shm", "tcp"] {
+    for fabric in ["local", "shm", "tcp", "encrypted tcp"] {
         check("/dev/shm", "mmap", fabric);
     }
     check("/var/tmp", "auto", "local");

@@ -17,6 +17,7 @@ mod deployment;
 mod device_errors;
 mod devices;
 mod doctor;
+mod encryption;
 mod eviction;
 mod fabric;
 #[cfg(feature = "etcd")]

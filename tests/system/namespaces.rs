@@ -155,6 +155,11 @@ fn a_cluster_from_the_deployment_page_survives_its_upkeep_under_fio() {
     let hosts = Hosts::boot();
     hosts.follow("Set up");
     hosts.await_current([true; 3]);
+    // The page does not ask for it.
+    until("the links to other hosts to be encrypted", || {
+        let volume = hosts.volume();
+        [1, 2].iter().all(|&index| volume["replicas"][index]["encrypted"] == true).then_some(())
+    });
 
     // fio cannot reconnect to a relay that restarts, so QEMU does it, as the page advises.
     let options = PAGE.split_whitespace().find(|word| word.starts_with("driver=nbd,")).unwrap();

@@ -213,7 +213,7 @@ impl Relay {
                 flush: Latency::of(&term.counters.flush),
             },
             slowest: slowest::of(term),
-            replicas: term.links().iter().map(|link| replica(term, link)).collect(),
+            replicas: term.links().iter().map(|link| replica(self, term, link)).collect(),
             clients: term.clients.statuses(),
             ..idle
         }
@@ -326,6 +326,7 @@ fn idle_replica(
         rollbacks: 0,
         image_changes: 0,
         space: None,
+        encrypted: None,
         disconnections: 0,
         latency_ns: Latency::default(),
         disk_ns: Latency::default(),
@@ -333,7 +334,7 @@ fn idle_replica(
     }
 }
 
-fn replica(term: &Term, link: &Link) -> ReplicaStatus {
+fn replica(relay: &Relay, term: &Term, link: &Link) -> ReplicaStatus {
     let (reported, state) = (term.report_of(link), term.replica_state(link));
     let (reported, counters) = (reported.as_ref(), &term.counters.links[link.slot]);
     let is_out = matches!(state, ReplicaState::Stale | ReplicaState::Down);
@@ -387,6 +388,7 @@ fn replica(term: &Term, link: &Link) -> ReplicaStatus {
         forked: reported.is_some_and(|replica| matches!(replica.dismissal, Some(Cause::Fork(_)))),
         rollbacks: link.rollbacks.get(),
         image_changes: link.image_changes.get(),
+        encrypted: relay.is_encrypted(&link.address),
         space: SpaceStatus::of(counters.space()),
         disconnections: link.disconnections.get(),
         latency_ns: Latency::of(&counters.latency),

@@ -275,6 +275,8 @@ pub struct ReplicaStatus {
     pub image_changes: u64,
     /// `None` until it has said.
     pub space: Option<SpaceStatus>,
+    /// Whether its connection is encrypted. `None` without one, and for a replica in this process.
+    pub encrypted: Option<bool>,
     /// How often its connection has ended.
     pub disconnections: u64,
     /// The time from a write's arrival at the relay until this replica has confirmed it.

@@ -70,8 +70,16 @@ pub fn example(dice: &mut Rng) -> Vec<u8> {
                 let length = dice.usize(..160);
                 [&(length as u32).to_le_bytes(), &noise[..40 + length]].concat()
             }
-            (1, 0, 0) => framed(&[b"tercet\r\n\x01\0\0\0", &noise[..32]]),
-            (1, 0, _) => framed(&[&noise[..32]]),
+            (1, 0, 0) => framed(&[b"tercet\r\n\x02\0\0\0", &noise[..32], &[0]]),
+            (1, 0, _) => {
+                let (is_key, proofs) = (dice.bool(), dice.usize(1..3));
+                framed(&[
+                    &noise[..32],
+                    &[is_key.into()],
+                    &noise[..32 * (proofs + usize::from(is_key))],
+                ])
+            }
+            (1, _, 0) => framed(&[&[1], &noise[..32], &[0]]),
             (1, ..) => framed(&[&[dice.u8(..8).min(1)], &noise[..32]]),
             (2, ..) => {
                 let (kind, length) = if index == 0 {

@@ -13,6 +13,7 @@ pub mod nbd;
 pub mod nvme;
 pub mod protocol;
 mod rig;
+pub mod tls;
 #[cfg(test)]
 mod views;
 
@@ -64,5 +65,5 @@ mod tests {
         )+};
     }
 
-    test_each!(fabric, metadata, native, nbd, nvme, protocol);
+    test_each!(fabric, metadata, native, nbd, nvme, protocol, tls);
 }

@@ -25,6 +25,7 @@ type Reply = Result<String, String>;
 pub(in crate::relay) struct Connection {
     pub(super) key: PeerKey,
     pub(super) address: Address,
+    pub(super) is_encrypted: bool,
     core: usize,
     last_number: Cell<u32>,
     unanswered: RefCell<HashMap<u32, oneshot::Sender<Reply>>>,
@@ -36,10 +37,10 @@ pub(in crate::relay) struct Connection {
 }
 
 impl Connection {
-    pub(super) fn new(key: PeerKey, address: Address, core: usize) -> Self {
+    pub(super) fn new(key: PeerKey, address: Address, core: usize, is_encrypted: bool) -> Self {
         let (last_number, unanswered, ending, waiters) = Default::default();
         let permits = [REQUESTS_MAX; 2].map(Semaphore::new);
-        Self { key, address, core, last_number, unanswered, permits, ending, waiters }
+        Self { key, address, is_encrypted, core, last_number, unanswered, permits, ending, waiters }
     }
 
     pub(super) fn is_closed(&self) -> bool {

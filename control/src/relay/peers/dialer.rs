@@ -70,6 +70,14 @@ impl Dialer {
         dialer
     }
 
+    /// `None` unless it is connected to another process.
+    pub(super) fn is_encrypted(&self) -> Option<bool> {
+        match &*self.outcome.borrow() {
+            Some(Ok(Reached::Remote(connection))) => Some(connection.is_encrypted),
+            _ => None,
+        }
+    }
+
     /// Beside the relay's list and its own task.
     pub(super) fn has_users(self: &Rc<Self>) -> bool {
         Rc::strong_count(self) > 2
@@ -203,10 +211,11 @@ impl Dialer {
         }
         let Allotment { share, endpoint_context, .. } =
             runtime.pools.allot(&runtime.cores[core])?;
+        let is_encrypted = offer.is_encrypted();
         let connection = offer.open(&endpoint_context).await.map_err(with_code)?;
         let (key, role) =
             (PeerKey(runtime.next_number()), Role::Relay { heartbeat: heartbeat.min(HEARTBEAT) });
-        let known = Rc::new(Connection::new(key, self.address.clone(), core));
+        let known = Rc::new(Connection::new(key, self.address.clone(), core, is_encrypted));
         relay.peers.connections.borrow_mut().insert(key, known.clone());
         runtime.send(core, Command::AddPeer { key, connection, share, role }).await;
         Ok((Reached::Remote(known), place))

@@ -61,6 +61,13 @@ impl Relay {
         }
     }
 
+    /// `None` while there is no connection to another process at this address.
+    pub(super) fn is_encrypted(&self, address: &ReplicaAddress) -> Option<bool> {
+        let ReplicaAddress::Fabric(address) = address else { return None };
+        let dialers = self.peers.dialers.borrow();
+        dialers.get(address)?.values().filter_map(|dialer| dialer.is_encrypted()).min()
+    }
+
     /// Ends each dialler that nothing has needed since the last call.
     pub(crate) fn sweep_peers(&self) {
         let catalog = self.catalog.borrow();

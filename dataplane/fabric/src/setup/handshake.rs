@@ -121,7 +121,7 @@ fn secret_of(key: &VolumeKey) -> Secret {
 }
 
 /// The first of the listener's secrets that the claim proves, or why there is none.
-fn find_proved(
+pub(super) fn find_proved(
     claim: &Claim,
     transcript: Transcript,
     keyring: &impl Keyring,

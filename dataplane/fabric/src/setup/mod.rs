@@ -11,6 +11,8 @@ mod listener;
 mod proof;
 mod secret;
 mod sockets;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 

@@ -44,7 +44,7 @@ pub(super) fn server_config() -> Result<ServerConfig, Error> {
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(key))))
 }
 
-pub(super) fn client_config() -> Result<ClientConfig, Error> {
+fn client_config() -> Result<ClientConfig, Error> {
     let mut config = ClientConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&TLS13])?
         .dangerous()
@@ -55,7 +55,7 @@ pub(super) fn client_config() -> Result<ClientConfig, Error> {
 }
 
 #[derive(Debug)]
-struct AnyRawKey;
+pub(super) struct AnyRawKey;
 
 impl ServerCertVerifier for AnyRawKey {
     fn verify_server_cert(
