@@ -35,7 +35,7 @@ pub(crate) fn bind(runtime: &Runtime) -> Result<PrivateUnixListener> {
 pub(crate) async fn listen(parts: Parts, listener: PrivateUnixListener) -> Result<()> {
     let start = |stream, _| _ = spawn_local(answer(parts.clone(), stream));
     let report = |error| parts.runtime.log.warn(format!("accepting on {SOCKET_NAME}: {error}"));
-    accept_loop(async || Ok(listener.accept().await?), start, report).await
+    accept_loop(async || Ok(listener.accept().await?), |_| None, start, report).await
 }
 
 async fn send(stream: &mut UnixStream, mut line: Vec<u8>) -> Result<()> {

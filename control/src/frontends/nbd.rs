@@ -14,12 +14,11 @@ use tercet_frontend::nbd::{Choice, Export, HandshakeError, negotiate};
 use tercet_protocol::VolumeState;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixStream};
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::{DEAD_HOST_TIMEOUT, hold_clients_at_start};
 use crate::config::{NbdAddress, Network, VolumeName};
 use crate::relay::{ClientKind, Relay};
-use crate::support::accept::accept_loop;
+use crate::support::accept::{Place, accept_loop};
 use crate::support::listen::bind_all;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -61,28 +60,28 @@ impl Listener {
         let report = |error| runtime.log.warn(format!("accepting an NBD client: {error}"));
         match self {
             Self::Unix(listener) => {
-                let start = |stream: UnixStream, permit| {
+                let start = |stream: UnixStream, place| {
                     let process = stream.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or(0);
                     let into_fd = |stream: UnixStream| Ok(stream.into_std()?.into());
                     runtime.spawn(welcome(
                         relay.clone(),
                         stream,
                         format!("process {process}"),
-                        permit,
+                        place,
                         into_fd,
                     ));
                 };
-                accept_loop(async || Ok(listener.accept().await?), start, report).await
+                accept_loop(async || Ok(listener.accept().await?), |_| None, start, report).await
             }
             Self::Tcp(listener) => {
-                let start = |(stream, peer): (TcpStream, SocketAddr), permit| {
+                let start = |(stream, peer): (TcpStream, SocketAddr), place| {
                     let peer = peer.ip().to_canonical();
                     if runtime.config.allows(peer) {
                         runtime.spawn(welcome(
                             relay.clone(),
                             stream,
                             peer.to_string(),
-                            permit,
+                            place,
                             into_tuned_fd,
                         ));
                     } else {
@@ -96,7 +95,7 @@ impl Listener {
                     accepted.0.set_nodelay(true)?;
                     Ok(accepted)
                 };
-                accept_loop(accept, start, report).await
+                accept_loop(accept, |(_, peer)| Some(peer.ip()), start, report).await
             }
         }
     }
@@ -134,7 +133,7 @@ async fn welcome<S: AsyncRead + AsyncWrite + Unpin>(
     relay: Rc<Relay>,
     mut stream: S,
     peer: String,
-    _permit: OwnedSemaphorePermit,
+    place: Place,
     into_fd: fn(S) -> io::Result<OwnedFd>,
 ) -> Result<()> {
     let handshake = async {
@@ -144,6 +143,7 @@ async fn welcome<S: AsyncRead + AsyncWrite + Unpin>(
         .await?;
         Ok(chosen.zip(Some(into_fd(stream)?)))
     };
+    let handshake = async { place.hold(handshake).await? };
     let timed_out = |_| Err(HandshakeError::Refused("it took too long".into()));
     match tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await.unwrap_or_else(timed_out) {
         Ok(Some((Choice { volume, dialect }, socket))) => {

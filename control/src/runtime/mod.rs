@@ -18,7 +18,7 @@ use tokio::sync::Mutex;
 
 use crate::config::{Config, VolumeName};
 use crate::log::Log;
-use crate::support::accept::accept_loop;
+use crate::support::accept::{Place, accept_loop};
 use crate::support::random_id;
 use crate::support::waiting::Waiters;
 pub(crate) use caller::Caller;
@@ -218,21 +218,20 @@ impl Runtime {
         welcome: impl AsyncFn(ConnectRequest, &str) -> Result<()> + Clone + 'static,
     ) -> Result<()> {
         let address = listener.address().clone();
-        let start = |incoming: tercet_fabric::Incoming, permit| {
+        let start = |incoming: tercet_fabric::Incoming, place: Place| {
             let (runtime, keyring, welcome) = (self.clone(), keyring.clone(), welcome.clone());
             self.spawn(async move {
                 let peer = incoming.peer().to_owned();
-                if let Err(error) =
-                    async { welcome(incoming.authenticate(&keyring).await?, &peer).await }.await
-                {
+                let proof = place.hold(incoming.authenticate(&keyring));
+                if let Err(error) = async { welcome(proof.await??, &peer).await }.await {
                     runtime.log.warn(format!("turned away {peer}: {error:#}"));
                 }
-                drop(permit);
                 Ok(())
             });
         };
         let report = |error| self.log.warn(format!("{address}: {error}"));
-        accept_loop(async || Ok(listener.accept().await?), start, report).await
+        let address_of = tercet_fabric::Incoming::address;
+        accept_loop(async || Ok(listener.accept().await?), address_of, start, report).await
     }
 }
 

@@ -8,7 +8,6 @@ use anyhow::{Context, Result};
 use tercet_fabric::{Address, bind_tcp, into_data_socket};
 use tercet_frontend::nvme::{Arrival, Ending, Port, TransportKind, tcp};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::Target;
 use super::connect::volume_named;
@@ -16,7 +15,7 @@ use super::state::{CONNECT_TIMEOUT, Path, Queue};
 use crate::config::{Config, NvmeAddress};
 use crate::frontends::{DEAD_HOST_TIMEOUT, hold_clients_at_start};
 use crate::relay::Relay;
-use crate::support::accept::accept_loop;
+use crate::support::accept::{Place, accept_loop};
 use crate::support::listen::bind_all;
 
 pub(crate) enum Listener {
@@ -64,15 +63,19 @@ impl Listener {
                 };
                 accept_loop(
                     accept,
-                    |(ends, stream), permit| take(&target, stream, ends, number, permit),
+                    |((peer, _), _)| Some(peer.ip()),
+                    |(ends, stream), place| take(&target, stream, ends, number, place),
                     report,
                 )
                 .await
             }
             #[cfg(feature = "verbs")]
             Self::Rdma(mut listener) => {
-                let start = |request, permit| super::rdma::take(&target, request, number, permit);
-                accept_loop(async || Ok(listener.accept().await), start, report).await
+                let start = |request, place| super::rdma::take(&target, request, number, place);
+                let address_of = |request: &tercet_fabric::capsules::Request| {
+                    request.addresses().map(|(peer, _)| peer.ip())
+                };
+                accept_loop(async || Ok(listener.accept().await), address_of, start, report).await
             }
         }
     }
@@ -98,13 +101,13 @@ fn take(
     stream: TcpStream,
     ends: (SocketAddr, SocketAddr),
     number: u16,
-    permit: OwnedSemaphorePermit,
+    place: Place,
 ) {
     let Some(path) = path_of(&target.relay, ends, TransportKind::Tcp, number) else { return };
     let for_task = target.clone();
     target.relay.runtime.spawn(async move {
         let welcomed =
-            tokio::time::timeout(CONNECT_TIMEOUT, welcome(&for_task, stream, path, permit));
+            tokio::time::timeout(CONNECT_TIMEOUT, welcome(&for_task, stream, path, place));
         let timed_out = |_| Err(io::Error::new(ErrorKind::TimedOut, "it did not connect in time"));
         if let Err(Ending::Fault(cause)) =
             welcomed.await.unwrap_or_else(timed_out).map_err(Ending::from)
@@ -119,11 +122,11 @@ async fn welcome(
     target: &Target,
     mut stream: TcpStream,
     path: Path,
-    place: OwnedSemaphorePermit,
+    place: Place,
 ) -> io::Result<()> {
     let relay = &target.relay;
-    let digests = tcp::greet(&mut stream).await?;
-    let subsystem = tcp::peek_subsystem(&stream, digests).await?;
+    let digests = place.hold(tcp::greet(&mut stream)).await??;
+    let subsystem = place.hold(tcp::peek_subsystem(&stream, digests)).await??;
     let volume = subsystem.and_then(|nqn| volume_named(relay, &nqn));
     // A Connect whose data waits for an R2T has named none yet.
     let likely_core = || target.state.borrow().likely_core(path, None).unwrap_or(0);

@@ -6,18 +6,13 @@ use anyhow::{Context, Result};
 use tercet_fabric::capsules::Request;
 use tercet_frontend::nvme::rdma::{Greeting, Refusal};
 use tercet_frontend::nvme::{Arrival, TransportKind};
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::Target;
 use super::listener::path_of;
 use super::state::{CONNECT_TIMEOUT, Path, Queue};
+use crate::support::accept::Place;
 
-pub(super) fn take(
-    target: &Rc<Target>,
-    request: Request,
-    number: u16,
-    permit: OwnedSemaphorePermit,
-) {
+pub(super) fn take(target: &Rc<Target>, request: Request, number: u16, place: Place) {
     let path = request
         .addresses()
         .and_then(|ends| path_of(&target.relay, ends, TransportKind::Rdma, number));
@@ -25,11 +20,12 @@ pub(super) fn take(
     let turn_away = move |target: &Target, cause: String| {
         target.relay.runtime.log.warn(format!("turned away the NVMe host {}: {cause}", path.host));
     };
-    match admit(target, &request, path, permit) {
+    match admit(target, &request, path, place.clone()) {
         Ok((greeting, queue)) => {
             let for_task = target.clone();
             target.relay.runtime.spawn(async move {
-                let welcomed = welcome(&for_task, request, greeting, queue).await;
+                let welcomed = place.hold(welcome(&for_task, request, greeting, queue)).await;
+                let welcomed = welcomed.unwrap_or_else(|revoked| Err(revoked.into()));
                 welcomed.unwrap_or_else(|error| turn_away(&for_task, format!("{error:#}")));
                 Ok(())
             });
@@ -46,7 +42,7 @@ fn admit(
     target: &Target,
     request: &Request,
     path: Path,
-    place: OwnedSemaphorePermit,
+    place: Place,
 ) -> Result<(Greeting, Queue), Refusal> {
     let greeting = Greeting::parse(request.private_data())?;
     let core = if greeting.queue_number == 0 {

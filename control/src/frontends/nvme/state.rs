@@ -16,12 +16,12 @@ use tercet_frontend::nvme::{
     Subject, TransportKind, Usage,
 };
 use tercet_protocol::VolumeId;
-use tokio::sync::OwnedSemaphorePermit;
 use tracing::warn;
 
 use crate::config::{Durability, Size, VolumeName};
 use crate::relay::Relay;
 use crate::status::{ClientStatus, NvmeController};
+use crate::support::accept::Place;
 use crate::support::unix_ms;
 
 /// A file system has flushed before it has written this much.
@@ -51,7 +51,7 @@ pub(super) struct ControllerKey {
 pub(super) enum QueueState {
     Unconnected {
         since: Instant,
-        _place: OwnedSemaphorePermit,
+        place: Place,
     },
     Connected(ControllerKey),
     /// The queue's core has been told to close it.
@@ -71,7 +71,7 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(core: usize, path: Path, place: OwnedSemaphorePermit) -> Self {
+    pub(super) fn new(core: usize, path: Path, place: Place) -> Self {
         Self {
             core,
             path,
@@ -79,7 +79,7 @@ impl Queue {
             #[cfg(feature = "verbs")]
             card: None,
             relay: None,
-            state: QueueState::Unconnected { since: Instant::now(), _place: place },
+            state: QueueState::Unconnected { since: Instant::now(), place },
         }
     }
 }
@@ -281,13 +281,19 @@ impl State {
 
     pub(super) fn pass_time(&mut self, relay: &Relay) {
         let now = Instant::now();
-        let is_late = |queue: &Queue| matches!(queue.state, QueueState::Unconnected { since, .. } if since + CONNECT_TIMEOUT <= now);
-        let late = self.queues.iter().filter(|(_, queue)| is_late(queue));
-        for (id, host) in late.map(|(&id, queue)| (id, queue.path.host)).collect::<Vec<_>>() {
-            relay
-                .runtime
-                .log
-                .warn(format!("closed the NVMe host {host}: it did not connect in time"));
+        let cause_of = |queue: &Queue| match &queue.state {
+            QueueState::Unconnected { place, .. } if place.is_revoked() => Some(Place::REVOKED),
+            QueueState::Unconnected { since, .. } if *since + CONNECT_TIMEOUT <= now => {
+                Some("it did not connect in time")
+            }
+            _ => None,
+        };
+        let late = self
+            .queues
+            .iter()
+            .filter_map(|(&id, queue)| Some((id, queue.path.host, cause_of(queue)?)));
+        for (id, host, cause) in late.collect::<Vec<_>>() {
+            relay.runtime.log.warn(format!("closed the NVMe host {host}: {cause}"));
             self.close(id);
         }
         let is_silent = |own: &Association| own.controller.deadline().is_some_and(|due| due <= now);
