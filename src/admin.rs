@@ -131,8 +131,13 @@ impl Relay {
 
     /// Runs a request whose answer is a sentence.
     pub(crate) fn order(&self, request: &Request) -> Result<ExitCode> {
+        self.announce(|| self.ask(request))
+    }
+
+    /// Runs a command that ends in a sentence.
+    pub(crate) fn announce(&self, command: impl FnOnce() -> Result<String>) -> Result<ExitCode> {
         self.report(|| {
-            let message: String = self.ask(request)?;
+            let message = command()?;
             let text = if self.json {
                 json!({ "ok": true, "message": message }).to_string()
             } else {

@@ -10,8 +10,8 @@ use tracing::Level;
 
 use crate::admin::Relay;
 use crate::{
-    client, doctor, events, host, inspect, manual, member, mirror, print, rebalance, recover,
-    replay, roles, snapshot, status, token, top, verify, volume,
+    access, client, doctor, events, host, inspect, manual, member, mirror, print, rebalance,
+    recover, replay, roles, snapshot, status, token, top, verify, volume,
 };
 
 pub(crate) const DEFAULT_DIR: &str = "tercet-data";
@@ -52,6 +52,9 @@ enum Command {
     Host(host::Command),
     /// Even out the copies among the hosts, and the volumes among the relays
     Rebalance(rebalance::Flags),
+    /// Grant, list and revoke the keys of a volume
+    #[command(subcommand)]
+    Access(access::Command),
     /// List and evict the clients of volumes
     #[command(subcommand)]
     Client(client::Command),
@@ -68,6 +71,8 @@ enum Command {
         #[arg(long, value_name = "RELAY")]
         to: Option<String>,
     },
+    /// Make a running process read its secrets and certificates again
+    Reload(Relay),
     /// Print the bearer token of the HTTP API
     Token(token::Flags),
     /// Read the metadata of stopped replicas, and say which is newest
@@ -118,6 +123,8 @@ impl Arguments {
             Command::Handover { relay, volume, to } => {
                 relay.order(&Request::Handover { volume, to })
             }
+            Command::Access(command) => access::run(command),
+            Command::Reload(process) => process.order(&Request::Reload),
             Command::Token(flags) => token::run(flags),
             Command::Inspect(flags) => inspect::run(flags),
             Command::Replay(flags) => replay::run(flags),

@@ -35,13 +35,14 @@ pub(crate) fn run(Flags { endpoint, json }: Flags) -> Result<ExitCode> {
 }
 
 fn line(TimedEntry { time_unix_ms, entry }: &TimedEntry) -> String {
-    let Entry { volume, replica, event, cause, epoch } = entry;
+    let Entry { volume, replica, event, cause, epoch, by } = entry;
     let parts = [
         Some(format!("{} ", humantime::format_rfc3339_millis(time(*time_unix_ms)))),
         volume.as_ref().map(|volume| format!("{volume}: ")),
         replica.as_ref().map(|replica| format!("replica {replica}: ")),
         Some(event.clone()),
         epoch.map(|epoch| format!(", epoch {epoch}")),
+        by.as_ref().map(|by| format!(", by {by}")),
         cause.as_ref().map(|cause| format!(": {cause}")),
     ];
     printable(&parts.into_iter().flatten().collect::<String>())

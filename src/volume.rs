@@ -7,8 +7,8 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 use tercet_control::admin::{ErrorCode, NewVolume, Request, SettingsChange, VolumeChange};
 use tercet_control::config::{
-    Durability, HostNqn, Rate, ReplicaAddress, ScrubPeriod, Size, SnapshotCount, SnapshotPath,
-    SnapshotPeriod, Span, VolumeName,
+    Durability, HostNqn, Iops, Network, Rate, ReplicaAddress, ScrubPeriod, Size, SnapshotCount,
+    SnapshotPath, SnapshotPeriod, Span, VolumeName,
 };
 use tercet_control::status::{VolumeStatus, word};
 
@@ -102,9 +102,27 @@ pub(crate) struct Keeping {
     /// When a write is durable: once it is answered, or once it is flushed [default: always]
     #[arg(long, value_name = "always|flush", value_parser = durability)]
     durability: Option<Durability>,
-    /// Let only this NVMe host have it; may be repeated
+    /// Admit this NVMe host, and shut it to all whom it does not name; may be repeated
     #[arg(long, value_name = "NQN")]
     nvme_host: Vec<HostNqn>,
+    /// Admit the clients in this network, and shut it likewise; may be repeated
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    allow: Vec<Network>,
+    /// Keep it shut to the network from the start, until `tercet access grant` names somebody
+    #[arg(long)]
+    private: bool,
+    /// Let no client write
+    #[arg(long)]
+    read_only: bool,
+    /// Admit one writer at a time
+    #[arg(long)]
+    single_writer: bool,
+    /// The most requests that its clients get in a second
+    #[arg(long, value_name = "N")]
+    iops: Option<Iops>,
+    /// The most that its clients read and write in a second
+    #[arg(long, value_name = "SIZE")]
+    bandwidth: Option<Rate>,
     /// Take a snapshot this often, from 1s to 366d [default: never]
     #[arg(long, value_name = "TIME|never")]
     snapshot_every: Option<SnapshotPeriod>,
@@ -123,6 +141,12 @@ impl Keeping {
             prefer: self.prefer,
             durability: self.durability,
             nvme_hosts: self.nvme_host,
+            allow: self.allow,
+            private: self.private,
+            read_only: self.read_only,
+            single_writer: self.single_writer,
+            iops: self.iops,
+            bandwidth: self.bandwidth,
             snapshot_every: self.snapshot_every,
             snapshot_keep: self.snapshot_keep,
         }
@@ -162,12 +186,34 @@ pub(crate) struct Settings {
     /// How many of those snapshots are kept, from 1 to 500; the older ones are deleted
     #[arg(long, value_name = "N")]
     snapshot_keep: Option<SnapshotCount>,
-    /// Let only this NVMe host have it; may be repeated, and replaces the list
+    /// Admit this NVMe host, and shut it to all whom it does not name; may be repeated, and
+    /// replaces the list
     #[arg(long, value_name = "NQN")]
     nvme_host: Vec<HostNqn>,
-    /// Let each NVMe host have it that --allow lets in
+    /// Empty that list
     #[arg(long, conflicts_with = "nvme_host")]
     any_nvme_host: bool,
+    /// Admit the clients in this network, and shut it likewise; may be repeated, and replaces the list
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    allow: Vec<Network>,
+    /// Empty that list
+    #[arg(long, conflicts_with = "allow")]
+    no_allow: bool,
+    /// Keep it shut to the network even while it names nobody; a grant turns this on
+    #[arg(long, value_name = "true|false", num_args = 0..=1, default_missing_value = "true")]
+    private: Option<bool>,
+    /// Let no client write; those that could must connect again
+    #[arg(long, value_name = "true|false", num_args = 0..=1, default_missing_value = "true")]
+    read_only: Option<bool>,
+    /// Admit one writer at a time
+    #[arg(long, value_name = "true|false", num_args = 0..=1, default_missing_value = "true")]
+    single_writer: Option<bool>,
+    /// The most requests that its clients get in a second; '' for no cap
+    #[arg(long, value_name = "N")]
+    iops: Option<String>,
+    /// The most that its clients read and write in a second; '' for no cap
+    #[arg(long, value_name = "SIZE")]
+    bandwidth: Option<String>,
 }
 
 impl From<Settings> for SettingsChange {
@@ -183,6 +229,12 @@ impl From<Settings> for SettingsChange {
             snapshot_keep: flags.snapshot_keep,
             nvme_hosts: Some(flags.nvme_host)
                 .filter(|hosts| flags.any_nvme_host || !hosts.is_empty()),
+            allow: Some(flags.allow).filter(|networks| flags.no_allow || !networks.is_empty()),
+            private: flags.private,
+            read_only: flags.read_only,
+            single_writer: flags.single_writer,
+            iops: flags.iops,
+            bandwidth: flags.bandwidth,
             prefer: flags.prefer,
             copies: flags.copies,
         }

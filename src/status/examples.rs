@@ -31,7 +31,8 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
         json!({
             "name": format!("v{index}"), "state": "serving", "since_unix_ms": 0, "members": 3,
             "failures_tolerated": 1, "epoch": 1, "size_bytes": 1 << 30, "core": 0,
-            "places": [], "clients": [], "nvme_hosts": [], "nvme_controllers": [], "full": false, "lost_bytes": 0, "thick": false,
+            "places": [], "clients": [], "nvme_hosts": [], "restricted": false, "read_only": false, "single_writer": false,
+            "nvme_controllers": [], "full": false, "lost_bytes": 0, "thick": false,
             "lost_ranges": [], "damaged_chunks": 0, "has_more_damage": false,
             "bytes_read": 0, "bytes_written": 0, "latency_ns": Latencies::default(), "slowest": [],
             "snapshots": { "keep": 24 },

@@ -36,6 +36,7 @@ impl RawClient {
             volume: None,
             volume_id: None,
             rollbacks: None,
+            read_only: false,
             snapshot: None,
             caller,
             describe: false,

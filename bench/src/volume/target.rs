@@ -136,6 +136,7 @@ impl Target {
             volume_id: None,
             snapshot: None,
             rollbacks: None,
+            read_only: true,
             caller,
             describe: true,
             instead_of: None,

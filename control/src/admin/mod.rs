@@ -3,10 +3,13 @@
 mod client;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
+pub use crate::catalog::{Grant, Holder};
 use crate::config::{
-    Durability, HostNqn, ImageFile, MirrorAddress, Rate, ReplicaAddress, ScrubPeriod, Size,
-    SnapshotCount, SnapshotName, SnapshotPath, SnapshotPeriod, Span, VolumeConfig, VolumeName,
+    Durability, GrantName, HostNqn, ImageFile, Iops, MirrorAddress, Network, Rate, ReplicaAddress,
+    ScrubPeriod, Size, SnapshotCount, SnapshotName, SnapshotPath, SnapshotPeriod, Span,
+    VolumeConfig, VolumeName,
 };
 pub use crate::support::refusal::{ErrorCode, Refusal};
 pub use client::{ask, query_status};
@@ -44,6 +47,10 @@ pub enum Request {
     Handover { volume: Option<VolumeName>, to: Option<String> },
     /// Without a name, for the one volume that the process relays.
     Change { volume: Option<VolumeName>, change: VolumeChange },
+    /// Answered by [`Granted`].
+    Grant { volume: Option<VolumeName>, wanted: NewGrant },
+    /// For a process of any role: reads its secrets and certificates again.
+    Reload,
     /// Answered by a list of [`HostStatus`](crate::status::HostStatus).
     ListHosts,
     Host {
@@ -67,6 +74,16 @@ pub struct NewVolume {
     pub prefer: Option<String>,
     pub durability: Option<Durability>,
     pub nvme_hosts: Vec<HostNqn>,
+    #[serde(default)]
+    pub allow: Vec<Network>,
+    #[serde(default)]
+    pub private: bool,
+    #[serde(default)]
+    pub read_only: bool,
+    #[serde(default)]
+    pub single_writer: bool,
+    pub iops: Option<Iops>,
+    pub bandwidth: Option<Rate>,
     pub snapshot_every: Option<SnapshotPeriod>,
     pub snapshot_keep: Option<SnapshotCount>,
 }
@@ -76,11 +93,74 @@ impl NewVolume {
         VolumeConfig {
             durability: self.durability,
             nvme_hosts: self.nvme_hosts.clone(),
+            allow: self.allow.clone(),
+            private: self.private,
+            read_only: self.read_only,
+            single_writer: self.single_writer,
+            iops: self.iops,
+            bandwidth: self.bandwidth,
             prefer: self.prefer.clone(),
             snapshot_every: self.snapshot_every.unwrap_or_default(),
             snapshot_keep: self.snapshot_keep.unwrap_or_default(),
             ..VolumeConfig::new(self.volume.clone(), Some(size), self.replicas.clone())
         }
+    }
+}
+
+impl Request {
+    /// The command that it stands for, and its volume, if it may change anything.
+    pub(crate) fn as_change(&self) -> Option<(&'static str, Option<&VolumeName>)> {
+        Some(match self {
+            Self::Create { wanted, .. } | Self::Clone { wanted, .. } => {
+                ("volume create", Some(&wanted.volume))
+            }
+            Self::Import { wanted, .. } => ("volume import", Some(&wanted.volume)),
+            Self::Delete { volume, .. } => ("volume delete", Some(volume)),
+            Self::Handover { volume, .. } => ("handover", volume.as_ref()),
+            Self::Change { volume, change } => (change.command()?, volume.as_ref()),
+            Self::Host { change, .. } => match change {
+                HostChange::Drain => ("host drain", None),
+                HostChange::Resume => ("host resume", None),
+                HostChange::Refill => ("host refill", None),
+                HostChange::Remove { .. } => ("host remove", None),
+            },
+            Self::Rebalance { dry_run: false, .. } => ("rebalance", None),
+            Self::Grant { volume, .. } => ("access grant", volume.as_ref()),
+            Self::Reload => ("reload", None),
+            Self::ListHosts | Self::Rebalance { .. } => return None,
+        })
+    }
+}
+
+impl VolumeChange {
+    /// `None` if it changes nothing.
+    fn command(&self) -> Option<&'static str> {
+        Some(match self {
+            Self::Set(_) => "volume set",
+            Self::AcceptLoss { dry_run: false } => "volume accept-loss",
+            Self::Grow(_) => "volume grow",
+            Self::Members { remove: None, .. } => "member add",
+            Self::Members { add: None, .. } => "member remove",
+            Self::Members { .. } => "member replace",
+            Self::Verify { repair: true, .. } => "verify --repair",
+            Self::Evict(_) => "client evict",
+            Self::Snapshot(_, SnapshotAction::Create) => "snapshot create",
+            Self::Snapshot(_, SnapshotAction::Delete { .. }) => "snapshot delete",
+            Self::Snapshot(_, SnapshotAction::RollBack { .. }) => "snapshot rollback",
+            Self::Mirror(MirrorAction::Add(_)) => "mirror add",
+            Self::Mirror(MirrorAction::Sync) => "mirror sync",
+            Self::Mirror(MirrorAction::Promote) => "mirror promote",
+            Self::Mirror(MirrorAction::Remove) => "mirror remove",
+            Self::Access(AccessAction::Add(_)) => "access grant",
+            Self::Access(AccessAction::Revoke { .. }) => "access revoke",
+            Self::Access(AccessAction::Confirm) => "access confirm",
+            Self::AcceptLoss { .. }
+            | Self::Verify { .. }
+            | Self::ListClients
+            | Self::ListSnapshots
+            | Self::Mirror(MirrorAction::Status)
+            | Self::Access(AccessAction::List) => return None,
+        })
     }
 }
 
@@ -101,7 +181,7 @@ pub enum HostChange {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SettingsChange {
     pub durability: Option<Durability>,
-    /// An empty text removes it, as it does `scrub_rate` and `prefer`.
+    /// An empty text removes it, as it does each of the other texts.
     pub no_quorum_timeout: Option<String>,
     pub recovery_grace: Option<Span>,
     pub repair_rate: Option<Rate>,
@@ -110,6 +190,12 @@ pub struct SettingsChange {
     pub snapshot_every: Option<SnapshotPeriod>,
     pub snapshot_keep: Option<SnapshotCount>,
     pub nvme_hosts: Option<Vec<HostNqn>>,
+    pub allow: Option<Vec<Network>>,
+    pub private: Option<bool>,
+    pub read_only: Option<bool>,
+    pub single_writer: Option<bool>,
+    pub iops: Option<String>,
+    pub bandwidth: Option<String>,
     pub prefer: Option<String>,
     pub copies: Option<usize>,
 }
@@ -140,6 +226,43 @@ pub enum VolumeChange {
     Snapshot(SnapshotName, SnapshotAction),
     ListSnapshots,
     Mirror(MirrorAction),
+    Access(AccessAction),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AccessAction {
+    /// What [`Request::Grant`] becomes on its way to the volume's relay. The key in it is sealed.
+    Add(Grant),
+    /// Answered by an [`AccessStatus`](crate::status::AccessStatus).
+    List,
+    /// With an `id`, a grant that has taken the name since is not the one that is meant.
+    Revoke {
+        name: GrantName,
+        id: Option<String>,
+    },
+    Confirm,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewGrant {
+    pub name: GrantName,
+    pub holder: Holder,
+    pub is_read_only: bool,
+    /// If the volume has just such a grant, the answer has its key again.
+    pub is_repeatable: bool,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct Granted {
+    /// What was done. The wording is not stable.
+    pub message: String,
+    /// The grant's id.
+    pub id: String,
+    /// What a native client takes in place of the secret, or an NVMe host as `--dhchap-secret`.
+    pub key: Option<String>,
+    /// An NVMe host's `--dhchap-ctrl-secret`.
+    pub controller_key: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

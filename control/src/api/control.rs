@@ -111,7 +111,8 @@ impl Control {
         let ((reply, answer), (report, progress)) =
             (oneshot::channel(), watch::channel(String::new()));
         let run = async move |parts| {
-            let (command, _permit) = (Command { parts, caller: Caller::default() }, permit);
+            let (command, _permit) =
+                (Command { parts, caller: Caller::new("the API".into()).overheard(false) }, permit);
             let (mut work, mut wanted_at) = (pin!(work(&command)), Instant::now());
             loop {
                 if let Ok(answer) = timeout(PROGRESS_EVERY, &mut work).await {

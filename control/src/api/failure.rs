@@ -47,8 +47,8 @@ impl From<anyhow::Error> for Failure {
         use ErrorCode::*;
         let Refusal { code, message } = Refusal::of(&error);
         let status = match code {
-            NoSuchClient | NoSuchHost | NoSuchMember | NoSuchRelay | NoSuchSnapshot
-            | NoSuchVolume => StatusCode::NOT_FOUND,
+            NoSuchClient | NoSuchGrant | NoSuchHost | NoSuchMember | NoSuchRelay
+            | NoSuchSnapshot | NoSuchVolume => StatusCode::NOT_FOUND,
             EtcdUnavailable | Interrupted | NotRunning | NotServing => {
                 StatusCode::SERVICE_UNAVAILABLE
             }

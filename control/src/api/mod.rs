@@ -23,7 +23,7 @@ pub use token::{Scope, token};
 /// Returns the first real address, if one is configured.
 pub(crate) async fn start(parts: &Parts) -> Result<Option<SocketAddr>> {
     let Some(address) = &parts.runtime.config.api else { return Ok(None) };
-    let secret = parts.runtime.secret.clone();
+    let secret = parts.runtime.secrets().current().clone();
     ensure!(
         !secret.is_empty(),
         "the API always needs the secret; add --secret-file, or `secret_file` in the config"

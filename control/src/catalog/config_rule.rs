@@ -61,6 +61,12 @@ pub(crate) fn apply_config(
         snapshot_every,
         snapshot_keep,
         nvme_hosts,
+        allow,
+        private,
+        read_only,
+        single_writer,
+        iops,
+        bandwidth,
         prefer
     );
     if !move_members(record, &before.replicas, &now.replicas, takeover) {

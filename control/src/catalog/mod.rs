@@ -5,6 +5,7 @@
 
 mod config_rule;
 mod create;
+mod grants;
 mod hosts;
 mod moves;
 mod record;
@@ -29,6 +30,8 @@ use crate::rpc::{ProbeReply, ReplicaRequest};
 use crate::support::refusal::{refusal, require};
 pub(crate) use config_rule::{AppliedConfig, apply_config};
 pub(crate) use create::{Layout, create, enter, finish_creation, probe_for_creation};
+pub(crate) use grants::{GRANTS_MAX, SEALS_MAX, Seal};
+pub use grants::{Grant, Holder};
 pub(crate) use hosts::{HostRecord, HostSpace, Presence, Registration};
 pub(crate) use moves::{Cleanup, Destination, Move, Purpose, Stage};
 pub(crate) use record::{Origin, Phase, Replica, VolumeRecord};
@@ -287,6 +290,7 @@ pub(crate) async fn update(
             return Ok(());
         }
         new.revision += 1;
+        new.access_revision += u64::from(new.access_digest() != old.access_digest());
         new.check()?;
         if environment.swap(Some(&old), (!is_done).then_some(new)).await? {
             return Ok(());

@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 use tercet_protocol::{LINKS_MAX, MEMBERS_MAX, ReplicaId, RunId, VolumeId};
 
-use super::{Cleanup, Mirror, Move, ScrubRecord, Settings, Upstream};
-use crate::config::{Import, ReplicaAddress, VolumeName, check_volume_size};
+use super::settings::is_default;
+use super::{Cleanup, Grant, Mirror, Move, ScrubRecord, Settings, Upstream};
+use crate::config::{Import, ReplicaAddress, VolumeConfig, VolumeName, check_volume_size};
 use crate::rpc::Identity;
 
 /// Beyond this many former members, the oldest is forgotten, and its copy outlives the volume.
@@ -61,6 +62,11 @@ pub(crate) struct VolumeRecord {
     /// The `VOLUME/SNAPSHOT` that it was created from, so that a repeated request knows its clone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cloned_from: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub grants: Vec<Grant>,
+    /// Counts the changes of who may use it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub access_revision: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,7 +151,15 @@ impl VolumeRecord {
             upstream: None,
             mirror: None,
             cloned_from: None,
+            grants: Vec::new(),
+            access_revision: 0,
         }
+    }
+
+    /// Stands in for a config's volume that the catalogue has yet to take in.
+    pub(crate) fn unplaced(config: &VolumeConfig) -> Self {
+        let identity = Identity { id: VolumeId::default(), size_bytes: 0 };
+        Self::new(identity, config.name.clone(), Origin::Config, &[], config.into())
     }
 
     /// Refuses a record from a file or from etcd that no relay could have written.
@@ -157,7 +171,8 @@ impl VolumeRecord {
             "a volume has 1 to {MEMBERS_MAX} copies"
         );
         self.mirror.as_deref().map_or(Ok(()), Mirror::check)?;
-        let counts = [self.revision, self.member_changes];
+        self.check_grants()?;
+        let counts = [self.revision, self.member_changes, self.access_revision];
         anyhow::ensure!(
             counts.iter().all(|&count| count < REVISION_MAX),
             "its revision is not plausible"

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::config::{
-    Durability, HostNqn, Rate, ScrubPeriod, SnapshotCount, SnapshotPeriod, Span, VolumeConfig,
-    default_recovery_grace,
+    Durability, HostNqn, Iops, Network, Rate, ScrubPeriod, SnapshotCount, SnapshotPeriod, Span,
+    VolumeConfig, default_recovery_grace,
 };
 
 /// Each field is the `[[volume]]` key of that name. `core` is not among them, since another relay has
@@ -23,10 +23,29 @@ pub(crate) struct Settings {
     #[serde(skip_serializing_if = "is_default")]
     pub snapshot_keep: SnapshotCount,
     pub nvme_hosts: Vec<HostNqn>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub allow: Vec<Network>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub private: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub read_only: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub single_writer: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub iops: Option<Iops>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub bandwidth: Option<Rate>,
     pub prefer: Option<String>,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+impl Settings {
+    /// Whether they shut the volume to the network clients that it does not name.
+    pub(crate) fn is_restricted(&self) -> bool {
+        self.private || !self.nvme_hosts.is_empty() || !self.allow.is_empty()
+    }
+}
+
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -42,6 +61,12 @@ impl Default for Settings {
             snapshot_every: SnapshotPeriod::default(),
             snapshot_keep: SnapshotCount::default(),
             nvme_hosts: Vec::new(),
+            allow: Vec::new(),
+            private: false,
+            read_only: false,
+            single_writer: false,
+            iops: None,
+            bandwidth: None,
             prefer: None,
         }
     }
@@ -59,6 +84,12 @@ impl From<&VolumeConfig> for Settings {
             snapshot_every: config.snapshot_every,
             snapshot_keep: config.snapshot_keep,
             nvme_hosts: config.nvme_hosts.clone(),
+            allow: config.allow.clone(),
+            private: config.private,
+            read_only: config.read_only,
+            single_writer: config.single_writer,
+            iops: config.iops,
+            bandwidth: config.bandwidth,
             prefer: config.prefer.clone(),
         }
     }

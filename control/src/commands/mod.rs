@@ -1,5 +1,6 @@
 //! The commands that a running process takes, and the socket that they come through.
 
+mod reload;
 mod server;
 
 use std::rc::Rc;
@@ -7,13 +8,15 @@ use std::rc::Rc;
 use anyhow::Result;
 use serde_json::{Value, to_value};
 
-use crate::admin::{MirrorAction, Request, SnapshotAction, VolumeChange};
+use crate::admin::{AccessAction, Granted, MirrorAction, Request, SnapshotAction, VolumeChange};
 use crate::config::VolumeName;
+use crate::log::events::Entry;
+use crate::log::on_behalf_of;
 use crate::observe::Parts;
 use crate::runtime::Caller;
 use crate::status::ClientStatus;
 use crate::support::list;
-use crate::support::refusal::{ErrorCode, refusal, require};
+use crate::support::refusal::{ErrorCode, Refusal, refusal, require};
 pub(crate) use server::{bind, listen};
 
 /// An answer through etcd must fit one of its values.
@@ -46,11 +49,22 @@ pub(crate) async fn carry_out(
         refusal!(InvalidArgument, "the process does not know this request: {cause}")
     })?;
     require!(
-        runtime.config.is_relay(),
+        runtime.config.is_relay() || matches!(request, Request::Reload),
         NotARelay,
         "this process relays no volume; give the relay's --dir"
     );
     require!(runtime.is_listening(), NotRunning, "the process is starting or stopping");
+    if let Request::Grant { volume, wanted } = request {
+        require!(source == Source::Socket, Unauthorized, "a key never goes through etcd");
+        let label = choose(parts, volume)?;
+        let (grant, granted) = relay.draft_grant(caller, &label, wanted)?;
+        let id = hex::encode(grant.id);
+        let change = VolumeChange::Access(AccessAction::Add(grant));
+        let add = to_value(Request::Change { volume: Some(label), change })?;
+        let message =
+            serde_json::from_value(Box::pin(carry_out(parts, add, caller, source)).await?)?;
+        return Ok(to_value(Granted { message, id, ..granted })?);
+    }
     let subject = match &mut request {
         Request::Delete { volume, .. } => Some(volume.clone()),
         Request::Clone { from, .. } => Some(from.volume.clone()),
@@ -64,7 +78,44 @@ pub(crate) async fn carry_out(
     {
         return relay.pass_on(owner, to_value(request)?, caller).await;
     }
+    let Some((command, volume)) = request.as_change() else {
+        return carry_out_here(parts, request, caller, source).await;
+    };
+    let volume = volume.map(ToString::to_string);
+    let work = Box::pin(carry_out_here(parts, request, caller, source));
+    let (answer, has_event) = on_behalf_of(caller.who(), work).await;
+    // The events of some changes come from the tasks that they set off, which know of no caller.
+    let outcome = match answer.as_ref().map_err(Refusal::of) {
+        Ok(Value::String(sentence)) => Some(format!("{command}: {sentence}")),
+        Ok(_) => Some(command.into()),
+        Err(Refusal { code: ErrorCode::Interrupted, message }) => {
+            Some(format!("{command}: {message}"))
+        }
+        Err(_) => None,
+    };
+    if let Some(cause) = outcome.filter(|_| !has_event) {
+        let (cause, by) = (Some(cause), Some(caller.who().into()));
+        runtime.log.record(Entry {
+            volume,
+            event: "command".into(),
+            cause,
+            by,
+            ..Entry::default()
+        });
+    }
+    answer
+}
+
+async fn carry_out_here(
+    parts: &Parts,
+    request: Request,
+    caller: &Caller,
+    source: Source,
+) -> Result<Value> {
+    let relay = &parts.relay;
     let sentence = match request {
+        Request::Grant { .. } => unreachable!("it has become a change of its volume"),
+        Request::Reload => reload::reload(parts).await,
         Request::Create { size, wanted } => {
             relay.create(caller, wanted.config(size), size, (wanted.copies, wanted.thick)).await
         }
@@ -149,6 +200,12 @@ async fn change(
             }
             term()?.act_on_snapshot(caller, &name, action, || parts.nvme.clients_of(label)).await
         }
+        VolumeChange::Access(action) => match action {
+            AccessAction::Add(grant) => relay.add_grant(label, grant).await,
+            AccessAction::List => return Ok(to_value(relay.access_status(label)?)?),
+            AccessAction::Revoke { name, id } => relay.revoke(label, &name, id).await,
+            AccessAction::Confirm => relay.confirm_access(label).await,
+        },
         VolumeChange::ListSnapshots => return Ok(to_value(term()?.list_snapshots().await?)?),
         VolumeChange::ListClients => {
             term()?;

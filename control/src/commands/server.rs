@@ -44,7 +44,9 @@ async fn send(stream: &mut UnixStream, mut line: Vec<u8>) -> Result<()> {
 }
 
 async fn answer(parts: Parts, mut stream: UnixStream) -> Result<()> {
-    let (mut request, caller) = (String::new(), Caller::default());
+    let peer = stream.peer_cred()?;
+    let who = format!("user {}, process {}", peer.uid(), peer.pid().unwrap_or(0));
+    let (mut request, caller) = (String::new(), Caller::new(who));
     timeout(TIMEOUT, BufReader::new((&mut stream).take(REQUEST_BYTES_MAX)).read_line(&mut request))
         .await??;
     let done = tokio::sync::Notify::new();

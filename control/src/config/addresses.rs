@@ -142,6 +142,12 @@ impl FromStr for Network {
     }
 }
 
+impl Serialize for Network {
+    fn serialize<S: serde::Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        output.collect_str(&self.0)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NvmeAddress {
     pub(crate) transport: TransportKind,

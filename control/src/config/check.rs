@@ -23,6 +23,7 @@ const FAILOVER_AFTER: RangeInclusive<Duration> =
 const REBUILD_AFTER: RangeInclusive<Duration> =
     Duration::from_secs(1)..=Duration::from_secs(366 * 24 * 3600);
 const NVME_HOSTS_MAX: usize = 128;
+const NETWORKS_MAX: usize = 128;
 pub(super) const POOL_BYTES_MAX: u64 = 4 << 30;
 
 pub(crate) fn check_volume_size(bytes: u64) -> Result<()> {
@@ -35,7 +36,8 @@ pub(crate) fn check_volume_size(bytes: u64) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn check_nvme_hosts(hosts: &[HostNqn]) -> Result<()> {
+pub(crate) fn check_admitted(hosts: &[HostNqn], allow: &[Network]) -> Result<()> {
+    ensure!(allow.len() <= NETWORKS_MAX, "a volume's `allow` has at most {NETWORKS_MAX} networks");
     ensure!(hosts.len() <= NVME_HOSTS_MAX, "`nvme_hosts` has at most {NVME_HOSTS_MAX} names");
     Ok(())
 }
@@ -194,7 +196,7 @@ impl VolumeConfig {
 
     /// Checks all that does not depend on where its copies are.
     pub(crate) fn check_settings(&self) -> Result<()> {
-        check_nvme_hosts(&self.nvme_hosts)?;
+        check_admitted(&self.nvme_hosts, &self.allow)?;
         self.prefer.iter().try_for_each(|name| check_name("prefer", name))?;
         self.size.map_or(Ok(()), |size| check_volume_size(size.0))
     }

@@ -1,10 +1,12 @@
 //! The one config structure. Flags are shorthand for it, and `serve` reads it from TOML.
 
+mod access;
 mod addresses;
 mod check;
 mod host;
 mod import;
 mod preflight;
+mod secrets;
 mod snapshots;
 mod transfers;
 mod values;
@@ -13,24 +15,23 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 pub use tercet_fabric::Address;
-use tercet_fabric::{HostPort, Secret, ZERO_COPY_SMALL_BUFFERS};
+use tercet_fabric::{HostPort, ZERO_COPY_SMALL_BUFFERS};
 use tercet_frontend::nvme::TransportKind;
 use tercet_memory::{POOL_BYTES_MIN, ShareSize};
 pub use tercet_protocol::{Durability, MEMBERS_MAX};
-use tracing::warn;
 
+pub use access::{CommonName, GrantName, Iops};
 pub use addresses::{
     EtcdAddress, HostNqn, HttpAddress, ListenAddress, NbdAddress, Network, NvmeAddress,
     ReplicaAddress,
 };
-pub(crate) use check::{VOLUMES_MAX, check_nvme_hosts, check_volume_size};
+pub(crate) use check::{VOLUMES_MAX, check_admitted, check_volume_size};
 pub use host::HostConfig;
 pub(crate) use host::check_name;
 pub(crate) use import::ON_ANOTHER_HOST;
@@ -44,8 +45,6 @@ const CONFIG_BYTES_MAX: u64 = 16 << 20;
 /// The RDMA clients of a volume whose writes land in its pool, and so are never copied. Each keeps
 /// some of that pool for as long as it is connected.
 pub(crate) const ZERO_COPY_CLIENTS: usize = 4;
-const SECRET_BYTES_MAX: u64 = 4096;
-const SECRET_BYTES_ADVISED: usize = 16;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
@@ -174,9 +173,23 @@ pub struct VolumeConfig {
     pub snapshot_every: SnapshotPeriod,
     #[serde(default)]
     pub snapshot_keep: SnapshotCount,
-    /// The NVMe hosts that may connect. If empty, any host that `allow` lets in may.
+    /// The NVMe hosts that it admits. With any, it is shut to the clients that it does not name.
     #[serde(default)]
     pub nvme_hosts: Vec<HostNqn>,
+    /// The networks whose clients it admits, likewise.
+    #[serde(default)]
+    pub allow: Vec<Network>,
+    /// It is shut to the network clients that it does not name, even if it names none.
+    #[serde(default)]
+    pub private: bool,
+    #[serde(default)]
+    pub read_only: bool,
+    #[serde(default)]
+    pub single_writer: bool,
+    /// The cap on its clients' requests.
+    pub iops: Option<Iops>,
+    /// The cap on the bytes that its clients read and write.
+    pub bandwidth: Option<Rate>,
     /// The name of the relay that serves it whenever that one runs.
     pub prefer: Option<String>,
     /// Only `volume import` sets this.
@@ -204,6 +217,12 @@ impl VolumeConfig {
             snapshot_every: SnapshotPeriod::default(),
             snapshot_keep: SnapshotCount::default(),
             nvme_hosts: Vec::new(),
+            allow: Vec::new(),
+            private: false,
+            read_only: false,
+            single_writer: false,
+            iops: None,
+            bandwidth: None,
             prefer: None,
             import: None,
         }
@@ -346,33 +365,6 @@ impl Config {
         // `doctor` asks this of a config that may be invalid.
         let cap = self.pool.0.clamp(POOL_BYTES_MIN as u64, check::POOL_BYTES_MAX);
         ShareSize::new(cap as usize, native + nvme)
-    }
-
-    pub fn read_secret(&self) -> Result<Secret> {
-        self.secret_file.as_deref().map_or(Ok(Secret::default()), Self::read_secret_in)
-    }
-
-    /// `None` if mirrors use the cluster's secret.
-    pub(crate) fn read_mirror_secret(&self) -> Result<Option<Secret>> {
-        self.mirror_secret_file.as_deref().map(Self::read_secret_in).transpose()
-    }
-
-    fn read_secret_in(path: &Path) -> Result<Secret> {
-        let read = || {
-            let secret = Secret::from_text(&read_at_most(path, SECRET_BYTES_MAX)?);
-            ensure!(!secret.is_empty(), "it is empty");
-            if secret.len() < SECRET_BYTES_ADVISED {
-                warn!(
-                    "{}: a secret under {SECRET_BYTES_ADVISED} bytes can be guessed",
-                    path.display()
-                );
-            }
-            if std::fs::metadata(path)?.mode() & 0o004 != 0 {
-                warn!("{}: every user can read the secret; `chmod 600` it", path.display());
-            }
-            Ok(secret)
-        };
-        read().with_context(|| format!("secret file {}", path.display()))
     }
 }
 

@@ -54,8 +54,8 @@ impl Config {
     }
 
     pub(crate) fn problems(&self) -> Vec<Error> {
-        let mut results = vec![self.check().map(drop), self.read_secret().map(drop)];
-        results.push(self.read_mirror_secret().map(drop));
+        let mut results = vec![self.check().map(drop), self.read_secrets().map(drop)];
+        results.push(self.read_mirror_secrets().map(drop));
         let dirs = self.directories();
         for dir in &dirs {
             results

@@ -10,8 +10,9 @@ use serde::{Serialize, Serializer};
 use tercet_store::StoreKind;
 
 use super::{
-    EtcdAddress, HostNqn, HttpAddress, ListenAddress, MirrorAddress, NbdAddress, Network,
-    NvmeAddress, ReplicaAddress, SnapshotCount, SnapshotName, SnapshotPath, SnapshotPeriod,
+    CommonName, EtcdAddress, GrantName, HostNqn, HttpAddress, Iops, ListenAddress, MirrorAddress,
+    NbdAddress, Network, NvmeAddress, ReplicaAddress, SnapshotCount, SnapshotName, SnapshotPath,
+    SnapshotPeriod,
 };
 
 const NAME_BYTES_MAX: usize = 128;
@@ -75,8 +76,8 @@ fn string_or_numbers<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::E
 deserialize_from_text! {
     string: VolumeName, Span, Poll, Store, ListenAddress, ReplicaAddress, NbdAddress, Network;
     string: HttpAddress, EtcdAddress, NvmeAddress, HostNqn, ScrubPeriod, SnapshotName, SnapshotPeriod;
-    string: MirrorAddress, SnapshotPath;
-    string_or_numbers: Size, Rate, Cores, SnapshotCount;
+    string: MirrorAddress, SnapshotPath, GrantName, CommonName;
+    string_or_numbers: Size, Rate, Cores, SnapshotCount, Iops;
 }
 
 /// Any text that can be part of a file's name.

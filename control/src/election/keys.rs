@@ -97,6 +97,9 @@ pub(crate) struct PassedCommand {
     pub from: RunId,
     pub to: RunId,
     pub request: serde_json::Value,
+    /// Who has given it.
+    #[serde(default)]
+    pub by: String,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -6,16 +6,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use tercet_engine::Command;
-use tercet_fabric::{ConnectRequest, Listener};
+use tercet_fabric::{ConnectRequest, KeyLabel, Keyring, Listener, Secrets, VolumeKey};
 use tercet_frontend::{View, ViewError, split_export_name};
 use tercet_memory::Arena;
 use tercet_native::{Admission, Hello, Moment, NATIVE_VERSION, SUCCESSOR_WAIT, Welcome};
-use tercet_protocol::{Mode, Snapshot, SnapshotId, Snapshots, VolumeState};
+use tercet_protocol::{Mode, Snapshot, SnapshotId, Snapshots, VolumeId, VolumeState};
 
 use super::hold_clients_at_start;
 use crate::config::VolumeName;
-use crate::relay::{ClientKind, ClientSlot, Relay, Term};
-use crate::runtime::refuse_peer;
+use crate::relay::{Applicant, ClientKind, ClientSlot, Credential, Denial, Relay, Term, WriterId};
 use crate::support::refusal::{ErrorCode, Refusal};
 
 /// How long a client waits here for a takeover to finish, which is sooner than it would try again.
@@ -23,17 +22,43 @@ const TAKEOVER_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub(crate) async fn listen(relay: Rc<Relay>, listener: Listener) -> Result<()> {
     hold_clients_at_start(&relay).await;
-    let runtime = relay.runtime.clone();
-    let owner = runtime.clone();
+    let (runtime, keys) = (relay.runtime.clone(), Keys(relay.clone()));
     let welcome = async move |request, peer: &str| welcome(&relay, request, peer).await;
-    runtime.take_peers(listener, move || owner.secrets(), welcome).await
+    runtime.take_peers(listener, keys, welcome).await
+}
+
+/// The cluster's secrets, and every volume's keys.
+#[derive(Clone)]
+struct Keys(Rc<Relay>);
+
+impl Keyring for Keys {
+    fn secrets(&self) -> Secrets {
+        self.0.runtime.secrets()
+    }
+
+    fn key(&self, label: KeyLabel) -> Result<VolumeKey, String> {
+        self.0.key(label)
+    }
 }
 
 async fn welcome(relay: &Relay, request: ConnectRequest, peer: &str) -> Result<()> {
-    let (label, hello) = match parse(relay, request.body()) {
-        Ok(parsed) => parsed,
-        Err(error) => return refuse_peer(request, error).await,
+    let has_secret = !relay.runtime.secrets().current().is_empty();
+    let shared = if has_secret { Credential::Secret } else { Credential::None };
+    let credential = request.key().map_or(shared, Credential::Key);
+    let applicant = Applicant { peer: peer.into(), address: peer.parse().ok(), credential };
+    let refuse = async |request: ConnectRequest, label: Option<&VolumeName>, reason: String| {
+        let (volume, who) = (label.map(VolumeName::as_str), relay.describe(&applicant));
+        relay.runtime.log.record_refusal(volume, peer, &who, &reason);
+        request.reject(&reason).await;
+        Ok(())
     };
+    let (label, hello) = match parse(relay, request.body(), request.key()) {
+        Ok(parsed) => parsed,
+        Err(error) => return refuse(request, None, format!("{error:#}")).await,
+    };
+    if let Err(reason) = relay.permission(&label, &applicant) {
+        return refuse(request, Some(&label), reason).await;
+    }
     if let Some(old) = hello.instead_of {
         let is_successor = || {
             let term = relay.term_of(&label).filter(|term| term.is_in(VolumeState::Serving));
@@ -53,25 +78,24 @@ async fn welcome(relay: &Relay, request: ConnectRequest, peer: &str) -> Result<(
     if hello.describe {
         return match relay.open_term(&label) {
             Ok(term) => Ok(request.answer(&serde_json::to_vec(&term.describe())?).await?),
-            Err(reason) => refuse_peer(request, anyhow::Error::msg(reason)).await,
+            Err(reason) => refuse(request, Some(&label), reason).await,
         };
     }
     if let Err(error) = check(relay, &label, &hello) {
-        return refuse_peer(request, error).await;
+        return refuse(request, Some(&label), format!("{error:#}")).await;
     }
     // The client is counted from here, since each handshake holds memory too.
-    let Admitted { term, slot, view, welcome } = match admit(relay, &label, &hello, peer) {
-        Ok(admitted) => admitted,
-        Err(Denial::Never(reason)) => {
-            return refuse_peer(request, anyhow::Error::msg(reason)).await;
-        }
-        Err(Denial::Later(reason)) => {
-            request.answer(&serde_json::to_vec(&Admission::Later(reason.clone()))?).await?;
-            // Clients ask a standby as a matter of course.
-            ensure!(relay.open_term(&label).is_err(), reason);
-            return Ok(());
-        }
-    };
+    let Admitted { term, slot, view, welcome } =
+        match admit(relay, &label, &hello, &applicant).await {
+            Ok(admitted) => admitted,
+            Err(Denial::Never(reason)) => return refuse(request, Some(&label), reason).await,
+            Err(Denial::Later(reason)) => {
+                request.answer(&serde_json::to_vec(&Admission::Later(reason.clone()))?).await?;
+                // Clients ask a standby as a matter of course.
+                ensure!(relay.open_term(&label).is_err(), reason);
+                return Ok(());
+            }
+        };
     let (runtime, reply) = (&relay.runtime, serde_json::to_vec(&Admission::Welcome(welcome))?);
     let arena = Arena::for_client().context("allocating its buffers")?;
     let context = runtime.pools.context_of(&runtime.cores[term.core()], arena.region());
@@ -91,7 +115,7 @@ async fn welcome(relay: &Relay, request: ConnectRequest, peer: &str) -> Result<(
 }
 
 /// Returns the request, and the label of the volume that it asks for.
-fn parse(relay: &Relay, body: &[u8]) -> Result<(VolumeName, Hello)> {
+fn parse(relay: &Relay, body: &[u8], key: Option<KeyLabel>) -> Result<(VolumeName, Hello)> {
     let request: Value = serde_json::from_slice(body).context("a malformed request")?;
     let version = request
         .get("native")
@@ -101,6 +125,18 @@ fn parse(relay: &Relay, body: &[u8]) -> Result<(VolumeName, Hello)> {
         "wrong version: the client speaks native version {version}, the relay {NATIVE_VERSION}"
     );
     let hello: Hello = serde_json::from_value(request).context("a malformed request")?;
+    if let Some(key) = key {
+        // Its holder learns nothing of other volumes, not even whether they exist.
+        let label = relay.label_of(VolumeId(key.volume)).context("the key's volume is deleted")?;
+        let is_meant = match (hello.volume_id, &hello.volume) {
+            (Some(id), _) => id.0 == key.volume,
+            (None, name) => {
+                name.as_ref().is_none_or(|name| split_export_name(name).0 == label.as_str())
+            }
+        };
+        ensure!(is_meant, "the key is for another volume, {label}");
+        return Ok((label, hello));
+    }
     // A client that comes back knows its volume's id, which holds whatever has become of the name.
     if let Some(label) = hello.volume_id.and_then(|id| relay.label_of(id)) {
         return Ok((label, hello));
@@ -141,14 +177,12 @@ struct Admitted {
     welcome: Welcome,
 }
 
-/// Why a client is not admitted.
-enum Denial {
-    /// It may try later, or elsewhere.
-    Later(String),
-    Never(String),
-}
-
-fn admit(relay: &Relay, label: &VolumeName, hello: &Hello, peer: &str) -> Result<Admitted, Denial> {
+async fn admit(
+    relay: &Relay,
+    label: &VolumeName,
+    hello: &Hello,
+    applicant: &Applicant,
+) -> Result<Admitted, Denial> {
     let not_now = |reason: String| {
         Denial::Later(format!("this relay does not serve {label} at present: {reason}"))
     };
@@ -162,14 +196,17 @@ fn admit(relay: &Relay, label: &VolumeName, hello: &Hello, peer: &str) -> Result
         served.unwrap_or_else(|| Err("it is starting".into())).map_err(not_now)?;
     let table = term.snapshot_table();
     let (view, snapshot) = choose_view(label, hello, &table)?;
-    let kind = ClientKind::Native(hello.caller.client);
-    let slot = term.add_client(kind, view, peer).map_err(Denial::Later)?;
+    let writer = WriterId::native(hello.caller.client, hello.volume_id.is_some());
+    let admitted = term.admit(applicant, view.restricted(hello.read_only), writer).await?;
+    let (kind, view) = (ClientKind::Native(hello.caller.client), admitted.view);
+    let slot = term.add_client(kind, admitted).map_err(Denial::Later)?;
     let welcome = Welcome {
         relay: relay.has_etcd().then_some(relay.runtime.id),
         volume: snapshot_name(hello).map_or(label.to_string(), |name| format!("{label}/{name}")),
         volume_id: term.id,
         snapshot,
         rollbacks: Some(table.rollbacks),
+        read_only: view.is_read_only(),
         size_bytes: view.size_bytes(volume_bytes),
         epoch,
     };

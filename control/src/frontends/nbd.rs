@@ -17,7 +17,7 @@ use tokio::net::{TcpListener, TcpStream, UnixStream};
 
 use super::{DEAD_HOST_TIMEOUT, hold_clients_at_start};
 use crate::config::{NbdAddress, Network, VolumeName};
-use crate::relay::{ClientKind, Relay};
+use crate::relay::{Applicant, ClientKind, Credential, Relay, WriterId};
 use crate::support::accept::{Place, accept_loop};
 use crate::support::listen::bind_all;
 
@@ -150,7 +150,12 @@ async fn welcome<S: AsyncRead + AsyncWrite + Unpin>(
             // The volume may have been started anew since the handshake found it serving.
             let term = volume.parse().and_then(|label| relay.open_term(&label));
             if let Some(term) = term.ok().filter(|term| term.has_served())
-                && let Ok(slot) = term.add_client(ClientKind::Nbd, dialect.view, &peer)
+                && let address = peer.parse().ok()
+                && let applicant = (Applicant { peer, address, credential: Credential::None })
+                && let Ok(admitted) =
+                    term.admit(&applicant, dialect.view, WriterId::nbd(&applicant)).await
+                && admitted.view == dialect.view
+                && let Ok(slot) = term.add_client(ClientKind::Nbd, admitted)
             {
                 slot.hand_over(|client| Command::AddNbdClient {
                     relay: term.key,

@@ -25,7 +25,7 @@ use crate::observe::{Parts, metrics, systemd};
 use crate::registration::Registered;
 use crate::relay::{Relay, StateFile};
 use crate::replica::Replicas;
-use crate::runtime::Runtime;
+use crate::runtime::{Credentials, Runtime};
 use crate::status::Status;
 use crate::support::signals::stop_signal;
 use crate::{api, commands};
@@ -87,10 +87,10 @@ fn run_boxed<'a>(
 /// Locks the directories, and starts the cores.
 async fn assemble(mut config: Config) -> Result<Parts> {
     config.merge_listeners();
-    let (cores, secret) = (config.check()?, config.read_secret()?);
+    let (cores, credentials) = (config.check()?, Credentials::read(&config)?);
     let directory = Arc::new(Directory::lock(&config.dir)?);
     let file = StateFile::open(directory.clone(), &config)?;
-    let runtime = Rc::new(Runtime::new(config, directory, secret, cores)?);
+    let runtime = Rc::new(Runtime::new(config, directory, credentials, cores)?);
     let replicas = Rc::new(Replicas::new(runtime.clone()).await?);
     let relay = Rc::new(Relay::new(runtime.clone(), replicas.clone(), file)?);
     let nvme = Rc::new(Target::new(relay.clone()));

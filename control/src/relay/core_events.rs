@@ -139,6 +139,9 @@ fn update(term: &Term, status: RelayStatus) {
     let name = term.name();
     let before = term.status.replace(Some(status.clone()));
     term.has_served.set(term.has_served.get() || status.state == VolumeState::Serving);
+    if term.has_served() {
+        term.writers.note_served();
+    }
     if term.life.get() == Life::Retiring {
         return;
     }

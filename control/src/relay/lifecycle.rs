@@ -11,7 +11,7 @@ use tercet_protocol::{Geometry, READS_MAX, RelayConfig, ReplicaState, RunId, Vol
 use super::environment::Peer;
 use super::links::{self, Link};
 use super::scrub::{self, Scrub};
-use super::{Life, Relay, Term, integrity, members, notes, snapshots, transfer};
+use super::{Life, Relay, Term, access, integrity, members, notes, snapshots, transfer};
 use crate::catalog::{self, Origin, VolumeRecord};
 use crate::runtime::Allotment;
 use crate::support::random_id;
@@ -125,6 +125,7 @@ async fn bring_up(relay: Rc<Relay>, term: Rc<Term>, share: Share, takeover: bool
     term.spawn(keep_epoch(relay.clone(), term.clone()));
     term.spawn(keep_learning(relay.clone(), term.clone()));
     term.spawn(members::drive(relay.clone(), term.clone()));
+    term.spawn(access::keep_access(relay.clone(), term.clone()));
     term.spawn(integrity::report_sums(term.clone()));
     term.spawn(transfer::run(relay.clone(), term.clone()));
 

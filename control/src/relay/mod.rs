@@ -1,5 +1,6 @@
 //! The relay role: the catalogue as this process has it, and a term for each volume that it serves.
 
+mod access;
 mod changes;
 mod clients;
 mod commands;
@@ -39,6 +40,7 @@ use crate::config::{ReplicaAddress, VolumeConfig, VolumeName};
 use crate::replica::Replicas;
 use crate::runtime::Runtime;
 use crate::support::refusal::refusal;
+pub(crate) use access::{Applicant, Credential, Denial, Permission, WriterClaim, WriterId};
 pub(crate) use clients::{ClientKind, ClientSlot};
 use configs::PendingConfig;
 use etcd::Etcd;
@@ -125,6 +127,7 @@ impl Relay {
         self.runtime.spawn(notes::keep(self.clone()));
         self.runtime.spawn(self.clone().keep_up());
         self.runtime.spawn(self.clone().apply_configs());
+        self.runtime.spawn(self.clone().seal_keys_at_start());
         if self.etcd.is_some() {
             tokio::task::spawn_local(etcd::run(self.clone()));
             self.runtime.spawn(self.clone().follow_own_replicas());

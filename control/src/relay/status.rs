@@ -11,7 +11,7 @@ use super::links::Link;
 use super::scrub::Scrub;
 use super::{Life, Relay, Term, slowest, snapshots};
 use crate::catalog::{Phase, Settings, VolumeRecord};
-use crate::config::{VolumeConfig, VolumeName};
+use crate::config::{Iops, Rate, VolumeConfig, VolumeName};
 use crate::status::{
     ByteRange, ClusterView, CoreStatus, EtcdStatus, Latencies, Latency, PendingDeletion,
     RepairStatus, ReplicaState, ReplicaStatus, SpaceStatus, VolumeState, VolumeStatus,
@@ -57,6 +57,11 @@ impl Relay {
                 .map(|copy| copy.host.clone().unwrap_or_else(|| copy.address.to_string()))
                 .collect(),
             thick: record.is_thick,
+            restricted: record.is_restricted(),
+            access_problem: self
+                .term(record.id)
+                .filter(|term| term.has_served())
+                .and_then(|term| term.check_access_is_current().err()),
             filling: self.filling_status(&record),
             mirror: self.mirror_status(&record),
             importing: record.import.as_ref().map(|import| import.file.path.display().to_string()),
@@ -126,6 +131,12 @@ impl Relay {
             replicas: Vec::new(),
             nqn: None,
             nvme_hosts: settings.nvme_hosts.iter().map(|host| host.0.clone()).collect(),
+            restricted: settings.is_restricted(),
+            read_only: settings.read_only,
+            single_writer: settings.single_writer,
+            access_problem: None,
+            iops: settings.iops.map(Iops::get),
+            bandwidth_bytes: settings.bandwidth.map(Rate::bytes_per_second),
             nvme_controllers: Vec::new(),
             clients: Vec::new(),
         }

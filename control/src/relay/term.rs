@@ -15,6 +15,7 @@ use tercet_protocol::{
 };
 use tokio::sync::{Mutex, oneshot};
 
+use super::access::Writers;
 use super::changes::Changes;
 use super::clients::Clients;
 use super::integrity::BadBlocks;
@@ -71,6 +72,7 @@ pub(crate) struct Term {
     pub(super) has_started: Cell<bool>,
     pub(super) repair_rate: Cell<Rate>,
     pub(super) clients: Clients,
+    pub(super) writers: Writers,
     /// Held for each pass over the data, since the core runs one at a time.
     pub(super) verifying: Mutex<()>,
     /// A `verify` runs, or waits for a scrub to give way.
@@ -125,6 +127,7 @@ impl Term {
             is_logged_as_out: Cell::new(true),
             has_started: Cell::new(false),
             clients: Clients::default(),
+            writers: Writers::default(),
             verifying: Mutex::default(),
             is_verify_wanted: Cell::new(false),
             findings: RefCell::default(),
@@ -310,6 +313,7 @@ impl Term {
             event: event.into(),
             cause,
             epoch: self.reported(|status| status.epoch.0),
+            by: None,
         }
     }
 

@@ -293,6 +293,7 @@ impl Replicas {
         }
         let (volume, replica) = (Some(volume.to_string()), Some(dir));
         self.runtime.log.record(Entry {
+            by: None,
             volume,
             replica,
             event: "deleted".into(),

@@ -184,6 +184,7 @@ impl Replicas {
                     warn!("{line}");
                     let (volume, replica) = (Some(image.volume.to_string()), Some(path.clone()));
                     log.record(Entry {
+                        by: None,
                         volume,
                         replica,
                         event: "trouble".into(),

@@ -9,11 +9,30 @@ use crate::support::refusal::require;
 
 #[derive(Default)]
 pub(crate) struct Caller {
+    who: String,
+    /// Others on the network can read its answer.
+    is_overheard: bool,
     progress: RefCell<String>,
     is_gone: Cell<bool>,
 }
 
 impl Caller {
+    pub(crate) fn new(who: String) -> Self {
+        Self { who, ..Self::default() }
+    }
+
+    pub(crate) fn overheard(self, is_overheard: bool) -> Self {
+        Self { is_overheard, ..self }
+    }
+
+    pub(crate) fn who(&self) -> &str {
+        &self.who
+    }
+
+    pub(crate) fn is_overheard(&self) -> bool {
+        self.is_overheard
+    }
+
     pub(crate) fn progress(&self) -> String {
         self.progress.borrow().clone()
     }

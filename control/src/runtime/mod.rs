@@ -1,6 +1,7 @@
 //! What every part of a running process shares: its config, its cores, its log and its tasks.
 
 mod caller;
+mod credentials;
 mod pools;
 
 use std::cell::{Cell, RefCell};
@@ -11,10 +12,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tercet_engine::{Command, CoreHandle, CoreSettings};
-use tercet_fabric::{ConnectRequest, Keyring, Listener, Secret, Secrets};
+use tercet_fabric::{ConnectRequest, Keyring, Listener};
 use tercet_protocol::RunId;
 use tercet_store::Directory;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 
 use crate::config::{Config, VolumeName};
 use crate::log::Log;
@@ -22,6 +23,7 @@ use crate::support::accept::{Place, accept_loop};
 use crate::support::random_id;
 use crate::support::waiting::Waiters;
 pub(crate) use caller::Caller;
+pub(crate) use credentials::Credentials;
 pub(crate) use pools::{Allotment, Pools};
 
 /// How soon control looks again at a core's full queue.
@@ -41,8 +43,9 @@ pub(crate) struct Runtime {
     /// Tells this process from others, whatever their addresses.
     pub id: RunId,
     pub config: Config,
-    pub secret: Secret,
-    pub mirror_secret: Secret,
+    credentials: watch::Sender<Arc<Credentials>>,
+    /// Held for each reload of those.
+    pub reloading: Mutex<()>,
     pub cores: Vec<CoreHandle>,
     pub pools: Pools,
     pub log: Log,
@@ -67,7 +70,7 @@ impl Runtime {
     pub(crate) fn new(
         config: Config,
         directory: Arc<Directory>,
-        secret: Secret,
+        credentials: Credentials,
         cores: Vec<CoreSettings>,
     ) -> Result<Self> {
         let chosen = config
@@ -81,8 +84,8 @@ impl Runtime {
         let cores = cores.into_iter().map(CoreHandle::spawn).collect::<Result<_, _>>();
         Ok(Self {
             id: RunId(random_id()?),
-            mirror_secret: config.read_mirror_secret()?.unwrap_or_else(|| secret.clone()),
-            secret,
+            credentials: watch::Sender::new(credentials.into()),
+            reloading: Mutex::default(),
             cores: cores.context("starting a core")?,
             pools,
             log: Log::open(&config.dir)?,
@@ -199,14 +202,6 @@ impl Runtime {
                 result = task => result.unwrap_or_else(|error| runtime.fail(error)),
             }
         });
-    }
-
-    pub(crate) fn secrets(&self) -> Secrets {
-        self.secret.clone().into()
-    }
-
-    pub(crate) fn mirror_secrets(&self) -> Secrets {
-        self.mirror_secret.clone().into()
     }
 
     /// Takes the peers of a fabric listener. Each proves something on the keyring, and then

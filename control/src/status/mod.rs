@@ -1,5 +1,6 @@
 //! The answer to `tercet status`. Its field names are the JSON's, and so a promise to users.
 
+mod access;
 mod counters;
 mod health;
 mod hosts;
@@ -15,6 +16,7 @@ use tercet_protocol::{Durability, RequestKind, Space};
 use utoipa::ToSchema;
 
 pub use crate::support::word;
+pub use access::{AccessStatus, GrantStatus};
 pub use counters::{CoreStatus, HardwareCount, Latencies, Latency, Stalls};
 pub use health::{Counts, Health, Summary};
 pub use hosts::{HostState, HostStatus, RegistrationStatus};
@@ -116,8 +118,18 @@ pub struct VolumeStatus {
     pub replicas: Vec<ReplicaStatus>,
     /// The volume's NVMe name, if this relay has an NVMe listener.
     pub nqn: Option<String>,
-    /// The NVMe hosts that may connect. An empty list admits any.
+    /// The NVMe hosts that it admits by their names.
     pub nvme_hosts: Vec<String>,
+    /// It is shut to the network clients that it does not name.
+    pub restricted: bool,
+    pub read_only: bool,
+    pub single_writer: bool,
+    /// Why it admits no network client at all.
+    pub access_problem: Option<String>,
+    /// The cap on its clients' requests in a second.
+    pub iops: Option<u32>,
+    /// The cap on the bytes that they read and write in a second.
+    pub bandwidth_bytes: Option<u64>,
     pub nvme_controllers: Vec<NvmeController>,
     /// The clients that are connected to this relay, in any protocol.
     pub clients: Vec<ClientStatus>,
@@ -147,6 +159,9 @@ pub struct ClientStatus {
     /// An IP address, or a process on this host.
     pub address: String,
     pub since_unix_ms: u64,
+    /// The name of the grant that admits it.
+    pub grant: Option<String>,
+    pub read_only: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -62,6 +62,7 @@ impl Search {
             snapshot: None,
             rollbacks: None,
             caller: Caller { client, attempt: 0 },
+            read_only: false,
             describe: false,
             instead_of: None,
         };

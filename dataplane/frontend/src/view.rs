@@ -7,6 +7,8 @@ pub enum View {
     /// The live image, for as long as that is writable.
     #[default]
     Live,
+    /// The same, for a client that may only read it.
+    ReadOnly,
     /// One snapshot, read-only.
     Snapshot { id: SnapshotId, size_bytes: u64 },
     /// For the relay's own control thread: any snapshot, and the live image while the volume receives.
@@ -55,7 +57,17 @@ impl View {
     /// Whether a connection may keep this view. In the other modes the live image changes behind
     /// its clients' caches.
     pub fn is_open_in(self, mode: Mode) -> bool {
-        self != Self::Live || mode == Mode::Writable
+        !self.is_live() || mode == Mode::Writable
+    }
+
+    pub fn is_live(self) -> bool {
+        matches!(self, Self::Live | Self::ReadOnly)
+    }
+
+    /// This view for a client that may perhaps not write.
+    #[must_use]
+    pub fn restricted(self, is_read_only: bool) -> Self {
+        if self == Self::Live && is_read_only { Self::ReadOnly } else { self }
     }
 
     pub fn snapshot(self) -> Option<SnapshotId> {
@@ -63,14 +75,14 @@ impl View {
     }
 
     pub fn is_read_only(self) -> bool {
-        self.snapshot().is_some()
+        !matches!(self, Self::Live | Self::Own)
     }
 
     #[inline]
     pub fn size_bytes(self, volume_bytes: u64) -> u64 {
         match self {
             Self::Snapshot { size_bytes, .. } => size_bytes.min(volume_bytes),
-            Self::Live | Self::Own => volume_bytes,
+            Self::Live | Self::ReadOnly | Self::Own => volume_bytes,
         }
     }
 

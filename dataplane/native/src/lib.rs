@@ -34,6 +34,9 @@ pub struct Hello {
     /// Likewise.
     pub rollbacks: Option<u32>,
     pub caller: Caller,
+    /// The client will only read, so it does not count as a writer.
+    #[serde(default)]
+    pub read_only: bool,
     /// Asks for a [`Description`] as the reply, and no connection.
     #[serde(default)]
     pub describe: bool,
@@ -108,6 +111,9 @@ pub struct Welcome {
     pub snapshot: Option<Moment>,
     /// How often the live image has been rolled back, or made a mirror's copy.
     pub rollbacks: Option<u32>,
+    /// The connection's writes are refused.
+    #[serde(default)]
+    pub read_only: bool,
     pub size_bytes: u64,
     pub epoch: Epoch,
 }

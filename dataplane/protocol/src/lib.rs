@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod access;
 mod bitmap;
 mod blocks;
 mod condition;
@@ -25,6 +26,7 @@ mod wire;
 
 use std::time::Duration;
 
+pub use access::{AccessState, Writer};
 pub use bitmap::Bitmap;
 pub use blocks::{
     AWAITED_SUM, BlockSums, Blocks, CHUNK_BLOCKS_MAX, ChunkReport, Marker, NO_SUM, ZEROS,

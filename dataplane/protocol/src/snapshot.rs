@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::AccessState;
+use crate::access::StoredAccess;
+
 /// The most snapshots that a volume can have.
 pub const SNAPSHOTS_MAX: usize = 512;
 /// The longest name of a snapshot.
@@ -59,6 +62,7 @@ pub struct Snapshots {
     /// How often the image has been given up for a snapshot's or a mirror's bytes. A client from before
     /// that remembers what is no longer there.
     pub rollbacks: u32,
+    pub access: AccessState,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,6 +75,7 @@ pub enum SnapshotChange {
     },
     Delete(SnapshotId),
     SetMode(Mode),
+    SetAccess(AccessState),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -133,6 +138,7 @@ struct StoredHead {
     /// The snapshot that the mode names, or 0.
     subject: U32,
     count: U32,
+    access: StoredAccess,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -210,6 +216,11 @@ impl Snapshots {
         self.last_id == SnapshotId(0) && self.mode == Mode::Writable
     }
 
+    /// Whether it is still the table that a volume begins with, which nobody need send or repair.
+    pub fn is_blank(&self) -> bool {
+        self.is_unused() && self.access == AccessState::default()
+    }
+
     /// The table after the change, on a volume of this size.
     pub fn changed(&self, change: SnapshotChange, size_bytes: u64) -> Result<Self, SnapshotError> {
         let mut next = self.clone();
@@ -243,6 +254,7 @@ impl Snapshots {
             {
                 return Err(SnapshotError::Unknown);
             }
+            SnapshotChange::SetAccess(access) => next.access = access,
             SnapshotChange::SetMode(mode) => {
                 let is_given_up = self.mode == Mode::Writable && mode.subject().is_some();
                 (next.mode, next.rollbacks) =
@@ -276,6 +288,7 @@ impl Snapshots {
             },
             subject: self.mode.subject().unwrap_or_default().0.into(),
             count: (self.list.len() as u32).into(),
+            access: StoredAccess::encode(self.access),
         };
         bytes.extend_from_slice(head.as_bytes());
         for Snapshot { id, name, created_ns, size_bytes, maker } in &self.list {
@@ -302,7 +315,8 @@ impl Snapshots {
             _ => return None,
         };
         let (last_id, rollbacks) = (SnapshotId(head.last_id.get()), head.rollbacks.get());
-        let mut table = Self { list: Vec::new(), mode, last_id, rollbacks };
+        let access = head.access.decode()?;
+        let mut table = Self { list: Vec::new(), mode, last_id, rollbacks, access };
         for _ in 0..Some(head.count.get()).filter(|&count| count as usize <= SNAPSHOTS_MAX)? {
             let (stored, after) = StoredSnapshot::ref_from_prefix(rest).ok()?;
             let (name, after) = after.split_at_checked(stored.name_bytes.into())?;

@@ -1,5 +1,6 @@
 //! The API's paths. Each handler also describes itself, and the OpenAPI description is made of that.
 
+mod access;
 mod change;
 mod clients;
 mod commands;
@@ -83,6 +84,10 @@ pub(super) fn router(control: Control, secret: Secret) -> Router {
         .routes(routes!(integrity::accept_loss))
         .routes(routes!(members::add_member))
         .routes(routes!(members::remove_member))
+        .routes(routes!(access::get_access))
+        .routes(routes!(access::grant, access::revoke))
+        .routes(routes!(access::confirm_access))
+        .routes(routes!(access::reload))
         .routes(routes!(clients::list_clients))
         .routes(routes!(clients::evict_client))
         .routes(routes!(relays::hand_over_volume))

@@ -7,7 +7,8 @@ use utoipa::ToSchema;
 
 use super::change::{Answer, Change, Outcome};
 use super::values::{
-    Copies, Nqn, Rate, ScrubPeriod, SnapshotCount, SnapshotPeriod, Span, Volume, parse,
+    Copies, Iops, Nqn, Rate, ScrubPeriod, SnapshotCount, SnapshotPeriod, Span, Volume, parse,
+    parse_networks,
 };
 use crate::admin::{SettingsChange, VolumeChange};
 use crate::api::control::Command;
@@ -41,8 +42,23 @@ pub(super) struct Settings {
     #[schema(value_type = Option<SnapshotPeriod>)]
     snapshot_every_ms: Option<Option<SnapshotPeriod>>,
     snapshot_keep: Option<SnapshotCount>,
-    /// The NVMe hosts that may connect. With an empty list, any may.
+    /// The NVMe hosts that it admits. With any, it is shut to the clients that it does not name.
     nvme_hosts: Option<Vec<Nqn>>,
+    /// The networks whose clients it admits, as CIDR blocks. With any, it is shut likewise.
+    allow: Option<Vec<String>>,
+    /// Keeps it shut even while it names nobody. A grant sets this.
+    private: Option<bool>,
+    read_only: Option<bool>,
+    /// Admits one writer at a time.
+    single_writer: Option<bool>,
+    /// The cap on its clients' requests. Null removes it.
+    #[serde(default, deserialize_with = "present")]
+    #[schema(value_type = Option<Iops>)]
+    iops: Option<Option<Iops>>,
+    /// The cap on the bytes that its clients read and write. Null removes it.
+    #[serde(default, deserialize_with = "present")]
+    #[schema(value_type = Option<Rate>)]
+    bandwidth_bytes: Option<Option<Rate>>,
     /// The relay that is to serve it whenever that one runs. Null removes the preference.
     #[serde(default, deserialize_with = "present")]
     #[schema(value_type = Option<String>)]
@@ -61,6 +77,7 @@ impl Settings {
             value.map(text).unwrap_or_default()
         }
 
+        let rate = |rate| or_empty(rate, |rate: Rate| rate.0.bytes_per_second().to_string());
         let scrub_every =
             self.scrub_every_ms.map(|it| it.map_or_else(|| parse("never"), |it| Ok(it.0)));
         Ok(SettingsChange {
@@ -70,12 +87,17 @@ impl Settings {
             recovery_grace: self.recovery_grace_ms.map(|span| config::Span(span.0)),
             repair_rate: self.repair_rate_bytes.map(|rate| rate.0),
             scrub_every: scrub_every.transpose()?,
-            scrub_rate: (self.scrub_rate_bytes)
-                .map(|rate| or_empty(rate, |rate| rate.0.bytes_per_second().to_string())),
+            scrub_rate: self.scrub_rate_bytes.map(rate),
             snapshot_every: (self.snapshot_every_ms)
                 .map(|period| period.map(|it| it.0).unwrap_or_default()),
             snapshot_keep: self.snapshot_keep.map(|count| count.0),
             nvme_hosts: self.nvme_hosts.as_deref().map(Nqn::parse_all).transpose()?,
+            allow: self.allow.as_deref().map(parse_networks).transpose()?,
+            private: self.private,
+            read_only: self.read_only,
+            single_writer: self.single_writer,
+            iops: self.iops.map(|cap| or_empty(cap, |cap| cap.0.get().to_string())),
+            bandwidth: self.bandwidth_bytes.map(rate),
             prefer: self.prefer.map(Option::unwrap_or_default),
             copies: self.copies.map(|copies| copies.0),
         })

@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::{FromRequestParts, Path, Query, State};
-use axum::http::StatusCode;
+use axum::extract::{FromRequestParts, Query, State};
 use axum::http::request::Parts;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::change::{Answer, Change, Outcome};
-use super::values::Volume;
+use super::values::{Volume, name_in_path};
 use crate::admin::{ErrorCode, SnapshotAction, VolumeChange};
 use crate::api::control::{Command, Control};
 use crate::api::failure::Failure;
@@ -36,11 +35,7 @@ impl<State: Send + Sync> FromRequestParts<State> for Snapshot {
     type Rejection = Failure;
 
     async fn from_request_parts(head: &mut Parts, state: &State) -> Result<Self, Failure> {
-        let path = Path::<(String, String)>::from_request_parts(head, state).await;
-        let Path((_, name)) = path.map_err(Failure::malformed)?;
-        let unusable =
-            |cause: String| Failure::new(StatusCode::NOT_FOUND, ErrorCode::InvalidArgument, cause);
-        Ok(Self { snapshot: name.parse().map_err(unusable)? })
+        Ok(Self { snapshot: name_in_path(head, state, "snapshot").await? })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The values in requests. One that breaks its schema is malformed. One that fits its schema and
 //! still cannot be used is refused as the commands refuse it.
 
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
@@ -31,18 +32,20 @@ impl<State: Send + Sync> FromRequestParts<State> for Volume {
     type Rejection = Failure;
 
     async fn from_request_parts(head: &mut Parts, state: &State) -> Result<Self, Failure> {
-        #[derive(Deserialize)]
-        struct Segments {
-            volume: String,
-        }
-
-        let path = Path::<Segments>::from_request_parts(head, state).await;
-        let volume =
-            path.map_err(Failure::malformed)?.volume.parse().map_err(|cause: String| {
-                Failure::new(StatusCode::NOT_FOUND, ErrorCode::InvalidArgument, cause)
-            })?;
-        Ok(Self { volume })
+        Ok(Self { volume: name_in_path(head, state, "volume").await? })
     }
+}
+
+/// The path's segment for this parameter. Nothing has a name that breaks the rules for names.
+pub(super) async fn name_in_path<T: FromStr<Err = String>>(
+    head: &mut Parts,
+    state: &(impl Send + Sync),
+    parameter: &str,
+) -> Result<T, Failure> {
+    let path = Path::<HashMap<String, String>>::from_request_parts(head, state).await;
+    let unusable =
+        |cause: String| Failure::new(StatusCode::NOT_FOUND, ErrorCode::InvalidArgument, cause);
+    path.map_err(Failure::malformed)?[parameter].parse().map_err(unusable)
 }
 
 pub(super) fn parse<T: FromStr<Err = String>>(text: &str) -> Result<T> {
@@ -90,9 +93,18 @@ impl TryFrom<String> for Nqn {
 }
 
 impl Nqn {
-    pub(super) fn parse_all(all: &[Self]) -> Result<Vec<HostNqn>> {
-        all.iter().map(|Self(text)| parse(text)).collect()
+    pub(super) fn parse(&self) -> Result<HostNqn> {
+        parse(&self.0)
     }
+
+    pub(super) fn parse_all(all: &[Self]) -> Result<Vec<HostNqn>> {
+        all.iter().map(Self::parse).collect()
+    }
+}
+
+/// Each is a CIDR block, or one address.
+pub(super) fn parse_networks(all: &[String]) -> Result<Vec<config::Network>> {
+    all.iter().map(|text| parse(text)).collect()
 }
 
 /// A number from 0 up. To JSON Schema 512.0 is an integer too, and some languages write it so.
@@ -144,6 +156,12 @@ number! {
     /// Bytes a second, from 1 MiB to 1 TiB.
     #[schema(value_type = u64, minimum = 1048576, maximum = 1099511627776u64)]
     Rate(config::Rate) = |bytes| parse(&bytes.to_string());
+}
+
+number! {
+    /// Requests a second.
+    #[schema(value_type = u64, minimum = 10, maximum = 100000000)]
+    Iops(config::Iops) = |count| parse(&count.to_string());
 }
 
 number! {

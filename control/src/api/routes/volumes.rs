@@ -11,7 +11,10 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::change::{Answer, Change, Outcome};
 use super::json;
-use super::values::{Address, Copies, Nqn, Size, SnapshotCount, SnapshotPeriod, Volume, parse};
+use super::values::{
+    Address, Copies, Iops, Nqn, Rate, Size, SnapshotCount, SnapshotPeriod, Volume, parse,
+    parse_networks,
+};
 use crate::admin::{self, ErrorCode, Refusal, Request, VolumeChange};
 use crate::api::control::{Command, Control};
 use crate::api::failure::Failure;
@@ -76,9 +79,22 @@ pub(super) struct NewVolume {
     prefer: Option<String>,
     #[schema(value_type = Option<schema::Durability>)]
     durability: Option<Durability>,
-    /// The NVMe hosts that may connect. With none, any may.
+    /// The NVMe hosts that it admits. With any, it is shut to the clients that it does not name.
     #[serde(default)]
     nvme_hosts: Vec<Nqn>,
+    /// The networks whose clients it admits, as CIDR blocks. With any, it is shut likewise.
+    #[serde(default)]
+    allow: Vec<String>,
+    /// Keeps it shut even while it names nobody.
+    #[serde(default)]
+    private: bool,
+    #[serde(default)]
+    read_only: bool,
+    /// Admits one writer at a time.
+    #[serde(default)]
+    single_writer: bool,
+    iops: Option<Iops>,
+    bandwidth_bytes: Option<Rate>,
     /// How often a snapshot is taken. With none, there is no schedule.
     snapshot_every_ms: Option<SnapshotPeriod>,
     snapshot_keep: Option<SnapshotCount>,
@@ -98,6 +114,12 @@ impl NewVolume {
             prefer: self.prefer.clone(),
             durability: self.durability,
             nvme_hosts: Nqn::parse_all(&self.nvme_hosts)?,
+            allow: parse_networks(&self.allow)?,
+            private: self.private,
+            read_only: self.read_only,
+            single_writer: self.single_writer,
+            iops: self.iops.map(|cap| cap.0),
+            bandwidth: self.bandwidth_bytes.map(|cap| cap.0),
             snapshot_every: self.snapshot_every_ms.map(|period| period.0),
             snapshot_keep: self.snapshot_keep.map(|count| count.0),
         };
@@ -113,7 +135,8 @@ impl NewVolume {
         let (addresses, settings) = (self.addresses()?, &record.settings);
         let has_replicas = addresses.len() == record.replicas.len()
             && record.addresses().all(|own| addresses.iter().any(|it| it.absolute() == *own));
-        let inherits_hosts = self.from.is_some() && self.nvme_hosts.is_empty();
+        let inherits_hosts =
+            self.from.is_some() && self.nvme_hosts.is_empty() && self.allow.is_empty();
         let agreements = [
             ("size_bytes", self.size_bytes.0 == record.size_bytes),
             ("replicas", addresses.is_empty() || has_replicas),
@@ -125,6 +148,15 @@ impl NewVolume {
             (
                 "nvme_hosts",
                 inherits_hosts || Nqn::parse_all(&self.nvme_hosts)? == settings.nvme_hosts,
+            ),
+            ("allow", inherits_hosts || parse_networks(&self.allow)? == settings.allow),
+            ("private", !self.private || settings.private),
+            ("read_only", self.read_only == settings.read_only),
+            ("single_writer", self.single_writer == settings.single_writer),
+            ("iops", self.iops.is_none_or(|cap| Some(cap.0) == settings.iops)),
+            (
+                "bandwidth_bytes",
+                self.bandwidth_bytes.is_none_or(|cap| Some(cap.0) == settings.bandwidth),
             ),
             (
                 "snapshot_every_ms",

@@ -112,6 +112,8 @@ impl Association {
 
     pub(super) fn as_client(&self) -> ClientStatus {
         ClientStatus {
+            grant: None,
+            read_only: self.view().is_read_only(),
             id: format!("nvme-{}", self.controller.id()),
             protocol: "nvme".into(),
             address: self.path.host.to_string(),

@@ -36,6 +36,8 @@ pub struct Entry {
     pub event: String,
     pub cause: Option<String>,
     pub epoch: Option<u64>,
+    /// Who has logged in, been refused, or given the command.
+    pub by: Option<String>,
 }
 
 /// A line of the event log, and of `events --json`.
@@ -90,8 +92,9 @@ impl EventLog {
             self.backlog.dropped.fetch_add(1, Relaxed);
             return;
         }
-        if let Some(cause) = entry.cause.as_mut().filter(|cause| cause.len() > CAUSE_BYTES_MAX) {
-            *cause = String::from_utf8_lossy(&cause.as_bytes()[..CAUSE_BYTES_MAX]).into_owned();
+        let texts = entry.cause.iter_mut().chain(&mut entry.by);
+        for text in texts.filter(|text| text.len() > CAUSE_BYTES_MAX) {
+            *text = String::from_utf8_lossy(&text.as_bytes()[..CAUSE_BYTES_MAX]).into_owned();
         }
         self.backlog.waiting.fetch_add(1, Relaxed);
         _ = self.messages.send(Message::Entry(TimedEntry::now(entry)));

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::admin::SettingsChange;
 use crate::catalog::{self, Settings};
-use crate::config::{Durability, Span, VolumeName, check_name, check_nvme_hosts};
+use crate::config::{Durability, Span, VolumeName, check_admitted, check_name};
 use crate::relay::{Life, Relay, Term, lifecycle};
 use crate::runtime::Caller;
 use crate::support::list;
@@ -16,6 +16,8 @@ use crate::support::refusal::{ErrorCode, refusal, require};
 
 /// How long the command waits for the volume to be served again.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
+
+const ACCESS_KEYS: [&str; 5] = ["nvme_hosts", "allow", "private", "read_only", "single_writer"];
 
 /// An empty text stands for none.
 fn optional<T: FromStr<Err: ToString>>(key: &str, text: &str) -> Result<Option<T>> {
@@ -40,9 +42,9 @@ fn apply(change: &SettingsChange, settings: &mut Settings) -> Result<Vec<&'stati
             })+
         };
     }
-    set!(durability, recovery_grace, repair_rate, scrub_every, snapshot_every, snapshot_keep, nvme_hosts; no_quorum_timeout, scrub_rate, prefer);
+    set!(durability, recovery_grace, repair_rate, scrub_every, snapshot_every, snapshot_keep, nvme_hosts, allow, private, read_only, single_writer; no_quorum_timeout, scrub_rate, prefer, iops, bandwidth);
     let invalid = ErrorCode::InvalidArgument.wrap();
-    check_nvme_hosts(&settings.nvme_hosts).map_err(&invalid)?;
+    check_admitted(&settings.nvme_hosts, &settings.allow).map_err(&invalid)?;
     let prefer = change.prefer.iter().filter(|name| !name.is_empty());
     prefer.into_iter().try_for_each(|name| check_name("prefer", name)).map_err(&invalid)?;
     Ok(keys)
@@ -72,6 +74,18 @@ impl Relay {
         if let Some(term) = self.term(id).filter(|term| is_stricter(term) && self.etcd.is_none()) {
             term.check_serving()?;
         }
+        let changes_access = keys.iter().any(|key| ACCESS_KEYS.contains(key));
+        if changes_access {
+            self.check_list_is_known(id)?;
+        }
+        let writers = self.term(id).map(|term| term.writers.all()).unwrap_or_default();
+        require!(
+            change.single_writer != Some(true) || writers.len() <= 1,
+            InUse,
+            "{label} has {} writers, {}; detach all but one first, or run `tercet client evict`",
+            writers.len(),
+            list(writers.iter().take(3))
+        );
         catalog::update(self, id, |record| {
             require!(record.is_active(), NotServing, "{label} is being created or deleted");
             apply(change, &mut record.settings)?;
@@ -80,6 +94,9 @@ impl Relay {
         .await?;
         let mut answer = format!("{label}: set {}", list(&keys));
         self.record_event(label, "set", Some(list(&keys)));
+        if changes_access {
+            answer += &self.settle_access(id).await;
+        }
         let wanted = fixed(&self.find(label)?.settings);
         let needs_term = change.durability.is_some()
             || change.no_quorum_timeout.is_some()

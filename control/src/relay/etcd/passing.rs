@@ -39,7 +39,12 @@ impl Relay {
         let Some(etcd) = &self.etcd else { unreachable!("only etcd names another owner") };
         let (id, lease, name) =
             (RunId(random_id()?), etcd.connection()?.lease, etcd.snapshot.borrow().name_of(to));
-        let command = Value::Command(PassedCommand { from: etcd.run, to, request });
+        let by = format!(
+            "{}, through the relay {}",
+            caller.who(),
+            etcd.snapshot.borrow().name_of(etcd.run)
+        );
+        let command = Value::Command(PassedCommand { from: etcd.run, to, request, by });
         let sent =
             etcd.snapshot.borrow().write(Key::Command(id), Some(command), Lease::OfRelay(lease));
         etcd.commit(self, Some(sent)).await?;
@@ -85,13 +90,13 @@ impl Relay {
                 next.is_some()
             };
             self.runtime.until(find).await;
-            let Some((id, PassedCommand { from, request, .. })) = next else { continue };
+            let Some((id, PassedCommand { from, request, by, .. })) = next else { continue };
             begun.truncate(REMEMBERED_MAX - 1);
             begun.push_front(id);
             let (relay, carry_out) = (self.clone(), carry_out.clone());
             // Like any command, it is not cut short when the process stops.
             tokio::task::spawn_local(async move {
-                let (Some(etcd), caller, done) = (&relay.etcd, Caller::default(), Notify::new())
+                let (Some(etcd), caller, done) = (&relay.etcd, Caller::new(by), Notify::new())
                 else {
                     return;
                 };

@@ -107,6 +107,8 @@ impl Term {
             SnapshotChange::Delete(id) => ("snapshot-deleted", known(id)),
             // A rollback may end before this, so its events come from the core's reports.
             SnapshotChange::SetMode(Mode::RollingBack(_)) => return,
+            // The change of the access list or the login has had its event.
+            SnapshotChange::SetAccess(_) => return,
             SnapshotChange::SetMode(mode) if mode == before.mode => return,
             SnapshotChange::SetMode(Mode::Receiving { .. }) => ("receiving", None),
             SnapshotChange::SetMode(Mode::Writable) => ("writable", None),
@@ -123,5 +125,6 @@ fn shows(table: &Snapshots, change: &SnapshotChange) -> bool {
         }
         SnapshotChange::Delete(id) => table.get(*id).is_none(),
         SnapshotChange::SetMode(mode) => table.mode == *mode,
+        SnapshotChange::SetAccess(access) => table.access == *access,
     }
 }

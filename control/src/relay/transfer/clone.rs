@@ -12,8 +12,8 @@ use super::difference::Difference;
 use super::receiver::{Receiver, begin_if_new};
 use super::{creation_of, delete_mirror_snapshots};
 use crate::admin::NewVolume;
-use crate::catalog::{self, Moment, Upstream, UpstreamKind};
-use crate::config::{Size, SnapshotPath};
+use crate::catalog::{self, Holder, Moment, Upstream, UpstreamKind};
+use crate::config::{HostNqn, Size, SnapshotPath};
 use crate::relay::{Relay, Term};
 use crate::runtime::Caller;
 use crate::support::refusal::{ErrorCode, Refusal, refusal, require};
@@ -48,9 +48,15 @@ impl Relay {
             config.replicas = members.filter(|_| copies.is_none()).cloned().collect();
         }
         // It has the same data, so it is to be no more open.
-        if config.nvme_hosts.is_empty() {
-            config.nvme_hosts.clone_from(&record.settings.nvme_hosts);
+        if config.nvme_hosts.is_empty() && config.allow.is_empty() {
+            // Keys are not inherited, and a host that needs one must not get in by its name alone.
+            let needs_no_key =
+                |host: &&HostNqn| record.grant_of(&Holder::NvmeHost((*host).clone())).is_none();
+            config.nvme_hosts =
+                record.settings.nvme_hosts.iter().filter(needs_no_key).cloned().collect();
+            config.allow.clone_from(&record.settings.allow);
         }
+        config.private |= record.settings.private || !record.grants.is_empty();
         let name = &wanted.volume;
         let kind = UpstreamKind::Clone(Moment::of(snapshot));
         let upstream =

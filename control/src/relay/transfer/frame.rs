@@ -73,6 +73,8 @@ pub(super) struct Pairing {
     /// The source has this mirror already.
     pub is_repeat: bool,
     pub overwrite: bool,
+    /// The source is shut to clients that it does not name, so a new target must not be open.
+    pub is_restricted: bool,
 }
 
 /// What the target has.

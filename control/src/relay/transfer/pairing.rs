@@ -44,7 +44,10 @@ pub(super) async fn pair(
         Ok(term) => adopt(relay, &term, &wanted, || has_clients(name)).await.map(|()| term.id)?,
         Err(error) if Refusal::of(&error).code == ErrorCode::NoSuchVolume => {
             let (size, upstream) = (Size(wanted.size_bytes), upstream_of(&wanted, true));
-            let config = VolumeConfig::new(name.clone(), Some(size), Vec::new());
+            let config = VolumeConfig {
+                private: wanted.is_restricted,
+                ..VolumeConfig::new(name.clone(), Some(size), Vec::new())
+            };
             relay
                 .create_from(&Caller::default(), config, size, (None, false), Some(upstream))
                 .await?

@@ -134,8 +134,8 @@ impl Connection {
             (View::Own, _) | (_, Command::Read) => None,
             (_, Command::Map | Command::Query(_)) => Some(Status::Invalid),
             (View::Live, _) => None,
-            (View::Snapshot { .. }, Command::Flush) => Some(Status::Ok),
-            (View::Snapshot { .. }, _) => Some(Status::ReadOnly),
+            (View::ReadOnly | View::Snapshot { .. }, Command::Flush) => Some(Status::Ok),
+            (View::ReadOnly | View::Snapshot { .. }, _) => Some(Status::ReadOnly),
         }
     }
 

@@ -123,7 +123,7 @@ impl Frontend for Clients {
     }
 
     fn close_live(&mut self, report: &mut impl FnMut(FrontendEvent)) {
-        self.close_where(|connection| connection.view == View::Live, report);
+        self.close_where(|connection| connection.view.is_live(), report);
     }
 
     /// A native client learns of the loss from the epochs that go out with every answer.

@@ -12,7 +12,7 @@ use super::Dialect;
 use super::connection::Connection;
 use super::departure::means_departure;
 use crate::connection_table::{ConnectionTable, Ended, FrontendKind, TagRange};
-use crate::{Admission, CLIENTS_MAX, ClientId, Frontend, FrontendEvent, Traffic, View};
+use crate::{Admission, CLIENTS_MAX, ClientId, Frontend, FrontendEvent, Traffic};
 
 /// The most connections that have closed after a DISC and still have requests. They do not count
 /// among the volume's clients.
@@ -163,7 +163,7 @@ impl Frontend for Clients {
     }
 
     fn close_live(&mut self, report: &mut impl FnMut(FrontendEvent)) {
-        self.close_where(|connection| connection.dialect.view == View::Live, report);
+        self.close_where(|connection| connection.dialect.view.is_live(), report);
     }
 
     fn drain(&mut self) {

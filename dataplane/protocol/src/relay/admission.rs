@@ -143,7 +143,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             link.claimed_in = None;
             link.health.owes_since = None;
             let SnapshotState { ref table, has_unfinished, is_lost } = report.snapshots;
-            link.has_snapshots = !table.is_unused() || has_unfinished || is_lost;
+            link.has_snapshots = !table.is_blank() || has_unfinished || is_lost;
             link.has_lost_snapshots = is_lost;
             link.state = LinkState::Reported(report);
         }

@@ -129,7 +129,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     /// Whether the link's repair must cover snapshots.
     pub(super) fn needs_snapshots(&self, link: usize) -> bool {
-        self.links[link].has_snapshots || !self.latest_snapshots().is_unused()
+        self.links[link].has_snapshots || !self.latest_snapshots().is_blank()
     }
 
     pub(super) fn drive_transfers(&mut self, reserve: &mut impl FnMut(usize) -> Option<P>) -> bool {

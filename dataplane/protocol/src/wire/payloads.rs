@@ -175,9 +175,9 @@ impl SentQuery {
     }
 }
 
-/// Appends nothing for a replica that has never had a snapshot.
+/// Appends nothing for a replica whose table is blank.
 pub(super) fn encode_snapshots(state: &SnapshotState, bytes: &mut Vec<u8>) {
-    if !state.table.is_unused() || state.has_unfinished || state.is_lost {
+    if !state.table.is_blank() || state.has_unfinished || state.is_lost {
         state.table.encode(bytes);
         bytes.extend([state.has_unfinished, state.is_lost].map(u8::from));
     }
