@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::json;
 use tercet_control::admin::{self, ErrorCode, Refusal, Request, VolumeChange};
 use tercet_control::api::Client;
-use tercet_control::config::{Config, HttpAddress, VolumeName};
+use tercet_control::config::{Config, ServerAddress, VolumeName};
 use tercet_control::log::events::{self, History};
 use tercet_control::status::{Query, Status, StatusRequest};
 
@@ -29,11 +29,19 @@ pub(crate) struct Endpoint {
     #[arg(long, default_value = DEFAULT_DIR)]
     dir: PathBuf,
     /// Ask the relay whose HTTP API is here, in place of --dir
-    #[arg(long, value_name = "HOST:PORT", conflicts_with = "dir", requires = "secret_file")]
-    api: Option<HttpAddress>,
+    #[arg(
+        long,
+        value_name = "[https://]HOST:PORT",
+        conflicts_with = "dir",
+        requires = "secret_file"
+    )]
+    api: Option<ServerAddress>,
     /// The cluster's secret, for --api; only a token that is derived from it is sent
     #[arg(long, value_name = "FILE", requires = "api")]
     secret_file: Option<PathBuf>,
+    /// Speak TLS to --api, and trust the authorities in this PEM file
+    #[arg(long, value_name = "FILE", requires = "api")]
+    tls_ca: Option<PathBuf>,
     #[arg(skip)]
     client: OnceLock<Client>,
 }
@@ -62,8 +70,10 @@ impl Endpoint {
         let Some(address) = &self.api else { return Ok(None) };
         if self.client.get().is_none() {
             let config = Config { secret_file: self.secret_file.clone(), ..Config::default() };
-            let secret = config.read_secret().map_err(ErrorCode::InvalidArgument.wrap())?;
-            _ = self.client.set(Client::new(address.clone(), &secret));
+            let client = config
+                .read_secrets()
+                .and_then(|secrets| Client::new(address, self.tls_ca.as_deref(), &secrets));
+            _ = self.client.set(client.map_err(ErrorCode::InvalidArgument.wrap())?);
         }
         Ok(self.client.get())
     }
@@ -88,7 +98,7 @@ impl Endpoint {
     }
 
     pub(crate) fn name(&self) -> String {
-        self.api.as_ref().map_or_else(|| self.dir.display().to_string(), |api| api.0.to_string())
+        self.api.as_ref().map_or_else(|| self.dir.display().to_string(), ToString::to_string)
     }
 }
 

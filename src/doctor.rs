@@ -7,11 +7,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde_json::json;
 use tercet_control::config::{
-    Config, Cores, EtcdAddress, ReplicaAddress, VolumeConfig, VolumeName,
+    Config, Cores, ReplicaAddress, ServerAddress, VolumeConfig, VolumeName,
 };
 use tercet_control::doctor::{Finding, Level, examine, examine_config};
 
 use crate::print;
+use crate::tls_flags::EtcdFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct Flags {
@@ -26,7 +27,9 @@ pub(crate) struct Flags {
     volume: VolumeName,
     /// Without a config, reach this endpoint of etcd; may be repeated
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', conflicts_with = "config")]
-    etcd: Vec<EtcdAddress>,
+    etcd: Vec<ServerAddress>,
+    #[command(flatten)]
+    etcd_access: EtcdFlags,
     /// The secret that the replicas have
     #[arg(long, value_name = "FILE")]
     secret_file: Option<PathBuf>,
@@ -39,7 +42,8 @@ pub(crate) struct Flags {
 }
 
 pub(crate) fn run(flags: Flags) -> Result<ExitCode> {
-    let Flags { config: file, replica, volume, etcd, secret_file, cores, json } = flags;
+    let Flags { config: file, replica, volume, etcd, etcd_access, secret_file, cores, json } =
+        flags;
     let mut config = match &file {
         Some(file) => Config::load(file, None)?,
         None if replica.is_empty() => Config { etcd, ..Config::default() },
@@ -48,6 +52,7 @@ pub(crate) fn run(flags: Flags) -> Result<ExitCode> {
             Config { etcd, volumes, ..Config::default() }
         }
     };
+    etcd_access.apply(&mut config);
     config.secret_file = secret_file.or(config.secret_file);
     config.cores = cores.or(config.cores);
     let mut findings = file.map_or_else(Vec::new, |_| examine_config(&config));

@@ -21,6 +21,7 @@ mod replay;
 mod roles;
 mod snapshot;
 mod status;
+mod tls_flags;
 mod token;
 mod top;
 mod verify;

@@ -8,15 +8,16 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use tercet_control::config::{
-    Config, Cores, Durability, Encryption, EtcdAddress, HostConfig, HostNqn, HttpAddress,
-    ListenAddress, MEMBERS_MAX, MirrorAddress, NbdAddress, Network, NvmeAddress, Poll, Rate,
-    ReplicaAddress, ReplicaConfig, ScrubPeriod, Size, SnapshotCount, SnapshotPeriod, Span, Store,
+    Config, Cores, Durability, Encryption, HostConfig, HostNqn, HttpAddress, ListenAddress,
+    MEMBERS_MAX, MirrorAddress, NbdAddress, Network, NvmeAddress, Poll, Rate, ReplicaAddress,
+    ReplicaConfig, ScrubPeriod, ServerAddress, Size, SnapshotCount, SnapshotPeriod, Span, Store,
     VolumeConfig, VolumeName,
 };
 use tercet_control::known_replica_count;
 use tercet_control::log::LogWriter;
 
 use crate::arguments::DEFAULT_DIR;
+use crate::tls_flags::{EtcdFlags, ListenerFlags};
 use crate::{banner, print};
 
 const DEFAULT_VOLUME: &str = "vol0";
@@ -127,13 +128,17 @@ pub(crate) struct ProcessFlags {
     /// Serve Prometheus metrics here, at /metrics
     #[arg(long, value_name = "HOST:PORT")]
     metrics: Option<HttpAddress>,
+    #[command(flatten)]
+    tls: ListenerFlags,
+    #[command(flatten)]
+    etcd_access: EtcdFlags,
 }
 
 #[derive(Args)]
 pub(crate) struct HostFlags {
     /// Register in this etcd, so that the cluster places copies here; may be repeated
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
-    etcd: Vec<EtcdAddress>,
+    etcd: Vec<ServerAddress>,
     /// What the cluster calls this host [default: the machine's name]
     #[arg(long, requires = "etcd")]
     name: Option<String>,
@@ -190,7 +195,7 @@ pub(crate) struct RelayFlags {
     snapshot_keep: Option<SnapshotCount>,
     /// Share volumes with the other relays of this etcd, and fail over; may be repeated
     #[arg(long, value_name = "HOST:PORT", value_delimiter = ',')]
-    etcd: Vec<EtcdAddress>,
+    etcd: Vec<ServerAddress>,
     /// What the other relays call this one [default: the host's name]
     #[arg(long)]
     name: Option<String>,
@@ -302,6 +307,8 @@ impl Role {
                 (Config { overwrite_devices, ..Config::load(&config, dir)? }, relay, process)
             }
         };
+        process.tls.apply(&mut config);
+        process.etcd_access.apply(&mut config);
         config.cores = process.cores.or(config.cores);
         config.poll = process.poll.unwrap_or(config.poll);
         config.spin = process.spin.unwrap_or(config.spin);

@@ -3,7 +3,7 @@
 //!
 //! The modules form layers, and each uses only those before it: `support`, `config`, `log`, `status`
 //! and `admin`; `rpc`, `catalog`, `election` and `placement`, which decide and do no I/O of their own;
-//! `etcd`; `runtime`; `replica`; `registration`;
+//! `etcd`; `runtime`; `http`; `replica`; `registration`;
 //! `relay`; `frontends`; `observe`; `commands`; `api`; `process`.
 
 #![forbid(unsafe_code)]
@@ -17,6 +17,7 @@ pub mod doctor;
 mod election;
 mod etcd;
 mod frontends;
+mod http;
 pub mod log;
 mod observe;
 mod placement;

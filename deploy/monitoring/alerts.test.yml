@@ -347,3 +347,14 @@ tests:
         exp_samples:
           - {labels: '{alertname="TercetHostNearlyFull", host="full"}', value: 1}
           - {labels: '{alertname="TercetHostOvercommitted", host="promised"}', value: 1}
+
+  - name: a certificate with 13 days left, but not one with 15
+    interval: 1m
+    input_series:
+      - {series: 'tercet_certificate_expiry_timestamp_seconds{key="tls_cert"}', values: 1123200x20}
+      - {series: 'tercet_certificate_expiry_timestamp_seconds{key="etcd_ca"}', values: 1296000x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="TercetCertificateExpiring", key="tls_cert"}', value: 1}

@@ -270,6 +270,14 @@ groups:
           summary: "{{ $labels.instance }} cannot reach etcd"
           description: Volumes go on, but cannot fail over. `tercet status` says why.
 
+      - alert: TercetCertificateExpiring
+        expr: tercet_certificate_expiry_timestamp_seconds - time() < 14 * 24 * 3600
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.key }} of {{ $labels.instance }} expires within 14 days"
+          description: Peers will then refuse it. Replace the file, and run `tercet reload`.
+
       - alert: TercetCoreSaturated
         expr: rate(tercet_core_time_seconds_total{mode="busy"}[5m]) > 0.9
         for: 15m

@@ -78,6 +78,7 @@ mod sparse;
 mod succession;
 mod support;
 mod tampering;
+mod tls;
 mod unaligned;
 mod verify;
 mod volumes;

@@ -80,7 +80,9 @@ fn every_metric_is_well_formed_and_documented_and_none_is_made_up() {
     if status(&scratch.path("relay"))["cores"][0]["cycles"] == "unavailable" {
         exported.insert("tercet_core_hardware_events_total");
     }
-    check_names(&exported, |name| !is_of_hosts(name) && !is_of_mirrors(name));
+    check_names(&exported, |name| {
+        !is_of_hosts(name) && !is_of_mirrors(name) && !is_of_certificates(name)
+    });
     check_format(&scratch, &metrics);
 }
 
@@ -90,6 +92,16 @@ fn is_of_hosts(name: &str) -> bool {
 
 fn is_of_mirrors(name: &str) -> bool {
     name.starts_with("tercet_mirror_")
+}
+
+fn is_of_certificates(name: &str) -> bool {
+    name.starts_with("tercet_certificate_")
+}
+
+/// Only a process with certificates has these.
+pub(crate) fn check_certificate_metrics(scratch: &Scratch, metrics: &str) {
+    check_names(&names(metrics), is_of_certificates);
+    check_format(scratch, metrics);
 }
 
 /// Only a volume with a mirror has these.

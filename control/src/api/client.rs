@@ -1,6 +1,8 @@
 //! The commands' side of the API.
 
 use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -8,11 +10,12 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
-use hyper::{Method, StatusCode};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use rustls::ClientConfig;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tercet_fabric::{HostPort, Secret};
+use tercet_fabric::{HostPort, Secrets};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
@@ -20,9 +23,10 @@ use super::failure::Failure;
 use super::routes::COMMANDS_PATH;
 use super::token::{Scope, token};
 use crate::admin::Line;
-use crate::config::HttpAddress;
+use crate::config::{ServerAddress, client_config};
 use crate::log::events::History;
 use crate::support::refusal::{refusal, require};
+use crate::support::tls;
 
 const SILENCE_MAX: Duration = Duration::from_secs(5);
 /// It is several times the status of a relay at its limit of volumes.
@@ -32,12 +36,25 @@ const OTHER_RELEASE: &str = "the answer is malformed, so the relay may be of ano
 /// Each call blocks, and makes a connection of its own.
 pub struct Client {
     address: HostPort,
-    token: String,
+    /// With this, nothing is sent without TLS.
+    tls: Option<Arc<ClientConfig>>,
+    /// That of the secret, and during a rotation that of the retiring one.
+    tokens: Vec<String>,
 }
 
 impl Client {
-    pub fn new(HttpAddress(address): HttpAddress, secret: &Secret) -> Self {
-        Self { address, token: token(secret, Scope::Everything) }
+    /// `authorities` is the file of those that the relay's certificate may come from.
+    pub fn new(
+        address: &ServerAddress,
+        authorities: Option<&Path>,
+        secrets: &Secrets,
+    ) -> Result<Self> {
+        address.check_scheme(authorities.is_some(), "--tls-ca FILE")?;
+        Ok(Self {
+            address: address.place.clone(),
+            tls: authorities.map(client_config).transpose()?,
+            tokens: secrets.iter().map(|secret| token(secret, Scope::Everything)).collect(),
+        })
     }
 
     /// Does what [`admin::ask`](crate::admin::ask) does on the relay's own host.
@@ -77,44 +94,48 @@ impl Client {
 
     /// Returns the body of a success.
     async fn send(&self, method: Method, path: &str, body: String) -> Result<Incoming> {
-        let request = hyper::Request::builder()
-            .method(method)
-            .uri(path)
-            .header(HOST, self.address.to_string())
-            .header(AUTHORIZATION, format!("Bearer {}", self.token))
-            .header(CONTENT_TYPE, "application/json")
-            .body(body)?;
-        let stream = self.connect().await?;
+        let address = &self.address;
+        for token in &self.tokens {
+            let request = Request::builder()
+                .method(&method)
+                .uri(path)
+                .header(HOST, address.to_string())
+                .header(AUTHORIZATION, format!("Bearer {token}"))
+                .header(CONTENT_TYPE, "application/json")
+                .body(body.clone())?;
+            let (head, body) = self.exchange(request).await?.into_parts();
+            if head.status == StatusCode::OK {
+                return Ok(body);
+            }
+            match serde_json::from_slice(&self.receive_all(body).await?) {
+                // The relay has done nothing, so the request can be repeated.
+                Ok(Failure { .. }) if head.status == StatusCode::UNAUTHORIZED => {}
+                Ok(Failure { error, .. }) => return Err(error.code.with(error.message)),
+                Err(_) => {
+                    return Err(refusal!(
+                        NotRunning,
+                        "{address} answers {}, and not as tercet's API does; give a relay's --api",
+                        head.status
+                    ));
+                }
+            }
+        }
+        Err(refusal!(Unauthorized, "the relay at {address} has another secret than --secret-file"))
+    }
+
+    async fn exchange(&self, request: Request<String>) -> Result<Response<Incoming>> {
+        let address = &self.address;
+        let secured = tls::connect(self.connect().await?, &address.host, self.tls.clone());
+        let stream = self
+            .in_time(async { anyhow::Ok(secured.await) })
+            .await?
+            .map_err(|cause| refusal!(Unauthorized, "the relay at {address}: {cause:#}"))?;
         let (mut sender, connection) = self.in_time(http1::handshake(TokioIo::new(stream))).await?;
         tokio::spawn(connection);
         let answer = self.in_time(async { anyhow::Ok(sender.send_request(request).await) }).await?;
-        let (head, body) = answer
-            .map_err(|cause| match cause.is_parse() {
-                true => refusal!(
-                    NotRunning,
-                    "{} does not speak HTTP; give a relay's --api",
-                    self.address
-                ),
-                false => self.interrupted(),
-            })?
-            .into_parts();
-        if head.status == StatusCode::OK {
-            return Ok(body);
-        }
-        let address = &self.address;
-        Err(match serde_json::from_slice(&self.receive_all(body).await?) {
-            Ok(Failure { .. }) if head.status == StatusCode::UNAUTHORIZED => {
-                refusal!(
-                    Unauthorized,
-                    "the relay at {address} has another secret than --secret-file"
-                )
-            }
-            Ok(Failure { error, .. }) => error.code.with(error.message),
-            Err(_) => refusal!(
-                NotRunning,
-                "{address} answers {}, and not as tercet's API does; give a relay's --api",
-                head.status
-            ),
+        answer.map_err(|cause| match cause.is_parse() {
+            true => refusal!(NotRunning, "{address} does not speak HTTP; give a relay's --api"),
+            false => self.interrupted(),
         })
     }
 

@@ -1,5 +1,6 @@
 //! The way from the API's thread to the control thread, which owns all state.
 
+use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -37,6 +38,10 @@ pub(super) struct Control {
     jobs: mpsc::Sender<Job>,
     commands: Arc<Semaphore>,
     listings: Arc<Semaphore>,
+    /// Who gives the commands, for their events.
+    who: Arc<str>,
+    /// Others on the network can read the answers.
+    is_overheard: bool,
 }
 
 /// A command's view of the process, on the control thread.
@@ -68,7 +73,13 @@ impl Control {
             }
         });
         let [commands, listings] = [COMMANDS_MAX, LISTINGS_MAX].map(Semaphore::new).map(Arc::new);
-        Self { jobs, commands, listings }
+        Self { jobs, commands, listings, who: "the API".into(), is_overheard: true }
+    }
+
+    /// For the requests of one connection.
+    pub(super) fn for_peer(self, peer: IpAddr, has_tls: bool) -> Self {
+        let who = format!("the API's token at {peer}").into();
+        Self { who, is_overheard: !has_tls && !peer.is_loopback(), ..self }
     }
 
     /// Ends when the control thread has.
@@ -110,9 +121,9 @@ impl Control {
         })?;
         let ((reply, answer), (report, progress)) =
             (oneshot::channel(), watch::channel(String::new()));
+        let caller = Caller::new(self.who.to_string()).overheard(self.is_overheard);
         let run = async move |parts| {
-            let (command, _permit) =
-                (Command { parts, caller: Caller::new("the API".into()).overheard(false) }, permit);
+            let (command, _permit) = (Command { parts, caller }, permit);
             let (mut work, mut wanted_at) = (pin!(work(&command)), Instant::now());
             loop {
                 if let Ok(answer) = timeout(PROGRESS_EVERY, &mut work).await {

@@ -8,29 +8,34 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use http_body_util::LengthLimitError;
-use tercet_fabric::Secret;
 
 use super::failure::{Failure, as_json};
-use super::server::Activity;
+use super::server::{Activity, Peer};
 use super::token::{Scope, scope_of};
 use crate::admin::ErrorCode;
+use crate::http::Acceptor;
 
 const BODY_BYTES_MAX: usize = 64 << 10;
 
 pub(super) async fn admit(
-    State(secret): State<Secret>,
+    State(acceptor): State<Acceptor>,
+    Extension(Peer(peer)): Extension<Peer>,
     Extension(activity): Extension<Activity>,
     request: Request,
     next: Next,
 ) -> Result<Response, Failure> {
-    match bearer(request.headers()).and_then(|token| scope_of(&secret, token)) {
+    let (token, secrets) = (bearer(request.headers()), &acceptor.credentials().secrets);
+    match token.and_then(|token| secrets.iter().find_map(|secret| scope_of(secret, token))) {
         Some(Scope::Everything) => {}
         Some(Scope::Readiness) if asks_for_readiness(request.uri().path()) => {}
         Some(Scope::Readiness) => {
+            acceptor.note_refusal(peer, "its token is only for readiness");
             let message = "this token opens only /ready and /v1/volumes/NAME/ready";
             return Err(Failure::new(StatusCode::FORBIDDEN, ErrorCode::Unauthorized, message));
         }
         None => {
+            let cause = if token.is_some() { "its token is wrong" } else { "it has sent no token" };
+            acceptor.note_refusal(peer, cause);
             let message = "send `Authorization: Bearer TOKEN`, with what `tercet token \
                            --secret-file FILE` prints for this relay's secret";
             let failure = Failure::new(StatusCode::UNAUTHORIZED, ErrorCode::Unauthorized, message);

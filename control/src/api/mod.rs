@@ -10,24 +10,22 @@ mod token;
 
 use std::net::SocketAddr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use tercet_fabric::bind_tcp;
 
+use crate::config::TlsListener;
+use crate::http::Acceptor;
 use crate::observe::Parts;
 use crate::support::listen::bind_all;
 use crate::support::off_thread;
 pub use client::Client;
 use control::Control;
+use server::Server;
 pub use token::{Scope, token};
 
 /// Returns the first real address, if one is configured.
 pub(crate) async fn start(parts: &Parts) -> Result<Option<SocketAddr>> {
     let Some(address) = &parts.runtime.config.api else { return Ok(None) };
-    let secret = parts.runtime.secrets().current().clone();
-    ensure!(
-        !secret.is_empty(),
-        "the API always needs the secret; add --secret-file, or `secret_file` in the config"
-    );
     let bind = async |wanted| {
         let listener = bind_tcp(wanted)?.into_std()?;
         let port = listener.local_addr()?.port();
@@ -36,9 +34,10 @@ pub(crate) async fn start(parts: &Parts) -> Result<Option<SocketAddr>> {
     let listeners =
         bind_all(&address.0, bind).await.with_context(|| format!("API listener {}", address.0))?;
     let (bound, control) = (listeners[0].local_addr()?, Control::start(parts.clone()));
+    let acceptor = Acceptor::new(&parts.runtime, TlsListener::Api, "API");
     let serve = move || {
-        let router = routes::router(control.clone(), secret);
-        server::serve(listeners, router, control.ended())
+        let router = routes::router(acceptor.clone());
+        server::serve(listeners, Server { acceptor, router, control })
     };
     parts.runtime.spawn(async { off_thread(serve).await.context("serving the API") });
     Ok(Some(bound))

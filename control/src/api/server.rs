@@ -1,6 +1,7 @@
 //! Takes the API's connections, and bounds their number and the time that they may sit idle.
 
-use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,8 +12,10 @@ use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
+
+use super::control::Control;
+use crate::http::{Acceptor, Connections, Standing};
 
 const CONNECTIONS_MAX: usize = 256;
 /// The time that a peer has to take an answer and to send its next request.
@@ -31,6 +34,10 @@ struct State {
     answers_due: usize,
 }
 
+/// The address that a request has come from. Each request has this as an extension.
+#[derive(Clone, Copy)]
+pub(super) struct Peer(pub IpAddr);
+
 /// Keeps a connection from counting as idle.
 pub(super) struct Working(Activity);
 
@@ -41,6 +48,14 @@ impl Activity {
             *state = State { has_shown_token: true, answers_due: state.answers_due + 1 };
         });
         Working(self.clone())
+    }
+
+    fn standing(&self) -> Standing {
+        match *self.0.borrow() {
+            State { answers_due: 1.., .. } => Standing::Waiting,
+            State { has_shown_token: true, .. } => Standing::Idle,
+            _ => Standing::Stranger,
+        }
     }
 
     async fn until_idle_too_long(&self) {
@@ -60,56 +75,53 @@ impl Drop for Working {
     }
 }
 
-/// Blocks until `end`.
-pub(super) fn serve(
-    listeners: Vec<std::net::TcpListener>,
-    router: Router,
-    end: impl Future<Output = ()>,
-) -> Result<()> {
+#[derive(Clone)]
+pub(super) struct Server {
+    pub acceptor: Acceptor,
+    pub router: Router<Control>,
+    pub control: Control,
+}
+
+/// Blocks until the control thread has ended.
+pub(super) fn serve(listeners: Vec<std::net::TcpListener>, server: Server) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let listeners = listeners.into_iter().map(TcpListener::from_std);
         let listeners = listeners.collect::<Result<Vec<_>, _>>()?;
         tokio::select! {
-            () = accept(&listeners, &router) => {}
-            () = end => {}
+            () = accept(&listeners, &server) => {}
+            () = server.control.clone().ended() => {}
         }
         Ok(())
     })
 }
 
-async fn accept(listeners: &[TcpListener], router: &Router) {
-    let mut connections = VecDeque::<(Activity, JoinHandle<()>)>::new();
+async fn accept(listeners: &[TcpListener], server: &Server) {
+    let mut connections = Connections::new(CONNECTIONS_MAX, Activity::standing);
     loop {
         let accepted = select_all(listeners.iter().map(|listener| Box::pin(listener.accept())));
-        let Ok((stream, _)) = accepted.await.0 else {
+        let Ok((stream, peer)) = accepted.await.0 else {
             sleep(ACCEPT_RETRY).await;
             continue;
         };
-        connections.retain(|(_, task)| !task.is_finished());
-        if connections.len() == CONNECTIONS_MAX {
-            // Strangers make room first, so that they cannot shut out whoever has a token.
-            let states = connections.iter().map(|(activity, _)| *activity.0.borrow()).enumerate();
-            let idle = states.filter(|(_, state)| state.answers_due == 0);
-            let Some((oldest, _)) = idle.min_by_key(|(_, state)| state.has_shown_token) else {
-                continue;
-            };
-            connections.remove(oldest).inspect(|(_, task)| task.abort());
-        }
-        let activity = Activity::default();
-        let task = tokio::spawn(converse(stream, router.clone(), activity.clone()));
-        connections.push_back((activity, task));
+        let (peer, activity) = (peer.ip().to_canonical(), Activity::default());
+        connections.start(peer, activity.clone(), converse(stream, peer, server.clone(), activity));
         // The new connection gets to show its token before further ones can push it out.
         tokio::task::yield_now().await;
     }
 }
 
-async fn converse(stream: TcpStream, router: Router, activity: Activity) {
-    _ = stream.set_nodelay(true);
-    let service = TowerToHyperService::new(router);
+async fn converse(stream: TcpStream, peer: IpAddr, server: Server, activity: Activity) {
+    let Some(stream) = server.acceptor.accept(stream, peer).await else { return };
+    // The router is made for the first request, so that a silent connection costs little.
+    let service = LazyLock::new(move || {
+        let control = server.control.for_peer(peer, server.acceptor.tls_config().is_some());
+        TowerToHyperService::new(server.router.with_state::<()>(control))
+    });
     let marked = activity.clone();
     let service = hyper::service::service_fn(move |mut request: hyper::Request<_>| {
         request.extensions_mut().insert(marked.clone());
-        hyper::service::Service::call(&service, request)
+        request.extensions_mut().insert(Peer(peer));
+        hyper::service::Service::call(&*service, request)
     });
     let connection = http1::Builder::new()
         .max_buf_size(HEAD_BYTES_MAX)

@@ -85,23 +85,6 @@ impl FromStr for HttpAddress {
     }
 }
 
-/// `HOST:PORT`, or the URL that etcd's own tools take.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct EtcdAddress(pub HostPort);
-
-impl FromStr for EtcdAddress {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        if text.starts_with("https://") {
-            return Err(
-                "tercet speaks no TLS to etcd; give a local `etcd grpc-proxy` instead".into()
-            );
-        }
-        text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/').parse().map(Self)
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum NbdAddress {
     Unix(PathBuf),

@@ -8,6 +8,7 @@ mod import;
 mod preflight;
 mod secrets;
 mod snapshots;
+mod tls;
 mod transfers;
 mod values;
 
@@ -28,8 +29,7 @@ pub use tercet_protocol::{Durability, MEMBERS_MAX};
 
 pub use access::{CommonName, GrantName, Iops};
 pub use addresses::{
-    EtcdAddress, HostNqn, HttpAddress, ListenAddress, NbdAddress, Network, NvmeAddress,
-    ReplicaAddress,
+    HostNqn, HttpAddress, ListenAddress, NbdAddress, Network, NvmeAddress, ReplicaAddress,
 };
 pub(crate) use check::{VOLUMES_MAX, check_admitted, check_volume_size};
 pub use host::HostConfig;
@@ -38,6 +38,8 @@ pub(crate) use import::ON_ANOTHER_HOST;
 pub use import::{ImageFile, Import};
 pub use snapshots::{SnapshotCount, SnapshotName, SnapshotPeriod};
 pub use tercet_fabric::Encryption;
+pub(crate) use tls::{Certificates, EtcdCredentials, client_config, common_name};
+pub use tls::{ServerAddress, TlsListener};
 pub use transfers::{MirrorAddress, SnapshotPath};
 pub use values::{Cores, Poll, Rate, ScrubPeriod, Size, Span, Store, VolumeName};
 
@@ -73,12 +75,26 @@ pub struct Config {
     pub metrics: Option<HttpAddress>,
     /// Where to serve the HTTP API.
     pub api: Option<HttpAddress>,
+    /// The certificate of the NBD, API and metrics listeners, and the chain behind it.
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    /// The authorities from which each NBD client over TCP must have a certificate.
+    pub tls_client_ca: Option<PathBuf>,
+    /// The kinds of listener that use `tls_cert`: by default, all.
+    pub tls_listeners: Option<Vec<TlsListener>>,
     /// Where to listen for the mirrors of other clusters.
     pub mirror_listen: Option<MirrorAddress>,
     /// What the two ends of a mirror prove to each other: by default, the secret of `secret_file`.
     pub mirror_secret_file: Option<PathBuf>,
     /// The endpoints of etcd. With none, this relay alone serves its volumes.
-    pub etcd: Vec<EtcdAddress>,
+    pub etcd: Vec<ServerAddress>,
+    /// The authorities that etcd's certificate may come from. With this, etcd is reached over TLS.
+    pub etcd_ca: Option<PathBuf>,
+    /// The certificate that this process shows to etcd.
+    pub etcd_cert: Option<PathBuf>,
+    pub etcd_key: Option<PathBuf>,
+    pub etcd_user: Option<String>,
+    pub etcd_password_file: Option<PathBuf>,
     /// What the keys of one cluster start with.
     pub etcd_prefix: String,
     /// What the others in etcd call this relay or host. By default, its machine's name.
@@ -121,9 +137,18 @@ impl Default for Config {
             allow: Vec::new(),
             metrics: None,
             api: None,
+            tls_cert: None,
+            tls_key: None,
+            tls_client_ca: None,
+            tls_listeners: None,
             mirror_listen: None,
             mirror_secret_file: None,
             etcd: Vec::new(),
+            etcd_ca: None,
+            etcd_cert: None,
+            etcd_key: None,
+            etcd_user: None,
+            etcd_password_file: None,
             etcd_prefix: "/tercet".into(),
             name: None,
             failover_after: Span(Duration::from_millis(300)),
@@ -255,6 +280,9 @@ impl Config {
         let mut paths = vec![&mut self.dir];
         paths.extend(&mut self.secret_file);
         paths.extend(&mut self.mirror_secret_file);
+        let own = [&mut self.tls_cert, &mut self.tls_key, &mut self.tls_client_ca];
+        let etcd = [&mut self.etcd_ca, &mut self.etcd_cert, &mut self.etcd_key];
+        paths.extend(own.into_iter().chain(etcd).chain([&mut self.etcd_password_file]).flatten());
         for address in self.nbd.iter_mut().flatten() {
             if let NbdAddress::Unix(path) = address {
                 paths.push(path);

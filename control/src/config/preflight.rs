@@ -10,7 +10,7 @@ use rustix::fs::{Access, access};
 use tercet_fabric::{Address, HostPort};
 use tercet_frontend::nvme::TransportKind;
 
-use super::{Config, NbdAddress, NvmeAddress, ReplicaAddress};
+use super::{Certificates, Config, NbdAddress, NvmeAddress, ReplicaAddress};
 use crate::support::listen::own_addresses;
 
 const SOCKET_PATH_BYTES_MAX: usize = 107;
@@ -56,6 +56,7 @@ impl Config {
     pub(crate) fn problems(&self) -> Vec<Error> {
         let mut results = vec![self.check().map(drop), self.read_secrets().map(drop)];
         results.push(self.read_mirror_secrets().map(drop));
+        results.push(Certificates::read_current(self).map(drop));
         let dirs = self.directories();
         for dir in &dirs {
             results
@@ -129,10 +130,7 @@ impl Config {
             let claim = match address {
                 NbdAddress::Unix(path) => claim_socket(path, dirs),
                 NbdAddress::Tcp(place) => own_address(place).and_then(|found| {
-                    ensure!(
-                        is_loopback(found) || !self.allow.is_empty(),
-                        "NBD has no authentication, so off loopback it needs `allow`"
-                    );
+                    self.check_nbd_access(is_loopback(found))?;
                     Ok(Claim::Tcp(found))
                 }),
             };

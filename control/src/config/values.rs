@@ -10,8 +10,8 @@ use serde::{Serialize, Serializer};
 use tercet_store::StoreKind;
 
 use super::{
-    CommonName, EtcdAddress, GrantName, HostNqn, HttpAddress, Iops, ListenAddress, MirrorAddress,
-    NbdAddress, Network, NvmeAddress, ReplicaAddress, SnapshotCount, SnapshotName, SnapshotPath,
+    CommonName, GrantName, HostNqn, HttpAddress, Iops, ListenAddress, MirrorAddress, NbdAddress,
+    Network, NvmeAddress, ReplicaAddress, ServerAddress, SnapshotCount, SnapshotName, SnapshotPath,
     SnapshotPeriod,
 };
 
@@ -75,7 +75,7 @@ fn string_or_numbers<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::E
 
 deserialize_from_text! {
     string: VolumeName, Span, Poll, Store, ListenAddress, ReplicaAddress, NbdAddress, Network;
-    string: HttpAddress, EtcdAddress, NvmeAddress, HostNqn, ScrubPeriod, SnapshotName, SnapshotPeriod;
+    string: HttpAddress, ServerAddress, NvmeAddress, HostNqn, ScrubPeriod, SnapshotName, SnapshotPeriod;
     string: MirrorAddress, SnapshotPath, GrantName, CommonName;
     string_or_numbers: Size, Rate, Cores, SnapshotCount, Iops;
 }

@@ -2,6 +2,7 @@
 
 mod cpus;
 mod devices;
+mod etcd;
 mod kernel;
 mod machine;
 mod names;

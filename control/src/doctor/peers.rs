@@ -3,13 +3,8 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
 use futures_util::StreamExt;
-use serde_json::Value;
-use tercet_fabric::{Address, Encryption, Error, HostPort, Secrets};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
-use tokio::task::spawn_local;
+use tercet_fabric::{Address, Encryption, Error, Secrets};
 
 use super::{Check, Finding, Needs};
 use crate::config::{ReplicaAddress, VolumeName};
@@ -18,12 +13,9 @@ use crate::rpc::{Hello, ProbeReply, ReplicaRequest, survey};
 /// Nearly the most that a handshake carries, and more than fits a packet at the usual MTU.
 const ECHO_BYTES: usize = 3600;
 const ECHO_TIMEOUT: Duration = Duration::from_secs(3);
-const ETCD_TIMEOUT: Duration = Duration::from_secs(10);
-const ETCD_ANSWER_BYTES_MAX: u64 = 16 << 10;
 
 const REPLICA: Check = Check("replica");
 const VOLUME: Check = Check("volume");
-const ETCD: Check = Check("etcd");
 
 /// What one replica said of each volume that it should have.
 struct Answers {
@@ -33,17 +25,9 @@ struct Answers {
 }
 
 pub(super) async fn examine(needs: &Needs<'_>) -> Vec<Finding> {
-    let etcd: Vec<_> = needs
-        .config
-        .etcd
-        .iter()
-        .map(|address| spawn_local(examine_etcd(address.0.clone())))
-        .collect();
-    let mut findings = examine_replicas(needs).await;
-    for task in etcd {
-        findings.push(task.await.expect("a panic aborts the process"));
-    }
-    findings
+    let (replicas, etcd) =
+        tokio::join!(examine_replicas(needs), super::etcd::examine(needs.config));
+    replicas.into_iter().chain(etcd).collect()
 }
 
 async fn examine_replicas(needs: &Needs<'_>) -> Vec<Finding> {
@@ -183,36 +167,4 @@ fn find_conflict(volume: &VolumeName, answers: &[Answers]) -> Option<Finding> {
              `tercet member replace`",
         )
     })
-}
-
-async fn examine_etcd(place: HostPort) -> Finding {
-    let start = Instant::now();
-    let health = tokio::time::timeout(ETCD_TIMEOUT, is_healthy(&place)).await;
-    match health.context("it does not answer").flatten() {
-        Ok(true) => {
-            ETCD.ok(format!("{place}: healthy, and it answered in {:.1?}", start.elapsed()))
-        }
-        Ok(false) => ETCD.error(
-            format!("{place}: it answers, but says that it is not healthy"),
-            "bring back a majority of etcd's members, and see `etcdctl alarm list`",
-        ),
-        Err(error) => ETCD.error(
-            format!("{place}: {error:#}"),
-            "start etcd there, with this address as http:// in its --listen-client-urls",
-        ),
-    }
-}
-
-/// etcd answers plain HTTP on the port of its clients.
-async fn is_healthy(place: &HostPort) -> Result<bool> {
-    let mut stream = TcpStream::connect(&place.resolve().await?[..]).await?;
-    stream.write_all(format!("GET /health HTTP/1.0\r\nHost: {place}\r\n\r\n").as_bytes()).await?;
-    let mut answer = Vec::new();
-    stream.take(ETCD_ANSWER_BYTES_MAX).read_to_end(&mut answer).await?;
-    let answer = String::from_utf8_lossy(&answer);
-    let body = answer
-        .split_once("\r\n\r\n")
-        .and_then(|(_, body)| serde_json::from_str::<Value>(body).ok());
-    let health = body.and_then(|body| Some(body.get("health")? == "true"));
-    health.context("what answers there is not etcd without TLS")
 }

@@ -1,5 +1,7 @@
 //! The client through which relays and hosts reach etcd.
 
+#[cfg(feature = "etcd")]
+mod channel;
 #[cfg_attr(not(feature = "etcd"), path = "no_client.rs")]
 mod client;
 
@@ -9,10 +11,19 @@ use anyhow::Result;
 
 use crate::election::{Key, Snapshot, Value};
 use crate::log::Log;
-pub(crate) use client::Connection;
+pub(crate) use client::{Connection, examine};
 
 /// The time allowed for a request that etcd must write to its disks.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// What etcd says if a token has expired, if its users have changed since the token was given (in
+/// two wordings), and if a request has no token.
+const LOGIN_DUE: [&str; 4] = [
+    "invalid auth token",
+    "revision in header is old",
+    "revision of auth store is old",
+    "user name is empty",
+];
 
 /// A key that etcd has written or deleted. The error says why its value cannot be read.
 pub(crate) struct Change {
@@ -30,6 +41,11 @@ pub(crate) struct LeaseTerms {
     pub renew_every: Duration,
     /// How long a renewal may take. This leaves time to renew the lease through another endpoint.
     pub renewal_timeout: Duration,
+}
+
+/// Whether etcd has refused a request for want of a valid token.
+pub(crate) fn asks_for_login(error: &anyhow::Error) -> bool {
+    LOGIN_DUE.iter().any(|text| error.to_string().contains(text))
 }
 
 pub(crate) fn apply(log: &Log, snapshot: &mut Snapshot, changes: Vec<Change>) {

@@ -4,9 +4,17 @@ use std::convert::Infallible;
 
 use anyhow::{Result, bail};
 use tercet_fabric::HostPort;
+use tokio::sync::watch;
 
 use super::{Change, LeaseTerms};
+use crate::config::EtcdCredentials;
 use crate::election::Transaction;
+
+const NO_FEATURE: &str = "this tercet was built without the feature `etcd`";
+
+pub(crate) async fn examine(_: &HostPort, _: &str, _: &EtcdCredentials) -> Result<Vec<String>> {
+    bail!(NO_FEATURE)
+}
 
 #[derive(Clone)]
 pub(crate) struct Connection {
@@ -15,8 +23,14 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    pub(crate) async fn open(_: &HostPort, _: &str, _: Option<i64>, _: LeaseTerms) -> Result<Self> {
-        bail!("this tercet was built without the feature `etcd`")
+    pub(crate) async fn open(
+        _: &HostPort,
+        _: &str,
+        _: watch::Receiver<EtcdCredentials>,
+        _: Option<i64>,
+        _: LeaseTerms,
+    ) -> Result<Self> {
+        bail!(NO_FEATURE)
     }
 
     pub(crate) async fn keep_lease(&self) -> Result<Infallible> {

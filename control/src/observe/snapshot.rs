@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::Parts;
 use crate::config::{ReplicaAddress, VolumeName};
-use crate::status::{CoreStatus, Health, Query, Status, Summary, VolumeStatus};
+use crate::status::{CertificateStatus, CoreStatus, Health, Query, Status, Summary, VolumeStatus};
 use crate::support::refusal::require;
 use crate::support::unix_ms;
 
@@ -83,6 +83,16 @@ impl Parts {
         address.parse().ok().as_ref().map(ReplicaAddress::absolute)
     }
 
+    fn certificate_statuses(&self) -> Vec<CertificateStatus> {
+        let credentials = self.runtime.credentials();
+        let statuses = credentials.certificates.files.iter().map(|file| CertificateStatus {
+            key: file.key.into(),
+            path: file.path.display().to_string(),
+            expires_unix_ms: unix_ms(file.validity.until),
+        });
+        statuses.collect()
+    }
+
     fn status_without_volumes(&self, query: &Query) -> Status {
         let mut status = Status {
             volumes: Vec::new(),
@@ -94,6 +104,7 @@ impl Parts {
             hosts: if query.volume.is_some() { Vec::new() } else { self.relay.host_statuses() },
             registration: self.registered.get().map(|host| host.status()),
             etcd: self.relay.etcd_status(),
+            certificates: self.certificate_statuses(),
             summary: None,
         };
         status.images.retain(|image| query.admits_name(&image.volume));

@@ -89,7 +89,7 @@ pub(super) async fn open(
     }
     let default = config.is_relay().then(|| NbdAddress::Unix(config.dir.join("nbd.sock")));
     for address in config.nbd.as_deref().unwrap_or(default.as_slice()) {
-        for_nbd.extend(nbd::Listener::bind(address, &config.allow).await?);
+        for_nbd.extend(nbd::Listener::bind(address, config).await?);
     }
     for address in &config.nvme {
         warn_of_memlock(&address.to_address(), pool);

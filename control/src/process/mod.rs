@@ -87,7 +87,7 @@ fn run_boxed<'a>(
 /// Locks the directories, and starts the cores.
 async fn assemble(mut config: Config) -> Result<Parts> {
     config.merge_listeners();
-    let (cores, credentials) = (config.check()?, Credentials::read(&config)?);
+    let (cores, credentials) = (config.check()?, Credentials::read_at_start(&config)?);
     let directory = Arc::new(Directory::lock(&config.dir)?);
     let file = StateFile::open(directory.clone(), &config)?;
     let runtime = Rc::new(Runtime::new(config, directory, credentials, cores)?);

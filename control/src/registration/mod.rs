@@ -211,8 +211,9 @@ impl Registered {
         let (config, mut lease, mut failures) = (&self.runtime.config, None, 0);
         for endpoint in config.etcd.iter().cycle() {
             let attempt = async {
+                let (prefix, credentials) = (&config.etcd_prefix, self.runtime.etcd_credentials());
                 let connection =
-                    Connection::open(&endpoint.0, &config.etcd_prefix, lease, LEASE).await?;
+                    Connection::open(&endpoint.place, prefix, credentials, lease, LEASE).await?;
                 lease = Some(connection.lease);
                 self.connection.replace(Some(connection.clone()));
                 tokio::select! {
@@ -226,7 +227,7 @@ impl Registered {
             }
             failures += 1;
             if failures > config.etcd.len() {
-                self.note(Err(format!("etcd is lost: {}: {error:#}", endpoint.0)));
+                self.note(Err(format!("etcd is lost: {endpoint}: {error:#}")));
                 sleep(RETRY_EVERY).await;
             }
         }

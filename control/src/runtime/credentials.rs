@@ -3,23 +3,33 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use humantime::format_rfc3339_seconds;
 use tercet_fabric::Secrets;
 use tokio::sync::watch;
 
 use super::Runtime;
-use crate::config::Config;
+use crate::config::{Certificates, Config, EtcdCredentials};
 
 pub(crate) struct Credentials {
     pub secrets: Secrets,
     pub mirror_secrets: Secrets,
+    pub certificates: Certificates,
 }
 
 impl Credentials {
-    /// Reads every file. It may wait for a disk.
+    /// Reads every file, for a reload. It may wait for a disk.
     pub(crate) fn read(config: &Config) -> Result<Self> {
+        Self::with(config, Certificates::read_current(config)?)
+    }
+
+    pub(crate) fn read_at_start(config: &Config) -> Result<Self> {
+        Self::with(config, Certificates::read_at_start(config)?)
+    }
+
+    fn with(config: &Config, certificates: Certificates) -> Result<Self> {
         let secrets = config.read_secrets()?;
         let mirror_secrets = config.read_mirror_secrets()?.unwrap_or_else(|| secrets.clone());
-        Ok(Self { secrets, mirror_secrets })
+        Ok(Self { secrets, mirror_secrets, certificates })
     }
 
     /// What a reload has read, for its answer.
@@ -31,7 +41,11 @@ impl Credentials {
         let own = config.secret_file.as_ref().map(|_| describe("secret", &self.secrets));
         let for_mirrors = (config.mirror_secret_file.as_ref())
             .map(|_| describe("secret for mirrors", &self.mirror_secrets));
-        own.into_iter().chain(for_mirrors).collect()
+        let certificates = self.certificates.files.iter().map(|file| {
+            format!("a `{}` until {}", file.key, format_rfc3339_seconds(file.validity.until))
+        });
+        let password = self.certificates.etcd.login.iter().map(|_| "a password for etcd".into());
+        own.into_iter().chain(for_mirrors).chain(certificates).chain(password).collect()
     }
 }
 
@@ -45,6 +59,10 @@ impl Runtime {
         self.credentials.subscribe()
     }
 
+    pub(crate) fn etcd_credentials(&self) -> watch::Receiver<EtcdCredentials> {
+        self.etcd_credentials.subscribe()
+    }
+
     pub(crate) fn secrets(&self) -> Secrets {
         self.credentials.borrow().secrets.clone()
     }
@@ -55,6 +73,7 @@ impl Runtime {
 
     /// Connections that are open stay.
     pub(crate) fn replace_credentials(&self, next: Credentials) {
+        self.etcd_credentials.send_replace(next.certificates.etcd.clone());
         self.credentials.send_replace(next.into());
     }
 }

@@ -17,7 +17,7 @@ use tercet_protocol::RunId;
 use tercet_store::Directory;
 use tokio::sync::{Mutex, watch};
 
-use crate::config::{Config, VolumeName};
+use crate::config::{Config, EtcdCredentials, VolumeName};
 use crate::log::Log;
 use crate::support::accept::{Place, accept_loop};
 use crate::support::random_id;
@@ -44,6 +44,8 @@ pub(crate) struct Runtime {
     pub id: RunId,
     pub config: Config,
     credentials: watch::Sender<Arc<Credentials>>,
+    /// A part of those, for the client of etcd, which is a layer below.
+    etcd_credentials: watch::Sender<EtcdCredentials>,
     /// Held for each reload of those.
     pub reloading: Mutex<()>,
     pub cores: Vec<CoreHandle>,
@@ -84,6 +86,7 @@ impl Runtime {
         let cores = cores.into_iter().map(CoreHandle::spawn).collect::<Result<_, _>>();
         Ok(Self {
             id: RunId(random_id()?),
+            etcd_credentials: watch::Sender::new(credentials.certificates.etcd.clone()),
             credentials: watch::Sender::new(credentials.into()),
             reloading: Mutex::default(),
             cores: cores.context("starting a core")?,

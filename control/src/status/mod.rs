@@ -43,9 +43,21 @@ pub struct Status {
     pub registration: Option<RegistrationStatus>,
     /// `None` unless this process is a relay with etcd.
     pub etcd: Option<EtcdStatus>,
+    /// The files with certificates that this process has read.
+    #[serde(default)]
+    pub certificates: Vec<CertificateStatus>,
     /// Counts the volumes, listed or not. It is there only if the list may leave some out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub summary: Option<Summary>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct CertificateStatus {
+    /// The config key that names the file.
+    pub key: String,
+    pub path: String,
+    /// When the first certificate of a chain expires, or the last of a file of authorities.
+    pub expires_unix_ms: u64,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

@@ -4,6 +4,7 @@ pub(crate) mod accept;
 pub(crate) mod listen;
 pub(crate) mod refusal;
 pub(crate) mod signals;
+pub(crate) mod tls;
 pub(crate) mod waiting;
 
 use std::time::{SystemTime, UNIX_EPOCH};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
 use rustix::event::{EventfdFlags, eventfd};
-use tercet_fabric::{Connection, DeferredDrop};
+use tercet_fabric::{Connection, DataSocket, DeferredDrop};
 use tercet_frontend::nbd::Dialect;
 use tercet_frontend::nvme::{self, QueueId};
 use tercet_frontend::{ClientId, FrontendEvent, View};
@@ -90,7 +90,7 @@ pub enum Command {
     AddNbdClient {
         relay: RelayKey,
         client: ClientId,
-        socket: OwnedFd,
+        socket: DataSocket,
         dialect: Dialect,
     },
     /// Answered in the end by [`Event::ClientClosed`]. `arena` is the connection's own.

@@ -2,11 +2,10 @@
 
 use std::cell::LazyCell;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Connection, Endpoint, Error, Poller, Stall};
+use tercet_fabric::{Connection, DataSocket, Endpoint, Error, Poller, Stall};
 use tercet_frontend::nbd::Dialect;
 use tercet_frontend::{Admission, ClientId, FrontendEvent, Traffic, View, nvme};
 use tercet_memory::{Arena, Backlog, Buffer, BufferMut, Pool};
@@ -221,7 +220,7 @@ impl RelayVolume {
     pub(crate) fn add_nbd_client(
         &mut self,
         client: ClientId,
-        socket: OwnedFd,
+        socket: DataSocket,
         dialect: Dialect,
         poller: &Poller,
     ) -> io::Result<()> {

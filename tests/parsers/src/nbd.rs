@@ -1,25 +1,24 @@
-//! An NBD client's bytes: the handshake if the first is odd, and otherwise requests in the
-//! dialect that it picks.
+//! An NBD client's bytes. If the first is odd they are a handshake, which needs TLS if bit 1 is set
+//! too. Otherwise they are requests in the dialect that it picks.
 
 #[cfg(test)]
 mod faults;
+mod handshake;
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::pin::pin;
-use std::task::{self, Poll, Waker};
 
 use fastrand::Rng;
-use tercet_frontend::nbd::{Clients, Context, Dialect, Export, negotiate};
+use tercet_frontend::nbd::{Clients, Context, Dialect};
 use tercet_frontend::{Admission, ClientId, Frontend, Traffic, View};
-use tercet_protocol::{Geometry, Maker, Mode, Request, SnapshotChange, SnapshotId, Snapshots, Tag};
+use tercet_protocol::{Geometry, Request, SnapshotId, Tag};
 
 use crate::rig::{Rig, on_core};
 
 const REQUEST_MAGIC: [u8; 4] = 0x2560_9513_u32.to_be_bytes();
-const OPTION_REPLY_MAGIC: [u8; 8] = 0x0003_e889_0455_65a9_u64.to_be_bytes();
 const SIMPLE_MAGIC: u64 = 0x6744_6698;
 const CHUNK_MAGIC: u64 = 0x668e_33ef;
 
@@ -46,7 +45,7 @@ fn number(bytes: &[u8]) -> u64 {
 
 pub fn check(bytes: &[u8]) -> usize {
     match bytes.split_first() {
-        Some((mode, stream)) if mode % 2 == 1 => check_handshake(stream),
+        Some((mode, stream)) if mode % 2 == 1 => handshake::check(stream, mode & 2 != 0),
         Some((mode, stream)) => {
             let (all, count) = ([Context::Allocation, Context::ChangesSince(OLDER)], mode / 2 % 4);
             let dialect = Dialect {
@@ -59,67 +58,6 @@ pub fn check(bytes: &[u8]) -> usize {
         }
         None => 0,
     }
-}
-
-/// All that the server says is whole replies, it grants no export that takes no client, and the
-/// dialect has nothing that it did not agree to.
-fn check_handshake(stream: &[u8]) -> usize {
-    let create = |table: Snapshots, name: &str| {
-        let change =
-            SnapshotChange::Create { name: name.into(), created_ns: 0, maker: Maker::User };
-        table.changed(change, 1 << 19).unwrap()
-    };
-    let export = |name: &str, size_bytes, mode| Export {
-        name: name.into(),
-        is_default: name == "a",
-        size_bytes,
-        live_refusal: (name == "f").then(|| "not yet".into()),
-        snapshots: Snapshots { mode, ..["x", "y"].into_iter().fold(Snapshots::default(), create) }
-            .into(),
-    };
-    let exports = || {
-        vec![
-            export("a", Ok(1 << 20), Mode::Writable),
-            export("b", Err("not now".into()), Mode::Writable),
-            export("d", Ok(1 << 20), Mode::Receiving { shown: Some(SnapshotId(2)) }),
-            export("e", Ok(1 << 20), Mode::RollingBack(OLDER)),
-            export("f", Ok(1 << 20), Mode::Writable),
-        ]
-    };
-    let mut socket = tokio::io::join(stream, Vec::new());
-    let outcome =
-        pin!(negotiate(&mut socket, exports)).poll(&mut task::Context::from_waker(Waker::noop()));
-    let Poll::Ready(outcome) = outcome else { panic!("the handshake is stuck") };
-    let (mut said, mut count) = (&socket.writer()[18..], 0);
-    let (mut is_structured, mut selecting, mut selected) = (false, 0, 0);
-    let mut size_and_flags = &[][..];
-    while said.starts_with(&OPTION_REPLY_MAGIC) {
-        let reply @ [option, kind] = [8..12, 12..16].map(|field| number(&said[field]));
-        is_structured |= reply == [8, 1];
-        match (option, kind) {
-            (10, 4) => {
-                selecting += 1;
-                assert_eq!(number(&said[20..24]), selecting as u64);
-            }
-            (10, _) => selected = std::mem::take(&mut selecting),
-            (7, 3) if said[20..22] == [0, 0] => size_and_flags = &said[22..],
-            _ => {}
-        }
-        said = &said[20 + number(&said[16..20]) as usize..];
-        count += 1;
-    }
-    let choice = outcome.ok().flatten();
-    assert!(said.is_empty() || (choice.is_some() && [10, 134].contains(&said.len())));
-    if let Some(choice) = choice {
-        let Dialect { contexts, view, .. } = &choice.dialect;
-        assert!(choice.volume == "a" || (choice.volume != "b" && view.is_read_only()));
-        assert_eq!(choice.dialect.is_structured, is_structured);
-        assert!(contexts.is_empty() || contexts.len() == selected);
-        let told = if said.is_empty() { size_and_flags } else { said };
-        let expected = if view.is_read_only() { (1 << 19, 2) } else { (1 << 20, 0) };
-        assert_eq!((number(&told[..8]), told[9] & 2), expected);
-    }
-    count
 }
 
 /// A request, and how far its reply has got.
@@ -304,7 +242,7 @@ fn check_requests(mut stream: Vec<u8>, dialect: &Dialect) -> usize {
             write(&mut rig, 8);
         }
         let (mut clients, mut said) = (Clients::new(&Default::default()), Vec::new());
-        clients.add(ClientId(0), server.into(), dialect.clone(), poller).unwrap();
+        clients.add(ClientId(0), OwnedFd::from(server).into(), dialect.clone(), poller).unwrap();
         let (pool, traffic) = (&pool.keeping_headroom(), &Traffic::default());
         let stall = &mut Default::default();
         while !clients.is_empty() {
@@ -330,9 +268,9 @@ fn check_requests(mut stream: Vec<u8>, dialect: &Dialect) -> usize {
 
 fn example_option(dice: &mut Rng) -> Vec<u8> {
     let string = |text: &str| [&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat();
-    let option = dice.choice([1u32, 2, 3, 5, 6, 6, 7, 7, 8, 8, 8, 9, 10, 10, 10]).unwrap();
-    let name =
-        dice.choice(["", "a", "a", "b", "c", "d", "e", "f", "a/y", "b/x", "e/y", "a/z"]).unwrap();
+    let option = dice.choice([1u32, 2, 3, 5, 5, 5, 5, 6, 6, 7, 7, 8, 8, 8, 9, 10, 10, 10]).unwrap();
+    let names = ["", "a", "a", "b", "c", "d", "e", "f", "g", "h", "i", "a/y", "b/x", "e/y", "a/z"];
+    let name = dice.choice(names).unwrap();
     let data = match option {
         1 => name.into(),
         6 | 7 => [string(name), vec![0, 1, 0, dice.u8(..4)]].concat(),
@@ -374,8 +312,8 @@ fn example_request(dice: &mut Rng) -> Vec<u8> {
 
 pub fn example(dice: &mut Rng) -> Vec<u8> {
     let is_handshake = dice.u8(..3) == 0;
-    let mut bytes =
-        if is_handshake { vec![1, 0, 0, 0, dice.u8(1..4)] } else { vec![2 * dice.u8(..8)] };
+    let mode = if is_handshake { dice.choice([1, 3]).unwrap() } else { 2 * dice.u8(..8) };
+    let mut bytes = if is_handshake { vec![mode, 0, 0, 0, dice.u8(1..4)] } else { vec![mode] };
     for _ in 0..dice.usize(1..12) {
         bytes.extend(if is_handshake { example_option(dice) } else { example_request(dice) });
     }

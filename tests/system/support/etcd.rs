@@ -12,8 +12,18 @@ pub(crate) fn start_etcd(cluster: &Cluster, host: &str) -> Process {
 }
 
 pub(crate) fn start_etcd_in(scratch: &Scratch, host: &str) -> Process {
-    let [clients, peers] = [23790, 23800].map(|port| format!("http://{host}:{port}"));
-    Process::of(Command::new("etcd").args([
+    start_etcd_with(scratch, host, "http", &[])
+}
+
+/// `scheme` is that of its clients' port.
+pub(crate) fn start_etcd_with(
+    scratch: &Scratch,
+    host: &str,
+    scheme: &str,
+    flags: &[&str],
+) -> Process {
+    let (clients, peers) = (format!("{scheme}://{host}:23790"), format!("http://{host}:23800"));
+    Process::of(Command::new("etcd").args(flags).args([
         &format!("--data-dir={}", scratch.path("etcd")),
         &format!("--listen-client-urls={clients}"),
         &format!("--advertise-client-urls={clients}"),

@@ -1,5 +1,6 @@
 //! What the tests share.
 
+pub(crate) mod certificates;
 pub(crate) mod cluster;
 pub(crate) mod damage;
 pub(crate) mod device;

@@ -21,7 +21,6 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router, middleware};
-use tercet_fabric::Secret;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{self, Content, Ref, ResponseBuilder};
 use utoipa::{OpenApi, ToSchema};
@@ -31,6 +30,7 @@ use utoipa_axum::routes;
 use super::control::Control;
 use super::failure::Failure;
 use super::guard;
+use crate::http::Acceptor;
 pub(super) use commands::PATH as COMMANDS_PATH;
 
 #[derive(OpenApi)]
@@ -59,7 +59,7 @@ const FAILURES: [(&str, &str); 10] = [
     ("503", "The relay, the volume or etcd is not available"),
 ];
 
-pub(super) fn router(control: Control, secret: Secret) -> Router {
+pub(super) fn router(acceptor: Acceptor) -> Router<Control> {
     let (router, mut description) = OpenApiRouter::with_openapi(Description::openapi())
         .routes(routes!(readiness::relay_is_ready))
         .routes(routes!(readiness::volume_is_ready))
@@ -105,8 +105,7 @@ pub(super) fn router(control: Control, secret: Secret) -> Router {
         .route("/openapi.json", get(async move || json(description)))
         .route(commands::PATH, post(commands::carry_out))
         .layer(Extension(change::LongCommands::default()))
-        .layer(middleware::from_fn_with_state(secret, guard::admit))
-        .with_state(control)
+        .layer(middleware::from_fn_with_state(acceptor, guard::admit))
 }
 
 /// Adds what all paths have in common.

@@ -33,6 +33,13 @@ pub(super) fn add_process(process: &mut Labelled, status: &Status) {
         "The relays that etcd last knew, this one included.",
         status.etcd.as_ref().map_or(0, |etcd| etcd.relays.len()) as f64,
     );
+    for file in &status.certificates {
+        process.with(&[("key", &file.key)]).gauge(
+            "certificate_expiry_timestamp_seconds",
+            "When the certificates in the file of this config key expire.",
+            file.expires_unix_ms as f64 / 1e3,
+        );
+    }
     for core in &status.cores {
         add_core(&mut process.with(&[("core", &core.core.to_string())]), core);
     }

@@ -1,6 +1,6 @@
 //! Answers scrapers.
 
-use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -15,10 +15,10 @@ use prometheus::{TEXT_FORMAT, TextEncoder};
 use serde::Deserialize;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use super::{Snapshots, scrape};
+use crate::http::{Acceptor, Connections, Standing};
 
 const CONNECTIONS_MAX: usize = 16;
 /// The time allowed for a request and its answer together.
@@ -32,30 +32,35 @@ struct Parameters {
 }
 
 /// Blocks until the control thread takes no more snapshots.
-pub(super) fn serve(listener: std::net::TcpListener, snapshots: Snapshots) -> Result<()> {
+pub(super) fn serve(
+    listener: std::net::TcpListener,
+    acceptor: Acceptor,
+    snapshots: Snapshots,
+) -> Result<()> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let listener = TcpListener::from_std(listener)?;
-        let mut connections = VecDeque::<JoinHandle<()>>::new();
+        let mut connections = Connections::new(CONNECTIONS_MAX, |()| Standing::Stranger);
         loop {
             let accepted = tokio::select! {
                 accepted = listener.accept() => accepted,
                 () = snapshots.closed() => return Ok(()),
             };
-            let Ok((stream, _)) = accepted else {
+            let Ok((stream, peer)) = accepted else {
                 sleep(ACCEPT_RETRY).await;
                 continue;
             };
-            connections.retain(|connection| !connection.is_finished());
-            // The oldest makes room, so that idle connections cannot shut Prometheus out.
-            if connections.len() == CONNECTIONS_MAX {
-                connections.pop_front().inspect(|oldest| oldest.abort());
-            }
-            connections.push_back(tokio::spawn(converse(stream, snapshots.clone())));
+            let peer = peer.ip().to_canonical();
+            connections.start(
+                peer,
+                (),
+                converse(stream, peer, acceptor.clone(), snapshots.clone()),
+            );
         }
     })
 }
 
-async fn converse(stream: TcpStream, snapshots: Snapshots) {
+async fn converse(stream: TcpStream, peer: IpAddr, acceptor: Acceptor, snapshots: Snapshots) {
+    let Some(stream) = acceptor.accept(stream, peer).await else { return };
     let connection = http1::Builder::new()
         .keep_alive(false)
         .half_close(true)

@@ -17,6 +17,8 @@ use tercet_fabric::bind_tcp;
 use tokio::sync::{mpsc, oneshot};
 
 use super::Parts;
+use crate::config::TlsListener;
+use crate::http::Acceptor;
 use crate::status::{Query, Status};
 use crate::support::listen::bind_all;
 use crate::support::off_thread;
@@ -41,10 +43,13 @@ pub(crate) async fn start(parts: &Parts) -> Result<Option<SocketAddr>> {
     let (bound, (snapshots, requests)) = (listeners[0].local_addr()?, mpsc::channel(1));
     // Snapshots go on while the process stops, as `status` does.
     tokio::task::spawn_local(take_snapshots(parts.clone(), requests));
+    let acceptor = Acceptor::new(&parts.runtime, TlsListener::Metrics, "metrics");
     for listener in listeners {
-        let snapshots = snapshots.clone();
+        let (acceptor, snapshots) = (acceptor.clone(), snapshots.clone());
         parts.runtime.spawn(async {
-            off_thread(|| http::serve(listener, snapshots)).await.context("serving metrics")
+            off_thread(|| http::serve(listener, acceptor, snapshots))
+                .await
+                .context("serving metrics")
         });
     }
     Ok(Some(bound))

@@ -36,8 +36,9 @@ pub(in crate::relay) async fn run(relay: Rc<Relay>) {
     elections::start(&relay);
     for endpoint in config.etcd.iter().cycle() {
         let attempt = async {
+            let (prefix, credentials) = (&config.etcd_prefix, relay.runtime.etcd_credentials());
             let connection =
-                Connection::open(&endpoint.0, &config.etcd_prefix, lease, LEASE).await?;
+                Connection::open(&endpoint.place, prefix, credentials, lease, LEASE).await?;
             let has_lost_lease =
                 lease.replace(connection.lease).is_some_and(|old| old != connection.lease);
             let on_joined = || {
@@ -62,7 +63,7 @@ pub(in crate::relay) async fn run(relay: Rc<Relay>) {
         }
         failures += 1;
         if failures > 1 || !has_been_connected {
-            note_outage(&relay, etcd, Some(format!("{}: {error:#}", endpoint.0)));
+            note_outage(&relay, etcd, Some(format!("{endpoint}: {error:#}")));
             sleep(if error.is::<Refused>() { RETRY_AFTER_REFUSAL } else { RETRY_EVERY }).await;
         }
     }

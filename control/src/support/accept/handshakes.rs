@@ -17,10 +17,10 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// The peers that count as one: an IPv4 address, an IPv6 /64, or all those of a Unix socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Source(Option<IpAddr>);
+pub(crate) struct Source(Option<IpAddr>);
 
 impl Source {
-    pub(super) fn of(address: Option<IpAddr>) -> Self {
+    pub(crate) fn of(address: Option<IpAddr>) -> Self {
         Self(address.map(|address| match address.to_canonical() {
             IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
             address => address,

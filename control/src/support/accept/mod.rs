@@ -12,7 +12,8 @@ use anyhow::{Result, anyhow};
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, sleep_until};
 
-use handshakes::{Handshakes, Next, Source};
+pub(crate) use handshakes::Source;
+use handshakes::{Handshakes, Next};
 
 /// An error of `accept`, such as running out of descriptors, would otherwise repeat at once.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(100);

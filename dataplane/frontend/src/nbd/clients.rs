@@ -1,9 +1,8 @@
 //! All NBD connections of one volume.
 
 use std::io;
-use std::os::fd::OwnedFd;
 
-use tercet_fabric::Poller;
+use tercet_fabric::{DataSocket, Poller};
 use tercet_memory::Buffer;
 use tercet_protocol::{Completion, Instant};
 use tercet_scheduler::WakeFlag;
@@ -42,7 +41,7 @@ impl Clients {
     pub fn add(
         &mut self,
         id: ClientId,
-        socket: OwnedFd,
+        socket: DataSocket,
         dialect: Dialect,
         poller: &Poller,
     ) -> io::Result<()> {

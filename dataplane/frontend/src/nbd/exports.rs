@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tercet_protocol::{Snapshot, Snapshots};
 
-use super::Context;
+use super::{Choice, Context};
 use crate::{View, split_export_name};
 
 const ALLOCATION: &str = "base:allocation";
@@ -12,12 +12,28 @@ const DIRTY_BITMAP: &str = "qemu:dirty-bitmap:";
 /// In a listing, each of these asks for all the contexts that start with it.
 const WILDCARDS: [&str; 3] = ["base:", "qemu:", DIRTY_BITMAP];
 
+/// The volumes as one client may see them. One that is shut to it does not exist.
+pub trait Exports {
+    /// What an admitted client holds until its connection is handed over.
+    type Reservation;
+
+    fn list(&self) -> Vec<Export>;
+
+    /// The volume of this name, or the one for a client that names none.
+    fn find(&self, name: Option<&str>) -> Option<Export>;
+
+    /// Lets the client in, or says why not. A client that only asks about an export gets no call.
+    fn admit(&self, choice: &Choice) -> impl Future<Output = Result<Self::Reservation, String>>;
+}
+
 /// A volume. Each of its snapshots is an export too.
 #[derive(Clone, Debug)]
 pub struct Export {
     pub name: String,
-    /// For a client that names none.
-    pub is_default: bool,
+    /// This client may not write.
+    pub is_read_only: bool,
+    /// Only one connection at a time may write.
+    pub has_one_writer: bool,
     /// Or why it takes no client at present.
     pub size_bytes: Result<u64, String>,
     pub snapshots: Arc<Snapshots>,
@@ -27,7 +43,7 @@ pub struct Export {
 
 /// The export that a client has named.
 pub(super) struct Named<'a> {
-    pub volume: &'a Export,
+    pub volume: Export,
     snapshot: Option<&'a str>,
 }
 
@@ -35,17 +51,20 @@ impl Export {
     /// Its own name, and those of its snapshots' exports.
     pub(super) fn names(&self) -> impl Iterator<Item = String> {
         let snapshots = self.snapshots.list.iter().map(|snapshot| Some(snapshot.name.as_str()));
-        [None].into_iter().chain(snapshots).map(|snapshot| Named { volume: self, snapshot }.name())
+        [None].into_iter().chain(snapshots).map(|snapshot| self.name_of(snapshot))
+    }
+
+    fn name_of(&self, snapshot: Option<&str>) -> String {
+        let volume = &self.name;
+        snapshot.map_or_else(|| volume.clone(), |snapshot| format!("{volume}/{snapshot}"))
     }
 }
 
 impl<'a> Named<'a> {
     /// It need not take clients, and its snapshot need not exist.
-    pub(super) fn find(exports: &'a [Export], name: &'a [u8]) -> Result<Self, String> {
+    pub(super) fn find(exports: &impl Exports, name: &'a [u8]) -> Result<Self, String> {
         let found = str::from_utf8(name).ok().map(split_export_name).and_then(|(own, snapshot)| {
-            let is_meant =
-                |export: &&Export| export.name == own || (name.is_empty() && export.is_default);
-            Some(Self { volume: exports.iter().find(is_meant)?, snapshot })
+            Some(Self { volume: exports.find((!name.is_empty()).then_some(own))?, snapshot })
         });
         found.ok_or_else(|| {
             let text = String::from_utf8_lossy(name);
@@ -59,8 +78,7 @@ impl<'a> Named<'a> {
 
     /// Its own name, also if the client asked for the default.
     pub(super) fn name(&self) -> String {
-        let volume = &self.volume.name;
-        self.snapshot.map_or_else(|| volume.clone(), |snapshot| format!("{volume}/{snapshot}"))
+        self.volume.name_of(self.snapshot)
     }
 
     /// What a client would see and its size, or why it takes none.
@@ -69,7 +87,9 @@ impl<'a> Named<'a> {
         let view = View::choose(&self.volume.snapshots, self.snapshot);
         match (view.map_err(|error| error.to_string())?, &self.volume.live_refusal) {
             (View::Live, Some(reason)) => Err(reason.clone()),
-            (view, _) => Ok((view, view.size_bytes(volume_bytes))),
+            (view, _) => {
+                Ok((view.restricted(self.volume.is_read_only), view.size_bytes(volume_bytes)))
+            }
         }
     }
 

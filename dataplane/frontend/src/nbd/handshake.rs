@@ -1,37 +1,14 @@
-//! The fixed newstyle handshake.
+//! The options of the fixed newstyle handshake, up to the choice of an export.
 
 use std::io;
 
 use tercet_protocol::SECTOR_BYTES;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use super::exports::Named;
-use super::{Context, Dialect, Export, PAYLOAD_BYTES_MAX};
-
-const GREETING: &[u8] = b"NBDMAGIC";
-const OPTION_MAGIC: u64 = u64::from_be_bytes(*b"IHAVEOPT");
-const REPLY_MAGIC: u64 = 0x0003_e889_0455_65a9;
-
-const FIXED_NEWSTYLE: u16 = 1;
-const NO_ZEROES: u16 = 2;
-
-const OPT_EXPORT_NAME: u32 = 1;
-const OPT_ABORT: u32 = 2;
-const OPT_LIST: u32 = 3;
-const OPT_INFO: u32 = 6;
-const OPT_GO: u32 = 7;
-const OPT_STRUCTURED_REPLY: u32 = 8;
-const OPT_LIST_META_CONTEXT: u32 = 9;
-const OPT_SET_META_CONTEXT: u32 = 10;
-
-const REP_ACK: u32 = 1;
-const REP_SERVER: u32 = 2;
-const REP_INFO: u32 = 3;
-const REP_META_CONTEXT: u32 = 4;
-const REP_ERR_UNSUP: u32 = 1 << 31 | 1;
-const REP_ERR_INVALID: u32 = 1 << 31 | 3;
-const REP_ERR_UNKNOWN: u32 = 1 << 31 | 6;
-const REP_ERR_TOO_BIG: u32 = 1 << 31 | 9;
+use super::options::*;
+use super::{Context, Dialect, Export, Exports, Greeted, PAYLOAD_BYTES_MAX};
+use crate::View;
 
 const INFO_EXPORT: u16 = 0;
 const INFO_NAME: u16 = 1;
@@ -42,16 +19,13 @@ const CONTEXTS_MAX: usize = 16;
 
 const BAD_LENGTHS: &[u8] = b"the lengths inside the option do not add up";
 
-/// HAS_FLAGS, SEND_FLUSH, SEND_FUA, SEND_TRIM, SEND_WRITE_ZEROES and CAN_MULTI_CONN. The last
-/// holds because all connections to a volume feed one stream.
-const TRANSMISSION_FLAGS: u16 = 0x016d;
-/// HAS_FLAGS, READ_ONLY, SEND_FLUSH and CAN_MULTI_CONN.
-const READ_ONLY_FLAGS: u16 = 0x0107;
-/// Without CAN_MULTI_CONN, since the next connection to a receiving volume may get a later snapshot.
-const SHOWN_SNAPSHOT_FLAGS: u16 = 0x0007;
+/// HAS_FLAGS, SEND_FLUSH, SEND_FUA, SEND_TRIM and SEND_WRITE_ZEROES.
+const WRITABLE_FLAGS: u16 = 0x006d;
+/// HAS_FLAGS, READ_ONLY and SEND_FLUSH.
+const READ_ONLY_FLAGS: u16 = 0x0007;
+/// All connections to a volume feed one stream, so a flush on one covers the others.
+const CAN_MULTI_CONN: u16 = 0x0100;
 const PREFERRED_BLOCK_BYTES: u32 = 4096;
-/// The most of an option that is kept. A longer one is skipped and refused.
-const OPTION_BYTES_MAX: u32 = 64 << 10;
 
 /// What a handshake came to.
 #[derive(Debug)]
@@ -71,20 +45,13 @@ pub enum HandshakeError {
     Refused(String),
 }
 
-/// Returns `None` if the client gave up. `exports` may change from one option to the next.
-/// No byte of the transmission phase is read.
-pub async fn negotiate(
+/// Returns the choice and what `exports` has reserved for it, or `None` if the client gave up. The
+/// exports may change from one option to the next. No byte of the transmission phase is read.
+pub async fn negotiate<E: Exports>(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    exports: impl Fn() -> Vec<Export>,
-) -> Result<Option<Choice>, HandshakeError> {
-    let offered = FIXED_NEWSTYLE | NO_ZEROES;
-    stream
-        .write_all(&[GREETING, &OPTION_MAGIC.to_be_bytes(), &offered.to_be_bytes()].concat())
-        .await?;
-    let client_flags = stream.read_u32().await?;
-    if client_flags & !u32::from(offered) != 0 {
-        return Err(HandshakeError::Garbage("flags that were not offered"));
-    }
+    greeted: Greeted,
+    exports: &E,
+) -> Result<Option<(Choice, E::Reservation)>, HandshakeError> {
     let mut terms = Terms::default();
     loop {
         let (option, data) = read_option(stream).await?;
@@ -93,16 +60,17 @@ pub async fn negotiate(
             terms.selected = None;
         }
         let promised = terms.described.take();
-        let mut replies = Replies { option, bytes: Vec::new() };
+        let mut replies = Replies::to(option);
         let mut chosen = None;
         match (option, data) {
             (OPT_EXPORT_NAME, name) => {
                 let name = name.ok_or(HandshakeError::Garbage("an export name over 64 KiB"))?;
-                let offer = terms.choose(&exports(), &name).map_err(HandshakeError::Refused)?;
-                let padding =
-                    if client_flags & u32::from(NO_ZEROES) == 0 { &[0; 124][..] } else { &[] };
+                let offer = terms.choose(exports, &name).map_err(HandshakeError::Refused)?;
+                // This option has no reply for an error, and `exports` knows why it has refused.
+                let Ok(reservation) = exports.admit(&offer.choice).await else { return Ok(None) };
+                let padding = if greeted.omits_zeroes { &[][..] } else { &[0; 124] };
                 replies.bytes = [&offer.size_and_flags(), padding].concat();
-                chosen = Some(offer.choice);
+                chosen = Some((offer.choice, reservation));
             }
             (OPT_ABORT, _) => {
                 replies.push(REP_ACK, &[]);
@@ -110,16 +78,29 @@ pub async fn negotiate(
                 _ = stream.write_all(&replies.bytes).await;
                 return Ok(None);
             }
-            (OPT_LIST, Some(data)) if data.is_empty() => replies.list(&exports()),
+            (OPT_STARTTLS, _) if greeted.has_tls => {
+                replies.push(REP_ERR_INVALID, &[b"TLS has been started already"]);
+            }
+            (OPT_STARTTLS, _) => replies.push(REP_ERR_UNSUP, &[b"this listener has no TLS"]),
+            (OPT_LIST, Some(data)) if data.is_empty() => replies.list(&exports.list()),
             (OPT_LIST, _) => replies.push(REP_ERR_INVALID, &[b"LIST takes no data"]),
             (OPT_INFO, Some(data)) => {
-                let answer = replies.describe(&terms, &exports(), &data, None);
-                terms.described = answer.map(|offer| (data, offer));
+                if let Some(offer) = replies.find_offer(&terms, exports, &data, None) {
+                    replies.describe(&offer, &data);
+                    terms.described = Some((data, offer));
+                }
             }
             (OPT_GO, Some(data)) => {
                 let promised = promised.filter(|(asked, _)| *asked == data).map(|(_, offer)| offer);
-                chosen =
-                    replies.describe(&terms, &exports(), &data, promised).map(|offer| offer.choice);
+                if let Some(offer) = replies.find_offer(&terms, exports, &data, promised) {
+                    match exports.admit(&offer.choice).await {
+                        Ok(reservation) => {
+                            replies.describe(&offer, &data);
+                            chosen = Some((offer.choice, reservation));
+                        }
+                        Err(reason) => replies.push(REP_ERR_POLICY, &[reason.as_bytes()]),
+                    }
+                }
             }
             (OPT_STRUCTURED_REPLY, Some(data)) if data.is_empty() => {
                 terms.is_structured = true;
@@ -132,9 +113,9 @@ pub async fn negotiate(
                 replies.push(REP_ERR_INVALID, &[b"ask for structured replies first"]);
             }
             (OPT_SET_META_CONTEXT, Some(data)) => {
-                terms.selected = replies.match_contexts(&exports(), &data);
+                terms.selected = replies.match_contexts(exports, &data);
             }
-            (OPT_LIST_META_CONTEXT, Some(data)) => _ = replies.match_contexts(&exports(), &data),
+            (OPT_LIST_META_CONTEXT, Some(data)) => _ = replies.match_contexts(exports, &data),
             (OPT_INFO | OPT_GO | OPT_LIST_META_CONTEXT | OPT_SET_META_CONTEXT, None) => {
                 replies.push(REP_ERR_TOO_BIG, &[b"the option is over 64 KiB"])
             }
@@ -145,26 +126,6 @@ pub async fn negotiate(
             return Ok(chosen);
         }
     }
-}
-
-/// The option's number, and its data unless that was too long to keep.
-async fn read_option(
-    stream: &mut (impl AsyncRead + Unpin),
-) -> Result<(u32, Option<Vec<u8>>), HandshakeError> {
-    if stream.read_u64().await? != OPTION_MAGIC {
-        return Err(HandshakeError::Garbage("an option without its magic number"));
-    }
-    let (option, length) = (stream.read_u32().await?, stream.read_u32().await?);
-    if length > PAYLOAD_BYTES_MAX {
-        return Err(HandshakeError::Garbage("an option over 32 MiB"));
-    }
-    if length > OPTION_BYTES_MAX {
-        tokio::io::copy(&mut stream.take(length.into()), &mut tokio::io::sink()).await?;
-        return Ok((option, None));
-    }
-    let mut data = vec![0; length as usize];
-    stream.read_exact(&mut data).await?;
-    Ok((option, Some(data)))
 }
 
 /// An export that a client may have.
@@ -200,7 +161,7 @@ struct Terms {
 
 impl Terms {
     /// The error is why the export is not available.
-    fn choose(&self, exports: &[Export], name: &[u8]) -> Result<Offer, String> {
+    fn choose(&self, exports: &impl Exports, name: &[u8]) -> Result<Offer, String> {
         let export = Named::find(exports, name)?;
         let (view, size_bytes) = export.open()?;
         let selected = self.selected.as_ref().filter(|selected| selected.export == name);
@@ -209,30 +170,20 @@ impl Terms {
             return Err("the export has gone back to an older snapshot during the handshake".into());
         }
         let (volume, name) = (export.volume.name.clone(), export.name());
-        let flags = match view.is_read_only() {
-            false => TRANSMISSION_FLAGS,
-            true if name == volume => SHOWN_SNAPSHOT_FLAGS,
-            true => READ_ONLY_FLAGS,
+        let takes_more_connections = match view {
+            View::Live => !export.volume.has_one_writer,
+            // The next connection to a receiving volume may get a later snapshot.
+            View::Snapshot { .. } => name != volume,
+            _ => true,
         };
+        let flags = if view.is_read_only() { READ_ONLY_FLAGS } else { WRITABLE_FLAGS };
+        let flags = if takes_more_connections { flags | CAN_MULTI_CONN } else { flags };
         let dialect = Dialect { is_structured: self.is_structured, contexts, view };
         Ok(Offer { choice: Choice { volume, dialect }, name, size_bytes, flags })
     }
 }
 
-struct Replies {
-    option: u32,
-    bytes: Vec<u8>,
-}
-
 impl Replies {
-    fn push(&mut self, kind: u32, parts: &[&[u8]]) {
-        let data = parts.concat();
-        self.bytes.extend(REPLY_MAGIC.to_be_bytes());
-        self.bytes
-            .extend([self.option, kind, data.len() as u32].map(u32::to_be_bytes).as_flattened());
-        self.bytes.extend(data);
-    }
-
     fn list(&mut self, exports: &[Export]) {
         for name in exports.iter().flat_map(Export::names) {
             self.push(REP_SERVER, &[&(name.len() as u32).to_be_bytes(), name.as_bytes()]);
@@ -240,15 +191,15 @@ impl Replies {
         self.push(REP_ACK, &[]);
     }
 
-    /// Answers INFO or GO. Returns what it has offered, if the answer is yes.
-    fn describe(
+    /// What INFO or GO asks for. If there is nothing to offer, it answers with the cause.
+    fn find_offer(
         &mut self,
         terms: &Terms,
-        exports: &[Export],
+        exports: &impl Exports,
         data: &[u8],
         promised: Option<Offer>,
     ) -> Option<Offer> {
-        let Some((name, wanted)) = parse_info_request(data) else {
+        let Some((name, _)) = parse_info_request(data) else {
             self.push(REP_ERR_INVALID, &[BAD_LENGTHS]);
             return None;
         };
@@ -256,25 +207,29 @@ impl Replies {
             .choose(exports, name)
             .map_err(|reason| self.push(REP_ERR_UNKNOWN, &[reason.as_bytes()]))
             .ok()?;
-        let offer = match promised {
+        Some(match promised {
             Some(promised) => {
                 Offer { size_bytes: promised.size_bytes.min(offer.size_bytes), ..promised }
             }
             None => offer,
-        };
+        })
+    }
+
+    /// Says yes to the INFO or GO that has this data.
+    fn describe(&mut self, offer: &Offer, data: &[u8]) {
         self.push(REP_INFO, &[&INFO_EXPORT.to_be_bytes(), &offer.size_and_flags()]);
         // Limits other than the defaults must be advertised, asked for or not.
         let sizes = [SECTOR_BYTES, PREFERRED_BLOCK_BYTES, PAYLOAD_BYTES_MAX].map(u32::to_be_bytes);
         self.push(REP_INFO, &[&INFO_BLOCK_SIZE.to_be_bytes(), sizes.as_flattened()]);
+        let wanted = parse_info_request(data).map_or(&[][..], |(_, wanted)| wanted);
         if wanted.contains(&INFO_NAME.to_be_bytes()) {
             self.push(REP_INFO, &[&INFO_NAME.to_be_bytes(), offer.name.as_bytes()]);
         }
         self.push(REP_ACK, &[]);
-        Some(offer)
     }
 
     /// Answers LIST_META_CONTEXT or SET_META_CONTEXT. Returns what matched, unless that is an error.
-    fn match_contexts(&mut self, exports: &[Export], data: &[u8]) -> Option<Selection> {
+    fn match_contexts(&mut self, exports: &impl Exports, data: &[u8]) -> Option<Selection> {
         let Some((name, queries)) = parse_context_request(data) else {
             self.push(REP_ERR_INVALID, &[BAD_LENGTHS]);
             return None;

@@ -1,18 +1,21 @@
-//! An NBD server. [`negotiate`] runs on the control thread, and then the socket moves to the
-//! volume's core, as one of its [`Clients`].
+//! An NBD server. [`greet`] and [`negotiate`] run on the control thread, and then the socket moves
+//! to the volume's core, as one of its [`Clients`].
 
 mod clients;
 mod command;
 mod connection;
 mod departure;
 mod exports;
+mod greeting;
 mod handshake;
+mod options;
 mod replies;
 mod status;
 mod structured;
 
 pub use clients::Clients;
-pub use exports::Export;
+pub use exports::{Export, Exports};
+pub use greeting::{Greeted, greet, greet_requiring_tls};
 pub use handshake::{Choice, HandshakeError, negotiate};
 use tercet_protocol::{CHUNK_BYTES, REGION_BYTES, SnapshotId};
 

@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::Shutdown;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use tercet_frontend::nbd::{Clients, Dialect};
@@ -40,7 +41,7 @@ fn replies(
         }
         let (mut clients, mut said) = (Clients::new(&Default::default()), Vec::new());
         let dialect = Dialect { is_structured, ..Dialect::default() };
-        clients.add(ClientId(0), server.into(), dialect, poller).unwrap();
+        clients.add(ClientId(0), OwnedFd::from(server).into(), dialect, poller).unwrap();
         let (pool, traffic) = (&pool.keeping_headroom(), &Traffic::default());
         let stall = &mut Default::default();
         while !clients.is_empty() {
