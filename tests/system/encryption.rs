@@ -8,7 +8,7 @@ use crate::support::nbd::Client;
 use crate::support::process::{Process, SHARED_HOST, bench, command_in, refusal, status};
 use crate::support::proxy::{HARMS, Proxy};
 use crate::support::scratch::Scratch;
-use crate::support::{assert_contains, assert_same_bytes, noise, until, unused_host};
+use crate::support::{assert_contains, assert_same_bytes, noise, unused_host};
 
 /// One request, and four records.
 const WRITE_BYTES: usize = 64 << 10;
@@ -39,11 +39,6 @@ impl Site {
     }
 }
 
-#[track_caller]
-fn await_count_in_log(process: &Process, part: &str, count: usize) {
-    until(part, || (process.log().matches(part).count() >= count).then_some(()));
-}
-
 #[test]
 fn a_native_client_is_readable_only_if_both_sides_turn_encryption_off() {
     for (dialer, listener, is_readable) in POLICIES {
@@ -70,7 +65,7 @@ fn a_harmed_record_ends_a_native_connection_and_writes_nothing() {
         client.write(0, &data).unwrap();
         proxy.harm(harm);
         assert_eq!(client.write(0, &[9; WRITE_BYTES]), Err(Error::Interrupted), "{harm:?}");
-        await_count_in_log(&site.tercet, NOT_AUTHENTIC, 1);
+        site.tercet.await_log(NOT_AUTHENTIC);
         assert_same_bytes(&site.nbd.read(0, WRITE_BYTES), &data, "the volume");
     }
 }
@@ -168,18 +163,18 @@ fn a_mirror_is_readable_only_if_both_sides_turn_encryption_off() {
 }
 
 #[test]
-fn a_harmed_record_ends_a_transfer_and_leaves_the_copy_as_it_was() {
-    let (mut mirror, mut old) = (Mirror::start("always", "auto", true), vec![0; WRITE_BYTES]);
+fn a_harmed_record_ends_a_transfer_and_never_reaches_the_copy() {
+    let mut mirror = Mirror::start("always", "auto", true);
     for (index, harm) in HARMS.into_iter().enumerate() {
         let data = noise(index as u64, WRITE_BYTES);
         mirror.near.nbd.write(0, &data);
         mirror.proxy.harm(harm);
-        mirror.near.command("mirror sync").fails_with(NOT_AUTHENTIC);
+        let connections = mirror.proxy.connections();
         // The mirror tries again by itself.
-        assert!([&old, &data].contains(&&mirror.copy()), "{harm:?}");
         mirror.near.command("mirror sync").succeeds();
+        assert!(mirror.proxy.has_harmed() && mirror.proxy.connections() >= connections + 2, "{harm:?}");
+        mirror.far.tercet.await_log(NOT_AUTHENTIC);
         assert_same_bytes(&mirror.copy(), &data, "the copy");
-        old = data;
     }
 }
 
@@ -191,13 +186,13 @@ fn both_benchmarks_encrypt_when_told_to() {
         (
             "volume",
             site.tercet.address("native"),
-            format!("--overwrite --secret-file {}", site.scratch.path("secret")),
+            format!(" --overwrite --secret-file {}", site.scratch.path("secret")),
         ),
         ("fabric", server.address("bench"), String::new()),
     ] {
         // This proxy passes nothing on that does not have the form of TLS records.
         let proxy = Proxy::to(&address, true);
-        bench(kind, &format!("--connect {} --time 50ms --encryption always {more}", proxy.address));
+        bench(kind, &format!("--connect {} --time 50ms --encryption always{more}", proxy.address));
     }
 }
 

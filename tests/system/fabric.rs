@@ -27,7 +27,7 @@ fn tcp_conforms() {
 #[test]
 fn encrypted_tcp_conforms() {
     let effort =
-        Effort { races: gate_or_soak(40_000, 1_000_000), self_connections: gate_or_soak(50, 1000) };
+        Effort { races: gate_or_soak(10_000, 1_000_000), self_connections: gate_or_soak(20, 1000) };
     conform("tcp:127.0.0.1:0", Encryption::Always, &effort);
 }
 

@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -26,6 +27,7 @@ pub(crate) const HARMS: [Harm; 4] = [Harm::Change, Harm::Replay, Harm::Reorder, 
 
 #[derive(Default)]
 struct Shared {
+    connections: AtomicUsize,
     seen: Mutex<Vec<u8>>,
     harm: Mutex<Option<Harm>>,
 }
@@ -44,6 +46,7 @@ impl Proxy {
         let proxy = Self { address, shared: shared.clone() };
         thread::spawn(move || {
             for near in listener.incoming().flatten() {
+                shared.connections.fetch_add(1, Relaxed);
                 let Ok(far) = TcpStream::connect(&target) else { continue };
                 for (from, to, follows) in [(&near, &far, follows_records), (&far, &near, false)] {
                     let [from, to] = [from, to].map(|end| end.try_clone().unwrap());
@@ -65,6 +68,10 @@ impl Proxy {
 
     pub(crate) fn harm(&self, harm: Harm) {
         *self.shared.harm.lock().unwrap() = Some(harm);
+    }
+
+    pub(crate) fn connections(&self) -> usize {
+        self.shared.connections.load(Relaxed)
     }
 
     pub(crate) fn has_harmed(&self) -> bool {
