@@ -35,7 +35,9 @@ def native_client(rig: Rig) -> Iterator[Race]:
     )
     node.bench("--fill", "--time", "1ms")
     for name in ("write", "read"):
-        rate = partial(volume_rate, node, address_of(node.ready), f"--rw=rand{name}", "--encryption")
+        rate = partial(
+            volume_rate, node, address_of(node.ready), f"--rw=rand{name}", "--encryption"
+        )
         yield compare(rig, f"Native 4 KiB {name} over tcp", rate)
 
 

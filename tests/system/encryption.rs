@@ -172,7 +172,10 @@ fn a_harmed_record_ends_a_transfer_and_never_reaches_the_copy() {
         let connections = mirror.proxy.connections();
         // The mirror tries again by itself.
         mirror.near.command("mirror sync").succeeds();
-        assert!(mirror.proxy.has_harmed() && mirror.proxy.connections() >= connections + 2, "{harm:?}");
+        assert!(
+            mirror.proxy.has_harmed() && mirror.proxy.connections() >= connections + 2,
+            "{harm:?}"
+        );
         mirror.far.tercet.await_log(NOT_AUTHENTIC);
         assert_same_bytes(&mirror.copy(), &data, "the copy");
     }

@@ -53,7 +53,7 @@ pub(super) struct Target {
 }
 
 impl Target {
-    /// Without `writes`, a file is opened only for reading.
+    /// Without `writes`, a file or a relay's volume is opened only for reading.
     pub(super) fn open(flags: &Flags, writes: bool) -> Result<Self> {
         let (access, secret, throwaway) = match &flags.connect {
             Some(access) => (access.clone(), flags.common.secret()?, None),
@@ -75,6 +75,9 @@ impl Target {
         );
         let (encryption, options) = (flags.common.encryption, Options::new(relay).secret(&secret));
         let mut options = options.encryption(encryption).reconnect_timeout(OUTAGE_MAX);
+        if !writes {
+            options = options.read_only();
+        }
         options = volume.iter().fold(options, Options::volume);
         options = flags.common.traffic_class.into_iter().fold(options, Options::traffic_class);
         let probe = Slots { count: 1, bytes: SECTOR_BYTES };

@@ -46,8 +46,8 @@ async fn examine_replicas(needs: &Needs<'_>) -> Vec<Finding> {
     if replicas.is_empty() {
         return Vec::new();
     }
-    let secrets = match needs.config.read_secret() {
-        Ok(secret) => Secrets::from(secret),
+    let secrets = match needs.config.read_secrets() {
+        Ok(secrets) => secrets,
         Err(error) => {
             let fix = "copy the replicas' secret there, and run this as a user who may read it";
             return vec![REPLICA.error(format!("none was asked: {error:#}"), fix)];

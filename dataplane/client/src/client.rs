@@ -85,8 +85,11 @@ impl Client {
         self.session.size_bytes
     }
 
-    /// Whether the client reads a snapshot: one that it has named, or the one that a read-only
-    /// volume showed when it first connected. It keeps that snapshot for as long as it lives.
+    /// Whether its writes are refused, as of the last connection: because it reads a snapshot, has
+    /// asked for [`read_only`](Options::read_only), or is allowed no more.
+    ///
+    /// The client of a mirror's copy reads the snapshot that was the newest when it first connected.
+    /// A client keeps its snapshot for as long as it lives.
     pub fn is_read_only(&self) -> bool {
         self.session.is_read_only
     }

@@ -53,7 +53,8 @@ pub enum Error {
     /// `no_quorum_timeout`.
     #[error("the replicas' disks are full")]
     NoSpace,
-    /// The client reads a snapshot, or the volume has just stopped being writable. Nothing was done.
+    /// The client [is read-only](crate::Client::is_read_only), or the volume has just stopped being
+    /// writable. Nothing was done.
     #[error("the volume or snapshot is read-only")]
     ReadOnly,
     /// The snapshot that the client reads has been deleted. No later read works either.

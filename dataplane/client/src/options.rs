@@ -15,6 +15,7 @@ pub struct Options {
     pub(crate) volume: Option<String>,
     pub(crate) secrets: Secrets,
     pub(crate) encryption: Encryption,
+    pub(crate) is_read_only: bool,
     pub(crate) settings: Settings,
     pub(crate) pool_bytes: usize,
     pub(crate) reconnect_timeout: Option<Duration>,
@@ -31,6 +32,7 @@ impl Options {
             volume: None,
             secrets: Secrets::default(),
             encryption: Encryption::default(),
+            is_read_only: false,
             settings: Settings { releases_promptly: true, ..Settings::default() },
             pool_bytes: POOL_BYTES_MIN,
             reconnect_timeout: None,
@@ -54,6 +56,12 @@ impl Options {
     /// loopback address. It is also encrypted if only the relay wants that.
     pub fn encryption(self, encryption: Encryption) -> Self {
         Self { encryption, ..self }
+    }
+
+    /// Opens the volume only for reading, so that writes fail with [`Error::ReadOnly`]. Such a client
+    /// does not count on a volume that admits one writer at a time.
+    pub fn read_only(self) -> Self {
+        Self { is_read_only: true, ..self }
     }
 
     /// From 16 MiB, the default, to 4 GiB. RDMA locks the pool in memory.

@@ -62,7 +62,7 @@ impl Search {
             snapshot: None,
             rollbacks: None,
             caller: Caller { client, attempt: 0 },
-            read_only: false,
+            read_only: options.is_read_only,
             describe: false,
             instead_of: None,
         };

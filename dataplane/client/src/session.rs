@@ -59,7 +59,7 @@ impl Session {
             completions: VecDeque::with_capacity(REQUESTS_MAX),
             regions: Vec::new(),
             size_bytes: welcome.size_bytes,
-            is_read_only: welcome.snapshot.is_some(),
+            is_read_only: welcome.read_only,
             pool,
             is_impatient: options.addresses.len() > 1 || options.reconnect_timeout.is_some(),
             resends_writes: options.resends_writes,
@@ -90,9 +90,10 @@ impl Session {
         };
         self.endpoint = Ok(attach().map_err(Error::resources)?);
         // A snapshot keeps its size, which a relay no longer knows once it is deleted.
-        if !self.is_read_only {
+        if welcome.snapshot.is_none() {
             self.size_bytes = welcome.size_bytes;
         }
+        self.is_read_only = welcome.read_only;
         self.waiting_since = None;
         self.received_at_tick = self.dialer.ticks();
         self.answers += 1;
