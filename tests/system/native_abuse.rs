@@ -79,15 +79,24 @@ impl RawClient {
 }
 
 fn write(id: u64, offset: u64, length: u32) -> Header {
-    native::Request { id, command: Command::Write { fua: false }, offset, length }.encode()
+    native::Request {
+        id,
+        command: Command::Write { fua: false },
+        offset,
+        length,
+        is_continuation: false,
+    }
+    .encode()
 }
 
 #[test]
 fn a_bad_request_is_refused_and_the_connection_lives() {
     let cluster = Cluster::start(Fabric::Tcp, "1MiB");
     let mut client = RawClient::connect(&cluster.native(), 1);
-    let read =
-        |length| native::Request { id: 7, command: Command::Read, offset: 0, length }.encode();
+    let read = |length| {
+        native::Request { id: 7, command: Command::Read, offset: 0, length, is_continuation: false }
+            .encode()
+    };
     let with_byte = |index: usize, byte| {
         let mut header = write(7, 0, 512);
         header[index] = byte;

@@ -165,6 +165,7 @@ impl Operations {
         let operation = self.operation(slot);
         let (command, offset) = (operation.command, operation.offset + operation.cut);
         let length = (operation.length - operation.cut).min(command.length_max().into());
+        let is_continuation = operation.cut > 0;
         operation.cut += length;
         // The last piece inherits the hold that the cutting had.
         if operation.cut < operation.length {
@@ -172,7 +173,8 @@ impl Operations {
         } else {
             self.uncut.pop_front();
         }
-        let request = native::Request { id, command, offset, length: length as u32 };
+        let request =
+            native::Request { id, command, offset, length: length as u32, is_continuation };
         self.pieces[place] = Some(Piece { request, operation: slot, is_sent: false });
         Some(place)
     }

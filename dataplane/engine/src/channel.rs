@@ -10,7 +10,7 @@ use rustix::event::{EventfdFlags, eventfd};
 use tercet_fabric::{Connection, DataSocket, DeferredDrop};
 use tercet_frontend::nbd::Dialect;
 use tercet_frontend::nvme::{self, QueueId};
-use tercet_frontend::{ClientId, FrontendEvent, View};
+use tercet_frontend::{Caps, ClientId, FrontendEvent, View};
 use tercet_memory::{Arena, Share};
 use tercet_native::Caller;
 use tercet_protocol::{
@@ -137,10 +137,12 @@ pub enum Command {
     StopReplicas,
 }
 
-/// Each command but `Evict` and `Flush` is the method of [`Relay`](tercet_protocol::Relay) with that name.
+/// Each command but `SetCaps`, `Evict` and `Flush` is the method of [`Relay`](tercet_protocol::Relay)
+/// with that name.
 #[derive(Clone, Debug)]
 pub enum VolumeCommand {
     SetRepairRate(u64),
+    SetCaps(Caps),
     AcceptLoss,
     /// No event of the link's old connection follows the answer.
     ResetLink(usize),

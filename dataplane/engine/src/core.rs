@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tercet_fabric::{Endpoint, Error, Multiplexer, Poller, Wait, Watch};
+use tercet_frontend::Throttle;
 use tercet_frontend::nvme::{Instruction, UnboundQueues};
 use tercet_memory::{Backlog, CorePool, Pool};
 use tercet_protocol::{HEARTBEAT, Instant};
+use tercet_scheduler::Ledger;
 use tercet_store::Ring;
 
 use crate::channel::{Outbox, Shared};
 use crate::clock::Clock;
 use crate::members::Members;
 use crate::peer::Peer;
-use crate::relay::RelayVolume;
+use crate::relay::{CoreShares, RelayVolume};
 use crate::replica::ReplicaVolume;
 use crate::socket_pace::SocketPace;
 use crate::{ChannelId, Command, Event, PollMode, RelayKey};
@@ -52,6 +54,7 @@ pub(crate) struct Core {
     next_look: (Instant, usize),
     pool: CorePool,
     backlog: Backlog,
+    ledger: Ledger,
     /// From the first image that uses io_uring.
     ring: Option<Ring>,
     /// Without it the kernel's results cannot end a sleep, so the core stays awake for them.
@@ -91,6 +94,7 @@ impl Core {
             next_look: (Instant(0), 0),
             pool: CorePool::default(),
             backlog,
+            ledger: Ledger::default(),
             ring: None,
             ring_watch: None,
             unbound: None,
@@ -290,9 +294,13 @@ impl Core {
                 peer.end(&Error::Closed, outbox);
             }
             Command::AddRelay { key, config, share, counters } => {
-                let (pool, backlog) = (self.pool.open(share), self.backlog.clone());
+                let shares = CoreShares {
+                    pool: self.pool.open(share),
+                    backlog: self.backlog.clone(),
+                    throttle: Throttle::new(&self.ledger),
+                };
                 relays.insert(key.0, |wake_flag| {
-                    RelayVolume::new(key, config, pool, backlog, counters, wake_flag, self.now)
+                    RelayVolume::new(key, config, shares, counters, wake_flag, self.now)
                 });
             }
             Command::AddReplica { key, volume, share, counters } => {
@@ -302,7 +310,7 @@ impl Core {
                     self.ring_watch = ring.event_fd().and_then(|fd| poller.watch(fd.as_fd())).ok();
                 }
                 replicas.insert(key.0, |wake_flag| {
-                    ReplicaVolume::new(key, store, pool, counters, wake_flag)
+                    ReplicaVolume::new(key, store, pool, &self.ledger, counters, wake_flag)
                 });
             }
             Command::ConnectLink { relay, link, replica, channel } => {
@@ -369,7 +377,7 @@ impl Core {
             }
             Command::ForVolume { relay, number, command } => {
                 let Some(volume) = relay_of(relays, relay, now) else { return };
-                volume.execute(number, command, outbox);
+                volume.execute(number, command, now, outbox);
             }
             Command::RemoveRelay(relay) => {
                 let Some(volume) = relay_of(relays, relay, now) else { return };

@@ -39,15 +39,18 @@ pub struct VolumeCounters {
     pub flush: Histogram,
     pub bytes_read: Counter,
     pub bytes_written: Counter,
+    /// For how long some request has waited for a cap.
+    pub cap_wait_ns: Counter,
     pub slowest: ArrayQueue<SlowRequest>,
     pub links: [LinkCounters; LINKS_MAX],
 }
 
 impl Default for VolumeCounters {
     fn default() -> Self {
-        let (read, write, flush, bytes_read, bytes_written, links) = Default::default();
+        let (read, write, flush, bytes_read, bytes_written, cap_wait_ns, links) =
+            Default::default();
         let slowest = ArrayQueue::new(SLOWEST_KEPT);
-        Self { read, write, flush, bytes_read, bytes_written, slowest, links }
+        Self { read, write, flush, bytes_read, bytes_written, cap_wait_ns, slowest, links }
     }
 }
 

@@ -96,13 +96,13 @@ impl Frontends {
         let (mut worked, mut last_served) = (false, None);
         let report = &mut outbox.for_frontend(self.key);
         for kind in self.order {
-            let submitted = admission.traffic.operations.get();
+            let served = admission.throttle.served();
             worked |= with!(self[kind], |frontend| frontend.take_requests(now, admission, report));
-            if admission.traffic.operations.get() != submitted {
+            if admission.throttle.served() != served {
                 last_served = Some(kind);
             }
         }
-        // When room is scarce, the last front end to get some goes to the back of the line.
+        // When room or a cap is scarce, the last front end to get some goes to the back of the line.
         while last_served.is_some_and(|kind| self.order.last() != Some(&kind)) {
             self.order.rotate_left(1);
         }

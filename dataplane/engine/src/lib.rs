@@ -9,6 +9,7 @@ mod counters;
 mod frontends;
 mod handle;
 mod hardware;
+mod image_share;
 mod members;
 mod peer;
 mod relay;

@@ -5,9 +5,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tercet_fabric::{Connection, DataSocket, Endpoint, Error, Poller, Stall};
+use tercet_fabric::{Connection, DataSocket, Endpoint, Error, Poller};
 use tercet_frontend::nbd::Dialect;
-use tercet_frontend::{Admission, ClientId, FrontendEvent, Traffic, View, nvme};
+use tercet_frontend::{Admission, ClientId, FrontendEvent, Throttle, Traffic, View, nvme};
 use tercet_memory::{Arena, Backlog, Buffer, BufferMut, Pool};
 use tercet_native::Caller;
 use tercet_protocol::{
@@ -49,6 +49,13 @@ enum Stopping {
     Replicas { until: Instant, backlog: u64 },
 }
 
+/// A volume's part in what its core has for all.
+pub(crate) struct CoreShares {
+    pub pool: Pool,
+    pub backlog: Backlog,
+    pub throttle: Throttle,
+}
+
 pub(crate) struct RelayVolume {
     pub key: RelayKey,
     relay: Relay<Buffer>,
@@ -59,7 +66,7 @@ pub(crate) struct RelayVolume {
     backlog: Backlog,
     stopping: Option<Stopping>,
     wake_flag: WakeFlag,
-    stall: Stall,
+    throttle: Throttle,
     turn_began: Instant,
     counters: Arc<VolumeCounters>,
     slowest: Slowest,
@@ -80,8 +87,7 @@ impl RelayVolume {
     pub(crate) fn new(
         key: RelayKey,
         config: RelayConfig,
-        pool: Pool,
-        backlog: Backlog,
+        CoreShares { pool, backlog, throttle }: CoreShares,
         counters: Arc<VolumeCounters>,
         wake_flag: &WakeFlag,
         now: Instant,
@@ -96,7 +102,7 @@ impl RelayVolume {
             backlog,
             stopping: None,
             wake_flag: wake_flag.clone(),
-            stall: Stall::default(),
+            throttle,
             turn_began: now,
             counters,
             slowest: Slowest::default(),
@@ -126,12 +132,19 @@ impl RelayVolume {
         self.relay.handle_connect(link, replica);
     }
 
-    pub(crate) fn execute(&mut self, number: u64, command: VolumeCommand, outbox: &mut Outbox) {
+    pub(crate) fn execute(
+        &mut self,
+        number: u64,
+        command: VolumeCommand,
+        now: Instant,
+        outbox: &mut Outbox,
+    ) {
         let (mut result, not_now) = (Ok(()), CommandError::Members(MemberError::NotNow));
         match command {
             VolumeCommand::SetRepairRate(bytes_per_second) => {
                 self.relay.set_repair_rate(bytes_per_second)
             }
+            VolumeCommand::SetCaps(caps) => self.throttle.set_caps(caps, now),
             VolumeCommand::AcceptLoss => self.relay.accept_loss(),
             VolumeCommand::ResetLink(link) => {
                 self.links.resize_with(self.links.len().max(link + 1), || None);
@@ -334,11 +347,14 @@ impl RelayVolume {
         let majority = self.relay.majority();
         let is_late = |link, endpoint: &Endpoint| link >= majority && endpoint.is_loopback();
         worked |= self.transmit(is_late, outbox);
+        if let waited_ns @ 1.. = self.throttle.begin_turn(now) {
+            self.counters.cap_wait_ns.add(waited_ns);
+        }
         let mut admission = Admission {
             relay: &mut self.relay,
             pool: &self.pool_for_clients,
             traffic,
-            stall: &mut self.stall,
+            throttle: &mut self.throttle,
         };
         let (read, written) = (traffic.bytes_read.get(), traffic.bytes_written.get());
         if self.clients.take_requests(now, &mut admission, outbox) {
@@ -393,6 +409,7 @@ impl RelayVolume {
             match completion.tag.0.checked_sub(COMMAND_TAGS) {
                 None => {
                     self.count(&completion, *received_at);
+                    self.throttle.finish(completion.submission.length, *received_at);
                     self.clients.complete(completion, traffic);
                 }
                 Some(number) => {
@@ -419,6 +436,9 @@ impl RelayVolume {
         let endpoint = self.links[link].as_mut().filter(|endpoint| !endpoint.is_idle_loopback());
         let Some(endpoint) = endpoint else { return Ok(false) };
         let (path, is_loopback) = (path_of(endpoint), endpoint.is_loopback());
+        if let Some(with_rests) = endpoint.take_yield_request() {
+            self.throttle.yield_for_replica(with_rests);
+        }
         let counters = &self.counters.links[link];
         for count in 0..RECEIVE_BATCH {
             let Some(message) = endpoint.receive()? else { return Ok(count > 0) };
@@ -458,7 +478,7 @@ impl RelayVolume {
             .into_iter()
             .chain(self.clients.native.deadline())
             .chain(self.is_sample_due.then_some(self.next_sample))
-            .fold(self.relay.deadline(), Instant::min)
+            .fold(self.relay.deadline().min(self.throttle.deadline()), Instant::min)
     }
 
     /// Lets clients finish, flushes, and lets the streaming replicas catch up.
@@ -469,6 +489,7 @@ impl RelayVolume {
         let replicas = Stopping::Replicas { until: now + REPLICA_TIMEOUT, backlog };
         self.stopping = Some(match self.stopping {
             None => {
+                self.throttle.lift_caps(now);
                 self.clients.drain();
                 Stopping::Clients { until: now + CLIENT_TIMEOUT }
             }

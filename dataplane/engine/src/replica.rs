@@ -6,13 +6,14 @@ use std::time::Duration;
 use tercet_fabric::{Endpoint, Error};
 use tercet_memory::{MEDIUM_BUFFER_BYTES, Pool, SMALL_BUFFER_BYTES};
 use tercet_protocol::{
-    FaultKind, HEARTBEAT, Instant, Path, Replica, ReplicaId, SESSIONS_MAX, Storage,
+    CHUNK_BYTES, FaultKind, HEARTBEAT, Instant, Path, Replica, ReplicaId, SESSIONS_MAX, Storage,
 };
-use tercet_scheduler::WakeFlag;
+use tercet_scheduler::{LONG_QUEUE_BYTES, Ledger, WakeFlag};
 use tercet_store::{FileDisk, Store};
 
 use crate::channel::Outbox;
 use crate::core::Stop;
+use crate::image_share::ImageShare;
 use crate::wire::{RECEIVE_BATCH, path_of, sender};
 use crate::{Event, ImageCounters, ReplicaKey};
 
@@ -29,6 +30,7 @@ pub(crate) struct ReplicaVolume {
     replica: Replica<Store<FileDisk>>,
     sessions: [Option<Endpoint>; SESSIONS_MAX],
     pool: Pool,
+    share: ImageShare,
     counters: Arc<ImageCounters>,
     has_reported_fault: bool,
     /// While it stops: when to say that it is still waiting.
@@ -45,6 +47,7 @@ impl ReplicaVolume {
         key: ReplicaKey,
         store: Store<FileDisk>,
         pool: Pool,
+        ledger: &Ledger,
         counters: Arc<ImageCounters>,
         wake_flag: &WakeFlag,
     ) -> Self {
@@ -54,6 +57,7 @@ impl ReplicaVolume {
             replica: Replica::new(store),
             sessions: Default::default(),
             pool,
+            share: ImageShare::new(ledger),
             counters,
             has_reported_fault: false,
             next_complaint: None,
@@ -131,13 +135,15 @@ impl ReplicaVolume {
             self.next_look = now.next_multiple_of(HEARTBEAT);
             self.pool.release_unused();
         }
-        let mut worked = self.for_each_session(outbox, Self::receive);
+        let mut worked = self
+            .for_each_session(outbox, |image, session, outbox| image.receive(session, now, outbox));
         worked |= self.replica.storage_mut().poll(now);
         worked |= self.replica.handle_storage();
         worked |= self.for_each_session(outbox, Self::send);
 
         let storage = self.replica.storage();
         if worked {
+            self.share.note_work(now);
             self.counters.publish(self.replica.load());
             self.counters.log_records.set(storage.log_records());
             self.counters.syncs.set(storage.syncs());
@@ -174,12 +180,39 @@ impl ReplicaVolume {
         worked
     }
 
-    fn receive(&mut self, session: usize, outbox: &mut Outbox) -> Result<bool, Error> {
-        let path = self.sessions[session].as_ref().map_or(Path::Wire, path_of);
+    fn receive(
+        &mut self,
+        session: usize,
+        now: Instant,
+        outbox: &mut Outbox,
+    ) -> Result<bool, Error> {
+        let (path, before) =
+            (self.sessions[session].as_ref().map_or(Path::Wire, path_of), self.replica.load());
+        let worked = self.take_messages(session, path, now, outbox)?;
+        // A relay on this core keeps its volume to its share by itself.
+        if let Some(relay) =
+            self.sessions[session].as_mut().filter(|_| worked && path == Path::Wire)
+        {
+            let large_writes = || self.replica.storage().writes_longer_than(MEDIUM_BUFFER_BYTES);
+            let has_long_queue =
+                || large_writes() as u64 > LONG_QUEUE_BYTES / u64::from(CHUNK_BYTES);
+            self.share.charge((before, self.replica.load()), has_long_queue, relay, now);
+        }
+        Ok(worked)
+    }
+
+    #[inline]
+    fn take_messages(
+        &mut self,
+        session: usize,
+        path: Path,
+        now: Instant,
+        outbox: &mut Outbox,
+    ) -> Result<bool, Error> {
         if self.sessions[session].as_ref().is_some_and(Endpoint::is_idle_loopback) {
             return Ok(false);
         }
-        let is_borrowing = path == Path::Memory;
+        let (is_borrowing, before) = (path == Path::Memory, self.replica.load());
         let mut may_be_saturated = is_borrowing && self.replica.owner() == Some(session);
         for count in 0..RECEIVE_BATCH {
             let storage = self.replica.storage();
@@ -201,6 +234,9 @@ impl ReplicaVolume {
                 self.replica.handle_message(session, &message.header, message.payload, path)
             {
                 self.notice(objection.to_string(), false, outbox);
+            }
+            if !is_borrowing && self.share.has_had_quantum(before, self.replica.load(), now) {
+                break;
             }
         }
         Ok(true)

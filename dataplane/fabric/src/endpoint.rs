@@ -103,6 +103,23 @@ impl Endpoint {
         Self(Provider::Channel(channel))
     }
 
+    /// Asks the other end of a channel to send less for a while. Any other endpoint ignores this.
+    pub fn ask_to_yield(&mut self, with_rests: bool) {
+        if let Provider::Channel(channel) = &mut self.0 {
+            channel.ask_to_yield(with_rests);
+        }
+    }
+
+    /// What the other end has last given to [`ask_to_yield`](Self::ask_to_yield), once.
+    #[inline]
+    pub fn take_yield_request(&mut self) -> Option<bool> {
+        if let Provider::Channel(channel) = &mut self.0 {
+            channel.take_yield_request()
+        } else {
+            None
+        }
+    }
+
     /// Whether its payloads are the sender's own buffers.
     pub fn is_loopback(&self) -> bool {
         matches!(self.0, Provider::Loopback(_))

@@ -1,8 +1,11 @@
-//! The way into a volume: a request first gets room and memory, and only then is submitted.
+//! The way into a volume: a request first passes the throttle and gets room and memory, and only then
+//! is submitted.
 
-use tercet_fabric::{self as fabric, Counter};
+use tercet_fabric::Counter;
 use tercet_memory::{Buffer, BufferMut, Pool};
 use tercet_protocol::{Relay, Request, RequestError, SnapshotQuery, Tag};
+
+use crate::Throttle;
 
 /// Running totals of what clients submitted, after splitting into chunks.
 #[derive(Debug, Default)]
@@ -20,6 +23,10 @@ pub struct Traffic {
     /// The volume had all the requests that it can keep.
     pub window_stalls: Counter,
     pub buffer_stalls: Counter,
+    /// A volume had reached one of its caps.
+    pub cap_stalls: Counter,
+    /// A volume yielded to a neighbour.
+    pub share_stalls: Counter,
 }
 
 /// Why a request cannot be submitted.
@@ -40,10 +47,24 @@ pub struct Admission<'a> {
     /// Must keep headroom.
     pub pool: &'a Pool,
     pub traffic: &'a Traffic,
-    pub stall: &'a mut fabric::Stall,
+    pub throttle: &'a mut Throttle,
 }
 
 impl Admission<'_> {
+    /// Counts a client's request, other than a flush, before any of its pieces. False if it must wait.
+    #[inline]
+    pub(crate) fn count_request(&mut self) -> bool {
+        self.relay.failure().is_some() || self.throttle.take_request(self.traffic)
+    }
+
+    /// The volume is not full for such a wait, so no replica is blamed for it.
+    #[inline]
+    fn pass_throttle(&mut self, length: usize, has_data: bool) -> Result<(), Stall> {
+        let passes = self.relay.failure().is_some()
+            || self.throttle.allows(length as u32, has_data, self.traffic);
+        passes.then_some(()).ok_or(Stall::Full)
+    }
+
     /// Whether the disks can take a write to this range. It may be asked many times for one write.
     #[inline]
     pub(crate) fn check_space(&mut self, offset: u64, length: u32) -> Result<(), Stall> {
@@ -61,12 +82,14 @@ impl Admission<'_> {
 
     pub(crate) fn admit_write(&mut self, offset: u64, length: usize) -> Result<BufferMut, Stall> {
         self.check_space(offset, length as u32)?;
+        self.pass_throttle(length, true)?;
         self.admit(Relay::has_room_for_write, |admission| admission.pool.allocate(length))
     }
 
     /// Returns the payload in the volume's pool, which takes a copy if it is not there yet.
     pub(crate) fn admit_payload(&mut self, offset: u64, payload: &Buffer) -> Result<Buffer, Stall> {
         self.check_space(offset, payload.len() as u32)?;
+        self.pass_throttle(payload.len(), true)?;
         self.admit(Relay::has_room_for_write, |admission| {
             if admission.pool.holds(payload) {
                 return Some(payload.clone());
@@ -80,6 +103,7 @@ impl Admission<'_> {
 
     /// Returns the read's reservation.
     pub(crate) fn admit_read(&mut self, length: usize) -> Result<Buffer, Stall> {
+        self.pass_throttle(length, true)?;
         self.admit(Relay::has_room_for_read, |admission| admission.pool.allocate(length))
             .map(BufferMut::freeze)
     }
@@ -96,6 +120,7 @@ impl Admission<'_> {
         } else {
             self.check_space(offset, length)?;
         }
+        self.pass_throttle(length as usize, false)?;
         self.admit(Relay::has_room_for_write, |_| Some(()))
     }
 
@@ -105,7 +130,7 @@ impl Admission<'_> {
 
     /// For a connection that takes its own buffers, and has found none.
     pub(crate) fn note_no_buffer(&mut self) {
-        self.stall.begin(&self.traffic.buffer_stalls);
+        self.throttle.lacks_room.begin(&self.traffic.buffer_stalls);
         self.note_full();
     }
 
@@ -126,7 +151,7 @@ impl Admission<'_> {
             Some(None) => &self.traffic.buffer_stalls,
             None => &self.traffic.window_stalls,
         };
-        self.stall.begin(cause);
+        self.throttle.lacks_room.begin(cause);
         self.note_full();
         Err(Stall::Full)
     }
@@ -146,18 +171,23 @@ impl Admission<'_> {
 
     #[inline]
     fn count(&mut self, request: &Request<Buffer>) {
-        self.stall.end();
+        self.throttle.lacks_room.end();
         self.traffic.operations.add(1);
-        match request {
-            Request::Write { payload, .. } => self.traffic.bytes_written.add(payload.len() as u64),
+        let (length, has_data) = match *request {
+            Request::Write { ref payload, .. } => {
+                self.traffic.bytes_written.add(payload.len() as u64);
+                (payload.len() as u32, true)
+            }
             Request::Read { length, .. }
             | Request::Snapshot { query: SnapshotQuery::Data(_), length, .. } => {
-                self.traffic.bytes_read.add(u64::from(*length));
+                self.traffic.bytes_read.add(u64::from(length));
+                (length, true)
             }
-            Request::Zero { .. }
-            | Request::Map { .. }
-            | Request::Snapshot { .. }
-            | Request::Flush => {}
-        }
+            Request::Zero { length, .. }
+            | Request::Map { length, .. }
+            | Request::Snapshot { length, .. } => (length, false),
+            Request::Flush => (0, false),
+        };
+        self.throttle.start(length, has_data);
     }
 }

@@ -127,7 +127,7 @@ impl<C> ConnectionTable<C> {
         worked
     }
 
-    /// When room is scarce, the last to get some goes to the back of the line.
+    /// When room or a cap is scarce, the last to get some goes to the back of the line.
     pub(crate) fn take_requests(
         &mut self,
         admission: &mut Admission<'_>,
@@ -135,10 +135,10 @@ impl<C> ConnectionTable<C> {
     ) -> bool {
         let (mut place, mut last_served) = (0, 0);
         let turn = |connection: &mut C| {
-            let submitted = admission.traffic.operations.get();
+            let served = admission.throttle.served();
             let outcome = take(connection, admission);
             place += 1;
-            if admission.traffic.operations.get() != submitted {
+            if admission.throttle.served() != served {
                 last_served = place;
             }
             outcome

@@ -140,6 +140,8 @@ pub struct Request {
     pub command: Command,
     pub offset: u64,
     pub length: u32,
+    /// A further piece of what the application asked for at once, which a cap need not count again.
+    pub is_continuation: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -247,6 +249,7 @@ const HEARTBEAT_KIND: u8 = 66;
 
 const FUA: u8 = 1;
 const PUNCH: u8 = 2;
+const CONTINUATION: u8 = 128;
 
 impl Command {
     /// The most that one request covers.
@@ -287,6 +290,7 @@ fn decode_query(flags: u8, ids: u64) -> Option<SnapshotQuery> {
 
 impl Request {
     pub fn encode(self) -> Header {
+        let continuation = u8::from(self.is_continuation) * CONTINUATION;
         let (kind, flags) = match self.command {
             Command::Read => (READ, 0),
             Command::Write { fua } => (WRITE, u8::from(fua) * FUA),
@@ -295,27 +299,30 @@ impl Request {
             Command::Map => (MAP, 0),
             Command::Query(query) => {
                 let (flags, ids) = encode_query(query);
-                return Fields::header(QUERY, flags, self.length, [self.id, self.offset, ids]);
+                let words = [self.id, self.offset, ids];
+                return Fields::header(QUERY, flags | continuation, self.length, words);
             }
         };
-        Fields::header(kind, flags, self.length, [self.id, self.offset, 0])
+        Fields::header(kind, flags | continuation, self.length, [self.id, self.offset, 0])
     }
 
     /// For one that is unknown or does not fit the volume, the id to answer with `Invalid`.
     pub fn decode(header: &Header, payload_bytes: usize, volume_bytes: u64) -> Result<Self, u64> {
         let fields: Fields = transmute!(*header);
         let (id, offset, length) = (fields.id.get(), fields.first.get(), fields.length.get());
-        let (fua, punch) = (fields.flags & FUA != 0, fields.flags & PUNCH != 0);
+        let (flags, is_continuation) =
+            (fields.flags & !CONTINUATION, fields.flags & CONTINUATION != 0);
+        let (fua, punch) = (flags & FUA != 0, flags & PUNCH != 0);
         let command = match fields.kind {
             READ => Command::Read,
             WRITE => Command::Write { fua },
             ZERO => Command::Zero { punch, fua },
             FLUSH => Command::Flush,
             MAP => Command::Map,
-            QUERY => Command::Query(decode_query(fields.flags, fields.second.get()).ok_or(id)?),
+            QUERY => Command::Query(decode_query(flags, fields.second.get()).ok_or(id)?),
             _ => return Err(id),
         };
-        let request = Self { id, command, offset, length };
+        let request = Self { id, command, offset, length, is_continuation };
         // So a flag or a field that a later version adds is refused, and never ignored.
         let is_understood = request.encode() == *header;
         let carried = if matches!(command, Command::Write { .. }) { length } else { 0 };

@@ -75,7 +75,8 @@ pub fn example(dice: &mut Rng) -> Vec<u8> {
             }
         };
         let length = (dice.u32(..200) * 512).min(command.length_max());
-        Request { id, command, offset: dice.u64(..400) * 512, length }.encode()
+        Request { id, command, offset: dice.u64(..400) * 512, length, is_continuation: false }
+            .encode()
     };
     (0..count).flat_map(header).collect()
 }

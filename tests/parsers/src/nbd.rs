@@ -244,12 +244,12 @@ fn check_requests(mut stream: Vec<u8>, dialect: &Dialect) -> usize {
         let (mut clients, mut said) = (Clients::new(&Default::default()), Vec::new());
         clients.add(ClientId(0), OwnedFd::from(server).into(), dialect.clone(), poller).unwrap();
         let (pool, traffic) = (&pool.keeping_headroom(), &Traffic::default());
-        let stall = &mut Default::default();
+        let throttle = &mut Default::default();
         while !clients.is_empty() {
             let mut worked = poller.poll();
             worked |= clients.take_requests(
                 tercet_protocol::Instant(0),
-                &mut Admission { relay: &mut rig.relay, pool, traffic, stall },
+                &mut Admission { relay: &mut rig.relay, pool, traffic, throttle },
                 &mut |_| {},
             );
             worked |= rig.turn(&mut |_, _| {});

@@ -57,14 +57,20 @@ impl Volume<'_> {
         byte: u8,
     ) -> Option<(Status, u8)> {
         let payload = if command == WRITE { vec![byte; 512] } else { Vec::new() };
-        let request = Request { id: 1, command, offset: 0, length: command.length_max().min(512) };
+        let request = Request {
+            id: 1,
+            command,
+            offset: 0,
+            length: command.length_max().min(512),
+            is_continuation: false,
+        };
         let length = (payload.len() as u32).to_le_bytes();
         socket.write_all(&[&length[..], &request.encode(), &payload].concat()).ok()?;
         let (Self { rig, clients, poller, pool }, traffic) = (self, &Traffic::default());
         let mut worked = true;
         while worked {
-            let stall = &mut Default::default();
-            let admission = &mut Admission { relay: &mut rig.relay, pool, traffic, stall };
+            let throttle = &mut Default::default();
+            let admission = &mut Admission { relay: &mut rig.relay, pool, traffic, throttle };
             worked = poller.poll() | clients.take_requests(Instant(0), admission, &mut drop);
             worked |= rig.turn(&mut |_, _| {});
             std::iter::from_fn(|| rig.relay.poll_completion())

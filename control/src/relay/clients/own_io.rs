@@ -161,7 +161,7 @@ impl OwnIo {
         }
         let (answer, answered) = oneshot::channel();
         _ = self.calls.send(Call {
-            request: Request { id: 0, command, offset, length },
+            request: Request { id: 0, command, offset, length, is_continuation: false },
             payload: payload.into(),
             answer,
         });

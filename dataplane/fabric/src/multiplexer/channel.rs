@@ -33,6 +33,8 @@ pub(super) struct State {
     pub is_credit_due: bool,
     pub is_unsettled: bool,
     pub is_closed: bool,
+    /// The peer has asked its owner to yield, with rests or without.
+    pub yield_request: Option<bool>,
     /// While it waits for the connection, the bytes that are left of its turn.
     deficit: Option<usize>,
     /// It has been refused since its last flush.
@@ -56,6 +58,7 @@ impl State {
             is_credit_due: false,
             is_unsettled: false,
             is_closed: false,
+            yield_request: None,
             deficit: None,
             has_more: false,
             lacks_credit: Stall::default(),
@@ -84,6 +87,17 @@ impl Channel {
     pub(crate) fn is_disconnected(&self) -> bool {
         let shared = &mut *self.shared.borrow_mut();
         shared.endpoint.is_err() || shared.channel(self.slot).is_closed
+    }
+
+    /// If the connection has no room for it, the next request will do.
+    pub(crate) fn ask_to_yield(&mut self, with_rests: bool) {
+        let shared = &mut *self.shared.borrow_mut();
+        let channel = shared.channel(self.slot).id;
+        shared.put(&Frame::Yield { channel, with_rests }.encode(), None);
+    }
+
+    pub(crate) fn take_yield_request(&mut self) -> Option<bool> {
+        self.shared.borrow_mut().channel(self.slot).yield_request.take()
     }
 
     /// While channels wait for the connection, they take turns by deficit round robin.

@@ -56,6 +56,11 @@ pub(super) enum Frame {
     Note {
         payload_checksum: u32,
     },
+    /// The channel's receiver has neighbours that suffer from its load.
+    Yield {
+        channel: u32,
+        with_rests: bool,
+    },
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -78,6 +83,8 @@ const CREDIT: u8 = 2;
 const CLOSE: u8 = 3;
 const HEARTBEAT: u8 = 4;
 const NOTE: u8 = 5;
+const YIELD: u8 = 6;
+const YIELD_WITH_RESTS: u8 = 7;
 
 #[inline]
 pub(super) fn is_frame(header: &Header) -> bool {
@@ -92,6 +99,9 @@ impl Frame {
             Self::Close { channel } => (CLOSE, channel, Amount::default()),
             Self::Heartbeat => (HEARTBEAT, 0, Amount::default()),
             Self::Note { payload_checksum } => (NOTE, payload_checksum, Amount::default()),
+            Self::Yield { channel, with_rests } => {
+                (if with_rests { YIELD_WITH_RESTS } else { YIELD }, channel, Amount::default())
+            }
         };
         let [subject, messages, bytes, unset] = [subject, messages, bytes, 0].map(U32::new);
         let mut fields =
@@ -113,6 +123,8 @@ impl Frame {
             CLOSE => Self::Close { channel },
             HEARTBEAT => Self::Heartbeat,
             NOTE => Self::Note { payload_checksum: fields.subject.get() },
+            YIELD => Self::Yield { channel, with_rests: false },
+            YIELD_WITH_RESTS => Self::Yield { channel, with_rests: true },
             _ => return Err(Error::Malformed("a frame of an unknown kind")),
         })
     }

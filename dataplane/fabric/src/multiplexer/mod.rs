@@ -371,6 +371,10 @@ impl Shared {
                 channel.is_closed = true;
                 channel.wake_flag.raise();
             }
+            Frame::Yield { channel, with_rests } => {
+                let Some(channel) = self.channel_with(channel) else { return Ok(()) };
+                channel.yield_request = Some(with_rests);
+            }
             Frame::Heartbeat => {}
             Frame::Note { payload_checksum } if payload_checksum == checksum(payload) => {
                 on_note(payload)

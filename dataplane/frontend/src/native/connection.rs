@@ -8,6 +8,7 @@ use tercet_native::{Caller, Command, Epochs, REQUESTS_MAX, Reply, Request, Statu
 use tercet_protocol::{self as protocol, CHUNK_BYTES, RequestError};
 use tercet_scheduler::WakeFlag;
 
+use super::pieces::Pieces;
 use crate::admission::Stall;
 use crate::connection_table::TagRange;
 use crate::held_writes::HeldWrites;
@@ -31,6 +32,9 @@ pub(super) struct Connection {
     own: Pool,
     /// Received, and waiting for room in the volume.
     next: Option<(Request, Option<Buffer>)>,
+    /// The cap on requests has yet to count `next`.
+    must_count: bool,
+    pieces: Pieces,
     /// By id. A vacant slot is kept for each.
     held_writes: HeldWrites<u64>,
     open: Box<[Open]>,
@@ -58,6 +62,8 @@ impl Connection {
             endpoint,
             own,
             next: None,
+            must_count: false,
+            pieces: Pieces::default(),
             held_writes: HeldWrites::new(),
             open: (0..REQUESTS_MAX).map(|_| Open::default()).collect(),
             vacant: (0..REQUESTS_MAX).collect(),
@@ -108,7 +114,10 @@ impl Connection {
                 match Request::decode(&message.header, payload_bytes, size_bytes) {
                     Ok(request) => match self.verdict_on(request.command) {
                         Some(status) => self.refuse(request.id, status),
-                        None => self.next = Some((request, message.payload)),
+                        None => {
+                            self.must_count = self.pieces.begins_request(request);
+                            self.next = Some((request, message.payload));
+                        }
                     },
                     Err(id) => self.refuse(id, Status::Invalid),
                 }
@@ -149,7 +158,11 @@ impl Connection {
         request: Request,
         payload: Option<&Buffer>,
     ) -> Result<(), Stall> {
-        let (Request { id, command, offset, length }, mut room) = (request, None);
+        if self.must_count && !admission.count_request() {
+            return Err(Stall::Full);
+        }
+        self.must_count = false;
+        let (Request { id, command, offset, length, .. }, mut room) = (request, None);
         let mut reserve = |answer_bytes| {
             room = Some(self.own.allocate(answer_bytes).ok_or(Stall::Full)?);
             admission.admit_read(answer_bytes)

@@ -1,6 +1,7 @@
 //! The native front end: requests as the fabric's own messages.
 
 mod connection;
+mod pieces;
 
 use std::io;
 
@@ -101,7 +102,10 @@ impl Frontend for Clients {
                 .for_each(|connection| connection.owes_heartbeat = true);
         }
         let take = |connection: &mut Connection, admission: &mut Admission<'_>| {
-            connection.take_requests(admission).map_err(|error| end(connection, error, report))
+            admission.throttle.is_exempt = connection.view == View::Own;
+            let outcome = connection.take_requests(admission);
+            admission.throttle.is_exempt = false;
+            outcome.map_err(|error| end(connection, error, report))
         };
         !self.is_draining && self.connection_table.take_requests(admission, take)
     }

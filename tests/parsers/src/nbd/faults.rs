@@ -43,10 +43,10 @@ fn replies(
         let dialect = Dialect { is_structured, ..Dialect::default() };
         clients.add(ClientId(0), OwnedFd::from(server).into(), dialect, poller).unwrap();
         let (pool, traffic) = (&pool.keeping_headroom(), &Traffic::default());
-        let stall = &mut Default::default();
+        let throttle = &mut Default::default();
         while !clients.is_empty() {
             let mut worked = poller.poll();
-            let admission = &mut Admission { relay: &mut rig.relay, pool, traffic, stall };
+            let admission = &mut Admission { relay: &mut rig.relay, pool, traffic, throttle };
             worked |= clients.take_requests(tercet_protocol::Instant(0), admission, &mut drop)
                 | rig.turn(&mut |_, _| {});
             while let Some(mut done) = rig.relay.poll_completion() {

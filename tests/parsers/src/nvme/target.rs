@@ -143,7 +143,7 @@ impl<'a> Target<'a> {
 
     fn turn(&mut self) -> bool {
         let Self { poller, pool, traffic, rig, unbound, clients, .. } = self;
-        let (mut reports, stall) = (Vec::new(), &mut Default::default());
+        let (mut reports, throttle) = (Vec::new(), &mut Default::default());
         let report = &mut |event| match event {
             FrontendEvent::Nvme(_, report) => reports.push(report),
             other => panic!("{other:?} is not about NVMe"),
@@ -151,7 +151,7 @@ impl<'a> Target<'a> {
         let mut worked = poller.poll();
         worked |= clients.take_requests(
             tercet_protocol::Instant(0),
-            &mut Admission { relay: &mut rig.relay, pool, traffic, stall },
+            &mut Admission { relay: &mut rig.relay, pool, traffic, throttle },
             report,
         );
         worked |= rig.turn(&mut |_, _| {});

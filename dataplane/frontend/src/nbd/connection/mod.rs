@@ -318,7 +318,7 @@ impl Connection {
         Ok(count > 0)
     }
 
-    fn parse(&mut self, admission: &Admission<'_>) -> io::Result<Step> {
+    fn parse(&mut self, admission: &mut Admission<'_>) -> io::Result<Step> {
         let state = &mut self.state;
         if state.commands_out == COMMANDS_MAX {
             return Ok(Step::Blocked);
@@ -327,12 +327,22 @@ impl Connection {
         else {
             return Ok(Step::NeedsBytes(size_of::<RequestHeader>()));
         };
-        state.unparsed.start += size_of::<RequestHeader>();
         let garbage =
             || io::Error::new(io::ErrorKind::InvalidData, "a request without its magic number");
         let cookie = header.cookie.get();
+        let command =
+            header.command(admission.relay.size_bytes(), &self.dialect).ok_or_else(garbage)?;
+        let is_capped = match command {
+            Command::Read(..) => self.takes_replies,
+            Command::Write { .. } | Command::Zero { .. } => true,
+            Command::Flush | Command::Answer { .. } | Command::Disconnect => false,
+        };
+        if is_capped && !admission.count_request() {
+            return Ok(Step::Blocked);
+        }
+        state.unparsed.start += size_of::<RequestHeader>();
         admission.traffic.nbd_requests.add(1);
-        match header.command(admission.relay.size_bytes(), &self.dialect).ok_or_else(garbage)? {
+        match command {
             Command::Disconnect => {
                 self.has_parsed_disconnect = true;
                 return Ok(self.end());

@@ -45,6 +45,8 @@ struct Open {
     /// The command's requests in flight, plus one while more may follow.
     holds: u32,
     status: Status,
+    /// The cap on requests has counted it.
+    is_counted: bool,
     /// For the data of control's answer.
     room: Option<BufferMut>,
 }
@@ -95,6 +97,7 @@ impl Queue {
             io: Io::default(),
             holds: 0,
             status: Status::SUCCESS,
+            is_counted: false,
             room: None,
         };
         Self {
@@ -191,8 +194,14 @@ impl Queue {
             member.note_command(command.id.get(), self.commands_taken);
         }
         turn.traffic.nvme_commands.add(1);
-        self.open[usize::from(slot.0)] =
-            Open { command, io: Io::Nothing, holds: 1, status: Status::SUCCESS, room: None };
+        self.open[usize::from(slot.0)] = Open {
+            command,
+            io: Io::Nothing,
+            holds: 1,
+            status: Status::SUCCESS,
+            is_counted: false,
+            room: None,
+        };
         if let Err(status) = data.and_then(|data| self.begin(slot, &command, data, turn)) {
             self.finish(slot, status, turn.traffic);
         }

@@ -125,6 +125,13 @@ impl Queue {
         admission.submit(self.tags.of(slot.0.into()), request);
     }
 
+    /// Counts a command against the cap, once. False if it must wait.
+    fn count(&mut self, slot: Slot, admission: &mut Admission<'_>) -> bool {
+        let open = &mut self.open[usize::from(slot.0)];
+        open.is_counted = open.is_counted || admission.count_request();
+        open.is_counted
+    }
+
     /// False if it must wait.
     pub(super) fn submit_read(&mut self, slot: Slot, admission: &mut Admission<'_>) -> bool {
         let Io::Read { offset, length } = self.open[usize::from(slot.0)].io else {
@@ -135,7 +142,7 @@ impl Queue {
             return true;
         }
         let outbound = self.promised_bytes + self.transport.backlog_bytes();
-        if outbound + length as usize > OUTBOUND_BYTES_MAX {
+        if outbound + length as usize > OUTBOUND_BYTES_MAX || !self.count(slot, admission) {
             return false;
         }
         match admission.admit_read(length as usize) {
@@ -184,6 +191,7 @@ impl Queue {
                 return Err(Stall::Failed(RequestError::Lost).into());
             }
             Io::Flush => admission.admit_flush().map(|()| Request::Flush)?,
+            _ if !self.count(pending.slot, admission) => return Err(Halt::Full),
             Io::Write { offset, fua } => {
                 let data = pending.data.as_ref().expect("it has its data");
                 match admission.admit_payload(offset, data) {
