@@ -121,6 +121,9 @@ async fn bring_up(relay: Rc<Relay>, term: Rc<Term>, share: Share, takeover: bool
         }
     }
     term.has_recalled_damage.set(true);
+    if term.keep_caps().await.is_err() {
+        return Ok(());
+    }
     term.links().into_iter().for_each(|link| links::start(&relay, &term, link));
     term.spawn(keep_epoch(relay.clone(), term.clone()));
     term.spawn(keep_learning(relay.clone(), term.clone()));

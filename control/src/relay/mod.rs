@@ -1,6 +1,7 @@
 //! The relay role: the catalogue as this process has it, and a term for each volume that it serves.
 
 mod access;
+mod caps;
 mod changes;
 mod clients;
 mod commands;

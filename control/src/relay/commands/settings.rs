@@ -119,6 +119,7 @@ impl Relay {
         if let Some(term) = self.term(id).filter(|term| term.is_held()) {
             term.scrub.set_period(term.record().settings.scrub_every);
             term.set_repair_rate(term.record().settings.repair_rate).await?;
+            term.apply_caps().await?;
         }
         if let Some(name) = change.prefer.as_ref().filter(|name| !name.is_empty())
             && self.etcd_status().is_some_and(|etcd| !etcd.relays.contains(name))
