@@ -119,7 +119,8 @@ fn random_snapshot_action(
     total: usize,
 ) -> SnapshotAction {
     let number = context.below(60);
-    match context.below(24) {
+    match context.below(27) {
+        24.. => SnapshotAction::Revoke(1),
         0..6 => SnapshotAction::Take,
         6..10 => SnapshotAction::Delete(number),
         10 => SnapshotAction::RollBack(number),

@@ -70,6 +70,7 @@ const REQUIRED_PATHS: [&str; 71] = [
     "a log was replayed after a disk error",
     "a snapshot was taken",
     "a snapshot was deleted",
+    "an access list was stored",
     "a rollback began",
     "a change of snapshots was cut short",
     "a snapshot was read",

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use tercet_protocol::{
-    Blocks, Geometry, Maker, Mode, Relay, Request, RequestError, Snapshot, SnapshotChange,
-    SnapshotQuery, Tag,
+    AccessState, Blocks, Geometry, Maker, Mode, Relay, Request, RequestError, Snapshot,
+    SnapshotChange, SnapshotQuery, Tag,
 };
 
 use crate::context::{Context, Payload, SECTOR, decode};
@@ -18,6 +18,8 @@ pub(crate) enum SnapshotAction {
     Take,
     Delete(usize),
     RollBack(usize),
+    /// Raises the access list's revision by this much.
+    Revoke(u64),
     Read(usize, Range<usize>),
     Map(usize, Range<usize>),
     Compare([usize; 2], Range<usize>),
@@ -65,6 +67,12 @@ impl SnapshotAction {
                     .ok()?;
                 Self::RollBack(moment(snapshot))
             }
+            Self::Revoke(step) => {
+                let revision = table.access.revision + step;
+                let access = AccessState { revision, ..table.access };
+                relay.change_snapshots(tag, SnapshotChange::SetAccess(access)).ok()?;
+                Self::Revoke(revision)
+            }
             Self::Read(number, sectors) => {
                 ask(SnapshotQuery::Data(pick(number)?.id), &sectors);
                 Self::Read(moment(pick(number)?), sectors)
@@ -104,8 +112,12 @@ impl SnapshotAction {
                 judge.snapshots.confirm_deletion(moment as Moment, client.epoch);
                 "a snapshot was deleted"
             }
+            (Self::Revoke(revision), Ok(_)) => {
+                judge.snapshots.confirm_access(revision, client.epoch);
+                "an access list was stored"
+            }
             (Self::RollBack(_), Ok(_)) => "a rollback began",
-            (Self::Take | Self::Delete(_) | Self::RollBack(_), Err(_)) => {
+            (Self::Take | Self::Delete(_) | Self::RollBack(_) | Self::Revoke(_), Err(_)) => {
                 "a change of snapshots was cut short"
             }
             (Self::Read(moment, sectors), Ok(bytes)) => {

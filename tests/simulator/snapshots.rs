@@ -28,6 +28,8 @@ pub(crate) struct History {
     created: BTreeMap<Moment, Epoch>,
     /// The same for deletions. One that has only been tried has the last epoch.
     deleted: BTreeMap<Moment, Epoch>,
+    /// The newest revision of the access list that each epoch has stored.
+    access: BTreeMap<Epoch, u64>,
     rolling_back_to: Option<Moment>,
     /// An operator has accepted a loss, which may include snapshots.
     pub may_be_gone: bool,
@@ -61,12 +63,22 @@ impl History {
         self.deleted.insert(moment, epoch);
     }
 
+    pub(crate) fn confirm_access(&mut self, revision: u64, epoch: Epoch) {
+        self.access.insert(epoch, revision);
+    }
+
     pub(crate) fn is_known(&self, moment: Moment) -> bool {
         self.values.get(&moment).is_some_and(|values| values.iter().all(Option::is_some))
     }
 
     /// For a table that a majority has stored in this epoch.
     fn check_table(&self, table: &Snapshots, epoch: Epoch) {
+        for (_, &revision) in self.access.range(..epoch) {
+            assert!(
+                table.access.revision >= revision || self.may_be_gone,
+                "a revocation is undone"
+            );
+        }
         let has = |moment: Moment| table.list.iter().any(|snapshot| snapshot.created_ns == moment);
         for (&moment, _) in self.created.iter().filter(|&(_, &since)| since < epoch) {
             assert!(has(moment) || self.may_be_gone, "snapshot {moment} has vanished");
@@ -174,8 +186,8 @@ impl World {
         for &host in &hosts {
             let own = self.replicas[host].store().unwrap().snapshot_state().table;
             assert_eq!(
-                (&own.list, own.mode),
-                (&table.list, table.mode),
+                (&own.list, own.mode, own.access),
+                (&table.list, table.mode, table.access),
                 "the table of replica {host}"
             );
             let used = self.replicas[host].hardware().files.kept.used_sectors();

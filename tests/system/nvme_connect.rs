@@ -31,7 +31,7 @@ fn entries(discovery: &mut Controller) -> Vec<Vec<u8>> {
     (1..=count).map(entry).map(|answer| answer.data).collect()
 }
 
-fn discover(host: &Host) -> BTreeSet<String> {
+pub(crate) fn discover(host: &Host) -> BTreeSet<String> {
     let entries = entries(&mut host.to(DISCOVERY).enable());
     entries.iter().map(|entry| text(&entry[256..512]).into()).collect()
 }

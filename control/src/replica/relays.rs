@@ -1,6 +1,7 @@
 //! The connections that relays keep to this process, and the requests that come over them.
 
 use std::cell::Cell;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::time::Duration;
@@ -45,6 +46,9 @@ impl Replicas {
         address: &str,
     ) -> Result<()> {
         let host = &self.listening[index];
+        if address.parse::<IpAddr>().is_ok() {
+            self.runtime.log.record_login(None, address, address, "a replica's listener");
+        }
         let reply = match Hello::decode(request.body()).map(|hello| hello.purpose) {
             Ok(Purpose::Ask { volume, request }) => self.handle(host, &volume, request).await,
             Ok(Purpose::Connect(caller)) if caller.process == self.runtime.id => {

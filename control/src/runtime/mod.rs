@@ -221,7 +221,14 @@ impl Runtime {
             self.spawn(async move {
                 let peer = incoming.peer().to_owned();
                 let proof = place.hold(incoming.authenticate(&keyring));
-                if let Err(error) = async { welcome(proof.await??, &peer).await }.await {
+                let welcomed = match proof.await {
+                    Ok(Err(tercet_fabric::Error::Refused(cause))) => {
+                        runtime.log.record_refusal(None, &peer, &peer, &cause);
+                        return Ok(());
+                    }
+                    proof => async { welcome(proof??, &peer).await }.await,
+                };
+                if let Err(error) = welcomed {
                     runtime.log.warn(format!("turned away {peer}: {error:#}"));
                 }
                 Ok(())

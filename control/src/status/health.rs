@@ -67,6 +67,7 @@ impl Health {
                     || volume.has_more_damage
                     || volume.full
                     || volume.snapshots.schedule_failure.is_some()
+                    || volume.access_problem.is_some()
                     || volume.importing.is_some()
                     || volume.filling.is_some()
                     || is_late

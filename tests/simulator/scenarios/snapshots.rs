@@ -13,7 +13,7 @@ use super::{A, AGES, B, C, MOMENT, play_filled, setup, setup_with_large_blocks};
 use crate::context::{SECTOR, Value};
 use crate::hardware::{Health, Kind};
 use crate::relay_host::Action;
-use crate::snapshot_client::SnapshotAction::{Delete, Read, RollBack, Take};
+use crate::snapshot_client::SnapshotAction::{Delete, Read, Revoke, RollBack, Take};
 use crate::world::{Setup, World};
 
 /// Snapshots go by their places in the list.
@@ -409,5 +409,20 @@ fn a_long_trim_stays_within_the_allowance_and_stops_when_the_disks_are_full() {
         assert_eq!(world.answer_to(trim), Err(RequestError::NoSpace));
         assert_eq!(world.read(0, 63), values[63]);
         world.assert_holds(0, values);
+    });
+}
+
+#[test]
+fn a_repair_brings_the_access_list_to_a_volume_that_has_no_snapshot() {
+    play_filled(&setup(3), |world, _| {
+        world.cut_off(B);
+        world.await_replica(B, ReplicaState::Down);
+        world.call(0, Action::Snapshot(Revoke(7))).unwrap();
+        world.rejoin(B);
+        world.await_all();
+        world.cut_all_power();
+        world.await_serving(0);
+        assert_eq!(world.status().snapshots.access.revision, 7);
+        assert_eq!(world.snapshots_of(B).table.access.revision, 7);
     });
 }

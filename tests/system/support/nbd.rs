@@ -63,7 +63,10 @@ pub(crate) struct Client(pub UnixStream);
 impl Client {
     /// Stops before the first option.
     pub(crate) fn greet(socket: &str, client_flags: u32) -> io::Result<Self> {
-        let stream = UnixStream::connect(socket)?;
+        Self::greet_over(UnixStream::connect(socket)?, client_flags)
+    }
+
+    fn greet_over(stream: UnixStream, client_flags: u32) -> io::Result<Self> {
         stream.set_read_timeout(Some(WAIT_TIMEOUT))?;
         stream.set_write_timeout(Some(WAIT_TIMEOUT))?;
         let mut client = Self(stream);
@@ -74,7 +77,12 @@ impl Client {
 
     /// An error has the server's reason.
     pub(crate) fn open(socket: &str, export: &str) -> io::Result<Self> {
-        let mut client = Self::greet(socket, 3)?;
+        Self::over(UnixStream::connect(socket)?, export)
+    }
+
+    /// As `open`. Any stream socket's descriptor will do.
+    pub(crate) fn over(stream: UnixStream, export: &str) -> io::Result<Self> {
+        let mut client = Self::greet_over(stream, 3)?;
         match client.option(OPTION_GO, &export_request(export))?.pop().unwrap() {
             (REPLY_ACK, _) => Ok(client),
             (_, reason) => Err(io::Error::other(String::from_utf8(reason).unwrap())),

@@ -49,6 +49,7 @@ async fn welcome(
     if let Err(error) = check_hello(request.body()) {
         return refuse_peer(request, error).await;
     }
+    relay.runtime.log.record_login(None, peer, peer, "the listener for mirrors");
     let link = Link::new(request.accept_tcp_stream().await?);
     let answer = async {
         match link.receive().await? {
