@@ -144,6 +144,9 @@ fn a_grant_is_listed_used_and_revoked_and_each_step_names_who_took_it() {
     await_event(dir, "shut-out", "cause", "web at 127.0.0.1");
     assert_eq!(await_event(dir, "refused", "cause", "revoked")["by"], "127.0.0.1");
 
+    let changes = String::from_utf8(tenancy.cluster.scratch.read("relay/events.jsonl")).unwrap();
+    assert!(changes.contains(r#""granted""#) && !changes.contains(r#""refused""#));
+
     let told = ["events", "status", "status --json"].map(|words| tenancy.order(words)).concat();
     let told = told + &tenancy.cluster.relay.log() + &list.to_string();
     assert!(

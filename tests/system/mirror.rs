@@ -311,3 +311,15 @@ fn the_api_runs_a_mirror_and_its_lag_shows_in_status_and_the_metrics() {
         [false, true]
     );
 }
+
+#[test]
+fn a_mirror_neither_opens_a_restricted_volume_nor_overwrites_one() {
+    let [near, far] = ["1MiB"; 2].map(Site::start);
+    for site in [&near, &far] {
+        site.order("volume set --private");
+    }
+    let add = format!("mirror add --to {}", far.address);
+    near.refuses(&format!("{add} --overwrite"), "unauthorized", "admits only whom it names");
+    near.order(&format!("{add} --as copy"));
+    assert_eq!(volume_in(&far.dir, "copy")["restricted"], true);
+}

@@ -1,9 +1,10 @@
-//! The event log on disk: two files, each a header and then a line of JSON for each entry. When the
-//! newer is full it replaces the older. Everything here blocks.
+//! The event log on disk: pairs of files, each a header and then a line of JSON for each entry. When
+//! the newer of a pair is full it replaces the older. Everything here blocks.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Read, Write};
+use std::iter::from_fn;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -13,8 +14,12 @@ use utoipa::ToSchema;
 
 use super::TimedEntry;
 
-const NEWER: &str = "events.jsonl";
-const OLDER: &str = "events.old.jsonl";
+/// The newer file, and the older one.
+type Pair = [&'static str; 2];
+
+const CHANGES: Pair = ["events.jsonl", "events.old.jsonl"];
+/// Anybody on the network can cause a refusal, and must not be able to push the changes out.
+const LOGINS: Pair = ["logins.jsonl", "logins.old.jsonl"];
 const HEADER: &[u8] = b"{\"format\":\"tercet-events\",\"version\":1}\n";
 /// The entry that fills a file may end beyond this.
 const FULL_BYTES: u64 = 4 << 20;
@@ -38,9 +43,24 @@ pub fn read(dir: &Path) -> Result<History> {
 
 /// `None` if no event has been written in the directory.
 pub(crate) fn read_if_any(dir: &Path) -> Result<Option<History>> {
+    let (changes, logins) = match (read_pair(dir, CHANGES)?, read_pair(dir, LOGINS)?) {
+        (Some(changes), Some(logins)) => (changes, logins),
+        (changes, logins) => return Ok(changes.or(logins)),
+    };
+    // Each pair keeps its order, even where the clock has gone back.
+    let (mut entries, mut rest) = (Vec::new(), logins.entries.into_iter().peekable());
+    for change in changes.entries {
+        entries.extend(from_fn(|| rest.next_if(|login| login.time_unix_ms < change.time_unix_ms)));
+        entries.push(change);
+    }
+    entries.extend(rest);
+    Ok(Some(History { entries, damaged_lines: changes.damaged_lines + logins.damaged_lines }))
+}
+
+fn read_pair(dir: &Path, [newer, older]: Pair) -> Result<Option<History>> {
     // In this order, a rotation between the two shows as one file under both names.
-    let newer = open(&dir.join(NEWER), false)?;
-    let mut files: Vec<_> = open(&dir.join(OLDER), false)?.into_iter().chain(newer).collect();
+    let newer = open(&dir.join(newer), false)?;
+    let mut files: Vec<_> = open(&dir.join(older), false)?.into_iter().chain(newer).collect();
     files.dedup_by_key(|file| file.metadata().map(|found| found.ino()).ok());
     let mut history = History::default();
     for file in &files {
@@ -57,7 +77,10 @@ pub(crate) fn read_if_any(dir: &Path) -> Result<Option<History>> {
 
 /// Takes out of `pending` what it has written, which may not be all even without an error.
 pub(super) fn append(dir: &Path, pending: &mut VecDeque<TimedEntry>) -> Result<()> {
-    let (newer, older) = (dir.join(NEWER), dir.join(OLDER));
+    let pair_of = |timed: &TimedEntry| if timed.entry.is_about_login() { LOGINS } else { CHANGES };
+    pending.make_contiguous().sort_by_key(|timed| timed.entry.is_about_login());
+    let pair = pending.front().map_or(CHANGES, pair_of);
+    let [newer, older] = pair.map(|name| dir.join(name));
     let mut file = open(&newer, true)?;
     if file.as_ref().map(File::metadata).transpose()?.is_some_and(|found| found.len() >= FULL_BYTES)
     {
@@ -69,7 +92,7 @@ pub(super) fn append(dir: &Path, pending: &mut VecDeque<TimedEntry>) -> Result<(
     let fill = || -> Result<()> {
         let mut file = file.map_or_else(|| create(dir, &newer), Ok)?;
         let mut length = mend(&file)?;
-        while let Some(entry) = pending.front().filter(|_| length < FULL_BYTES) {
+        while let Some(entry) = pending.front().filter(|next| length < FULL_BYTES && pair_of(next) == pair) {
             let line = serde_json::to_string(entry)? + "\n";
             file.write_all(line.as_bytes())?;
             length += line.len() as u64;

@@ -40,6 +40,12 @@ pub struct Entry {
     pub by: Option<String>,
 }
 
+impl Entry {
+    fn is_about_login(&self) -> bool {
+        ["login", "refused", "more-logins", "more-refusals"].contains(&self.event.as_str())
+    }
+}
+
 /// A line of the event log, and of `events --json`.
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 pub struct TimedEntry {

@@ -69,6 +69,15 @@ async fn adopt(
     let _turn = term.transfers.take_turn().await?;
     let (name, record, table) = (&term.name, term.record(), term.served_snapshots()?);
     let base = common(&table, &wanted.snapshots);
+    let is_partner = base.is_some()
+        || record.upstream.as_ref().is_some_and(|upstream| upstream.id == wanted.source)
+        || record.mirror.as_ref().is_some_and(|mirror| mirror.target == wanted.source);
+    require!(
+        is_partner || !record.is_restricted(),
+        Unauthorized,
+        "{name} admits only whom it names, and has never been mirrored with the source; choose \
+         another name with --as, or delete it there"
+    );
     let is_target = record.upstream.is_some()
         && (table.is_unused() || matches!(table.mode, Mode::Receiving { .. }));
     let mut upstream = upstream_of(wanted, base.is_none());
