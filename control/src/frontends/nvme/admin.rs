@@ -8,11 +8,13 @@ use super::state::{Association, ControllerKey, Path, State};
 
 /// How long a controller that has asked for queues keeps others from asking.
 const TURN: Duration = Duration::from_secs(10);
+/// How long a new controller's commands wait for the replicas to store that it is the writer.
+const ADMISSION_WAIT: Duration = Duration::from_secs(2);
 
 impl State {
     pub(super) fn administer(&mut self, queue: QueueId, slot: Slot, command: Command) {
         let Some(key) = self.owner_of(queue) else { return };
-        if command.asks_for_queues() && !self.has_turn(&key) {
+        if self.is_being_admitted(&key) || (command.asks_for_queues() && !self.has_turn(&key)) {
             return self.deferred.push((queue, slot, command));
         }
         let (Some(own), now) = (self.association(&key), Instant::now()) else { return };
@@ -59,6 +61,13 @@ impl State {
         for (queue, slot, command) in std::mem::take(&mut self.deferred) {
             self.administer(queue, slot, command);
         }
+    }
+
+    /// Without this wait, the host would first find its only path inaccessible.
+    fn is_being_admitted(&mut self, key: &ControllerKey) -> bool {
+        self.association(key).is_some_and(|own| {
+            own.standing.is_waiting() && own.since.elapsed().is_ok_and(|age| age < ADMISSION_WAIT)
+        })
     }
 
     /// The controllers on this path that may open more I/O queues.

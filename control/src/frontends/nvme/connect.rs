@@ -1,18 +1,22 @@
 //! Connect: which host may have which volume, and which controller a queue belongs to.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::{Instant, SystemTime};
 
+use tercet_fabric::{KeyLabel, VolumeKey};
 use tercet_frontend::View;
 use tercet_frontend::nvme::{
-    AnaState, Answer, CONTROLLER_IDS, Command, Connect, ConnectField, Controller, DISCOVERY_NQN,
-    Namespace, QueueId, Status, Subject, nqn_of,
+    AUTHENTICATION_REQUIRED, AnaState, Answer, CONTROLLER_IDS, Command, Connect, ConnectField,
+    Controller, DISCOVERY_NQN, Namespace, QueueId, Status, Subject, nqn_of,
 };
 
-use super::review::{discoverable, has_volatile_cache, may_connect, term_of};
-use super::state::{Association, ControllerKey, Path, Queue, QueueState, State};
+use super::access::{Standing, applicant, discoverable, has_any_grant};
+use super::authentication::Login;
+use super::review::{has_volatile_cache, term_of};
+use super::state::{Association, ControllerKey, Queue, QueueState, State};
 use crate::config::VolumeName;
-use crate::relay::Relay;
+use crate::relay::{Applicant, Denial, Permission, Relay};
 use crate::support::random_id;
 
 /// The most controllers that one volume may have. Discovery has the same limit.
@@ -20,14 +24,45 @@ const SUBSYSTEM_CONTROLLERS_MAX: usize = 64;
 const CONTROLLERS_MAX: usize = 4096;
 
 /// The answer that refuses a Connect, and its cause in words.
-type Refusal = (Answer, String);
+pub(super) type Refusal = (Answer, String);
 
 fn refuse<T>(answer: impl Into<Answer>, cause: impl Into<String>) -> Result<T, Refusal> {
     Err((answer.into(), cause.into()))
 }
 
+fn busy<T>(cause: impl ToString) -> Result<T, Refusal> {
+    refuse(Status::CONNECT_BUSY, cause.to_string())
+}
+
+pub(super) fn record_refusal(relay: &Relay, host: IpAddr, connect: Option<&Connect>, cause: &str) {
+    let volume = connect.and_then(|connect| volume_named(relay, &connect.subsystem));
+    let who = match connect {
+        Some(connect) => format!("the NVMe host {:?} at {host}", connect.host),
+        None => format!("the NVMe host {host}"),
+    };
+    let volume = volume.as_ref().map(VolumeName::as_str);
+    relay.runtime.log.record_refusal(volume, &host.to_string(), &who, cause);
+}
+
 pub(super) fn volume_named(relay: &Relay, nqn: &str) -> Option<VolumeName> {
     relay.labels().into_iter().find(|name| nqn_of(name.as_str()) == nqn)
+}
+
+/// A volume that is shut to the host gets the answer of one that does not exist.
+fn find_volume(
+    relay: &Relay,
+    nqn: &str,
+    host: &Applicant,
+) -> Result<(VolumeName, Permission), Refusal> {
+    let unknown = || format!("this relay knows of no volume with the NQN {nqn:?}");
+    let found = volume_named(relay, nqn).ok_or_else(unknown);
+    match found.and_then(|name| Ok((relay.permission(&name, host)?, name))) {
+        Ok((permission, name)) => Ok((name, permission)),
+        Err(cause) if relay.has_etcd() && !relay.is_etcd_connected() => {
+            busy(cause + ", and cannot ask etcd")
+        }
+        Err(cause) => refuse(ConnectField::Subsystem, cause),
+    }
 }
 
 impl State {
@@ -38,30 +73,83 @@ impl State {
         command: &Command,
         data: &[u8],
     ) -> Answer {
-        let Some(&Queue { path, depth_max, state: QueueState::Unconnected { .. }, .. }) =
+        let Some(&Queue { path, state: QueueState::Unconnected { .. }, login: None, .. }) =
             self.queues.get(&id)
         else {
             return Status::SEQUENCE_ERROR.into();
         };
-        let connected = match Connect::parse(command, data) {
-            Err((answer, cause)) => refuse(answer, cause),
-            Ok(connect) if connect.depth > depth_max => {
-                refuse(ConnectField::Depth, "its queue is deeper than it has first said")
-            }
-            Ok(connect) if connect.queue_number == 0 => self.create(relay, id, path, &connect),
-            Ok(connect) => self.join(relay, id, &connect),
+        let (connect, outcome) = match Connect::parse(command, data) {
+            Ok(connect) => (Some(connect.clone()), self.take_connect(relay, id, &connect)),
+            Err((answer, cause)) => (None, refuse(answer, cause)),
         };
-        match connected {
-            Ok(key) => {
-                let state = QueueState::Connected(key.clone());
-                self.queues.entry(id).and_modify(|queue| queue.state = state);
-                // An I/O queue is to be in its volume before its host receives the answer.
-                self.review(relay, &key.volume);
-                Answer::with(key.id)
-            }
-            Err((answer, cause)) => {
-                relay.runtime.log.warn(format!("turned away the NVMe host {}: {cause}", path.host));
-                answer
+        outcome.map(Answer::with).unwrap_or_else(|(answer, cause)| {
+            record_refusal(relay, path.host, connect.as_ref(), &cause);
+            answer
+        })
+    }
+
+    /// Returns the Connect's result.
+    fn take_connect(
+        &mut self,
+        relay: &Relay,
+        id: QueueId,
+        connect: &Connect,
+    ) -> Result<u32, Refusal> {
+        let Queue { path, depth_max, .. } = self.queues[&id];
+        if connect.depth > depth_max {
+            return refuse(ConnectField::Depth, "its queue is deeper than it has first said");
+        }
+        let volume = volume_named(relay, &connect.subsystem);
+        let controller =
+            if connect.queue_number == 0 { self.draw_id(&volume)? } else { connect.controller };
+        let key = volume.map_or(Ok(None), |name| relay.nvme_key(&name, &connect.host));
+        let login = match key.or_else(busy)? {
+            Some(key) => Login::new(&key, connect, controller),
+            None => match hidden_from_key_holder(relay, path.host, connect) {
+                Some(cause) => {
+                    let unknowable = VolumeKey::generate([0; 16]).or_else(busy)?;
+                    let mut login = Login::new(&unknowable, connect, controller);
+                    login.is_refused = true;
+                    record_refusal(relay, path.host, Some(connect), &cause);
+                    login
+                }
+                None => {
+                    self.admit(relay, id, connect, controller, None)?;
+                    return Ok(controller.into());
+                }
+            },
+        };
+        self.queues.entry(id).and_modify(|queue| queue.login = Some(login));
+        Ok(u32::from(controller) | AUTHENTICATION_REQUIRED)
+    }
+
+    /// Makes the queue its controller's. `key` is what it has proved.
+    pub(super) fn admit(
+        &mut self,
+        relay: &Relay,
+        id: QueueId,
+        connect: &Connect,
+        controller: u16,
+        key: Option<KeyLabel>,
+    ) -> Result<(), Refusal> {
+        let owner = match connect.queue_number {
+            0 => self.create(relay, id, connect, controller, key)?,
+            _ => self.join(relay, id, connect, key)?,
+        };
+        let state = QueueState::Connected(owner.clone());
+        self.queues.entry(id).and_modify(|queue| queue.state = state);
+        // An I/O queue is to be in its volume before its host receives the answer.
+        self.review(relay, &owner.volume);
+        Ok(())
+    }
+
+    /// A host refuses one id on two relays, and relays need not know of each other.
+    fn draw_id(&mut self, volume: &Option<VolumeName>) -> Result<u16, Refusal> {
+        loop {
+            let [low, high, ..] = random_id().or_else(|error| busy(format!("{error:#}")))?;
+            let key = ControllerKey { volume: volume.clone(), id: u16::from_le_bytes([low, high]) };
+            if CONTROLLER_IDS.contains(&key.id) && self.association(&key).is_none() {
+                return Ok(key.id);
             }
         }
     }
@@ -70,14 +158,24 @@ impl State {
         &mut self,
         relay: &Relay,
         admin: QueueId,
-        path: Path,
         connect: &Connect,
+        id: u16,
+        key: Option<KeyLabel>,
     ) -> Result<ControllerKey, Refusal> {
-        let (volume, subject) = if connect.subsystem == DISCOVERY_NQN {
-            (None, Subject::Discovery(discoverable(relay, &connect.host)))
+        let path = self.queues[&admin].path;
+        let (host, mut standing) = (applicant(path.host, &connect.host, key), Standing::default());
+        let (volume, subject, permission) = if connect.subsystem == DISCOVERY_NQN {
+            let permission = Permission { is_read_only: true, who: host.describe(), grant: None };
+            (None, Subject::Discovery(discoverable(relay, &host)), permission)
         } else {
-            let (name, namespace) = self.find_namespace(relay, connect)?;
-            (Some(name), Subject::Volume(namespace))
+            let (name, permission) = find_volume(relay, &connect.subsystem, &host)?;
+            let namespace = self.find_namespace(relay, &name, permission.is_read_only)?;
+            let writer = (!namespace.view.is_read_only()).then_some(connect.host.as_str());
+            match standing.advance(term_of(relay, &name).as_ref(), writer, &permission.who) {
+                Ok(()) => (Some(name), Subject::Volume(namespace), permission),
+                Err(Denial::Later(cause)) => return busy(cause),
+                Err(Denial::Never(cause)) => return refuse(Status::CONNECT_HOST, cause),
+            }
         };
         // A host that connects again has given that one up, though its end may never arrive here.
         let is_replaced = |other: &Association| {
@@ -86,29 +184,25 @@ impl State {
         self.end_where(relay, &volume, is_replaced, Some("it has connected again"));
         let others = self.subsystems.get(&volume).map_or(&[][..], Vec::as_slice);
         if others.len() >= SUBSYSTEM_CONTROLLERS_MAX {
-            let cause =
-                format!("{} has {SUBSYSTEM_CONTROLLERS_MAX} controllers", connect.subsystem);
-            return refuse(Status::CONNECT_BUSY, cause);
+            return busy(format!(
+                "{} has {SUBSYSTEM_CONTROLLERS_MAX} controllers",
+                connect.subsystem
+            ));
         } else if self.subsystems.values().map(Vec::len).sum::<usize>() >= CONTROLLERS_MAX {
-            return refuse(
-                Status::CONNECT_BUSY,
-                format!("there are {CONTROLLERS_MAX} controllers"),
-            );
+            return busy(format!("there are {CONTROLLERS_MAX} controllers"));
+        } else if others.iter().any(|other| other.controller.id() == id) {
+            return busy("another controller has taken its id while it authenticated");
         }
-        // A host refuses one id on two relays, and relays need not know of each other.
-        let id = loop {
-            let [low, high, ..] =
-                random_id().or_else(|error| refuse(Status::CONNECT_BUSY, format!("{error:#}")))?;
-            let id = u16::from_le_bytes([low, high]);
-            if CONTROLLER_IDS.contains(&id)
-                && others.iter().all(|other| other.controller.id() != id)
-            {
-                break id;
-            }
-        };
+        if let (Some(name), Subject::Volume(Namespace { view, .. })) = (&volume, &subject) {
+            let to = if view.is_read_only() { "nvme, to read" } else { "nvme, to read and write" };
+            relay.runtime.log.record_login(Some(name.as_str()), &host.peer, &permission.who, to);
+        }
         let association = Association {
             controller: Controller::new(id, connect, path.port, subject, Instant::now()),
             host_nqn: connect.host.clone(),
+            key,
+            permission,
+            standing,
             path,
             core: volume.as_ref().map_or(0, |name| relay.core_of(name)),
             admin,
@@ -123,51 +217,36 @@ impl State {
         Ok(ControllerKey { volume, id })
     }
 
-    /// Finds the namespace that a Connect asks for. The namespace's state is left to the review.
+    /// The namespace's state is left to the review.
     fn find_namespace(
         &mut self,
         relay: &Relay,
-        connect: &Connect,
-    ) -> Result<(VolumeName, Namespace), Refusal> {
-        let Connect { subsystem: nqn, host, .. } = connect;
-        let has_catalogue = relay.is_etcd_connected();
-        let Some(name) = volume_named(relay, nqn) else {
-            let cause = format!("this relay knows of no volume with the NQN {nqn:?}");
-            return if relay.has_etcd() && !has_catalogue {
-                refuse(Status::CONNECT_BUSY, cause + ", and cannot ask etcd")
-            } else {
-                refuse(ConnectField::Subsystem, cause)
-            };
-        };
-        if relay.find(&name).is_ok() && !may_connect(relay, &name, host) {
-            return refuse(Status::CONNECT_HOST, format!("{host:?} is not in {name}'s nvme_hosts"));
-        }
+        name: &VolumeName,
+        is_read_only: bool,
+    ) -> Result<Namespace, Refusal> {
+        let term = term_of(relay, name);
         // Linux takes a device's size from any of its paths, so an old one would shrink it.
-        let identity = relay.find(&name).ok().filter(|record| record.is_active());
-        let Some(identity) = identity.filter(|_| has_catalogue || term_of(relay, &name).is_some())
+        let identity = relay.find(name).ok().filter(|record| record.is_active());
+        let Some(identity) = identity.filter(|_| relay.is_etcd_connected() || term.is_some())
         else {
-            return refuse(
-                Status::CONNECT_BUSY,
-                format!("this relay does not serve {name} at present"),
-            );
+            return busy(format!("this relay does not serve {name} at present"));
         };
         // A standby does not know the mode. The review ends the controller if the view proves wrong.
-        let view = term_of(relay, &name).map_or(Ok(View::Live), |term| {
+        let view = term.map_or(Ok(View::Live), |term| {
             let view = View::choose(&term.snapshot_table(), None);
             let view = view.map_err(|cause| format!("{name}: {cause}"))?;
             term.check_view(view).map(|()| view)
         });
-        let view = view.or_else(|cause| refuse(Status::CONNECT_BUSY, cause))?;
-        let namespace = Namespace {
+        let view = view.or_else(busy)?.restricted(is_read_only);
+        Ok(Namespace {
             view,
-            has_volatile_cache: has_volatile_cache(relay, &name),
-            nqn: nqn.clone(),
+            has_volatile_cache: has_volatile_cache(relay, name),
+            nqn: nqn_of(name.as_str()),
             id: identity.id.0,
             size_bytes: view.size_bytes(identity.size_bytes),
             state: AnaState::Inaccessible,
             usage: self.usage.entry(identity.id).or_default().clone(),
-        };
-        Ok((name, namespace))
+        })
     }
 
     fn join(
@@ -175,29 +254,40 @@ impl State {
         relay: &Relay,
         queue: QueueId,
         connect: &Connect,
+        key: Option<KeyLabel>,
     ) -> Result<ControllerKey, Refusal> {
-        let key = ControllerKey {
+        let owner = ControllerKey {
             volume: volume_named(relay, &connect.subsystem),
             id: connect.controller,
         };
         let Queue { core, path, .. } = self.queues[&queue];
-        let is_its = |own: &&mut Association| {
-            key.volume.is_some() && own.host_nqn == connect.host && own.path.port == path.port
+        let is_permitted = |name: &VolumeName| {
+            relay.permission(name, &applicant(path.host, &connect.host, key)).is_ok()
         };
-        let Some(own) = self.association(&key).filter(is_its) else {
+        let is_its = |own: &&mut Association| {
+            (&own.host_nqn, own.key, own.path.port) == (&connect.host, key, path.port)
+                && owner.volume.as_ref().is_some_and(is_permitted)
+        };
+        let Some(own) = self.association(&owner).filter(is_its) else {
             return refuse(ConnectField::Controller, "its queue names no controller of its own");
         };
         if own.io.contains_key(&connect.queue_number) {
             return refuse(Status::SEQUENCE_ERROR, "its controller has that queue already");
         } else if own.core != core {
-            return refuse(
-                Status::CONNECT_BUSY,
-                "its queue has come to another core than its volume's",
-            );
+            return busy("its queue has come to another core than its volume's");
         }
         let admitted = own.controller.admit_queue(connect, Instant::now());
         admitted.or_else(|answer| refuse(answer, "its controller is not ready for that queue"))?;
         own.io.insert(connect.queue_number, queue);
-        Ok(key)
+        Ok(owner)
     }
+}
+
+/// Why the volume is missing or shut, if the host's NQN has a key for another. Such a host is
+/// challenged anyway, or whoever knows that NQN could find its volumes by trying names.
+fn hidden_from_key_holder(relay: &Relay, host: IpAddr, connect: &Connect) -> Option<String> {
+    let (answer, cause) =
+        find_volume(relay, &connect.subsystem, &applicant(host, &connect.host, None)).err()?;
+    let is_final = connect.subsystem != DISCOVERY_NQN && answer.status != Status::CONNECT_BUSY;
+    (is_final && has_any_grant(relay, &connect.host)).then_some(cause)
 }

@@ -1,6 +1,8 @@
 //! NVMe's controllers. Their queues are on the cores, which pass on all that is not I/O.
 
+mod access;
 mod admin;
+mod authentication;
 mod connect;
 mod listener;
 #[cfg(feature = "verbs")]
@@ -23,6 +25,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::config::VolumeName;
 use crate::relay::Relay;
 use crate::status::{ClientStatus, VolumeStatus};
+use crate::support::off_thread;
 pub(crate) use listener::Listener;
 use state::{Association, ControllerKey, Queue, State};
 
@@ -34,13 +37,16 @@ pub(crate) struct Target {
     state: RefCell<State>,
     /// There is something for [`run`](Self::run) to do.
     wake: Notify,
+    /// There may be a step for [`authenticate`](Self::authenticate).
+    has_steps: Notify,
     /// For each core, where its queues live until they are bound to a volume.
     contexts: OnceCell<Vec<EndpointContext>>,
 }
 
 impl Target {
     pub(crate) fn new(relay: Rc<Relay>) -> Self {
-        Self { relay, state: RefCell::default(), wake: Notify::new(), contexts: OnceCell::new() }
+        let (wake, has_steps) = (Notify::new(), Notify::new());
+        Self { relay, state: RefCell::default(), wake, has_steps, contexts: OnceCell::new() }
     }
 
     /// Call before any listener takes a host.
@@ -54,6 +60,7 @@ impl Target {
         _ = self.contexts.set(contexts);
         runtime.spawn(self.clone().run());
         runtime.spawn(self.clone().follow_changes());
+        runtime.spawn(self.clone().authenticate());
         Ok(())
     }
 
@@ -104,6 +111,9 @@ impl Target {
 
     pub(crate) fn on_report(&self, queue: QueueId, report: Report) {
         self.change(|state| state.on_report(&self.relay, queue, report));
+        if !self.state.borrow().steps.is_empty() {
+            self.has_steps.notify_one();
+        }
     }
 
     fn context_of(&self, core: usize) -> &EndpointContext {
@@ -122,12 +132,25 @@ impl Target {
     }
 
     async fn follow_changes(self: Rc<Self>) -> Result<()> {
-        let review_all = || {
+        loop {
+            // A review may announce a change, which the condition of a wait must not.
             self.change(|state| state.review_all(&self.relay));
-            false
-        };
-        self.relay.runtime.until(review_all).await;
-        Ok(())
+            let mut has_waited = false;
+            self.relay.runtime.until(|| std::mem::replace(&mut has_waited, true)).await;
+        }
+    }
+
+    /// One step at a time and on another thread, since anyone can ask for an exponentiation.
+    async fn authenticate(self: Rc<Self>) -> Result<()> {
+        loop {
+            let next = self.state.borrow_mut().next_step();
+            let Some(mut step) = next else {
+                self.has_steps.notified().await;
+                continue;
+            };
+            let (outcome, step) = off_thread(move || (step.work_out(), step)).await;
+            self.change(|state| state.finish_step(&self.relay, step, outcome));
+        }
     }
 
     /// The one sender of commands for queues, since a queue must close before its successor writes.

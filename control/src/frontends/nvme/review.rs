@@ -1,31 +1,22 @@
-//! Keeps each controller in step with its volume: the size, the ANA state, and where its queues are.
+//! Keeps each controller in step with its volume: who may stay, the size, the ANA state, and where
+//! its queues are.
 
 use std::hash::BuildHasher;
 use std::rc::Rc;
 
 use tercet_engine::Command;
 use tercet_frontend::View;
-use tercet_frontend::nvme::{AnaState, Instruction, Namespace, QueueBinding, Subject, nqn_of};
+use tercet_frontend::nvme::{AnaState, Instruction, Namespace, QueueBinding, Subject};
 
+use super::access::discoverable;
 use super::state::{Association, ControllerKey, State};
 use crate::config::{Durability, VolumeName};
+use crate::log::events::Entry;
 use crate::relay::{Relay, Term};
 
 /// The term in which this relay serves it, be that with a majority or waiting for one.
 pub(super) fn term_of(relay: &Relay, name: &VolumeName) -> Option<Rc<Term>> {
     relay.term_of(name).filter(|term| term.is_held() && term.has_served())
-}
-
-pub(super) fn may_connect(relay: &Relay, name: &VolumeName, host: &str) -> bool {
-    relay.find(name).is_ok_and(|record| {
-        let hosts = &record.settings.nvme_hosts;
-        hosts.is_empty() || hosts.iter().any(|listed| listed.0 == host)
-    })
-}
-
-pub(super) fn discoverable(relay: &Relay, host: &str) -> Vec<String> {
-    let names = relay.labels().into_iter().filter(|name| may_connect(relay, name, host));
-    names.map(|name| nqn_of(name.as_str())).collect()
 }
 
 pub(super) fn has_volatile_cache(relay: &Relay, name: &VolumeName) -> bool {
@@ -38,6 +29,16 @@ impl State {
         for volume in self.subsystems.keys().cloned().collect::<Vec<_>>() {
             self.review(relay, &volume);
         }
+        self.retry_deferred();
+    }
+
+    /// A volume that is kept for its last writer becomes free with no change to announce.
+    pub(super) fn review_waiting(&mut self, relay: &Relay) {
+        let is_waiting = |own: &Association| own.standing.is_waiting();
+        let waiting = self.subsystems.iter().filter(|(_, all)| all.iter().any(is_waiting));
+        for volume in waiting.map(|(volume, _)| volume.clone()).collect::<Vec<_>>() {
+            self.review(relay, &volume);
+        }
     }
 
     pub(super) fn review(&mut self, relay: &Relay, volume: &Option<VolumeName>) {
@@ -45,7 +46,8 @@ impl State {
             Some(name) => self.review_volume(relay, name),
             None => {
                 for own in self.subsystems.get_mut(&None).into_iter().flatten() {
-                    own.controller.update(Subject::Discovery(discoverable(relay, &own.host_nqn)));
+                    let names = discoverable(relay, &own.applicant());
+                    own.controller.update(Subject::Discovery(names));
                 }
             }
         }
@@ -73,7 +75,7 @@ impl State {
         }
         if let Some(term) = &term {
             if let Err(cause) = term.check_view(View::Live) {
-                self.end_where(relay, &volume, |own| own.view() == View::Live, Some(&cause));
+                self.end_where(relay, &volume, |own| own.view().is_live(), Some(&cause));
             }
             let snapshots = term.snapshot_table();
             let is_gone = |own: &Association| {
@@ -81,6 +83,7 @@ impl State {
             };
             self.end_where(relay, &volume, is_gone, Some("the snapshot that it read is deleted"));
         }
+        self.end_unpermitted(relay, name, term.as_ref());
         let served = term.as_ref().and_then(|term| term.reported(|status| status.size_bytes));
         let size_bytes = served.or(identity.map(|identity| identity.size_bytes)).unwrap_or(0);
         let all = self.subsystems.get_mut(&volume).map_or(&mut [][..], Vec::as_mut_slice);
@@ -94,14 +97,14 @@ impl State {
             let own = &mut all[index];
             // While the states of its paths change, a host may pick any. So it is safe from the
             // others only on a path that has been optimized since before they came.
-            let is_spare = !is_alone && (own.is_spare || term.is_none());
+            let is_spare = !is_alone && (own.is_spare || !own.standing.is_admitted);
             if std::mem::replace(&mut own.is_spare, is_spare) && !is_spare {
                 promoted.extend(own.io.values().copied());
             }
-            let state = match (term.as_ref().filter(|_| own.superseded.is_none()), has_older) {
-                (None, _) => AnaState::Inaccessible,
-                (Some(_), false) => AnaState::Optimized,
-                (Some(_), true) => AnaState::NonOptimized,
+            let state = match (own.may_bind(), has_older) {
+                (false, _) => AnaState::Inaccessible,
+                (true, false) => AnaState::Optimized,
+                (true, true) => AnaState::NonOptimized,
             };
             if let Subject::Volume(old) = own.controller.subject() {
                 let size_bytes = old.view.size_bytes(size_bytes).max(old.size_bytes);
@@ -116,16 +119,34 @@ impl State {
         let Some(term) = term else { return };
         for key in self.keys_of(&volume) {
             if let Err(cause) = self.bind_queues(&key, &term) {
-                let is_it = |own: &Association| own.controller.id() == key.id;
-                self.end_where(relay, &volume, is_it, Some(&cause.to_string()));
+                self.end(relay, &key, Some(&cause.to_string()));
             }
+        }
+    }
+
+    fn end_unpermitted(&mut self, relay: &Relay, name: &VolumeName, term: Option<&Rc<Term>>) {
+        let volume = Some(name.clone());
+        let mut all = self.subsystems.get_mut(&volume).into_iter().flatten();
+        let first = all.find_map(|own| {
+            let cause = own.review_access(relay, name, term).err()?;
+            relay.runtime.log.record(Entry {
+                volume: Some(name.to_string()),
+                event: "shut-out".into(),
+                cause: Some(format!("{}: {cause}", own.permission.who)),
+                ..Entry::default()
+            });
+            Some((own.controller.id(), cause))
+        });
+        // Its end leads to another review, which finds the next.
+        if let Some((id, cause)) = first {
+            self.end(relay, &ControllerKey { volume, id }, Some(&cause));
         }
     }
 
     /// A queue joins one term in its life, and is closed when that ends.
     fn bind_queues(&mut self, key: &ControllerKey, term: &Term) -> anyhow::Result<()> {
         let all = self.subsystems.get(&key.volume).into_iter().flatten();
-        for own in all.filter(|own| own.controller.id() == key.id && own.superseded.is_none()) {
+        for own in all.filter(|own| own.controller.id() == key.id && own.may_bind()) {
             for &id in own.io.values() {
                 let Some(queue) = self.queues.get_mut(&id).filter(|queue| queue.relay.is_none())
                 else {
@@ -144,7 +165,7 @@ impl State {
                         .map(|card| card.register(&term.endpoint_context))
                         .transpose()?,
                 };
-                queue.relay = Some(term.key);
+                (queue.relay, queue.claim) = (Some(term.key), own.standing.claim.clone());
                 let command = Command::BindQueue { queue: id, relay: term.key, binding };
                 self.outbox.push_back((queue.core, command));
             }

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::hash::RandomState;
 use std::net::IpAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use tercet_engine::{Command, RelayKey};
-use tercet_fabric::Address;
 #[cfg(feature = "verbs")]
 use tercet_fabric::capsules::Card;
+use tercet_fabric::{Address, KeyLabel};
 use tercet_frontend::View;
 use tercet_frontend::nvme::{
     self, AnaState, Answer, Arrival, Controller, Ending, Instruction, Port, QueueId, Report, Slot,
@@ -18,8 +19,11 @@ use tercet_frontend::nvme::{
 use tercet_protocol::VolumeId;
 use tracing::warn;
 
+use super::access::Standing;
+use super::authentication::{Login, Step};
+use super::connect::record_refusal;
 use crate::config::{Durability, Size, VolumeName};
-use crate::relay::Relay;
+use crate::relay::{Permission, Relay, WriterClaim};
 use crate::status::{ClientStatus, NvmeController};
 use crate::support::accept::Place;
 use crate::support::unix_ms;
@@ -49,6 +53,7 @@ pub(super) struct ControllerKey {
 }
 
 pub(super) enum QueueState {
+    /// Also while it proves the key that its Connect needs.
     Unconnected {
         since: Instant,
         place: Place,
@@ -67,6 +72,10 @@ pub(super) struct Queue {
     pub card: Option<Card>,
     /// The term that the queue is bound to.
     pub relay: Option<RelayKey>,
+    /// Keeps other writers out for as long as this queue may write.
+    pub claim: Option<Rc<WriterClaim>>,
+    /// Once its Connect has been asked for a key.
+    pub login: Option<Login>,
     pub state: QueueState,
 }
 
@@ -79,6 +88,8 @@ impl Queue {
             #[cfg(feature = "verbs")]
             card: None,
             relay: None,
+            claim: None,
+            login: None,
             state: QueueState::Unconnected { since: Instant::now(), place },
         }
     }
@@ -88,6 +99,10 @@ impl Queue {
 pub(super) struct Association {
     pub controller: Controller,
     pub host_nqn: String,
+    /// What each of its queues has proved.
+    pub key: Option<KeyLabel>,
+    pub permission: Permission,
+    pub standing: Standing,
     pub path: Path,
     /// Where its I/O queues belong.
     pub core: usize,
@@ -110,9 +125,14 @@ impl Association {
         }
     }
 
+    /// Whether its I/O queues belong in the term that serves its volume.
+    pub(super) fn may_bind(&self) -> bool {
+        self.standing.is_admitted && self.superseded.is_none()
+    }
+
     pub(super) fn as_client(&self) -> ClientStatus {
         ClientStatus {
-            grant: None,
+            grant: self.permission.grant.clone(),
             read_only: self.view().is_read_only(),
             id: format!("nvme-{}", self.controller.id()),
             protocol: "nvme".into(),
@@ -156,7 +176,9 @@ pub(super) struct State {
     pub unflushed: BTreeSet<VolumeId>,
     /// Turns a host's NQN into a number.
     pub hasher: RandomState,
-    /// Requests for queues that wait for their turn.
+    /// Authentication commands, in the order in which they are to be worked out.
+    pub steps: Vec<Step>,
+    /// Admin commands that wait: for their turn to ask for queues, or for their controller's admission.
     pub deferred: Vec<(QueueId, Slot, nvme::Command)>,
     /// Commands to send, each with its core. They must go in this order.
     pub outbox: VecDeque<(usize, Command)>,
@@ -204,6 +226,12 @@ impl State {
                 self.answer(id, slot, answer);
                 self.retry_deferred();
             }
+            Report::Command(slot, command, data)
+                if command.is_authentication()
+                    && self.queues.get(&id).is_some_and(|queue| queue.login.is_some()) =>
+            {
+                self.begin_step(id, slot, command, data);
+            }
             Report::Command(slot, command, _) => self.administer(id, slot, command),
             Report::TookOver => self.take_over(relay, id),
             Report::Closed(ending) => self.note_closed(relay, id, ending),
@@ -232,11 +260,16 @@ impl State {
         let cause = if let Ending::Fault(cause) = &ending { Some(cause.to_string()) } else { None };
         let Some((association, key)) = key.and_then(|key| Some((self.association(&key)?, key)))
         else {
-            if let (QueueState::Unconnected { .. }, Some(cause)) = (queue.state, cause) {
-                relay
-                    .runtime
-                    .log
-                    .warn(format!("closed the NVMe host {}: {cause}", queue.path.host));
+            let host = queue.path.host;
+            match (queue.state, queue.login, cause) {
+                (QueueState::Unconnected { .. }, _, Some(cause)) => {
+                    relay.runtime.log.warn(format!("closed the NVMe host {host}: {cause}"));
+                }
+                (QueueState::Unconnected { .. }, Some(login), None) if !login.is_refused => {
+                    let cause = "it has left without proving its key; it needs --dhchap-secret";
+                    record_refusal(relay, host, Some(login.connect()), cause);
+                }
+                _ => {}
             }
             return;
         };
@@ -244,13 +277,12 @@ impl State {
         if association.admin != id && matches!(ending, Ending::HostLeft) {
             association.io.retain(|_, other| *other != id);
         } else {
-            self.end_where(
-                relay,
-                &key.volume,
-                |own| own.controller.id() == key.id,
-                cause.as_deref(),
-            );
+            self.end(relay, &key, cause.as_deref());
         }
+    }
+
+    pub(super) fn end(&mut self, relay: &Relay, key: &ControllerKey, cause: Option<&str>) {
+        self.end_where(relay, &key.volume, |own| own.controller.id() == key.id, cause);
     }
 
     /// Ends the volume's associations that match. If a cause is given, each is logged.
@@ -286,7 +318,10 @@ impl State {
         let cause_of = |queue: &Queue| match &queue.state {
             QueueState::Unconnected { place, .. } if place.is_revoked() => Some(Place::REVOKED),
             QueueState::Unconnected { since, .. } if *since + CONNECT_TIMEOUT <= now => {
-                Some("it did not connect in time")
+                Some(match queue.login {
+                    Some(_) => "it did not authenticate in time",
+                    None => "it did not connect in time",
+                })
             }
             _ => None,
         };
@@ -298,12 +333,14 @@ impl State {
             relay.runtime.log.warn(format!("closed the NVMe host {host}: {cause}"));
             self.close(id);
         }
+        self.end_failed_logins(relay, now);
         let is_silent = |own: &Association| own.controller.deadline().is_some_and(|due| due <= now);
         self.end_anywhere(relay, is_silent, "its keep-alive has run out");
         let has_stayed =
             |own: &Association| own.superseded.is_some_and(|since| since + TIME_TO_LEAVE <= now);
         let cause = "it has begun to write on another path, or two hosts share that NQN";
         self.end_anywhere(relay, has_stayed, cause);
+        self.review_waiting(relay);
         self.retry_deferred();
         self.warn_of_missing_flushes(relay);
     }

@@ -10,7 +10,7 @@ use super::queue::{Loss, Member, Queue, Turn};
 use super::transport::Supply;
 use super::{DEPTH_MAX, Ending, Instruction, QueueBinding, QueueId, Report, Slot, UnboundQueues};
 use crate::connection_table::{ConnectionTable, FrontendKind};
-use crate::{Admission, Frontend, FrontendEvent, Traffic, View};
+use crate::{Admission, Frontend, FrontendEvent, Traffic};
 
 /// The RDMA queues whose receives lie in the volume's pool.
 const ZERO_COPY_QUEUES_MAX: usize = 8;
@@ -219,7 +219,7 @@ impl Frontend for Clients {
     }
 
     fn close_live(&mut self, report: &mut impl FnMut(FrontendEvent)) {
-        let is_live = |queue: &Queue| queue.view() == View::Live;
+        let is_live = |queue: &Queue| queue.view().is_live();
         self.connection_table.dismiss(is_live, &mut for_nvme(report));
     }
 
