@@ -51,6 +51,7 @@ mod nbd_requests;
 mod nbd_sparse;
 mod networks;
 mod nvme_abuse;
+mod nvme_access;
 mod nvme_admin;
 mod nvme_connect;
 #[cfg(feature = "etcd")]
@@ -59,6 +60,7 @@ mod nvme_io;
 mod nvme_limits;
 #[cfg(feature = "verbs")]
 mod nvme_linux;
+mod nvme_login;
 mod nvme_paths;
 mod offline;
 mod peers;

@@ -9,8 +9,7 @@ use serde_json::json;
 use crate::support::cluster::{self, Cluster, Fabric};
 use crate::support::nbd::Client;
 use crate::support::nvme::code::{
-    BUSY, DO_NOT_RETRY, INCOMPATIBLE_FORMAT, INVALID_HOST, INVALID_LOG_PAGE, INVALID_PARAMETER,
-    OUT_OF_SEQUENCE,
+    BUSY, DO_NOT_RETRY, INCOMPATIBLE_FORMAT, INVALID_LOG_PAGE, INVALID_PARAMETER, OUT_OF_SEQUENCE,
 };
 use crate::support::nvme::{
     Command, Controller, DISCOVERY, Host, LISTEN, QUEUE_COUNT, Queue, number, property, serve,
@@ -285,7 +284,7 @@ fn a_list_of_hosts_hides_a_volume_from_the_others() {
             let host = Host::of(&tercet).named(name);
             assert_eq!(discover(&host), volumes[..count].iter().cloned().collect(), "{name}");
             for (index, volume) in volumes.iter().enumerate() {
-                let refusal = (index >= count).then_some(INVALID_HOST);
+                let refusal = (index >= count).then_some(INVALID_PARAMETER);
                 assert_eq!(host.to(volume).connect().err(), refusal, "{name} to {volume}");
             }
         }
@@ -298,7 +297,7 @@ fn a_list_of_hosts_hides_a_volume_from_the_others() {
 fn status_lists_each_controller_while_it_lives() {
     let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
     let host = serve(&mut cluster, "nvme_hosts = ['nqn.2026-12.test:host']").via(7);
-    assert_eq!(host.named("other").connect().err(), Some(INVALID_HOST));
+    assert_eq!(host.named("other").connect().err(), Some(INVALID_PARAMETER));
     let (controller, mut first) = host.attach();
     let _second = controller.io_queue(2);
     let listed = until("both queues", || {

@@ -64,14 +64,18 @@ fn await_optimized(controller: &mut Controller) {
     assert_eq!(controller.ana_state(), OPTIMIZED);
 }
 
-fn hand_over_and_fail_back(cluster: &Cluster, relays: &mut [Process; 2]) {
-    let dirs = NAMES.map(|name| cluster.scratch.path(name));
-    let hosts = relays.each_ref().map(Host::of);
-    let first = until("a relay to serve", || {
+fn await_server(dirs: &[String; 2]) -> usize {
+    until("a relay to serve", || {
         let statuses = dirs.each_ref().map(|dir| status(dir));
         statuses.iter().all(|status| status["etcd"]["relays"][1].is_string()).then_some(())?;
         statuses.iter().position(|status| status["volumes"][0]["state"] == "serving")
-    });
+    })
+}
+
+fn hand_over_and_fail_back(cluster: &Cluster, relays: &mut [Process; 2]) {
+    let dirs = NAMES.map(|name| cluster.scratch.path(name));
+    let hosts = relays.each_ref().map(Host::of);
+    let first = await_server(&dirs);
     let (second, content) = (1 - first, noise(1, MIB));
     let (mut old, mut old_queue) = hosts[first].attach();
     old_queue.write(0, &content);
@@ -98,8 +102,47 @@ fn hand_over_and_fail_back(cluster: &Cluster, relays: &mut [Process; 2]) {
     back_queue.call(Command::flush());
 }
 
+fn revoke_and_fail_over(cluster: &Cluster, relays: &mut [Process; 2]) {
+    let dirs = NAMES.map(|name| cluster.scratch.path(name));
+    let first = await_server(&dirs);
+    command_in(&dirs[first], "volume set --single-writer").succeeds();
+    let [writer, rival, revoked] = ["writer", "rival", "revoked"]
+        .map(|name| Host::of(&relays[first]).named(name).granted(&dirs[first], name));
+    let (_old, mut old_queue) = writer.attach();
+    old_queue.write(0, &[1; 512]);
+    // The rival comes before the writer's second path, and the standby cannot tell them apart.
+    let target = Host::of(&relays[1 - first]).target;
+    let [mut revoked, mut rival, mut writer] = [revoked, rival, writer].map(|host| {
+        let host = Host { target, ..host };
+        until("a standby that knows the grant", || {
+            let listed = command_in(&dirs[1 - first], "access list").outcome().1;
+            listed.contains(&host.nqn).then(|| host.try_attach().ok())?
+        })
+    });
+    command_in(&dirs[first], "access revoke revoked").succeeds();
+    revoked.1.assert_closed();
+    assert_eq!(rival.1.status_of(Command::write(0, &[2; 512])), PATH_INACCESSIBLE);
+
+    writer.0.listen();
+    relays[first].kill();
+    await_optimized(&mut writer.0);
+    assert_eq!(writer.1.read(0, 512), [1; 512]);
+    writer.1.write(0, &[3; 512]);
+    rival.1.assert_closed();
+    relays[1 - first].await_log("admits one writer at a time, and has one");
+}
+
 #[test]
 fn a_standby_is_inaccessible_until_it_announces_that_it_serves() {
+    with_two_relays(hand_over_and_fail_back);
+}
+
+#[test]
+fn a_standby_follows_revocations_and_keeps_the_volume_for_its_one_writer() {
+    with_two_relays(revoke_and_fail_over);
+}
+
+fn with_two_relays(run: fn(&Cluster, &mut [Process; 2])) {
     if !have(&["etcd", "etcdctl"]) {
         return;
     }
@@ -110,7 +153,7 @@ fn a_standby_is_inaccessible_until_it_announces_that_it_serves() {
         let mut relays = NAMES.map(|name| {
             cluster.spawn_relay(name, &["--etcd", &endpoint, "--name", name, LISTEN[0], LISTEN[1]])
         });
-        match catch_unwind(AssertUnwindSafe(|| hand_over_and_fail_back(&cluster, &mut relays))) {
+        match catch_unwind(AssertUnwindSafe(|| run(&cluster, &mut relays))) {
             Ok(()) => Some(()),
             // It was kept off its CPU, and the volume may have moved unasked.
             Err(_) if relays.iter().any(|relay| relay.log().contains("etcd is lost")) => None,

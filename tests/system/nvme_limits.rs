@@ -82,16 +82,24 @@ fn connections_that_never_send_connect_are_limited() {
 }
 
 #[test]
-fn a_connection_has_30_seconds_to_connect() {
+fn a_connection_has_30_seconds_to_connect_and_to_authenticate() {
     let scratch = Scratch::in_memory();
     let (tercet, host, _) = up(&scratch, &["--size=1MiB"]);
-    let (_controller, mut bystander) = host.attach();
+    let holder = host.granted(&scratch.path("up"), "web");
+    let (_controller, mut bystander) = holder.attach();
+    let mut again = holder.via(2).connect().unwrap().admin;
     let began = Instant::now();
+    again.exchange(&holder.transaction().negotiate()).unwrap();
+    let mut unproved = host.greet().unwrap();
+    unproved.call(host.admin_connect());
     let [mut halfway, mut refused] = [(); 2].map(|()| host.greet().unwrap());
     let (_, capsule) = halfway.capsule(host.admin_connect());
     halfway.send(&capsule[..capsule.len() - 1]);
-    assert_ne!(refused.status_of(host.to("nqn.2026-12.test:none").admin_connect()), 0);
-    let late = [host.dial().unwrap(), host.greet().unwrap(), halfway, refused];
+    assert_ne!(
+        refused.status_of(host.named("other").to("nqn.2026-12.test:none").admin_connect()),
+        0
+    );
+    let late = [host.dial().unwrap(), host.greet().unwrap(), halfway, refused, unproved, again];
     std::thread::scope(|scope| {
         for mut queue in late {
             scope.spawn(move || {
@@ -100,6 +108,8 @@ fn a_connection_has_30_seconds_to_connect() {
             });
         }
     });
-    tercet.await_log("it did not connect in time");
+    for what in ["connect", "authenticate", "authenticate again"] {
+        tercet.await_log(&format!("it did not {what} in time"));
+    }
     assert_eq!(bystander.read(0, 512), [0; 512]);
 }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::support::cluster::{Cluster, Fabric, await_all_parked, up};
 use crate::support::initiator::{Controller, Disk, KEEP_ALIVE, KernelLog, Port, load_drivers};
+use crate::support::nvme::grant;
 use crate::support::process::{Process, command_in, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::{file_tree, fio_report, fio_verifies, have, run};
@@ -127,6 +128,79 @@ fn nvme_cli_works_and_the_kernel_logs_no_error() {
             json!([identity["sn"].as_str().unwrap(), namespace["nguid"].as_str().unwrap()])
         });
         assert_eq!(over_rdma, over_tcp);
+        tercet.stop();
+    });
+}
+
+#[test]
+#[ignore = "all_lab_tests_pass runs it"]
+fn linux_authenticates_over_each_transport_until_its_key_is_revoked() {
+    const HOST: &str = "nqn.2026-12.test:linux";
+    const ID: &str = "8f7d3c1e-5b0a-4c6e-9a21-0d4e6f8a1b3c";
+    if !have(&["nvme"]) {
+        return;
+    }
+    lab::run(|| {
+        load_drivers();
+        let (mut kernel, scratch) = (KernelLog::follow(), Scratch::in_memory());
+        let (mut tercet, dir) = (up_with_nvme(&scratch), scratch.path("up"));
+        for (round, transport) in TRANSPORTS.into_iter().enumerate() {
+            let port = Port::of(&tercet, transport);
+            let [own, controllers] = grant(&dir, HOST, transport);
+            // Each queue costs the emulator several exponentiations.
+            let connect = |secrets: String| {
+                port.connect(NQN, &format!(",hostnqn={HOST},hostid={ID},nr_io_queues=1{secrets}"))
+            };
+            for (secrets, error, in_kernel, in_relay) in [
+                (String::new(), libc::ENOKEY, "qid 0: no key", "needs --dhchap-secret"),
+                (
+                    format!(",dhchap_secret={controllers}"),
+                    libc::EKEYREJECTED,
+                    "qid 0: authentication failed",
+                    "its DH-HMAC-CHAP secret is wrong",
+                ),
+                (
+                    format!(",dhchap_secret={own},dhchap_ctrl_secret={own}"),
+                    libc::EKEYREJECTED,
+                    "controller authentication failed",
+                    "its controller secret is wrong",
+                ),
+            ] {
+                assert_eq!(connect(secrets).err().unwrap().raw_os_error(), Some(error));
+                kernel.await_line(in_kernel);
+                tercet.await_log(in_relay);
+            }
+
+            let content = noise(round as u64, MIB / 4);
+            let one_way = connect(format!(",dhchap_secret={own}")).unwrap();
+            one_way.disk().write(0, &content);
+            drop(one_way);
+            kernel.await_line("new ctrl");
+
+            nvme(&format!(
+                "connect {} -n {NQN} --hostnqn={HOST} --hostid={ID} --nr-io-queues=1 \
+                 --keep-alive-tmo={KEEP_ALIVE} --reconnect-delay=1 \
+                 --dhchap-secret={own} --dhchap-ctrl-secret={controllers}",
+                port.flags()
+            ));
+            kernel.await_line("qid 0: controller authenticated");
+            let controller = Controller::all().remove(0);
+            let disk = controller.disk();
+            // The second waits for the first to end.
+            for _ in 0..2 {
+                controller.authenticate_again(&own);
+                let before = kernel.await_line("qid 0: controller authenticated");
+                assert!(!before.contains("failed"), "{before}");
+                assert_same_bytes(&disk.read(0, content.len()), &content, "the disk");
+            }
+            if transport == "rdma" {
+                assert_eq!(status(&dir)["cores"][0]["bytes_copied"], 0);
+            }
+
+            command_in(&dir, &format!("access revoke {transport}")).succeeds();
+            until("Linux to give the controller up", || controller.is_gone().then_some(()));
+            await_no_controller(&dir);
+        }
         tercet.stop();
     });
 }

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod dhchap;
 pub mod fabric;
 pub mod metadata;
 pub mod native;
@@ -65,5 +66,5 @@ mod tests {
         )+};
     }
 
-    test_each!(fabric, metadata, native, nbd, nvme, protocol, tls);
+    test_each!(dhchap, fabric, metadata, native, nbd, nvme, protocol, tls);
 }

@@ -1,5 +1,6 @@
 //! The kernel's NVMe host, and what it logs. Only in the lab.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -84,6 +85,15 @@ impl Controller {
         format!("/sys/class/nvme/{}", self.name)
     }
 
+    pub(crate) fn is_gone(&self) -> bool {
+        !Path::new(&self.dir()).exists()
+    }
+
+    /// Linux does that on every queue whenever it is given a secret, even the same one.
+    pub(crate) fn authenticate_again(&self, secret: &str) {
+        fs::write(format!("{}/dhchap_secret", self.dir()), secret).unwrap();
+    }
+
     /// The ANA state of its path, while it is connected.
     pub(crate) fn path_state(&self) -> Option<String> {
         let dir = self.dir();
@@ -160,6 +170,8 @@ impl Disk {
 pub(crate) struct KernelLog {
     device: File,
     errors: Vec<String>,
+    /// Those that no wait has passed yet.
+    lines: VecDeque<String>,
 }
 
 impl KernelLog {
@@ -168,7 +180,7 @@ impl KernelLog {
         let mut device =
             File::options().read(true).custom_flags(nonblocking).open("/dev/kmsg").unwrap();
         device.seek(SeekFrom::End(0)).unwrap();
-        Self { device, errors: Vec::new() }
+        Self { device, errors: Vec::new(), lines: VecDeque::new() }
     }
 
     /// Each read gives one record, which starts with its facility and level.
@@ -183,10 +195,21 @@ impl KernelLog {
             let line = record.lines().next().unwrap();
             // The harness shows this only for a test that failed.
             println!("kernel: {line}");
+            self.lines.push_back(line.into());
             if line.split(',').next().unwrap().parse::<u32>().unwrap() % 8 <= KERN_ERR {
                 self.errors.push(line.into());
             }
         }
+    }
+
+    /// Waits for a line with this part, after the one that the last call found. Returns those between.
+    #[track_caller]
+    pub(crate) fn await_line(&mut self, part: &str) -> String {
+        let index = until(&format!("the kernel to log {part:?}"), || {
+            self.catch_up();
+            self.lines.iter().position(|line| line.contains(part))
+        });
+        self.lines.drain(..=index).take(index).collect::<Vec<_>>().join("\n")
     }
 
     #[track_caller]

@@ -37,6 +37,16 @@ fn admin_command(dice: &mut Rng) -> Command {
     }
 }
 
+fn authentication_command(dice: &mut Rng) -> Command {
+    // It offers SHA-256 and the NULL group.
+    let mut negotiate = [0; 72];
+    negotiate[7..13].copy_from_slice(&[1, 1, 0, 1, 1, 1]);
+    match dice.bool() {
+        true => Command::authentication_send(&negotiate),
+        false => Command::authentication_receive(4 << dice.u8(..12)),
+    }
+}
+
 fn io_command(dice: &mut Rng) -> Command {
     let mut range = |blocks_max: usize| {
         let blocks = dice.usize(1..=blocks_max);
@@ -71,7 +81,7 @@ fn data_pdus(digests: Digests, command: &Command, tag: usize, dice: &mut Rng) ->
 
 pub fn example(dice: &mut Rng) -> Vec<u8> {
     let first = dice.u8(..);
-    let Mode { mut kind, digests, is_pipelined, .. } = Mode::of(first);
+    let Mode { mut kind, digests, is_pipelined, needs_key, .. } = Mode::of(first);
     let mut bytes = vec![first];
     let (start, length) = match kind {
         Kind::TcpGreeting => (vec![0, 0, 128, 0, 128, 0, 0, 0, 0, 0, 0, dice.u8(..4)], 128),
@@ -89,6 +99,7 @@ pub fn example(dice: &mut Rng) -> Vec<u8> {
                 kind = if dice.bool() { Kind::Io } else { Kind::Admin };
                 connect((kind == Kind::Io).into())
             }
+            _ if needs_key && dice.bool() => authentication_command(dice),
             Kind::Admin => admin_command(dice),
             _ => io_command(dice),
         }

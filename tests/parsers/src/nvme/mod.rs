@@ -1,9 +1,11 @@
 //! An NVMe host's bytes. The first says whether they are a TCP greeting, RDMA's private data, or
-//! the PDUs of a queue: a new one, an admin queue or an I/O queue.
+//! the PDUs of a queue: a new one, an admin queue or an I/O queue, which may have yet to authenticate.
 
+#[path = "../../../system/support/nvme/chap.rs"]
+pub(crate) mod chap;
 #[path = "../../../system/support/nvme/command.rs"]
 #[allow(dead_code, reason = "the system tests use the rest")]
-mod command;
+pub(crate) mod command;
 mod examples;
 mod observer;
 mod pdu;
@@ -39,6 +41,8 @@ struct Mode {
     is_pipelined: bool,
     is_discovery: bool,
     is_read_only: bool,
+    /// Its Connect is asked for a key, which no input has.
+    needs_key: bool,
 }
 
 impl Mode {
@@ -58,6 +62,7 @@ impl Mode {
             is_pipelined: bit(5) && bit(6),
             is_discovery: byte % 8 == 3 && bit(7),
             is_read_only: byte % 8 == 4 && bit(7),
+            needs_key: matches!(byte % 8, 2 | 5) && bit(7),
         }
     }
 }
@@ -114,6 +119,7 @@ fn check_rdma_greeting(data: &[u8]) -> usize {
 fn check_queue(mode: Mode, stream: &[u8]) -> usize {
     let setup = match mode.kind {
         Kind::Io => vec![examples::connect(1)],
+        Kind::Admin if mode.needs_key => vec![examples::connect(0)],
         Kind::Admin => {
             vec![
                 examples::connect(0),

@@ -33,6 +33,7 @@ pub(super) struct Observer {
     pub successes: usize,
     digests: Digests,
     is_read_only: bool,
+    needs_key: bool,
     kind: Kind,
     /// Those that have had no R2T yet, and by tag those that have.
     waiting: VecDeque<Open>,
@@ -48,6 +49,7 @@ impl Observer {
             successes: 0,
             digests: mode.digests,
             is_read_only: mode.is_read_only,
+            needs_key: mode.needs_key,
             kind: Kind::Unconnected,
             waiting: VecDeque::new(),
             granted: HashMap::new(),
@@ -130,6 +132,8 @@ impl Observer {
             Kind::Unconnected => {
                 self.kind = if open.field(42..44) == 0 { Kind::Admin } else { Kind::Io }
             }
+            // Authentication Send and Receive.
+            _ if self.needs_key => assert!(matches!((entry[0], entry[4]), (FABRICS, 5 | 6))),
             Kind::Io => self.apply(open, data.unwrap_or_default()),
             // A Property Set that clears CC.EN.
             _ if (entry[0], entry[4], entry[48] & 1) == (FABRICS, 0, 0) => {

@@ -4,10 +4,11 @@ use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use tercet_fabric::Poller;
+use tercet_fabric::{Poller, VolumeKey};
 use tercet_frontend::nvme::{
-    AnaState, Answer, Arrival, Clients, Command, Connect, Controller, Instruction, Namespace, Port,
-    QueueBinding, QueueId, Report, Slot, Status, Subject, TransportKind, UnboundQueues,
+    AUTHENTICATION_REQUIRED, AnaState, Answer, Arrival, Authenticator, Clients, Command, Connect,
+    Controller, Instruction, Namespace, Port, QueueBinding, QueueId, Report, Slot, Status, Subject,
+    TransportKind, UnboundQueues, Verdict,
 };
 use tercet_frontend::{Admission, Frontend, FrontendEvent, Traffic, View};
 use tercet_memory::Pool;
@@ -33,6 +34,7 @@ pub(super) struct Target<'a> {
     unbound: UnboundQueues,
     clients: Clients,
     controller: Option<Controller>,
+    authenticator: Option<Authenticator>,
     subject: Subject,
     view: View,
     /// What the volume holds, if the queue reads a snapshot of its first image.
@@ -66,6 +68,8 @@ impl<'a> Target<'a> {
             unbound,
             clients: Clients::new(&Default::default(), pool.keeping_headroom()),
             controller: None,
+            authenticator: (mode.needs_key)
+                .then(|| Authenticator::new(&VolumeKey::new([1; 16], [1; 32]), "host", "volume")),
             subject: if mode.is_discovery { Subject::Discovery(Vec::new()) } else { volume },
             view: View::Live,
             live_image: None,
@@ -175,6 +179,11 @@ impl<'a> Target<'a> {
     fn answer(&mut self, slot: Slot, command: &Command, data: &[u8]) {
         let answer = if command.is_connect() {
             Some(self.connect(command, data))
+        } else if let Some(authenticator) = &mut self.authenticator {
+            assert!(command.is_authentication(), "it has got past a locked queue");
+            let (answer, verdict) = authenticator.handle(command, data);
+            assert_ne!(verdict, Some(Verdict::Proved));
+            Some(answer)
         } else {
             self.controller.as_mut().expect("an admin queue").handle(slot, command, Instant::now())
         };
@@ -209,7 +218,7 @@ impl<'a> Target<'a> {
             };
             self.clients.admit(&mut self.unbound, QUEUE, binding);
         }
-        Answer::with(1u8)
+        Answer::with(1 | self.authenticator.as_ref().map_or(0, |_| AUTHENTICATION_REQUIRED))
     }
 
     fn announce_events(&mut self) {

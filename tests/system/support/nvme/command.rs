@@ -16,6 +16,7 @@ pub(crate) mod code {
     pub(crate) const SGL_LENGTH: u16 = DO_NOT_RETRY | 0x0f;
     pub(crate) const SGL_TYPE: u16 = DO_NOT_RETRY | 0x11;
     pub(crate) const SGL_OFFSET: u16 = DO_NOT_RETRY | 0x16;
+    pub(crate) const WRITE_PROTECTED: u16 = DO_NOT_RETRY | 0x20;
     pub(crate) const TRANSIENT_TRANSPORT_ERROR: u16 = 0x22;
     pub(crate) const OUT_OF_RANGE: u16 = DO_NOT_RETRY | 0x80;
     pub(crate) const TOO_MANY_EVENT_REQUESTS: u16 = DO_NOT_RETRY | 0x105;

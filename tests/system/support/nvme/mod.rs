@@ -11,7 +11,7 @@ pub(crate) use host::*;
 pub(crate) use queue::*;
 
 use super::cluster::{self, Cluster};
-use super::process::Process;
+use super::process::{Process, command_in};
 use super::scratch::Scratch;
 use super::{WAIT_TIMEOUT, nbd};
 
@@ -21,6 +21,21 @@ impl Host {
     pub(crate) fn of(relay: &Process) -> Self {
         Self::at(&relay.address("NVMe"))
     }
+
+    /// With both secrets of a new grant. `words` is its name, and any flags.
+    pub(crate) fn granted(&self, dir: &str, words: &str) -> Self {
+        let [own, controllers] = grant(dir, &self.nqn, words);
+        self.with_secrets(&own, Some(&controllers))
+    }
+}
+
+/// Grants that host a key, and returns its secret and the controller's.
+pub(crate) fn grant(dir: &str, nqn: &str, words: &str) -> [String; 2] {
+    let files = Scratch::in_memory();
+    let [own, controllers] = ["host", "controller"].map(|name| files.path(name));
+    let flags = format!("--nvme-host {nqn} --key-out {own} --controller-key-out {controllers}");
+    command_in(dir, &format!("access grant {words} {flags}")).succeeds();
+    [own, controllers].map(|path| std::fs::read_to_string(path).unwrap().trim().into())
 }
 
 /// `tercet up` with the directory `up` of `scratch`, a host for it, and an NBD client.
