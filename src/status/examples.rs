@@ -35,7 +35,7 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
             "nvme_controllers": [], "full": false, "lost_bytes": 0, "thick": false,
             "lost_ranges": [], "damaged_chunks": 0, "has_more_damage": false,
             "bytes_read": 0, "bytes_written": 0, "latency_ns": Latencies::default(), "slowest": [],
-            "snapshots": { "keep": 24 },
+            "snapshots": { "keep": 24 }, "cap_wait_ns": 0,
             "scrub": { "running": false, "bytes_done": 0 },
             "durability": "flush", "repair_rate_bytes": 1 << 20, "replicas": ([0, 1, 2].map(replica)),
         })
@@ -43,7 +43,7 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
     let core = |index: usize| {
         let mut core = json!({
             "core": index, "cpu": index + 2, "poll": "busy",
-            "stalls": { "credits": 0, "buffers": 0, "send_slots": 0, "window": 0 },
+            "stalls": { "credits": 0, "buffers": 0, "send_slots": 0, "window": 0, "caps": 0, "shares": 0 },
         });
         let counters = "busy_ns idle_ns sleeping_ns sleeps longest_turn_ns awake polls completions \
                         completions_per_poll operations bytes_read bytes_written bytes_copied \

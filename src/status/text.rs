@@ -130,9 +130,9 @@ fn volume(volume: &VolumeStatus, most: usize) -> String {
         snapshots::summary(volume).map_or_else(String::new, |text| format!("  snapshots {text}\n"));
     let mirror = volume.mirror.as_ref().map(transfers::summary);
     let mirror = mirror.map_or_else(String::new, |text| format!("  mirror    {text}\n"));
-    let placement = placement(volume);
+    let (placement, caps) = (placement(volume), caps(volume));
     format!(
-        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{scrub}{snapshots}{mirror}{placement}{clients}{nqn}{hosts}"
+        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{caps}{scrub}{snapshots}{mirror}{placement}{clients}{nqn}{hosts}"
     )
 }
 
@@ -150,6 +150,18 @@ fn placement(volume: &VolumeStatus) -> String {
         return String::new();
     }
     printable(&format!("  {:<9} {}", "placement", parts.join("; "))) + "\n"
+}
+
+/// Empty for a volume without any.
+fn caps(volume: &VolumeStatus) -> String {
+    let iops = volume.iops.map(|cap| format!("{cap} requests"));
+    let bandwidth = volume.bandwidth_bytes.map(|cap| Size(cap).to_string());
+    let caps: Vec<_> = iops.into_iter().chain(bandwidth).collect();
+    if caps.is_empty() {
+        return String::new();
+    }
+    let (caps, waited) = (caps.join(" and "), Duration::from_nanos(volume.cap_wait_ns));
+    format!("  {:<9} {caps} a second; requests have waited for {waited:.1?}\n", "caps")
 }
 
 fn percentiles(latency: &Latency) -> String {
@@ -258,7 +270,7 @@ fn image(image: &ImageStatus) -> String {
 fn core(status: &CoreStatus) -> String {
     let CoreStatus { core, poll, operations, sleeps, completions_per_poll, .. } = status;
     let CoreStatus { sends, doorbells, signalled_sends, inline_sends, .. } = status;
-    let Stalls { credits, buffers, send_slots, window } = status.stalls;
+    let Stalls { credits, buffers, send_slots, window, caps, shares } = status.stalls;
     let cpu = status.cpu.map_or_else(|| "any CPU".into(), |cpu| format!("CPU {cpu}"));
     let (read, written) = (Size(status.bytes_read), Size(status.bytes_written));
     let times = [status.busy_ns, status.idle_ns, status.sleeping_ns].map(|time| time as f64);
@@ -282,7 +294,8 @@ fn core(status: &CoreStatus) -> String {
          {busy:.1}% busy, {idle:.1}% idle, {sleeping:.1}% asleep; longest turn {longest:.1?}, lately {recent:.1?}; \
          {completions_per_poll:.1} completions a poll\n  \
          {sends} sends: {signalled_sends} signalled, {inline_sends} inline, {doorbells} doorbells\n  \
-         stalls: {credits} for credits, {buffers} for buffers, {send_slots} for send slots, {window} for the window\n  \
+         stalls: {credits} for credits, {buffers} for buffers, {send_slots} for send slots, {window} for the window, \
+         {caps} for caps, {shares} for neighbours\n  \
          cycles {cycles}, instructions {instructions}, cache misses {misses}\n{nvme}"
     )
 }

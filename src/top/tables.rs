@@ -241,7 +241,12 @@ fn size(bytes: Option<f64>) -> String {
 }
 
 fn stalls(CoreStatus { stalls, .. }: &CoreStatus) -> u64 {
-    stalls.credits + stalls.buffers + stalls.send_slots + stalls.window
+    stalls.credits
+        + stalls.buffers
+        + stalls.send_slots
+        + stalls.window
+        + stalls.caps
+        + stalls.shares
 }
 
 fn dash(value: Option<impl ToString>) -> String {

@@ -27,6 +27,7 @@ mod files;
 mod floors;
 mod full_disks;
 mod golden;
+mod handshakes;
 mod hardware;
 #[cfg(feature = "etcd")]
 mod healing;
@@ -73,6 +74,7 @@ mod resources;
 mod rollback;
 mod rot;
 mod scrub;
+mod shares;
 mod snapshot_faults;
 mod snapshot_reads;
 mod snapshots;

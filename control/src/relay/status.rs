@@ -126,6 +126,7 @@ impl Relay {
             mirror: None,
             bytes_read: 0,
             bytes_written: 0,
+            cap_wait_ns: 0,
             latency_ns: Latencies::default(),
             slowest: Vec::new(),
             replicas: Vec::new(),
@@ -218,6 +219,7 @@ impl Relay {
             snapshots: term.snapshots_status(),
             bytes_read: term.counters.bytes_read.get(),
             bytes_written: term.counters.bytes_written.get(),
+            cap_wait_ns: term.counters.cap_wait_ns.get(),
             latency_ns: Latencies {
                 read: Latency::of(&term.counters.read),
                 write: Latency::of(&term.counters.write),

@@ -50,6 +50,8 @@ pub struct Stalls {
     pub buffers: u64,
     pub send_slots: u64,
     pub window: u64,
+    pub caps: u64,
+    pub shares: u64,
 }
 
 /// A number, or the word "unavailable".
@@ -128,6 +130,8 @@ impl CoreStatus {
                 buffers: fabric.buffer_stalls.get() + traffic.buffer_stalls.get(),
                 send_slots: fabric.send_slot_stalls.get(),
                 window: traffic.window_stalls.get(),
+                caps: traffic.cap_stalls.get(),
+                shares: traffic.share_stalls.get(),
             },
             cycles: counted(hardware.cycles),
             instructions: counted(hardware.instructions),

@@ -142,6 +142,8 @@ pub struct VolumeStatus {
     pub iops: Option<u32>,
     /// The cap on the bytes that they read and write in a second.
     pub bandwidth_bytes: Option<u64>,
+    /// For how long some request has waited for one of those caps in this term.
+    pub cap_wait_ns: u64,
     pub nvme_controllers: Vec<NvmeController>,
     /// The clients that are connected to this relay, in any protocol.
     pub clients: Vec<ClientStatus>,

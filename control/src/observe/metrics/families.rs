@@ -123,12 +123,24 @@ fn add_volume(series: &mut Labelled, volume: &VolumeStatus) {
     super::mirrors::add_volume(series, volume);
     snapshots::add_volume(series, volume);
     add_requests(series, volume);
+    add_caps(series, volume);
     for replica in &volume.replicas {
         let mut series = series.with(&[("replica", &replica.address)]);
         add_replica(&mut series, replica);
         add_integrity(&mut series, replica);
         snapshots::add_replica(&mut series, replica);
     }
+}
+
+fn add_caps(series: &mut Labelled, volume: &VolumeStatus) {
+    if let Some(cap) = volume.iops {
+        series.gauge("volume_cap_requests", "The most requests that it gets in a second.", cap);
+    }
+    if let Some(cap) = volume.bandwidth_bytes {
+        series.gauge("volume_cap_bytes", "The most that it moves in a second.", cap as f64);
+    }
+    let help = "For how long some request has waited for a cap.";
+    series.counter("volume_cap_wait_seconds_total", help, seconds(volume.cap_wait_ns));
 }
 
 fn add_requests(series: &mut Labelled, volume: &VolumeStatus) {
@@ -330,10 +342,15 @@ fn add_core(series: &mut Labelled, core: &CoreStatus) {
     ] {
         series.counter(name, help, count as f64);
     }
-    let Stalls { credits, buffers, send_slots, window } = core.stalls;
-    for (cause, count) in
-        [("credits", credits), ("buffers", buffers), ("send_slots", send_slots), ("window", window)]
-    {
+    let Stalls { credits, buffers, send_slots, window, caps, shares } = core.stalls;
+    for (cause, count) in [
+        ("credits", credits),
+        ("buffers", buffers),
+        ("send_slots", send_slots),
+        ("window", window),
+        ("caps", caps),
+        ("shares", shares),
+    ] {
         let help = "Waits for a resource.";
         series.with(&[("cause", cause)]).counter("core_stalls_total", help, count as f64);
     }
