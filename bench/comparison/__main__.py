@@ -23,6 +23,7 @@ from . import (
     page,
     profile,
     scaling,
+    shares,
     snapshots,
     targets,
 )
@@ -36,6 +37,8 @@ SECTIONS = {
     "scaling": scaling.measure,
     "cluster": cluster.measure,
     "encryption": encryption.measure,
+    "neighbours": shares.neighbours,
+    "caps": shares.caps,
     "snapshot-pauses": snapshots.pauses,
     "snapshot-overwrites": snapshots.overwrites,
     "frozen": faults.frozen_replica,

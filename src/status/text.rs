@@ -109,8 +109,11 @@ fn volume(volume: &VolumeStatus, most: usize) -> String {
     let size =
         volume.size_bytes.map_or_else(|| "not found yet".into(), |bytes| Size(bytes).to_string());
     let replicas: String = volume.replicas.iter().map(replica).collect();
-    let listed =
-        if volume.nvme_hosts.is_empty() { "any host".into() } else { volume.nvme_hosts.join(", ") };
+    let listed = match &volume.nvme_hosts[..] {
+        [] if volume.restricted => "the hosts that it names".into(),
+        [] => "any host".into(),
+        hosts => hosts.join(", "),
+    };
     let nqn = |nqn: &String| printable(&format!("  {:<9} {nqn}, for {listed}", "NVMe")) + "\n";
     let nqn: String = volume.nqn.iter().map(nqn).collect();
     let hosts: String = volume.nvme_controllers.iter().map(controller).collect();
@@ -120,8 +123,10 @@ fn volume(volume: &VolumeStatus, most: usize) -> String {
         &others,
         most,
         "  client",
-        |ClientStatus { id, address, since_unix_ms, .. }| {
-            printable(&format!("  {:<9} {id} at {address}, for {}", "client", age(*since_unix_ms)))
+        |ClientStatus { id, address, since_unix_ms, grant, read_only, .. }| {
+            let grant = grant.as_ref().map(|name| format!(" as {name}")).unwrap_or_default();
+            let (rights, age) = (if *read_only { ", read-only" } else { "" }, age(*since_unix_ms));
+            printable(&format!("  {:<9} {id} at {address}{grant}{rights}, for {age}", "client"))
                 + "\n"
         },
     );
@@ -130,9 +135,9 @@ fn volume(volume: &VolumeStatus, most: usize) -> String {
         snapshots::summary(volume).map_or_else(String::new, |text| format!("  snapshots {text}\n"));
     let mirror = volume.mirror.as_ref().map(transfers::summary);
     let mirror = mirror.map_or_else(String::new, |text| format!("  mirror    {text}\n"));
-    let (placement, caps) = (placement(volume), caps(volume));
+    let (placement, caps, access) = (placement(volume), caps(volume), access(volume));
     format!(
-        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{caps}{scrub}{snapshots}{mirror}{placement}{clients}{nqn}{hosts}"
+        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{caps}{scrub}{snapshots}{mirror}{placement}{access}{clients}{nqn}{hosts}"
     )
 }
 
@@ -150,6 +155,20 @@ fn placement(volume: &VolumeStatus) -> String {
         return String::new();
     }
     printable(&format!("  {:<9} {}", "placement", parts.join("; "))) + "\n"
+}
+
+/// Empty for a volume that any number of any clients may write.
+fn access(volume: &VolumeStatus) -> String {
+    let rules = [
+        volume.restricted.then_some("only for the clients that it names"),
+        volume.read_only.then_some("read-only"),
+        volume.single_writer.then_some("one writer at a time"),
+    ];
+    let rules: Vec<_> = rules.into_iter().flatten().collect();
+    if rules.is_empty() {
+        return String::new();
+    }
+    format!("  {:<9} {}\n", "access", rules.join("; "))
 }
 
 /// Empty for a volume without any.

@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 71] = [
+const REQUIRED_PATHS: [&str; 72] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",

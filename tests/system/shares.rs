@@ -176,11 +176,11 @@ fn assert_flood_yields(dir: &str, neighbour: &Options) {
     flood.size_shifts = 16..18;
     flood.run(200);
     assert_eq!(yields(), 0);
-    let (mut quiet, is_over) =
-        (retry_within(|| neighbour.connect_blocking()), AtomicBool::new(false));
+    let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         let quiet = scope.spawn(|| {
-            let began = Instant::now();
+            let (mut quiet, began) =
+                (retry_within(|| neighbour.connect_blocking()), Instant::now());
             while !is_over.load(Relaxed) && began.elapsed() < WAIT_TIMEOUT {
                 quiet.write(0, &[1; BLOCK]).unwrap();
             }

@@ -11,7 +11,7 @@ pub(super) fn examine(_: &Machine, needs: &Needs<'_>) -> Vec<Finding> {
     let hosts = if allow.is_empty() { "this host alone".into() } else { networks.join(", ") };
     let examine = |address: &NvmeAddress| {
         if allow.iter().any(|network| network.0.prefix_len() == 0) {
-            let found = format!("{address} is open to any address, and NVMe has no login");
+            let found = format!("{address} is open to any address, and NVMe is not encrypted");
             NVME.warning(found, "give `allow` only the networks of the hosts")
         } else {
             NVME.ok(format!("{address} is open to {hosts}"))

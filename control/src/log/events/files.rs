@@ -92,7 +92,9 @@ pub(super) fn append(dir: &Path, pending: &mut VecDeque<TimedEntry>) -> Result<(
     let fill = || -> Result<()> {
         let mut file = file.map_or_else(|| create(dir, &newer), Ok)?;
         let mut length = mend(&file)?;
-        while let Some(entry) = pending.front().filter(|next| length < FULL_BYTES && pair_of(next) == pair) {
+        while let Some(entry) =
+            pending.front().filter(|next| length < FULL_BYTES && pair_of(next) == pair)
+        {
             let line = serde_json::to_string(entry)? + "\n";
             file.write_all(line.as_bytes())?;
             length += line.len() as u64;
