@@ -125,21 +125,24 @@ fn grant(flags: &Grant) -> Result<String> {
 }
 
 /// The names come last, since they may hold spaces.
-fn table(AccessStatus { restricted, grants, nvme_hosts, allow }: &AccessStatus) -> String {
+fn table(
+    AccessStatus { restricted, read_only, grants, nvme_hosts, allow }: &AccessStatus,
+) -> String {
     if !restricted {
         return "it names nobody, so it is open to each client that a listener lets in\n".into();
     }
     let line = |[protocol, rights, since, who]: [&str; 4]| {
         printable(&format!("{protocol:<8} {rights:<10} {since:>7}  {who}")) + "\n"
     };
+    let rights =
+        |may_only_read| if *read_only || may_only_read { "read-only" } else { "read-write" };
     let granted = grants.iter().map(|grant @ GrantStatus { name, protocol, problem, .. }| {
-        let rights = if grant.read_only { "read-only" } else { "read-write" };
         let problem = problem.as_ref().map(|text| format!("; {text}")).unwrap_or_default();
         let who = format!("{name}: {}{problem}", grant.holder());
-        line([protocol, rights, &age(grant.granted_unix_ms), &who])
+        line([protocol, rights(grant.read_only), &age(grant.granted_unix_ms), &who])
     });
     let hosts = nvme_hosts.iter().map(|nqn| ("nvme", format!("the host that says it is {nqn}")));
     let networks = allow.iter().map(|network| ("any", format!("the clients in {network}")));
-    let listed = hosts.chain(networks).map(|(kind, who)| line([kind, "read-write", "-", &who]));
+    let listed = hosts.chain(networks).map(|(kind, who)| line([kind, rights(false), "-", &who]));
     line(["PROTOCOL", "RIGHTS", "FOR", "WHO"]) + &granted.chain(listed).collect::<String>()
 }

@@ -47,12 +47,14 @@ fn main() -> ExitCode {
         }
     };
     let writer = log.clone();
-    tracing_subscriber::fmt()
+    let subscriber = tracing_subscriber::fmt()
         .with_writer(move || writer.clone())
         .with_max_level(arguments.log_level())
         .with_target(false)
         .with_ansi(false)
-        .init();
+        .finish();
+    // `init` would also take what libraries give to the `log` crate, where any peer can make rustls warn.
+    tracing::subscriber::set_global_default(subscriber).expect("none is set yet");
     let code = arguments.run().unwrap_or_else(|error| {
         _ = log.write_all(format!("tercet: {error:#}\n").as_bytes());
         ExitCode::FAILURE

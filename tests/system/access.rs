@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use tercet_client::{BlockingClient, Error, Options};
 
 use crate::clones::volume_in;
+use crate::nvme_connect::discover;
 use crate::support::cluster::{Cluster, Fabric, SECRET};
 use crate::support::native::retry_within;
 use crate::support::nbd::{Client, EPERM, Request, WRITE};
@@ -98,7 +99,7 @@ fn assert_refused(options: &Options, cause: &str) {
 
 /// Waits for an event of this kind whose field has this text.
 #[track_caller]
-fn await_event(dir: &str, word: &str, field: &str, part: &str) -> Value {
+pub(crate) fn await_event(dir: &str, word: &str, field: &str, part: &str) -> Value {
     until(&format!("the event {word} with {part:?}"), || {
         let has_it = |event: &Value| event[field].as_str().is_some_and(|text| text.contains(part));
         events_in(dir, word).into_iter().find(has_it)
@@ -126,6 +127,8 @@ fn a_grant_is_listed_used_and_revoked_and_each_step_names_who_took_it() {
     let mut client = tenancy.connect(&format!("\u{feff}{}\r\n", key.trim()));
     client.write(0, &[7; 512]).unwrap();
     assert_eq!(volume_in(dir, "vol0")["clients"][0]["grant"], "web");
+    assert_contains(&tenancy.order("status"), "at 127.0.0.1 as web");
+    assert_eq!(error_code(dir, "volume set --private false"), "in-use");
     tenancy.order("access revoke web");
     assert!(matches!(client.write(0, &[8; 512]), Err(Error::Refused { .. })));
     assert_eq!(tenancy.cluster.image(0)[0].max(tenancy.cluster.image(1)[0]), 7);
@@ -140,6 +143,7 @@ fn a_grant_is_listed_used_and_revoked_and_each_step_names_who_took_it() {
     for word in ["granted", "revoked", "set", "command"] {
         assert_eq!(await_event(dir, word, "by", &operator)["volume"], "vol0");
     }
+    await_event(dir, "set", "cause", "private = false");
     await_event(dir, "login", "by", "web at 127.0.0.1");
     await_event(dir, "shut-out", "cause", "web at 127.0.0.1");
     assert_eq!(await_event(dir, "refused", "cause", "revoked")["by"], "127.0.0.1");
@@ -212,7 +216,8 @@ fn a_relay_that_lacks_the_access_list_opens_the_volume_to_nobody() {
     tenancy.restart("empty", &["--takeover"]);
     let problem = &volume_in(&tenancy.dir, "vol0")["access_problem"];
     assert_contains(problem.as_str().unwrap(), "a later access list");
-    assert!(tenancy.nbd("vol0").is_err() && tenancy.options(SECRET).connect().is_err());
+    assert_eq!(tenancy.nbd("vol0").err(), tenancy.nbd("vol1").err().map(|it| it.replace('1', "0")));
+    assert!(discover(&tenancy.host()).is_empty() && tenancy.options(SECRET).connect().is_err());
     assert_eq!(error_code(&tenancy.dir, "volume set --read-only"), "conflict");
     tenancy.order("access confirm");
     assert!(tenancy.nbd("vol0").is_err());
@@ -220,6 +225,18 @@ fn a_relay_that_lacks_the_access_list_opens_the_volume_to_nobody() {
     let mut found = [0; 512];
     tenancy.connect(&tenancy.grant("web", "")).read(0, &mut found).unwrap();
     assert_eq!(found, [1; 512]);
+}
+
+#[test]
+fn a_fenced_relay_refuses_a_revocation_that_would_have_no_effect() {
+    let tenancy = Tenancy::start();
+    tenancy.grant("web", "");
+    let successor = tenancy.cluster.spawn_relay("successor", &["--takeover"]);
+    successor.ready_line();
+    until("the fence", || (volume_in(&tenancy.dir, "vol0")["state"] == "fenced").then_some(()));
+    for words in ["access revoke web", "volume set --read-only"] {
+        assert_eq!(error_code(&tenancy.dir, words), "not-serving");
+    }
 }
 
 #[test]

@@ -64,7 +64,8 @@ fn every_metric_is_well_formed_and_documented_and_none_is_made_up() {
     let name = r#"a "b" \n {é}"#;
     let config = format!(
         "dir = 'relay'\nmetrics = '127.0.0.1:0'\n\
-         [[volume]]\nname = '{name}'\nsize = '1MiB'\nreplicas = ['local:a', \"local:b\\nc\"]\n"
+         [[volume]]\nname = '{name}'\nsize = '1MiB'\niops = 1000\nbandwidth = '1GiB'\n\
+         replicas = ['local:a', \"local:b\\nc\"]\n"
     );
     let serve = ["serve", "--config", &scratch.write("tercet.toml", config)];
     let tercet = Process::start(&[&serve[..], &SHARED_HOST].concat());

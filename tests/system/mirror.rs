@@ -6,6 +6,7 @@ mod going_back;
 
 use serde_json::{Value, json};
 
+use crate::access::await_event;
 use crate::api::Api;
 use crate::clones::{open, snapshots_of, volume_in};
 use crate::metrics::{check_mirror_metrics, scrape, value};
@@ -322,4 +323,24 @@ fn a_mirror_neither_opens_a_restricted_volume_nor_overwrites_one() {
     near.refuses(&format!("{add} --overwrite"), "unauthorized", "admits only whom it names");
     near.order(&format!("{add} --as copy"));
     assert_eq!(volume_in(&far.dir, "copy")["restricted"], true);
+    await_event(&far.dir, "refused", "by", "the mirror at 127.");
+    await_event(&far.dir, "created", "by", "the mirror at 127.");
+}
+
+#[test]
+fn a_far_volume_is_shut_before_it_gets_the_data_of_a_restricted_one() {
+    let [near, far] = ["1MiB"; 2].map(Site::start);
+    let is_restricted = |name| volume_in(&far.dir, name)["restricted"] == true;
+    near.order("volume set --private");
+    near.order(&format!("mirror add --to {} --overwrite", far.address));
+    assert!(is_restricted("vol0"));
+
+    near.order("volume create later --size 1MiB");
+    near.order(&format!("mirror add --volume later --to {}", far.address));
+    near.order("mirror sync --volume later");
+    assert!(!is_restricted("later"));
+    near.order("volume set later --allow 192.0.2.1");
+    near.write("later", 0, &[1; BLOCK]);
+    near.order("mirror sync --volume later");
+    assert!(is_restricted("later"));
 }

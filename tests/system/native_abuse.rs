@@ -112,7 +112,7 @@ fn a_bad_request_is_refused_and_the_connection_lives() {
         (read(512), 512),
         (read(256 << 10), 0),
         (with_byte(0, 99), 512),
-        (with_byte(1, 0x80), 512),
+        (with_byte(1, 0x40), 512),
         (with_byte(39, 1), 512),
     ] {
         client.send(&header, &vec![1; payload_bytes]);

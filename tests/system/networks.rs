@@ -131,3 +131,18 @@ fn doctor_notices_a_path_that_drops_large_packets() {
     network.spawn(filter.split(' ')).succeeds();
     assert_contains(&examine(), "the path drops large packets");
 }
+
+#[test]
+fn an_api_without_tls_gives_a_key_only_on_loopback() {
+    let Some(network) = Network::start("") else { return };
+    network.spawn("ip address add 192.0.2.1/32 dev lo".split(' ')).succeeds();
+    let _tercet = network.tercet("up --dir up --size 1MiB --secret-file secret --api 0.0.0.0:7600");
+    let grant = |host: &str| {
+        let words =
+            format!("access grant web --key-out key --secret-file secret --api {host}:7600");
+        network.spawn([TERCET].into_iter().chain(words.split(' ')))
+    };
+    grant("192.0.2.1").fails_with("the key would cross the network in the clear");
+    assert_eq!(status(&network.scratch.path("up"))["volumes"][0]["restricted"], false);
+    grant("127.0.0.1").succeeds();
+}

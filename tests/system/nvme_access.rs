@@ -113,8 +113,11 @@ fn all_controllers_of_one_host_are_the_one_writer() {
     until("the NBD client to leave", || (clients() == 0).then_some(()));
     let second = first.named("second");
     let (mut older, younger) = (first.attach(), second.attach());
-    command_in(&dir, "volume set --single-writer").succeeds();
-    assert_ended(younger);
+    command_in(&dir, "volume set --single-writer").fails_with("has 2 writers");
+    drop(younger);
+    until("one writer", || {
+        (command_in(&dir, "volume set --single-writer").outcome().0 == Some(0)).then_some(())
+    });
     older.1.write(0, &[1; 512]);
 
     let mut other_path = first.via(2).attach();

@@ -104,14 +104,15 @@ fn hand_over_and_fail_back(cluster: &Cluster, relays: &mut [Process; 2]) {
 
 fn revoke_and_fail_over(cluster: &Cluster, relays: &mut [Process; 2]) {
     let dirs = NAMES.map(|name| cluster.scratch.path(name));
+    let hosts = relays.each_ref().map(Host::of);
     let first = await_server(&dirs);
     command_in(&dirs[first], "volume set --single-writer").succeeds();
     let [writer, rival, revoked] = ["writer", "rival", "revoked"]
-        .map(|name| Host::of(&relays[first]).named(name).granted(&dirs[first], name));
+        .map(|name| hosts[first].named(name).granted(&dirs[first], name));
     let (_old, mut old_queue) = writer.attach();
     old_queue.write(0, &[1; 512]);
     // The rival comes before the writer's second path, and the standby cannot tell them apart.
-    let target = Host::of(&relays[1 - first]).target;
+    let target = hosts[1 - first].target;
     let [mut revoked, mut rival, mut writer] = [revoked, rival, writer].map(|host| {
         let host = Host { target, ..host };
         until("a standby that knows the grant", || {

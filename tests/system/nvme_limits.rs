@@ -73,7 +73,8 @@ fn connections_that_never_send_connect_are_limited() {
     let extra: Vec<_> = (0..20).map(|_| host.dial().unwrap()).collect();
     controller.admin.call(Command::keep_alive());
     assert_eq!(queue.read(0, 512), [0; 512]);
-    assert!(tercet.descriptors() <= before + 512 + 1);
+    // The others wait for a place, with a descriptor each.
+    assert!(tercet.descriptors() <= before + 512 + extra.len());
     idle.clear();
     drop(extra);
     until("room for another", || host.greet().ok());

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use tercet_client::{Options, Request};
 
-use crate::support::cluster::{Cluster, Fabric, await_all_current};
+use crate::support::cluster::{Cluster, Fabric, SECRET, await_all_current};
 use crate::support::native::{Oracle, options, retry_within};
 use crate::support::nvme::{self, TRANSFER_MAX};
 use crate::support::process::{Process, command_in, status};
@@ -67,7 +67,7 @@ impl Relay {
 }
 
 fn native(dir: &str, volume: &str) -> Options {
-    options(&[&format!("shm:{dir}/native.sock")]).volume(volume)
+    Options::new([format!("shm:{dir}/native.sock")]).volume(volume)
 }
 
 fn count(dir: &str, pointer: &str) -> u64 {
@@ -169,10 +169,10 @@ fn a_stop_lifts_the_caps_and_answers_what_waited_for_them() {
     assert_eq!(relay.process.exit_status().code(), Some(0));
 }
 
-/// Floods vol0 of the relay in `dir`, alone and then beside a client of another volume.
-fn assert_flood_yields(dir: &str, neighbour: &Options) {
+/// Floods a volume of the relay in `dir`, alone and then beside a client of another volume.
+fn assert_flood_yields(dir: &str, flooded: &Options, neighbour: &Options) {
     let yields = || count(dir, "/cores/0/stalls/shares");
-    let mut flood = Oracle::new(&native(dir, "vol0"));
+    let mut flood = Oracle::new(flooded);
     flood.size_shifts = 16..18;
     flood.run(200);
     assert_eq!(yields(), 0);
@@ -198,7 +198,7 @@ fn assert_flood_yields(dir: &str, neighbour: &Options) {
 fn a_flood_yields_to_a_neighbour_on_its_relays_core() {
     let relay = Relay::start(Scratch::in_memory());
     relay.run("volume create quiet --size 1MiB");
-    assert_flood_yields(&relay.dir, &native(&relay.dir, "quiet"));
+    assert_flood_yields(&relay.dir, &relay.native(), &native(&relay.dir, "quiet"));
 }
 
 #[test]
@@ -208,5 +208,6 @@ fn a_flood_yields_to_another_relays_volume_on_its_replicas_core() {
     let [dir, other] = ["relay", "other"].map(|name| cluster.scratch.path(name));
     other_relay.ready_line();
     await_all_current(&other);
-    assert_flood_yields(&dir, &native(&other, "quiet"));
+    let neighbour = native(&other, "quiet").secret(SECRET);
+    assert_flood_yields(&dir, &options(&[&cluster.native()]), &neighbour);
 }

@@ -208,7 +208,7 @@ fn events_outlast_restarts_and_a_torn_line() {
 
     let odd = json!({
         "time_unix_ms": u64::MAX, "volume": "v", "replica": "r", "event": "down", "epoch": 7,
-        "cause": "two\nlines\u{1b}",
+        "cause": "two\nlines\u{1b}", "by": "some\none",
     });
     append(&file, &format!("rot\n{odd}\n{{\"time_unix_ms\":17"));
     assert_eq!(events(&scratch, "down"), [odd]);
@@ -216,7 +216,7 @@ fn events_outlast_restarts_and_a_torn_line() {
     assert_eq!(events(&scratch, "started").len(), 2);
     let (code, text) = outcome(&["events", "--dir", &dir]);
     assert_eq!(code, 0);
-    assert_contains(&text, r"Z v: replica r: down, epoch 7: two\nlines\u{1b}");
+    assert_contains(&text, r"Z v: replica r: down, epoch 7, by some\none: two\nlines\u{1b}");
     assert_contains(&text, "damaged lines that were left out: 1\n");
 }
 

@@ -151,7 +151,7 @@ impl VolumeChange {
             Self::Mirror(MirrorAction::Sync) => "mirror sync",
             Self::Mirror(MirrorAction::Promote) => "mirror promote",
             Self::Mirror(MirrorAction::Remove) => "mirror remove",
-            Self::Access(AccessAction::Add(_)) => "access grant",
+            Self::Access(AccessAction::Add { .. }) => "access grant",
             Self::Access(AccessAction::Revoke { .. }) => "access revoke",
             Self::Access(AccessAction::Confirm) => "access confirm",
             Self::AcceptLoss { .. }
@@ -233,7 +233,10 @@ pub enum VolumeChange {
 #[serde(rename_all = "snake_case")]
 pub enum AccessAction {
     /// What [`Request::Grant`] becomes on its way to the volume's relay. The key in it is sealed.
-    Add(Grant),
+    Add {
+        grant: Grant,
+        is_repeat: bool,
+    },
     /// Answered by an [`AccessStatus`](crate::status::AccessStatus).
     List,
     /// With an `id`, a grant that has taken the name since is not the one that is meant.

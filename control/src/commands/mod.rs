@@ -59,7 +59,8 @@ pub(crate) async fn carry_out(
         let label = choose(parts, volume)?;
         let (grant, granted) = relay.draft_grant(caller, &label, wanted)?;
         let id = hex::encode(grant.id);
-        let change = VolumeChange::Access(AccessAction::Add(grant));
+        let is_repeat = relay.access_status(&label)?.grants.iter().any(|known| known.id == id);
+        let change = VolumeChange::Access(AccessAction::Add { grant, is_repeat });
         let add = to_value(Request::Change { volume: Some(label), change })?;
         let message =
             serde_json::from_value(Box::pin(carry_out(parts, add, caller, source)).await?)?;
@@ -201,7 +202,9 @@ async fn change(
             term()?.act_on_snapshot(caller, &name, action, || parts.nvme.clients_of(label)).await
         }
         VolumeChange::Access(action) => match action {
-            AccessAction::Add(grant) => relay.add_grant(label, grant).await,
+            AccessAction::Add { grant, is_repeat } => {
+                relay.add_grant(label, grant, is_repeat).await
+            }
             AccessAction::List => return Ok(to_value(relay.access_status(label)?)?),
             AccessAction::Revoke { name, id } => relay.revoke(label, &name, id).await,
             AccessAction::Confirm => relay.confirm_access(label).await,

@@ -1,6 +1,7 @@
 //! The client of one endpoint of etcd, with TLS and a login if the config has them.
 
 use std::error::Error as _;
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -8,12 +9,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use etcd_client::{Client, ConnectOptions, Error, Identity, TlsOptions};
 use tercet_fabric::HostPort;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use super::{TIMEOUT, asks_for_login};
 use crate::config::EtcdCredentials;
-use crate::support::tls::cause_of;
+use crate::support::tls::{self, cause_of};
 
 const LOGINS_ARE_OFF: &str = "authentication is not enabled";
 
@@ -21,6 +24,7 @@ pub(super) struct Channel {
     /// Its clones share the token.
     pub client: Client,
     pub credentials: EtcdCredentials,
+    endpoint: (String, SocketAddr),
     /// When the last login ended. It is held during one, since each costs etcd about 0.1 s of CPU.
     logged_in_at: Mutex<Option<Instant>>,
 }
@@ -39,6 +43,23 @@ pub(super) async fn within<T>(
             error => error.into(),
         },
     )
+}
+
+/// Why etcd's TLS refuses this side, if it does. TLS 1.3 says so only after the handshake, and etcd's
+/// client then mostly reports a closed connection.
+async fn refusal_of_certificate(
+    host: &str,
+    address: SocketAddr,
+    credentials: &EtcdCredentials,
+    limit: Duration,
+) -> Option<anyhow::Error> {
+    let config = credentials.tls_config()?;
+    let listen = async {
+        let stream = TcpStream::connect(address).await.ok()?;
+        tls::connect(stream, host, Some(config)).await.ok()?.read_u8().await.err()
+    };
+    let error = timeout(limit, listen).await.ok()??;
+    (error.kind() == ErrorKind::InvalidData).then(|| anyhow!("TLS failed: {}", cause_of(&error)))
 }
 
 impl Channel {
@@ -64,7 +85,24 @@ impl Channel {
         let scheme = if credentials.authorities.is_some() { "https" } else { "http" };
         let url = format!("{scheme}://{}", HostPort::from(address));
         let client = within(TIMEOUT, Client::connect([url], Some(options))).await?;
-        Ok(Rc::new(Self { client, credentials, logged_in_at: Mutex::default() }))
+        let endpoint = (host.into(), address);
+        Ok(Rc::new(Self { client, credentials, endpoint, logged_in_at: Mutex::default() }))
+    }
+
+    /// Makes the first request, which shows whether etcd takes this side's certificate.
+    pub(super) async fn begin<T>(
+        &self,
+        limit: Duration,
+        first: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let began = Instant::now();
+        let error = match first.await {
+            Err(error) => error,
+            success => return success,
+        };
+        let (host, address) = &self.endpoint;
+        let left = limit.saturating_sub(began.elapsed());
+        Err(refusal_of_certificate(host, *address, &self.credentials, left).await.unwrap_or(error))
     }
 
     /// Gets a token, if there is a user and it has had none since `since`.

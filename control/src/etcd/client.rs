@@ -69,9 +69,12 @@ async fn open_checked(
     credentials: &EtcdCredentials,
 ) -> Result<Rc<Channel>> {
     let channel = Channel::new(host, address, credentials.clone(), TIMEOUT).await?;
-    channel.log_in(Instant::now()).await?;
     let counting = || Some(GetOptions::new().with_prefix().with_count_only());
-    channel.call(TIMEOUT, async |mut client: Client| client.get(prefix, counting()).await).await?;
+    let check = async {
+        channel.log_in(Instant::now()).await?;
+        channel.call(TIMEOUT, async |mut client: Client| client.get(prefix, counting()).await).await
+    };
+    channel.begin(TIMEOUT, check).await?;
     Ok(channel)
 }
 
@@ -109,7 +112,7 @@ impl Connection {
             let channel = Channel::new(host, address, present, timeout).await?;
             // A quick call first, so that a frozen endpoint costs little of the lease.
             let ask = async |mut it: Client| it.lease_time_to_live(lease.unwrap_or(1), None).await;
-            let left = channel.call(timeout, ask).await?;
+            let left = channel.begin(timeout, channel.call(timeout, ask)).await?;
             if let Err(error) = channel.log_in(began).await {
                 if format!("{error:#}").contains(WRONG_PASSWORD) {
                     sleep(RETRY_CREDENTIALS).await;

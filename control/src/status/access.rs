@@ -7,6 +7,8 @@ use utoipa::ToSchema;
 pub struct AccessStatus {
     /// The volume is shut to the network clients that the other fields do not name.
     pub restricted: bool,
+    /// No client may write, whatever its grant says.
+    pub read_only: bool,
     pub grants: Vec<GrantStatus>,
     pub nvme_hosts: Vec<String>,
     /// The networks whose clients it admits.

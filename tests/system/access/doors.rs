@@ -7,7 +7,7 @@ use tercet_client::{Error, Options};
 use tercet_control::api::{Scope, token};
 use tercet_fabric::{Encryption, Secret, dial};
 
-use super::grant;
+use super::{Tenancy, grant};
 use crate::nvme_connect::discover;
 use crate::support::certificates::{Authority, Identity, attempt};
 use crate::support::cluster::{Cluster, Fabric, SECRET};
@@ -101,7 +101,15 @@ fn native(address: &str, secret: &str, export: &str) -> Got {
         Err(Error::Unreachable { .. }) => None,
         outcome => Some(outcome),
     });
-    let Ok(mut client) = connected else { return Nothing };
+    let mut client = match connected {
+        Ok(client) => client,
+        Err(Error::Refused { reason, .. }) => {
+            let causes = ["wrong secret", "key", "admits only whom"];
+            assert!(causes.iter().any(|cause| reason.contains(cause)), "{export}: {reason}");
+            return Nothing;
+        }
+        Err(other) => panic!("{export}: {other}"),
+    };
     client.read(0, &mut [0; 512]).unwrap();
     match [client.write(0, &[1; 512]), client.zero(512, 512)] {
         [Ok(()), Ok(())] => Write,
@@ -198,6 +206,31 @@ fn nbd_admits_a_certificate_where_it_is_named_and_a_unix_socket_everywhere() {
         let error = local.call(Request::new(WRITE, 0, 512), &[1; 512]);
         assert_eq!(error, if export.contains('/') { EPERM } else { 0 });
     }
+}
+
+#[test]
+fn nbd_without_certificates_admits_an_address_where_it_is_named() {
+    let tenancy = Tenancy::start();
+    for (volume, flags) in
+        [("own", " --allow 127.0.0.1"), ("other", " --allow 127.0.0.2"), ("open", "")]
+    {
+        tenancy.order(&format!("volume create {volume} --size 1MiB{flags}"));
+        tenancy.order(&format!("snapshot create monday --volume {volume}"));
+    }
+    tenancy.grant("neighbour", "--volume other");
+    let got = |export| {
+        let Ok(mut client) = tenancy.nbd(export) else { return Nothing };
+        match client.call(Request::new(WRITE, 0, 512), &[1; 512]) {
+            0 => Write,
+            EPERM => Read,
+            other => panic!("{export}: error {other}"),
+        }
+    };
+    assert_eq!(EXPORTS.map(got), [Write, Read, Nothing, Nothing, Write]);
+    tenancy.order("volume set own --read-only");
+    assert_eq!(EXPORTS.map(got), [Read, Read, Nothing, Nothing, Write]);
+    tenancy.order("volume set own --no-allow --private");
+    assert_eq!(EXPORTS.map(got), ONLY_OPEN);
 }
 
 #[test]

@@ -4,9 +4,11 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 
 use serde_json::{Value, json};
+use tercet_client::Options;
 
 use super::{Api, LISTEN, encoded, token, up};
 use crate::support::cluster::SECRET;
+use crate::support::native::retry_within;
 use crate::support::nbd::Client;
 use crate::support::process::refusal;
 use crate::support::scratch::Scratch;
@@ -133,4 +135,27 @@ fn idle_connections_shut_nobody_out_and_are_closed_in_the_end() {
     let unfinished = connect(&api, &format!("PUT /v1/volumes/a {head}Content-Length: 9\r\n\r\n{{"));
     [&strangers[399], &known, &unfinished].into_iter().for_each(await_end);
     tercet.stop();
+}
+
+#[test]
+fn a_repeated_grant_gets_the_same_key_and_a_repeated_revocation_spares_a_new_one() {
+    let scratch = Scratch::in_memory();
+    let (_tercet, api) = up(&scratch);
+    let (grant, native) =
+        ("/v1/volumes/vol0/grants/web", format!("shm:{}", scratch.path("up/native.sock")));
+    let put = || api.expect(200, &format!("PUT {grant}"), json!({"read_only": true}));
+    let connect = |granted: &Value| {
+        Options::new([&native]).secret(granted["key"].as_str().unwrap()).connect()
+    };
+    let first = put();
+    assert!(put() == first && retry_within(|| connect(&first)).is_read_only());
+    api.refuses(409, "grant-exists", &format!("PUT {grant}"), json!({}));
+
+    let revoke = format!("DELETE {grant}?id={}", first["id"].as_str().unwrap());
+    assert!(!api.was_done(&revoke, Value::Null));
+    let second = put();
+    assert!(api.was_done(&revoke, Value::Null));
+    assert_eq!(api.get("/v1/volumes/vol0/access")["grants"][0]["id"], second["id"]);
+    retry_within(|| connect(&second));
+    assert!(connect(&first).is_err());
 }

@@ -236,7 +236,8 @@ fn each_refusal_shows_its_cause() {
             });
         }
     });
-    etcd.process.await_log("remote error: tls:");
+    etcd.process.await_log("remote error: tls: unknown certificate authority");
+    etcd.process.await_log("certificate signed by unknown authority");
 
     let host = etcd.spawn(&["replica", "--listen", "tcp:127.0.0.1:0"], "host", cases[0].0);
     host.await_log(cases[0].1);

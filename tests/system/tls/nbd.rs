@@ -119,7 +119,8 @@ fn qemu_and_libnbd_move_data_through_tls() {
     run("nbdcopy", &[&uri, &scratch.path("copy")]);
     assert_same_bytes(&scratch.read("copy"), &second, "what QEMU wrote and libnbd read");
     await_event(scratch, &["login", "web", HOST]);
-    assert!(!relay.process.log().contains("NBD"), "{}", relay.process.log());
+    let log = relay.process.log();
+    assert!(!log.contains("NBD") && !log.contains("SNI"), "{log}");
 }
 
 #[test]
@@ -128,7 +129,8 @@ fn a_client_without_a_good_certificate_is_refused_with_the_cause_on_both_sides()
     let (authority, other) = (&relay.authority, Authority::new(&relay.scratch, "other"));
     let plain = format!("nbd://{}/vol0", relay.address.trim_start_matches("tcp:"));
     assert_contains(&attempt("qemu-img", &["info", &plain]).unwrap_err(), "requires TLS");
-    assert_contains(&attempt("nbdinfo", &[&plain]).unwrap_err(), "requires TLS");
+    // libnbd has only an errno for it.
+    assert_contains(&attempt("nbdinfo", &[&plain]).unwrap_err(), "not supported");
     relay.process.await_log("it has not started TLS");
 
     let anonymous = authority.client("none");
@@ -177,7 +179,7 @@ fn a_volume_with_grants_is_hidden_from_other_certificates() {
 
     relay.write(&writer).unwrap();
     assert_eq!(relay.info(&reader, "vol0").unwrap()["is_read_only"], true);
-    assert_contains(&relay.write(&reader).unwrap_err(), "read-only");
+    assert_contains(&relay.write(&reader).unwrap_err(), "Permission denied");
     let read = ["-r", "-c", "read -P 7 0 4k", "--image-opts"];
     reader.qemu("qemu-io", &read, &relay.address, "vol0").unwrap();
 

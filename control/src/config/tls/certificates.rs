@@ -112,6 +112,20 @@ impl EtcdCredentials {
         let checked = self.identity.iter().try_for_each(|identity| identity.validity.check());
         checked.context("the certificate in `etcd_cert`")
     }
+
+    /// For a connection of tercet's own, with the certificates that etcd's client uses.
+    #[cfg(feature = "etcd")]
+    pub(crate) fn tls_config(&self) -> Option<Arc<ClientConfig>> {
+        let config = ClientConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .ok()?
+            .with_root_certificates(self.authorities.as_ref()?.roots.clone());
+        Some(Arc::new(match &self.identity {
+            Some(own) => config
+                .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(own.certified.clone()))),
+            None => config.with_no_client_auth(),
+        }))
+    }
 }
 
 fn read_identity(chain: &Option<PathBuf>, key: &Option<PathBuf>) -> Result<Option<Identity>> {

@@ -49,6 +49,12 @@ impl FromStr for ServerAddress {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text.contains('@') {
+            return Err(
+                "an address takes no login; etcd's goes in `etcd_user` and `etcd_password_file`"
+                    .into(),
+            );
+        }
         let (is_https, place) = match text.split_once("://") {
             Some(("https", place)) => (Some(true), place),
             Some(("http", place)) => (Some(false), place),
@@ -95,7 +101,7 @@ impl Config {
         ensure!(
             is_loopback || !self.allow.is_empty() || self.tls_client_ca.is_some(),
             "NBD has no authentication without clients' certificates, so off loopback it needs \
-             --allow CIDR or --tls-client-ca; in a config, `allow` or `tls_client_ca`"
+             `allow` or `tls_client_ca`; as flags, --allow CIDR or --tls-client-ca"
         );
         Ok(())
     }

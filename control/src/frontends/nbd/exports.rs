@@ -36,7 +36,7 @@ impl<'a> VisibleVolumes<'a> {
 
     /// The error is why the volume is shut to this client.
     fn export(&self, label: &VolumeName) -> Result<Export, String> {
-        let permission = self.relay.permission(label, &self.applicant)?;
+        let permission = self.relay.permission_to_see(label, &self.applicant)?;
         let size_bytes = self.serving_term(label).and_then(|term| {
             term.check_room()?;
             term.reported(|status| status.size_bytes).ok_or_else(|| WAITING.into())

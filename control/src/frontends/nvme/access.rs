@@ -61,7 +61,7 @@ pub(super) fn applicant(host: IpAddr, nqn: &str, key: Option<KeyLabel>) -> Appli
 /// Discovery has no authentication, so a volume for which the host needs a key is not among these.
 pub(super) fn discoverable(relay: &Relay, host: &Applicant) -> Vec<String> {
     let is_open =
-        |name: &VolumeName| relay.find(name).is_ok() && relay.permission(name, host).is_ok();
+        |name: &VolumeName| relay.find(name).is_ok() && relay.permission_to_see(name, host).is_ok();
     relay.labels().into_iter().filter(is_open).map(|name| nqn_of(name.as_str())).collect()
 }
 

@@ -6,14 +6,14 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use tercet_fabric::VolumeKey;
 use tercet_frontend::nvme::dhchap_secrets;
-use tercet_protocol::VolumeId;
+use tercet_protocol::{VolumeId, VolumeState};
 use tokio::time::timeout;
 
 use super::seals::add_seals;
 use crate::admin::{Granted, NewGrant};
 use crate::catalog::{self, GRANTS_MAX, Grant, Holder, VolumeRecord};
 use crate::config::{GrantName, VolumeName};
-use crate::relay::Relay;
+use crate::relay::{Relay, Term};
 use crate::runtime::Caller;
 use crate::status::{AccessStatus, GrantStatus};
 use crate::support::refusal::{ErrorCode, refusal, require};
@@ -21,6 +21,8 @@ use crate::support::{random_id, unix_ms};
 
 /// How long a command waits for the replicas to store a new access list.
 const STORING_TIMEOUT: Duration = Duration::from_secs(10);
+const UNSTORED: &str = "; its replicas have yet to store that, so a relay that takes over without \
+                        etcd may go by the old list";
 
 impl Relay {
     /// Makes a grant and its key on the relay that was asked, so that the key itself never goes through
@@ -77,10 +79,12 @@ impl Relay {
         Ok((grant, Granted { key, controller_key, ..Granted::default() }))
     }
 
+    /// With `is_repeat`, the relay that was asked knew the grant already, and so may be behind.
     pub(crate) async fn add_grant(
         self: &Rc<Self>,
         label: &VolumeName,
         new: Grant,
+        is_repeat: bool,
     ) -> Result<String> {
         let (id, name) = (self.find(label)?.id, &new.name);
         if new.has_key() {
@@ -96,8 +100,8 @@ impl Relay {
             is_news = record.grants.iter().all(|old| old.id != new.id);
             if is_news {
                 check_room_for(&new, record)?;
+                require!(!is_repeat, Conflict, "{name} has been revoked meanwhile; try again");
                 record.grants.push(new.clone());
-                // Revoking the last grant must not open the volume to all.
                 record.settings.private = true;
             }
             Ok(())
@@ -133,6 +137,8 @@ impl Relay {
                 "{label} has no such grant as {name}; see `tercet access list`"
             );
             record.grants.retain(|grant| !is_meant(grant));
+            // Revoking the last grant must not open the volume to all, whatever a config has said since.
+            record.settings.private = true;
             Ok(())
         })
         .await?;
@@ -164,13 +170,37 @@ impl Relay {
         .await?;
         self.record_event(label, "access-confirmed", None);
         Ok(format!(
-            "{label}: confirmed its access list; it admits only whom that names{}",
+            "{label}: confirmed its access list; it admits only whom that names. If it was read-only \
+             or had a single writer, check that in `tercet status`{}",
             self.settle_access(term.id).await
         ))
     }
 
-    /// Enough changes of an old list would make it pass for the later one.
+    /// Shuts a volume that names nobody, before it takes the data of one that does.
+    pub(in crate::relay) async fn restrict(self: &Rc<Self>, term: &Term) -> Result<()> {
+        if term.record().is_restricted() {
+            return Ok(());
+        }
+        self.change_access(&term.name, term.id, |record| {
+            record.settings.private = true;
+            Ok(())
+        })
+        .await?;
+        self.record_event(&term.name, "set", Some("private = true, as its source".into()));
+        let caveat = self.settle_access(term.id).await;
+        require!(caveat.is_empty(), NotServing, "{} is now private{caveat}", term.name);
+        Ok(())
+    }
+
+    /// Enough changes of an old list would make it pass for the later one. And without etcd, a change
+    /// at a fenced relay would never reach the one that serves.
     pub(in crate::relay) fn check_list_is_known(&self, id: VolumeId) -> Result<()> {
+        let is_fenced = self.term(id).is_some_and(|term| term.is_in(VolumeState::Fenced));
+        require!(
+            self.has_etcd() || !is_fenced,
+            NotServing,
+            "another relay has taken the volume over; run the command there"
+        );
         let term = self.term(id).filter(|term| term.has_served());
         term.map_or(Ok(()), |term| {
             term.check_access_is_current().map_err(ErrorCode::Conflict.wrap())
@@ -194,7 +224,9 @@ impl Relay {
     /// Waits until the clients that the list shuts out are closed, and the replicas have stored it.
     /// Returns what the command must add to its answer.
     pub(in crate::relay) async fn settle_access(&self, id: VolumeId) -> String {
-        let Some(term) = self.term(id).filter(|term| term.is_held()) else { return String::new() };
+        let Some(term) = self.term(id).filter(|term| term.is_held()) else {
+            return UNSTORED.into();
+        };
         _ = term.close_unpermitted().await;
         let is_awaited = || term.is_serving() && term.check_access_is_current().is_ok();
         _ = timeout(STORING_TIMEOUT, term.until(|| term.has_stored_access() || !is_awaited()))
@@ -204,9 +236,7 @@ impl Relay {
             Err(cause) if term.has_served() => {
                 format!("; no network client gets in, since {cause}")
             }
-            _ => "; its replicas have yet to store that, so a relay that takes over without etcd \
-                  may go by the old list"
-                .into(),
+            _ => UNSTORED.into(),
         }
     }
 
@@ -218,6 +248,7 @@ impl Relay {
         };
         Ok(AccessStatus {
             restricted: record.is_restricted(),
+            read_only: record.settings.read_only,
             grants: record.grants.iter().map(status_of).collect(),
             nvme_hosts: record.settings.nvme_hosts.iter().map(|host| host.0.clone()).collect(),
             allow: record.settings.allow.iter().map(|network| network.0.to_string()).collect(),

@@ -152,6 +152,19 @@ impl Relay {
         }
     }
 
+    /// As [`permission`](Self::permission), for lists. A relay that lacks the latest access list shows
+    /// the volume to no network client.
+    pub(crate) fn permission_to_see(
+        &self,
+        label: &VolumeName,
+        applicant: &Applicant,
+    ) -> Result<Permission, String> {
+        let permission = self.permission(label, applicant)?;
+        let term =
+            self.term_of(label).filter(|term| term.has_served() && applicant.address.is_some());
+        term.map_or(Ok(()), |term| term.check_access_is_current()).map(|()| permission)
+    }
+
     /// As [`Applicant::describe`], with the name of its key's grant.
     pub(crate) fn describe(&self, applicant: &Applicant) -> String {
         let Credential::Key(key) = applicant.credential else { return applicant.describe() };

@@ -39,6 +39,11 @@ impl Term {
         }
     }
 
+    /// Also if the relay lacks the latest list.
+    pub(in crate::relay) fn may_be_restricted(&self) -> bool {
+        self.record().is_restricted() || self.check_access_is_current().is_err()
+    }
+
     /// What the stream should have, if that is not what it has.
     fn access_to_store(&self) -> Option<AccessState> {
         let (record, stored) = (self.record(), self.stored_access()?);

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use serde_json::json;
 
 use crate::admin::SettingsChange;
 use crate::catalog::{self, Settings};
@@ -50,6 +51,11 @@ fn apply(change: &SettingsChange, settings: &mut Settings) -> Result<Vec<&'stati
     Ok(keys)
 }
 
+/// A key that decides access has its new value, so that the record tells opening from shutting.
+fn with_value(key: &str, change: &SettingsChange) -> String {
+    if ACCESS_KEYS.contains(&key) { format!("{key} = {}", json!(change)[key]) } else { key.into() }
+}
+
 /// The settings that a core takes only at the start of a term.
 fn fixed(settings: &Settings) -> (Durability, Option<Span>, Span) {
     (settings.durability, settings.no_quorum_timeout, settings.recovery_grace)
@@ -88,12 +94,17 @@ impl Relay {
         );
         catalog::update(self, id, |record| {
             require!(record.is_active(), NotServing, "{label} is being created or deleted");
+            require!(
+                change.private != Some(false) || record.grants.is_empty(),
+                InUse,
+                "{label} has grants, which keep it shut; revoke them first, or admit more with --allow"
+            );
             apply(change, &mut record.settings)?;
             change.copies.map_or(Ok(()), |count| self.set_copies(record, count))
         })
         .await?;
         let mut answer = format!("{label}: set {}", list(&keys));
-        self.record_event(label, "set", Some(list(&keys)));
+        self.record_event(label, "set", Some(list(keys.iter().map(|key| with_value(key, change)))));
         if changes_access {
             answer += &self.settle_access(id).await;
         }

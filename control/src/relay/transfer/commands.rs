@@ -83,7 +83,7 @@ impl Relay {
             snapshots: mirror_snapshots(&table).rev().take(MOMENTS_MAX).map(Moment::of).collect(),
             is_repeat: old.is_some(),
             overwrite,
-            is_restricted: term.record().is_restricted(),
+            is_restricted: term.may_be_restricted(),
         });
         let (_, Message::Paired { target }) = ask_any(self, &mut to, &pair).await? else {
             return Err(unexpected());

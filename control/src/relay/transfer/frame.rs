@@ -51,6 +51,8 @@ pub(super) enum Message {
         base: Option<Moment>,
         snapshot: Moment,
         size_bytes: u64,
+        /// A volume may become restricted long after its mirror was added.
+        is_restricted: bool,
     },
     From {
         offset: u64,

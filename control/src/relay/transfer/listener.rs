@@ -13,6 +13,7 @@ use super::sender::{check_size, common, delete_unneeded};
 use super::{Turn, creation_of, mirror_snapshots, pairing};
 use crate::catalog::{self, Moment, UpstreamKind};
 use crate::config::{Size, SnapshotName, VolumeName};
+use crate::log::on_behalf_of;
 use crate::relay::{Relay, Term};
 use crate::runtime::{Caller, refuse_peer};
 use crate::support::refusal::{ErrorCode, Refusal, refusal, require};
@@ -62,16 +63,21 @@ async fn welcome(
             _ => Err(unexpected()),
         }
     };
+    let who = format!("the mirror at {peer}");
     let last = link.during(async {
-        let last = answer.await.unwrap_or_else(|error| Message::Refused(Refusal::of(&error)));
+        let (answer, _) = on_behalf_of(&who, answer).await;
+        let last = answer.unwrap_or_else(|error| Message::Refused(Refusal::of(&error)));
         _ = link.send(&last).await;
         last
     });
-    // Senders ask a standby as a matter of course.
-    if let Message::Refused(refusal) = last.await
-        && refusal.code != ErrorCode::NotServing
-    {
-        relay.runtime.log.warn(format!("the mirror from {peer}: {refusal}"));
+    if let Message::Refused(refusal) = last.await {
+        let log = &relay.runtime.log;
+        match refusal.code {
+            // Senders ask a standby as a matter of course.
+            ErrorCode::NotServing => {}
+            ErrorCode::Unauthorized => log.record_refusal(None, peer, &who, &refusal.message),
+            _ => log.warn(format!("the mirror from {peer}: {refusal}")),
+        }
     }
     link.close().await;
     Ok(())
@@ -128,7 +134,8 @@ async fn receive(
         may_send_all,
     }))
     .await?;
-    let Message::Begin { base, snapshot, size_bytes } = turn.unless_wanted(link.receive()).await?
+    let Message::Begin { base, snapshot, size_bytes, is_restricted } =
+        turn.unless_wanted(link.receive()).await?
     else {
         return Err(unexpected());
     };
@@ -141,6 +148,9 @@ async fn receive(
         term.name
     );
     check_size(own_bytes, size_bytes)?;
+    if is_restricted {
+        relay.restrict(term).await?;
+    }
     if size_bytes > own_bytes {
         relay.grow(&Caller::default(), term, Size(size_bytes)).await?;
     }

@@ -108,7 +108,8 @@ async fn adopt(
         (record.upstream, record.mirror) = (Some(upstream.clone().into()), None);
         Ok(())
     })
-    .await
+    .await?;
+    if wanted.is_restricted { relay.restrict(term).await } else { Ok(()) }
 }
 
 /// The refusals that no flag overrides.

@@ -230,8 +230,12 @@ async fn send(
     snapshot: &Snapshot,
 ) -> Result<u64> {
     let (io, size_bytes) = (term.open_io().await?, snapshot.size_bytes);
-    let begin =
-        Message::Begin { base: base.map(Moment::of), snapshot: Moment::of(snapshot), size_bytes };
+    let begin = Message::Begin {
+        base: base.map(Moment::of),
+        snapshot: Moment::of(snapshot),
+        size_bytes,
+        is_restricted: term.may_be_restricted(),
+    };
     link.send(&begin).await?;
     let Message::From { offset } = link.receive().await? else { return Err(unexpected()) };
     ensure!(

@@ -114,7 +114,7 @@ async fn complete<S: AsyncRead + AsyncWrite + Unpin>(
     (client.sequence, server.sequence) =
         if side == Side::Client { (used.tx.0, used.rx.0) } else { (used.rx.0, used.tx.0) };
     let session = Session::new(side, client, server);
-    Ok(Stream { inner: stream, session, peer_certificates, channel_binding })
+    Ok(Stream { inner: stream, session, peer_certificates, channel_binding, surplus_bytes: 0 })
 }
 
 async fn write_records(

@@ -7,7 +7,11 @@ use std::task::{Context, Poll};
 use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::Session;
+use super::{BUFFER_BYTES, Session};
+
+/// What a peer may send for each byte of content. A record of one byte has 23. Anybody can begin TLS,
+/// and records without content would keep the thread that renews leases.
+const BYTES_PER_CONTENT_BYTE_MAX: usize = 32;
 
 /// A write returns only what has reached the inner stream, so it needs no flush. No write may
 /// follow one that was cancelled.
@@ -17,6 +21,8 @@ pub struct Stream<S> {
     pub(super) session: Session,
     pub(super) peer_certificates: Vec<CertificateDer<'static>>,
     pub(super) channel_binding: [u8; 32],
+    /// What has been read beyond the due of the content that it has brought.
+    pub(super) surplus_bytes: usize,
 }
 
 impl<S> Stream<S> {
@@ -65,20 +71,33 @@ impl<S: AsyncRead + Unpin> AsyncRead for Stream<S> {
         if buffer.remaining() == 0 {
             return Poll::Ready(Ok(()));
         }
-        let Self { inner, session, .. } = self.get_mut();
+        let Self { inner, session, surplus_bytes, .. } = self.get_mut();
+        let most = 2 * BUFFER_BYTES + BYTES_PER_CONTENT_BYTE_MAX * buffer.remaining();
         let read = |vacant: &mut [u8]| {
+            if *surplus_bytes > most {
+                return Err(io::ErrorKind::QuotaExceeded.into());
+            }
             let mut vacant = ReadBuf::new(vacant);
             match Pin::new(&mut *inner).poll_read(context, &mut vacant)? {
                 Poll::Ready(()) if vacant.filled().is_empty() => {
                     Err(io::ErrorKind::UnexpectedEof.into())
                 }
-                _ => Ok(vacant.filled().len()),
+                _ => {
+                    *surplus_bytes += vacant.filled().len();
+                    Ok(vacant.filled().len())
+                }
             }
         };
         match session.receive(&mut [IoSliceMut::new(buffer.initialize_unfilled())], read) {
             // Every protocol above frames its messages, and so notices a stream that was cut.
             Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Poll::Ready(Ok(())),
-            count => pending_if_zero(count?).map_ok(|count| buffer.advance(count)),
+            Err(cause) if cause.kind() == io::ErrorKind::QuotaExceeded => Poll::Ready(Err(
+                io::Error::other("TLS: received a flood of records without content"),
+            )),
+            count => pending_if_zero(count?).map_ok(|count| {
+                *surplus_bytes = surplus_bytes.saturating_sub(BYTES_PER_CONTENT_BYTE_MAX * count);
+                buffer.advance(count);
+            }),
         }
     }
 }

@@ -16,7 +16,9 @@ use rustls::{
 use super::anonymous::{AnyRawKey, server_config};
 use super::keys::{Keys, Suite};
 use super::outbound::RECORDS_PER_KEY;
-use super::{APPLICATION_DATA, BUFFER_BYTES, HEADER_BYTES, Session, accept, connect, provider};
+use super::{
+    APPLICATION_DATA, BUFFER_BYTES, HEADER_BYTES, Session, Stream, accept, connect, provider,
+};
 use crate::socket::Sources;
 use crate::{DataSocket, Socket};
 
@@ -208,11 +210,10 @@ fn what_was_read_ahead_counts_as_input_and_is_part_of_the_remainder() {
     assert_eq!(remainder, b"def");
 }
 
-#[test]
-fn empty_records_do_not_keep_the_core_and_hide_nothing() {
-    let ((ours, mut theirs), mut keys) = (tcp_pair(), keys(0));
-    let mut stream = Vec::new();
-    while stream.len() < 5 * BUFFER_BYTES {
+/// Records without content, of about this length in all, and then one that has "!".
+fn after_empty_records(bytes: usize) -> Vec<u8> {
+    let (mut stream, mut keys) = (Vec::new(), keys(0));
+    while stream.len() < bytes {
         // Its content is a type and then padding.
         let mut record = [0; 16_000];
         record[HEADER_BYTES] = APPLICATION_DATA;
@@ -220,6 +221,30 @@ fn empty_records_do_not_keep_the_core_and_hide_nothing() {
         stream.extend(&record[..length]);
     }
     stream.extend(seal(&mut session(Side::Client, keys.sequence), b"!"));
+    stream
+}
+
+#[tokio::test]
+async fn a_flood_of_empty_records_ends_a_stream_on_the_control_thread() {
+    let read = async |bytes| {
+        let (records, session) = (after_empty_records(bytes), session(Side::Server, 0));
+        let (peer_certificates, channel_binding, surplus_bytes) = Default::default();
+        let mut stream = Stream {
+            inner: &records[..],
+            session,
+            peer_certificates,
+            channel_binding,
+            surplus_bytes,
+        };
+        tokio::io::AsyncReadExt::read_u8(&mut stream).await
+    };
+    assert_eq!(read(BUFFER_BYTES).await.unwrap(), b'!');
+    assert!(read(5 * BUFFER_BYTES).await.unwrap_err().to_string().contains("a flood of records"));
+}
+
+#[test]
+fn empty_records_do_not_keep_the_core_and_hide_nothing() {
+    let ((ours, mut theirs), stream) = (tcp_pair(), after_empty_records(5 * BUFFER_BYTES));
     let (sources, mut socket) = on_core(ours, session(Side::Server, 0));
     let peer = thread::spawn(move || theirs.write_all(&stream).map(|()| theirs));
     let (mut found, mut calls) = ([0], 1);
