@@ -157,5 +157,5 @@ fn a_repeated_grant_gets_the_same_key_and_a_repeated_revocation_spares_a_new_one
     assert!(api.was_done(&revoke, Value::Null));
     assert_eq!(api.get("/v1/volumes/vol0/access")["grants"][0]["id"], second["id"]);
     retry_within(|| connect(&second));
-    assert!(connect(&first).is_err());
+    assert_contains(&connect(&first).unwrap_err().to_string(), "revoked");
 }

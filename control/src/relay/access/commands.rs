@@ -181,11 +181,11 @@ impl Relay {
         if term.record().is_restricted() {
             return Ok(());
         }
-        self.change_access(&term.name, term.id, |record| {
+        let shut = self.change_access(&term.name, term.id, |record| {
             record.settings.private = true;
             Ok(())
-        })
-        .await?;
+        });
+        Box::pin(shut).await?;
         self.record_event(&term.name, "set", Some("private = true, as its source".into()));
         let caveat = self.settle_access(term.id).await;
         require!(caveat.is_empty(), NotServing, "{} is now private{caveat}", term.name);

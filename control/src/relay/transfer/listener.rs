@@ -65,7 +65,7 @@ async fn welcome(
     };
     let who = format!("the mirror at {peer}");
     let last = link.during(async {
-        let (answer, _) = on_behalf_of(&who, answer).await;
+        let (answer, _) = on_behalf_of(&who, Box::pin(answer)).await;
         let last = answer.unwrap_or_else(|error| Message::Refused(Refusal::of(&error)));
         _ = link.send(&last).await;
         last
