@@ -34,7 +34,7 @@ def two_volumes(rig: Rig, place: str) -> Node:
     return node
 
 
-def quiet_run(node: Node) -> tuple[float, float]:
+def quiet_run(node: Node) -> tuple[float, ...]:
     """The median and the 99th percentile, in microseconds."""
     latency = node.bench("--volume", "quiet", "--time", "1s", *POLITE)["latency_ns"]
     return latency["p50"] / 1000, latency["p99"] / 1000
@@ -60,7 +60,7 @@ def beside_flood(node: Node, cap: str) -> tuple[float, ...]:
 def neighbour_rows(rig: Rig, place: str) -> Iterator[list[str]]:
     node = two_volumes(rig, place)
     floods = {name: partial(beside_flood, node, cap) for name, (cap, _) in FLOOD_CAPS.items()}
-    runs = rig.in_turns({"alone": partial(quiet_run, node), **floods})
+    runs = rig.in_turns({"alone": partial(quiet_run, node)} | floods)
     medians = {
         name: [statistics.median(column) for column in zip(*rounds, strict=True)]
         for name, rounds in runs.items()
