@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -85,10 +85,13 @@ impl<'a> KeyFile<'a> {
     fn create(path: Option<&'a Path>) -> Result<Self> {
         let create = |path: &'a Path| {
             let file = File::options().write(true).create_new(true).mode(0o600).open(path);
-            let file = file.with_context(|| format!("creating the key file {}", path.display()));
-            Ok((file.map_err(ErrorCode::InvalidArgument.wrap())?, path))
+            let own = Self(Some((file?, path)));
+            // The key's block is taken now, in case the disk is full.
+            own.0.iter().try_for_each(|(file, _)| file.write_all_at(b"\n", 0)).map(|()| own)
         };
-        path.map(create).transpose().map(Self)
+        let Some(path) = path else { return Ok(Self(None)) };
+        let own = create(path).with_context(|| format!("creating the key file {}", path.display()));
+        own.map_err(ErrorCode::InvalidArgument.wrap())
     }
 
     fn write(mut self, key: Option<String>) -> Result<()> {

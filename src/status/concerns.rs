@@ -22,10 +22,7 @@ pub(crate) fn of_volume(volume: &VolumeStatus) -> Vec<String> {
             let chunks = counted(volume.damaged_chunks as u64, "chunk");
             format!("{chunks} may have bad blocks; the relay inspects them once it serves")
         }),
-        volume
-            .access_problem
-            .as_ref()
-            .map(|cause| printable(&format!("no network client gets in: {cause}"))),
+        volume.access_problem.as_deref().map(printable),
         volume.full.then(|| format!("writes that need space are held back; {MAKE_ROOM}")),
     ];
     own.into_iter()

@@ -15,7 +15,7 @@ use tercet_client::{BlockingClient, Error, Options};
 
 use crate::clones::volume_in;
 use crate::nvme_connect::discover;
-use crate::support::cluster::{Cluster, Fabric, SECRET};
+use crate::support::cluster::{Cluster, Fabric, SECRET, up};
 use crate::support::native::retry_within;
 use crate::support::nbd::{Client, EPERM, Request, WRITE};
 use crate::support::nvme::{Host, code};
@@ -237,6 +237,27 @@ fn a_fenced_relay_refuses_a_revocation_that_would_have_no_effect() {
     for words in ["access revoke web", "volume set --read-only"] {
         assert_eq!(error_code(&tenancy.dir, words), "not-serving");
     }
+}
+
+#[test]
+fn a_key_that_the_secret_does_not_open_shows_in_the_status_until_the_old_secret_is_back() {
+    let scratch = Scratch::in_memory();
+    let (dir, file) = (scratch.path("up"), scratch.write("secret", SECRET));
+    let start = || up(&scratch, &["--size=1MiB", "--secret-file", &file]).0;
+    let mut tercet = start();
+    let key = grant(&scratch, &dir, "web", "");
+    tercet.stop();
+    for name in ["secret", "secret.retiring"] {
+        scratch.write(name, "the secret that takes its place");
+    }
+    let tercet = start();
+    tercet.await_log("holds the same secret");
+    let (code, text, ..) = command_in(&dir, "status").outcome();
+    assert!(code == Some(1) && text.contains("web cannot log in"), "{text}");
+    scratch.write("secret.retiring", SECRET);
+    command_in(&dir, "reload").succeeds();
+    assert_eq!(volume_in(&dir, "vol0")["access_problem"], Value::Null);
+    retry_within(|| Options::new([format!("shm:{dir}/native.sock")]).secret(&key).connect());
 }
 
 #[test]

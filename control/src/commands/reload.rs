@@ -1,6 +1,6 @@
 //! `tercet reload`.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::log::events::Entry;
 use crate::observe::Parts;
@@ -16,7 +16,8 @@ pub(super) async fn reload(Parts { runtime, relay, .. }: &Parts) -> Result<Strin
     let next = next.map_err(ErrorCode::InvalidArgument.wrap())?;
     let read = next.describe(&runtime.config);
     require!(!read.is_empty(), NothingToDo, "this process has no secret or certificate to read");
-    relay.seal_keys_for(&next.secrets).await?;
+    let sealed = relay.seal_keys_for(&next.secrets).await;
+    sealed.context("the old secret is still in force, and keys need it, so keep its file")?;
     runtime.replace_credentials(next);
     // A key that was granted meanwhile is sealed under the old secrets.
     relay.seal_keys_for(&runtime.secrets()).await?;

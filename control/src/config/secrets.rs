@@ -59,6 +59,9 @@ fn read_secrets(path: &Path) -> Result<Secrets> {
     let (current, retiring) = (read(path)?, Path::new(&retiring));
     let retiring =
         retiring.is_symlink().then_some(retiring).or(retiring.exists().then_some(retiring));
-    let retiring = retiring.map(read).transpose()?.filter(|retiring| *retiring != current);
+    let mut retiring = retiring.map(read).transpose()?;
+    if retiring.take_if(|retiring| *retiring == current).is_some() {
+        warn!("{}.retiring holds the same secret; it is meant for the one before", path.display());
+    }
     Ok(Secrets::new(current, retiring))
 }

@@ -58,10 +58,7 @@ impl Relay {
                 .collect(),
             thick: record.is_thick,
             restricted: record.is_restricted(),
-            access_problem: self
-                .term(record.id)
-                .filter(|term| term.has_served())
-                .and_then(|term| term.check_access_is_current().err()),
+            access_problem: self.access_problem(&record),
             filling: self.filling_status(&record),
             mirror: self.mirror_status(&record),
             importing: record.import.as_ref().map(|import| import.file.path.display().to_string()),

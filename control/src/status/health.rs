@@ -58,7 +58,9 @@ impl Health {
         let is_late = volume.mirror.as_ref().is_some_and(|mirror| mirror.late);
         match volume.state {
             VolumeState::Standby if volume.served_by.is_some() => Self::degraded_if(
-                is_late || volume.cluster.as_ref().is_some_and(|view| view.degraded),
+                is_late
+                    || volume.access_problem.is_some()
+                    || volume.cluster.as_ref().is_some_and(|view| view.degraded),
             ),
             VolumeState::Serving => Self::degraded_if(
                 volume.sound_members() < volume.members

@@ -136,7 +136,7 @@ pub struct VolumeStatus {
     pub restricted: bool,
     pub read_only: bool,
     pub single_writer: bool,
-    /// Why it admits no network client at all.
+    /// Why clients that it names do not get in at this relay, or would not after a failover.
     pub access_problem: Option<String>,
     /// The cap on its clients' requests in a second.
     pub iops: Option<u32>,

@@ -150,6 +150,22 @@ fn a_successor_that_has_missed_a_revocation_admits_nobody_until_it_has_caught_up
 }
 
 #[test]
+fn a_standby_with_another_secret_says_that_it_could_not_take_over() {
+    let Some(mut fleet) = Fleet::start() else { return };
+    fleet.scratch.write("b.secret", NEW_SECRET);
+    fleet.processes[1].stop();
+    fleet.processes[1] = fleet.spawn(1);
+    let says = |fleet: &Fleet, code, part: &str| {
+        let (found, text, ..) = command_in(&fleet.scratch.path("b"), "status").outcome();
+        (found == Some(code) && text.contains(part)).then_some(())
+    };
+    until("the refusal to show", || says(&fleet, 1, "wrong secret"));
+    fleet.scratch.write("b.secret", SECRET);
+    fleet.order("b", "reload");
+    until("its health", || says(&fleet, 0, "healthy"));
+}
+
+#[test]
 fn the_secret_is_rotated_under_a_verifying_client() {
     let Some(mut fleet) = Fleet::start() else { return };
     let key = fleet.grant("a", "web");

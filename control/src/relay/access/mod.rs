@@ -165,6 +165,28 @@ impl Relay {
         term.map_or(Ok(()), |term| term.check_access_is_current()).map(|()| permission)
     }
 
+    /// Why clients that the volume names do not get in at this relay, or would not after a failover.
+    pub(super) fn access_problem(&self, record: &VolumeRecord) -> Option<String> {
+        let lacks_way = match self.term(record.id) {
+            Some(term) => (term.check_access_is_current().err().filter(|_| term.has_served()))
+                .map(|cause| format!("no network client gets in: {cause}")),
+            None => record.addresses().find_map(|address| {
+                let cause = self.refusal_by(address)?;
+                Some(format!("this standby is turned away by the replica {address}: {cause}"))
+            }),
+        };
+        lacks_way.or_else(|| {
+            record.grants.iter().filter(|grant| grant.has_key()).find_map(|grant| {
+                let cause = self.open_key(record.id, grant).err()?;
+                Some(format!(
+                    "{} cannot log in: {cause}; put that secret in the file SECRET_FILE.retiring and \
+                     run `tercet reload`, or revoke the grant",
+                    grant.name
+                ))
+            })
+        })
+    }
+
     /// As [`Applicant::describe`], with the name of its key's grant.
     pub(crate) fn describe(&self, applicant: &Applicant) -> String {
         let Credential::Key(key) = applicant.credential else { return applicant.describe() };

@@ -78,6 +78,13 @@ impl Dialer {
         }
     }
 
+    /// Why the replica has turned the last attempt down, if it has.
+    pub(super) fn refusal(&self) -> Option<String> {
+        let outcome = self.outcome.borrow();
+        let error = outcome.as_ref()?.as_ref().err()?;
+        (error.code == ErrorCode::ReplicaRefused).then(|| error.message.clone())
+    }
+
     /// Beside the relay's list and its own task.
     pub(super) fn has_users(self: &Rc<Self>) -> bool {
         Rc::strong_count(self) > 2

@@ -68,6 +68,12 @@ impl Relay {
         dialers.get(address)?.values().filter_map(|dialer| dialer.is_encrypted()).min()
     }
 
+    /// Why the process at this address turns this relay away, if it does.
+    pub(super) fn refusal_by(&self, address: &ReplicaAddress) -> Option<String> {
+        let ReplicaAddress::Fabric(address) = address else { return None };
+        self.peers.dialers.borrow().get(address)?.values().find_map(|dialer| dialer.refusal())
+    }
+
     /// Ends each dialler that nothing has needed since the last call.
     pub(crate) fn sweep_peers(&self) {
         let catalog = self.catalog.borrow();

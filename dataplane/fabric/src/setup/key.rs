@@ -33,9 +33,13 @@ impl VolumeKey {
         Ok(Self::new(volume, random()?))
     }
 
-    /// `None` unless the secret starts as a key does.
+    /// `None` unless the secret has a key's prefix in it.
     pub fn in_secret(secret: &Secret) -> Option<Result<Self, Error>> {
-        let digits = secret.as_ref().strip_prefix(PREFIX.as_bytes())?;
+        let Some(digits) = secret.as_ref().strip_prefix(PREFIX.as_bytes()) else {
+            let text = String::from_utf8_lossy(secret.as_ref()).replace('\0', "");
+            let cause = "the volume's key must stand alone, in UTF-8 and without quotes";
+            return text.contains(PREFIX).then(|| Err(Error::Refused(cause.into())));
+        };
         let mut key = Self::new([0; 16], [0; 32]);
         let is_whole = digits.split_at_checked(32).is_some_and(|(volume, rest)| {
             hex::decode_to_slice(volume, &mut key.volume).is_ok()
@@ -86,6 +90,9 @@ mod tests {
         assert_eq!((found.label(), found.bytes()), (key.label(), key.bytes()));
         for length in PREFIX.len()..text.len() {
             read(&text[..length]).unwrap().unwrap_err();
+        }
+        for saved in [format!("{text:?}"), text.chars().flat_map(|it| [it, '\0']).collect()] {
+            assert!(read(&saved).unwrap().unwrap_err().to_string().contains("stand alone"));
         }
         assert!(read("a cluster's secret").is_none());
     }
