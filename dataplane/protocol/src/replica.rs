@@ -315,12 +315,13 @@ impl<S: Storage> Replica<S> {
                 self.storage.push(Operation::Join(terms));
                 None
             }
-            (Message::Mend { chunk, blocks }, payload)
+            (Message::Mend { chunk, blocks, newer }, payload)
                 if has_blocks(geometry, chunk, blocks)
+                    && newer & !blocks == 0
                     && Step { id: 0, level: Level::Raw, index: chunk }
                         .fits(geometry, payload.as_ref().map_or(&[], AsRef::as_ref)) =>
             {
-                self.storage.push(Operation::Mend { chunk, blocks, payload });
+                self.storage.push(Operation::Mend { chunk, blocks, newer, payload });
                 None
             }
             (Message::SetSums { chunk, blocks, adoption }, Some(sums))

@@ -63,6 +63,8 @@ pub enum Operation<P> {
     Mend {
         chunk: u64,
         blocks: Blocks,
+        /// Those of them that may bring a write which the image never had, so that no snapshot may get it.
+        newer: Blocks,
         payload: Option<P>,
     },
     /// Gives blocks the checksums that they must have. `sums` holds [`BlockSums`](crate::BlockSums).

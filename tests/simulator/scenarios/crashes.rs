@@ -11,7 +11,7 @@ use crate::relay_host::Action;
 use crate::world::World;
 
 impl World {
-    fn crash_all(&mut self, meanwhile: impl FnOnce(&mut Self)) {
+    pub(super) fn crash_all(&mut self, meanwhile: impl FnOnce(&mut Self)) {
         self.run_for(MOMENT);
         self.relays[0] = None;
         self.replicas.iter_mut().for_each(|host| host.kill());

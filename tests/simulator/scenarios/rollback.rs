@@ -11,7 +11,7 @@ use crate::world::World;
 impl World {
     /// A and B take a write while C is away. Then the relay dies, B is cut off, and A returns to a
     /// clean stop before that write.
-    fn forget_a_write(&mut self, is_flushed: bool) -> Value {
+    pub(super) fn forget_a_write(&mut self, is_flushed: bool) -> Value {
         self.stop(A);
         let files = self.replicas[A].hardware().files.clone();
         self.replicas[A].start();

@@ -266,6 +266,36 @@ fn a_source_whose_disk_has_lost_a_kept_block_gets_it_from_a_witness() {
 }
 
 #[test]
+fn a_member_that_supplies_what_a_crash_left_open_gives_no_snapshot_its_later_bytes() {
+    for is_ahead in [true, false] {
+        play_filled(&Setup { durability: Durability::Always, ..setup(3) }, |world, values| {
+            world.take();
+            world.await_all();
+            world.write(5);
+            world.run_for(MOMENT);
+            if is_ahead {
+                [A, B].into_iter().for_each(|replica| world.set_blocked(0, replica, true));
+                world.send_write(4);
+                world.run_for(MOMENT);
+            }
+            world.crash_all(|world| {
+                for replica in [A, B] {
+                    world.replicas[replica].hardware().make_unreadable(4);
+                    world.set_blocked(0, replica, false);
+                }
+                world.set_blocked(0, C, true);
+            });
+            world.assert_lost(4);
+            world.rejoin(C);
+            world.await_all();
+            world.read(0, 4);
+            world.run_for(Duration::from_secs(5));
+            world.assert_holds(0, values);
+        });
+    }
+}
+
+#[test]
 fn a_map_that_is_short_or_damaged_counts_as_lost_and_is_repaired() {
     for is_short in [true, false] {
         play_filled(&setup(3), |world, values| {
@@ -409,6 +439,40 @@ fn a_long_trim_stays_within_the_allowance_and_stops_when_the_disks_are_full() {
         assert_eq!(world.answer_to(trim), Err(RequestError::NoSpace));
         assert_eq!(world.read(0, 63), values[63]);
         world.assert_holds(0, values);
+    });
+}
+
+#[test]
+fn a_long_trim_starts_again_when_a_power_loss_has_taken_its_first_pieces() {
+    play_filled(&setup(1), |world, _| {
+        world.take();
+        world.replicas[A].hardware().condition.allowance = 2 * 4096;
+        world.run_for(Duration::from_secs(1));
+        let trim = world.send(Action::Zero { sectors: 0..64, fua: false });
+        world.expect("its middle", |world| world.replicas[A].image()[32] == 0);
+        world.power_cycle(A);
+        world.answer_to(trim).unwrap();
+        assert_eq!(world.call(0, Action::Read(0..64)).unwrap(), [0; 64]);
+    });
+}
+
+#[test]
+fn a_relay_that_still_waits_when_its_grace_has_ended_does_not_spin() {
+    play_filled(&setup(3), |world, _| {
+        world.take();
+        world.forget_a_write(true);
+        world.replicas[B].lose_power(0.0);
+        let sound = world.replicas[B].hardware().files.kept.clone();
+        world.replicas[B].hardware().rot_kept(KeptFile::Map, 0);
+        world.replicas[B].start();
+        world.rejoin(B);
+        world.power_cycle(C);
+        world.start_relay(0, false);
+        // The simulator stops at a host whose deadline stays in the past.
+        world.assert_never_serves();
+        world.replicas[B].kill();
+        world.replicas[B].hardware().files.kept = sound;
+        world.replicas[B].start();
     });
 }
 

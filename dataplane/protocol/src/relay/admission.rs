@@ -166,6 +166,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
                     .origins
                     .last()
                     .is_some_and(|origin| origin.rank == report.standing.rank);
+                link.may_be_ahead =
+                    !report.is_exact || report.standing.rank != self.lineage.reconciled;
                 link.age = match () {
                     () if report.record.mixed.is_some() || report.is_changed || link.went_back => {
                         Age::Old

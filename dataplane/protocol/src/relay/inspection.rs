@@ -43,6 +43,9 @@ enum Stage<P> {
     Waiting {
         until: Instant,
     },
+    /// A mend with newer bytes changes what its patients keep for snapshots. A replica that is comparing
+    /// that, or has, must be a patient too.
+    AwaitingJoins,
     FetchDue {
         supplier: usize,
     },
@@ -172,7 +175,8 @@ impl<P: AsRef<[u8]>> Inspection<P> {
         let (chunk, is_due) = (self.chunk, self.orders_at <= sent);
         if is_due && self.mends[link] != 0 {
             let body = self.payload.as_ref().map_or(Body::Empty, Body::Shared);
-            let message = Message::Mend { chunk, blocks: self.mends[link] };
+            let blocks = self.mends[link];
+            let message = Message::Mend { chunk, blocks, newer: blocks & self.verdict.newer };
             if !send(&message.header(envelope, checksum(body.bytes())), body) {
                 return false;
             }
@@ -237,6 +241,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 }
                 inspection.stage = Stage::SurveyDue;
             }
+            Stage::AwaitingJoins if self.is_repair_ending() => return Turn::Waits,
+            Stage::AwaitingJoins => inspection.stage = Stage::SurveyDue,
             &mut Stage::FetchDue { supplier } => {
                 // Clients that wait for this very mend may hold every buffer but the pool's headroom.
                 let reservation = reserve(self.config.geometry.chunk_bytes() as usize);
@@ -311,7 +317,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         } else {
             Rule::Exact
         };
-        judge(&copies, self.config.geometry.blocks_of(inspection.chunk), rule)
+        let mut verdict = judge(&copies, self.config.geometry.blocks_of(inspection.chunk), rule);
+        for link in others.iter().filter(|&link| !self.links[link].may_be_ahead) {
+            verdict.newer &= !verdict.held[link];
+        }
+        verdict
     }
 
     /// Until when an open question waits for a member that has not been asked.
@@ -394,6 +404,14 @@ impl<P: AsRef<[u8]>> Relay<P> {
             })
         };
         let right = each_block(needs).filter(is_right).fold(0, |all, index| all | 1 << index);
+        let latecomers = self.links_where(Link::is_current).without(inspection.patients);
+        if right & inspection.verdict.newer != 0
+            && (self.is_repair_ending() || !latecomers.is_empty())
+        {
+            (inspection.stage, inspection.holds_until) = (Stage::AwaitingJoins, Instant(0));
+            (inspection.payload, inspection.query, inspection.needed) = (None, None, u32::MAX);
+            return;
+        }
         for link in inspection.patients.iter() {
             inspection.mends[link] = inspection.needs(link) & right;
         }

@@ -57,6 +57,8 @@ pub(super) struct Link<P> {
     pub has_lost_snapshots: bool,
     /// How far its image could be believed when it last reported.
     pub age: Age,
+    /// It may have begun a write that the source of the last reconciliation lacked.
+    pub may_be_ahead: bool,
     /// How many of this run's writes it had when it was last current.
     pub writes_held: u64,
 
@@ -105,6 +107,7 @@ impl<P> Link<P> {
             went_back: false,
             has_snapshots: false,
             has_lost_snapshots: false,
+            may_be_ahead: true,
             age: Age::Old,
             writes_held: 0,
             is_begin_due: false,

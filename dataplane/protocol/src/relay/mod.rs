@@ -475,7 +475,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if self.next_check <= now {
             self.check_links();
         }
-        if self.review_deadline().is_some_and(|due| due <= now) {
+        if self.review_deadline(before).is_some_and(|due| due <= now) {
             let may_renew =
                 self.has_majority() || (self.may_renew_alone && self.phase != Phase::Fenced);
             if self.renew_at.take_if(|due| *due <= now).is_some() && may_renew {
@@ -489,16 +489,18 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let others = [
             self.needs_check().then_some(self.next_check),
             self.reads.next_hedge(),
-            self.review_deadline(),
+            self.review_deadline(self.now),
             self.pause_deadline(),
             self.has_steps.then(|| self.background_deadline()).flatten(),
         ];
         others.into_iter().flatten().min().unwrap_or(Instant(u64::MAX))
     }
 
-    fn review_deadline(&self) -> Option<Instant> {
+    /// A grace that had ended by `reviewed` is no deadline, though the relay may still be waiting.
+    fn review_deadline(&self, reviewed: Instant) -> Option<Instant> {
         let grace_ends =
             if let Phase::Gathering { grace_ends } = self.phase { grace_ends } else { None };
+        let grace_ends = grace_ends.filter(|&end| end > reviewed);
         let gives_up = self.gives_up_at().filter(|_| self.failing.is_none());
         [grace_ends, gives_up, self.renew_at].into_iter().flatten().min()
     }

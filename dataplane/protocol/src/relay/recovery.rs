@@ -210,6 +210,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             self.window.clear();
         } else if rank < self.history.answered {
             self.fail_flushes(RequestError::Lost);
+            self.restart_long_zeroing();
             self.notices.push_back(Notice::WritesLost);
             self.history.answered = rank;
         }

@@ -127,6 +127,12 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.transfers.iter().any(|transfer| transfer.aim == aim)
     }
 
+    /// Whether a repair's target is between its transfer and its join.
+    pub(super) fn is_repair_ending(&self) -> bool {
+        self.has_transfer(Aim::Repair)
+            || self.count(|link| link.is_whole() && !link.is_current()) > 0
+    }
+
     /// Whether the link's repair must cover snapshots.
     pub(super) fn needs_snapshots(&self, link: usize) -> bool {
         self.links[link].has_snapshots || !self.latest_snapshots().is_blank()

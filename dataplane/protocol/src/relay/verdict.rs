@@ -53,6 +53,9 @@ pub(super) struct Verdict {
     pub decided: Blocks,
     /// The blocks that rest on the word of one copy.
     pub unconfirmed: Blocks,
+    /// The blocks that a crash left open, and that only a member which has returned since can read. It
+    /// may have a write there that was never answered.
+    pub newer: Blocks,
     /// The blocks that are undecided since copies differ which should be equal.
     pub disputed: Blocks,
     /// For each link, the blocks that are right on its disk.
@@ -231,6 +234,10 @@ pub(super) fn judge(copies: &[Copy<'_>], all: Blocks, rule: Rule) -> Verdict {
         verdict.sums[index] = sum.into();
         verdict.decided |= 1 << index;
         verdict.unconfirmed |= Blocks::from(choice != Choice::Sure(sum)) << index;
+        let is_open =
+            |block: &Block| block.age != Age::Newest || block.known.or(block.found).is_none();
+        let has_returned = matches!(rule, Rule::Exact) && blocks.iter().all(is_open);
+        verdict.newer |= Blocks::from(has_returned) << index;
         for (copy, block) in copies.iter().zip(&blocks) {
             let is_held = block.found == Some(sum);
             let has_zeros = block.known == Some(sum) || (is_held && block.is_zeros);

@@ -15,6 +15,7 @@ pub(super) const PIECE: Tag = Tag(u64::MAX);
 #[derive(Debug)]
 pub(super) struct LongZeroing {
     waiter: Waiter,
+    start: u64,
     rest: Range<u64>,
     punch: bool,
     fua: bool,
@@ -43,6 +44,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     ) {
         self.long_zeroing = Some(LongZeroing {
             waiter: self.waiter(tag, RequestKind::Write, offset, length),
+            start: offset,
             rest: offset..offset + u64::from(length),
             punch,
             fua,
@@ -51,6 +53,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
             error: None,
         });
         self.has_steps = true;
+    }
+
+    /// For when unflushed writes are lost. Its client has had no answer, so it would not send it again.
+    pub(super) fn restart_long_zeroing(&mut self) {
+        self.long_zeroing.iter_mut().for_each(|zeroing| zeroing.rest.start = zeroing.start);
     }
 
     pub(super) fn finish_piece(&mut self, Completion { result, .. }: Completion<P>) {

@@ -115,6 +115,7 @@ pub(crate) enum Message {
     Mend {
         chunk: u64,
         blocks: Blocks,
+        newer: Blocks,
     },
     SetSums {
         chunk: u64,
@@ -368,7 +369,7 @@ impl Message {
             Self::Describe(step) => (DESCRIBE, level(step), step.index, 0, step.id),
             Self::Match { step, stamp } => (MATCH, level(step), step.index, stamp, step.id),
             Self::Join(ref terms) => (JOIN, terms.is_source.into(), 0, 0, 0),
-            Self::Mend { chunk, blocks } => (MEND, 0, chunk, 0, blocks),
+            Self::Mend { chunk, blocks, newer } => (MEND, 0, chunk, newer.into(), blocks),
             Self::SetSums { chunk, blocks, adoption } => {
                 (SET_SUMS, adoption as u32, chunk, 0, blocks)
             }
@@ -502,7 +503,7 @@ impl Message {
             (JOIN, false) => {
                 Self::Join(Box::new(SentTerms::ref_from_bytes(payload).ok()?.decode(flags[0])?))
             }
-            (MEND, _) => Self::Mend { chunk: first, blocks: length },
+            (MEND, _) => Self::Mend { chunk: first, blocks: length, newer: second as Blocks },
             (SET_SUMS, false) => Self::SetSums {
                 chunk: first,
                 blocks: length,
@@ -632,7 +633,7 @@ mod tests {
                 is_source: false,
             })),
             Message::Describe(step(Level::Holes)),
-            Message::Mend { chunk: 3, blocks: 5 },
+            Message::Mend { chunk: 3, blocks: 5, newer: 4 },
             Message::Committed { seq: Seq(8) },
             Message::Verified { changes: 2 },
             Message::Joined { member: ReplicaId([6; 16]) },

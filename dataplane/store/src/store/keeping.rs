@@ -1,7 +1,7 @@
 //! No block of the image changes, and no write of it is logged, until its old bytes are kept for the
 //! newest snapshot. So neither a crash nor a replay can change a snapshot.
 //!
-//! That holds in a repair too, since its target may yet become a source. A mend is the exception: it
+//! That holds in a repair too, since its target may yet become a source. A mend is the exception, if it
 //! brings back the bytes that the block should have had.
 
 use std::ops::Range;
@@ -116,11 +116,12 @@ impl<D: Disk> Store<D> {
         // So that trimming a new volume, as mkfs does, keeps nothing.
         let stays_zeros = matches!(self.queue.waiting[index], Operation::Zero { .. })
             && self.stamps.get(chunk) == Stamp::ZEROS;
-        if stays_zeros {
-            0
-        } else {
-            self.geometry.blocks_touching(chunk, bytes) & self.unheld(chunk)
-        }
+        let changed = match self.queue.waiting[index] {
+            Operation::Mend { newer, .. } => newer,
+            _ if stays_zeros => 0,
+            _ => self.geometry.blocks_touching(chunk, bytes),
+        };
+        changed & self.unheld(chunk)
     }
 
     /// A repair copies whole chunks, though few of their blocks may differ.
@@ -150,7 +151,11 @@ impl<D: Disk> Store<D> {
             }
             return false;
         }
-        let bytes = self.bytes_changed_by(&self.queue.waiting[0]).unwrap_or(0..0);
+        let (bytes, batch) = match &self.queue.waiting[0] {
+            // Those behind it would keep the bad blocks that it is about to mend.
+            &Operation::Mend { chunk, .. } => (self.geometry.bytes_of(chunk), 1),
+            next => (self.bytes_changed_by(next).unwrap_or(0..0), self.queue.waiting.len()),
+        };
         let is_kept = |chunk| self.blocks_to_keep(0, chunk, &bytes) == 0;
         if bytes.is_empty() || self.geometry.chunks_touching(&bytes).all(is_kept) {
             return true;
@@ -159,7 +164,7 @@ impl<D: Disk> Store<D> {
         }
         let mut job = self.new_job(Order::Keep);
         let is_clear = self.gather(0, &bytes, &mut job.image) && job.image.is_empty();
-        for index in 1..if job.image.is_empty() { 0 } else { self.queue.waiting.len() } {
+        for index in 1..if job.image.is_empty() { 0 } else { batch } {
             let Some(bytes) = self.bytes_changed_by(&self.queue.waiting[index]) else { break };
             if !bytes.is_empty() {
                 self.gather(index, &bytes, &mut job.image);
