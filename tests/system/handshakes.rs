@@ -5,11 +5,11 @@ use std::net::{SocketAddr, TcpStream};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, connect, socket_with};
 
-use crate::support::WAIT_TIMEOUT;
 use crate::support::native::retry_within;
 use crate::support::nvme::{self, Host};
 use crate::support::process::{Process, SHARED_HOST};
 use crate::support::scratch::Scratch;
+use crate::support::{WAIT_TIMEOUT, until};
 
 /// More than a listener has places.
 const MANY: usize = 600;
@@ -46,8 +46,11 @@ fn crowd(listener: &str, first_bytes: &[u8], enter: impl Fn(&str)) {
     let address = relay.address(listener);
     let silent: Vec<_> = (0..MANY).map(|_| dial(&address, 2)).collect();
     silent.iter().for_each(|mut stream| stream.write_all(first_bytes).unwrap());
-    enter(&address);
-    relay.await_log("its address had too many slow handshakes");
+    // A newcomer that is accepted together with the others finds a free place.
+    until("a silent connection to lose its place", || {
+        enter(&address);
+        relay.log().contains("its address had too many slow handshakes").then_some(())
+    });
     // The oldest is closed, in either way.
     let end = (&silent[0]).read_to_end(&mut Vec::new());
     assert!(end.is_ok() || end.unwrap_err().kind() == std::io::ErrorKind::ConnectionReset);

@@ -433,9 +433,11 @@ impl<S: Storage> Replica<S> {
     }
 
     fn answer(&mut self, send: &mut impl FnMut(&Header, Body<'_, S::Payload>) -> bool) {
-        // Before the vote for a write that has taken from the reserve, and the answer that met a loss.
+        // Before the vote for a write that has taken from the reserve or for a first snapshot, and the
+        // answer that met a loss.
         if (self.is_condition_due
             || self.storage.is_full() != self.condition.is_full
+            || self.storage.has_allowance() != (self.condition.allowance > 0)
             || self.storage.lost_snapshot_blocks() != self.condition.lost_snapshot_blocks)
             && !self.tell_condition(send)
         {

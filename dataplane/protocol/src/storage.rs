@@ -213,6 +213,8 @@ pub trait Storage {
     fn snapshot_state(&self) -> SnapshotState;
 
     fn lost_snapshot_blocks(&self) -> u64;
+    /// Whether its condition limits the writes on their way to it.
+    fn has_allowance(&self) -> bool;
 
     fn is_full(&self) -> bool;
     /// Up to a heartbeat old, but for `is_full` and `lost_snapshot_blocks`.

@@ -28,7 +28,9 @@ impl Room {
 
     /// As [`Disk::condition`](crate::Disk::condition).
     pub fn condition(&self) -> Condition {
-        self.files.findings.condition()
+        let found = self.files.findings.condition();
+        // A thick copy needs room from its first snapshot on, and not only from the next survey.
+        Condition { allowance: if self.files.needs_room() { found.allowance } else { 0 }, ..found }
     }
 
     /// As [`Disk::is_full`](crate::Disk::is_full).

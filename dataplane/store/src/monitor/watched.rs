@@ -127,11 +127,7 @@ impl Watched {
 
     pub(super) fn publish(&self, image: &ImageFiles, promised: u64, usage: Usage) {
         let size = image.room_bytes();
-        image
-            .findings
-            .allowance
-            .store(if image.needs_room() { usage.allowance } else { 0 }, Relaxed);
-
+        image.findings.allowance.store(usage.allowance, Relaxed);
         image.findings.set_space(match self.device_bytes {
             Some(capacity) => {
                 Space { used: size, promised: size, free: capacity.saturating_sub(size), capacity }

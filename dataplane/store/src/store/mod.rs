@@ -321,6 +321,11 @@ impl<D: Disk> Storage for Store<D> {
     }
 
     #[inline]
+    fn has_allowance(&self) -> bool {
+        self.integrity.allowance > 0
+    }
+
+    #[inline]
     fn lost_snapshot_blocks(&self) -> u64 {
         self.snapshots.summary.lost_blocks
     }

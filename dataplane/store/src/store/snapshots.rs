@@ -331,6 +331,7 @@ impl<D: Disk> Store<D> {
             (Order::Keep, _) => self.note_held(&job.image),
             (Order::StoreTables(tables), _) => {
                 self.snapshots.tables = tables.clone();
+                self.integrity.allowance = self.disk.condition().allowance;
             }
             (Order::Upkeep, _) => {}
             (&Order::Query { id, .. }, Some(data)) if !is_bad => {
