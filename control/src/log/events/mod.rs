@@ -179,10 +179,15 @@ mod tests {
             let cause = (epoch == 0).then(|| "€".repeat(CAUSE_BYTES_MAX));
             log.record(Entry { epoch: Some(epoch), cause, ..Entry::default() });
         }
+        let await_writer = async || {
+            let (receipt, written) = oneshot::channel();
+            log.messages.send(Message::Receipt(receipt)).unwrap();
+            _ = written.await;
+        };
+        // The writer must have them all before it can write any, or its count would come among them.
+        await_writer().await;
         fs::create_dir(&dir).unwrap();
-        let (receipt, written) = oneshot::channel();
-        log.messages.send(Message::Receipt(receipt)).unwrap();
-        _ = written.await;
+        await_writer().await;
         let mut entries = read(&dir).unwrap().entries;
         fs::remove_dir_all(&dir).unwrap();
 
