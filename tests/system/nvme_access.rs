@@ -10,7 +10,7 @@ use crate::support::scratch::Scratch;
 use crate::support::{assert_contains, until};
 
 #[track_caller]
-fn assert_ended((mut controller, mut queue): (Controller, Queue)) {
+pub(crate) fn assert_ended((mut controller, mut queue): (Controller, Queue)) {
     queue.assert_closed();
     controller.admin.assert_closed();
 }

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use crate::nvme_access::assert_ended;
 use crate::nvme_io::counter;
 use crate::support::cluster::{Cluster, Fabric};
 use crate::support::nvme::property::ENABLED;
@@ -51,10 +52,7 @@ fn a_second_path_is_non_optimized_until_the_first_ends() {
         assert_eq!(other_hosts_queue.read(0, 512), [0; 512]);
         (second, second_queue) = (next, next_queue);
     }
-    for (mut controller, mut queue) in superseded {
-        queue.assert_closed();
-        controller.admin.assert_closed();
-    }
+    superseded.into_iter().for_each(assert_ended);
 }
 
 #[test]

@@ -59,7 +59,7 @@ pub(crate) async fn carry_out(
         let label = choose(parts, volume)?;
         let (grant, granted) = relay.draft_grant(caller, &label, wanted)?;
         let id = hex::encode(grant.id);
-        let is_repeat = relay.access_status(&label)?.grants.iter().any(|known| known.id == id);
+        let is_repeat = relay.find(&label)?.grants.iter().any(|known| known.id == grant.id);
         let change = VolumeChange::Access(AccessAction::Add { grant, is_repeat });
         let add = to_value(Request::Change { volume: Some(label), change })?;
         let message =

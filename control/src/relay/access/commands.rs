@@ -201,9 +201,9 @@ impl Relay {
             NotServing,
             "another relay has taken the volume over; run the command there"
         );
-        let term = self.term(id).filter(|term| term.has_served());
+        let term = self.term(id);
         term.map_or(Ok(()), |term| {
-            term.check_access_is_current().map_err(ErrorCode::Conflict.wrap())
+            term.check_access_is_not_stale().map_err(ErrorCode::Conflict.wrap())
         })
     }
 

@@ -160,15 +160,14 @@ impl Relay {
         applicant: &Applicant,
     ) -> Result<Permission, String> {
         let permission = self.permission(label, applicant)?;
-        let term =
-            self.term_of(label).filter(|term| term.has_served() && applicant.address.is_some());
-        term.map_or(Ok(()), |term| term.check_access_is_current()).map(|()| permission)
+        let term = self.term_of(label).filter(|_| applicant.address.is_some());
+        term.map_or(Ok(()), |term| term.check_access_is_not_stale()).map(|()| permission)
     }
 
     /// Why clients that the volume names do not get in at this relay, or would not after a failover.
     pub(super) fn access_problem(&self, record: &VolumeRecord) -> Option<String> {
         let lacks_way = match self.term(record.id) {
-            Some(term) => (term.check_access_is_current().err().filter(|_| term.has_served()))
+            Some(term) => (term.check_access_is_not_stale().err())
                 .map(|cause| format!("no network client gets in: {cause}")),
             None => record.addresses().find_map(|address| {
                 let cause = self.refusal_by(address)?;

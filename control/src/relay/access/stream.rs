@@ -39,6 +39,11 @@ impl Term {
         }
     }
 
+    /// As [`check_access_is_current`](Self::check_access_is_current), but a term that has yet to serve passes.
+    pub(super) fn check_access_is_not_stale(&self) -> Result<(), String> {
+        if self.has_served() { self.check_access_is_current() } else { Ok(()) }
+    }
+
     /// Also if the relay lacks the latest list.
     pub(in crate::relay) fn may_be_restricted(&self) -> bool {
         self.record().is_restricted() || self.check_access_is_current().is_err()
