@@ -135,6 +135,8 @@ fn nvme_round(queue: &mut Queue) {
             Command::write(offset, &data[..512]).fua(),
             Command::read(offset, 4096),
             Command::read(offset, 128 << 10),
+            Command::write(offset, &data.repeat(9)),
+            Command::read(offset, 1 << 20),
             Command::write_zeroes(offset, 8192),
             Command::deallocate(&[(offset, 512), (0, 4096)]),
             Command::flush(),

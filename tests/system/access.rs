@@ -172,7 +172,7 @@ fn a_volume_that_is_kept_for_some_is_shut_to_all_others_and_so_is_its_clone() {
 
     tenancy.order("volume set --any-nvme-host --allow 127.0.0.7");
     queue.assert_closed();
-    assert_eq!(host.try_attach().err(), Some(code::INVALID_PARAMETER));
+    assert_eq!(host.try_attach().err(), Some(code::NOT_FOUND));
     assert_eq!(host.via(7).attach().1.read(0, 512), [1; 512]);
     assert!(tenancy.nbd("vol0").is_err());
     tenancy.order("volume set --allow 192.0.2.0/24,127.0.0.1");

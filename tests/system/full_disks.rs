@@ -240,6 +240,8 @@ fn every_kind_of_client_is_refused_after_the_timeout_until_there_is_room() {
         for length in [BLOCK, CHUNK] {
             assert_eq!(queue.status_of(Command::write(last, &data[..length])), CAPACITY_EXCEEDED);
         }
+        let long = Command::write(SIZE - MIB, &data.repeat(MIB / CHUNK));
+        assert_eq!(queue.status_of(long), CAPACITY_EXCEEDED);
         model.assert_reads(last, CHUNK);
         native.write(0, &data).unwrap();
         queue.write(CHUNK, &data);

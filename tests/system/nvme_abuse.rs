@@ -4,9 +4,7 @@ use std::io::{Read, Write};
 
 use crate::nvme_io::counter;
 use crate::support::nvme::pdu::{self, BOTH_DIGESTS};
-use crate::support::nvme::{
-    Command, Grant, IN_CAPSULE_MAX, Queue, TRANSFER_MAX, greeting, put, up,
-};
+use crate::support::nvme::{Command, Grant, IN_CAPSULE_MAX, PART, Queue, greeting, put, up};
 use crate::support::scratch::Scratch;
 use crate::support::{MIB, assert_same_bytes, noise, until};
 
@@ -132,7 +130,7 @@ fn a_bad_greeting_is_not_answered_in_kind() {
 fn hosts_that_stall_hold_up_no_one_and_can_go_on() {
     let scratch = Scratch::in_memory();
     let (tercet, host, mut nbd) = up(&scratch, &["--size=16MiB"]);
-    let (dir, old, new) = (scratch.path("up"), noise(2, TRANSFER_MAX), noise(3, TRANSFER_MAX));
+    let (dir, old, new) = (scratch.path("up"), noise(2, PART), noise(3, PART));
     nbd.write(0, &old);
     let before = tercet.descriptors();
     let mut controllers = Vec::new();
@@ -148,7 +146,7 @@ fn hosts_that_stall_hold_up_no_one_and_can_go_on() {
     // Each kind alone wants more than the volume's pool.
     let mut deaf = queues("deaf", 1);
     for queue in &mut deaf {
-        (0..127).for_each(|_| _ = queue.submit(Command::read(0, TRANSFER_MAX)));
+        (0..127).for_each(|_| _ = queue.submit(Command::read(0, PART)));
         until("the data to begin", || queue.has_input().then_some(()));
     }
     let mut mute = queues("mute", 1);
@@ -180,7 +178,7 @@ fn hosts_that_stall_hold_up_no_one_and_can_go_on() {
         assert_eq!(mute[0].answer().unwrap().status, 0);
     }
     for offset in [MIB, 2 * MIB] {
-        assert_same_bytes(&nbd.read(offset, TRANSFER_MAX), &new, "a late write");
+        assert_same_bytes(&nbd.read(offset, PART), &new, "a late write");
     }
     drop((controllers, deaf, mute, halting));
     until("their descriptors to close", || (tercet.descriptors() <= before + 2).then_some(()));

@@ -2,7 +2,7 @@
 
 use crate::nvme_connect::discover;
 use crate::support::nvme::code::{
-    AUTHENTICATION_REQUIRED, INVALID_HOST, INVALID_PARAMETER, WRITE_PROTECTED, WRONG_SECRET,
+    AUTHENTICATION_REQUIRED, INVALID_HOST, NOT_FOUND, WRITE_PROTECTED, WRONG_SECRET,
 };
 use crate::support::nvme::{Command, Controller, Queue, up, volume_nqn};
 use crate::support::process::{command_in, status};
@@ -28,7 +28,7 @@ fn a_shut_volume_cannot_be_told_from_one_that_does_not_exist() {
     for volume in ["vol0", "shut", "none"].map(volume_nqn) {
         let stranger = stranger.to(&volume);
         let answer = stranger.greet().unwrap().try_call(stranger.admin_connect()).unwrap();
-        assert_eq!((answer.status, answer.result), (INVALID_PARAMETER, 1 << 16 | 256), "{volume}");
+        assert_eq!((answer.status, answer.result), (NOT_FOUND, 1 << 16 | 256), "{volume}");
         assert_eq!(impostor.to(&volume).connect().err(), Some(WRONG_SECRET), "{volume}");
     }
     tercet.await_log("knows of no volume");
@@ -68,7 +68,7 @@ fn a_controller_ends_when_the_rules_no_longer_admit_its_host() {
     assert_ended(proved);
     tercet.await_log("has been revoked");
     let success = Command::authentication_send(&transaction.success());
-    assert_eq!(late.status_of(success), INVALID_PARAMETER);
+    assert_eq!(late.status_of(success), NOT_FOUND);
     assert_eq!(late.status_of(Command::keep_alive()), AUTHENTICATION_REQUIRED);
 
     host.granted(&dir, "again");

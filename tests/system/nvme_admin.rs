@@ -30,6 +30,7 @@ fn properties_follow_enabling_and_a_reset() {
     assert_ne!(bits(24, 8), 0);
     let others = [VERSION, CONFIGURATION, STATUS].map(|offset| controller.property(offset));
     assert_eq!(others, [0x0001_0400, 0, 0]);
+    assert_eq!([0x0c, 0x20, 0x3c].map(|reserved| controller.property(reserved)), [0; 3]);
     for round in 0..3 {
         assert_eq!(controller.admin.status_of(Command::identify(1, 0)), OUT_OF_SEQUENCE);
         for configuration in [ENABLED - 1, ENABLED] {
@@ -64,6 +65,7 @@ fn identify_has_what_linux_demands() {
         ("MAXCMD", 514..516, 128),
         ("NN", 516..520, 1),
         ("ONCS", 520..522, 0b1100),
+        ("AWUN and AWUPF: only one block is atomic", 526..530, 0),
         ("MNAN", 540..544, 1),
         ("IOCCSZ", 1792..1796, (64 + IN_CAPSULE_MAX) / 16),
         ("IORCSZ", 1796..1800, 1),
@@ -124,15 +126,15 @@ fn log_pages_and_features_say_what_is_so() {
     let mut controller = Host { keep_alive_ms: 600_000, ..host.clone() }.enable();
     // Zero-based counts of submission and completion queues.
     let granted = controller.admin.call(Command::set_feature(QUEUE_COUNT, 0x003f_003f)).result;
-    assert_eq!(granted, 0x0003_0003);
+    assert_eq!(granted, 0x003f_003f);
     controller.admin.call(Command::set_feature(EVENT_MASK, 1 << 8));
     let keep_alive = 0x0f;
     for (feature, value) in [(QUEUE_COUNT, granted), (EVENT_MASK, 1 << 8), (keep_alive, 600_000)] {
         assert_eq!(controller.admin.call(Command::get_feature(feature)).result, value);
     }
-    let mut queues = [1, 2, 3, 4].map(|id| controller.io_queue(id));
+    let mut queues = [1, 2, 3, 64].map(|id| controller.io_queue(id));
     assert_eq!(
-        host.greet().unwrap().status_of(host.io_connect(controller.id, 5)),
+        host.greet().unwrap().status_of(host.io_connect(controller.id, 65)),
         INVALID_PARAMETER
     );
     let abort = Command::new(0x08).with(40..42, 1);
@@ -144,8 +146,16 @@ fn log_pages_and_features_say_what_is_so() {
     until("the traffic in the SMART log", || {
         let smart = controller.log(0x02, 512);
         assert_eq!(smart[0], 0, "critical warnings");
-        ([32, 48, 64, 80].map(|at| number(&smart[at..at + 8])) == [2, 3, 4, 8]).then_some(())
+        ([32, 48, 64, 80].map(|at| number(&smart[at..at + 8])) == [2, 3, 1, 1]).then_some(())
     });
+    // In kelvins, from cold to hot: a threshold, the temperature, a threshold, WCTEMP and CCTEMP.
+    let [under, over] = [1 << 20, 0]
+        .map(|kind| controller.admin.call(Command::get_feature(0x04).with(44..48, kind)).result);
+    let (smart, identity) = (controller.log(0x02, TRANSFER_MAX), controller.identify(1, 0));
+    let [now, warning, critical] =
+        [&smart[1..3], &identity[266..268], &identity[268..270]].map(number);
+    assert!([273, under, now, over, warning, critical].is_sorted() && now < warning);
+    assert!(smart[512..].iter().all(|&byte| byte == 0));
     assert_eq!(controller.log(0x01, 64), [0; 64]);
     let firmware = controller.log(0x03, 512);
     assert_eq!((firmware[0], &firmware[8..16]), (1, &controller.identify(1, 0)[64..72]));
@@ -180,7 +190,10 @@ fn a_bad_admin_command_gets_its_status_and_the_controller_lives() {
         ("an odd log offset", Command::get_log(2, 1, 4), INVALID_FIELD),
         ("an unknown feature", Command::get_feature(0x7e), INVALID_FIELD),
         ("setting that", Command::set_feature(0x7e, 0), INVALID_FIELD),
-        ("an unknown property", Command::get_property(0x0c), INVALID_FIELD),
+        ("an unknown property", Command::get_property(0x1000), INVALID_FIELD),
+        ("half of CAP", Command::get_property(4), INVALID_FIELD),
+        ("a long log in a longer buffer", Command::get_log(2, 0, 512).transfer(MIB), SGL_LENGTH),
+        ("a log beyond MDTS", Command::get_log(2, 0, TRANSFER_MAX + 4), INVALID_FIELD),
         ("a wrong width", Command::get_property(STATUS).with(40..41, 1), INVALID_FIELD),
         ("setting the version", Command::set_property(VERSION, 0), INVALID_FIELD),
     ] {

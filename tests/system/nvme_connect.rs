@@ -9,11 +9,12 @@ use serde_json::json;
 use crate::support::cluster::{self, Cluster, Fabric};
 use crate::support::nbd::Client;
 use crate::support::nvme::code::{
-    BUSY, DO_NOT_RETRY, INCOMPATIBLE_FORMAT, INVALID_LOG_PAGE, INVALID_PARAMETER, OUT_OF_SEQUENCE,
+    BUSY, DO_NOT_RETRY, INCOMPATIBLE_FORMAT, INVALID_HOST, INVALID_LOG_PAGE, INVALID_PARAMETER,
+    NOT_FOUND, OUT_OF_SEQUENCE,
 };
 use crate::support::nvme::{
-    Command, Controller, DISCOVERY, Host, LISTEN, QUEUE_COUNT, Queue, number, property, serve,
-    text, up, volume_nqn,
+    Command, Controller, DISCOVERY, Host, LISTEN, OPTIMIZED, QUEUE_COUNT, Queue, number, property,
+    serve, text, up, volume_nqn,
 };
 use crate::support::process::{Process, command_in, refusal, status};
 use crate::support::scratch::Scratch;
@@ -24,7 +25,7 @@ const DISCOVERY_LOG: usize = 0x70;
 const IN_DATA: usize = 1 << 16;
 
 /// The header first and then each entry, as nvme-cli reads them.
-fn entries(discovery: &mut Controller) -> Vec<Vec<u8>> {
+pub(crate) fn entries(discovery: &mut Controller) -> Vec<Vec<u8>> {
     let count = number(&discovery.log(DISCOVERY_LOG, 16)[8..]);
     let entry = |index| discovery.admin.call(Command::get_log(DISCOVERY_LOG, index * 1024, 1024));
     (1..=count).map(entry).map(|answer| answer.data).collect()
@@ -63,7 +64,7 @@ fn discovery_lists_the_listener_that_was_asked() {
         assert_eq!(part, whole[1284..1304]);
         assert_eq!(discovery.admin.status_of(Command::get_log(2, 0, 512)), INVALID_LOG_PAGE);
         let io_connect = host.to(DISCOVERY).io_connect(discovery.id, 1);
-        assert_eq!(host.greet().unwrap().status_of(io_connect), INVALID_PARAMETER);
+        assert_eq!(host.greet().unwrap().status_of(io_connect), NOT_FOUND);
         discovery.configure(property::SHUT_DOWN, 0b1001);
     }
 }
@@ -81,7 +82,71 @@ fn a_discovery_controller_learns_of_volumes_that_come_and_go() {
         assert!(number(&discovery.log(DISCOVERY_LOG, 8)) > generation);
         assert_eq!(entries(&mut discovery).len(), count);
     }
-    assert_eq!(host.to(&volume_nqn("more")).connect().err(), Some(INVALID_PARAMETER));
+    assert_eq!(host.to(&volume_nqn("more")).connect().err(), Some(NOT_FOUND));
+}
+
+#[test]
+fn a_discovery_log_beyond_a_mebibyte_reads_the_same_whole_and_in_pieces() {
+    const VOLUMES: usize = 1100;
+    let scratch = Scratch::in_memory();
+    let volume =
+        |index| format!("[[volume]]\nname = 'v{index}'\nsize = '1MiB'\nreplicas = ['local:a']\n");
+    let config = format!("dir = 'relay'\ncores = 'any'\nspin = '0us'\nnvme = ['{}']\n", LISTEN[1]);
+    let config = config + &(0..VOLUMES).map(volume).collect::<String>();
+    let relay = Process::start(&["serve", "--config", &scratch.write("relay.toml", config)]);
+    let mut discovery = Host::of(&relay).to(DISCOVERY).with_digests(3).enable();
+    let length = (1 + VOLUMES) * 1024;
+    assert!(4096 << discovery.identify(1, 0)[77] >= length);
+    let whole = discovery.log(DISCOVERY_LOG, length);
+    assert_eq!(number(&whole[8..16]), VOLUMES);
+    for (index, entry) in whole[1024..].chunks(1024).enumerate() {
+        assert_eq!(text(&entry[256..512]), volume_nqn(&format!("v{index}")));
+    }
+    for (offset, piece) in (0..).step_by(4100).zip(whole.chunks(4100)) {
+        let command = Command::get_log(DISCOVERY_LOG, offset, piece.len());
+        assert!(discovery.admin.call(command).data == piece, "at {offset}");
+    }
+    let rest = discovery.admin.call(Command::get_log(DISCOVERY_LOG, 1028, length)).data;
+    assert!(rest == [&whole[1028..], &[0; 1028]].concat());
+}
+
+#[test]
+fn a_host_without_an_nqn_is_known_by_its_identifier() {
+    let scratch = Scratch::in_memory();
+    let (_tercet, host, nbd) = up(&scratch, &["--size=1MiB"]);
+    drop(nbd);
+    let dir = scratch.path("up");
+    assert_eq!(discover(&host.nameless(1)), [volume_nqn("vol0")].into());
+    // A zero identifier is no other controller's. None of these ends or supersedes another.
+    let mut all = [1, 2, 0, 0].map(|id| host.nameless(id).attach());
+    for byte in [1, 2] {
+        for (controller, queue) in &mut all {
+            assert_eq!(controller.ana_state(), OPTIMIZED);
+            queue.write(0, &[byte; 512]);
+        }
+    }
+    let join = host.nameless(2).io_connect(all[0].0.id, 2);
+    assert_eq!(host.greet().unwrap().status_of(join), NOT_FOUND);
+    assert_eq!(host.nameless(1).via(2).enable().ana_state(), 2, "a second path");
+    let (controller, mut queue) = host.nameless(1).attach();
+    all[0].1.assert_closed();
+    assert_eq!(all[1].1.read(0, 512), [2; 512]);
+
+    drop(all);
+    until("one host to be left", || {
+        (status(&dir)["volumes"][0]["clients"].as_array().unwrap().len() == 1).then_some(())
+    });
+    command_in(&dir, "volume set --single-writer").succeeds();
+    assert_eq!(host.nameless(2).connect().err(), Some(INVALID_HOST));
+    drop(host.nameless(1).via(2).connect().unwrap());
+    queue.write(0, &[3; 512]);
+
+    command_in(&dir, "volume set --nvme-host nqn.2026-12.test:a --allow 127.0.0.3").succeeds();
+    queue.assert_closed();
+    drop(controller);
+    assert_eq!(host.nameless(1).connect().err(), Some(NOT_FOUND));
+    assert_eq!(discover(&host.nameless(1)), BTreeSet::new());
+    assert_eq!(host.nameless(1).via(3).attach().1.read(0, 512), [3; 512]);
 }
 
 #[test]
@@ -92,15 +157,12 @@ fn a_refused_connect_names_its_field_and_ends_no_controller() {
     let (id, unknown) = (controller.id, host.to(&volume_nqn("none")));
     let with_host_nqn = |nqn: String| Host { nqn, ..host.clone() }.admin_connect();
     for (what, command, field) in [
-        ("an unknown volume", unknown.admin_connect(), IN_DATA | 256),
         ("an endless volume name", host.to(&"n".repeat(256)).admin_connect(), IN_DATA | 256),
-        ("no host", with_host_nqn(String::new()), IN_DATA | 512),
+        ("no volume", host.to("").admin_connect(), IN_DATA | 256),
         ("an endless host name", with_host_nqn("n".repeat(256)), IN_DATA | 512),
         ("a chosen controller", host.io_connect(id, 0).with(44..46, 31), IN_DATA | 16),
         ("an admin queue of one entry", host.admin_connect().with(44..46, 0), 44),
         ("a huge admin queue", host.admin_connect().with(44..46, 0xffff), 44),
-        ("an unknown controller", host.io_connect(id % 0xffef + 1, 2), IN_DATA | 16),
-        ("any controller", host.io_connect(0xffff, 2), IN_DATA | 16),
         ("a fifth queue", host.io_connect(id, 5), 42),
         ("a queue of one entry", host.io_connect(id, 2).with(44..46, 0), 44),
         ("a queue of 129 entries", host.io_connect(id, 2).with(44..46, 128), 44),
@@ -108,16 +170,25 @@ fn a_refused_connect_names_its_field_and_ends_no_controller() {
         let answer = host.greet().unwrap().try_call(command).unwrap();
         assert_eq!((answer.status, answer.result), (INVALID_PARAMETER, field), "{what}");
     }
+    // Each of these may be mended, and Linux gives a controller up at "do not retry".
+    for (what, command, field) in [
+        ("an unknown volume", unknown.admin_connect(), IN_DATA | 256),
+        ("an unknown controller", host.io_connect(id % 0xffef + 1, 2), IN_DATA | 16),
+        ("any controller", host.io_connect(0xffff, 2), IN_DATA | 16),
+    ] {
+        let answer = host.greet().unwrap().try_call(command).unwrap();
+        assert_eq!((answer.status, answer.result), (NOT_FOUND, field), "{what}");
+    }
     let disabled = host.named("disabled").connect().unwrap();
     for (what, command, status) in [
         ("another format", host.admin_connect().with(40..42, 1), INCOMPATIBLE_FORMAT),
-        ("another's controller", host.named("other").io_connect(id, 2), INVALID_PARAMETER),
-        ("another volume's controller", unknown.io_connect(id, 2), INVALID_PARAMETER),
-        ("a queue that exists", host.io_connect(id, 1), OUT_OF_SEQUENCE),
+        ("another's controller", host.named("other").io_connect(id, 2), NOT_FOUND),
+        ("another volume's controller", unknown.io_connect(id, 2), NOT_FOUND),
+        ("a queue that exists", host.io_connect(id, 1), OUT_OF_SEQUENCE & !DO_NOT_RETRY),
         (
             "a disabled controller",
             host.named("disabled").io_connect(disabled.id, 1),
-            OUT_OF_SEQUENCE,
+            OUT_OF_SEQUENCE & !DO_NOT_RETRY,
         ),
         ("no Connect", Command::identify(1, 0), OUT_OF_SEQUENCE),
         ("no Connect for a property", Command::get_property(property::STATUS), OUT_OF_SEQUENCE),
@@ -284,7 +355,7 @@ fn a_list_of_hosts_hides_a_volume_from_the_others() {
             let host = Host::of(&tercet).named(name);
             assert_eq!(discover(&host), volumes[..count].iter().cloned().collect(), "{name}");
             for (index, volume) in volumes.iter().enumerate() {
-                let refusal = (index >= count).then_some(INVALID_PARAMETER);
+                let refusal = (index >= count).then_some(NOT_FOUND);
                 assert_eq!(host.to(volume).connect().err(), refusal, "{name} to {volume}");
             }
         }
@@ -297,7 +368,7 @@ fn a_list_of_hosts_hides_a_volume_from_the_others() {
 fn status_lists_each_controller_while_it_lives() {
     let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
     let host = serve(&mut cluster, "nvme_hosts = ['nqn.2026-12.test:host']").via(7);
-    assert_eq!(host.named("other").connect().err(), Some(INVALID_PARAMETER));
+    assert_eq!(host.named("other").connect().err(), Some(NOT_FOUND));
     let (controller, mut first) = host.attach();
     let _second = controller.io_queue(2);
     let listed = until("both queues", || {

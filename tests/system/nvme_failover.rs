@@ -3,11 +3,13 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::process::Command as Program;
 
-use crate::nvme_connect::identifiers_of;
+use crate::nvme_connect::{entries, identifiers_of};
 use crate::nvme_paths::ANA_NOTICE;
 use crate::support::cluster::{Cluster, Fabric};
 use crate::support::etcd::start_etcd;
-use crate::support::nvme::{Command, Controller, Host, LISTEN, OPTIMIZED, Queue, number};
+use crate::support::nvme::{
+    Command, Controller, DISCOVERY, Host, LISTEN, OPTIMIZED, Queue, number, text,
+};
 use crate::support::process::{Process, command_in, status};
 use crate::support::tools::have;
 use crate::support::unused_host;
@@ -72,6 +74,12 @@ fn await_server(dirs: &[String; 2]) -> usize {
     })
 }
 
+/// The address and the port id of each entry in the discovery log.
+fn paths_in(discovery: &mut Controller) -> Vec<(String, usize)> {
+    let address = |entry: &[u8]| format!("{}:{}", text(&entry[512..768]), text(&entry[32..64]));
+    entries(discovery).iter().map(|entry| (address(entry), number(&entry[4..6]))).collect()
+}
+
 fn hand_over_and_fail_back(cluster: &Cluster, relays: &mut [Process; 2]) {
     let dirs = NAMES.map(|name| cluster.scratch.path(name));
     let hosts = relays.each_ref().map(Host::of);
@@ -95,11 +103,21 @@ fn hand_over_and_fail_back(cluster: &Cluster, relays: &mut [Process; 2]) {
     let (mut back, mut back_queue) = attach_to_standby(&hosts[first], &dirs[first]);
     command_in(&dirs[second], "volume grow --size 2MiB").succeeds();
     new_queue.write(MIB, &content);
+    let mut discovery = hosts[first].to(DISCOVERY).enable();
+    let mut paths = paths_in(&mut discovery);
+    let addresses = [first, second].map(|relay| hosts[relay].target.to_string());
+    assert_eq!(Vec::from_iter(paths.iter().map(|path| path.0.clone())), addresses);
+    let reversed = Vec::from_iter(paths.iter().rev().cloned());
+    assert_eq!(paths_in(&mut hosts[second].to(DISCOVERY).enable()), reversed);
+    discovery.listen();
     relays[second].kill();
     await_optimized(&mut back);
     assert_eq!(back.size_bytes(), 2 * MIB);
     assert_same_bytes(&back_queue.read(0, 2 * MIB), &content.repeat(2), "the data after a kill");
     back_queue.call(Command::flush());
+    assert_eq!(discovery.notice(), 0x0070_f002);
+    paths.pop();
+    assert_eq!(paths_in(&mut discovery), paths);
 }
 
 fn revoke_and_fail_over(cluster: &Cluster, relays: &mut [Process; 2]) {

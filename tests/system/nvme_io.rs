@@ -12,7 +12,7 @@ use crate::support::nvme::code::{
 };
 use crate::support::nvme::pdu::{BOTH_DIGESTS, DATA_DIGEST};
 use crate::support::nvme::{
-    Command, Event, IN_CAPSULE_MAX, TRANSFER_MAX, property, put, serve, up,
+    Command, Event, IN_CAPSULE_MAX, PART, QUEUE_COUNT, TRANSFER_MAX, property, put, serve, up,
 };
 use crate::support::process::status;
 use crate::support::scratch::{Scratch, remove_notes};
@@ -28,7 +28,7 @@ fn random_command(dice: &mut Rng, base: usize, area: &mut [u8]) -> (Command, Vec
         let length = dice.usize(1..=longest.min(area.len()) / 512) * 512;
         (dice.usize(..=(area.len() - length) / 512) * 512, length)
     };
-    let longest = dice.choice([1024, 2 * IN_CAPSULE_MAX, TRANSFER_MAX]).unwrap();
+    let longest = dice.choice([1024, 2 * IN_CAPSULE_MAX, PART, TRANSFER_MAX]).unwrap();
     let (kind, (offset, length)) = (dice.u8(..12), range(dice, longest));
     let command = match kind {
         0 => return (Command::flush(), Vec::new()),
@@ -62,7 +62,7 @@ fn random_command(dice: &mut Rng, base: usize, area: &mut [u8]) -> (Command, Vec
 fn pipelined_commands_on_four_queues_match_a_model() {
     let scratch = Scratch::in_memory();
     // Commands in flight have no order, so each has an area to itself. They cut across chunks.
-    let (area_bytes, areas) = ((200 << 10) + 512, 32);
+    let (area_bytes, areas) = ((300 << 10) + 512, 32);
     let mut model = vec![0; area_bytes * areas];
     let (mut tercet, host, mut nbd) = up(&scratch, &["--size", &model.len().to_string()]);
     let mut dice = Rng::with_seed(1);
@@ -104,6 +104,29 @@ fn pipelined_commands_on_four_queues_match_a_model() {
 }
 
 #[test]
+fn long_reads_and_writes_fill_128_queues_at_once() {
+    let mut cluster = Cluster::start(Fabric::Shm, "32MiB");
+    let mut controller = serve(&mut cluster, "").enable();
+    let granted = controller.admin.call(Command::set_feature(QUEUE_COUNT, 0x03ff_03ff)).result;
+    assert_eq!(granted, 0x007f_007f);
+    let mut queues: Vec<_> = (1..=128).map(|id| controller.io_queue(id)).collect();
+    // Together they want several times the pool.
+    let (content, share) = (noise(8, 32 * MIB), MIB / 4);
+    for (index, queue) in queues.iter_mut().enumerate() {
+        queue.submit(Command::write(index * share, &content[index * share..][..share]));
+    }
+    queues.iter_mut().for_each(|queue| assert_eq!(queue.answer().unwrap().status, 0));
+    let range = |index: usize| (index % 120 * share + 512, TRANSFER_MAX - index * 4096);
+    for (index, queue) in queues.iter_mut().enumerate() {
+        queue.submit(Command::read(range(index).0, range(index).1));
+    }
+    for (index, queue) in queues.iter_mut().enumerate().rev() {
+        let (offset, length) = range(index);
+        assert_same_bytes(&queue.answer().unwrap().data, &content[offset..][..length], "a read");
+    }
+}
+
+#[test]
 fn a_volume_rests_before_beside_and_after_idle_queues() {
     for poll in ["--poll=adaptive", "--poll=busy"] {
         let scratch = Scratch::in_memory();
@@ -112,7 +135,7 @@ fn a_volume_rests_before_beside_and_after_idle_queues() {
         for round in 0..2 {
             await_all_parked(&dir);
             let (_controller, mut queue) = host.attach();
-            let content = noise(round, TRANSFER_MAX);
+            let content = noise(round, PART);
             await_all_parked(&dir);
             queue.write(0, &content);
             await_all_parked(&dir);
@@ -126,11 +149,14 @@ fn a_full_queue_of_writes_may_send_its_data_in_any_order() {
     let scratch = Scratch::in_memory();
     let (_tercet, host, mut nbd) = up(&scratch, &["--size=16MiB"]);
     // As much as the whole pool.
-    let (content, mut dice) = (noise(2, 127 * TRANSFER_MAX), Rng::with_seed(2));
+    let (content, mut dice) = (noise(2, 16 * MIB), Rng::with_seed(2));
     let (_controller, mut queue) = host.with_digests(BOTH_DIGESTS).attach();
     queue.piece_bytes = 20_004;
-    for (index, data) in content.chunks(TRANSFER_MAX).enumerate() {
-        queue.submit(Command::write(index * TRANSFER_MAX, data));
+    let (long, short) = content.split_at(4 * TRANSFER_MAX);
+    let mut offset = 0;
+    for data in long.chunks(TRANSFER_MAX).chain(short.chunks(100 << 10)) {
+        queue.submit(Command::write(offset, data));
+        offset += data.len();
     }
     let (mut transfers, mut unanswered) = (Vec::<std::vec::IntoIter<_>>::new(), 127);
     while unanswered > 0 {
@@ -196,25 +222,27 @@ fn the_largest_zeroings_work_and_deallocation_frees_space() {
 #[test]
 fn a_bad_command_gets_its_status_and_changes_nothing() {
     let scratch = Scratch::in_memory();
-    let (_tercet, host, mut nbd) = up(&scratch, &["--size=1MiB"]);
-    let content = noise(5, MIB);
+    let (_tercet, host, mut nbd) = up(&scratch, &["--size=2MiB"]);
+    const END: usize = 2 * MIB;
+    let content = noise(5, END);
     nbd.write(0, &content);
     let (_controller, mut queue) = host.with_digests(BOTH_DIGESTS).attach();
     let write = |offset, length| Command::write(offset, &vec![0xee; length]);
     let mut wrapping = Command::deallocate(&[(0, 1024)]);
     put(&mut wrapping.data[8..], usize::MAX);
     let cases = [
-        ("a read past the end", Command::read(MIB, 512), OUT_OF_RANGE),
-        ("a write across the end", write(MIB - 512, 1024), OUT_OF_RANGE),
-        ("a large one", write(MIB - 512, TRANSFER_MAX), OUT_OF_RANGE),
+        ("a read past the end", Command::read(END, 512), OUT_OF_RANGE),
+        ("a write across the end", write(END - 512, 1024), OUT_OF_RANGE),
+        ("a large one", write(MIB + 512, TRANSFER_MAX), OUT_OF_RANGE),
         ("a block number that wraps", write(0, 1024).with(40..48, usize::MAX), OUT_OF_RANGE),
         ("an offset that wraps", write(0, 512).with(40..48, 1 << 55), OUT_OF_RANGE),
-        ("zeros across the end", Command::write_zeroes(MIB - 512, 1024), OUT_OF_RANGE),
-        ("a bad second range", Command::deallocate(&[(0, 512), (MIB, 512)]), OUT_OF_RANGE),
+        ("zeros across the end", Command::write_zeroes(END - 512, 1024), OUT_OF_RANGE),
+        ("a bad second range", Command::deallocate(&[(0, 512), (END, 512)]), OUT_OF_RANGE),
         ("a range that wraps", wrapping, OUT_OF_RANGE),
         ("a range of no blocks", Command::deallocate(&[(512, 0)]), 0),
         ("a mere hint", Command::deallocate(&[(0, 512)]).with(44..48, 3), 0),
         ("missing ranges", Command::deallocate(&[(0, 512)]).with(40..44, 1), SGL_LENGTH),
+        ("too long a list", Command::deallocate(&[(0, 512)]).transfer(PART + 4), INVALID_FIELD),
         ("too long a read", Command::read(0, TRANSFER_MAX + 512), INVALID_FIELD),
         ("too long a write", write(0, TRANSFER_MAX + 512), INVALID_FIELD),
         ("a fused write", write(0, 512).with(1..2, 0x41), INVALID_FIELD),
@@ -237,10 +265,10 @@ fn a_bad_command_gets_its_status_and_changes_nothing() {
     for (what, command, status) in cases {
         assert_eq!(queue.status_of(command), status, "{what}");
     }
-    assert_same_bytes(&queue.read(0, MIB), &content, "the volume");
+    assert_same_bytes(&queue.read(0, END), &content, "the volume");
     let dir = scratch.path("up");
     assert_eq!(counter(&dir, "nvme_errors"), errors);
-    assert!(counter(&dir, "nvme_commands") >= count + MIB / TRANSFER_MAX);
+    assert!(counter(&dir, "nvme_commands") >= count + END / TRANSFER_MAX);
     assert_ne!(
         queue.status_of(Command::set_property(property::CONFIGURATION, 0)) & DO_NOT_RETRY,
         0
@@ -252,13 +280,13 @@ fn a_bad_command_gets_its_status_and_changes_nothing() {
 fn data_with_a_wrong_digest_is_not_written() {
     let scratch = Scratch::in_memory();
     let (_tercet, host, _) = up(&scratch, &["--size=1MiB"]);
-    let (content, other) = (noise(6, TRANSFER_MAX), noise(7, TRANSFER_MAX));
+    let (content, other) = (noise(6, PART), noise(7, PART));
     let spoil = |pdu: &mut Vec<u8>| *pdu.iter_mut().nth_back(10).unwrap() ^= 1;
     for digests in [DATA_DIGEST, BOTH_DIGESTS] {
         let host = host.with_digests(digests);
         let (_controller, mut queue) = host.attach();
         queue.write(0, &content);
-        queue.piece_bytes = TRANSFER_MAX / 4;
+        queue.piece_bytes = PART / 4;
         for command in [Command::write(0, &other[..4096]), Command::deallocate(&[(0, 4096)])] {
             let (_, mut capsule) = queue.capsule(command);
             spoil(&mut capsule);
@@ -279,9 +307,19 @@ fn data_with_a_wrong_digest_is_not_written() {
         fresh.send(&capsule);
         assert_eq!(fresh.answer().unwrap().status, TRANSIENT_TRANSPORT_ERROR);
 
-        assert_same_bytes(&queue.read(0, TRANSFER_MAX), &content, "the old data");
-        queue.write(0, &other);
-        assert_same_bytes(&queue.read(0, TRANSFER_MAX), &other, "the new data");
+        assert_same_bytes(&queue.read(0, PART), &content, "the old data");
+        // A long write keeps the parts before the damaged one, and the rest is never asked for.
+        queue.submit(Command::write(0, &other.repeat(8)));
+        for is_spoilt in [false, true] {
+            let grant = queue.grant();
+            let mut pieces = queue.pieces(&grant);
+            is_spoilt.then(|| spoil(&mut pieces[1]));
+            queue.send(&pieces.concat());
+        }
+        let Event::Answer(answer) = queue.event().unwrap() else { panic!("another R2T") };
+        assert_eq!(answer.status, TRANSIENT_TRANSPORT_ERROR);
+        let expected = [&other[..], &[0; 7 * PART]].concat();
+        assert_same_bytes(&queue.read(0, TRANSFER_MAX), &expected, "the new data");
     }
 }
 
@@ -293,12 +331,15 @@ fn without_a_majority_commands_fail_in_time_and_the_admin_queue_answers() {
     cluster.replicas[..2].iter_mut().for_each(|replica| replica.kill());
     cluster.await_state("no-quorum");
     let zeros = Command::deallocate(&[(0, 512), (4096, 512)]);
-    for command in [Command::read(0, 512), Command::write(0, &[1; 512]), zeros, Command::flush()] {
+    let short = [Command::read(0, 512), Command::write(0, &[1; 512]), zeros, Command::flush()];
+    let long = [Command::read(0, MIB), Command::write(0, &vec![1; MIB])];
+    for command in short.into_iter().chain(long) {
         assert_eq!(queue.status_of(command) & !DO_NOT_RETRY, INTERNAL_ERROR);
         controller.admin.call(Command::keep_alive());
     }
     (0..2).for_each(|index| cluster.restart_replica(index));
     until("a write", || (queue.status_of(Command::write(0, &[2; 512])) == 0).then_some(()));
+    assert_eq!(queue.read(0, MIB)[..512], [2; 512]);
 }
 
 #[test]
@@ -359,7 +400,7 @@ fn only_a_volume_that_needs_flushes_has_a_volatile_cache() {
 fn the_log_warns_of_a_host_that_never_flushes_a_volatile_cache() {
     let scratch = Scratch::in_memory();
     let (relay, host, _) = up(&scratch, &["--size=1MiB", "--replicas=1", FLUSHING]);
-    let ((_controller, mut queue), data) = (host.attach(), vec![1; TRANSFER_MAX]);
-    (0..256 * MIB / TRANSFER_MAX).for_each(|_| queue.write(0, &data));
+    let ((_controller, mut queue), data) = (host.attach(), vec![1; PART]);
+    (0..256 * MIB / PART).for_each(|_| queue.write(0, &data));
     relay.await_log("sent no flush");
 }

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::support::nvme::code::BUSY;
-use crate::support::nvme::{Command, DISCOVERY, Host, LISTEN, up, volume_nqn};
+use crate::support::nvme::{
+    Command, DISCOVERY, Host, LISTEN, QUEUE_COUNT, property, up, volume_nqn,
+};
 use crate::support::process::Process;
 use crate::support::scratch::Scratch;
 use crate::support::{pass_over, until};
@@ -56,7 +58,13 @@ fn a_relay_takes_4096_controllers() {
     let mut all: Vec<_> = (0..4096).map(host).map(admit).collect();
     assert_eq!(first.to(DISCOVERY).connect().err(), Some(BUSY));
     relay.await_log("there are 4096 controllers");
-    assert_eq!(host(0).attach().1.read(0, 512), [0; 512]);
+    let (mut controller, mut queue) = host(0).attach();
+    assert_eq!(queue.read(0, 512), [0; 512]);
+    // With so many queues open, a host gets only four.
+    all[1].configure(property::ENABLED, 1);
+    let granted = all[1].admin.call(Command::set_feature(QUEUE_COUNT, 0x003f_003f)).result;
+    assert_eq!(granted, 0x0003_0003);
+    controller.admin.call(Command::keep_alive());
     all.pop();
     admit(first.to(DISCOVERY));
     relay.stop();
@@ -80,6 +88,26 @@ fn connections_that_never_send_connect_are_limited() {
     until("room for another", || host.greet().ok());
     assert_eq!(host.named("next").attach().1.read(0, 512), [0; 512]);
     until("their descriptors to close", || (tercet.descriptors() <= before).then_some(()));
+}
+
+#[test]
+fn large_hosts_may_all_open_their_queues_before_any_connects() {
+    allow_descriptors();
+    let scratch = Scratch::in_memory();
+    let (_tercet, host, _) = up(&scratch, &["--size=1MiB"]);
+    // As Linux does. Together they have more than a listener's places.
+    let hosts = [2, 3, 4, 5, 6].map(|machine| host.named(machine).via(machine)).map(|host| {
+        let mut controller = host.enable();
+        controller.admin.call(Command::set_feature(QUEUE_COUNT, 0x007f_007f));
+        let queues: Vec<_> = (0..128).map(|_| host.greet().unwrap()).collect();
+        (host, controller, queues)
+    });
+    for (host, controller, mut queues) in hosts {
+        for (id, queue) in (1..).zip(&mut queues) {
+            queue.call(host.io_connect(controller.id, id));
+        }
+        assert_eq!(queues[127].read(0, 512), [0; 512]);
+    }
 }
 
 #[test]

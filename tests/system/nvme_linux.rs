@@ -12,7 +12,7 @@ use crate::support::nvme::grant;
 use crate::support::process::{Process, command_in, status};
 use crate::support::scratch::Scratch;
 use crate::support::tools::{file_tree, fio_report, fio_verifies, have, run};
-use crate::support::{MIB, assert_same_bytes, gate_or_soak, lab, noise, until};
+use crate::support::{MIB, assert_contains, assert_same_bytes, gate_or_soak, lab, noise, until};
 
 const NQN: &str = "nqn.2026-12.io.tercet:vol0";
 const TRANSPORTS: [&str; 2] = ["rdma", "tcp"];
@@ -77,8 +77,7 @@ fn discarded_and_zeroed_blocks_read_as_zeros(disk: &Disk, mut content: Vec<u8>) 
         assert_same_bytes(&disk.read(0, MIB), &content, "the disk");
     }
     // Or else the kernel has written those zeros itself.
-    let limit = disk.path.replace("/dev", "/sys/block") + "/queue/write_zeroes_max_bytes";
-    assert_ne!(fs::read_to_string(limit).unwrap().trim(), "0");
+    assert_ne!(disk.limit("write_zeroes_max_bytes"), 0);
 }
 
 fn growth_reaches_the_host(dir: &str, disk: &Disk) {
@@ -115,6 +114,13 @@ fn nvme_cli_works_and_the_kernel_logs_no_error() {
             // A unit is 1,000 blocks.
             assert!(number(&health["data_units_written"]) >= 2, "{health}");
             assert_eq!(health["critical_warning"], 0);
+            assert_eq!(health["temperature"], 293);
+            let temperatures = controller.temperatures();
+            assert!(temperatures.is_sorted() && temperatures[0] > -1000, "{temperatures:?}");
+            assert_eq!(disk.limit("max_hw_sectors_kb"), 1024);
+            if round == 0 {
+                assert_contains(&nvme(&format!("show-regs {device}")), "version : 10400");
+            }
             nvme(&format!("reset {device}"));
             assert_same_bytes(&disk.read(0, MIB), &content, "the disk after a reset");
 
@@ -198,7 +204,8 @@ fn linux_authenticates_over_each_transport_until_its_key_is_revoked() {
             }
 
             command_in(&dir, &format!("access revoke {transport}")).succeeds();
-            until("Linux to give the controller up", || controller.is_gone().then_some(()));
+            kernel.await_line("Failed reconnect attempt");
+            drop(controller);
             await_no_controller(&dir);
         }
         tercet.stop();
@@ -304,14 +311,19 @@ impl Verifier {
 
 #[test]
 #[ignore = "all_lab_tests_pass runs it"]
-fn a_second_path_to_one_relay_takes_over_from_the_first() {
+fn a_disk_outlasts_a_change_of_path_and_a_relay_with_a_wrong_config() {
     if !have(&["fio"]) {
         return;
     }
     lab::run(|| {
         load_drivers();
         let (mut kernel, scratch) = (KernelLog::follow(), Scratch::in_memory());
-        let mut tercet = up_with_nvme(&scratch);
+        let (dir, [rdma, tcp, allow]) = (scratch.path("up"), listeners(4420));
+        let start = |more: &[&str]| {
+            let words = ["up", "--dir", &dir, "--size=8MiB", &rdma, &tcp, &allow];
+            Process::start(&[&words, more].concat())
+        };
+        let mut tercet = start(&[]);
         let connect = |transport| Port::of(&tercet, transport).connect(NQN, "").unwrap();
         let mut verifier = Verifier::start(vec![connect("rdma")]);
         for transport in ["tcp", "rdma"] {
@@ -323,9 +335,20 @@ fn a_second_path_to_one_relay_takes_over_from_the_first() {
             verifier.await_a_pass();
             verifier.paths[0].await_path("optimized");
         }
-        verifier.finish();
         kernel.assert_no_error();
-        await_no_controller(&scratch.path("up"));
+
+        verifier.paths.push(connect("tcp"));
+        tercet.stop();
+        tercet = start(&["--nvme-host=nqn.2026-12.test:another"]);
+        for path in &verifier.paths {
+            kernel.await_line(&format!("{}: Connect Invalid Data Parameter", path.name));
+        }
+        tercet.stop();
+        tercet = start(&[]);
+        verifier.await_a_pass();
+        assert!(!verifier.paths.iter().any(Controller::is_gone));
+        verifier.finish();
+        await_no_controller(&dir);
         tercet.stop();
     });
 }
@@ -373,12 +396,25 @@ mod failover {
             cluster.relay.stop();
             let mut relays = Vec::from([0, 1].map(|relay| spawn_relay(&cluster, relay)));
             for (victim, transport) in TRANSPORTS.into_iter().enumerate() {
-                let paths = relays.iter().map(|relay| {
-                    let port = Port::of(relay, transport);
-                    // It is busy until it has an answer from etcd.
-                    until("a connection", || port.connect(NQN, "").ok())
+                let ports = [0, 1].map(|relay| Port::of(&relays[relay], transport));
+                until("both relays to know the volume and each other", || {
+                    let knows = |all: Value| {
+                        all["etcd"]["relays"][1].is_string()
+                            && all["volumes"][0]["served_by"].is_string()
+                    };
+                    NAMES
+                        .iter()
+                        .all(|name| knows(status(&cluster.scratch.path(name))))
+                        .then_some(())
                 });
-                let verifier = Verifier::start(paths.collect());
+                nvme(&format!(
+                    "connect-all {} --keep-alive-tmo={KEEP_ALIVE} --reconnect-delay=1 --ctrl-loss-tmo=-1",
+                    ports[victim].flags()
+                ));
+                assert_eq!(Controller::count(), 2);
+                let paths = Vec::from(ports.each_ref().map(Controller::at));
+                assert_eq!(paths[0].disk().path, paths[1].disk().path);
+                let verifier = Verifier::start(paths);
 
                 let server = settle(&cluster, &verifier.paths);
                 relays[server].kill();

@@ -2,10 +2,10 @@
 
 use crate::support::nvme::chap::{Transaction, prime};
 use crate::support::nvme::code::{
-    AUTHENTICATION_FAILURE, AUTHENTICATION_REQUIRED, INVALID_FIELD, INVALID_OPCODE,
-    INVALID_PARAMETER, OUT_OF_SEQUENCE, SGL_LENGTH, WRONG_CONTROLLER, WRONG_SECRET,
+    AUTHENTICATION_FAILURE, AUTHENTICATION_REQUIRED, INVALID_FIELD, INVALID_OPCODE, NOT_FOUND,
+    OUT_OF_SEQUENCE, SGL_LENGTH, WRONG_CONTROLLER, WRONG_SECRET,
 };
-use crate::support::nvme::{Command, Host, MUST_AUTHENTICATE, Queue, TRANSFER_MAX, property, up};
+use crate::support::nvme::{Command, Host, MUST_AUTHENTICATE, PART, Queue, property, up};
 use crate::support::process::{Process, status};
 use crate::support::scratch::Scratch;
 use crate::support::{MIB, assert_same_bytes, noise};
@@ -95,7 +95,7 @@ fn a_peer_with_only_the_hosts_nqn_can_neither_use_nor_disturb_its_controller() {
     // A wrong guess at the controller's id gets the same answer as the right one.
     unproved(&host, host.io_connect(controller.id % 0xffef + 1, 2));
     let thief = host.named("thief").granted(&scratch.path("up"), "thief");
-    assert_eq!(thief.open(thief.io_connect(controller.id, 2)).err(), Some(INVALID_PARAMETER));
+    assert_eq!(thief.open(thief.io_connect(controller.id, 2)).err(), Some(NOT_FOUND));
     let impostor = host.with_secrets(thief.secret.as_ref().unwrap(), None);
     assert_eq!(impostor.open(host.io_connect(controller.id, 2)).err(), Some(WRONG_SECRET));
     assert_eq!(impostor.connect().err(), Some(WRONG_SECRET));
@@ -218,7 +218,7 @@ fn a_live_controller_authenticates_again_and_ends_if_that_fails() {
     queue.write(0, &content);
     queue.call(Command::authentication_send(&transaction.reply(&challenge)));
     // The verdict is fetched among reads, which wait for the same room.
-    let reads = (0..MIB).step_by(TRANSFER_MAX).map(|offset| Command::read(offset, TRANSFER_MAX));
+    let reads = (0..MIB).step_by(PART).map(|offset| Command::read(offset, PART));
     let mut commands: Vec<_> = reads.collect();
     commands.insert(5, Command::authentication_receive(4096));
     let ids: Vec<_> = commands.into_iter().map(|command| queue.submit(command)).collect();

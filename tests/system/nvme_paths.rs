@@ -6,7 +6,7 @@ use crate::nvme_access::assert_ended;
 use crate::nvme_io::counter;
 use crate::support::cluster::{Cluster, Fabric};
 use crate::support::nvme::property::ENABLED;
-use crate::support::nvme::{Command, OPTIMIZED, QUEUE_COUNT, TRANSFER_MAX, serve, up};
+use crate::support::nvme::{Command, OPTIMIZED, PART, QUEUE_COUNT, serve, up};
 use crate::support::process::Process;
 use crate::support::scratch::Scratch;
 use crate::support::{MIB, assert_same_bytes, until};
@@ -78,7 +78,7 @@ fn an_ended_controllers_writes_never_land_after_newer_ones() {
         let (mut old, mut slow) = host.attach();
         let [mut writing, mut trimming] = [2, 3].map(|id| old.io_queue(id));
         let spare = (ending == "another path").then(|| host.via(2).attach());
-        slow.submit(Command::write(0, &[0xee; TRANSFER_MAX]));
+        slow.submit(Command::write(0, &[0xee; PART]));
         let grant = slow.grant();
         let mut bytes = slow.pieces(&grant).concat();
         let last_byte = bytes.pop().unwrap();
@@ -109,7 +109,7 @@ fn an_ended_controllers_writes_never_land_after_newer_ones() {
             }
             _ => host.attach(),
         };
-        expected = vec![round; TRANSFER_MAX];
+        expected = vec![round; PART];
         for (index, data) in expected.chunks(4096).enumerate() {
             queue.submit(Command::write(index * 4096, data));
         }
@@ -122,7 +122,7 @@ fn an_ended_controllers_writes_never_land_after_newer_ones() {
         writing.await_close();
         trimming.await_close();
         queue.call(Command::flush());
-        assert_same_bytes(&queue.read(0, TRANSFER_MAX), &expected, ending);
+        assert_same_bytes(&queue.read(0, PART), &expected, ending);
         drop(new);
         queue.assert_closed();
     }

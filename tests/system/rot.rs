@@ -171,10 +171,12 @@ fn a_lost_block_stays_lost_through_restarts_and_on_new_members() {
 fn native_and_nvme_clients_get_their_own_error_for_a_lost_block() {
     let (mut cluster, model, platters) = start();
     let host = nvme::serve(&mut cluster, "");
-    platters.iter().for_each(|platter| platter.rot(BLOCK));
+    for offset in [BLOCK, 3 * CHUNK] {
+        platters.iter().for_each(|platter| platter.rot(offset));
+    }
     let mut native = options(&[&cluster.native()]).connect_blocking().unwrap();
     let (_controller, mut queue) = host.attach();
-    for (offset, length) in [(BLOCK, SECTOR), (0, CHUNK)] {
+    for (offset, length) in [(BLOCK, SECTOR), (0, CHUNK), (0, MIB), (CHUNK, MIB)] {
         let outcome = native.read(offset as u64, &mut vec![0; length]);
         assert_eq!(outcome, Err(tercet_client::Error::BadBlock));
         assert_eq!(queue.status_of(Command::read(offset, length)), UNRECOVERED_READ_ERROR);

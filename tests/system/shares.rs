@@ -9,7 +9,7 @@ use tercet_client::{Options, Request};
 
 use crate::support::cluster::{Cluster, Fabric, SECRET, await_all_current};
 use crate::support::native::{Oracle, options, retry_within};
-use crate::support::nvme::{self, TRANSFER_MAX};
+use crate::support::nvme::{self, PART};
 use crate::support::process::{Process, command_in, status};
 use crate::support::scratch::Scratch;
 use crate::support::{MIB, WAIT_TIMEOUT, assert_contains, assert_same_bytes, nbd, noise, until};
@@ -93,12 +93,12 @@ fn no_door_gets_past_a_cap_which_changes_live_and_survives_a_restart() {
     relay.run("volume set --iops 100");
     doors.iter_mut().for_each(|door| assert_paced(door, BLOCK, Duration::from_millis(10)));
     relay.run("volume set --iops= --bandwidth 12800KiB");
-    doors.iter_mut().for_each(|door| assert_paced(door, TRANSFER_MAX, Duration::from_millis(10)));
+    doors.iter_mut().for_each(|door| assert_paced(door, PART, Duration::from_millis(10)));
 
     relay.process.stop();
     let relay = Relay::start(relay.scratch);
     let mut doors = relay.doors();
-    assert_paced(&mut doors[0], TRANSFER_MAX, Duration::from_millis(10));
+    assert_paced(&mut doors[0], PART, Duration::from_millis(10));
     assert_contains(&relay.run("status"), "caps      12.5 MiB a second; requests have waited");
 
     relay.run("volume set --bandwidth=");

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use tercet_protocol::SECTOR_BYTES;
 
 use super::{ReplicaAddress, check_volume_size};
+use crate::support::boot_id;
 use crate::support::refusal::{ErrorCode, Refusal, refusal, require};
 
 /// Each format that QEMU converts: its name there, and the offset and bytes of its magic.
@@ -110,11 +111,6 @@ impl ImageFile {
         });
         looked.with_context(|| given.display().to_string())
     }
-}
-
-fn boot_id() -> Result<String> {
-    const PATH: &str = "/proc/sys/kernel/random/boot_id";
-    Ok(fs::read_to_string(PATH).context(PATH)?.trim().into())
 }
 
 fn open_unused(path: &Path) -> Result<File> {

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tercet_protocol::{ClusterId, RunId, VolumeId};
 
+use super::NvmePorts;
 use crate::catalog::{Generation, HostRecord, Presence, VolumeRecord, version_1};
 use crate::config::VolumeName;
 use crate::status::ClusterView;
@@ -68,6 +69,9 @@ pub(crate) struct Cluster {
 pub(crate) struct RunningRelay {
     pub name: String,
     pub lease: i64,
+    /// For the other relays' NVMe discovery.
+    #[serde(default)]
+    pub nvme: NvmePorts,
 }
 
 /// The relay that is elected for a volume. The key goes with that relay's lease.

@@ -9,6 +9,7 @@
 )]
 
 mod keys;
+mod nvme_ports;
 mod snapshot;
 mod succession;
 #[cfg(test)]
@@ -22,6 +23,7 @@ use tercet_protocol::{RunId, VolumeId};
 use crate::catalog::{Catalog, VolumeRecord};
 use crate::status::ClusterView;
 pub(crate) use keys::{Key, Owner, PassedCommand, RunningRelay, Service, Value, hash_of};
+pub(crate) use nvme_ports::NvmePorts;
 pub(crate) use snapshot::{Lease, Snapshot, Transaction};
 pub(crate) use succession::take_over;
 use succession::{REPORT_LIFE, Reports};

@@ -29,7 +29,7 @@ impl World {
         let cluster = Cluster { id: None, generation: Generation(LOST) };
         snapshot.apply(Key::Cluster, Some(Value::Cluster(cluster)), 1);
         for (relay, name) in NAMES.into_iter().enumerate() {
-            let running = RunningRelay { name: name.into(), lease: 1 };
+            let running = RunningRelay { name: name.into(), lease: 1, nvme: Default::default() };
             snapshot.apply(Key::Relay(run(relay)), Some(Value::Relay(running)), 1);
         }
         for index in 0..volumes {

@@ -108,6 +108,8 @@ pub(super) async fn open(
         None => Vec::new(),
     };
     if !for_nvme.is_empty() {
+        relay
+            .announce_nvme_listeners(&for_nvme.iter().map(|(_, port)| *port).collect::<Vec<_>>())?;
         target.start().await?;
     }
 
@@ -116,7 +118,7 @@ pub(super) async fn open(
         native: for_native.iter().map(|listener| listener.address().clone()).collect(),
         mirror: for_mirrors.iter().map(|listener| listener.address().clone()).collect(),
         nbd: for_nbd.iter().map(|(_, address)| address.clone()).collect(),
-        nvme: for_nvme.iter().map(|(_, address)| address.clone()).collect(),
+        nvme: for_nvme.iter().map(|&(_, port)| nvme::address_of(port)).collect(),
     };
     for_relays
         .into_iter()
@@ -125,9 +127,7 @@ pub(super) async fn open(
         .into_iter()
         .for_each(|listener| runtime.spawn(native::listen(relay.clone(), listener)));
     for_nbd.into_iter().for_each(|(listener, _)| runtime.spawn(listener.listen(relay.clone())));
-    for ((listener, _), number) in for_nvme.into_iter().zip(1..=u16::MAX) {
-        runtime.spawn(listener.listen(target.clone(), number));
-    }
+    for_nvme.into_iter().for_each(|(listener, _)| runtime.spawn(listener.listen(target.clone())));
     for listener in for_mirrors {
         let target = target.clone();
         let has_clients = move |label: &VolumeName| !target.clients_of(label).is_empty();

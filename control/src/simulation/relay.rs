@@ -151,7 +151,11 @@ impl Relay {
             check(&snapshot)?;
             let change = self.next_setup(&snapshot).unwrap_or_else(|| {
                 has_joined = true;
-                let own = Value::Relay(RunningRelay { name: self.name.clone(), lease });
+                let own = Value::Relay(RunningRelay {
+                    name: self.name.clone(),
+                    lease,
+                    nvme: Default::default(),
+                });
                 let writes = vec![(Key::Relay(self.run), Some(own), Lease::OfRelay(lease))];
                 Transaction { writes, ..Transaction::default() }
             });

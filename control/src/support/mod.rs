@@ -18,6 +18,12 @@ pub(crate) fn random_id() -> Result<[u8; 16]> {
     Ok(id)
 }
 
+/// Differs for each machine, and for each start of its kernel.
+pub(crate) fn boot_id() -> Result<String> {
+    const PATH: &str = "/proc/sys/kernel/random/boot_id";
+    Ok(std::fs::read_to_string(PATH).context(PATH)?.trim().into())
+}
+
 /// Runs work that may wait for a disk on another thread.
 pub(crate) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.expect("a panic aborts the process")

@@ -81,6 +81,26 @@ impl Controller {
         names_in("/sys/class/nvme").map(|name| Self { name }).collect()
     }
 
+    pub(crate) fn count() -> usize {
+        names_in("/sys/class/nvme").count()
+    }
+
+    /// The one that is connected to this port.
+    pub(crate) fn at(port: &Port) -> Self {
+        let is_it = |name: &String| {
+            let address = attribute(&format!("/sys/class/nvme/{name}/address")).unwrap();
+            address.split(',').any(|part| part.strip_prefix("trsvcid=") == Some(&port.service))
+        };
+        Self { name: names_in("/sys/class/nvme").find(is_it).unwrap() }
+    }
+
+    /// In thousandths of a degree Celsius: the temperature and each of its limits, as hwmon has them.
+    pub(crate) fn temperatures(&self) -> [i32; 4] {
+        let monitor = names_in(&self.dir()).find(|name| name.starts_with("hwmon")).unwrap();
+        let read = |name| attribute(&format!("{}/{monitor}/temp1_{name}", self.dir())).unwrap();
+        ["min", "input", "max", "crit"].map(|name| read(name).parse().unwrap())
+    }
+
     fn dir(&self) -> String {
         format!("/sys/class/nvme/{}", self.name)
     }
@@ -147,6 +167,12 @@ impl Disk {
         File::options().read(true).write(true).custom_flags(direct).open(&self.path).unwrap()
     }
 
+    /// One of its request queue's limits.
+    pub(crate) fn limit(&self, name: &str) -> usize {
+        let dir = self.path.replace("/dev", "/sys/block");
+        attribute(&format!("{dir}/queue/{name}")).unwrap().parse().unwrap()
+    }
+
     pub(crate) fn size(&self) -> usize {
         self.open().seek(SeekFrom::End(0)).unwrap() as usize
     }
@@ -196,7 +222,15 @@ impl KernelLog {
             // The harness shows this only for a test that failed.
             println!("kernel: {line}");
             self.lines.push_back(line.into());
-            if line.split(',').next().unwrap().parse::<u32>().unwrap() % 8 <= KERN_ERR {
+            // Linux reports a Keep Alive that its own removal of the controller has cancelled.
+            let is_cancelled =
+                line.split_once("failed nvme_keep_alive_end_io").is_some_and(|(head, _)| {
+                    let removal = format!("{}Removing ctrl", head.rsplit(';').next().unwrap());
+                    self.lines.iter().rev().take(4).any(|earlier| earlier.contains(&removal))
+                });
+            if line.split(',').next().unwrap().parse::<u32>().unwrap() % 8 <= KERN_ERR
+                && !is_cancelled
+            {
                 self.errors.push(line.into());
             }
         }

@@ -5,9 +5,10 @@ use std::rc::Rc;
 
 use tercet_engine::RelayKey;
 use tercet_fabric::KeyLabel;
-use tercet_frontend::nvme::nqn_of;
+use tercet_frontend::nvme::{Directory, nqn_of};
 
-use super::state::Association;
+use super::host::HostIdentity;
+use super::state::{Association, Path};
 use crate::config::VolumeName;
 use crate::relay::{Applicant, Credential, Denial, Relay, Term, WriterClaim, WriterId};
 
@@ -27,11 +28,11 @@ impl Standing {
         self.term.is_some() && !self.is_admitted
     }
 
-    /// Goes as far into the term as the rules let it. `writer` is its host's NQN, if it may write.
+    /// Goes as far into the term as the rules let it. `writer` is its host, if it may write.
     pub(super) fn advance(
         &mut self,
         term: Option<&Rc<Term>>,
-        writer: Option<&str>,
+        writer: Option<&HostIdentity>,
         who: &str,
     ) -> Result<(), Denial> {
         if self.term != term.map(|term| term.key) {
@@ -45,8 +46,8 @@ impl Standing {
             return Ok(());
         }
         term.check_access_is_current().map_err(Denial::Later)?;
-        if let Some(nqn) = writer.filter(|_| self.claim.is_none()) {
-            self.claim = Some(Rc::new(term.claim_writer(WriterId::nvme(nqn), who)?));
+        if let Some(host) = writer.filter(|_| self.claim.is_none()) {
+            self.claim = Some(Rc::new(term.claim_writer(WriterId::nvme(host.as_str()), who)?));
         }
         self.is_admitted = self.claim.as_ref().is_none_or(|claim| claim.is_confirmed());
         Ok(())
@@ -59,10 +60,14 @@ pub(super) fn applicant(host: IpAddr, nqn: &str, key: Option<KeyLabel>) -> Appli
 }
 
 /// Discovery has no authentication, so a volume for which the host needs a key is not among these.
-pub(super) fn discoverable(relay: &Relay, host: &Applicant) -> Vec<String> {
+pub(super) fn discoverable(relay: &Relay, host: &Applicant, path: Path) -> Directory {
     let is_open =
         |name: &VolumeName| relay.find(name).is_ok() && relay.permission_to_see(name, host).is_ok();
-    relay.labels().into_iter().filter(is_open).map(|name| nqn_of(name.as_str())).collect()
+    let subsystems = relay.labels().into_iter().filter(is_open).map(|name| nqn_of(name.as_str()));
+    Directory {
+        subsystems: subsystems.collect(),
+        ports: relay.nvme_ports_for(path.port, path.host),
+    }
 }
 
 pub(super) fn has_any_grant(relay: &Relay, nqn: &str) -> bool {
@@ -82,7 +87,7 @@ impl Association {
         term: Option<&Rc<Term>>,
     ) -> Result<(), String> {
         self.permission = relay.permission(name, &self.applicant())?;
-        let writer = (!self.view().is_read_only()).then_some(self.host_nqn.as_str());
+        let writer = (!self.view().is_read_only()).then_some(&self.host);
         if writer.is_some() && self.permission.is_read_only {
             return Err("it may now only read".into());
         }

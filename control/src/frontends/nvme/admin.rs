@@ -2,12 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use tercet_frontend::nvme::{Command, QueueId, Slot, TransportKind};
+use tercet_frontend::nvme::{Command, QueueId, Slot};
 
-use super::state::{Association, ControllerKey, Path, State};
+use super::state::{ControllerKey, State};
 
-/// How long a controller that has asked for queues keeps others from asking.
-const TURN: Duration = Duration::from_secs(10);
 /// How long a new controller's commands wait for the replicas to store that it is the writer.
 const ADMISSION_WAIT: Duration = Duration::from_secs(2);
 
@@ -17,7 +15,9 @@ impl State {
         if self.is_being_admitted(&key) || (command.asks_for_queues() && !self.has_turn(&key)) {
             return self.deferred.push((queue, slot, command));
         }
+        let are_queues_scarce = self.are_queues_scarce();
         let (Some(own), now) = (self.association(&key), Instant::now()) else { return };
+        own.controller.set_queues_scarce(are_queues_scarce);
         let answer = own.controller.handle(slot, &command, now);
         if command.asks_for_queues() {
             own.asked_for_queues = Some(now);
@@ -68,26 +68,5 @@ impl State {
         self.association(key).is_some_and(|own| {
             own.standing.is_waiting() && own.since.elapsed().is_ok_and(|age| age < ADMISSION_WAIT)
         })
-    }
-
-    /// The controllers on this path that may open more I/O queues.
-    fn expecting(&self, path: Path) -> impl Iterator<Item = &Association> {
-        let all = self.subsystems.values().flatten();
-        all.filter(move |own| own.path == path && own.io.len() < own.controller.io_queues().into())
-    }
-
-    /// Guesses the core for an I/O queue that must have one before it names its volume.
-    pub(super) fn likely_core(&self, path: Path, named: Option<u16>) -> Option<usize> {
-        let rank = |own: &&Association| (Some(own.controller.id()) == named, own.asked_for_queues);
-        self.expecting(path).max_by_key(rank).map(|own| own.core)
-    }
-
-    /// A queue pair that names no controller goes to the last that asked, so those must not mingle.
-    fn has_turn(&mut self, key: &ControllerKey) -> bool {
-        let Some(&mut Association { path, core, .. }) = self.association(key) else { return true };
-        let is_busy = |other: &Association| {
-            other.core != core && other.asked_for_queues.is_some_and(|at| at.elapsed() < TURN)
-        };
-        path.port.transport == TransportKind::Tcp || !self.expecting(path).any(is_busy)
     }
 }

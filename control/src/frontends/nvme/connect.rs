@@ -8,11 +8,13 @@ use tercet_fabric::{KeyLabel, VolumeKey};
 use tercet_frontend::View;
 use tercet_frontend::nvme::{
     AUTHENTICATION_REQUIRED, AnaState, Answer, CONTROLLER_IDS, Command, Connect, ConnectField,
-    Controller, DISCOVERY_NQN, Namespace, QueueId, Status, Subject, nqn_of,
+    Controller, DISCOVERY_NQN, Namespace, QueueId, Status, Subject, nqn_of, volume_in,
 };
 
 use super::access::{Standing, applicant, discoverable, has_any_grant};
 use super::authentication::Login;
+use super::host::HostIdentity;
+use super::queues::QUEUES_MAX;
 use super::review::{has_volatile_cache, term_of};
 use super::state::{Association, ControllerKey, Queue, QueueState, State};
 use crate::config::VolumeName;
@@ -45,10 +47,16 @@ pub(super) fn record_refusal(relay: &Relay, host: IpAddr, connect: Option<&Conne
 }
 
 pub(super) fn volume_named(relay: &Relay, nqn: &str) -> Option<VolumeName> {
-    relay.labels().into_iter().find(|name| nqn_of(name.as_str()) == nqn)
+    // A search for every queue would make connecting to all volumes take quadratic time.
+    match volume_in(nqn).and_then(|name| name.parse().ok()) {
+        Some(name) => relay.has_label(&name).then_some(name),
+        None if nqn == DISCOVERY_NQN => None,
+        None => relay.labels().into_iter().find(|name| nqn_of(name.as_str()) == nqn),
+    }
 }
 
-/// A volume that is shut to the host gets the answer of one that does not exist.
+/// A volume that is shut to the host gets the answer of one that does not exist. The host may try
+/// again, since the cause may be a wrong config.
 fn find_volume(
     relay: &Relay,
     nqn: &str,
@@ -61,7 +69,7 @@ fn find_volume(
         Err(cause) if relay.has_etcd() && !relay.is_etcd_connected() => {
             busy(cause + ", and cannot ask etcd")
         }
-        Err(cause) => refuse(ConnectField::Subsystem, cause),
+        Err(cause) => refuse(Answer::retryable(ConnectField::Subsystem), cause),
     }
 }
 
@@ -164,13 +172,14 @@ impl State {
     ) -> Result<ControllerKey, Refusal> {
         let path = self.queues[&admin].path;
         let (host, mut standing) = (applicant(path.host, &connect.host, key), Standing::default());
+        let identity = HostIdentity::of(connect).or_else(|error| busy(format!("{error:#}")))?;
         let (volume, subject, permission) = if connect.subsystem == DISCOVERY_NQN {
             let permission = Permission { is_read_only: true, who: host.describe(), grant: None };
-            (None, Subject::Discovery(discoverable(relay, &host)), permission)
+            (None, Subject::Discovery(discoverable(relay, &host, path)), permission)
         } else {
             let (name, permission) = find_volume(relay, &connect.subsystem, &host)?;
             let namespace = self.find_namespace(relay, &name, permission.is_read_only)?;
-            let writer = (!namespace.view.is_read_only()).then_some(connect.host.as_str());
+            let writer = (!namespace.view.is_read_only()).then_some(&identity);
             match standing.advance(term_of(relay, &name).as_ref(), writer, &permission.who) {
                 Ok(()) => (Some(name), Subject::Volume(namespace), permission),
                 Err(Denial::Later(cause)) => return busy(cause),
@@ -178,9 +187,8 @@ impl State {
             }
         };
         // A host that connects again has given that one up, though its end may never arrive here.
-        let is_replaced = |other: &Association| {
-            volume.is_some() && other.host_nqn == connect.host && other.path == path
-        };
+        let is_replaced =
+            |other: &Association| volume.is_some() && other.host == identity && other.path == path;
         self.end_where(relay, &volume, is_replaced, Some("it has connected again"));
         let others = self.subsystems.get(&volume).map_or(&[][..], Vec::as_slice);
         if others.len() >= SUBSYSTEM_CONTROLLERS_MAX {
@@ -197,6 +205,9 @@ impl State {
             let to = if view.is_read_only() { "nvme, to read" } else { "nvme, to read and write" };
             relay.runtime.log.record_login(Some(name.as_str()), &host.peer, &permission.who, to);
         }
+        let names_controllers = |other: &Association| {
+            other.is_named_in_requests && other.path == path && other.host == identity
+        };
         let association = Association {
             controller: Controller::new(id, connect, path.port, subject, Instant::now()),
             host_nqn: connect.host.clone(),
@@ -207,11 +218,13 @@ impl State {
             core: volume.as_ref().map_or(0, |name| relay.core_of(name)),
             admin,
             io: BTreeMap::new(),
-            is_spare: others.iter().any(|other| other.host_nqn == connect.host),
+            is_spare: others.iter().any(|other| other.host == identity),
             superseded: None,
             since: SystemTime::now(),
             asked_for_queues: None,
+            is_named_in_requests: self.subsystems.values().flatten().any(names_controllers),
             is_being_flushed: false,
+            host: identity,
         };
         self.subsystems.entry(volume.clone()).or_default().push(association);
         Ok(ControllerKey { volume, id })
@@ -266,13 +279,21 @@ impl State {
         };
         let is_its = |own: &&mut Association| {
             (&own.host_nqn, own.key, own.path.port) == (&connect.host, key, path.port)
+                && (!connect.host.is_empty()
+                    || (own.controller.host_id(), own.path) == (connect.host_id, path))
                 && owner.volume.as_ref().is_some_and(is_permitted)
         };
+        let has_room = self.has_room_for_queue(connect.queue_number);
+        // A handover or a failure can end a controller between two of its Connects.
         let Some(own) = self.association(&owner).filter(is_its) else {
-            return refuse(ConnectField::Controller, "its queue names no controller of its own");
+            let answer = Answer::retryable(ConnectField::Controller);
+            return refuse(answer, "its queue names no controller of its own");
         };
         if own.io.contains_key(&connect.queue_number) {
-            return refuse(Status::SEQUENCE_ERROR, "its controller has that queue already");
+            let answer = Answer::retryable(Status::SEQUENCE_ERROR);
+            return refuse(answer, "its controller has that queue already");
+        } else if !has_room {
+            return busy(format!("there are {QUEUES_MAX} queues"));
         } else if own.core != core {
             return busy("its queue has come to another core than its volume's");
         }

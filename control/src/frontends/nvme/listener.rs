@@ -26,22 +26,20 @@ pub(crate) enum Listener {
 
 impl Listener {
     /// Returns a listener for each address that this one stands for, with its real port.
-    pub(crate) async fn bind(
-        address: &NvmeAddress,
-        config: &Config,
-    ) -> Result<Vec<(Self, Address)>> {
+    pub(crate) async fn bind(address: &NvmeAddress, config: &Config) -> Result<Vec<(Self, Port)>> {
         let bind = async |wanted: SocketAddr| {
             config.check_nvme_access(address, wanted)?;
+            let port = |bound| Port { transport: address.transport, address: bound };
             match address.transport {
                 TransportKind::Tcp => {
                     let listener = bind_tcp(wanted)?;
                     let bound = listener.local_addr()?;
-                    Ok(((Self::Tcp(listener), Address::Tcp(bound.into())), bound.port()))
+                    Ok(((Self::Tcp(listener), port(bound)), bound.port()))
                 }
                 #[cfg(feature = "verbs")]
                 TransportKind::Rdma => {
                     let (listener, bound) = tercet_fabric::capsules::Listener::bind(wanted)?;
-                    Ok(((Self::Rdma(listener), Address::Rdma(bound.into())), bound.port()))
+                    Ok(((Self::Rdma(listener), port(bound)), bound.port()))
                 }
                 #[cfg(not(feature = "verbs"))]
                 TransportKind::Rdma => anyhow::bail!("this tercet was built without verbs"),
@@ -50,8 +48,7 @@ impl Listener {
         bind_all(&address.place, bind).await.with_context(|| format!("NVMe listener {address}"))
     }
 
-    /// `number` is its port's, to hosts.
-    pub(crate) async fn listen(self, target: Rc<Target>, number: u16) -> Result<()> {
+    pub(crate) async fn listen(self, target: Rc<Target>) -> Result<()> {
         hold_clients_at_start(&target.relay).await;
         let report =
             |error| target.relay.runtime.log.warn(format!("accepting an NVMe host: {error}"));
@@ -64,14 +61,14 @@ impl Listener {
                 accept_loop(
                     accept,
                     |((peer, _), _)| Some(peer.ip()),
-                    |(ends, stream), place| take(&target, stream, ends, number, place),
+                    |(ends, stream), place| take(&target, stream, ends, place),
                     report,
                 )
                 .await
             }
             #[cfg(feature = "verbs")]
             Self::Rdma(mut listener) => {
-                let start = |request, place| super::rdma::take(&target, request, number, place);
+                let start = |request, place| super::rdma::take(&target, request, place);
                 let address_of = |request: &tercet_fabric::capsules::Request| {
                     request.addresses().map(|(peer, _)| peer.ip())
                 };
@@ -81,29 +78,30 @@ impl Listener {
     }
 }
 
+pub(crate) fn address_of(Port { transport, address }: Port) -> Address {
+    match transport {
+        TransportKind::Rdma => Address::Rdma(address.into()),
+        TransportKind::Tcp => Address::Tcp(address.into()),
+    }
+}
+
 /// `None` if that host may not connect.
 pub(super) fn path_of(
     relay: &Relay,
     (peer, own): (SocketAddr, SocketAddr),
     transport: TransportKind,
-    number: u16,
 ) -> Option<Path> {
     let (host, address) = (peer.ip().to_canonical(), (own.ip().to_canonical(), own.port()).into());
     if !relay.runtime.config.allows(host) {
         relay.runtime.log.warn(format!("turned away the NVMe host {host}: it is not in --allow"));
         return None;
     }
-    Some(Path { host, port: Port { number, transport, address } })
+    Some(Path { host, port: Port { transport, address } })
 }
 
-fn take(
-    target: &Rc<Target>,
-    stream: TcpStream,
-    ends: (SocketAddr, SocketAddr),
-    number: u16,
-    place: Place,
-) {
-    let Some(path) = path_of(&target.relay, ends, TransportKind::Tcp, number) else { return };
+fn take(target: &Rc<Target>, stream: TcpStream, ends: (SocketAddr, SocketAddr), place: Place) {
+    let Some(path) = path_of(&target.relay, ends, TransportKind::Tcp) else { return };
+    let place = target.state.borrow_mut().place_for(path, place);
     let for_task = target.clone();
     target.relay.runtime.spawn(async move {
         let welcomed =
@@ -129,7 +127,7 @@ async fn welcome(
     let subsystem = place.hold(tcp::peek_subsystem(&stream, digests)).await??;
     let volume = subsystem.and_then(|nqn| volume_named(relay, &nqn));
     // A Connect whose data waits for an R2T has named none yet.
-    let likely_core = || target.state.borrow().likely_core(path, None).unwrap_or(0);
+    let likely_core = || target.state.borrow_mut().likely_core(path, None).unwrap_or(0);
     let core = volume.map_or_else(likely_core, |name| relay.core_of(&name));
     let socket = into_data_socket(stream, target.context_of(core), Some(DEAD_HOST_TIMEOUT))
         .map_err(io::Error::other)?;

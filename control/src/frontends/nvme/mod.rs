@@ -4,7 +4,9 @@ mod access;
 mod admin;
 mod authentication;
 mod connect;
+mod host;
 mod listener;
+mod queues;
 #[cfg(feature = "verbs")]
 mod rdma;
 mod review;
@@ -26,7 +28,7 @@ use crate::config::VolumeName;
 use crate::relay::Relay;
 use crate::status::{ClientStatus, VolumeStatus};
 use crate::support::off_thread;
-pub(crate) use listener::Listener;
+pub(crate) use listener::{Listener, address_of};
 use state::{Association, ControllerKey, Queue, State};
 
 /// How often timers are looked at, and a flush is tried again.

@@ -12,11 +12,11 @@ use super::listener::path_of;
 use super::state::{CONNECT_TIMEOUT, Path, Queue};
 use crate::support::accept::Place;
 
-pub(super) fn take(target: &Rc<Target>, request: Request, number: u16, place: Place) {
-    let path = request
-        .addresses()
-        .and_then(|ends| path_of(&target.relay, ends, TransportKind::Rdma, number));
+pub(super) fn take(target: &Rc<Target>, request: Request, place: Place) {
+    let path =
+        request.addresses().and_then(|ends| path_of(&target.relay, ends, TransportKind::Rdma));
     let Some(path) = path else { return request.reject(&[]) };
+    let place = target.state.borrow_mut().place_for(path, place);
     let turn_away = move |target: &Target, cause: String| {
         target.relay.runtime.log.warn(format!("turned away the NVMe host {}: {cause}", path.host));
     };
@@ -48,7 +48,7 @@ fn admit(
     let core = if greeting.queue_number == 0 {
         0
     } else {
-        let state = target.state.borrow();
+        let mut state = target.state.borrow_mut();
         state.likely_core(path, Some(greeting.controller)).ok_or(Refusal::QueueNumber)?
     };
     Ok((greeting, Queue { depth_max: greeting.depth, ..Queue::new(core, path, place) }))

@@ -46,8 +46,8 @@ impl State {
             Some(name) => self.review_volume(relay, name),
             None => {
                 for own in self.subsystems.get_mut(&None).into_iter().flatten() {
-                    let names = discoverable(relay, &own.applicant());
-                    own.controller.update(Subject::Discovery(names));
+                    let directory = discoverable(relay, &own.applicant(), own.path);
+                    own.controller.update(Subject::Discovery(directory));
                 }
             }
         }
@@ -89,9 +89,8 @@ impl State {
         let all = self.subsystems.get_mut(&volume).map_or(&mut [][..], Vec::as_mut_slice);
         let mut promoted = Vec::new();
         for index in 0..all.len() {
-            let is_sibling = |other: &Association| {
-                other.host_nqn == all[index].host_nqn && other.superseded.is_none()
-            };
+            let is_sibling =
+                |other: &Association| other.host == all[index].host && other.superseded.is_none();
             let has_older = all[..index].iter().any(is_sibling);
             let is_alone = !has_older && !all[index + 1..].iter().any(is_sibling);
             let own = &mut all[index];
@@ -153,7 +152,7 @@ impl State {
                     continue;
                 };
                 let binding = QueueBinding {
-                    host: self.hasher.hash_one(&own.host_nqn),
+                    host: self.hasher.hash_one(&own.host),
                     controller: key.id,
                     view: own.view(),
                     is_spare: own.is_spare,

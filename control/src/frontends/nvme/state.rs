@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use tercet_engine::{Command, RelayKey};
+use tercet_fabric::KeyLabel;
 #[cfg(feature = "verbs")]
 use tercet_fabric::capsules::Card;
-use tercet_fabric::{Address, KeyLabel};
 use tercet_frontend::View;
 use tercet_frontend::nvme::{
     self, AnaState, Answer, Arrival, Controller, Ending, Instruction, Port, QueueId, Report, Slot,
-    Subject, TransportKind, Usage,
+    Subject, Usage,
 };
 use tercet_protocol::VolumeId;
 use tracing::warn;
@@ -22,6 +22,8 @@ use tracing::warn;
 use super::access::Standing;
 use super::authentication::{Login, Step};
 use super::connect::record_refusal;
+use super::host::HostIdentity;
+use super::listener::address_of;
 use crate::config::{Durability, Size, VolumeName};
 use crate::relay::{Permission, Relay, WriterClaim};
 use crate::status::{ClientStatus, NvmeController};
@@ -98,7 +100,9 @@ impl Queue {
 /// A controller with its host and its queues.
 pub(super) struct Association {
     pub controller: Controller,
+    /// It may be empty. `host` says which controllers are one host's.
     pub host_nqn: String,
+    pub host: HostIdentity,
     /// What each of its queues has proved.
     pub key: Option<KeyLabel>,
     pub permission: Permission,
@@ -114,6 +118,8 @@ pub(super) struct Association {
     pub superseded: Option<Instant>,
     pub since: SystemTime,
     pub asked_for_queues: Option<Instant>,
+    /// Its host names the controller in each RDMA connection request.
+    pub is_named_in_requests: bool,
     pub is_being_flushed: bool,
 }
 
@@ -145,15 +151,11 @@ impl Association {
     pub(super) fn status(&self) -> Option<NvmeController> {
         let Subject::Volume(namespace) = self.controller.subject() else { return None };
         let Path { host, port } = self.path;
-        let listener = match port.transport {
-            TransportKind::Rdma => Address::Rdma(port.address.into()),
-            TransportKind::Tcp => Address::Tcp(port.address.into()),
-        };
         Some(NvmeController {
             id: self.controller.id(),
             host_nqn: self.host_nqn.clone(),
             address: host.to_string(),
-            listener: listener.to_string(),
+            listener: address_of(port).to_string(),
             io_queues: self.io.len(),
             ana_state: match namespace.state {
                 AnaState::Optimized => "optimized",
@@ -174,8 +176,11 @@ pub(super) struct State {
     pub usage: BTreeMap<VolumeId, Arc<Usage>>,
     /// The volumes whose hosts the log has warned of, for never flushing.
     pub unflushed: BTreeSet<VolumeId>,
-    /// Turns a host's NQN into a number.
+    /// Turns a host's identity into a number.
     pub hasher: RandomState,
+    /// A count, for each path, of the connections that its controllers wait for and that have yet
+    /// to send Connect.
+    pub awaited: Vec<(Path, Rc<()>)>,
     /// Authentication commands, in the order in which they are to be worked out.
     pub steps: Vec<Step>,
     /// Admin commands that wait: for their turn to ask for queues, or for their controller's admission.
@@ -240,9 +245,8 @@ impl State {
 
     fn take_over(&mut self, relay: &Relay, id: QueueId) {
         let Some(key) = self.owner_of(id) else { return };
-        let Some(host) = self.association(&key).map(|own| own.host_nqn.clone()) else { return };
-        let is_rival =
-            |other: &Association| other.host_nqn == host && other.controller.id() != key.id;
+        let Some(host) = self.association(&key).map(|own| own.host.clone()) else { return };
+        let is_rival = |other: &Association| other.host == host && other.controller.id() != key.id;
         let (all, mut queues) =
             (self.subsystems.get_mut(&key.volume).into_iter().flatten(), Vec::new());
         for rival in all.filter(|other| is_rival(other)) {

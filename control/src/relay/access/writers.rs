@@ -37,8 +37,8 @@ impl WriterId {
         Self { id: client.0, may_connect_twice: true, is_back }
     }
 
-    pub(crate) fn nvme(nqn: &str) -> Self {
-        Self { id: digest(&format!("nvme {nqn}")), may_connect_twice: true, is_back: false }
+    pub(crate) fn nvme(host: &str) -> Self {
+        Self { id: digest(&format!("nvme {host}")), may_connect_twice: true, is_back: false }
     }
 
     /// NBD has no id for a client, so two connections from one place count as two writers.

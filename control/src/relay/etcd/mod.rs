@@ -6,16 +6,18 @@ mod passing;
 mod session;
 
 use std::cell::{Cell, Ref, RefCell};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tercet_frontend::nvme::Port;
 use tercet_protocol::{ClusterId, RunId, VolumeId};
 use tokio::time::timeout;
 
 use super::Relay;
 use crate::catalog::VolumeRecord;
 use crate::config::Config;
-use crate::election::{Memory, SETTLING_TIME, Service, Snapshot, Transaction, hash_of};
+use crate::election::{Memory, NvmePorts, SETTLING_TIME, Service, Snapshot, Transaction, hash_of};
 use crate::etcd::{Connection, TIMEOUT};
 use crate::placement::admit;
 use crate::status::{ClusterView, EtcdStatus};
@@ -32,6 +34,8 @@ pub(super) struct Etcd {
     /// This process, to the other relays. To them, a restart is a new relay.
     pub run: RunId,
     pub name: String,
+    /// What this relay tells the others of its NVMe listeners.
+    nvme_ports: RefCell<NvmePorts>,
     /// What etcd last said.
     snapshot: RefCell<Snapshot>,
     connection: RefCell<Option<Connection>>,
@@ -47,11 +51,36 @@ pub(super) struct Etcd {
     swapping: tokio::sync::Semaphore,
 }
 
+impl Relay {
+    /// Call before the relay starts. The others learn of the listeners when it joins them.
+    pub(crate) fn announce_nvme_listeners(&self, listeners: &[Port]) -> Result<()> {
+        if let Some(etcd) = &self.etcd {
+            let allow = self.runtime.config.allow.iter().map(|network| network.0).collect();
+            etcd.nvme_ports.replace(NvmePorts::find(listeners, allow)?);
+        }
+        Ok(())
+    }
+
+    /// The port that `host` has reached, and then one of each other relay that etcd last knew to run.
+    pub(crate) fn nvme_ports_for(&self, asked: Port, host: IpAddr) -> Vec<Port> {
+        let Some(etcd) = &self.etcd else { return vec![asked] };
+        let (snapshot, own) = (etcd.snapshot(), etcd.nvme_ports.borrow());
+        let others = snapshot.relays().filter(|&(run, _)| run != etcd.run);
+        let ports = others.filter_map(|(_, relay)| relay.nvme.nearest(&own, asked, host));
+        let mut ports: Vec<_> = ports.chain([asked]).collect();
+        ports.sort_by_key(|port| (*port != asked, port.address));
+        // A relay that has restarted is there twice, until its old lease runs out.
+        ports.dedup();
+        ports
+    }
+}
+
 impl Etcd {
     pub(super) fn new(config: &Config) -> Result<Self> {
         Ok(Self {
             run: RunId(random_id()?),
             name: config.own_name()?,
+            nvme_ports: RefCell::default(),
             snapshot: RefCell::default(),
             connection: RefCell::default(),
             outage: Some("it has not answered yet".into()).into(),

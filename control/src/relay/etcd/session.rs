@@ -135,8 +135,8 @@ async fn attend(
             snapshot.next_setup(&relay.catalog.borrow(), random_id()?, unix_ms(SystemTime::now()));
         let is_joining = setup.is_none();
         let joining = || {
-            let own =
-                Value::Relay(RunningRelay { name: etcd.name.clone(), lease: connection.lease });
+            let (name, nvme) = (etcd.name.clone(), etcd.nvme_ports.borrow().clone());
+            let own = Value::Relay(RunningRelay { name, lease: connection.lease, nvme });
             Transaction {
                 writes: vec![(Key::Relay(etcd.run), Some(own), Lease::OfRelay(connection.lease))],
                 ..Transaction::default()

@@ -86,7 +86,11 @@ impl Relay {
         let (world, mut snapshot) = (&self.ground.world, self.ground.world.etcd.borrow().list());
         let commit = |change| _ = world.etcd.borrow_mut().commit(change, world.now());
         snapshot.next_setup(&self.catalog(), world.id(), 0).into_iter().for_each(commit);
-        let own = Some(Value::Relay(RunningRelay { name: self.run.to_string(), lease }));
+        let own = Some(Value::Relay(RunningRelay {
+            name: self.run.to_string(),
+            lease,
+            nvme: Default::default(),
+        }));
         let mut writes = vec![(Key::Relay(self.run), own, Lease::OfRelay(lease))];
         for record in self.catalog().volumes() {
             if snapshot.volume(record.id).is_none_or(|listed| record.is_newer_than(listed)) {

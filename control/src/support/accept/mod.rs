@@ -39,6 +39,14 @@ impl Drop for PlaceState {
 impl Place {
     pub(crate) const REVOKED: &str = "its address had too many slow handshakes";
 
+    /// A place that no listener counts or revokes, for a connection that is limited in another way.
+    /// It keeps `guard`.
+    pub(crate) fn apart(guard: impl Sized + 'static) -> Self {
+        let (sender, revocation) = watch::channel(());
+        let kept = (sender, guard);
+        Self(Rc::new(PlaceState { revocation, free: Box::new(move || _ = &kept) }))
+    }
+
     pub(crate) fn is_revoked(&self) -> bool {
         self.0.revocation.has_changed().is_err()
     }

@@ -42,7 +42,7 @@ pub struct Usage {
 /// What an I/O queue needs to join its volume.
 #[derive(Debug)]
 pub struct QueueBinding {
-    /// Stands for the host's NQN.
+    /// Stands for the host's identity.
     pub host: u64,
     pub controller: u16,
     pub view: View,
@@ -72,6 +72,12 @@ impl Answer {
     pub fn with(result: impl Into<u64>) -> Self {
         Self { result: result.into(), ..Self::default() }
     }
+
+    /// See [`Status::retryable`].
+    pub fn retryable(refusal: impl Into<Self>) -> Self {
+        let refusal = refusal.into();
+        Self { status: refusal.status.retryable(), ..refusal }
+    }
 }
 
 #[derive(Debug)]
@@ -92,7 +98,7 @@ pub enum Instruction {
 
 #[derive(Debug)]
 pub enum Report {
-    /// Only Connect and Authentication Send have data.
+    /// Only Connect and Authentication Send have data. A long Get Log Page comes once for each part.
     Command(Slot, Command, Vec<u8>),
     /// The queue was a spare, and has superseded the queues of its host's other controllers.
     TookOver,

@@ -8,7 +8,7 @@ use tercet_scheduler::WakeFlag;
 
 use super::queue::{Loss, Member, Queue, Turn};
 use super::transport::Supply;
-use super::{DEPTH_MAX, Ending, Instruction, QueueBinding, QueueId, Report, Slot, UnboundQueues};
+use super::{DEPTH_MAX, Ending, Instruction, QueueBinding, QueueId, Report, UnboundQueues};
 use crate::connection_table::{ConnectionTable, FrontendKind};
 use crate::{Admission, Frontend, FrontendEvent, Traffic};
 
@@ -191,8 +191,8 @@ impl Frontend for Clients {
     }
 
     fn complete(&mut self, Completion { tag, result, .. }: Completion<Buffer>, traffic: &Traffic) {
-        if let Some((queue, slot)) = self.connection_table.holder_of(tag) {
-            queue.complete(Slot(slot as u8), result, traffic);
+        if let Some((queue, number)) = self.connection_table.holder_of(tag) {
+            queue.complete(number, result, traffic);
         }
     }
 

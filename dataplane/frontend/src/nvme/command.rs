@@ -3,9 +3,11 @@
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Status, TRANSFER_BYTES_MAX};
+use super::{DISCOVERY_TRANSFER_BYTES_MAX, PART_BYTES, Status, TRANSFER_BYTES_MAX};
 
 pub(super) const FABRICS: u8 = 0x7f;
+pub(super) const GET_LOG_PAGE: u8 = 0x02;
+pub(super) const DISCOVERY_LOG: u8 = 0x70;
 const CONNECT: u8 = 1;
 const AUTHENTICATION_SEND: u8 = 5;
 const AUTHENTICATION_RECEIVE: u8 = 6;
@@ -49,6 +51,11 @@ impl Sgl {
         let [first, second, third, fourth, ..] = self.length_and_key;
         u32::from_le_bytes([first, second, third, if self.is_keyed() { 0 } else { fourth }])
             as usize
+    }
+
+    /// The length of the part of the data that starts there.
+    pub(super) fn part_bytes(&self, start: usize) -> usize {
+        PART_BYTES.min(self.length() - start)
     }
 
     #[cfg(feature = "verbs")]
@@ -99,10 +106,41 @@ impl Command {
     /// What any command must satisfy.
     pub(super) fn check(&self) -> Result<(), Status> {
         let is_fused = self.opcode != FABRICS && self.flags & FUSED != 0;
-        if is_fused || self.sgl.length() > TRANSFER_BYTES_MAX {
-            return Err(Status::INVALID_FIELD);
+        if is_fused { Err(Status::INVALID_FIELD) } else { Ok(()) }
+    }
+
+    /// What an admin command's length must satisfy. Only a log page may have several parts.
+    pub(super) fn check_admin_length(&self) -> Result<(), Status> {
+        let bytes_max = match (self.opcode, self.word(10) as u8) {
+            (GET_LOG_PAGE, DISCOVERY_LOG) => DISCOVERY_TRANSFER_BYTES_MAX,
+            (GET_LOG_PAGE, _) => TRANSFER_BYTES_MAX,
+            _ => PART_BYTES,
+        };
+        match self.sgl.length() {
+            length if length > bytes_max => Err(Status::INVALID_FIELD),
+            length if length > PART_BYTES && length as u64 != self.log_bytes() => {
+                Err(Status::SGL_LENGTH)
+            }
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// For a Get Log Page.
+    pub(super) fn log_bytes(&self) -> u64 {
+        4 * ((u64::from(self.word(10) >> 16) | u64::from(self.word(11) as u16) << 16) + 1)
+    }
+
+    /// The admin command that asks for only the part of this one's data that starts there.
+    pub(super) fn admin_part(mut self, start: usize) -> Self {
+        if self.sgl.length() > PART_BYTES {
+            let length = self.sgl.part_bytes(start) as u32;
+            let offset = self.long_word(12).saturating_add(start as u64);
+            self.words[0] = (self.word(10) & 0xffff | (length / 4 - 1) << 16).into();
+            self.words[1] = (self.word(11) & !0xffff).into();
+            [self.words[2], self.words[3]] = [offset as u32, (offset >> 32) as u32].map(U32::new);
+            self.sgl.length_and_key[..4].copy_from_slice(&length.to_le_bytes());
+        }
+        self
     }
 }
 

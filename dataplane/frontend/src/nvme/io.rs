@@ -4,7 +4,7 @@ use tercet_protocol::{REGION_BYTES, SECTOR_BYTES};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout, Unaligned};
 
-use super::{ALL_NAMESPACES, Command, NAMESPACE_ID, Status, TRANSFER_BYTES_MAX};
+use super::{ALL_NAMESPACES, Command, NAMESPACE_ID, PART_BYTES, Status, TRANSFER_BYTES_MAX};
 
 const FLUSH: u8 = 0;
 const WRITE: u8 = 1;
@@ -79,6 +79,8 @@ impl Io {
                 // Linux always gives a whole page.
                 if command.sgl.length() < count * size_of::<Range>() {
                     return Err(Status::SGL_LENGTH);
+                } else if command.sgl.length() > PART_BYTES {
+                    return Err(Status::INVALID_FIELD);
                 }
                 let deallocates = command.word(11) & DEALLOCATE != 0;
                 Ok(if deallocates { Self::Deallocate { count } } else { Self::Nothing })

@@ -26,20 +26,30 @@ pub use channel::{
 pub use clients::{Clients, ZERO_COPY_BUFFERS};
 pub use command::Command;
 pub use controller::{
-    AnaState, CONTROLLER_IDS, Connect, ConnectField, Controller, Namespace, Port, Subject,
-    TransportKind,
+    AnaState, CONTROLLER_IDS, Connect, ConnectField, Controller, Directory, Namespace, Port,
+    Subject, TransportKind,
 };
-pub use nqn::{DISCOVERY_NQN, NQN_BYTES_MAX, nqn_of};
+pub use nqn::{DISCOVERY_NQN, NQN_BYTES_MAX, nqn_of, volume_in};
 pub use status::Status;
 pub use unbound::UnboundQueues;
 
 /// The most commands that a queue has open.
 pub const DEPTH_MAX: usize = 128;
-/// More would gain nothing, since all of a controller's run on one core.
-const IO_QUEUES_MAX: u16 = 4;
-/// So a read or a write is one request, in one buffer.
-const TRANSFER_BYTES_MAX: usize = tercet_protocol::CHUNK_BYTES as usize;
-/// The most data that a queue has on its way to the host.
-const OUTBOUND_BYTES_MAX: usize = 4 * TRANSFER_BYTES_MAX;
+/// The most I/O queues of a controller. They spare the host's CPUs a lock, and all run on one core here.
+pub const IO_QUEUES_MAX: u16 = 128;
+/// What a controller gets however many queues the relay has, and if its host does not ask.
+pub const IO_QUEUES_ASSURED: u16 = 4;
+/// The longest read or write.
+const TRANSFER_BYTES_MAX: usize = 1 << 20;
+/// SPDK reads the whole discovery log with one command.
+const DISCOVERY_TRANSFER_BYTES_MAX: usize = 64 << 20;
+/// A command's data moves in parts of this size, each in one buffer and one request.
+const PART_BYTES: usize = tercet_protocol::CHUNK_BYTES as usize;
+/// The most whole parts that a queue has on their way to the host.
+const OUTBOUND_PARTS_MAX: usize = 4;
+const OUTBOUND_BYTES_MAX: usize = OUTBOUND_PARTS_MAX * PART_BYTES;
+/// The most whole parts that a queue has asked the host for, which is more than either transport
+/// moves at a time.
+const FETCHING_PARTS_MAX: usize = 16;
 const NAMESPACE_ID: u32 = 1;
 const ALL_NAMESPACES: u32 = u32::MAX;

@@ -37,6 +37,13 @@ impl Status {
     /// With "do not retry", the host would fail the I/O and not look for another path.
     pub(super) const INACCESSIBLE: Self = Self(0x302);
 
+    /// For a refused Connect whose cause may pass. At "do not retry", Linux deletes a controller that
+    /// is reconnecting, whatever its `ctrl_loss_tmo`.
+    #[must_use]
+    pub const fn retryable(self) -> Self {
+        Self(self.0 & !DO_NOT_RETRY)
+    }
+
     const fn fatal(code: u16) -> Self {
         Self(code | DO_NOT_RETRY)
     }

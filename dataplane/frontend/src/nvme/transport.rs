@@ -16,7 +16,7 @@ use super::{Arrival, Command, Ending, Slot, Status, tcp};
 pub(super) enum Input {
     /// With the data in its capsule.
     Command(Command, Result<Option<Buffer>, Status>),
-    /// What was fetched.
+    /// A part that was fetched. Those of one command come in order.
     Data(Slot, Result<Buffer, Status>),
     /// Something has come, and is not whole yet.
     Part,
@@ -47,9 +47,16 @@ pub(super) trait Transport: Debug {
     /// The transport takes no more commands while the host leaves too many completions unread.
     fn receive(&mut self, supply: Supply<'_>) -> Result<Input, Ending>;
 
-    /// Answered by [`Input::Data`].
-    fn fetch(&mut self, slot: Slot, command: &Command);
+    /// Asks for the part of the command's data that begins at `start`. Answered by [`Input::Data`].
+    fn fetch(&mut self, slot: Slot, command: &Command, start: usize);
 
+    /// Whether a command's next part may be fetched before the last one has come.
+    fn can_fetch_ahead(&self) -> bool;
+
+    /// For each part of the command's data but the last, in order.
+    fn send_part(&mut self, command: &Command, start: usize, data: Buffer);
+
+    /// `data` is the last part of the command's data.
     fn respond(&mut self, command: &Command, completion: Completion, data: Option<Buffer>);
 
     /// Says whether it did anything.

@@ -26,7 +26,7 @@ fn admin_command(dice: &mut Rng) -> Command {
         2 | 3 => Command::identify(dice.usize(..8), dice.usize(..2)),
         4..7 => {
             let page = dice.choice([1, 2, 3, 4, 0x0c, 0x70]).unwrap();
-            Command::get_log(page, dice.choice([0, 0, 8, 1024]).unwrap(), 4 << dice.u8(..16))
+            Command::get_log(page, dice.choice([0, 0, 8, 1024]).unwrap(), 4 << dice.u8(..17))
         }
         7 => Command::set_feature(feature, dice.choice([0, 1, 0x7_0007, 0xffff_ffff]).unwrap()),
         8 if feature == 0x81 => Command::get_feature(feature).with(44..48, 1).transfer(16),
@@ -53,7 +53,7 @@ fn io_command(dice: &mut Rng) -> Command {
         // Now and then, past the end.
         (dice.usize(..VOLUME_BYTES / 512 - blocks + 20) * 512, blocks * 512)
     };
-    let (short, long, other) = (range(2), range(260), range(100));
+    let (short, long, other) = (range(2), range(300), range(100));
     match dice.u8(..8) {
         0 => Command::flush(),
         1 | 2 => Command::read(long.0, long.1),

@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 
 use tercet_frontend::nvme::tcp::Digests;
 
-use super::command::{Command, TRANSFER_MAX, number};
+use super::command::{Command, PART, TRANSFER_MAX, number};
 use super::target::{VOLUME_BYTES, first_image};
 use super::{Kind, Mode, pdu};
 
@@ -61,16 +61,16 @@ impl Observer {
     pub(super) fn note(&mut self, sent: &[u8], mut said: &[u8]) {
         let Some(open) = self.take(sent) else { return assert!(said.is_empty()) };
         let mut pdus = pdu::split(said).peekable();
-        let data = pdus.next_if(|pdu| pdu[0] == pdu::TARGET_DATA);
+        let parts: Vec<_> =
+            std::iter::from_fn(|| pdus.next_if(|pdu| pdu[0] == pdu::TARGET_DATA)).collect();
+        let data = (!parts.is_empty()).then(|| self.join(&open, &parts));
         let response = pdus.next_if(|pdu| pdu[0] == pdu::RESPONSE && !is_event(&open, pdu));
-        said = &said[[data, response].iter().flatten().map(|pdu| pdu.len()).sum()..];
+        said = &said[parts.iter().chain(&response).map(|pdu| pdu.len()).sum()..];
         if let Some(response) = response {
             pdu::check(self.digests, response);
             assert_eq!(number(&response[20..22]), open.field(2..4));
-            assert!(data.is_none_or(|data| data[8..10] == response[20..22]));
-            let data = data.map(|data| pdu::check(self.digests, data));
             match number(&response[22..24]) {
-                0 => self.note_success(&open, data),
+                0 => self.note_success(&open, data.as_deref()),
                 _ => assert!(data.is_none()),
             }
         } else if self.kind == Kind::Admin && open.command.entry[0] == EVENT_REQUEST {
@@ -84,6 +84,20 @@ impl Observer {
         assert!(self.waiting.is_empty() || !self.granted.is_empty(), "a command is stuck");
     }
 
+    /// A command's data must come in order, and only its last PDU may say that it is the last.
+    fn join(&self, open: &Open, parts: &[&[u8]]) -> Vec<u8> {
+        let mut data = Vec::new();
+        for part in parts {
+            assert_eq!(
+                [8..10, 12..16].map(|field| number(&part[field])),
+                [open.field(2..4), data.len()]
+            );
+            data.extend(pdu::check(self.digests, part));
+            assert_eq!(pdu::is_last(part), data.len() == open.field(32..36));
+        }
+        data
+    }
+
     /// What the target may say at any time.
     pub(super) fn note_events(&mut self, said: &[u8]) {
         for pdu in pdu::split(said) {
@@ -91,7 +105,7 @@ impl Observer {
             if pdu[0] == pdu::READY_TO_TRANSFER {
                 let open = self.waiting.pop_front().unwrap();
                 let asked = [8..10, 12..16, 16..20].map(|field| number(&pdu[field]));
-                assert_eq!(asked, [open.field(2..4), 0, open.field(32..36)]);
+                assert_eq!(asked, [open.field(2..4), 0, open.field(32..36).min(PART)]);
                 assert!(self.granted.insert(number(&pdu[10..12]), open).is_none());
             } else {
                 assert_eq!((pdu[0], number(&pdu[22..24])), (pdu::RESPONSE, 0));

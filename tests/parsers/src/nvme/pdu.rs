@@ -14,8 +14,12 @@ pub(super) const READY_TO_TRANSFER: u8 = 9;
 
 /// `fields` is the header after its common part.
 pub(super) fn frame(digests: Digests, kind: u8, fields: &[u8], data: &[u8]) -> Vec<u8> {
+    frame_part(digests, kind, fields, data, !data.is_empty() && kind != CAPSULE)
+}
+
+fn frame_part(digests: Digests, kind: u8, fields: &[u8], data: &[u8], is_last: bool) -> Vec<u8> {
     let has_data = !data.is_empty();
-    let (has_data_digest, is_last) = (digests.data && has_data, has_data && kind != CAPSULE);
+    let has_data_digest = digests.data && has_data;
     let flags = u8::from(digests.header) | u8::from(has_data_digest) << 1 | u8::from(is_last) << 2;
     let mut bytes = [&[kind, flags, 8 + fields.len() as u8, 0, 0, 0, 0, 0], fields].concat();
     let data_offset = bytes.len() + 4 * usize::from(digests.header);
@@ -63,13 +67,19 @@ pub(super) fn data_of(digests: Digests, pdu: &[u8]) -> (&[u8], bool) {
     (data, !digests.data || digest == crc32c(data).to_le_bytes())
 }
 
+pub(super) fn is_last(pdu: &[u8]) -> bool {
+    pdu[1] & 4 != 0
+}
+
 /// A PDU of the target's must be framed in the one way that Linux can follow. Returns its data.
 pub(super) fn check(digests: Digests, pdu: &[u8]) -> &[u8] {
     let digests = if pdu[0] == TERMINATION { Digests::default() } else { digests };
     let (data, _) = data_of(digests, pdu);
-    assert!(pdu == frame(digests, pdu[0], &pdu[8..24], data));
+    assert!(
+        pdu == frame_part(digests, pdu[0], &pdu[8..24], data, !data.is_empty() && is_last(pdu))
+    );
     match pdu[0] {
-        TARGET_DATA => assert_eq!((number(&pdu[12..16]), number(&pdu[16..20])), (0, data.len())),
+        TARGET_DATA => assert_eq!(number(&pdu[16..20]), data.len()),
         kind => {
             assert!([TERMINATION, RESPONSE, READY_TO_TRANSFER].contains(&kind) && data.is_empty())
         }

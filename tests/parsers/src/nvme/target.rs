@@ -7,8 +7,8 @@ use std::time::Instant;
 use tercet_fabric::{Poller, VolumeKey};
 use tercet_frontend::nvme::{
     AUTHENTICATION_REQUIRED, AnaState, Answer, Arrival, Authenticator, Clients, Command, Connect,
-    Controller, Instruction, Namespace, Port, QueueBinding, QueueId, Report, Slot, Status, Subject,
-    TransportKind, UnboundQueues, Verdict,
+    Controller, Directory, Instruction, Namespace, Port, QueueBinding, QueueId, Report, Slot,
+    Status, Subject, TransportKind, UnboundQueues, Verdict,
 };
 use tercet_frontend::{Admission, Frontend, FrontendEvent, Traffic, View};
 use tercet_memory::Pool;
@@ -23,6 +23,10 @@ const QUEUE: QueueId = QueueId(0);
 /// So that a read or a zeroing in the wrong place shows.
 pub(super) fn first_image() -> Vec<u8> {
     (0..VOLUME_BYTES / 512).map(|block| [block as u8 | 1; 512]).collect::<Vec<_>>().concat()
+}
+
+fn port() -> Port {
+    Port { transport: TransportKind::Tcp, address: ([0; 16], 4420).into() }
 }
 
 pub(super) struct Target<'a> {
@@ -59,6 +63,7 @@ impl<'a> Target<'a> {
             state: AnaState::Optimized,
             usage: Default::default(),
         });
+        let directory = Directory { subsystems: Vec::new(), ports: vec![port(); 2] };
         let mut target = Self {
             host,
             poller,
@@ -70,7 +75,7 @@ impl<'a> Target<'a> {
             controller: None,
             authenticator: (mode.needs_key)
                 .then(|| Authenticator::new(&VolumeKey::new([1; 16], [1; 32]), "host", "volume")),
-            subject: if mode.is_discovery { Subject::Discovery(Vec::new()) } else { volume },
+            subject: if mode.is_discovery { Subject::Discovery(directory) } else { volume },
             view: View::Live,
             live_image: None,
             is_connected: false,
@@ -130,7 +135,7 @@ impl<'a> Target<'a> {
     pub(super) fn change_subject(&mut self) -> Vec<u8> {
         let Some(controller) = &mut self.controller else { return Vec::new() };
         match &mut self.subject {
-            Subject::Discovery(names) => names.push("n".repeat(223)),
+            Subject::Discovery(directory) => directory.subsystems.push("n".repeat(223)),
             Subject::Volume(namespace) => {
                 namespace.size_bytes += 512;
                 let is_optimized = namespace.state == AnaState::Optimized;
@@ -159,7 +164,9 @@ impl<'a> Target<'a> {
             report,
         );
         worked |= rig.turn(&mut |_, _| {});
-        while let Some(completion) = rig.relay.poll_completion() {
+        // Replicas may answer the parts of a read in any order.
+        let completions: Vec<_> = std::iter::from_fn(|| rig.relay.poll_completion()).collect();
+        for completion in completions.into_iter().rev() {
             clients.complete(completion, traffic);
             worked = true;
         }
@@ -197,15 +204,11 @@ impl<'a> Target<'a> {
             Ok(connect) => connect,
             Err((refusal, _)) => return refusal,
         };
-        assert!(
-            [&connect.host, &connect.subsystem].iter().all(|nqn| (1..=223).contains(&nqn.len()))
-        );
+        assert!(connect.host.len() <= 223 && (1..=223).contains(&connect.subsystem.len()));
         self.is_connected = true;
         if connect.queue_number == 0 {
-            let port =
-                Port { number: 1, transport: TransportKind::Tcp, address: ([0; 16], 4420).into() };
             self.controller =
-                Some(Controller::new(1, &connect, port, self.subject.clone(), Instant::now()));
+                Some(Controller::new(1, &connect, port(), self.subject.clone(), Instant::now()));
         } else {
             let binding = QueueBinding {
                 host: 0,

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-pub(crate) const TRANSFER_MAX: usize = 128 << 10;
+pub(crate) const TRANSFER_MAX: usize = 1 << 20;
+/// The most that the target asks for with one R2T.
+pub(crate) const PART: usize = 128 << 10;
 pub(crate) const IN_CAPSULE_MAX: usize = 16 << 10;
 
 /// Statuses, each with "do not retry" if a host must get it so.
@@ -24,6 +26,8 @@ pub(crate) mod code {
     pub(crate) const INCOMPATIBLE_FORMAT: u16 = DO_NOT_RETRY | 0x180;
     pub(crate) const BUSY: u16 = 0x181;
     pub(crate) const INVALID_PARAMETER: u16 = DO_NOT_RETRY | 0x182;
+    /// An invalid parameter that may become valid: a volume or a controller that is not there.
+    pub(crate) const NOT_FOUND: u16 = 0x182;
     pub(crate) const INVALID_HOST: u16 = DO_NOT_RETRY | 0x184;
     pub(crate) const AUTHENTICATION_REQUIRED: u16 = DO_NOT_RETRY | 0x191;
     pub(crate) const WRITE_FAULT: u16 = DO_NOT_RETRY | 0x280;

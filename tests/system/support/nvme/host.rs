@@ -26,6 +26,8 @@ pub(crate) struct Host {
     pub target: SocketAddr,
     pub source: IpAddr,
     pub nqn: String,
+    /// Its Host Identifier, if that is not to be made from its NQN.
+    pub id: Option<usize>,
     pub subsystem: String,
     pub digests: u8,
     pub keep_alive_ms: usize,
@@ -41,6 +43,7 @@ impl Host {
             target: address.strip_prefix("tcp:").unwrap().parse().unwrap(),
             source: [127, 0, 0, 1].into(),
             nqn: "nqn.2026-12.test:host".into(),
+            id: None,
             subsystem: volume_nqn("vol0"),
             digests: 0,
             keep_alive_ms: 0,
@@ -52,6 +55,11 @@ impl Host {
     /// Another machine.
     pub(crate) fn named(&self, name: impl std::fmt::Display) -> Self {
         Self { nqn: format!("nqn.2026-12.test:{name}"), ..self.clone() }
+    }
+
+    /// A machine with an empty NQN, and this Host Identifier.
+    pub(crate) fn nameless(&self, id: usize) -> Self {
+        Self { nqn: String::new(), id: Some(id), ..self.clone() }
     }
 
     /// The same machine, from another loopback address.
@@ -98,7 +106,7 @@ impl Host {
 
     fn connect_command(&self, controller: usize, queue: usize, entries: usize) -> Command {
         let mut data = [0; 1024];
-        put(&mut data[..4], crc32c(self.nqn.as_bytes()) as usize);
+        put(&mut data[..4], self.id.unwrap_or_else(|| crc32c(self.nqn.as_bytes()) as usize));
         put(&mut data[16..18], controller);
         data[256..][..self.subsystem.len()].copy_from_slice(self.subsystem.as_bytes());
         data[512..][..self.nqn.len()].copy_from_slice(self.nqn.as_bytes());

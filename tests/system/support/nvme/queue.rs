@@ -1,6 +1,7 @@
 //! One connection of a host. It panics at any PDU that the specification forbids, or that Linux could
 //! not follow.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -50,6 +51,8 @@ pub(crate) enum Event {
 struct Open {
     command: Command,
     bytes_granted: usize,
+    /// Or at least made ready to send.
+    bytes_sent: Cell<usize>,
     received: Vec<u8>,
 }
 
@@ -117,7 +120,10 @@ impl Queue {
         let command = command.with(2..4, id);
         let data = if command.is_in_capsule() { &command.data[..] } else { &[] };
         let bytes = self.frame(pdu::COMMAND, 0, &command.entry, data);
-        self.open.insert(id, Open { command, bytes_granted: 0, received: Vec::new() });
+        self.open.insert(
+            id,
+            Open { command, bytes_granted: 0, bytes_sent: 0.into(), received: Vec::new() },
+        );
         (id, bytes)
     }
 
@@ -140,6 +146,7 @@ impl Queue {
             let data = &self.open[&grant.id].command.data[start..end];
             self.frame(pdu::HOST_DATA, flags, &fields, data)
         };
+        self.open[&grant.id].bytes_sent.set(grant.bytes.end);
         grant.bytes.clone().step_by(self.piece_bytes).map(piece).collect()
     }
 
@@ -190,6 +197,7 @@ impl Queue {
                     let bytes = field(12..16)..field(12..16) + field(16..20);
                     assert!(!open.command.is_in_capsule() && bytes.start == open.bytes_granted);
                     assert!(!bytes.is_empty() && bytes.end <= open.command.data.len());
+                    assert_eq!(open.bytes_sent.get(), bytes.start, "a second R2T, too early");
                     open.bytes_granted = bytes.end;
                     return Ok(Event::Grant(Grant { id, tag: field(10..12), bytes }));
                 }

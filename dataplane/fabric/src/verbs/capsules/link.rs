@@ -94,6 +94,14 @@ impl Link {
         self.counters.signalled_sends.add(signalled.into());
     }
 
+    fn push(&mut self, to: Remote, buffer: Buffer, is_awaited: bool) {
+        let from = self.registration_of(|pool| buffer.is_in(pool.region()));
+        let from = from.span_of(buffer[..].into());
+        let verb = Verb::Write { from, remote_address: to.address, remote_key: to.key };
+        self.bytes_pushing += buffer.len();
+        self.queue(Work::Push(buffer), verb, is_awaited);
+    }
+
     fn post_receives(&mut self) -> Result<bool, Error> {
         let in_use = self.arrivals.len() + self.posted_buffers.receives.len();
         for place in in_use..self.receives_wanted {
@@ -292,6 +300,11 @@ impl Endpoint {
         self.0.with(|link| link.connection.pools.iter().any(|pool| buffer.is_in(pool.region())))
     }
 
+    /// Writes data to the host's memory, ahead of its response. Only if it [can](Self::can_respond).
+    pub fn push(&mut self, to: Remote, buffer: Buffer) {
+        self.0.with(|link| link.push(to, buffer, true));
+    }
+
     /// Writes the data to the host's memory, and then sends the response, which also invalidates a
     /// key if the card can. Only if it [can](Self::can_respond).
     pub fn respond(
@@ -303,11 +316,7 @@ impl Endpoint {
         self.0.with(|link| {
             let has_data = data.is_some();
             if let Some((to, buffer)) = data {
-                let from = link.registration_of(|pool| buffer.is_in(pool.region()));
-                let from = from.span_of(buffer[..].into());
-                let verb = Verb::Write { from, remote_address: to.address, remote_key: to.key };
-                link.bytes_pushing += buffer.len();
-                link.queue(Work::Push(buffer), verb, false);
+                link.push(to, buffer, false);
             }
             assert!(link.posted_buffers.sends.len() < SEND_DEPTH);
             let Connection { qp_handle, own, layout, can_invalidate, .. } = &link.connection;

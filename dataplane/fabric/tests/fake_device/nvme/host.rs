@@ -87,6 +87,10 @@ impl<'a> Host<'a> {
         self.admin.call(command(KEEP_ALIVE, 0, &[]), Data::None);
     }
 
+    pub(super) fn submit_keep_alive(&mut self) -> usize {
+        self.admin.submit(command(KEEP_ALIVE, 0, &[]), Data::None)
+    }
+
     pub(super) fn open_queues(&mut self, count: u16) {
         let queues: Vec<_> = (1..=count).map(|number| self.dial(number, 0)).collect();
         for (number, queue) in (1..).zip(queues) {

@@ -83,7 +83,11 @@ fn io_at_full_depth_agrees_with_a_model_and_is_never_copied() {
     spin_until("every response", || {
         for (number, queue) in host.io.iter_mut().enumerate() {
             while queue.in_flight() < DEPTH && submitted < COMMANDS {
-                let bytes_max = if random.u8(..8) == 0 { LARGE_BYTES } else { 4096 };
+                let bytes_max = match random.u8(..64) {
+                    0 => 1 << 20,
+                    1..8 => LARGE_BYTES,
+                    _ => 4096,
+                };
                 let length = BLOCK_BYTES * random.usize(1..=bytes_max / BLOCK_BYTES);
                 let offset = BLOCK_BYTES * random.usize(..=(model.len() - length) / BLOCK_BYTES);
                 let range = offset..offset + length;
@@ -111,9 +115,10 @@ fn io_at_full_depth_agrees_with_a_model_and_is_never_copied() {
         }
         (submitted == COMMANDS && open.is_empty()).then_some(())
     });
-    for (offset, expected) in (0..).step_by(LARGE_BYTES).zip(model.chunks(LARGE_BYTES)) {
-        let read =
-            host.io[0].call(io(READ, offset, LARGE_BYTES), Data::Keyed(vec![1; LARGE_BYTES]));
+    model[512..][..1 << 20].copy_from_slice(&noise(COMMANDS, 1 << 20));
+    host.io[0].call(io(WRITE, 512, 1 << 20), Data::Keyed(noise(COMMANDS, 1 << 20)));
+    for (offset, expected) in (0..).step_by(1 << 20).zip(model.chunks(1 << 20)) {
+        let read = host.io[0].call(io(READ, offset, 1 << 20), Data::Keyed(vec![1; 1 << 20]));
         assert!(read.data == expected, "at {offset}");
     }
     assert_eq!(relay.status().cores[0].bytes_copied, 0);
@@ -284,6 +289,14 @@ fn each_queue_finds_its_volumes_core_when_one_host_sets_up_two_at_once() {
         queue.post_receives(0..DEPTH);
         host.connect(2, queue);
         host.round_trip(seed);
+    }
+    // From then on its controllers take no turns, though neither has opened its queues.
+    hosts = names.map(|name| Host::new(&card, &ready, name, "host"));
+    hosts.iter_mut().for_each(|host| host.ask_for_queues(8));
+    for host in &mut hosts {
+        // This would overtake an answer that waits for its turn.
+        let late = host.submit_keep_alive();
+        assert_ne!(host.admin.wait().id, late);
     }
     drop((hosts, stop));
     relay.join().unwrap().unwrap();

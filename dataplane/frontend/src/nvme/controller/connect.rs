@@ -20,8 +20,10 @@ pub struct Connect {
     /// For an I/O queue.
     pub controller: u16,
     pub subsystem: String,
+    /// The host's NQN. `spdk_nvme_perf` leaves it empty by default.
     pub host: String,
-    pub(super) host_id: [u8; 16],
+    /// The Host Identifier, which may be all zeros.
+    pub host_id: [u8; 16],
     pub(super) keep_alive: Duration,
 }
 
@@ -53,7 +55,8 @@ impl Connect {
             let text =
                 std::ffi::CStr::from_bytes_until_nul(&data[usize::from(field as u16)..][..256]);
             let text = text.ok().and_then(|text| text.to_str().ok());
-            let text = text.filter(|text| (1..=NQN_BYTES_MAX).contains(&text.len()));
+            let shortest = usize::from(field != ConnectField::Host);
+            let text = text.filter(|text| (shortest..=NQN_BYTES_MAX).contains(&text.len()));
             text.map(String::from).ok_or((field.into(), "an NQN is 1 to 223 bytes of UTF-8"))
         };
         let connect = Self {

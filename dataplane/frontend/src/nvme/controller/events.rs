@@ -1,5 +1,6 @@
 //! Asynchronous events: each says that a log page has changed.
 
+use super::super::command::DISCOVERY_LOG;
 use super::super::{Answer, Instruction, Slot, Status};
 
 pub(super) const REQUESTS_MAX: usize = 4;
@@ -17,7 +18,7 @@ pub(super) struct Event {
 pub(super) const NAMESPACE_CHANGE: Event = Event { log_page: 0x04, enable_bit: 1 << 8, code: 0x00 };
 pub(super) const ANA_CHANGE: Event = Event { log_page: 0x0c, enable_bit: 1 << 11, code: 0x03 };
 pub(super) const DISCOVERY_CHANGE: Event =
-    Event { log_page: 0x70, enable_bit: 1 << 31, code: 0xf0 };
+    Event { log_page: DISCOVERY_LOG, enable_bit: 1 << 31, code: 0xf0 };
 
 /// The sets of events are of their enable bits.
 #[derive(Debug, Default)]

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::super::{Answer, Command, IO_QUEUES_MAX, Status};
+use super::super::{Answer, Command, Status};
+use super::logs::temperature;
 use super::{Controller, SET_FEATURES, Subject};
 
 const ARBITRATION: u8 = 0x01;
@@ -21,6 +22,7 @@ const SELECT: u32 = 0b111 << 8;
 const SAVE: u32 = 1 << 31;
 /// In dword 11.
 const LONG_HOST_ID: u32 = 1;
+const UNDER_TEMPERATURE: u32 = 1 << 20;
 
 impl Command {
     /// A host opens its I/O queues right after this is answered.
@@ -41,7 +43,12 @@ impl Controller {
             (WRITE_CACHE, Subject::Volume(namespace)) if namespace.has_volatile_cache => 1,
             // A burst without limit.
             (ARBITRATION, _) => 0b111,
-            (POWER_MANAGEMENT | TEMPERATURE_THRESHOLD | ERROR_RECOVERY | WRITE_ATOMICITY, _) => 0,
+            (TEMPERATURE_THRESHOLD, _) => match command.word(11) & !0xffff {
+                0 => temperature::WARNING.into(),
+                UNDER_TEMPERATURE => temperature::LOW.into(),
+                _ => return Err(Status::INVALID_FIELD),
+            },
+            (POWER_MANAGEMENT | ERROR_RECOVERY | WRITE_ATOMICITY, _) => 0,
             (HOST_ID, _) if command.word(11) & LONG_HOST_ID != 0 => {
                 return Ok(Answer { data: self.host_id.into(), ..Answer::default() });
             }
@@ -62,10 +69,11 @@ impl Controller {
                 if submission.max(completion) == u16::MAX {
                     return Err(Status::INVALID_FIELD);
                 }
-                self.io_queues = IO_QUEUES_MAX.min(submission.min(completion) + 1);
+                self.io_queues = self.io_queues_max.min(submission.min(completion) + 1);
                 return self.get_feature(command);
             }
             HOST_ID => return Err(Status::SEQUENCE_ERROR),
+            TEMPERATURE_THRESHOLD if u64::from(value as u16) == present => {}
             _ if u64::from(value) == present => {}
             _ => return Err(Status::NOT_CHANGEABLE),
         }

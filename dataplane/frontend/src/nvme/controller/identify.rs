@@ -3,10 +3,11 @@
 use tercet_protocol::SECTOR_BYTES;
 
 use super::super::{
-    ALL_NAMESPACES, Command, DEPTH_MAX, DISCOVERY_NQN, NAMESPACE_ID, Status, TRANSFER_BYTES_MAX,
-    rdma, tcp,
+    ALL_NAMESPACES, Command, DEPTH_MAX, DISCOVERY_NQN, DISCOVERY_TRANSFER_BYTES_MAX, NAMESPACE_ID,
+    Status, TRANSFER_BYTES_MAX, rdma, tcp,
 };
 use super::events::{ANA_CHANGE, DISCOVERY_CHANGE, NAMESPACE_CHANGE, REQUESTS_MAX};
+use super::logs::temperature;
 use super::page::Page;
 use super::{AnaState, Controller, Namespace, Subject, TransportKind};
 
@@ -59,7 +60,6 @@ impl Controller {
         };
         page.text(24, 40, "tercet") // MN
             .text(64, 8, FIRMWARE) // FR
-            .number(77, (TRANSFER_BYTES_MAX / PAGE_BYTES).ilog2()) // MDTS
             .number(78, self.id) // CNTLID
             .number(80, VERSION) // VER
             .number(96, 1u8) // CTRATT: host ids have 128 bits
@@ -70,6 +70,7 @@ impl Controller {
             .number(536, sgls);
         let Subject::Volume(namespace) = &self.subject else {
             page.text(4, 20, "discovery") // SN
+                .number(77, (DISCOVERY_TRANSFER_BYTES_MAX / PAGE_BYTES).ilog2()) // MDTS
                 .number(92, DISCOVERY_CHANGE.enable_bit) // OAES
                 .number(111, 2u8) // CNTRLTYPE
                 .bytes(768, DISCOVERY_NQN.as_bytes()); // SUBNQN
@@ -77,10 +78,13 @@ impl Controller {
         };
         page.text(4, 20, &hex::encode(namespace.id)) // SN
             .number(76, 0b1011u8) // CMIC: several ports and controllers, and ANA
+            .number(77, (TRANSFER_BYTES_MAX / PAGE_BYTES).ilog2()) // MDTS
             .number(92, NAMESPACE_CHANGE.enable_bit | ANA_CHANGE.enable_bit) // OAES
             .number(111, 1u8) // CNTRLTYPE
             .number(258, 3u8) // ACL
             .number(260, 0b11u8) // FRMW: one slot, which is read-only
+            .number(266, temperature::WARNING) // WCTEMP
+            .number(268, temperature::CRITICAL) // CCTEMP
             .number(342, 10u8) // ANATT, in seconds
             .number(343, 0b111u8) // ANACAP: its three states
             .number(344, ANA_GROUP) // ANAGRPMAX

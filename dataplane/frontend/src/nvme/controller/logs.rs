@@ -1,12 +1,10 @@
 //! Get Log Page.
 
-use super::super::{
-    ALL_NAMESPACES, Command, DEPTH_MAX, NAMESPACE_ID, Status, TRANSFER_BYTES_MAX, Usage,
-};
+use super::super::{ALL_NAMESPACES, Command, NAMESPACE_ID, PART_BYTES, Status, Usage};
 use super::events::{ANA_CHANGE, DISCOVERY_CHANGE, NAMESPACE_CHANGE};
 use super::identify::{ANA_GROUP, FIRMWARE};
 use super::page::Page;
-use super::{AnaState, Controller, Port, Subject, TransportKind};
+use super::{AnaState, Controller, Subject};
 
 const ERRORS: u8 = 0x01;
 const HEALTH: u8 = 0x02;
@@ -19,21 +17,29 @@ const DISCOVERY: u8 = DISCOVERY_CHANGE.log_page;
 const GROUPS_ONLY: u32 = 1 << 8;
 const RETAIN_EVENT: u32 = 1 << 15;
 
-const RECORD_BYTES: usize = 1024;
+/// In kelvins. A volume has no sensor, but NVMe has no way to say so, and hosts show 0 as -273 °C.
+pub(super) mod temperature {
+    pub(in super::super) const NOMINAL: u16 = 293;
+    pub(in super::super) const LOW: u16 = 273;
+    pub(in super::super) const WARNING: u16 = 343;
+    pub(in super::super) const CRITICAL: u16 = 358;
+}
 
 impl Controller {
     pub(super) fn read_log(&mut self, command: &Command) -> Result<Vec<u8>, Status> {
-        let (options, offset) = (command.word(10), command.long_word(12));
-        let dwords = u64::from(options >> 16) | u64::from(command.word(11) as u16) << 16;
-        let length = 4 * (dwords + 1);
-        if length > TRANSFER_BYTES_MAX as u64 || !offset.is_multiple_of(4) {
+        let (options, offset, length) =
+            (command.word(10), command.long_word(12), command.log_bytes());
+        if length > PART_BYTES as u64 || !offset.is_multiple_of(4) {
             return Err(Status::INVALID_FIELD);
         } else if length != command.sgl.length() as u64 {
             return Err(Status::SGL_LENGTH);
         }
+        // Where `page` begins in the log.
+        let mut page_offset = 0;
         let (page, event) = match (options as u8, &self.subject) {
-            (DISCOVERY, Subject::Discovery(names)) => {
-                (discovery(names, self.changes, self.port), Some(DISCOVERY_CHANGE))
+            (DISCOVERY, Subject::Discovery(directory)) => {
+                page_offset = offset;
+                (directory.log(self.changes, offset, length as usize), Some(DISCOVERY_CHANGE))
             }
             (_, Subject::Discovery(_)) => return Err(Status::INVALID_LOG_PAGE),
             (ERRORS, _) => (Page::new(64), None),
@@ -59,7 +65,8 @@ impl Controller {
             _ => return Err(Status::INVALID_LOG_PAGE),
         };
         // Hosts read in pieces of their own choosing, so what lies past the end is zeros.
-        let rest = usize::try_from(offset).ok().and_then(|offset| page.0.get(offset..));
+        let rest =
+            usize::try_from(offset - page_offset).ok().and_then(|offset| page.0.get(offset..));
         let mut data = rest.unwrap_or_default().to_vec();
         data.resize(length as usize, 0);
         if let Some(event) = event.filter(|_| options & RETAIN_EVENT == 0) {
@@ -73,7 +80,8 @@ impl Controller {
 fn health(usage: &Usage) -> Page {
     let units = |bytes: u64| bytes.div_ceil(512_000);
     let mut page = Page::new(512);
-    page.number(3, 100u8) // Available spare, in percent
+    page.number(1, temperature::NOMINAL)
+        .number(3, 100u8) // Available spare, in percent
         .number(32, units(usage.bytes_read.get()))
         .number(48, units(usage.bytes_written.get()))
         .number(64, usage.reads.get())
@@ -89,28 +97,5 @@ fn ana(state: AnaState, changes: u64, with_namespaces: bool) -> Page {
         .number(24, changes)
         .number(32, state as u8);
     page.number(48, u32::from(with_namespaces) * NAMESPACE_ID);
-    page
-}
-
-fn discovery(names: &[String], generation: u64, port: Port) -> Page {
-    let (mut record, host) = (Page::new(RECORD_BYTES), port.address.ip().to_canonical());
-    record
-        .number(1, if host.is_ipv4() { 1u8 } else { 2 }) // ADRFAM
-        .number(2, 2u8) // SUBTYPE: it has namespaces
-        .number(4, port.number) // PORTID
-        .number(6, u16::MAX) // CNTLID: any
-        .number(8, DEPTH_MAX as u64) // ASQSZ
-        .text(32, 32, &port.address.port().to_string()) // TRSVCID
-        .text(512, 256, &host.to_string()); // TRADDR
-    match port.transport {
-        // Reliable connected, on any provider, through rdma_cm.
-        TransportKind::Rdma => record.number(0, 1u8).bytes(768, &[1, 1, 1]),
-        TransportKind::Tcp => record.number(0, 3u8),
-    };
-    let mut page = Page::new(RECORD_BYTES * (1 + names.len()));
-    page.number(0, generation).number(8, names.len() as u64);
-    for (start, name) in (RECORD_BYTES..).step_by(RECORD_BYTES).zip(names) {
-        page.bytes(start, &record.0).bytes(start + 256, name.as_bytes());
-    }
     page
 }

@@ -1,6 +1,7 @@
 //! A controller, as a state machine without I/O: its properties, its admin commands and its timer.
 
 mod connect;
+mod discovery;
 mod events;
 mod features;
 mod identify;
@@ -10,14 +11,15 @@ mod subject;
 
 use std::time::{Duration, Instant};
 
-use super::command::FABRICS;
-use super::{Answer, Command, DEPTH_MAX, IO_QUEUES_MAX, Instruction, Slot, Status};
+use super::command::{FABRICS, GET_LOG_PAGE};
+use super::{
+    Answer, Command, DEPTH_MAX, IO_QUEUES_ASSURED, IO_QUEUES_MAX, Instruction, Slot, Status,
+};
 pub(super) use connect::CONNECT_DATA_BYTES;
 pub use connect::{CONTROLLER_IDS, Connect, ConnectField};
 use events::{ANA_CHANGE, DISCOVERY_CHANGE, Events, NAMESPACE_CHANGE};
-pub use subject::{AnaState, Namespace, Port, Subject, TransportKind};
+pub use subject::{AnaState, Directory, Namespace, Port, Subject, TransportKind};
 
-const GET_LOG_PAGE: u8 = 0x02;
 const IDENTIFY: u8 = 0x06;
 const ABORT: u8 = 0x08;
 const SET_FEATURES: u8 = 0x09;
@@ -32,6 +34,8 @@ const CAPABILITIES: u32 = 0x00;
 const VERSION: u32 = 0x08;
 const CONFIGURATION: u32 = 0x14;
 const STATUS: u32 = 0x1c;
+/// Where the properties that are specific to a transport begin.
+const PROPERTIES_END: u32 = 0x1000;
 
 /// In the configuration.
 const ENABLE: u32 = 1;
@@ -64,6 +68,8 @@ pub struct Controller {
     configuration: u32,
     phase: Phase,
     io_queues: u16,
+    /// The most that its host may ask for.
+    io_queues_max: u16,
     has_had_io_queues: bool,
     events: Events,
     /// Of the ANA state, or of the discovery log.
@@ -86,7 +92,8 @@ impl Controller {
             host_id: connect.host_id,
             configuration: 0,
             phase: Phase::Disabled,
-            io_queues: IO_QUEUES_MAX,
+            io_queues: IO_QUEUES_ASSURED,
+            io_queues_max: IO_QUEUES_MAX,
             has_had_io_queues: false,
             events: Events::default(),
             changes: 1,
@@ -99,6 +106,11 @@ impl Controller {
 
     pub fn id(&self) -> u16 {
         self.id
+    }
+
+    /// The Host Identifier of its Connect. All zeros if the host gave none.
+    pub fn host_id(&self) -> [u8; 16] {
+        self.host_id
     }
 
     pub fn port(&self) -> Port {
@@ -115,10 +127,15 @@ impl Controller {
         if has_any { self.io_queues } else { 0 }
     }
 
+    /// While queues are scarce, a host that asks for queues gets only the assured ones.
+    pub fn set_queues_scarce(&mut self, are_scarce: bool) {
+        self.io_queues_max = if are_scarce { IO_QUEUES_ASSURED } else { IO_QUEUES_MAX };
+    }
+
     /// For an I/O queue's Connect that names this controller and its host.
     pub fn admit_queue(&mut self, connect: &Connect, now: Instant) -> Result<(), Answer> {
         if self.phase != Phase::Ready {
-            return Err(Status::SEQUENCE_ERROR.into());
+            return Err(Answer::retryable(Status::SEQUENCE_ERROR));
         } else if connect.queue_number > self.io_queues() {
             return Err(ConnectField::QueueNumber.into());
         }
@@ -226,6 +243,15 @@ impl Controller {
                 self.configure(command.word(12));
                 0
             }
+            (Some(PROPERTY_GET), CAPABILITIES | VERSION | CONFIGURATION | STATUS, _) => {
+                return Err(Status::INVALID_FIELD);
+            }
+            // `nvme show-regs` reads the reserved ones too, and gives up at an error.
+            (Some(PROPERTY_GET), offset @ VERSION..PROPERTIES_END, Some(_))
+                if offset.is_multiple_of(4) =>
+            {
+                0
+            }
             (Some(PROPERTY_GET | PROPERTY_SET), ..) => return Err(Status::INVALID_FIELD),
             _ => return Err(Status::INVALID_OPCODE),
         };
@@ -249,7 +275,7 @@ impl Controller {
         let begins = |bits: u32| before & bits == 0 && configuration & bits != 0;
         if before & ENABLE != 0 && configuration & ENABLE == 0 {
             (self.phase, self.io_queues, self.has_had_io_queues) =
-                (Phase::Disabled, IO_QUEUES_MAX, false);
+                (Phase::Disabled, IO_QUEUES_ASSURED, false);
             self.events.disable();
         } else if begins(ENABLE) {
             // The host has read no page yet, so nothing before now is a change to it.
@@ -279,13 +305,9 @@ mod tests {
             host_id: [0; 16],
             keep_alive: Duration::ZERO,
         };
-        let port = Port {
-            number: 1,
-            transport: TransportKind::Tcp,
-            address: ([127, 0, 0, 1], 4420).into(),
-        };
-        let mut controller =
-            Controller::new(1, &connect, port, Subject::Discovery(Vec::new()), Instant::now());
+        let port = Port { transport: TransportKind::Tcp, address: ([127, 0, 0, 1], 4420).into() };
+        let subject = Subject::Discovery(Directory::default());
+        let mut controller = Controller::new(1, &connect, port, subject, Instant::now());
         let shut_down = |controller: &mut Controller| {
             [0, ENABLE, ENABLE | 1 << 14].into_iter().for_each(|value| controller.configure(value));
         };

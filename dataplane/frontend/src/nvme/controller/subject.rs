@@ -15,7 +15,6 @@ pub enum TransportKind {
 /// A listener, as one host reaches it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Port {
-    pub number: u16,
     pub transport: TransportKind,
     pub address: SocketAddr,
 }
@@ -50,9 +49,16 @@ impl Namespace {
     }
 }
 
+/// What discovery tells one host. Each subsystem is at each port.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Directory {
+    /// The NQNs that the host may connect to.
+    pub subsystems: Vec<String>,
+    pub ports: Vec<Port>,
+}
+
 #[derive(Clone, Debug)]
 pub enum Subject {
-    /// The NQNs that the host may connect to.
-    Discovery(Vec<String>),
+    Discovery(Directory),
     Volume(Namespace),
 }

@@ -1,11 +1,13 @@
 //! One queue on its core: its open commands, from the capsule to the completion.
 
+mod reads;
 mod space;
 mod submission;
 
 use std::collections::VecDeque;
 use std::io;
 
+use arrayvec::ArrayVec;
 use tercet_memory::{Buffer, BufferMut};
 use tercet_protocol::RequestError;
 use tercet_scheduler::WakeFlag;
@@ -16,10 +18,11 @@ use super::command::{Completion, Sgl};
 use super::controller::CONNECT_DATA_BYTES;
 use super::io::Io;
 use super::transport::{Input, Supply, Transport};
-use super::{Answer, Command, DEPTH_MAX, Ending, QueueId, Report, Slot, Status};
+use super::{Answer, Command, DEPTH_MAX, Ending, PART_BYTES, QueueId, Report, Slot, Status};
 use crate::connection_table::TagRange;
 use crate::held_writes::HeldWrites;
 use crate::{Admission, Traffic, View};
+use reads::{EARLY_PARTS_MAX, EarlyPart};
 use submission::Pending;
 pub(super) use submission::{Loss, Member};
 
@@ -42,13 +45,49 @@ enum Proof {
 struct Open {
     command: Command,
     io: Io,
-    /// The command's requests in flight, plus one while more may follow.
+    /// The command's requests and parts in flight, plus one while more may follow.
     holds: u32,
+    /// How much of its data has been asked for, of the host, the volume or control.
+    requested_bytes: usize,
+    /// How much of its data has come from the host, or gone to the transport.
+    moved_bytes: usize,
     status: Status,
     /// The cap on requests has counted it.
     is_counted: bool,
     /// For the data of control's answer.
     room: Option<BufferMut>,
+}
+
+impl Open {
+    fn new(command: Command) -> Self {
+        Self {
+            command,
+            io: Io::Nothing,
+            holds: 1,
+            requested_bytes: 0,
+            moved_bytes: 0,
+            status: Status::SUCCESS,
+            is_counted: false,
+            room: None,
+        }
+    }
+
+    /// Where the part that is to be asked for next starts, and its length.
+    fn next_part(&self) -> (usize, usize) {
+        (self.requested_bytes, self.command.sgl.part_bytes(self.requested_bytes))
+    }
+
+    /// Counts that part as asked for, and says whether more follow. The last takes over the
+    /// command's own hold.
+    fn request_part(&mut self) -> bool {
+        self.requested_bytes += self.next_part().1;
+        self.holds += u32::from(self.has_more_parts());
+        self.has_more_parts()
+    }
+
+    fn has_more_parts(&self) -> bool {
+        self.requested_bytes < self.command.sgl.length()
+    }
 }
 
 /// What a queue works with in one turn.
@@ -78,6 +117,7 @@ pub(super) struct Queue {
     readers: VecDeque<Slot>,
     /// Room that is kept for the data of readers that have started.
     promised_bytes: usize,
+    early_parts: ArrayVec<EarlyPart, EARLY_PARTS_MAX>,
     /// Received, and waiting for room in the volume.
     pending: Option<Pending>,
     /// Writes whose data is still with the host, and that wait for their turn to fetch it.
@@ -92,14 +132,6 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new(id: QueueId, transport: Box<dyn Transport>, tags: TagRange) -> Self {
-        let open = |_| Open {
-            command: Command::new_zeroed(),
-            io: Io::default(),
-            holds: 0,
-            status: Status::SUCCESS,
-            is_counted: false,
-            room: None,
-        };
         Self {
             id,
             transport,
@@ -109,10 +141,11 @@ impl Queue {
             proof: Proof::NotRequired,
             depth: DEPTH_MAX,
             commands_taken: 0,
-            open: (0..DEPTH_MAX).map(open).collect(),
+            open: (0..DEPTH_MAX).map(|_| Open::new(Command::new_zeroed())).collect(),
             vacant: (0..DEPTH_MAX as u8).map(Slot).collect(),
             readers: VecDeque::with_capacity(DEPTH_MAX),
             promised_bytes: 0,
+            early_parts: ArrayVec::new(),
             pending: None,
             writers: VecDeque::with_capacity(DEPTH_MAX),
             writers_without_space: VecDeque::with_capacity(DEPTH_MAX),
@@ -161,9 +194,9 @@ impl Queue {
             match self.transport.receive(turn.supply)? {
                 Input::Command(command, data) => self.take(command, data, turn)?,
                 Input::Data(slot, data) => {
-                    self.note_fetched(slot);
+                    let start = self.note_fetched(slot);
                     match data {
-                        Ok(data) => self.proceed(slot, data, turn),
+                        Ok(data) => self.proceed(slot, start, data, turn),
                         Err(status) => self.finish(slot, status, turn.traffic),
                     }
                 }
@@ -194,14 +227,7 @@ impl Queue {
             member.note_command(command.id.get(), self.commands_taken);
         }
         turn.traffic.nvme_commands.add(1);
-        self.open[usize::from(slot.0)] = Open {
-            command,
-            io: Io::Nothing,
-            holds: 1,
-            status: Status::SUCCESS,
-            is_counted: false,
-            room: None,
-        };
+        self.open[usize::from(slot.0)] = Open::new(command);
         if let Err(status) = data.and_then(|data| self.begin(slot, &command, data, turn)) {
             self.finish(slot, status, turn.traffic);
         }
@@ -225,7 +251,7 @@ impl Queue {
                 is_bounded.then(|| !command.wants_data()).ok_or(Status::SGL_LENGTH)?
             }
             _ if self.proof == Proof::Awaited => return Err(Status::AUTHENTICATION_REQUIRED),
-            (Role::Admin, _) => false,
+            (Role::Admin, _) => command.check_admin_length().map(|()| false)?,
             (Role::Io { .. }, _) => {
                 let admission = turn.admission.as_ref().ok_or(Status::INACCESSIBLE)?;
                 let io = Io::of(command, self.view().size_bytes(admission.relay.size_bytes()))?;
@@ -239,59 +265,31 @@ impl Queue {
             // Stores need a payload to start on a page.
             (sgl.address == 0).then_some(()).ok_or(Status::SGL_OFFSET)?;
             let data = data.filter(|data| data.len() >= sgl.length()).ok_or(Status::SGL_LENGTH)?;
-            self.proceed(slot, data.slice(0..sgl.length()), turn);
+            self.proceed(slot, 0, data.slice(0..sgl.length()), turn);
         } else if (needs_data || command.wants_data()) && !self.transport.reaches(sgl) {
             return Err(Status::SGL_TYPE);
         } else if matches!(self.open[usize::from(slot.0)].io, Io::Write { .. }) {
             self.writers.push_back(slot);
         } else if needs_data {
-            self.transport.fetch(slot, command);
+            self.transport.fetch(slot, command, 0);
         } else if command.wants_data() {
             self.readers.push_back(slot);
         } else if self.role == Role::Admin {
             (turn.report)(self.id, Report::Command(slot, *command, Vec::new()));
         } else {
-            self.pending = Some(Pending::new(slot, None));
+            self.pending = Some(Pending::new(slot, 0, None));
         }
         Ok(())
     }
 
-    /// The command has its data.
-    fn proceed(&mut self, slot: Slot, data: Buffer, turn: &mut Turn<'_, '_>) {
+    /// The command has the part of its data that begins at `start`. Only a write has several.
+    fn proceed(&mut self, slot: Slot, start: usize, data: Buffer, turn: &mut Turn<'_, '_>) {
         let command = self.open[usize::from(slot.0)].command;
         if command.fabrics_kind().is_some() {
             (turn.report)(self.id, Report::Command(slot, command, data.to_vec()));
         } else {
-            self.pending = Some(Pending::new(slot, Some(data)));
+            self.pending = Some(Pending::new(slot, start, Some(data)));
         }
-    }
-
-    fn start_readers(&mut self, turn: &mut Turn<'_, '_>) -> bool {
-        let before = self.readers.len();
-        while let Some(&slot) = self.readers.front() {
-            let has_started = match (&mut turn.admission, self.open[usize::from(slot.0)].io) {
-                (Some(admission), Io::Read { .. }) => self.submit_read(slot, admission),
-                _ => self.ask_for_data(slot, turn),
-            };
-            if !has_started {
-                break;
-            }
-            self.readers.pop_front();
-        }
-        self.readers.len() < before
-    }
-
-    /// One at a time, since all admin queues share a few buffers.
-    fn ask_for_data(&mut self, slot: Slot, turn: &mut Turn<'_, '_>) -> bool {
-        let open = &mut self.open[usize::from(slot.0)];
-        let length = open.command.sgl.length();
-        let is_clear = self.promised_bytes + self.transport.backlog_bytes() == 0;
-        open.room = is_clear.then(|| turn.supply.pool.allocate(length)).flatten();
-        if open.room.is_some() {
-            self.promised_bytes += length;
-            (turn.report)(self.id, Report::Command(slot, open.command, Vec::new()));
-        }
-        open.room.is_some()
     }
 
     /// Control's answer to a [`Report::Command`].
@@ -315,7 +313,13 @@ impl Queue {
             room.copy_from_slice(&answer.data);
             room.freeze()
         });
-        self.respond(slot, answer.status, answer.result, data, traffic);
+        match data {
+            Some(data) if self.open[usize::from(slot.0)].has_more_parts() => {
+                self.send_part(slot, data, traffic);
+                self.readers.push_front(slot);
+            }
+            data => self.respond(slot, answer.status, answer.result, data, traffic),
+        }
     }
 
     pub(super) fn unlock(&mut self) {
@@ -327,21 +331,19 @@ impl Queue {
         self.vacant.push(slot);
     }
 
-    /// The volume's answer to one request.
+    /// The volume's answer to one request, with the number that [`submit`](Self::submit) gave it.
     pub(super) fn complete(
         &mut self,
-        slot: Slot,
+        number: u32,
         result: Result<Option<Buffer>, RequestError>,
         traffic: &Traffic,
     ) {
         self.requests_out -= 1;
-        if let Io::Read { length, .. } = self.open[usize::from(slot.0)].io {
-            self.promised_bytes -= length as usize;
-        }
-        match result {
-            Ok(Some(data)) => self.respond(slot, Status::SUCCESS, 0, Some(data), traffic),
-            Ok(None) => self.finish(slot, Status::SUCCESS, traffic),
-            Err(error) => self.finish(slot, error.into(), traffic),
+        let (slot, start) = (Slot(number as u8), (number >> u8::BITS) as usize * PART_BYTES);
+        match (self.open[usize::from(slot.0)].io, result) {
+            (Io::Read { .. }, result) => self.complete_read(slot, start, result, traffic),
+            (_, Ok(_)) => self.finish(slot, Status::SUCCESS, traffic),
+            (_, Err(error)) => self.finish(slot, error.into(), traffic),
         }
     }
 

@@ -5,14 +5,13 @@
 
 use super::super::io::Io;
 use super::super::tcp::CAPSULE_DATA_BYTES;
-use super::super::{DEPTH_MAX, Slot, Status, TRANSFER_BYTES_MAX};
+use super::super::{DEPTH_MAX, FETCHING_PARTS_MAX, PART_BYTES, Slot, Status};
 use super::Queue;
 use crate::Admission;
 use crate::admission::Stall;
 use crate::held_writes::PARKED_BYTES_ASSURED;
 
-/// As much as either transport moves at a time.
-const FETCHING_BYTES_MAX: usize = 16 * TRANSFER_BYTES_MAX;
+const FETCHING_BYTES_MAX: usize = FETCHING_PARTS_MAX * PART_BYTES;
 /// Leaves room to hold a whole queue of capsules, of which TCP's are the largest.
 const FETCHED_BYTES_MAX: usize = PARKED_BYTES_ASSURED - DEPTH_MAX * CAPSULE_DATA_BYTES;
 
@@ -24,37 +23,53 @@ impl Queue {
     fn lacks_space(&mut self, slot: Slot, admission: &mut Admission<'_>) -> bool {
         let open = &self.open[usize::from(slot.0)];
         let Io::Write { offset, .. } = open.io else { unreachable!("only writes are writers") };
-        let length = open.command.sgl.length() as u32;
+        let (start, length) = open.next_part();
+        let (offset, length) = (offset + start as u64, length as u32);
         !self.member().is_superseded
             && matches!(admission.check_space(offset, length), Err(Stall::Space))
     }
 
-    /// Asks the host for data. Says whether it did anything.
+    /// Asks the host for data, a part at a time. Says whether it did anything.
     pub(super) fn start_writers(&mut self, admission: &mut Admission<'_>) -> bool {
-        let before = self.writers.len();
+        let mut worked = false;
         while let Some(&slot) = self.writers.front() {
-            let command = self.open[usize::from(slot.0)].command;
-            let fetching_bytes = self.fetching_bytes + command.sgl.length();
-            if self.lacks_space(slot, admission) {
+            let open = &self.open[usize::from(slot.0)];
+            let ((start, length), status) = (open.next_part(), open.status);
+            let (fetching_bytes, mut goes_on) = (self.fetching_bytes + length, false);
+            if status != Status::SUCCESS {
+                self.finish(slot, status, admission.traffic);
+            } else if self.lacks_space(slot, admission) {
                 self.writers_without_space.push_back(slot);
             } else if fetching_bytes <= FETCHING_BYTES_MAX
                 && fetching_bytes + self.held_writes.data_bytes() <= FETCHED_BYTES_MAX
             {
                 self.fetching_bytes = fetching_bytes;
-                self.transport.fetch(slot, &command);
+                let open = &mut self.open[usize::from(slot.0)];
+                self.transport.fetch(slot, &open.command, start);
+                goes_on = open.request_part() && self.transport.can_fetch_ahead();
             } else {
                 break;
             }
-            self.writers.pop_front();
+            if !goes_on {
+                self.writers.pop_front();
+            }
+            worked = true;
         }
-        self.writers.len() < before
+        worked
     }
 
-    pub(super) fn note_fetched(&mut self, slot: Slot) {
-        let open = &self.open[usize::from(slot.0)];
+    /// Returns where the part that has come begins in its command's data.
+    pub(super) fn note_fetched(&mut self, slot: Slot) -> usize {
+        let open = &mut self.open[usize::from(slot.0)];
+        let start = open.moved_bytes;
         if matches!(open.io, Io::Write { .. }) {
-            self.fetching_bytes -= open.command.sgl.length();
+            open.moved_bytes += open.command.sgl.part_bytes(start);
+            self.fetching_bytes -= open.moved_bytes - start;
+            if open.has_more_parts() && !self.transport.can_fetch_ahead() {
+                self.writers.push_front(slot);
+            }
         }
+        start
     }
 
     /// Says whether any write has stopped waiting for space.
@@ -74,7 +89,7 @@ impl Queue {
         }
         while let Some((slot, admitted)) = self.held_writes.resume(admission) {
             match admitted {
-                Ok(request) => self.submit(slot, request, admission),
+                Ok(request) => self.submit(slot, 0, request, admission),
                 Err(error) => self.finish(slot, error.into(), admission.traffic),
             }
         }

@@ -6,7 +6,7 @@ use tercet_memory::Buffer;
 use tercet_protocol::{REGION_BYTES, Request, RequestError};
 
 use super::super::io::{self, Io};
-use super::super::{OUTBOUND_BYTES_MAX, Slot, Status, Usage};
+use super::super::{PART_BYTES, Slot, Status, Usage};
 use super::Queue;
 use crate::admission::Stall;
 use crate::{Admission, View};
@@ -58,10 +58,12 @@ impl Member {
     }
 }
 
-/// Any I/O command but a read, with all its data.
+/// Any I/O command but a read, with all its data, or a write with one part of that.
 #[derive(Debug)]
 pub(super) struct Pending {
     slot: Slot,
+    /// Where `data` begins in the command's.
+    start: usize,
     data: Option<Buffer>,
     /// For a deallocation: the next range, and the offset and length of what is left of the last.
     next_range: usize,
@@ -69,8 +71,8 @@ pub(super) struct Pending {
 }
 
 impl Pending {
-    pub(super) fn new(slot: Slot, data: Option<Buffer>) -> Self {
-        Self { slot, data, next_range: 0, rest: (0, 0) }
+    pub(super) fn new(slot: Slot, start: usize, data: Option<Buffer>) -> Self {
+        Self { slot, start, data, next_range: 0, rest: (0, 0) }
     }
 }
 
@@ -107,56 +109,30 @@ impl Queue {
             && self.pending.as_ref().is_some_and(writes)
     }
 
+    /// `start` says which part of a read it is, and is 0 for any other request.
     pub(super) fn submit(
         &mut self,
         slot: Slot,
+        start: usize,
         request: Request<Buffer>,
         admission: &mut Admission<'_>,
     ) {
         if let Request::Write { payload, .. } = &request {
-            let usage = &self.member().usage;
-            usage.writes.add(1);
-            usage.bytes_written.add(payload.len() as u64);
+            self.member().usage.bytes_written.add(payload.len() as u64);
         }
         if matches!(request, Request::Flush | Request::Write { fua: true, .. }) {
             self.member().usage.flushes.add(1);
         }
         self.requests_out += 1;
-        admission.submit(self.tags.of(slot.0.into()), request);
+        let number = ((start / PART_BYTES) as u32) << u8::BITS | u32::from(slot.0);
+        admission.submit(self.tags.of(number), request);
     }
 
     /// Counts a command against the cap, once. False if it must wait.
-    fn count(&mut self, slot: Slot, admission: &mut Admission<'_>) -> bool {
+    pub(super) fn count(&mut self, slot: Slot, admission: &mut Admission<'_>) -> bool {
         let open = &mut self.open[usize::from(slot.0)];
         open.is_counted = open.is_counted || admission.count_request();
         open.is_counted
-    }
-
-    /// False if it must wait.
-    pub(super) fn submit_read(&mut self, slot: Slot, admission: &mut Admission<'_>) -> bool {
-        let Io::Read { offset, length } = self.open[usize::from(slot.0)].io else {
-            unreachable!("no other I/O command sends data to the host")
-        };
-        if self.member().is_superseded {
-            self.finish(slot, Status::INACCESSIBLE, admission.traffic);
-            return true;
-        }
-        let outbound = self.promised_bytes + self.transport.backlog_bytes();
-        if outbound + length as usize > OUTBOUND_BYTES_MAX || !self.count(slot, admission) {
-            return false;
-        }
-        match admission.admit_read(length as usize) {
-            Ok(reservation) => {
-                self.promised_bytes += length as usize;
-                let usage = &self.member().usage;
-                usage.reads.add(1);
-                usage.bytes_read.add(length.into());
-                self.submit(slot, self.view().read(offset, length, reservation), admission);
-            }
-            Err(Stall::Failed(error)) => self.finish(slot, error.into(), admission.traffic),
-            Err(Stall::Full | Stall::Space) => return false,
-        }
-        true
     }
 
     /// Says whether it did anything.
@@ -181,36 +157,43 @@ impl Queue {
         admission: &mut Admission<'_>,
     ) -> Result<(), Halt> {
         let io = self.open[usize::from(pending.slot.0)].io;
-        let request = match io {
-            _ if self.member().is_superseded => return Err(Status::INACCESSIBLE.into()),
-            Io::Nothing => return Ok(()),
+        match io {
+            _ if self.member().is_superseded => Err(Status::INACCESSIBLE.into()),
+            Io::Nothing => Ok(()),
             Io::Flush if self.member().loss == Loss::Untold => {
                 let command_id = self.open[usize::from(pending.slot.0)].command.id.get();
                 let acknowledged_at_count = self.commands_taken + self.depth as u64;
                 self.member().loss = Loss::Told { command_id, acknowledged_at_count };
-                return Err(Stall::Failed(RequestError::Lost).into());
+                Err(Stall::Failed(RequestError::Lost).into())
             }
-            Io::Flush => admission.admit_flush().map(|()| Request::Flush)?,
-            _ if !self.count(pending.slot, admission) => return Err(Halt::Full),
+            Io::Flush => {
+                admission.admit_flush()?;
+                self.submit_part(pending.slot, Request::Flush, admission);
+                Ok(())
+            }
+            _ if !self.count(pending.slot, admission) => Err(Halt::Full),
             Io::Write { offset, fua } => {
                 let data = pending.data.as_ref().expect("it has its data");
+                let offset = offset + pending.start as u64;
                 match admission.admit_payload(offset, data) {
                     Err(Stall::Space) => {
                         self.held_writes.hold_write(pending.slot, offset, data, fua)?;
-                        self.hold(pending.slot);
-                        return Ok(());
                     }
-                    admitted => Request::Write { offset, payload: admitted?, fua },
+                    admitted => {
+                        let request = Request::Write { offset, payload: admitted?, fua };
+                        self.submit(pending.slot, 0, request, admission);
+                    }
                 }
+                self.member().usage.writes.add((pending.start == 0).into());
+                self.hold(pending.slot);
+                Ok(())
             }
             Io::Zero { offset, length, punch, fua } => {
-                return Ok(self.zero(pending.slot, (offset, length), punch, fua, admission)?);
+                Ok(self.zero(pending.slot, (offset, length), punch, fua, admission)?)
             }
-            Io::Deallocate { count } => return self.deallocate(pending, count, admission),
+            Io::Deallocate { count } => self.deallocate(pending, count, admission),
             Io::Read { .. } => unreachable!("it waits among the readers"),
-        };
-        self.submit_part(pending.slot, request, admission);
-        Ok(())
+        }
     }
 
     fn hold(&mut self, slot: Slot) {
@@ -219,7 +202,7 @@ impl Queue {
 
     fn submit_part(&mut self, slot: Slot, request: Request<Buffer>, admission: &mut Admission<'_>) {
         self.hold(slot);
-        self.submit(slot, request, admission);
+        self.submit(slot, 0, request, admission);
     }
 
     /// Submits a zeroing as a part of the command in `slot`, or holds it until the disks have space.
@@ -232,7 +215,7 @@ impl Queue {
         admission: &mut Admission<'_>,
     ) -> Result<(), Stall> {
         match admission.admit_zero(offset, length, punch) {
-            Ok(()) => self.submit(slot, Request::Zero { offset, length, punch, fua }, admission),
+            Ok(()) => self.submit(slot, 0, Request::Zero { offset, length, punch, fua }, admission),
             Err(Stall::Space) => self.held_writes.hold_zero(slot, offset, length, punch, fua)?,
             Err(stall) => return Err(stall),
         }

@@ -13,7 +13,7 @@ use zerocopy::transmute;
 
 use super::super::command::{Completion, Sgl};
 use super::super::transport::{Input, Supply, Transport};
-use super::super::{Command, DEPTH_MAX, Ending, Slot};
+use super::super::{Command, DEPTH_MAX, Ending, FETCHING_PARTS_MAX, OUTBOUND_PARTS_MAX, Slot};
 
 const _: () = assert!(
     DEPTH_MAX <= capsules::DEPTH_MAX && super::CAPSULE_DATA_BYTES <= capsules::DATA_BYTES_MAX
@@ -25,8 +25,11 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 struct Response {
-    completion: Completion,
+    /// `None` for a part that more will follow.
+    completion: Option<Completion>,
     sgl: Sgl,
+    /// Where `data` begins in the command's.
+    start: usize,
     data: Option<Buffer>,
 }
 
@@ -39,15 +42,16 @@ impl Response {
 #[derive(Debug)]
 pub(in super::super) struct Pair {
     endpoint: Endpoint,
-    fetches: VecDeque<(Slot, Sgl)>,
+    fetches: VecDeque<(Slot, Sgl, usize)>,
     responses: VecDeque<Response>,
     response_bytes: usize,
     /// The card's count of sends, and since when that has stood still with work to do.
     stall: Option<(u64, Instant)>,
 }
 
-fn remote(sgl: &Sgl) -> Remote {
-    Remote { address: sgl.address.get(), key: sgl.key() }
+/// The host's card refuses an address that its key does not cover.
+fn remote(sgl: &Sgl, start: usize) -> Remote {
+    Remote { address: sgl.address.get().wrapping_add(start as u64), key: sgl.key() }
 }
 
 impl From<Error> for Ending {
@@ -66,20 +70,25 @@ impl Pair {
     ) -> Result<Self, Error> {
         Ok(Self {
             endpoint: Endpoint::new(connection, poller)?,
-            fetches: VecDeque::with_capacity(DEPTH_MAX),
-            responses: VecDeque::with_capacity(2 * DEPTH_MAX),
+            fetches: VecDeque::with_capacity(DEPTH_MAX + FETCHING_PARTS_MAX),
+            responses: VecDeque::with_capacity(2 * DEPTH_MAX + OUTBOUND_PARTS_MAX),
             response_bytes: 0,
             stall: None,
         })
     }
 
+    fn queue(&mut self, response: Response) {
+        self.response_bytes += response.bytes();
+        self.responses.push_back(response);
+    }
+
     /// False if it has run out of buffers.
     fn start_fetches(&mut self, pool: &Pool) -> bool {
-        while let Some((slot, sgl)) = self.fetches.front()
+        while let Some((slot, sgl, start)) = self.fetches.front()
             && self.endpoint.can_pull()
         {
-            let Some(buffer) = pool.allocate(sgl.length()) else { return false };
-            self.endpoint.pull(slot.0, remote(sgl), buffer);
+            let Some(buffer) = pool.allocate(sgl.part_bytes(*start)) else { return false };
+            self.endpoint.pull(slot.0, remote(sgl, *start), buffer);
             self.fetches.pop_front();
         }
         true
@@ -122,14 +131,21 @@ impl Transport for Pair {
         Ok(if has_buffers { Input::Nothing } else { Input::NoBuffer })
     }
 
-    fn fetch(&mut self, slot: Slot, command: &Command) {
-        self.fetches.push_back((slot, command.sgl));
+    fn fetch(&mut self, slot: Slot, command: &Command, start: usize) {
+        self.fetches.push_back((slot, command.sgl, start));
+    }
+
+    fn can_fetch_ahead(&self) -> bool {
+        true
+    }
+
+    fn send_part(&mut self, command: &Command, start: usize, data: Buffer) {
+        self.queue(Response { completion: None, sgl: command.sgl, start, data: Some(data) });
     }
 
     fn respond(&mut self, command: &Command, completion: Completion, data: Option<Buffer>) {
-        let response = Response { completion, sgl: command.sgl, data };
-        self.response_bytes += response.bytes();
-        self.responses.push_back(response);
+        let start = data.as_ref().map_or(0, |data| command.sgl.length() - data.len());
+        self.queue(Response { completion: Some(completion), sgl: command.sgl, start, data });
     }
 
     fn flush(&mut self, supply: Supply<'_>) -> Result<bool, Ending> {
@@ -146,11 +162,15 @@ impl Transport for Pair {
                 *data = copy;
             }
             self.response_bytes -= response.bytes();
-            let Response { completion, sgl, data } =
+            let Response { completion, sgl, start, data } =
                 self.responses.pop_front().expect("it is there");
-            let invalidates = (sgl.kind == Sgl::KEYED_TO_INVALIDATE).then(|| sgl.key());
-            let data = data.map(|data| (remote(&sgl), data));
-            self.endpoint.respond(&transmute!(completion), data, invalidates);
+            let data = data.map(|data| (remote(&sgl, start), data));
+            if let Some(completion) = completion {
+                let invalidates = (sgl.kind == Sgl::KEYED_TO_INVALIDATE).then(|| sgl.key());
+                self.endpoint.respond(&transmute!(completion), data, invalidates);
+            } else if let Some((to, data)) = data {
+                self.endpoint.push(to, data);
+            }
         }
         Ok(self.endpoint.flush()?)
     }

@@ -9,7 +9,7 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::super::controller::CONNECT_DATA_BYTES;
-use super::super::{Connect, TRANSFER_BYTES_MAX};
+use super::super::{Connect, PART_BYTES};
 use super::pdu::{Common, Digests, Fault, GREETING, Header, WELCOME};
 
 /// ICReq and ICResp.
@@ -53,7 +53,7 @@ async fn welcome(stream: &mut (impl AsyncWrite + Unpin), asked: &Opening) -> io:
     let welcome = Opening {
         common: Common { kind: WELCOME, flags: 0, data_offset: 0, ..asked.common },
         digests: asked.digests & 0b11,
-        limit: (TRANSFER_BYTES_MAX as u32).into(),
+        limit: (PART_BYTES as u32).into(),
         ..Opening::new_zeroed()
     };
     // Linux reads it with one call.

@@ -10,7 +10,7 @@ use tercet_memory::{Buffer, BufferMut};
 use zerocopy::little_endian::U16;
 
 use super::super::transport::{Input, Supply};
-use super::super::{Command, DEPTH_MAX, Slot, Status, TRANSFER_BYTES_MAX};
+use super::super::{Command, DEPTH_MAX, PART_BYTES, Slot, Status};
 use super::CAPSULE_DATA_BYTES;
 use super::pdu::{DIGEST_BYTES, Digests, Fault, Header, Part};
 
@@ -39,7 +39,12 @@ impl From<Fault> for Break {
 #[derive(Clone, Copy, Debug)]
 enum Purpose {
     Capsule(Command),
-    Fetch { slot: Slot, command_id: U16 },
+    /// For the part that begins at `start` of a command's data.
+    Fetch {
+        slot: Slot,
+        command_id: U16,
+        start: usize,
+    },
 }
 
 #[derive(Debug)]
@@ -121,7 +126,7 @@ pub(super) struct Inbound {
     current: Option<Current>,
     transfers: [Option<Transfer>; TAGS + 1],
     /// The transfers that wait for a tag.
-    expected: VecDeque<(Slot, U16, usize)>,
+    expected: VecDeque<(Slot, U16, Range<usize>)>,
     /// Memory for stalled transfers, whose pages stay untouched unless a host stops halfway.
     aside: Box<[u8]>,
     lacks_buffer: bool,
@@ -135,7 +140,7 @@ impl Inbound {
             current: None,
             transfers: Default::default(),
             expected: VecDeque::with_capacity(DEPTH_MAX),
-            aside: vec![0; TAGS * TRANSFER_BYTES_MAX + CAPSULE_DATA_BYTES].into(),
+            aside: vec![0; TAGS * PART_BYTES + CAPSULE_DATA_BYTES].into(),
             lacks_buffer: false,
         }
     }
@@ -146,18 +151,19 @@ impl Inbound {
         !self.lacks_buffer && !self.transfers.iter().flatten().any(holds_buffer)
     }
 
-    pub(super) fn expect(&mut self, slot: Slot, command: &Command) {
-        self.expected.push_back((slot, command.id, command.sgl.length()));
+    pub(super) fn expect(&mut self, slot: Slot, command: &Command, start: usize) {
+        self.expected.push_back((slot, command.id, start..start + command.sgl.part_bytes(start)));
     }
 
     /// The next R2T to send.
     pub(super) fn next_request(&mut self) -> Option<Part> {
-        let &(slot, command_id, length) = self.expected.front()?;
+        self.expected.front()?;
         let tag = self.transfers[..TAGS].iter().position(Option::is_none)?;
-        self.expected.pop_front();
-        self.transfers[tag] = Some(Transfer::new(Purpose::Fetch { slot, command_id }, length));
-        let (tag, length) = ((tag as u16).into(), (length as u32).into());
-        Some(Part { command_id, tag, offset: 0.into(), length, reserved: 0.into() })
+        let (slot, command_id, part) = self.expected.pop_front()?;
+        let purpose = Purpose::Fetch { slot, command_id, start: part.start };
+        self.transfers[tag] = Some(Transfer::new(purpose, part.len()));
+        let [offset, length] = [part.start, part.len()].map(|bytes| (bytes as u32).into());
+        Some(Part { command_id, tag: (tag as u16).into(), offset, length, reserved: 0.into() })
     }
 
     pub(super) fn receive(
@@ -198,14 +204,20 @@ impl Inbound {
                 (TAGS, 0..data_bytes)
             }
             Header::Data(Part { command_id: id, tag, offset, length, .. }) => {
-                let (tag, start) = (usize::from(tag.get()), offset.get() as usize);
-                let is_its = |transfer: &&Transfer| matches!(transfer.purpose, Purpose::Fetch { command_id, .. } if command_id == id);
-                let transfer = self.transfers.get(tag).and_then(Option::as_ref).filter(is_its);
-                let transfer = transfer.ok_or(Fault::field(10, "data that was not asked for"))?;
-                if start != transfer.filled || length.get() as usize > transfer.length - start {
+                let (tag, length) = (usize::from(tag.get()), length.get() as usize);
+                let (start, filled, wanted) = match self.transfers.get(tag) {
+                    Some(&Some(Transfer {
+                        purpose: Purpose::Fetch { command_id, start, .. },
+                        filled,
+                        length,
+                        ..
+                    })) if command_id == id => (start, filled, length - filled),
+                    _ => return Err(Fault::field(10, "data that was not asked for").into()),
+                };
+                if offset.get() as usize != start + filled || length > wanted {
                     return Err(Fault::OUT_OF_RANGE.into());
                 }
-                (tag, start..start + length.get() as usize)
+                (tag, filled..filled + length)
             }
         };
         self.current = Some(Current { tag, range, awaits_digest: self.digests.data });
@@ -226,7 +238,7 @@ impl Inbound {
         }
         let data = match &mut transfer.place {
             Place::Pool(buffer) => &mut buffer[..],
-            _ => &mut self.aside[current.tag * TRANSFER_BYTES_MAX..][..transfer.length],
+            _ => &mut self.aside[current.tag * PART_BYTES..][..transfer.length],
         };
         while transfer.filled < current.range.end {
             match self.staging.fill(&mut data[transfer.filled..current.range.end], socket)? {
@@ -258,7 +270,7 @@ impl Inbound {
             _ if transfer.is_corrupt => Err(Status::TRANSIENT_TRANSPORT_ERROR),
             Place::Pool(buffer) => Ok(buffer.freeze()),
             _ => {
-                let data = &self.aside[tag * TRANSFER_BYTES_MAX..][..transfer.length];
+                let data = &self.aside[tag * PART_BYTES..][..transfer.length];
                 let Some(copy) = supply.pool.copy_of(data) else { return Input::NoBuffer };
                 supply.bytes_copied.add(copy.len() as u64);
                 Ok(copy)
@@ -279,7 +291,7 @@ impl Inbound {
         match &transfer.place {
             Place::Pool(buffer) if buffer.is_scarce() => {
                 let data = &buffer[..transfer.filled];
-                self.aside[tag * TRANSFER_BYTES_MAX..][..data.len()].copy_from_slice(data);
+                self.aside[tag * PART_BYTES..][..data.len()].copy_from_slice(data);
                 supply.bytes_copied.add(data.len() as u64);
                 transfer.place = Place::Aside;
                 true

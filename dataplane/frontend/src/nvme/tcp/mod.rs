@@ -70,13 +70,26 @@ impl Transport for Stream {
         }
     }
 
-    fn fetch(&mut self, slot: Slot, command: &Command) {
-        self.inbound.expect(slot, command);
+    fn fetch(&mut self, slot: Slot, command: &Command, start: usize) {
+        self.inbound.expect(slot, command, start);
+    }
+
+    /// Linux and SPDK take one R2T at a time for a command.
+    fn can_fetch_ahead(&self) -> bool {
+        false
+    }
+
+    fn send_part(&mut self, command: &Command, start: usize, data: Buffer) {
+        self.counters.sends.add(1);
+        self.outbound.push_data(command, start, data);
     }
 
     fn respond(&mut self, command: &Command, completion: Completion, data: Option<Buffer>) {
         self.counters.sends.add(1);
-        self.outbound.push_response(command.id, completion, data);
+        if let Some(data) = data {
+            self.outbound.push_data(command, command.sgl.length() - data.len(), data);
+        }
+        self.outbound.push_response(completion);
     }
 
     fn flush(&mut self, supply: Supply<'_>) -> Result<bool, Ending> {

@@ -7,16 +7,16 @@ use arrayvec::ArrayVec;
 use tercet_checksum::checksum;
 use tercet_fabric::Socket;
 use tercet_memory::Buffer;
-use zerocopy::little_endian::U16;
 use zerocopy::transmute;
 
 use super::super::command::Completion;
 use super::super::transport::Supply;
-use super::super::{DEPTH_MAX, OUTBOUND_BYTES_MAX};
+use super::super::{Command, DEPTH_MAX, OUTBOUND_BYTES_MAX, OUTBOUND_PARTS_MAX};
 use super::pdu::{DATA, DIGEST_BYTES, Digests, Fault, Head, Part, READY_TO_TRANSFER, RESPONSE};
 
-/// An open command adds two at most: its data or a request for that, and its response.
-const OPEN_PDUS_MAX: usize = 2 * DEPTH_MAX;
+/// An open command adds two at most: its last part or a request for a part, and its response. A few
+/// earlier parts of reads come on top.
+const OPEN_PDUS_MAX: usize = 2 * DEPTH_MAX + OUTBOUND_PARTS_MAX;
 /// What those take besides their data.
 const OPEN_BYTES_MAX: usize = OPEN_PDUS_MAX * (size_of::<Head>() + DIGEST_BYTES);
 /// Reads cannot fill this, so a host that is slow to take their data can still write.
@@ -92,22 +92,19 @@ impl Outbound {
     }
 
     pub(super) fn push_request(&mut self, part: Part) {
-        self.push(self.digests.head(READY_TO_TRANSFER, &transmute!(part), 0), None);
+        self.push(self.digests.head(READY_TO_TRANSFER, &transmute!(part), 0, false), None);
     }
 
-    pub(super) fn push_response(
-        &mut self,
-        command_id: U16,
-        completion: Completion,
-        data: Option<Buffer>,
-    ) {
-        if let Some(data) = data {
-            let length = (data.len() as u32).into();
-            let part =
-                Part { command_id, tag: 0.into(), offset: 0.into(), length, reserved: 0.into() };
-            self.push(self.digests.head(DATA, &transmute!(part), data.len()), Some(data));
-        }
-        self.push(self.digests.head(RESPONSE, &transmute!(completion), 0), None);
+    pub(super) fn push_data(&mut self, command: &Command, start: usize, data: Buffer) {
+        let [offset, length] = [start, data.len()].map(|bytes| (bytes as u32).into());
+        let part =
+            Part { command_id: command.id, tag: 0.into(), offset, length, reserved: 0.into() };
+        let is_last = start + data.len() == command.sgl.length();
+        self.push(self.digests.head(DATA, &transmute!(part), data.len(), is_last), Some(data));
+    }
+
+    pub(super) fn push_response(&mut self, completion: Completion) {
+        self.push(self.digests.head(RESPONSE, &transmute!(completion), 0, false), None);
     }
 
     pub(super) fn push_termination(&mut self, fault: Fault) {

@@ -5,7 +5,7 @@ use tercet_checksum::checksum;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::super::{Command, TRANSFER_BYTES_MAX};
+use super::super::{Command, PART_BYTES};
 use super::CAPSULE_DATA_BYTES;
 
 pub(super) const GREETING: u8 = 0;
@@ -85,7 +85,7 @@ impl Fault {
         let mut rest = [0; 16];
         rest[..2].copy_from_slice(&self.status.to_le_bytes());
         rest[2..6].copy_from_slice(&self.field.to_le_bytes());
-        Digests::default().head(TERMINATION, &rest, 0)
+        Digests::default().head(TERMINATION, &rest, 0, false)
     }
 }
 
@@ -110,13 +110,13 @@ impl Digests {
         usize::from(self.data) * DIGEST_BYTES
     }
 
-    /// For a PDU that has all of a command's data, or none.
-    pub(super) fn head(self, kind: u8, rest: &[u8; 16], data_bytes: usize) -> Head {
+    /// `is_last` says that its data ends the command's.
+    pub(super) fn head(self, kind: u8, rest: &[u8; 16], data_bytes: usize, is_last: bool) -> Head {
         let (has_data, head_bytes) = (data_bytes > 0, SHORT_HEADER_BYTES + self.header_bytes());
         let tail_bytes = if has_data { data_bytes + self.data_bytes() } else { 0 };
         let common = Common {
             kind,
-            flags: self.flags(has_data) | (u8::from(has_data) * IS_LAST),
+            flags: self.flags(has_data) | (u8::from(is_last) * IS_LAST),
             header_bytes: SHORT_HEADER_BYTES as u8,
             data_offset: if has_data { head_bytes as u8 } else { 0 },
             total_bytes: ((head_bytes + tail_bytes) as u32).into(),
@@ -133,7 +133,7 @@ impl Digests {
         let Ok((common, rest)) = Common::read_from_prefix(bytes) else { return Ok(None) };
         let (header_bytes, data_bytes_max) = match common.kind {
             CAPSULE => (size_of::<Common>() + size_of::<Command>(), CAPSULE_DATA_BYTES),
-            HOST_DATA => (SHORT_HEADER_BYTES, TRANSFER_BYTES_MAX),
+            HOST_DATA => (SHORT_HEADER_BYTES, PART_BYTES),
             HOST_TERMINATION => return Ok(Some((Header::Termination, 0))),
             _ => return Err(Fault::field(0, "a PDU of a kind that has no place here")),
         };
