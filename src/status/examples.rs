@@ -47,7 +47,7 @@ pub(crate) fn healthy(volumes: usize, cores: usize) -> Status {
         });
         let counters = "busy_ns idle_ns sleeping_ns sleeps longest_turn_ns awake polls completions \
                         completions_per_poll operations bytes_read bytes_written bytes_copied \
-                        nvme_commands nvme_errors recent_longest_turn_ns \
+                        damaged_requests nvme_commands nvme_errors recent_longest_turn_ns \
                         sends doorbells signalled_sends inline_sends cycles instructions cache_misses";
         counters.split(' ').for_each(|counter| core[counter] = 0.into());
         core

@@ -7,6 +7,7 @@ use tercet_client::{Error, Options, Request};
 use crate::support::cluster::{Cluster, FLUSHING, Fabric, up};
 use crate::support::native::{Oracle, options};
 use crate::support::process::Process;
+use crate::support::proxy::{Proxy, TARGET};
 use crate::support::scratch::{Scratch, remove_notes};
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
 
@@ -80,6 +81,38 @@ fn a_client_carries_on_through_restarts_and_a_takeover() {
     cluster.await_state("fenced");
     oracle.run(300);
     oracle.finish();
+}
+
+#[test]
+fn data_that_is_damaged_on_its_way_is_sent_again_and_in_the_end_fails() {
+    let cluster = Cluster::start(Fabric::Tcp, "1MiB");
+    let proxy = Proxy::to(&cluster.native(), false);
+    let mut client = options(&[&proxy.address]).resend_writes(false).connect_blocking().unwrap();
+    for (flips, outcome, stored) in [(4, Err(Error::Damaged), [0; 512]), (3, Ok(()), TARGET)] {
+        proxy.flip_next(flips);
+        assert_eq!((client.write(0, &TARGET), proxy.flip_next(0)), (outcome, 0));
+        assert_eq!(cluster.client().read(0, 512), stored);
+    }
+    for (flips, outcome, read) in [(4, Err(Error::Damaged), [0; 512]), (3, Ok(()), TARGET)] {
+        let mut found = [0; 512];
+        proxy.flip_next(flips);
+        assert_eq!((client.read(0, &mut found), proxy.flip_next(0), found), (outcome, 0, read));
+    }
+}
+
+#[test]
+fn a_growth_reaches_a_client_that_has_not_polled() {
+    let cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let options = options(&[&cluster.native()]);
+    let [mut writer, asker] = [(); 2].map(|()| options.connect_blocking().unwrap());
+    let mut polling = options.connect().unwrap();
+    cluster.command("volume grow --size 2MiB").succeeds();
+    // The core has had a whole turn since.
+    cluster.client().flush();
+    assert_eq!((writer.write(MIB as u64, &[1; 512]), asker.size_bytes()), (Ok(()), 2 * MIB as u64));
+    polling.submit(Request::zero(MIB as u64, 512));
+    assert_eq!(polling.wait().unwrap().result, Ok(()));
+    assert!(matches!(writer.zero(2 * MIB as u64, 512), Err(Error::Invalid { .. })));
 }
 
 #[test]

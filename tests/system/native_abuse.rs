@@ -59,6 +59,10 @@ impl RawClient {
     }
 
     fn send(&mut self, header: &Header, payload: &[u8]) {
+        self.send_unsealed(&native::seal(*header, payload), payload);
+    }
+
+    fn send_unsealed(&mut self, header: &Header, payload: &[u8]) {
         assert!(self.endpoint.send(header, self.pool.copy_of(payload).as_ref()));
         _ = self.endpoint.flush();
     }
@@ -86,7 +90,7 @@ fn write(id: u64, offset: u64, length: u32) -> Header {
         length,
         is_continuation: false,
     }
-    .encode()
+    .encode(&[])
 }
 
 #[test]
@@ -95,7 +99,7 @@ fn a_bad_request_is_refused_and_the_connection_lives() {
     let mut client = RawClient::connect(&cluster.native(), 1);
     let read = |length| {
         native::Request { id: 7, command: Command::Read, offset: 0, length, is_continuation: false }
-            .encode()
+            .encode(&[])
     };
     let with_byte = |index: usize, byte| {
         let mut header = write(7, 0, 512);
@@ -113,7 +117,7 @@ fn a_bad_request_is_refused_and_the_connection_lives() {
         (read(256 << 10), 0),
         (with_byte(0, 99), 512),
         (with_byte(1, 0x40), 512),
-        (with_byte(39, 1), 512),
+        (with_byte(31, 1), 512),
     ] {
         client.send(&header, &vec![1; payload_bytes]);
         assert_eq!(client.answer(), Some((7, Status::Invalid)), "{header:?}");
@@ -121,6 +125,22 @@ fn a_bad_request_is_refused_and_the_connection_lives() {
     client.send(&write(8, 512, 512), &[1; 512]);
     assert_eq!(client.answer(), Some((8, Status::Ok)));
     assert_eq!(cluster.client().read(0, 1024), [[0; 512], [1; 512]].concat());
+}
+
+#[test]
+fn a_damaged_request_writes_nothing_and_is_counted() {
+    let cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let mut client = RawClient::connect(&cluster.native(), 1);
+    let mut header = native::seal(write(7, 0, 512), &[1; 512]);
+    client.send_unsealed(&header, &[3; 512]);
+    assert_eq!(client.answer(), Some((7, Status::Damaged)));
+    // The offset becomes 512.
+    header[17] ^= 2;
+    client.send_unsealed(&header, &[1; 512]);
+    assert_eq!(client.answer(), None);
+    cluster.relay.await_log("does not have its checksum");
+    assert_eq!(cluster.client().read(0, 1024), [0; 1024]);
+    assert_eq!(cluster.status()["cores"][0]["damaged_requests"], 2);
 }
 
 #[test]
@@ -192,7 +212,9 @@ fn a_client_that_scribbles_on_its_rings_harms_nobody_else() {
         // Junk everywhere, but descriptors with the right numbers, so that the relay takes them.
         let (mut junk, mut dice) = (noise(seed, 2 * MIB), fastrand::Rng::with_seed(seed));
         for (number, descriptor) in (1..=256).zip(junk[MIB + 4096..].chunks_mut(64)) {
-            descriptor[..8].copy_from_slice(&(number << 32 | dice.u64(..132 << 10)).to_le_bytes());
+            // Only the first client's fault is logged.
+            let length = if seed == 0 { 129 << 10 } else { dice.u64(..132 << 10) };
+            descriptor[..8].copy_from_slice(&(number << 32 | length).to_le_bytes());
         }
         memory.write_all_at(&junk, start).unwrap();
         assert_eq!(bystander.read(0, MIB), noise(1, MIB));

@@ -141,7 +141,7 @@ impl Config {
         Ok(cores)
     }
 
-    fn core_settings(&self) -> Result<Vec<CoreSettings>> {
+    pub fn core_settings(&self) -> Result<Vec<CoreSettings>> {
         let allowed = core_affinity::get_core_ids().context("cannot read this process's CPUs")?;
         let allowed: Vec<_> = allowed.iter().map(|core| core.id).collect();
         let cpus = match &self.cores {

@@ -1,5 +1,7 @@
 //! One call at a time, on ordinary slices.
 
+use std::cell::RefCell;
+
 use crate::{Buffer, Client, Completion, Error, POOL_BUFFER_BYTES_MAX, Request};
 
 /// How many pieces of one long call are in flight.
@@ -8,17 +10,23 @@ const DEPTH: usize = 16;
 /// A [`Client`] whose calls block, and copy from and to ordinary slices of any length. Offsets and
 /// lengths are multiples of [`SECTOR_BYTES`](crate::SECTOR_BYTES).
 #[derive(Debug)]
-pub struct BlockingClient(pub(crate) Client);
+pub struct BlockingClient(RefCell<Client>);
 
 impl BlockingClient {
-    /// As [`Client::size_bytes`].
+    pub(crate) fn new(client: Client) -> Self {
+        Self(client.into())
+    }
+
+    /// The volume's size. A growth shows at once.
     pub fn size_bytes(&self) -> u64 {
-        self.0.size_bytes()
+        let mut client = self.0.borrow_mut();
+        client.catch_up();
+        client.size_bytes()
     }
 
     /// As [`Client::is_read_only`].
     pub fn is_read_only(&self) -> bool {
-        self.0.is_read_only()
+        self.0.borrow().is_read_only()
     }
 
     /// As [`Request::read`].
@@ -56,6 +64,7 @@ impl BlockingClient {
 
     /// As [`Request::zero`].
     pub fn zero(&mut self, offset: u64, length: u64) -> Result<(), Error> {
+        self.check_range(offset, length)?;
         self.call(Request::zero(offset, length))
     }
 
@@ -64,9 +73,18 @@ impl BlockingClient {
         self.call(Request::flush())
     }
 
+    fn check_range(&mut self, offset: u64, length: u64) -> Result<(), Error> {
+        let (client, end) = (self.0.get_mut(), offset.saturating_add(length));
+        if end > client.size_bytes() && client.catch_up() {
+            client.await_growth(end);
+        }
+        client.check_range(offset, length)
+    }
+
     fn call(&mut self, request: Request) -> Result<(), Error> {
-        self.0.submit(request);
-        self.0.wait().expect("one is in flight").result
+        let client = self.0.get_mut();
+        client.submit(request);
+        client.wait().expect("one is in flight").result
     }
 
     /// Both closures are told where in the whole their piece starts.
@@ -77,19 +95,20 @@ impl BlockingClient {
         request: impl Fn(usize, Buffer) -> Request,
         mut done: impl FnMut(usize, &[u8]),
     ) -> Result<(), Error> {
-        self.0.check_range(offset, length as u64)?;
+        self.check_range(offset, length as u64)?;
+        let client = self.0.get_mut();
         let (mut start, mut first, mut outcome) = (0, None, Ok(()));
         loop {
             while start < length
                 && outcome.is_ok()
-                && self.0.in_flight() < DEPTH
-                && let Some(buffer) = self.0.buffer(POOL_BUFFER_BYTES_MAX.min(length - start))
+                && client.in_flight() < DEPTH
+                && let Some(buffer) = client.buffer(POOL_BUFFER_BYTES_MAX.min(length - start))
             {
                 let end = start + buffer.len();
-                first.get_or_insert(self.0.submit(request(start, buffer)));
+                first.get_or_insert(client.submit(request(start, buffer)));
                 start = end;
             }
-            let Some((Completion { ticket, result, buffer }, first)) = self.0.wait().zip(first)
+            let Some((Completion { ticket, result, buffer }, first)) = client.wait().zip(first)
             else {
                 let is_cut_short = outcome.is_ok() && start < length;
                 return if is_cut_short {

@@ -11,10 +11,11 @@ use tercet_native::HEARTBEAT;
 
 use crate::dialer::Dialer;
 use crate::session::Session;
-use crate::{Buffer, Completion, Error, Options, Request, SECTOR_BYTES, Ticket};
+use crate::{Buffer, Completion, Error, Identity, Options, Request, SECTOR_BYTES, Ticket};
 
 const POOL_BYTES_MAX: usize = 4 << 30;
 const IN_FLIGHT_MAX: usize = 65_536;
+const CATCH_UP_TURNS_MAX: usize = 64;
 const REGIONS_MAX: usize = 64;
 const REGISTERED_BUFFER_BYTES_MAX: usize = 1 << 30;
 
@@ -69,20 +70,43 @@ impl Client {
         if !(POOL_BYTES_MIN..=POOL_BYTES_MAX).contains(&options.pool_bytes) {
             return Err(Error::invalid("a pool has from 16 MiB to 4 GiB"));
         }
+        let identity = options.identity.clone().map_or_else(Identity::random, Ok)?;
+        if let Some(seen) = identity.seen.as_ref().filter(|seen| seen.asked_for != options.volume) {
+            return Err(Error::invalid(format!(
+                "the client to resume had the volume {}, and asked for it in another way",
+                seen.volume
+            )));
+        }
         let arena = Arena::new(options.pool_bytes).map_err(Error::resources)?;
         let handle = PollerHandle::new().map_err(Error::resources)?;
         let mut poller = Poller::new(&handle).map_err(Error::resources)?;
         let endpoint_context =
             EndpointContext::new(handle.clone(), arena.region().clone(), options.settings);
-        let (dialer, pool) =
-            (Dialer::spawn(options, endpoint_context, handle.waker().clone())?, Pool::new(arena));
-        let session = Session::open(options, dialer, pool.clone(), &mut poller)?;
+        let dialer = Dialer::spawn(options, &identity, endpoint_context, handle.waker().clone())?;
+        let pool = Pool::new(arena);
+        let session = Session::open(options, identity, dialer, pool.clone(), &mut poller)?;
         Ok(Self { session, poller, pool: pool.keeping_headroom(), tickets: 0, spin: options.spin })
     }
 
-    /// The volume's size, as of the last connection.
+    /// The volume's size, as of the last poll. A growth shows at once.
     pub fn size_bytes(&self) -> u64 {
         self.session.size_bytes
+    }
+
+    /// The volume's name when the client first connected, or `VOLUME/SNAPSHOT`.
+    pub fn volume_name(&self) -> &str {
+        &self.session.seen.volume
+    }
+
+    /// The volume's id, which it keeps for life.
+    pub fn volume_id(&self) -> [u8; 16] {
+        self.session.seen.volume_id.0
+    }
+
+    /// For [`Options::resume`]. Take it again after each flush that fails with [`Error::WritesLost`],
+    /// or the next client reports that loss once more.
+    pub fn identity(&self) -> Identity {
+        self.session.identity()
     }
 
     /// Whether its writes are refused, as of the last connection: because it reads a snapshot, has
@@ -160,7 +184,7 @@ impl Client {
         ticket
     }
 
-    fn check(&self, Request { offset, length, buffer, .. }: &Request) -> Result<(), Error> {
+    fn check(&mut self, Request { offset, length, buffer, .. }: &Request) -> Result<(), Error> {
         let is_ours = |buffer: &Buffer| {
             std::iter::once(self.pool.region())
                 .chain(&self.session.regions)
@@ -175,7 +199,30 @@ impl Client {
         self.check_range(*offset, *length)
     }
 
-    pub(crate) fn check_range(&self, offset: u64, length: u64) -> Result<(), Error> {
+    /// Takes in what the relay has said since the last poll. Returns whether the connection may have been
+    /// too full for the latest heartbeat.
+    #[cold]
+    pub(crate) fn catch_up(&mut self) -> bool {
+        let has_been_away = self.session.has_been_away();
+        _ = (0..CATCH_UP_TURNS_MAX).all(|_| self.session.turn(&mut self.poller));
+        has_been_away
+    }
+
+    /// Blocks until the volume reaches `end`, or a heartbeat must have come.
+    #[cold]
+    pub(crate) fn await_growth(&mut self, end: u64) {
+        let start = Instant::now();
+        while self.size_bytes() < end && start.elapsed() < HEARTBEAT * 2 {
+            if matches!(self.try_wait(), Wait::BlockOn(_)) {
+                self.poller.sleep(Some(HEARTBEAT));
+            }
+        }
+    }
+
+    pub(crate) fn check_range(&mut self, offset: u64, length: u64) -> Result<(), Error> {
+        if offset.saturating_add(length) > self.size_bytes() {
+            self.catch_up();
+        }
         let (size, sector) = (self.size_bytes(), SECTOR_BYTES as u64);
         let problem = if !(offset | length).is_multiple_of(sector) {
             format!("are not whole sectors of {sector} bytes")

@@ -12,7 +12,7 @@ use tercet_scheduler::Waker;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::search::Search;
-use crate::{Error, Options};
+use crate::{Error, Identity, Options};
 
 /// The outcome of one pass over the addresses.
 pub(crate) type Found = Result<(Connection, Welcome), Error>;
@@ -41,11 +41,12 @@ pub(crate) struct Dialer {
 impl Dialer {
     pub(crate) fn spawn(
         options: &Options,
+        identity: &Identity,
         endpoint_context: EndpointContext,
         waker: Arc<Waker>,
     ) -> Result<Self, Error> {
         let progress = Arc::<AtomicU64>::default();
-        let search = Search::new(options, endpoint_context, progress.clone())?;
+        let search = Search::new(options, identity, endpoint_context, progress.clone())?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let (runtime, ticks) = (runtime.map_err(Error::resources)?, Arc::<AtomicU64>::default());
         let ((jobs, inbox), found) = (unbounded_channel(), Arc::<(Mutex<_>, Condvar)>::default());

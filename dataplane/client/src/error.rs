@@ -63,6 +63,9 @@ pub enum Error {
     /// The volume has just begun to be rolled back or filled from elsewhere.
     #[error("the volume is being rolled back or filled, and holds no whole moment")]
     NotWhole,
+    /// The data was damaged between the application and the relay, each time that it was sent.
+    #[error("the data was damaged on its way between the client and the relay, again and again")]
+    Damaged,
 }
 
 impl Error {

@@ -10,6 +10,9 @@ use tercet_protocol::{Epoch, Header};
 use crate::request::Kind;
 use crate::{Buffer, Completion, Error, Request, Ticket};
 
+/// How often a piece is sent again because its data was damaged, before it fails.
+const DAMAGES_MAX: u8 = 3;
+
 enum Data {
     None,
     Into(Buffer),
@@ -69,8 +72,11 @@ impl Durability {
 #[derive(Clone, Copy)]
 struct Piece {
     request: native::Request,
+    /// Made once, so that data which changes before a second sending is noticed too.
+    header: Header,
     operation: usize,
     is_sent: bool,
+    damages: u8,
 }
 
 #[derive(Default)]
@@ -100,6 +106,10 @@ impl Operations {
         self.slots.len() - self.vacant.len()
     }
 
+    pub(crate) fn losses_known_until(&self) -> Epoch {
+        self.durability.known_until
+    }
+
     fn operation(&mut self, slot: usize) -> &mut Operation {
         self.slots[slot].as_mut().expect("it has not completed")
     }
@@ -112,7 +122,7 @@ impl Operations {
             (Kind::Write, Some(buffer)) => {
                 (Command::Write { fua }, Data::From(buffer.whole.freeze()))
             }
-            (Kind::Zero, _) => (Command::Zero { punch: true, fua }, Data::None),
+            (Kind::Zero { punch }, _) => (Command::Zero { punch, fua }, Data::None),
             _ => (Command::Flush, Data::None),
         };
         let has_work = result.is_ok() && (length > 0 || kind == Kind::Flush);
@@ -166,6 +176,12 @@ impl Operations {
         let (command, offset) = (operation.command, operation.offset + operation.cut);
         let length = (operation.length - operation.cut).min(command.length_max().into());
         let is_continuation = operation.cut > 0;
+        let request =
+            native::Request { id, command, offset, length: length as u32, is_continuation };
+        let header = request.encode(match &operation.data {
+            Data::From(data) => &data[operation.cut as usize..][..length as usize],
+            _ => &[],
+        });
         operation.cut += length;
         // The last piece inherits the hold that the cutting had.
         if operation.cut < operation.length {
@@ -173,9 +189,8 @@ impl Operations {
         } else {
             self.uncut.pop_front();
         }
-        let request =
-            native::Request { id, command, offset, length: length as u32, is_continuation };
-        self.pieces[place] = Some(Piece { request, operation: slot, is_sent: false });
+        self.pieces[place] =
+            Some(Piece { request, header, operation: slot, is_sent: false, damages: 0 });
         Some(place)
     }
 
@@ -193,7 +208,7 @@ impl Operations {
                 Data::From(data) => Some(data.slice(start..start + piece.request.length as usize)),
                 _ => None,
             };
-            piece.is_sent = send(&piece.request.encode(), payload.as_ref());
+            piece.is_sent = send(&piece.header, payload.as_ref());
             if !piece.is_sent {
                 self.unsent.push_front(place);
                 break;
@@ -239,15 +254,22 @@ impl Operations {
         pool: &Pool,
     ) -> Option<()> {
         let place = (id % REQUESTS_MAX as u64) as usize;
-        let Piece { request, operation: slot, .. } =
-            self.pieces[place].filter(|piece| piece.is_sent && piece.request.id == id)?;
+        let piece =
+            self.pieces[place].as_mut().filter(|piece| piece.is_sent && piece.request.id == id)?;
+        if status == Status::Damaged && piece.damages < DAMAGES_MAX {
+            (piece.damages, piece.is_sent) = (piece.damages + 1, false);
+            self.unsent.push_front(place);
+            return Some(());
+        }
+        let (request, slot) = (piece.request, piece.operation);
         let has_data = request.command == Command::Read && status == Status::Ok;
-        let length = message.payload.as_ref().map_or(0, |data| data.len());
+        let payload = message.payload.filter(|_| status != Status::Damaged);
+        let length = payload.as_ref().map_or(0, |data| data.len());
         if length != if has_data { request.length as usize } else { 0 } {
             return None;
         }
         let operation = self.operation(slot);
-        if let (Data::Into(buffer), Some(data)) = (&mut operation.data, message.payload) {
+        if let (Data::Into(buffer), Some(data)) = (&mut operation.data, payload) {
             place_data(buffer, (request.offset - operation.offset) as usize, data, pool);
         }
         if let (Status::Ok, Command::Write { fua: false } | Command::Zero { fua: false, .. }) =
@@ -266,6 +288,7 @@ impl Operations {
             Status::ReadOnly => Err(Error::ReadOnly),
             Status::NoSnapshot => Err(Error::NoSnapshot),
             Status::NotWhole => Err(Error::NotWhole),
+            Status::Damaged => Err(Error::Damaged),
         };
         self.end_piece(place, result);
         Some(())

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tercet_fabric::{Encryption, Secret, Secrets, Settings};
 use tercet_memory::POOL_BYTES_MIN;
 
-use crate::{BlockingClient, Client, Error};
+use crate::{BlockingClient, Client, Error, Identity};
 
 /// Where and how to connect. It is a plain value, which can open any number of clients.
 #[derive(Clone, Debug)]
@@ -21,6 +21,7 @@ pub struct Options {
     pub(crate) reconnect_timeout: Option<Duration>,
     pub(crate) resends_writes: bool,
     pub(crate) spin: Duration,
+    pub(crate) identity: Option<Identity>,
 }
 
 impl Options {
@@ -38,6 +39,7 @@ impl Options {
             reconnect_timeout: None,
             resends_writes: true,
             spin: Duration::from_micros(50),
+            identity: None,
         }
     }
 
@@ -83,6 +85,15 @@ impl Options {
         Self { resends_writes, ..self }
     }
 
+    /// Goes on as a client of an earlier process on this host, since its last boot. To the relays
+    /// that is a reconnection: nothing that the earlier one sent can take effect later, a volume with
+    /// one writer takes it back, and a volume that was replaced or rolled back refuses it.
+    ///
+    /// Two clients with one identity keep closing each other's connections.
+    pub fn resume(self, identity: Identity) -> Self {
+        Self { identity: Some(identity), ..self }
+    }
+
     /// How long [`Client::wait`] polls before it sleeps. By default, 50 µs.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin, ..self }
@@ -108,6 +119,6 @@ impl Options {
     /// Connects as [`connect`](Self::connect) does, and returns a client whose calls block until
     /// they are answered.
     pub fn connect_blocking(&self) -> Result<BlockingClient, Error> {
-        self.connect().map(BlockingClient)
+        self.connect().map(BlockingClient::new)
     }
 }

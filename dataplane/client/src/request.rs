@@ -69,7 +69,7 @@ pub struct Request {
 pub(crate) enum Kind {
     Read,
     Write,
-    Zero,
+    Zero { punch: bool },
     Flush,
 }
 
@@ -91,7 +91,12 @@ impl Request {
 
     /// Makes a range read as zeros, and lets the replicas free its space.
     pub fn zero(offset: u64, length: u64) -> Self {
-        Self { kind: Kind::Zero, offset, length, buffer: None, fua: false }
+        Self { kind: Kind::Zero { punch: true }, offset, length, buffer: None, fua: false }
+    }
+
+    /// Makes a range read as zeros, and has the replicas keep space for it.
+    pub fn zero_in_place(offset: u64, length: u64) -> Self {
+        Self { kind: Kind::Zero { punch: false }, ..Self::zero(offset, length) }
     }
 
     /// Makes every write that has completed, on any client, survive a power loss.

@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, clock_gettime};
 use tercet_fabric::{
     self as fabric, Address, Connection, Encryption, EndpointContext, Offer, Secrets, dial,
 };
 use tercet_native::{Admission, Caller, Hello, NATIVE_VERSION, SUCCESSOR_WAIT, Term, Welcome};
-use tercet_protocol::RunId;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::dialer::Found;
-use crate::{Error, Options};
+use crate::{Error, Identity, Options};
 
 /// A frozen relay's kernel takes the connection, and then nothing more comes. A relay that has just
 /// started may keep a client waiting for 2 s.
@@ -45,6 +45,7 @@ pub(crate) struct Search {
 impl Search {
     pub(crate) fn new(
         options: &Options,
+        Identity { client, seen }: &Identity,
         endpoint_context: EndpointContext,
         progress: Arc<AtomicU64>,
     ) -> Result<Self, Error> {
@@ -53,15 +54,17 @@ impl Search {
         if addresses.is_empty() {
             return Err(Error::invalid("no relay address was given"));
         }
-        let mut client = RunId::default();
-        getrandom::fill(&mut client.0).map_err(Error::resources)?;
+        // A client that resumes must count on from its earlier process, whose count it does not know.
+        let since_boot = Duration::try_from(clock_gettime(ClockId::Boottime));
+        let attempt = since_boot.map_err(Error::resources)?.as_micros() as u64;
+        let seen = seen.as_ref();
         let hello = Hello {
             native: NATIVE_VERSION,
-            volume: options.volume.clone(),
-            volume_id: None,
-            snapshot: None,
-            rollbacks: None,
-            caller: Caller { client, attempt: 0 },
+            volume: seen.map(|seen| seen.volume.clone()).or_else(|| options.volume.clone()),
+            volume_id: seen.map(|seen| seen.volume_id),
+            snapshot: seen.and_then(|seen| seen.snapshot),
+            rollbacks: seen.and_then(|seen| seen.rollbacks),
+            caller: Caller { client: *client, attempt },
             read_only: options.is_read_only,
             describe: false,
             instead_of: None,
@@ -191,10 +194,6 @@ impl Search {
             Admission::Welcome(welcome) => welcome,
             Admission::Later(reason) => return Ok(Err(reason)),
         };
-        // A relay of a release without snapshots would give the live image in place of one.
-        if self.hello.volume_id.is_some() && welcome.snapshot != self.hello.snapshot {
-            return Err(fabric::Error::Refused("it offers another moment of the volume".into()));
-        }
         let connection = offer.open(&self.endpoint_context).await?;
         (self.hello.volume, self.hello.volume_id) =
             (Some(welcome.volume.clone()), Some(welcome.volume_id));

@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 
 use tercet_fabric::{Connection, Endpoint, Poller, VolumeKey};
 use tercet_memory::{Pool, Region};
-use tercet_native::{REQUESTS_MAX, Reply, Welcome};
+use tercet_native::{Damage, REQUESTS_MAX, Reply, Status, Welcome, verify};
+use tercet_protocol::RunId;
 
 use crate::dialer::Dialer;
+use crate::identity::Seen;
 use crate::operations::Operations;
-use crate::{Completion, Error, Options};
+use crate::{Completion, Error, Identity, Options};
 
 /// An application that was away blames nobody: it finds the heartbeats waiting.
 const SILENT_TICKS_MAX: u64 = 6;
@@ -28,6 +30,8 @@ pub(crate) struct Session {
     pub regions: Vec<Arc<Region>>,
     pub size_bytes: u64,
     pub is_read_only: bool,
+    client: RunId,
+    pub seen: Seen,
     pool: Pool,
     /// Whether to leave a relay that has no majority.
     is_impatient: bool,
@@ -46,20 +50,24 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) fn open(
         options: &Options,
+        Identity { client, seen }: Identity,
         dialer: Dialer,
         pool: Pool,
         poller: &mut Poller,
     ) -> Result<Self, Error> {
         dialer.find();
         let (connection, welcome) = dialer.await_found()?;
+        let seen = seen.unwrap_or_else(|| Seen::first(options.volume.clone(), &welcome));
         let mut session = Self {
             endpoint: Err(Error::Interrupted),
             dialer,
-            operations: Operations::new(welcome.epoch),
+            operations: Operations::new(seen.losses_known_until),
             completions: VecDeque::with_capacity(REQUESTS_MAX),
             regions: Vec::new(),
             size_bytes: welcome.size_bytes,
             is_read_only: welcome.read_only,
+            client,
+            seen,
             pool,
             is_impatient: options.addresses.len() > 1 || options.reconnect_timeout.is_some(),
             resends_writes: options.resends_writes,
@@ -76,6 +84,19 @@ impl Session {
 
     pub(crate) fn outage(&self) -> Option<&Error> {
         self.endpoint.as_ref().err()
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        let losses_known_until = self.operations.losses_known_until();
+        Identity {
+            client: self.client,
+            seen: Some(Seen { losses_known_until, ..self.seen.clone() }),
+        }
+    }
+
+    /// Whether the application has not polled while heartbeats came.
+    pub(crate) fn has_been_away(&self) -> bool {
+        self.endpoint.is_ok() && self.dialer.ticks() - self.received_at_tick > 2
     }
 
     fn attach(
@@ -165,14 +186,22 @@ impl Session {
                 break;
             };
             worked = true;
+            let damage = verify(&message.header, message.payload.as_deref().unwrap_or_default());
+            if damage == Err(Damage::Header) {
+                return Err("a message from the relay does not have its checksum".into());
+            }
             match Reply::decode(&message.header).ok_or("the relay sent a malformed message")? {
                 Reply::Answer { id, status, epochs } => {
+                    let status = if damage.is_ok() { status } else { Status::Damaged };
                     let answered = self.operations.answer(id, status, epochs, message, &self.pool);
                     answered.ok_or("the relay sent an answer that fits no request")?;
                     self.answers += 1;
                 }
                 // It may have been replaced, and be too cut off to know.
-                Reply::Heartbeat { is_serving: false } if self.is_impatient => continue,
+                Reply::Heartbeat { is_serving: false, .. } if self.is_impatient => continue,
+                Reply::Heartbeat { size_bytes, .. } if self.seen.snapshot.is_none() => {
+                    self.size_bytes = self.size_bytes.max(size_bytes);
+                }
                 Reply::Heartbeat { .. } => {}
             }
             self.received_at_tick = tick;

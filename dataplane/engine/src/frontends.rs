@@ -141,7 +141,7 @@ impl Frontends {
 
     /// Before any completion that came with the change.
     pub(crate) fn follow(&mut self, status: &RelayStatus, outbox: &mut Outbox) {
-        self.native.is_serving = status.state == VolumeState::Serving;
+        self.native.follow(status.state == VolumeState::Serving, status.size_bytes);
         if status.state == VolumeState::Fenced {
             self.close_all(outbox);
         } else if status.snapshots.mode != Mode::Writable {

@@ -15,6 +15,8 @@ pub struct Traffic {
     pub bytes_written: Counter,
     /// Native and NVMe payloads that could not go straight to or from the volume's pool.
     pub bytes_copied: Counter,
+    /// Native ones that did not have their checksum.
+    pub damaged_requests: Counter,
     /// Before splitting.
     pub nbd_requests: Counter,
     /// On admin queues too.

@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tercet_checksum::checksum;
 use tercet_protocol::{
     CHUNK_BYTES, Durability, Epoch, Header, REGION_BYTES, ReplicaState, RunId, SECTOR_BYTES,
     SnapshotId, SnapshotQuery, VolumeId,
@@ -12,7 +13,7 @@ use tercet_protocol::{
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned, transmute};
 
-pub const NATIVE_VERSION: u32 = 1;
+pub const NATIVE_VERSION: u32 = 2;
 
 /// The most requests that a connection has unanswered. Further ones wait in it.
 pub const REQUESTS_MAX: usize = 256;
@@ -159,10 +160,12 @@ pub enum Status {
     NoSnapshot,
     /// The image is being rolled back or filled, and is no whole moment.
     NotWhole,
+    /// The write's data did not have its checksum. Nothing was done.
+    Damaged,
 }
 
 impl Status {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Ok,
         Self::Invalid,
         Self::NoQuorum,
@@ -172,6 +175,7 @@ impl Status {
         Self::ReadOnly,
         Self::NoSnapshot,
         Self::NotWhole,
+        Self::Damaged,
     ];
 
     /// An answer's flags, and its cause. Clients know only four values of the flags, and may not
@@ -187,6 +191,7 @@ impl Status {
             Self::ReadOnly => (1, 1),
             Self::NoSnapshot => (1, 2),
             Self::NotWhole => (2, 3),
+            Self::Damaged => (1, 3),
         }
     }
 
@@ -214,6 +219,7 @@ pub enum Reply {
     },
     Heartbeat {
         is_serving: bool,
+        size_bytes: u64,
     },
 }
 
@@ -228,7 +234,46 @@ struct Fields {
     id: U64,
     first: U64,
     second: U64,
-    spare: U64,
+    payload_checksum: U32,
+    header_checksum: U32,
+}
+
+/// The part of a header before its checksums.
+const CONTENT_BYTES: usize = 32;
+
+/// Which part of a message does not have its checksum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Damage {
+    /// Nobody can tell which request it belongs to.
+    Header,
+    Payload,
+}
+
+#[inline]
+fn header_checksum(header: &Header, payload_checksum: u32) -> u32 {
+    let [first, second, third, fourth, _]: [U64; 5] = transmute!(*header);
+    tercet_checksum::of_header([first, second, third, fourth].map(U64::get), payload_checksum)
+}
+
+/// Gives a header its checksums.
+#[inline]
+pub fn seal(header: Header, payload: &[u8]) -> Header {
+    let (fields, sum): (Fields, _) = (transmute!(header), checksum(payload));
+    let header_checksum = header_checksum(&header, sum).into();
+    transmute!(Fields { payload_checksum: sum.into(), header_checksum, ..fields })
+}
+
+/// Checks a message's checksums. It comes before any `decode`.
+#[inline]
+pub fn verify(header: &Header, payload: &[u8]) -> Result<(), Damage> {
+    let fields: Fields = transmute!(*header);
+    if fields.header_checksum != header_checksum(header, fields.payload_checksum.get()) {
+        Err(Damage::Header)
+    } else if fields.payload_checksum != checksum(payload) {
+        Err(Damage::Payload)
+    } else {
+        Ok(())
+    }
 }
 
 impl Fields {
@@ -289,7 +334,12 @@ fn decode_query(flags: u8, ids: u64) -> Option<SnapshotQuery> {
 }
 
 impl Request {
-    pub fn encode(self) -> Header {
+    #[inline]
+    pub fn encode(self, payload: &[u8]) -> Header {
+        seal(self.content(), payload)
+    }
+
+    fn content(self) -> Header {
         let continuation = u8::from(self.is_continuation) * CONTINUATION;
         let (kind, flags) = match self.command {
             Command::Read => (READ, 0),
@@ -324,7 +374,7 @@ impl Request {
         };
         let request = Self { id, command, offset, length, is_continuation };
         // So a flag or a field that a later version adds is refused, and never ignored.
-        let is_understood = request.encode() == *header;
+        let is_understood = request.content()[..CONTENT_BYTES] == header[..CONTENT_BYTES];
         let carried = if matches!(command, Command::Write { .. }) { length } else { 0 };
         let fits = length <= command.length_max()
             && (length > 0 || command == Command::Flush)
@@ -335,7 +385,12 @@ impl Request {
 }
 
 impl Reply {
-    pub fn encode(self) -> Header {
+    #[inline]
+    pub fn encode(self, payload: &[u8]) -> Header {
+        seal(self.content(), payload)
+    }
+
+    fn content(self) -> Header {
         match self {
             Self::Answer { id, status, epochs } => {
                 let (flags, cause) = status.codes();
@@ -343,8 +398,8 @@ impl Reply {
                 let fields: Fields = transmute!(Fields::header(ANSWER, flags, 0, words));
                 transmute!(Fields { cause, ..fields })
             }
-            Self::Heartbeat { is_serving } => {
-                Fields::header(HEARTBEAT_KIND, is_serving.into(), 0, [0; 3])
+            Self::Heartbeat { is_serving, size_bytes } => {
+                Fields::header(HEARTBEAT_KIND, is_serving.into(), 0, [0, size_bytes, 0])
             }
         }
     }
@@ -358,7 +413,9 @@ impl Reply {
                 status: Status::from_codes(flags, cause)?,
                 epochs,
             }),
-            HEARTBEAT_KIND => Some(Self::Heartbeat { is_serving: flags & 1 == 1 }),
+            HEARTBEAT_KIND => {
+                Some(Self::Heartbeat { is_serving: flags & 1 == 1, size_bytes: first.get() })
+            }
             _ => None,
         }
     }
@@ -375,7 +432,23 @@ mod tests {
     #[test]
     fn every_status_survives_the_wire() {
         for reply in Status::ALL.map(answer) {
-            assert_eq!(Reply::decode(&reply.encode()), Some(reply));
+            assert_eq!(Reply::decode(&reply.encode(&[])), Some(reply));
+        }
+    }
+
+    #[test]
+    fn every_flipped_bit_is_found_in_its_part() {
+        let (mut header, mut payload) = (answer(Status::Ok).encode(&[7; 512]), [7; 512]);
+        assert_eq!(verify(&header, &payload), Ok(()));
+        for bit in 0..header.len() * 8 {
+            header[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(verify(&header, &payload), Err(Damage::Header), "bit {bit}");
+            header[bit / 8] ^= 1 << (bit % 8);
+        }
+        for bit in 0..payload.len() * 8 {
+            payload[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(verify(&header, &payload), Err(Damage::Payload), "bit {bit}");
+            payload[bit / 8] ^= 1 << (bit % 8);
         }
     }
 
@@ -388,9 +461,9 @@ mod tests {
             (Status::ReadOnly, Status::Invalid),
             (Status::NoSnapshot, Status::Invalid),
         ] {
-            let (mut header, plain) = (answer(status).encode(), answer(plain));
+            let (mut header, plain) = (answer(status).content(), answer(plain));
             header[2] = 0;
-            assert_eq!(header, plain.encode());
+            assert_eq!(header, plain.content());
             header[2] = u8::MAX;
             assert_eq!(Reply::decode(&header), Some(plain));
         }

@@ -1,7 +1,7 @@
 //! Native headers. What is taken is fit for the relay, and encodes to what it came from.
 
 use fastrand::Rng;
-use tercet_native::{Command, Epochs, Reply, Request, Status};
+use tercet_native::{Command, Epochs, Reply, Request, Status, seal, verify};
 use tercet_protocol::{self as protocol, Header, RequestError, SnapshotId, SnapshotQuery, Tag};
 
 use crate::rig::{GEOMETRY, Rig, on_core};
@@ -13,7 +13,7 @@ pub fn check(bytes: &[u8]) -> usize {
         rig.take_snapshot("second");
         for header in bytes.as_chunks::<{ size_of::<Header>() }>().0 {
             if let Some(reply) = Reply::decode(header) {
-                assert_eq!(Reply::decode(&reply.encode()), Some(reply));
+                assert_eq!(Reply::decode(&reply.encode(&[])), Some(reply));
             }
             let claimed = u32::from_le_bytes(header[4..8].try_into().unwrap()) as usize;
             let decode =
@@ -23,7 +23,8 @@ pub fn check(bytes: &[u8]) -> usize {
             else {
                 continue;
             };
-            assert_eq!(request.encode(), *header);
+            assert_eq!(request.encode(&[]), seal(*header, &[]));
+            assert_eq!(verify(header, &[]).is_ok(), seal(*header, &[]) == *header);
             let buffer = || pool.allocate((length as usize).min(128 << 10)).unwrap().freeze();
             let request = match command {
                 Command::Read => protocol::Request::Read { offset, length, reservation: buffer() },
@@ -57,10 +58,10 @@ pub fn example(dice: &mut Rng) -> Vec<u8> {
     let header = |_| {
         let (id, fua, punch) = (dice.u64(..), dice.bool(), dice.bool());
         let command = match dice.u8(..9) {
-            0 => return Reply::Heartbeat { is_serving: fua }.encode(),
+            0 => return Reply::Heartbeat { is_serving: fua, size_bytes: id }.encode(&[]),
             1 => {
                 return Reply::Answer { id, status: Status::Lost, epochs: Epochs::default() }
-                    .encode();
+                    .encode(&[]);
             }
             2 => Command::Read,
             3 => Command::Write { fua },
@@ -76,7 +77,7 @@ pub fn example(dice: &mut Rng) -> Vec<u8> {
         };
         let length = (dice.u32(..200) * 512).min(command.length_max());
         Request { id, command, offset: dice.u64(..400) * 512, length, is_continuation: false }
-            .encode()
+            .encode(&[])
     };
     (0..count).flat_map(header).collect()
 }

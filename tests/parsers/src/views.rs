@@ -65,7 +65,7 @@ impl Volume<'_> {
             is_continuation: false,
         };
         let length = (payload.len() as u32).to_le_bytes();
-        socket.write_all(&[&length[..], &request.encode(), &payload].concat()).ok()?;
+        socket.write_all(&[&length[..], &request.encode(&payload), &payload].concat()).ok()?;
         let (Self { rig, clients, poller, pool }, traffic) = (self, &Traffic::default());
         let mut worked = true;
         while worked {

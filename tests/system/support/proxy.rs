@@ -1,5 +1,5 @@
 //! Stands on the path of the fabric's TCP connections: it keeps all that passes, and can harm one
-//! TLS record.
+//! TLS record or flip bits of plain data.
 
 use std::collections::HashSet;
 use std::io::{self, Read, Write};
@@ -13,6 +13,9 @@ const GREETING_BYTES: usize = 49;
 const RECORD_HEADER_BYTES: usize = 5;
 /// Only a record that carries a write is this long.
 const LONG_RECORD_BYTES: usize = 16_000;
+
+/// Data that a proxy can be told to damage.
+pub(crate) const TARGET: [u8; 512] = [0x5a; 512];
 
 /// What happens to a dialer's next long record. Others must follow it.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +33,8 @@ struct Shared {
     connections: AtomicUsize,
     seen: Mutex<Vec<u8>>,
     harm: Mutex<Option<Harm>>,
+    /// A bit is flipped in so many more reads that hold [`TARGET`].
+    flips: AtomicUsize,
 }
 
 pub(crate) struct Proxy {
@@ -70,6 +75,11 @@ impl Proxy {
         *self.shared.harm.lock().unwrap() = Some(harm);
     }
 
+    /// Returns how many flips were left.
+    pub(crate) fn flip_next(&self, count: usize) -> usize {
+        self.shared.flips.swap(count, Relaxed)
+    }
+
     pub(crate) fn connections(&self) -> usize {
         self.shared.connections.load(Relaxed)
     }
@@ -104,6 +114,12 @@ impl Shared {
         let mut piece = [0; 64 << 10];
         while let count @ 1.. = from.read(&mut piece)? {
             self.seen.lock().unwrap().extend(&piece[..count]);
+            if self.flips.load(Relaxed) > 0
+                && let Some(start) = piece[..count].windows(512).position(|part| part == TARGET)
+            {
+                self.flips.fetch_sub(1, Relaxed);
+                piece[start + 256] ^= 4;
+            }
             to.write_all(&piece[..count])?;
         }
         Ok(())

@@ -334,6 +334,11 @@ fn add_core(series: &mut Labelled, core: &CoreStatus) {
             core.bytes_copied,
         ),
         ("core_nvme_commands_total", "NVMe commands, on admin queues too.", core.nvme_commands),
+        (
+            "core_damaged_requests_total",
+            "Native requests that did not have their checksum.",
+            core.damaged_requests,
+        ),
         ("core_nvme_errors_total", "NVMe commands that got an error status.", core.nvme_errors),
         ("core_sends_total", "Messages to the fabric.", core.sends),
         ("core_signalled_sends_total", "Signalled sends over verbs.", core.signalled_sends),

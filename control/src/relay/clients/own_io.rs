@@ -168,7 +168,7 @@ impl OwnIo {
         let answer = answered.await.map_err(|_| OwnIoError::Closed)?;
         Err(OwnIoError::Failed(match answer.status {
             Status::Ok => return Ok(answer),
-            Status::Invalid => return Err(OwnIoError::Invalid),
+            Status::Invalid | Status::Damaged => return Err(OwnIoError::Invalid),
             Status::NoQuorum => RequestError::NoQuorum,
             Status::Lost => RequestError::Lost,
             Status::BadBlock => RequestError::BadBlock,
@@ -192,7 +192,7 @@ async fn send_calls<'a>(
         let place = places.acquire().await.expect("nothing closes it");
         id += 1;
         waiters.borrow_mut().insert(id, (answer, place));
-        let (length, header) = (payload.len() as u32, Request { id, ..request }.encode());
+        let (length, header) = (payload.len() as u32, Request { id, ..request }.encode(&payload));
         output.write_all(&[&length.to_le_bytes()[..], &header].concat()).await?;
         output.write_all(&payload).await?;
     }

@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 
-use tercet_fabric::{Endpoint, Error};
+use tercet_fabric::{Endpoint, Error, Header};
 use tercet_memory::{Buffer, BufferMut, Pool};
-use tercet_native::{Caller, Command, Epochs, REQUESTS_MAX, Reply, Request, Status};
+use tercet_native::{
+    Caller, Command, Damage, Epochs, REQUESTS_MAX, Reply, Request, Status, verify,
+};
 use tercet_protocol::{self as protocol, CHUNK_BYTES, RequestError};
 use tercet_scheduler::WakeFlag;
 
@@ -39,7 +41,7 @@ pub(super) struct Connection {
     held_writes: HeldWrites<u64>,
     open: Box<[Open]>,
     vacant: Vec<usize>,
-    replies: VecDeque<(Reply, Option<Buffer>)>,
+    replies: VecDeque<(Header, Option<Buffer>)>,
 }
 
 impl Connection {
@@ -109,9 +111,17 @@ impl Connection {
                     break;
                 };
                 worked = true;
-                let payload_bytes = message.payload.as_ref().map_or(0, |payload| payload.len());
+                let payload = message.payload.as_deref().unwrap_or_default();
+                let damage = verify(&message.header, payload).err();
+                if damage.is_some() {
+                    admission.traffic.damaged_requests.add(1);
+                }
+                if damage == Some(Damage::Header) {
+                    return Err(Error::Malformed("a header that does not have its checksum"));
+                }
                 let size_bytes = self.view.size_bytes(admission.relay.size_bytes());
-                match Request::decode(&message.header, payload_bytes, size_bytes) {
+                match Request::decode(&message.header, payload.len(), size_bytes) {
+                    Ok(request) if damage.is_some() => self.refuse(request.id, Status::Damaged),
                     Ok(request) => match self.verdict_on(request.command) {
                         Some(status) => self.refuse(request.id, status),
                         None => {
@@ -149,7 +159,8 @@ impl Connection {
     }
 
     fn refuse(&mut self, id: u64, status: Status) {
-        self.replies.push_back((Reply::Answer { id, status, epochs: Epochs::default() }, None));
+        let reply = Reply::Answer { id, status, epochs: Epochs::default() };
+        self.replies.push_back((reply.encode(&[]), None));
     }
 
     fn submit(
@@ -222,8 +233,10 @@ impl Connection {
         let Open { id, room } = std::mem::take(&mut self.open[slot]);
         self.vacant.push(slot);
         let status = result.as_ref().map_or_else(|&error| status_of(error), |_| Status::Ok);
-        let (reply, data) = (Reply::Answer { id, status, epochs }, result.ok().flatten());
-        if self.endpoint.holds_no_buffers() && self.endpoint.send(&reply.encode(), data.as_ref()) {
+        let data = result.ok().flatten();
+        let reply =
+            Reply::Answer { id, status, epochs }.encode(data.as_deref().unwrap_or_default());
+        if self.endpoint.holds_no_buffers() && self.endpoint.send(&reply, data.as_ref()) {
             return;
         }
         let copy = data.zip(room).map(|(data, mut room)| {
@@ -234,16 +247,16 @@ impl Connection {
         self.replies.push_back((reply, copy));
     }
 
-    pub(super) fn send_replies(&mut self, is_serving: bool) -> Result<bool, Error> {
+    pub(super) fn send_replies(&mut self, heartbeat: Reply) -> Result<bool, Error> {
         let before = self.replies.len();
         while let Some((reply, data)) = self.replies.front()
-            && self.endpoint.send(&reply.encode(), data.as_ref())
+            && self.endpoint.send(reply, data.as_ref())
         {
             self.replies.pop_front();
         }
         // One that finds no room is not missed: the client has other messages to receive.
         if std::mem::take(&mut self.owes_heartbeat) {
-            _ = self.endpoint.send(&Reply::Heartbeat { is_serving }.encode(), None);
+            _ = self.endpoint.send(&heartbeat.encode(&[]), None);
         }
         let has_flushed = self.endpoint.flush()?;
         // Intake may be stopped, and with it the usual way to learn that the client is gone.

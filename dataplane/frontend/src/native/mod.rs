@@ -7,7 +7,7 @@ use std::io;
 
 use tercet_fabric::{Endpoint, Error};
 use tercet_memory::{Buffer, Pool};
-use tercet_native::{Caller, Epochs, HEARTBEAT};
+use tercet_native::{Caller, Epochs, HEARTBEAT, Reply};
 use tercet_protocol::{Completion, Instant};
 use tercet_scheduler::WakeFlag;
 
@@ -21,7 +21,9 @@ pub struct Clients {
     connection_table: ConnectionTable<Connection>,
     /// Goes out with every answer.
     pub epochs: Epochs,
-    pub is_serving: bool,
+    is_serving: bool,
+    /// As a majority of the replicas has stored it.
+    size_bytes: u64,
     next_heartbeat: Instant,
     is_draining: bool,
 }
@@ -32,9 +34,22 @@ impl Clients {
             connection_table: ConnectionTable::new(FrontendKind::Native, volume),
             epochs: Epochs::default(),
             is_serving: false,
+            size_bytes: 0,
             next_heartbeat: Instant(0),
             is_draining: false,
         }
+    }
+
+    /// Takes what heartbeats say. After a growth one leaves at once.
+    pub fn follow(&mut self, is_serving: bool, size_bytes: u64) {
+        if size_bytes != self.size_bytes {
+            self.owe_heartbeats();
+        }
+        (self.is_serving, self.size_bytes) = (is_serving, size_bytes);
+    }
+
+    fn owe_heartbeats(&mut self) {
+        self.connection_table.iter_mut().for_each(|connection| connection.owes_heartbeat = true);
     }
 
     /// Takes a connection in place of any earlier one of its client. `own` is the connection's
@@ -97,9 +112,7 @@ impl Frontend for Clients {
     ) -> bool {
         if self.next_heartbeat <= now {
             self.next_heartbeat = now.next_multiple_of(HEARTBEAT);
-            self.connection_table
-                .iter_mut()
-                .for_each(|connection| connection.owes_heartbeat = true);
+            self.owe_heartbeats();
         }
         let take = |connection: &mut Connection, admission: &mut Admission<'_>| {
             admission.throttle.is_exempt = connection.view == View::Own;
@@ -117,7 +130,9 @@ impl Frontend for Clients {
     }
 
     fn send_replies(&mut self, _: &Traffic, report: &mut impl FnMut(FrontendEvent)) -> bool {
-        let send = |connection: &mut Connection| match connection.send_replies(self.is_serving) {
+        let heartbeat =
+            Reply::Heartbeat { is_serving: self.is_serving, size_bytes: self.size_bytes };
+        let send = |connection: &mut Connection| match connection.send_replies(heartbeat) {
             Ok(_) if self.is_draining && connection.is_finished() => {
                 Err(end(connection, Error::Closed, report))
             }

@@ -23,7 +23,7 @@ const FLAG_REQ_ONE: u16 = 8;
 
 #[derive(Clone, Copy, Debug, FromBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub(super) struct RequestHeader {
+pub struct RequestHeader {
     magic: U32,
     flags: U16,
     kind: U16,
@@ -34,7 +34,7 @@ pub(super) struct RequestHeader {
 
 /// The part of a request that is still to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Extent {
+pub struct Extent {
     pub offset: u64,
     pub length: u32,
 }
@@ -50,7 +50,7 @@ impl Extent {
 
 /// What a client wants to know of an extent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Query {
+pub enum Query {
     Data,
     /// The status of at most a region, in one of the connection's contexts.
     Status {
@@ -61,7 +61,7 @@ pub(super) enum Query {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Command {
+pub enum Command {
     Read(Extent, Query),
     Write {
         extent: Extent,
@@ -88,7 +88,7 @@ impl Command {
     }
 
     /// How much of the stream still belongs to it.
-    pub(super) fn payload_bytes(self) -> usize {
+    pub fn payload_bytes(self) -> usize {
         match self {
             Self::Write { extent, .. } => extent.length as usize,
             Self::Answer { skip, .. } => skip as usize,
@@ -99,7 +99,7 @@ impl Command {
 
 impl RequestHeader {
     /// `None` for garbage, after which the stream cannot be followed.
-    pub(super) fn command(&self, volume_bytes: u64, dialect: &Dialect) -> Option<Command> {
+    pub fn command(&self, volume_bytes: u64, dialect: &Dialect) -> Option<Command> {
         (self.magic == REQUEST_MAGIC).then(|| {
             let skip = if self.kind == CMD_WRITE { self.length.get() } else { 0 };
             self.check(dialect.view.size_bytes(volume_bytes), dialect)

@@ -18,11 +18,24 @@ pub use exports::{Export, Exports};
 pub use greeting::{Greeted, greet, greet_requiring_tls};
 pub use handshake::{Choice, HandshakeError, negotiate};
 use tercet_protocol::{CHUNK_BYTES, REGION_BYTES, SnapshotId};
+use wire::PAYLOAD_BYTES_MAX;
 
 use crate::View;
 
-/// The longest read or write.
-const PAYLOAD_BYTES_MAX: u32 = 32 << 20;
+/// The commands and replies, for a server that has no relay behind it.
+pub mod wire {
+    pub use tercet_protocol::RequestError;
+
+    pub use super::command::{Command, Extent, Query, RequestHeader};
+    pub use super::replies::write_simple_header;
+    pub use super::status::Status;
+    pub use super::structured::{
+        ENDING_BYTES_MAX, STATE_DATA, write_data_header, write_ending, write_status,
+    };
+
+    /// The longest read or write.
+    pub const PAYLOAD_BYTES_MAX: u32 = 32 << 20;
+}
 
 /// A region's length touches one chunk more if it does not start with one.
 const MAP_BYTES_MAX: usize = (REGION_BYTES / CHUNK_BYTES) as usize + 1;

@@ -159,7 +159,7 @@ impl Replies {
                 if status != Status::Ok && self.is_structured {
                     structured::write_ending(&mut self.output, cookie, status);
                 } else {
-                    self.write_simple_header(cookie, status);
+                    write_simple_header(&mut self.output, cookie, status);
                 }
                 answered += 1;
             }
@@ -207,7 +207,7 @@ impl Replies {
 
     fn write_simple(&mut self, piece: &Piece, result: Result<Buffer, Status>) -> io::Result<()> {
         if piece.is_first {
-            self.write_simple_header(piece.cookie, Status::Ok);
+            write_simple_header(&mut self.output, piece.cookie, Status::Ok);
             (self.held_bytes, self.progress) = (SIMPLE_HEADER_BYTES, Progress::Holding);
         }
         match (self.progress, result) {
@@ -222,7 +222,7 @@ impl Replies {
             (Progress::Holding, Err(status)) => {
                 self.output.truncate(self.ready_bytes());
                 (self.held_bytes, self.progress) = (0, Progress::Dropping);
-                self.write_simple_header(piece.cookie, status);
+                write_simple_header(&mut self.output, piece.cookie, status);
             }
             (Progress::Flowing, Ok(data)) => self.output.extend(&data[..]),
             (Progress::Flowing, Err(status)) => {
@@ -233,12 +233,6 @@ impl Replies {
             (Progress::Between | Progress::Dropping, _) => {}
         }
         Ok(())
-    }
-
-    fn write_simple_header(&mut self, cookie: u64, status: Status) {
-        let words = [SIMPLE_REPLY_MAGIC, status.error_number()];
-        self.output.extend(words.map(u32::to_be_bytes).as_flattened());
-        self.output.extend(&cookie.to_be_bytes());
     }
 
     /// One system call at most. Returns whether any byte left.
@@ -259,4 +253,9 @@ impl Replies {
         }
         Ok(count > 0)
     }
+}
+
+pub fn write_simple_header(output: &mut VecDeque<u8>, cookie: u64, status: Status) {
+    output.extend([SIMPLE_REPLY_MAGIC, status.error_number()].map(u32::to_be_bytes).as_flattened());
+    output.extend(&cookie.to_be_bytes());
 }

@@ -12,12 +12,14 @@ const EINVAL: u32 = 22;
 const ENOSPC: u32 = 28;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Status {
+pub enum Status {
     #[default]
     Ok,
     /// A read of no bytes, which unlike other successes may need a structured reply.
     NothingToRead,
     Failed(RequestError),
+    /// It failed beyond `tercet attach`, whose log has the cause.
+    Logged,
     CutShort,
     WritePastTheEnd,
     PastTheEnd,
@@ -43,7 +45,7 @@ impl Status {
             Self::Ok | Self::NothingToRead => 0,
             Self::WritePastTheEnd | Self::Failed(RequestError::NoSpace) => ENOSPC,
             Self::Failed(RequestError::ReadOnly) => EPERM,
-            Self::Failed(_) | Self::CutShort => EIO,
+            Self::Failed(_) | Self::Logged | Self::CutShort => EIO,
             Self::PastTheEnd
             | Self::Unaligned
             | Self::TooLong
@@ -61,6 +63,7 @@ impl fmt::Display for Status {
         match self {
             Self::Ok | Self::NothingToRead => Ok(()),
             Self::Failed(error) => write!(out, "{error}"),
+            Self::Logged => write!(out, "the log of `tercet attach` has the cause"),
             Self::CutShort => write!(out, "the connection ended before the write's data did"),
             Self::WritePastTheEnd | Self::PastTheEnd => {
                 write!(out, "the range goes past the end of the volume")

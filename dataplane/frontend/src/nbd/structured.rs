@@ -22,7 +22,7 @@ const TYPE_ERROR: u16 = 1 << 15 | 1;
 /// HOLE and ZERO. A map does not say whether zeros have space reserved. Of the two answers, HOLE
 /// is the one that promises no space, and the spec allows it where nothing was trimmed.
 const STATE_ZEROS: u32 = 3;
-const STATE_DATA: u32 = 0;
+pub const STATE_DATA: u32 = 0;
 /// In a `qemu:dirty-bitmap:` context.
 const STATE_DIRTY: u32 = 1;
 const STATE_CLEAN: u32 = 0;
@@ -30,7 +30,7 @@ const STATE_CLEAN: u32 = 0;
 const MESSAGE_BYTES_MAX: usize = 100;
 
 pub(super) const DATA_HEADER_BYTES: usize = size_of::<Header>() + size_of::<u64>();
-pub(super) const ENDING_BYTES_MAX: usize = size_of::<Header>() + 6 + MESSAGE_BYTES_MAX;
+pub const ENDING_BYTES_MAX: usize = size_of::<Header>() + 6 + MESSAGE_BYTES_MAX;
 
 #[derive(Immutable, IntoBytes)]
 #[repr(C)]
@@ -60,15 +60,21 @@ pub(super) fn write_data(
     data: &[u8],
     is_last: bool,
 ) {
-    write_header(output, TYPE_OFFSET_DATA, cookie, is_last, size_of::<u64>() + data.len());
-    output.extend(&offset.to_be_bytes());
+    write_data_header(output, cookie, Extent { offset, length: data.len() as u32 }, is_last);
     output.extend(data);
+}
+
+/// The extent's data must follow.
+pub fn write_data_header(output: &mut VecDeque<u8>, cookie: u64, extent: Extent, is_last: bool) {
+    let length = size_of::<u64>() + extent.length as usize;
+    write_header(output, TYPE_OFFSET_DATA, cookie, is_last, length);
+    output.extend(&extent.offset.to_be_bytes());
 }
 
 /// A last chunk without data: the error, if there is one.
 #[cold]
 #[inline(never)]
-pub(super) fn write_ending(output: &mut VecDeque<u8>, cookie: u64, status: Status) {
+pub fn write_ending(output: &mut VecDeque<u8>, cookie: u64, status: Status) {
     if status.error_number() == 0 {
         return write_header(output, TYPE_NONE, cookie, true, 0);
     }
@@ -134,7 +140,7 @@ pub(super) fn extents(
 /// One context's chunk of the reply to a `BLOCK_STATUS`.
 #[cold]
 #[inline(never)]
-pub(super) fn write_status<I: Iterator<Item = [u32; 2]>>(
+pub fn write_status<I: Iterator<Item = [u32; 2]>>(
     output: &mut VecDeque<u8>,
     cookie: u64,
     context_id: u8,
