@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -10,8 +11,8 @@ use tracing::Level;
 
 use crate::admin::Relay;
 use crate::{
-    access, client, doctor, events, host, inspect, manual, member, mirror, print, rebalance,
-    recover, replay, roles, snapshot, status, token, top, verify, volume,
+    access, attach, client, doctor, events, host, inspect, manual, member, mirror, print,
+    rebalance, recover, replay, roles, snapshot, status, token, top, verify, volume,
 };
 
 pub(crate) const DEFAULT_DIR: &str = "tercet-data";
@@ -27,6 +28,13 @@ pub(crate) struct Arguments {
 enum Command {
     #[command(flatten)]
     Role(Box<roles::Role>),
+    /// Give a volume to this host: as a block device, a virtual machine's disk or an NBD socket
+    Attach(attach::Flags),
+    /// Remove a block device that `attach` has left for its successor
+    Detach {
+        /// Such as /dev/ublkb0
+        device: PathBuf,
+    },
     /// Examine this host, and reach each peer of a config
     Doctor(doctor::Flags),
     /// Show whether a running process is healthy, and its volumes, replicas and cores
@@ -91,7 +99,7 @@ enum Command {
 
 #[derive(Subcommand)]
 enum Benchmark {
-    /// Load a volume, an NBD export, a file or a block device; a load with writes overwrites it
+    /// Load a volume, an NBD export, a vhost-user disk, a file or a block device; a load with writes overwrites it
     Volume(tercet_bench::volume::Flags),
     /// Time bare messages between clients and servers
     Fabric(tercet_bench::fabric::Flags),
@@ -108,6 +116,8 @@ impl Arguments {
     pub(crate) fn run(self) -> Result<ExitCode> {
         match self.command {
             Command::Role(role) => roles::run(*role),
+            Command::Attach(flags) => attach::run(&flags),
+            Command::Detach { device } => attach::detach(&device),
             Command::Doctor(flags) => doctor::run(flags),
             Command::Status(flags) => status::run(flags),
             Command::Top(flags) => top::run(flags),

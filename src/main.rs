@@ -5,6 +5,7 @@
 mod access;
 mod admin;
 mod arguments;
+mod attach;
 mod banner;
 mod client;
 mod doctor;

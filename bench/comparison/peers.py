@@ -3,11 +3,14 @@
 import signal
 import socket
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
 from .rig import ROOT, Process, Rig, run, until
 
 IMAGE_BYTES = 256 << 20
+
+Export = Callable[[Path], list[str]]
 
 
 def image(rig: Rig) -> Path:
@@ -32,22 +35,35 @@ def nbdkit(rig: Rig, *flags: str) -> tuple[Process, Path]:
     return process, nbd_socket
 
 
-def qemu_quorum(rig: Rig, children: list[str]) -> Path:
-    nbd_socket = rig.folder() / "nbd.sock"
+def nbd_export(path: Path) -> list[str]:
+    return [
+        f"--nbd-server=addr.type=unix,addr.path={path}",
+        "--export=type=nbd,id=all,node-name=all,name=,writable=on",
+    ]
+
+
+def vhost_user_export(path: Path) -> list[str]:
+    export = f"type=vhost-user-blk,id=all,node-name=all,writable=on,addr.type=unix,addr.path={path}"
+    # Only a thread of its own polls.
+    return ["--object=iothread,id=thread", f"--export={export},iothread=thread"]
+
+
+def qemu_quorum(rig: Rig, children: list[str], export: Export = nbd_export) -> Path:
+    path = rig.folder() / "export.sock"
     flags = [f"--blockdev=node-name=child{index},{child}" for index, child in enumerate(children)]
     members = ",".join(f"children.{index}=child{index}" for index in range(len(children)))
     flags += [
         f"--blockdev=node-name=all,driver=quorum,vote-threshold=2,read-pattern=fifo,{members}",
-        f"--nbd-server=addr.type=unix,addr.path={nbd_socket}",
-        "--export=type=nbd,id=all,node-name=all,name=,writable=on",
+        *export(path),
     ]
     rig.spawn("qemu-storage-daemon", *flags, stop=signal.SIGKILL)
-    until("QEMU", nbd_socket.exists)
-    return nbd_socket
+    until("QEMU", path.exists)
+    return path
 
 
-def qemu_local(rig: Rig) -> Path:
-    return qemu_quorum(rig, [f"driver=file,aio=io_uring,filename={image(rig)}" for _ in range(3)])
+def qemu_local(rig: Rig, export: Export = nbd_export) -> Path:
+    children = [f"driver=file,aio=io_uring,filename={image(rig)}" for _ in range(3)]
+    return qemu_quorum(rig, children, export)
 
 
 def qemu_remote(rig: Rig) -> tuple[Path, list[Process]]:

@@ -3,6 +3,7 @@
 //! Dismissing a replica may allocate, and a busy machine can cause that. So a round counts only if
 //! every replica was current throughout, and every round that counts must be clean.
 
+mod attach;
 mod counting;
 #[path = "../in_process.rs"]
 #[allow(dead_code, reason = "the fake device's tests use the rest")]
@@ -64,14 +65,17 @@ fn snapshot_round(writer: &mut Client, reader: &mut Client, base: u64) {
     });
 }
 
-/// With contexts, it asks for structured replies.
 fn open_nbd(relay: &Node, export: &str, contexts: &[&str]) -> UnixStream {
+    open_nbd_at(relay.ready.nbd[0].to_string().strip_prefix("unix:").unwrap(), export, contexts)
+}
+
+/// With contexts, it asks for structured replies.
+fn open_nbd_at(socket: &str, export: &str, contexts: &[&str]) -> UnixStream {
     let number = |number: usize| (number as u32).to_be_bytes().to_vec();
     let string = |text: &&str| [&number(text.len()), text.as_bytes()].concat();
     let option =
         |kind, data: &[u8]| [b"IHAVEOPT", &*number(kind), &number(data.len()), data].concat();
-    let address = relay.ready.nbd[0].to_string();
-    let mut stream = UnixStream::connect(address.strip_prefix("unix:").unwrap()).unwrap();
+    let mut stream = UnixStream::connect(socket).unwrap();
     let mut exchange = |bytes: &[u8], answer_bytes: usize| {
         stream.write_all(bytes).unwrap();
         stream.read_exact(&mut vec![0; answer_bytes]).unwrap();
@@ -266,4 +270,5 @@ fn no_operation_allocates() {
     }
     check("/var/tmp", "auto", "local");
     check("/var/tmp", "threads", "local");
+    attach::check();
 }

@@ -260,6 +260,7 @@ fn the_package_installs_and_runs_outside_the_checkout() {
 
     // Every unit requires this one, which systemd's own package would bring.
     scratch.write("root/lib/systemd/system/sysinit.target", "[Unit]\n");
+    fs::copy("/usr/bin/find", installed("usr/bin/find")).unwrap();
     let mut verify = Command::new("systemd-analyze");
     verify.args([
         "verify",
@@ -267,6 +268,7 @@ fn the_package_installs_and_runs_outside_the_checkout() {
         "tercet-relay.service",
         "tercet-replica.service",
         "tercet-tune.service",
+        "tercet-attach@db.service",
     ]);
     let mut verify = Process::of(&mut verify);
     assert_eq!((verify.exit_status().code(), verify.log()), (Some(0), String::new()));

@@ -4,6 +4,7 @@
 
 mod access;
 mod api;
+mod attach;
 mod backup;
 mod bench_fabric;
 mod bench_volume;

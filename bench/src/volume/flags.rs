@@ -30,8 +30,8 @@ pub(crate) enum Pattern {
 
 #[derive(Args, Debug)]
 pub struct Flags {
-    /// A relay's --native address, an NBD URI, or the path of a file or a block device [default: a
-    /// throwaway relay in this process]
+    /// A relay's --native address, an NBD URI, vhost-user:SOCKET, or the path of a file or a block
+    /// device [default: a throwaway relay in this process]
     #[arg(long, value_name = "ADDR|URI|PATH")]
     pub(super) connect: Option<Access>,
     /// The volume's name [default: the relay's first]

@@ -106,6 +106,7 @@ fn measure(flags: &Flags, loads: &[Load], target: &Target) -> Result<Results> {
     let (name, provider) = match &target.access {
         Access::Native(address) => (address.to_string(), address.provider()),
         Access::Nbd(uri) => (uri.to_string(), "nbd"),
+        Access::VhostUser(path) => (format!("vhost-user:{path}"), "vhost-user"),
         Access::File(path) => (path.display().to_string(), "file"),
     };
     let relay = description.as_ref();

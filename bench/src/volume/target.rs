@@ -10,7 +10,7 @@ use tercet_fabric::{Address, Encryption, Secret, Secrets, dial};
 use tercet_native::{Caller, Description, Hello, NATIVE_VERSION};
 
 use super::Flags;
-use super::queue::{FileQueue, NativeQueue, NbdQueue, NbdUri, Queue, Slots};
+use super::queue::{FileQueue, NativeQueue, NbdQueue, NbdUri, Queue, Slots, VhostUserQueue};
 use super::throwaway::Throwaway;
 use crate::flags::allowed_cpus;
 
@@ -22,6 +22,7 @@ const OUTAGE_MAX: Duration = Duration::from_secs(10);
 pub(super) enum Access {
     Native(Address),
     Nbd(NbdUri),
+    VhostUser(String),
     File(PathBuf),
 }
 
@@ -32,6 +33,7 @@ impl FromStr for Access {
         // A path may have a colon, but only after its first slash.
         match text.split_once(':').filter(|(scheme, _)| !scheme.contains('/')) {
             None => Ok(Self::File(text.into())),
+            Some(("vhost-user", path)) => Ok(Self::VhostUser(path.into())),
             Some((scheme, _)) if scheme.starts_with("nbd") => {
                 text.parse().map(Self::Nbd).map_err(|error| error.to_string())
             }
@@ -84,6 +86,9 @@ impl Target {
         let (size_bytes, can_flush) = match &access {
             Access::Native(_) => (options.connect()?.size_bytes(), true),
             Access::File(path) => (FileQueue::open(path, probe, writes)?.size_bytes, true),
+            Access::VhostUser(path) => {
+                (VhostUserQueue::open(path, probe, writes)?.size_bytes, true)
+            }
             Access::Nbd(uri) => {
                 let server = NbdQueue::open(uri, probe)?;
                 ensure!(!flags.fua || server.can_fua(), "{uri} does not offer FUA");
@@ -108,6 +113,7 @@ impl Target {
         Ok(match &self.access {
             Access::Native(_) => Box::new(NativeQueue::open(&self.options, slots)?),
             Access::Nbd(uri) => Box::new(NbdQueue::open(uri, slots)?),
+            Access::VhostUser(path) => Box::new(VhostUserQueue::open(path, slots, self.writes)?),
             Access::File(path) => Box::new(FileQueue::open(path, slots, self.writes)?),
         })
     }

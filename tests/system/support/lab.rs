@@ -6,6 +6,8 @@ use std::time::Instant;
 
 use super::{SKIPPED, gate_or_soak, notice, skip, tools, until};
 
+pub(crate) const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rdma-lab");
+
 /// What `tests/rdma-lab` exits with on a machine where it cannot work.
 const UNAVAILABLE: i32 = 77;
 
@@ -16,6 +18,18 @@ const TURN: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/lab.lock");
 
 pub(crate) fn is_inside() -> bool {
     std::env::var_os("LAB_ADDR").is_some()
+}
+
+/// False, loudly, on a machine where it cannot work.
+pub(crate) fn is_available() -> bool {
+    let output = Command::new(SCRIPT).arg("--prepare").output().unwrap();
+    let text = String::from_utf8_lossy(&output.stderr);
+    if output.status.code() == Some(UNAVAILABLE) {
+        skip(text.trim());
+        return false;
+    }
+    assert!(output.status.success(), "{text}");
+    true
 }
 
 #[cfg(feature = "verbs")]
@@ -32,7 +46,7 @@ pub(crate) fn run(body: impl FnOnce()) {
     let turn = File::create(TURN).unwrap();
     turn.lock().unwrap();
     let test = std::thread::current().name().unwrap().to_owned();
-    let mut lab = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rdma-lab"));
+    let mut lab = Command::new(SCRIPT);
     let switches = ["CI", "SOAK"].into_iter().filter(|name| std::env::var_os(name).is_some());
     lab.args(["--timeout", gate_or_soak("1200", "1800"), "--", "env"]);
     lab.args(switches.map(|name| format!("{name}=true")));

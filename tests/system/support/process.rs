@@ -85,6 +85,10 @@ impl Process {
         self.stdout.text()
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.stdout.1.is_finished()
+    }
+
     pub(crate) fn log(&self) -> String {
         self.stderr.text()
     }

@@ -1,9 +1,10 @@
-//! What a load is sent through: tercet's own client, an NBD connection, or a file.
+//! What a load is sent through: tercet's own client, an NBD connection, a vhost-user disk, or a file.
 
 mod file;
 mod native;
 mod nbd;
 mod ring;
+mod vhost_user;
 
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use anyhow::Result;
 pub(super) use file::FileQueue;
 pub(super) use native::NativeQueue;
 pub(super) use nbd::{NbdQueue, NbdUri};
+pub(super) use vhost_user::VhostUserQueue;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Operation {
