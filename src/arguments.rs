@@ -12,7 +12,7 @@ use tracing::Level;
 use crate::admin::Relay;
 use crate::{
     access, attach, client, doctor, events, host, inspect, manual, member, mirror, print,
-    rebalance, recover, replay, roles, snapshot, status, token, top, verify, volume,
+    rebalance, recover, replay, reservation, roles, snapshot, status, token, top, verify, volume,
 };
 
 pub(crate) const DEFAULT_DIR: &str = "tercet-data";
@@ -63,6 +63,9 @@ enum Command {
     /// Grant, list and revoke the keys of a volume
     #[command(subcommand)]
     Access(access::Command),
+    /// Clear the NVMe reservation of a cluster that is gone
+    #[command(subcommand)]
+    Reservation(reservation::Command),
     /// List and evict the clients of volumes
     #[command(subcommand)]
     Client(client::Command),
@@ -129,6 +132,7 @@ impl Arguments {
             Command::Host(command) => host::run(command),
             Command::Rebalance(flags) => rebalance::run(flags),
             Command::Client(command) => client::run(command),
+            Command::Reservation(command) => reservation::run(command),
             Command::Verify(flags) => verify::run(flags),
             Command::Handover { relay, volume, to } => {
                 relay.order(&Request::Handover { volume, to })

@@ -19,6 +19,7 @@ mod mirror;
 mod rebalance;
 mod recover;
 mod replay;
+mod reservation;
 mod roles;
 mod snapshot;
 mod status;

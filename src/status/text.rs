@@ -6,8 +6,8 @@ use std::time::Duration;
 use tercet_control::config::Size;
 use tercet_control::status::{
     CheckReason, ClientStatus, ClosedCopy, CoreStatus, EtcdStatus, HardwareCount, ImageStatus,
-    Latency, NvmeController, PendingDeletion, Query, RepairStatus, ReplicaStatus, ScrubStatus,
-    SpaceStatus, Stalls, Status, VolumeState, VolumeStatus,
+    Latency, NvmeController, PendingDeletion, Query, RegistrantStatus, RepairStatus, ReplicaStatus,
+    ReservationStatus, ScrubStatus, SpaceStatus, Stalls, Status, VolumeState, VolumeStatus,
 };
 
 use super::health::{Health, headline, outlook, worst_first};
@@ -136,9 +136,19 @@ fn volume(volume: &VolumeStatus, most: usize) -> String {
     let mirror = volume.mirror.as_ref().map(transfers::summary);
     let mirror = mirror.map_or_else(String::new, |text| format!("  mirror    {text}\n"));
     let (placement, caps, access) = (placement(volume), caps(volume), access(volume));
+    let reservation = volume.reservation.as_ref().map(reservation).unwrap_or_default();
     format!(
-        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{caps}{scrub}{snapshots}{mirror}{placement}{access}{clients}{nqn}{hosts}"
+        "{name}: {state} {since}, {size}, epoch {epoch}, core {core}\n{replicas}{requests}{caps}{scrub}{snapshots}{mirror}{placement}{access}{reservation}{clients}{nqn}{hosts}"
     )
+}
+
+/// Empty unless a host is registered.
+fn reservation(ReservationStatus { kind, registrants, .. }: &ReservationStatus) -> String {
+    let line = |RegistrantStatus { host_id, key, holder }: &RegistrantStatus| {
+        let held = kind.filter(|_| *holder).map(|kind| format!(", holds {}", word(kind)));
+        format!("  {:<9} {key} of the NVMe host {host_id}{}\n", "key", held.unwrap_or_default())
+    };
+    registrants.iter().map(line).collect()
 }
 
 /// Empty for a thin volume that was placed by address and prefers no relay.
@@ -225,7 +235,7 @@ fn blocks(replica: &ReplicaStatus) -> String {
 }
 
 fn controller(controller: &NvmeController) -> String {
-    let NvmeController { id, host_nqn, address, listener, io_queues, ana_state } = controller;
+    let NvmeController { id, host_nqn, address, listener, io_queues, ana_state, .. } = controller;
     let queues = counted(*io_queues as u64, "I/O queue");
     let line =
         format!("controller {id}: {host_nqn} at {address} on {listener}, {queues}, {ana_state}");

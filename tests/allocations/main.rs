@@ -151,6 +151,11 @@ fn nvme_round(queue: &mut Queue) {
             let answer = queue.answer().unwrap();
             assert_eq!(answer.status != 0, Some(&answer.id) == ids.last());
         }
+        queue.call(Command::write_zeroes(0, 512));
+        let [compare, write] = Command::compare_and_write(0, [0, 0]);
+        let locking =
+            [Command::compare(0, &[0; 512]), compare, write.solicited(), Command::report(64)];
+        assert_eq!(queue.statuses_of(locking), [0; 4]);
     }
 }
 

@@ -13,6 +13,7 @@ use crate::context::{Context, SECTOR};
 use crate::damage::ROT;
 use crate::hardware::{Files, Health, Kind, Mishap};
 use crate::relay_host::Action;
+use crate::reservations::HostAction;
 use crate::snapshot_client::SnapshotAction;
 use crate::world::{RELAYS, Setup, World};
 
@@ -94,7 +95,7 @@ pub(crate) struct Chaos {
     remedies: Vec<(Instant, Remedy)>,
     /// Of a flush or FUA.
     sync_probability: f64,
-    /// That a request is about snapshots.
+    /// That a request is about snapshots. Reservations come with them, since both change the table.
     snapshot_probability: f64,
     hot_sectors: usize,
     longest_pause_micros: u64,
@@ -273,6 +274,15 @@ impl Chaos {
                     _ if context.chance(self.snapshot_probability) => {
                         Action::Snapshot(random_snapshot_action(&context, sectors, total))
                     }
+                    _ if context.chance(self.snapshot_probability / 2.0) => {
+                        Action::Host(context.pick(&[
+                            HostAction::NextStep,
+                            HostAction::NextStep,
+                            HostAction::RivalWrite(first),
+                            HostAction::Report,
+                        ]))
+                    }
+                    18.. => Action::Host(HostAction::Swap(first)),
                     0 => Action::Zero { sectors, fua },
                     1 => Action::Read(0..total),
                     2 => Action::Map(sectors),

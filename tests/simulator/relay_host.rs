@@ -14,6 +14,7 @@ use tercet_protocol::{
 use crate::context::{Context, Payload, SECTOR, Value, decode, encode};
 use crate::network::{Arrival, End};
 use crate::oracle::{Client, Invocation};
+use crate::reservations::{HostAction, OWNER};
 use crate::snapshot_client::SnapshotAction;
 use crate::world::{Judge, expect_only_corruption};
 
@@ -34,6 +35,19 @@ pub(crate) enum Action {
     Flush,
     ChangeMembers(MemberChange),
     Snapshot(SnapshotAction),
+    Host(HostAction),
+}
+
+impl Action {
+    /// The offset and length of what it may change.
+    fn written_bytes(&self) -> Option<(u64, u32)> {
+        let sectors = match self {
+            Self::Write { sectors, .. } | Self::Zero { sectors, .. } => sectors.clone(),
+            Self::Host(action) => action.sector().map(|sector| sector..sector + 1)?,
+            _ => return None,
+        };
+        Some(((sectors.start * SECTOR) as u64, (sectors.len() * SECTOR) as u32))
+    }
 }
 
 /// The values, for a read.
@@ -211,24 +225,22 @@ impl RelayHost {
             let has_room = match action {
                 Action::Read(_) | Action::Map(_) => self.relay.has_room_for_read(),
                 Action::Snapshot(action) if action.is_query() => self.relay.has_room_for_read(),
-                Action::Flush => self.relay.has_room_for_flush(),
+                Action::Host(HostAction::Report) => self.relay.has_room_for_read(),
+                Action::Host(HostAction::Swap(_)) if !self.relay.has_room_to_swap() => false,
+                Action::Host(HostAction::Reserve(_)) | Action::Flush => {
+                    self.relay.has_room_for_flush()
+                }
                 _ => self.relay.has_room_for_write(),
             };
-            let space = match action {
-                Action::Write { sectors, .. } if self.relay.failure().is_none() => {
-                    self.relay.has_space_for(
-                        (sectors.start * SECTOR) as u64,
-                        (sectors.len() * SECTOR) as u32,
-                    )
-                }
-                Action::Zero { sectors, .. } if self.relay.failure().is_none() => {
-                    self.relay.has_space_for_trim(
-                        (sectors.start * SECTOR) as u64,
-                        (sectors.len() * SECTOR) as u32,
-                    )
-                }
-                _ => Ok(true),
-            };
+            let written = action.written_bytes().filter(|_| self.relay.failure().is_none());
+            if written.is_some_and(|(offset, length)| self.relay.is_locked(offset, length)) {
+                self.is_full = true;
+                break;
+            }
+            let space = written.map_or(Ok(true), |(offset, length)| match action {
+                Action::Zero { .. } => self.relay.has_space_for_trim(offset, length),
+                _ => self.relay.has_space_for(offset, length),
+            });
             if space == Ok(false) {
                 self.context.reach("a write waited for space");
                 // The relay asks its question in the next turn.
@@ -290,6 +302,14 @@ impl RelayHost {
                 action = Action::Snapshot(picked);
                 (None, judge.oracle.invoke(0..0))
             }
+            Action::Host(wanted) => {
+                let Some(taken) = wanted.submit((&mut self.relay, self.client), judge, tag) else {
+                    judge.outcomes.insert(tag.0, Err(RequestError::NoQuorum));
+                    return;
+                };
+                action = taken.0;
+                (None, taken.1)
+            }
             Action::ChangeMembers(change) => {
                 let is_too_few = matches!(change, MemberChange::Remove(_))
                     && self.relay.members().len() <= judge.members_min;
@@ -305,7 +325,7 @@ impl RelayHost {
             "relay {} takes #{}: {action:?} {invocation:?}",
             self.index, tag.0
         ));
-        request.into_iter().for_each(|request| self.relay.submit(tag, request));
+        request.into_iter().for_each(|request| self.relay.submit_as(Some(OWNER), tag, request));
         self.unanswered.insert(tag.0, (action, invocation));
     }
 
@@ -449,6 +469,7 @@ impl RelayHost {
                 "a replica had gone back in time"
             }
             Notice::Verified { .. } => "a verification ended",
+            Notice::Reserved(_) => "the reservations were changed",
         };
         self.context.reach(path);
     }
@@ -465,6 +486,13 @@ impl RelayHost {
                 judge,
                 (tag, &invocation, self.client),
                 bytes,
+            );
+        }
+        if self.context.are_peers_honest() {
+            judge.see_host_answer(
+                (&self.context, &self.relay, self.client),
+                (tag, &action, &invocation),
+                result.as_ref().err().copied(),
             );
         }
         let values = |data: Payload| match action {
@@ -491,6 +519,9 @@ impl RelayHost {
             // A zeroing may have begun.
             (Action::Write { .. }, Err(RequestError::ReadOnly)) => {
                 self.context.reach("a write was refused during a rollback");
+                oracle.refuse(&invocation)
+            }
+            (Action::Write { .. }, Err(RequestError::Reserved | RequestError::Miscompare)) => {
                 oracle.refuse(&invocation)
             }
             (Action::Write { .. } | Action::Zero { .. }, Err(_)) => oracle.fail(&invocation),
@@ -531,7 +562,7 @@ impl RelayHost {
                 self.context.reach("a change of members was cut short")
             }
             (_, Err(RequestError::NoQuorum)) => self.context.reach("a request timed out"),
-            (Action::Snapshot(_), _) | (_, Err(_)) => {}
+            (Action::Snapshot(_) | Action::Host(_), _) | (_, Err(_)) => {}
         }
         judge.outcomes.insert(tag.0, outcome);
     }

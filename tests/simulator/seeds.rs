@@ -11,7 +11,7 @@ use crate::context::{Context, Paths};
 const DEFAULT_SEEDS: Range<u64> = 0..4000;
 
 /// A run of the default number of seeds, or more, must reach each.
-const REQUIRED_PATHS: [&str; 72] = [
+const REQUIRED_PATHS: [&str; 75] = [
     "recovery from an intact majority",
     "recovery from all members",
     "recovery by durability = always",
@@ -71,6 +71,9 @@ const REQUIRED_PATHS: [&str; 72] = [
     "a snapshot was taken",
     "a snapshot was deleted",
     "an access list was stored",
+    "a preempted host tried to write",
+    "a comparison failed",
+    "a compare-and-write was judged",
     "a rollback began",
     "a change of snapshots was cut short",
     "a snapshot was read",

@@ -16,6 +16,7 @@ mod network;
 mod oracle;
 mod relay_host;
 mod replica_host;
+mod reservations;
 mod scenarios;
 mod seeds;
 mod snapshot_client;

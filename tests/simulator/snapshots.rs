@@ -186,8 +186,8 @@ impl World {
         for &host in &hosts {
             let own = self.replicas[host].store().unwrap().snapshot_state().table;
             assert_eq!(
-                (&own.list, own.mode, own.access),
-                (&table.list, table.mode, table.access),
+                (&own.list, own.mode, own.access, &own.reservations),
+                (&table.list, table.mode, table.access, &table.reservations),
                 "the table of replica {host}"
             );
             let used = self.replicas[host].hardware().files.kept.used_sectors();

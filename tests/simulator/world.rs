@@ -17,6 +17,7 @@ use crate::network::{self, Route};
 use crate::oracle::{Client, Oracle};
 use crate::relay_host::{Action, Outcome, RelayHost};
 use crate::replica_host::{Meanings, ReplicaHost};
+use crate::reservations::Hosts;
 use crate::snapshots::History;
 
 pub(crate) const RELAYS: usize = 2;
@@ -67,6 +68,7 @@ impl Setup {
 pub(crate) struct Judge {
     pub oracle: Oracle,
     pub snapshots: History,
+    pub hosts: Hosts,
     /// That the disks have room for.
     pub sectors: usize,
     pub outcomes: HashMap<u64, Outcome>,
@@ -148,6 +150,7 @@ impl World {
                 oracle: Oracle::new(setup.geometry.size_bytes as usize / SECTOR),
                 outcomes: HashMap::new(),
                 snapshots: History::default(),
+                hosts: Hosts::default(),
                 sectors: setup.geometry.size_bytes as usize / SECTOR,
                 lists: vec![members.to_vec()],
                 members_min: 1,

@@ -3,13 +3,16 @@
 use std::net::Shutdown;
 use std::{fs, thread};
 
+use crate::nvme_reservations::attach;
 use crate::support::cluster::Cluster;
 use crate::support::loop_device::with_loop_devices;
 use crate::support::model::{BLOCK, CHUNK, Model};
 use crate::support::mount::{Mount, scratch_on};
 use crate::support::native::options;
 use crate::support::nbd::{Client, ENOSPC, NO_HOLE, Request, TRIM, WRITE, WRITE_ZEROES};
-use crate::support::nvme::{self, Command, code::DO_NOT_RETRY};
+use crate::support::nvme::code::{CONFLICT, DO_NOT_RETRY};
+use crate::support::nvme::reservation::{PREEMPT, REGISTER};
+use crate::support::nvme::{self, Command};
 use crate::support::tools::have;
 use crate::support::{MIB, assert_same_bytes, noise, pass_over, until};
 
@@ -251,6 +254,35 @@ fn every_kind_of_client_is_refused_after_the_timeout_until_there_is_room() {
         until("room", || native.write(last as u64, &data).ok());
         assert_same_bytes(&queue.read(last, CHUNK), &data, "the last write");
         assert_eq!(cluster.upheavals(), before);
+    });
+}
+
+#[test]
+fn a_host_is_preempted_while_the_disks_are_full_and_its_waiting_writes_fail() {
+    with_loop_devices(|| {
+        let mounts = [DISK; 3].map(Mount::tmpfs);
+        mounts.iter().for_each(add_ballast);
+        let mut cluster = Cluster::with_store(scratch_on(&mounts), "mmap", 3, SIZE);
+        let host = nvme::serve(&mut cluster, "");
+        let [(_own, mut queue), (_victim, mut victim)] = [1, 2].map(|id| attach(&host, id));
+        let mut model = cluster.fill(MIB);
+        let writers = fill_disks(&cluster, &mut model, MIB);
+
+        victim.call(Command::register(REGISTER, [0, 2]));
+        queue.call(Command::register(REGISTER, [0, 1]));
+        // The relay holds the data of the first, and has yet to ask for that of the second.
+        let last = SIZE - CHUNK;
+        [BLOCK, CHUNK]
+            .into_iter()
+            .for_each(|length| _ = victim.submit(Command::write(last, &vec![7; length])));
+        victim.read(0, BLOCK);
+        queue.call(Command::acquire(PREEMPT, 1, [1, 2]));
+        assert_eq!([(); 2].map(|()| victim.answer().unwrap().status), [CONFLICT; 2]);
+        assert!(is_full(&cluster));
+
+        mounts.iter().for_each(remove_ballast);
+        assert_resume(writers);
+        model.assert_reads(last, CHUNK);
     });
 }
 

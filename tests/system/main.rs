@@ -55,6 +55,7 @@ mod networks;
 mod nvme_abuse;
 mod nvme_access;
 mod nvme_admin;
+mod nvme_compare;
 mod nvme_connect;
 #[cfg(feature = "etcd")]
 mod nvme_failover;
@@ -64,6 +65,7 @@ mod nvme_limits;
 mod nvme_linux;
 mod nvme_login;
 mod nvme_paths;
+mod nvme_reservations;
 mod offline;
 mod peers;
 mod postgres;

@@ -41,7 +41,7 @@ impl Site {
         let [own, shared] = ["secret", "mirror-secret"].map(|name| scratch.path(name));
         let flags = format!(
             "--secret-file {own} --mirror-secret-file {shared} --mirror-listen {address} \
-             --metrics 127.0.0.1:0 --api 127.0.0.1:0 {more}"
+             --metrics 127.0.0.1:0 --api 127.0.0.1:0 --nvme tcp:127.0.0.1:0 {more}"
         );
         up(scratch, &flags.split_whitespace().collect::<Vec<_>>()).0
     }
@@ -106,6 +106,30 @@ impl Site {
 /// What changed in the last transfer, and what crossed the link for it.
 fn last_transfer(mirror: &Value) -> [usize; 2] {
     ["last_changed_bytes", "last_link_bytes"].map(|key| mirror[key].as_u64().unwrap() as usize)
+}
+
+#[test]
+fn a_reserved_volume_is_mirrored_and_its_copy_keeps_no_reservation() {
+    use crate::support::nvme::code::MISCOMPARE;
+    use crate::support::nvme::reservation::{ACQUIRE, REGISTER};
+    use crate::support::nvme::{Command, Host};
+
+    let [near, far] = [(); 2].map(|()| Site::start("1MiB"));
+    for (site, byte) in [(&near, 1), (&far, 2)] {
+        let (_controller, mut queue) = Host::of(&site.tercet).attach();
+        queue.call(Command::register(REGISTER, [0, 1]));
+        queue.call(Command::acquire(ACQUIRE, 2, [1, 0]));
+        queue.write(0, &[byte; 512]);
+    }
+    far.await_no_clients("vol0");
+    near.order(&format!("mirror add --to {} --overwrite", far.address));
+    near.order("mirror sync");
+    let (_controller, mut queue) = Host::of(&far.tercet).attach();
+    let comparisons = [1, 2].map(|byte| Command::compare(0, &[byte; 512]));
+    assert_eq!(queue.statuses_of(comparisons), [0, MISCOMPARE]);
+    far.order("mirror promote");
+    assert_eq!(volume_in(&far.dir, "vol0")["reservation"]["registrants"], json!([]));
+    assert_eq!(open(&far.dir, "vol0").call(Request::new(WRITE, 0, BLOCK), &[1; BLOCK]), 0);
 }
 
 #[test]

@@ -64,7 +64,7 @@ fn identify_has_what_linux_demands() {
         ("SQES and CQES", 512..514, 0x4466),
         ("MAXCMD", 514..516, 128),
         ("NN", 516..520, 1),
-        ("ONCS", 520..522, 0b1100),
+        ("ONCS", 520..522, 0b10_1101),
         ("AWUN and AWUPF: only one block is atomic", 526..530, 0),
         ("MNAN", 540..544, 1),
         ("IOCCSZ", 1792..1796, (64 + IN_CAPSULE_MAX) / 16),

@@ -368,6 +368,7 @@ fn a_list_of_hosts_hides_a_volume_from_the_others() {
 fn status_lists_each_controller_while_it_lives() {
     let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
     let host = serve(&mut cluster, "nvme_hosts = ['nqn.2026-12.test:host']").via(7);
+    let host = Host { id: Some(0xab), ..host };
     assert_eq!(host.named("other").connect().err(), Some(NOT_FOUND));
     let (controller, mut first) = host.attach();
     let _second = controller.io_queue(2);
@@ -377,6 +378,7 @@ fn status_lists_each_controller_while_it_lives() {
     let expected = json!([{
         "id": controller.id, "host_nqn": host.nqn, "address": "127.0.0.7", "io_queues": 2,
         "listener": cluster.relay.address("NVMe"), "ana_state": "optimized",
+        "host_id": "ab000000-0000-0000-0000-000000000000",
     }]);
     assert_eq!(listed, expected);
     cluster.command("volume delete vol0 --yes").fails_with("connected");

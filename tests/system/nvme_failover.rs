@@ -3,10 +3,13 @@
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::process::Command as Program;
 
+use crate::nvme_compare::try_to_count;
 use crate::nvme_connect::{entries, identifiers_of};
 use crate::nvme_paths::ANA_NOTICE;
 use crate::support::cluster::{Cluster, Fabric};
 use crate::support::etcd::start_etcd;
+use crate::support::nvme::code::CONFLICT;
+use crate::support::nvme::reservation::{ACQUIRE, PREEMPT, REGISTER};
 use crate::support::nvme::{
     Command, Controller, DISCOVERY, Host, LISTEN, OPTIMIZED, Queue, number, text,
 };
@@ -46,9 +49,12 @@ fn attach_to_standby(host: &Host, dir: &str) -> (Controller, Queue) {
         Command::write_zeroes(0, 512),
         Command::deallocate(&[(0, 512)]),
         Command::flush(),
+        Command::register(REGISTER, [0, 1]),
+        Command::report(64),
     ] {
         assert_eq!(queue.status_of(command), PATH_INACCESSIBLE);
     }
+    assert_eq!(queue.statuses_of(Command::compare_and_write(0, [0, 1])), [PATH_INACCESSIBLE; 2]);
     until("the path in the status", || {
         let path = &status(dir)["volumes"][0]["nvme_controllers"][0];
         (path["id"] == controller.id && path["ana_state"] == "inaccessible").then_some(())
@@ -149,6 +155,39 @@ fn revoke_and_fail_over(cluster: &Cluster, relays: &mut [Process; 2]) {
     writer.1.write(0, &[3; 512]);
     rival.1.assert_closed();
     relays[1 - first].await_log("admits one writer at a time, and has one");
+}
+
+fn preempt_and_fail_over(cluster: &Cluster, relays: &mut [Process; 2]) {
+    let dirs = NAMES.map(|name| cluster.scratch.path(name));
+    let hosts = relays.each_ref().map(Host::of);
+    let first = await_server(&dirs);
+    let [mut holder, mut victim] = ["holder", "victim"].map(|it| hosts[first].named(it).attach());
+    let (mut standby, mut holders_path) =
+        attach_to_standby(&hosts[1 - first].named("holder"), &dirs[1 - first]);
+    let (_standby, mut victims_path) = hosts[1 - first].named("victim").attach();
+    holder.1.call(Command::register(REGISTER, [0, 1]));
+    victim.1.call(Command::register(REGISTER, [0, 2]));
+    victim.1.call(Command::acquire(ACQUIRE, 1, [2, 0]));
+    assert!(try_to_count(&mut victim.1));
+    holder.1.call(Command::acquire(PREEMPT, 1, [1, 2]));
+    assert!(try_to_count(&mut holder.1));
+    assert_eq!(victim.1.status_of(Command::write(0, &[0; 512])), CONFLICT);
+
+    relays[first].kill();
+    // The victim tries all the time, so that the successor's first write is its own.
+    let answer = until("the successor's answer", || {
+        Some(victims_path.status_of(Command::write(0, &[0; 512])))
+            .filter(|&status| status != PATH_INACCESSIBLE)
+    });
+    assert_eq!(answer, CONFLICT);
+    await_optimized(&mut standby);
+    assert!(try_to_count(&mut holders_path));
+    assert_eq!(number(&victims_path.read(0, 512)[..8]), 3);
+}
+
+#[test]
+fn a_preempted_host_cannot_write_at_either_relay() {
+    with_two_relays(preempt_and_fail_over);
 }
 
 #[test]

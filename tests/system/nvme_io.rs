@@ -250,7 +250,6 @@ fn a_bad_command_gets_its_status_and_changes_nothing() {
         ("namespace 2", Command::read(0, 512).namespace(2), INVALID_NAMESPACE),
         ("all namespaces", write(0, 512).namespace(0xffff_ffff), INVALID_NAMESPACE),
         ("a flush of namespace 2", Command::flush().namespace(2), INVALID_NAMESPACE),
-        ("Compare", write(0, 512).with(0..1, 0x05), INVALID_OPCODE),
         ("Write Uncorrectable", Command::write_zeroes(0, 512).with(0..1, 0x04), INVALID_OPCODE),
         ("Keep Alive", Command::keep_alive().namespace(1), INVALID_OPCODE),
         ("a short buffer", Command::read(0, 1024).transfer(512), SGL_LENGTH),

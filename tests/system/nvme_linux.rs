@@ -355,6 +355,8 @@ fn a_disk_outlasts_a_change_of_path_and_a_relay_with_a_wrong_config() {
 
 #[cfg(feature = "etcd")]
 mod failover {
+    use rustix::io::Errno;
+
     use super::*;
     use crate::support::cluster::await_all_current;
 
@@ -379,6 +381,78 @@ mod failover {
             let volume = status(&cluster.scratch.path(NAMES[server]))["volumes"][0].take();
             (0..3).all(|index| volume["replicas"][index]["state"] == "current").then_some(server)
         })
+    }
+
+    /// Calls one of Linux's `IOC_PR_` ioctls, whose argument is these numbers. Returns its result.
+    #[track_caller]
+    fn reserve(disk: &Disk, request: u32, numbers: &str) -> String {
+        let script = format!(
+            "open(D, '+<', '{}') or die $!; $_ = pack('Q*', {numbers}); \
+             print 0 + (ioctl(D, {request}, $_) // die $!)",
+            disk.path
+        );
+        run("perl", &["-e", &script])
+    }
+
+    #[test]
+    #[ignore = "all_lab_tests_pass runs it"]
+    fn a_preempted_linux_host_cannot_write_before_or_after_a_failover() {
+        const REGISTER: u32 = 0x4018_70c8;
+        const RESERVE: u32 = 0x4010_70c9;
+        const PREEMPT_AND_ABORT: u32 = 0x4018_70cc;
+        const RIVAL: &str =
+            ",hostnqn=nqn.2026-12.test:b,hostid=00000000-0000-4000-8000-00000000000b";
+        if !have(&["nvme", "perl", "etcd"]) {
+            return;
+        }
+        lab::run(|| {
+            let (_kernel, scratch) = (KernelLog::follow(), Scratch::in_memory());
+            let _etcd =
+                Process::of(Command::new("etcd").args(["--data-dir", &scratch.path("etcd")]));
+            load_drivers();
+            let mut cluster = Cluster::of(1, Scratch::in_memory(), Fabric::Shm, "1MiB");
+            cluster.relay.stop();
+            let mut relays = [0, 1].map(|relay| spawn_relay(&cluster, relay));
+            let connect = |relay: &Process, transport, options| {
+                until("a controller", || Port::of(relay, transport).connect(NQN, options).ok())
+            };
+            let paths = relays.each_ref().map(|relay| connect(relay, "rdma", ""));
+            let server = until("a relay to serve", || {
+                paths.iter().position(|path| path.path_state().is_some_and(|it| it == "optimized"))
+            });
+            let disk = paths[server].disk();
+            assert_eq!(reserve(&disk, REGISTER, "0, 0xa, 0"), "0");
+            assert_eq!(reserve(&disk, RESERVE, "0xa, 1"), "0");
+            disk.write(0, &[1; 512]);
+
+            // One kernel would join both hosts' paths in one disk. So the rival sends its commands
+            // through its controller, and is gone before the disk is used.
+            let rival = connect(&relays[server], "tcp", RIVAL);
+            rival.await_path("optimized");
+            let device = format!("/dev/{} -n 1", rival.name);
+            nvme(&format!("resv-register {device} --nrkey=0xb"));
+            nvme(&format!("resv-acquire {device} --crkey=0xb --prkey=0xa --rtype=1 --racqa=2"));
+            drop(rival);
+            let is_shut_out = || {
+                let error = disk.try_write(0, &[2; 512]).unwrap_err();
+                assert_eq!(Errno::from_io_error(&error), Some(Errno::BADE), "{error}");
+                assert_eq!(disk.read(0, 512), [1; 512]);
+            };
+            is_shut_out();
+            relays[server].kill();
+            is_shut_out();
+
+            let found = nvme_json(&format!("resv-report {} --eds", disk.path));
+            assert_eq!([&found["regctl"], &found["regctlext"][0]["rkey"]], [1, 0xb], "{found}");
+            // `PR_STS_RESERVATION_CONFLICT`.
+            assert_eq!(reserve(&disk, PREEMPT_AND_ABORT, "0xa, 0xb, 1"), "24");
+            assert_eq!(reserve(&disk, REGISTER, "0, 0xa, 0"), "0");
+            assert_eq!(reserve(&disk, PREEMPT_AND_ABORT, "0xa, 0xb, 1"), "0");
+            disk.write(0, &[3; 512]);
+            assert_eq!(reserve(&disk, REGISTER, "0xa, 0, 0"), "0");
+            let volume = status(&cluster.scratch.path(NAMES[1 - server]))["volumes"][0].take();
+            assert_eq!(volume["reservation"]["registrants"], json!([]));
+        });
     }
 
     #[test]

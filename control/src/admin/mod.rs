@@ -154,6 +154,7 @@ impl VolumeChange {
             Self::Access(AccessAction::Add { .. }) => "access grant",
             Self::Access(AccessAction::Revoke { .. }) => "access revoke",
             Self::Access(AccessAction::Confirm) => "access confirm",
+            Self::ClearReservation { .. } => "reservation clear",
             Self::AcceptLoss { .. }
             | Self::Verify { .. }
             | Self::ListClients
@@ -227,6 +228,10 @@ pub enum VolumeChange {
     ListSnapshots,
     Mirror(MirrorAction),
     Access(AccessAction),
+    /// With a `generation`, only if that is still the reservation's.
+    ClearReservation {
+        generation: Option<u32>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -209,6 +209,9 @@ async fn change(
             AccessAction::Revoke { name, id } => relay.revoke(label, &name, id).await,
             AccessAction::Confirm => relay.confirm_access(label).await,
         },
+        VolumeChange::ClearReservation { generation } => {
+            Box::pin(term()?.clear_reservations(generation)).await
+        }
         VolumeChange::ListSnapshots => return Ok(to_value(term()?.list_snapshots().await?)?),
         VolumeChange::ListClients => {
             term()?;

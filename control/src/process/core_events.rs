@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use tercet_engine::Event;
 use tercet_fabric::Readiness;
+use tercet_protocol::Notice;
 use tokio::task::JoinSet;
 
 use crate::observe::Parts;
@@ -21,6 +22,9 @@ pub(super) async fn follow(
         while let Some(event) = parts.runtime.cores[core].poll_event() {
             // A core with thousands of volumes can keep its queue from emptying for long.
             tokio::task::coop::consume_budget().await;
+            if let Event::RelayNotice { relay, notice: Notice::Reserved(change) } = &event {
+                parts.nvme.on_reservation_change(*relay, change);
+            }
             match event {
                 Event::RelayChanged { relay, .. }
                 | Event::LinkClosed { relay, .. }

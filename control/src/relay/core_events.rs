@@ -117,6 +117,7 @@ fn log(term: &Term, notice: Notice) {
                 findings.add(mismatch, replicas);
             }
         }
+        Notice::Reserved(change) => term.record_reservation(&change),
         Notice::Verified { partly } => term.pass_result.set(Some(partly)),
         Notice::WentBack { link, rank, reached } => {
             if let Some(link) = term.link_in(link) {

@@ -17,6 +17,7 @@ mod members;
 mod notes;
 mod peers;
 mod placement;
+mod reservations;
 mod scrub;
 mod slowest;
 mod snapshots;
@@ -216,7 +217,7 @@ impl Relay {
         self.terms.borrow().get(&id).cloned()
     }
 
-    fn term_with(&self, key: RelayKey) -> Option<Rc<Term>> {
+    pub(crate) fn term_with(&self, key: RelayKey) -> Option<Rc<Term>> {
         self.term(*self.term_keys.borrow().get(&key.0)?)
     }
 

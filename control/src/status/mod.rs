@@ -5,6 +5,7 @@ mod counters;
 mod health;
 mod hosts;
 mod query;
+mod reservations;
 pub(crate) mod schema;
 mod snapshots;
 mod transfers;
@@ -21,6 +22,7 @@ pub use counters::{CoreStatus, HardwareCount, Latencies, Latency, Stalls};
 pub use health::{Counts, Health, Summary};
 pub use hosts::{HostState, HostStatus, RegistrationStatus};
 pub use query::{Query, StatusRequest};
+pub use reservations::{RegistrantStatus, ReservationStatus};
 pub use snapshots::{ImageMode, Maker, RollbackStatus, SnapshotStatus, SnapshotsStatus};
 pub use transfers::{FillingStatus, MirrorRole, MirrorStatus};
 
@@ -138,6 +140,8 @@ pub struct VolumeStatus {
     pub single_writer: bool,
     /// Why clients that it names do not get in at this relay, or would not after a failover.
     pub access_problem: Option<String>,
+    /// Its NVMe reservation and registrants. `None` unless this relay has served the volume.
+    pub reservation: Option<ReservationStatus>,
     /// The cap on its clients' requests in a second.
     pub iops: Option<u32>,
     /// The cap on the bytes that they read and write in a second.
@@ -252,6 +256,8 @@ impl SpaceStatus {
 pub struct NvmeController {
     pub id: u16,
     pub host_nqn: String,
+    /// Its Host Identifier, as a UUID. Reservations know the host by that.
+    pub host_id: String,
     /// The host's IP address.
     pub address: String,
     /// What the host has dialled.

@@ -63,6 +63,7 @@ schemas! {
     Outcome = words::<tercet_protocol::Outcome>();
     ReplicaState = words::<tercet_protocol::ReplicaState>();
     RequestKind = words::<tercet_protocol::RequestKind>();
+    ReservationType = words::<tercet_protocol::ReservationType>();
     VolumeState = words::<tercet_protocol::VolumeState>();
     HardwareCount = OneOfBuilder::new()
         .item(u64::schema())

@@ -39,6 +39,8 @@ pub(crate) enum Failure {
     /// Its range or its memory is wrong.
     Invalid,
     ReadOnly,
+    /// An NVMe host's reservation forbids it.
+    Reserved,
     NoSpace,
     WritesLost,
     /// The log has the cause.
@@ -224,6 +226,7 @@ impl Requests {
         }
         match error {
             Error::ReadOnly => Failure::ReadOnly,
+            Error::Reserved => Failure::Reserved,
             Error::NoSpace => Failure::NoSpace,
             Error::WritesLost => {
                 self.has_reported_loss = true;

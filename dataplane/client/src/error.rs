@@ -66,6 +66,10 @@ pub enum Error {
     /// The data was damaged between the application and the relay, each time that it was sent.
     #[error("the data was damaged on its way between the client and the relay, again and again")]
     Damaged,
+    /// An NVMe host holds a reservation that shuts out all who are not registered, and a native
+    /// client cannot register. A request of several pieces may have been done in part.
+    #[error("an NVMe host has reserved the volume")]
+    Reserved,
 }
 
 impl Error {

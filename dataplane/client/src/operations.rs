@@ -289,6 +289,7 @@ impl Operations {
             Status::NoSnapshot => Err(Error::NoSnapshot),
             Status::NotWhole => Err(Error::NotWhole),
             Status::Damaged => Err(Error::Damaged),
+            Status::Reserved => Err(Error::Reserved),
         };
         self.end_piece(place, result);
         Some(())

@@ -159,6 +159,8 @@ pub enum VolumeCommand {
     Evict(ClientId),
     /// As a client's. It is answered once it is done.
     Flush,
+    /// It is answered once it is certain that no other relay had changed the reservations.
+    ConfirmReservations,
 }
 
 /// Why a core has not carried out a [`VolumeCommand`].

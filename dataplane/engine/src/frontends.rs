@@ -131,6 +131,7 @@ impl Frontends {
             }
             Notice::WritesLost => _ = with_each!(self, |frontend| frontend.note_lost_writes()),
             Notice::Superseded => self.close_all(outbox),
+            Notice::Reserved(ref change) => self.nvme.abort_preempted(change),
             Notice::HungUp { .. }
             | Notice::Repaired { .. }
             | Notice::WentBack { .. }

@@ -177,7 +177,12 @@ impl RelayVolume {
             {
                 return self.relay.submit(Tag(COMMAND_TAGS + number), Request::Flush);
             }
-            VolumeCommand::Flush => result = Err(not_now),
+            VolumeCommand::ConfirmReservations
+                if self.relay.failure().is_none() && self.relay.has_room_for_flush() =>
+            {
+                return self.relay.confirm_reservations(Tag(COMMAND_TAGS + number));
+            }
+            VolumeCommand::Flush | VolumeCommand::ConfirmReservations => result = Err(not_now),
         }
         // Control finds the command's effects when it receives the answer.
         self.tell_news(outbox);

@@ -3,7 +3,10 @@
 
 use tercet_fabric::Counter;
 use tercet_memory::{Buffer, BufferMut, Pool};
-use tercet_protocol::{Relay, Request, RequestError, SnapshotQuery, Tag};
+use tercet_protocol::{
+    CompareAndWrite, HostId, Relay, Request, RequestError, ReservationCommand, ReservationError,
+    SnapshotQuery, Tag,
+};
 
 use crate::Throttle;
 
@@ -82,8 +85,16 @@ impl Admission<'_> {
         has_space.map_err(Stall::Failed)?.then_some(()).ok_or(Stall::Space)
     }
 
+    /// A compare-and-write holds its range for about as long as a read takes.
+    #[inline]
+    pub(crate) fn check_lock(&self, offset: u64, length: u32) -> Result<(), Stall> {
+        let is_locked = self.relay.is_locked(offset, length) && self.relay.failure().is_none();
+        if is_locked { Err(Stall::Full) } else { Ok(()) }
+    }
+
     pub(crate) fn admit_write(&mut self, offset: u64, length: usize) -> Result<BufferMut, Stall> {
         self.check_space(offset, length as u32)?;
+        self.check_lock(offset, length as u32)?;
         self.pass_throttle(length, true)?;
         self.admit(Relay::has_room_for_write, |admission| admission.pool.allocate(length))
     }
@@ -91,16 +102,66 @@ impl Admission<'_> {
     /// Returns the payload in the volume's pool, which takes a copy if it is not there yet.
     pub(crate) fn admit_payload(&mut self, offset: u64, payload: &Buffer) -> Result<Buffer, Stall> {
         self.check_space(offset, payload.len() as u32)?;
+        self.check_lock(offset, payload.len() as u32)?;
         self.pass_throttle(payload.len(), true)?;
-        self.admit(Relay::has_room_for_write, |admission| {
-            if admission.pool.holds(payload) {
-                return Some(payload.clone());
-            }
-            admission
-                .pool
-                .copy_of(payload)
-                .inspect(|copy| admission.traffic.bytes_copied.add(copy.len() as u64))
-        })
+        self.admit(Relay::has_room_for_write, |admission| admission.in_pool(payload))
+    }
+
+    #[inline]
+    fn in_pool(&self, data: &Buffer) -> Option<Buffer> {
+        if self.pool.holds(data) {
+            return Some(data.clone());
+        }
+        self.pool.copy_of(data).inspect(|copy| self.traffic.bytes_copied.add(copy.len() as u64))
+    }
+
+    /// Returns the expected bytes in the volume's pool.
+    pub(crate) fn admit_comparison(&mut self, expected: &Buffer) -> Result<Buffer, Stall> {
+        self.pass_throttle(expected.len(), true)?;
+        self.admit(Relay::has_room_for_read, |admission| admission.in_pool(expected))
+    }
+
+    /// Admits and submits a compare-and-write.
+    pub(crate) fn compare_and_write(
+        &mut self,
+        host: HostId,
+        tag: Tag,
+        CompareAndWrite { offset, expected, payload, fua }: CompareAndWrite<&[u8]>,
+    ) -> Result<(), Stall> {
+        let length = payload.len() as u32;
+        self.check_space(offset, length)?;
+        self.check_lock(offset, length)?;
+        self.pass_throttle(payload.len(), true)?;
+        let (expected, payload) = self.admit(
+            |relay| relay.has_room_for_write() && relay.has_room_to_swap(),
+            |admission| admission.pool.copy_of(expected).zip(admission.pool.copy_of(payload)),
+        )?;
+        self.traffic.bytes_written.add(length.into());
+        self.start(length, true);
+        self.relay.compare_and_write(host, tag, CompareAndWrite { offset, expected, payload, fua });
+        Ok(())
+    }
+
+    /// Admits and submits a change of the reservations. The inner error is the relay's refusal.
+    pub(crate) fn reserve(
+        &mut self,
+        tag: Tag,
+        command: ReservationCommand,
+    ) -> Result<Result<(), ReservationError>, Stall> {
+        self.admit(Relay::can_change_table, |_| Some(()))?;
+        Ok(self.relay.reserve(tag, command).inspect(|()| self.start(0, false)))
+    }
+
+    /// Admits and submits a look at the reservations, and returns room for its report.
+    pub(crate) fn confirm_reservations(
+        &mut self,
+        tag: Tag,
+        report_bytes: usize,
+    ) -> Result<BufferMut, Stall> {
+        let room = self.admit(Relay::has_room_for_read, |it| it.pool.allocate(report_bytes))?;
+        self.start(0, false);
+        self.relay.confirm_reservations(tag);
+        Ok(room)
     }
 
     /// Returns the read's reservation.
@@ -122,6 +183,7 @@ impl Admission<'_> {
         } else {
             self.check_space(offset, length)?;
         }
+        self.check_lock(offset, length)?;
         self.pass_throttle(length as usize, false)?;
         self.admit(Relay::has_room_for_write, |_| Some(()))
     }
@@ -164,6 +226,12 @@ impl Admission<'_> {
         self.relay.submit(tag, request);
     }
 
+    /// As [`submit`](Self::submit), for a client that may be registered for a reservation.
+    pub(crate) fn submit_as(&mut self, host: HostId, tag: Tag, request: Request<Buffer>) {
+        self.count(&request);
+        self.relay.submit_as(Some(host), tag, request);
+    }
+
     /// As [`submit`](Self::submit), for whoever fills a receiving volume.
     #[cold]
     pub(crate) fn submit_as_receiver(&mut self, tag: Tag, request: Request<Buffer>) {
@@ -173,8 +241,6 @@ impl Admission<'_> {
 
     #[inline]
     fn count(&mut self, request: &Request<Buffer>) {
-        self.throttle.lacks_room.end();
-        self.traffic.operations.add(1);
         let (length, has_data) = match *request {
             Request::Write { ref payload, .. } => {
                 self.traffic.bytes_written.add(payload.len() as u64);
@@ -185,11 +251,22 @@ impl Admission<'_> {
                 self.traffic.bytes_read.add(u64::from(length));
                 (length, true)
             }
+            Request::Compare { ref expected, .. } => {
+                self.traffic.bytes_read.add(expected.len() as u64);
+                (expected.len() as u32, true)
+            }
             Request::Zero { length, .. }
             | Request::Map { length, .. }
             | Request::Snapshot { length, .. } => (length, false),
             Request::Flush => (0, false),
         };
+        self.start(length, has_data);
+    }
+
+    #[inline]
+    fn start(&mut self, length: u32, has_data: bool) {
+        self.throttle.lacks_room.end();
+        self.traffic.operations.add(1);
         self.throttle.start(length, has_data);
     }
 }

@@ -162,10 +162,12 @@ pub enum Status {
     NotWhole,
     /// The write's data did not have its checksum. Nothing was done.
     Damaged,
+    /// An NVMe host's reservation shuts the client out.
+    Reserved,
 }
 
 impl Status {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 11] = [
         Self::Ok,
         Self::Invalid,
         Self::NoQuorum,
@@ -176,6 +178,7 @@ impl Status {
         Self::NoSnapshot,
         Self::NotWhole,
         Self::Damaged,
+        Self::Reserved,
     ];
 
     /// An answer's flags, and its cause. Clients know only four values of the flags, and may not
@@ -192,6 +195,7 @@ impl Status {
             Self::NoSnapshot => (1, 2),
             Self::NotWhole => (2, 3),
             Self::Damaged => (1, 3),
+            Self::Reserved => (1, 4),
         }
     }
 
@@ -460,6 +464,7 @@ mod tests {
             (Status::NotWhole, Status::NoQuorum),
             (Status::ReadOnly, Status::Invalid),
             (Status::NoSnapshot, Status::Invalid),
+            (Status::Reserved, Status::Invalid),
         ] {
             let (mut header, plain) = (answer(status).content(), answer(plain));
             header[2] = 0;

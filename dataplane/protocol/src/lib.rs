@@ -18,6 +18,7 @@ mod record;
 mod relay;
 mod replica;
 mod request;
+mod reservation;
 mod snapshot;
 mod step;
 mod storage;
@@ -39,12 +40,16 @@ pub use kept::{KeptLayer, LayerContents, LayerIndex};
 pub use lineage::{LINEAGE_MAX, Lineage, Origin};
 pub use record::{Durability, Members, Promise, Record};
 pub use relay::{
-    Basis, Cause, DamageStatus, Floor, LINKS_MAX, Links, MemberChange, MemberError, Mismatch,
-    Notice, Outcome, Pass, QueueVisitor, READS_MAX, Relay, RelayConfig, RelayStatus, RepairStatus,
-    ReplicaState, ReplicaStatus, VolumeState,
+    Basis, Cause, CompareAndWrite, DamageStatus, Floor, LINKS_MAX, Links, MemberChange,
+    MemberError, Mismatch, Notice, Outcome, Pass, QueueVisitor, READS_MAX, Relay, RelayConfig,
+    RelayStatus, RepairStatus, ReplicaState, ReplicaStatus, VolumeState,
 };
 pub use replica::{Replica, SESSIONS_MAX};
 pub use request::{Completion, Request, RequestError, Tag};
+pub use reservation::{
+    HostId, Notification, REGISTRANTS_MAX, Registrant, Reservation, ReservationAction,
+    ReservationChange, ReservationCommand, ReservationError, ReservationType, Reservations,
+};
 pub use snapshot::{
     Maker, Mode, SNAPSHOT_NAME_BYTES_MAX, SNAPSHOTS_MAX, Snapshot, SnapshotChange, SnapshotError,
     SnapshotId, SnapshotQuery, SnapshotUsage, Snapshots,

@@ -1,6 +1,6 @@
 //! The one block request type that every front end produces.
 
-use crate::{Decider, SnapshotQuery, Submission};
+use crate::{Decider, RequestKind, SnapshotId, SnapshotQuery, Submission};
 
 /// The caller's name for a request. It comes back in exactly one [`Completion`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +52,35 @@ pub enum Request<P> {
         length: u32,
         reservation: P,
     },
+    /// A read that has no data, and fails with [`RequestError::Miscompare`] unless the range holds
+    /// `expected`.
+    Compare {
+        /// `None` for the live image.
+        snapshot: Option<SnapshotId>,
+        offset: u64,
+        expected: P,
+    },
     Flush,
+}
+
+impl<P: AsRef<[u8]>> Request<P> {
+    /// With its offset and length.
+    pub(crate) fn extent(&self) -> (RequestKind, u64, u32) {
+        let length_of = |data: &P| data.as_ref().len() as u32;
+        match *self {
+            Self::Write { offset, ref payload, .. } => {
+                (RequestKind::Write, offset, length_of(payload))
+            }
+            Self::Zero { offset, length, .. } => (RequestKind::Write, offset, length),
+            Self::Read { offset, length, .. }
+            | Self::Map { offset, length, .. }
+            | Self::Snapshot { offset, length, .. } => (RequestKind::Read, offset, length),
+            Self::Compare { offset, ref expected, .. } => {
+                (RequestKind::Read, offset, length_of(expected))
+            }
+            Self::Flush => (RequestKind::Flush, 0, 0),
+        }
+    }
 }
 
 /// Why a request failed. A write that failed may still take effect.
@@ -78,6 +106,10 @@ pub enum RequestError {
     ReadOnly,
     #[error("the volume is being rolled back or filled, and is not whole yet")]
     NotWhole,
+    #[error("an NVMe host's reservation shuts this client out")]
+    Reserved,
+    #[error("the range does not hold the expected bytes")]
+    Miscompare,
 }
 
 #[derive(Debug)]

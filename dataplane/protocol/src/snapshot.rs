@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::AccessState;
 use crate::access::StoredAccess;
+use crate::{AccessState, ReservationChange, ReservationCommand, ReservationError, Reservations};
 
 /// The most snapshots that a volume can have.
 pub const SNAPSHOTS_MAX: usize = 512;
@@ -63,6 +63,8 @@ pub struct Snapshots {
     /// that remembers what is no longer there.
     pub rollbacks: u32,
     pub access: AccessState,
+    /// Of the volume as it is now. No snapshot has any, so a rollback leaves them alone.
+    pub reservations: Reservations,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,6 +78,7 @@ pub enum SnapshotChange {
     Delete(SnapshotId),
     SetMode(Mode),
     SetAccess(AccessState),
+    Reserve(ReservationCommand),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -94,6 +97,8 @@ pub enum SnapshotError {
     InUse,
     #[error("the volume is being rolled back, so its image is no whole moment")]
     RollingBack,
+    #[error(transparent)]
+    Reservation(#[from] ReservationError),
 }
 
 /// A question about a range of a volume's snapshots. It is answered as a read is.
@@ -196,7 +201,9 @@ impl SnapshotQuery {
 impl Snapshots {
     /// The most that [`encode`](Self::encode) writes for so many.
     pub const fn bytes_max(count: usize) -> usize {
-        size_of::<StoredHead>() + count * (size_of::<StoredSnapshot>() + SNAPSHOT_NAME_BYTES_MAX)
+        size_of::<StoredHead>()
+            + Reservations::BYTES_MAX
+            + count * (size_of::<StoredSnapshot>() + SNAPSHOT_NAME_BYTES_MAX)
     }
 
     pub fn get(&self, id: SnapshotId) -> Option<&Snapshot> {
@@ -218,12 +225,23 @@ impl Snapshots {
 
     /// Whether it is still the table that a volume begins with, which nobody need send or repair.
     pub fn is_blank(&self) -> bool {
-        self.is_unused() && self.access == AccessState::default()
+        self.is_unused()
+            && self.access == AccessState::default()
+            && self.reservations == Reservations::default()
     }
 
     /// The table after the change, on a volume of this size.
     pub fn changed(&self, change: SnapshotChange, size_bytes: u64) -> Result<Self, SnapshotError> {
-        let mut next = self.clone();
+        Ok(self.changed_with_effects(change, size_bytes)?.0)
+    }
+
+    /// Also says what a change of the reservations has done.
+    pub(crate) fn changed_with_effects(
+        &self,
+        change: SnapshotChange,
+        size_bytes: u64,
+    ) -> Result<(Self, Option<ReservationChange>), SnapshotError> {
+        let (mut next, mut effects) = (self.clone(), None);
         match change {
             SnapshotChange::Create { name, created_ns, maker } => {
                 if !(1..=SNAPSHOT_NAME_BYTES_MAX).contains(&name.len()) {
@@ -255,13 +273,18 @@ impl Snapshots {
                 return Err(SnapshotError::Unknown);
             }
             SnapshotChange::SetAccess(access) => next.access = access,
+            SnapshotChange::Reserve(command) => effects = Some(next.reservations.apply(command)?),
             SnapshotChange::SetMode(mode) => {
+                // The volume becomes a copy of another, and its own hosts' claims end with its data.
+                if matches!(mode, Mode::Receiving { .. }) {
+                    next.reservations.clear();
+                }
                 let is_given_up = self.mode == Mode::Writable && mode.subject().is_some();
                 (next.mode, next.rollbacks) =
                     (mode, self.rollbacks.saturating_add(is_given_up.into()));
             }
         }
-        Ok(next)
+        Ok((next, effects))
     }
 
     /// Without the snapshots that `other` lacks.
@@ -291,6 +314,7 @@ impl Snapshots {
             access: StoredAccess::encode(self.access),
         };
         bytes.extend_from_slice(head.as_bytes());
+        self.reservations.encode(bytes);
         for Snapshot { id, name, created_ns, size_bytes, maker } in &self.list {
             let stored = StoredSnapshot {
                 id: id.0.into(),
@@ -306,7 +330,8 @@ impl Snapshots {
 
     /// Also returns the bytes that follow. `None` for what [`encode`](Self::encode) never writes.
     pub fn decode(bytes: &[u8]) -> Option<(Self, &[u8])> {
-        let (head, mut rest) = StoredHead::ref_from_prefix(bytes).ok()?;
+        let (head, rest) = StoredHead::ref_from_prefix(bytes).ok()?;
+        let (reservations, mut rest) = Reservations::decode(rest)?;
         let subject = Some(SnapshotId(head.subject.get())).filter(|id| id.0 != 0);
         let mode = match (head.mode, subject) {
             (0, None) => Mode::Writable,
@@ -316,7 +341,7 @@ impl Snapshots {
         };
         let (last_id, rollbacks) = (SnapshotId(head.last_id.get()), head.rollbacks.get());
         let access = head.access.decode()?;
-        let mut table = Self { list: Vec::new(), mode, last_id, rollbacks, access };
+        let mut table = Self { list: Vec::new(), mode, last_id, rollbacks, access, reservations };
         for _ in 0..Some(head.count.get()).filter(|&count| count as usize <= SNAPSHOTS_MAX)? {
             let (stored, after) = StoredSnapshot::ref_from_prefix(rest).ok()?;
             let (name, after) = after.split_at_checked(stored.name_bytes.into())?;

@@ -8,6 +8,7 @@ mod identity;
 mod log;
 mod recovery;
 mod repair;
+mod reservations;
 mod rollback;
 mod snapshots;
 mod space;

@@ -11,6 +11,8 @@ use crate::support::nbd::{
     Client, DISCONNECT, EINVAL, EIO, ENOSPC, EPERM, FLUSH, NO_HOLE, READ, Request, TRIM, WRITE,
     WRITE_ZEROES,
 };
+use crate::support::nvme;
+use crate::support::nvme::reservation::{ACQUIRE, REGISTER, RELEASE};
 use crate::support::process::{Process, command_in, refusal};
 use crate::support::scratch::remove_notes;
 use crate::support::tools::{fio_verifies, have, run, uri};
@@ -49,6 +51,21 @@ fn a_client_sees_no_failover_and_a_growth_at_once() {
     load.finish().check_acknowledged(&client.read(0, 2 * MIB));
     process.stop();
     assert!(!Path::new(&socket(&cluster)).exists());
+}
+
+#[test]
+fn an_nvme_hosts_reservation_shuts_a_client_out_until_it_is_released() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let (_controller, mut queue) = nvme::serve(&mut cluster, "").attach();
+    let process = attach(&cluster, &[&flag(&cluster)]);
+    let mut client = Client::connect(&socket(&cluster));
+    queue.call(nvme::Command::register(REGISTER, [0, 1]));
+    queue.call(nvme::Command::acquire(ACQUIRE, 1, [1, 0]));
+    assert_eq!(client.call(Request::new(WRITE, 0, 512), &[1; 512]), EPERM);
+    process.await_log("an NVMe host has reserved the volume");
+    assert_eq!(client.read(0, 512), [0; 512]);
+    queue.call(nvme::Command::release(RELEASE, 1, 1));
+    client.write(0, &[1; 512]);
 }
 
 #[test]

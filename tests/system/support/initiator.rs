@@ -185,10 +185,14 @@ impl Disk {
     }
 
     pub(crate) fn write(&self, offset: usize, content: &[u8]) {
+        self.try_write(offset, content).unwrap();
+    }
+
+    pub(crate) fn try_write(&self, offset: usize, content: &[u8]) -> io::Result<()> {
         with_aligned(content.len(), |buffer| {
             buffer.copy_from_slice(content);
-            self.open().write_all_at(buffer, offset as u64).unwrap();
-        });
+            self.open().write_all_at(buffer, offset as u64)
+        })
     }
 }
 

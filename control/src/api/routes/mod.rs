@@ -10,6 +10,7 @@ mod members;
 mod mirrors;
 mod readiness;
 mod relays;
+mod reservations;
 mod settings;
 mod snapshots;
 mod status;
@@ -88,6 +89,7 @@ pub(super) fn router(acceptor: Acceptor) -> Router<Control> {
         .routes(routes!(access::grant, access::revoke))
         .routes(routes!(access::confirm_access))
         .routes(routes!(access::reload))
+        .routes(routes!(reservations::clear_reservation))
         .routes(routes!(clients::list_clients))
         .routes(routes!(clients::evict_client))
         .routes(routes!(relays::hand_over_volume))

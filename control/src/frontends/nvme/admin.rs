@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use tercet_frontend::nvme::{Command, QueueId, Slot};
 
+use super::reservations::PersistenceCommand;
 use super::state::{ControllerKey, State};
 
 /// How long a new controller's commands wait for the replicas to store that it is the writer.
@@ -18,7 +19,14 @@ impl State {
         let are_queues_scarce = self.are_queues_scarce();
         let (Some(own), now) = (self.association(&key), Instant::now()) else { return };
         own.controller.set_queues_scarce(are_queues_scarce);
-        let answer = own.controller.handle(slot, &command, now);
+        let answer = match own.controller.persistence_request(&command) {
+            None => own.controller.handle(slot, &command, now),
+            Some(Err(status)) => Some(status.into()),
+            Some(Ok(request)) => {
+                let command = PersistenceCommand { controller: key, queue, slot, request };
+                return self.persistence_commands.push(command);
+            }
+        };
         if command.asks_for_queues() {
             own.asked_for_queues = Some(now);
         }

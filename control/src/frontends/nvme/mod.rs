@@ -9,6 +9,7 @@ mod listener;
 mod queues;
 #[cfg(feature = "verbs")]
 mod rdma;
+mod reservations;
 mod review;
 mod state;
 
@@ -170,6 +171,9 @@ impl Target {
             }
             for key in std::mem::take(&mut self.state.borrow_mut().shutdowns) {
                 runtime.spawn(self.clone().flush(key));
+            }
+            for command in std::mem::take(&mut self.state.borrow_mut().persistence_commands) {
+                runtime.spawn(self.clone().answer_persistence(command));
             }
             let has_timers = !self.state.borrow().queues.is_empty();
             tokio::select! {

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use tercet_engine::Command;
 use tercet_frontend::View;
 use tercet_frontend::nvme::{AnaState, Instruction, Namespace, QueueBinding, Subject};
+use tercet_protocol::HostId;
 
 use super::access::discoverable;
 use super::state::{Association, ControllerKey, State};
@@ -56,7 +57,7 @@ impl State {
         }
     }
 
-    fn keys_of(&self, volume: &Option<VolumeName>) -> Vec<ControllerKey> {
+    pub(super) fn keys_of(&self, volume: &Option<VolumeName>) -> Vec<ControllerKey> {
         let all = self.subsystems.get(volume).into_iter().flatten();
         all.map(|own| ControllerKey { volume: volume.clone(), id: own.controller.id() }).collect()
     }
@@ -153,6 +154,7 @@ impl State {
                 };
                 let binding = QueueBinding {
                     host: self.hasher.hash_one(&own.host),
+                    host_id: HostId(own.controller.host_id()),
                     controller: key.id,
                     view: own.view(),
                     is_spare: own.is_spare,

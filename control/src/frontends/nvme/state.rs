@@ -16,7 +16,7 @@ use tercet_frontend::nvme::{
     self, AnaState, Answer, Arrival, Controller, Ending, Instruction, Port, QueueId, Report, Slot,
     Subject, Usage,
 };
-use tercet_protocol::VolumeId;
+use tercet_protocol::{HostId, VolumeId};
 use tracing::warn;
 
 use super::access::Standing;
@@ -24,6 +24,7 @@ use super::authentication::{Login, Step};
 use super::connect::record_refusal;
 use super::host::HostIdentity;
 use super::listener::address_of;
+use super::reservations::PersistenceCommand;
 use crate::config::{Durability, Size, VolumeName};
 use crate::relay::{Permission, Relay, WriterClaim};
 use crate::status::{ClientStatus, NvmeController};
@@ -154,6 +155,7 @@ impl Association {
         Some(NvmeController {
             id: self.controller.id(),
             host_nqn: self.host_nqn.clone(),
+            host_id: HostId(self.controller.host_id()).to_string(),
             address: host.to_string(),
             listener: address_of(port).to_string(),
             io_queues: self.io.len(),
@@ -189,6 +191,8 @@ pub(super) struct State {
     pub outbox: VecDeque<(usize, Command)>,
     /// The controllers that are shutting down, and whose flush is to begin.
     pub shutdowns: Vec<ControllerKey>,
+    /// Those that are yet to be passed to their volumes.
+    pub persistence_commands: Vec<PersistenceCommand>,
 }
 
 impl State {

@@ -176,6 +176,7 @@ impl OwnIo {
             Status::ReadOnly => RequestError::ReadOnly,
             Status::NoSnapshot => RequestError::NoSnapshot,
             Status::NotWhole => RequestError::NotWhole,
+            Status::Reserved => RequestError::Reserved,
         }))
     }
 }

@@ -90,6 +90,7 @@ impl Term {
             SnapshotError::NameTaken => ErrorCode::SnapshotExists,
             SnapshotError::Unknown => ErrorCode::NoSuchSnapshot,
             SnapshotError::InUse => ErrorCode::InUse,
+            SnapshotError::Reservation(_) => ErrorCode::Conflict,
         };
         code.with(format!("{}: {error}", self.name))
     }
@@ -107,8 +108,8 @@ impl Term {
             SnapshotChange::Delete(id) => ("snapshot-deleted", known(id)),
             // A rollback may end before this, so its events come from the core's reports.
             SnapshotChange::SetMode(Mode::RollingBack(_)) => return,
-            // The change of the access list or the login has had its event.
-            SnapshotChange::SetAccess(_) => return,
+            // The change of the access list, the login or the reservation has its own event.
+            SnapshotChange::SetAccess(_) | SnapshotChange::Reserve(_) => return,
             SnapshotChange::SetMode(mode) if mode == before.mode => return,
             SnapshotChange::SetMode(Mode::Receiving { .. }) => ("receiving", None),
             SnapshotChange::SetMode(Mode::Writable) => ("writable", None),
@@ -126,5 +127,9 @@ fn shows(table: &Snapshots, change: &SnapshotChange) -> bool {
         SnapshotChange::Delete(id) => table.get(*id).is_none(),
         SnapshotChange::SetMode(mode) => table.mode == *mode,
         SnapshotChange::SetAccess(access) => table.access == *access,
+        // Control only sets their persistence, which it may do twice, or clears them.
+        SnapshotChange::Reserve(command) => {
+            command.action.is_some() && table.reservations.registrants.is_empty()
+        }
     }
 }

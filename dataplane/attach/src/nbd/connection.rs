@@ -232,6 +232,7 @@ impl Connection {
             Ok(()) => Status::Ok,
             Err(Failure::Invalid) => Status::PastTheEnd,
             Err(Failure::ReadOnly) => Status::Failed(RequestError::ReadOnly),
+            Err(Failure::Reserved) => Status::Failed(RequestError::Reserved),
             Err(Failure::NoSpace) => Status::Failed(RequestError::NoSpace),
             Err(Failure::WritesLost) => Status::Failed(RequestError::Lost),
             Err(Failure::Io) => Status::Logged,

@@ -275,6 +275,8 @@ fn status_of(error: RequestError) -> Status {
         RequestError::ReadOnly => Status::ReadOnly,
         RequestError::NoSnapshot => Status::NoSnapshot,
         RequestError::NotWhole => Status::NotWhole,
+        RequestError::Reserved => Status::Reserved,
+        RequestError::Miscompare => unreachable!("no native request compares"),
         // The last two close the connection before any answer leaves.
         RequestError::NoQuorum | RequestError::Fenced | RequestError::Superseded => {
             Status::NoQuorum

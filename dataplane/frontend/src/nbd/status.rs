@@ -44,7 +44,7 @@ impl Status {
         match self {
             Self::Ok | Self::NothingToRead => 0,
             Self::WritePastTheEnd | Self::Failed(RequestError::NoSpace) => ENOSPC,
-            Self::Failed(RequestError::ReadOnly) => EPERM,
+            Self::Failed(RequestError::ReadOnly | RequestError::Reserved) => EPERM,
             Self::Failed(_) | Self::Logged | Self::CutShort => EIO,
             Self::PastTheEnd
             | Self::Unaligned

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use tercet_fabric::Counter;
 #[cfg(feature = "verbs")]
 use tercet_fabric::capsules;
+use tercet_protocol::HostId;
 
 use super::tcp::Digests;
 use super::{Command, Status};
@@ -44,6 +45,8 @@ pub struct Usage {
 pub struct QueueBinding {
     /// Stands for the host's identity.
     pub host: u64,
+    /// What reservations know the host by.
+    pub host_id: HostId,
     pub controller: u16,
     pub view: View,
     /// The host may have been writing through another controller, so a write here means that it has

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use tercet_memory::{Buffer, Pool};
-use tercet_protocol::{Completion, Instant};
+use tercet_protocol::{Completion, Instant, ReservationChange};
 use tercet_scheduler::WakeFlag;
 
 use super::queue::{Loss, Member, Queue, Turn};
@@ -49,7 +49,7 @@ impl Clients {
             return;
         };
         self.unbound_pool = Some(unbound.pool.clone());
-        let QueueBinding { host, controller, view, is_spare, .. } = binding;
+        let QueueBinding { host, host_id, controller, view, is_spare, .. } = binding;
         let known = self.hosts.iter().position(|&(other, _)| other == host);
         let known = known.and_then(|index| self.hosts.remove(index));
         let has_lost_writes = known.is_some_and(|(_, has_lost_writes)| has_lost_writes);
@@ -65,6 +65,7 @@ impl Clients {
         let usage = binding.usage;
         queue.member = Some(Member {
             host,
+            host_id,
             controller,
             view,
             is_spare,
@@ -84,6 +85,11 @@ impl Clients {
 
     fn members_mut(&mut self) -> impl Iterator<Item = &mut Member> {
         self.connection_table.iter_mut().filter_map(|queue| queue.member.as_mut())
+    }
+
+    /// Drops the writes that the hosts which it has preempted have yet to submit.
+    pub fn abort_preempted(&mut self, change: &ReservationChange) {
+        self.connection_table.iter_mut().for_each(|queue| queue.abort_if_preempted(change));
     }
 
     /// One for a queue that has closed is dropped.

@@ -1,5 +1,6 @@
 //! A command and its completion, as they travel.
 
+use tercet_memory::Buffer;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -11,7 +12,15 @@ pub(super) const DISCOVERY_LOG: u8 = 0x70;
 const CONNECT: u8 = 1;
 const AUTHENTICATION_SEND: u8 = 5;
 const AUTHENTICATION_RECEIVE: u8 = 6;
-const FUSED: u8 = 0b11;
+
+/// A command's place in a fused pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fuse {
+    None,
+    First,
+    Second,
+    Reserved,
+}
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
@@ -51,6 +60,14 @@ impl Sgl {
         let [first, second, third, fourth, ..] = self.length_and_key;
         u32::from_le_bytes([first, second, third, if self.is_keyed() { 0 } else { fourth }])
             as usize
+    }
+
+    /// For one of the kind `IN_CAPSULE`, with all the data that the capsule had.
+    pub(super) fn data_in_capsule(&self, data: Option<Buffer>) -> Result<Buffer, Status> {
+        // Stores need a payload to start on a page.
+        (self.address == 0).then_some(()).ok_or(Status::SGL_OFFSET)?;
+        let data = data.filter(|data| data.len() >= self.length()).ok_or(Status::SGL_LENGTH)?;
+        Ok(data.slice(0..self.length()))
     }
 
     /// The length of the part of the data that starts there.
@@ -103,10 +120,9 @@ impl Command {
         self.fabrics_kind().unwrap_or(self.opcode) & 0b11 == 0b10 && self.sgl.length() > 0
     }
 
-    /// What any command must satisfy.
-    pub(super) fn check(&self) -> Result<(), Status> {
-        let is_fused = self.opcode != FABRICS && self.flags & FUSED != 0;
-        if is_fused { Err(Status::INVALID_FIELD) } else { Ok(()) }
+    pub(super) fn fuse(&self) -> Fuse {
+        let bits = if self.opcode == FABRICS { 0 } else { self.flags & 0b11 };
+        [Fuse::None, Fuse::First, Fuse::Second, Fuse::Reserved][usize::from(bits)]
     }
 
     /// What an admin command's length must satisfy. Only a log page may have several parts.

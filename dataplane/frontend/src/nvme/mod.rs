@@ -14,6 +14,7 @@ mod io;
 mod nqn;
 mod queue;
 pub mod rdma;
+mod reservation;
 mod status;
 pub mod tcp;
 mod transport;
@@ -26,8 +27,8 @@ pub use channel::{
 pub use clients::{Clients, ZERO_COPY_BUFFERS};
 pub use command::Command;
 pub use controller::{
-    AnaState, CONTROLLER_IDS, Connect, ConnectField, Controller, Directory, Namespace, Port,
-    Subject, TransportKind,
+    AnaState, CONTROLLER_IDS, Connect, ConnectField, Controller, Directory, Namespace,
+    PersistenceRequest, Port, Subject, TransportKind,
 };
 pub use nqn::{DISCOVERY_NQN, NQN_BYTES_MAX, nqn_of, volume_in};
 pub use status::Status;

@@ -3,6 +3,7 @@
 use super::Relay;
 use super::healing::Check;
 use super::inspection::{Inspection, Purpose, Turn};
+use super::swaps::FIRST_SWAP;
 use super::transfer::Aim;
 use super::walk::Walk;
 use super::zeroing::PIECE;
@@ -27,6 +28,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         worked |= self.drive_transfers(reserve) | self.drive_healing();
         worked |=
             self.take_own_completions() | self.drive_restore(reserve) | self.drive_long_zeroing();
+        worked |= self.drive_swaps();
         self.note_steps();
         worked
     }
@@ -47,6 +49,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
     pub(super) fn handle_own_completion(&mut self, completion: Completion<P>) {
         if completion.tag == PIECE {
             self.finish_piece(completion)
+        } else if completion.tag.0 >= FIRST_SWAP.0 {
+            self.finish_comparison(completion)
         } else {
             self.finish_restore_job(completion)
         }
@@ -65,6 +69,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             || self.healing.is_pending()
             || self.restore.is_some()
             || self.long_zeroing.is_some()
+            || !self.swaps.is_empty()
             || self.shortage.as_ref().is_some_and(|shortage| shortage.has_questions())
             || self.count(|link| link.repair.is_some()) > 0
     }

@@ -23,6 +23,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
         let open = waiting
             + self.flush_waiters.len()
             + self.reads.len()
+            + self.confirmations.len()
+            + self.swaps.iter().filter(|swap| swap.comparison.is_none()).count()
             + self.completions.len()
             + usize::from(self.long_zeroing.is_some());
         assert_eq!(self.tickets_out, open, "each tag waits in one place");

@@ -18,12 +18,14 @@ mod reads;
 mod reconciliation;
 mod recovery;
 mod repair;
+mod reservations;
 mod restore;
 mod rollback;
 mod snapshots;
 mod space;
 mod status;
 mod stream;
+mod swaps;
 mod transfer;
 mod verdict;
 mod verification;
@@ -41,9 +43,9 @@ use arrayvec::ArrayVec;
 use crate::request::Waiter;
 use crate::timing::Arrivals;
 use crate::{
-    CHUNK_BYTES, Completion, Decider, Durability, Epoch, Geometry, HEARTBEAT, Instant, Lineage,
-    MEMBERS_MAX, Members, REGION_BYTES, RelayName, Request, RequestError, RequestKind, RunId, Seq,
-    Snapshots, Submission, Tag, VolumeId, checksum, is_valid_range,
+    CHUNK_BYTES, Completion, Decider, Durability, Epoch, Geometry, HEARTBEAT, HostId, Instant,
+    Lineage, MEMBERS_MAX, Members, REGION_BYTES, RelayName, Request, RequestError, RequestKind,
+    RunId, Seq, SnapshotQuery, Snapshots, Submission, Tag, VolumeId, checksum, is_valid_range,
 };
 use damage::Damage;
 pub use damage::{DamageStatus, Mismatch, Outcome};
@@ -54,14 +56,17 @@ pub use membership::{MemberChange, MemberError};
 pub use notice::{Basis, Cause, Notice};
 pub use query::Links;
 pub use reads::READS_MAX;
-use reads::{Asked, Reads};
+use reads::{Asked, Held, Reads};
 use reconciliation::Reconciliation;
 use recovery::History;
+use reservations::Confirmation;
 use restore::Restore;
 pub use rollback::Floor;
 use snapshots::NextTable;
 use space::Shortage;
 pub use status::{RelayStatus, RepairStatus, ReplicaState, ReplicaStatus, VolumeState};
+pub use swaps::CompareAndWrite;
+use swaps::{SWAPS_MAX, Swap};
 use transfer::Transfer;
 pub use verification::Pass;
 use verification::Verification;
@@ -143,8 +148,10 @@ pub struct Relay<P> {
     member_ticket: Option<Tag>,
     snapshots: Arc<Snapshots>,
     next_table: Option<NextTable>,
-    /// The image is not writable by either of those.
+    /// The image is not writable by either of those, or is reserved.
     is_restricted: bool,
+    /// Those two differ in their reservations.
+    is_reserving: bool,
     restore: Option<Box<Restore<P>>>,
     transfers: Vec<Transfer<P>>,
     healing: Healing,
@@ -169,6 +176,8 @@ pub struct Relay<P> {
     flush_to: Seq,
     flush_waiters: VecDeque<(Seq, Waiter)>,
     reads: Reads<P>,
+    confirmations: VecDeque<Confirmation>,
+    swaps: Vec<Swap<P>>,
     completions: VecDeque<Completion<P>>,
     /// Submitted and not yet handed back. Bounding it bounds the queues above.
     tickets_out: usize,
@@ -235,6 +244,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             snapshots: Arc::default(),
             next_table: None,
             is_restricted: false,
+            is_reserving: false,
             restore: None,
             transfers: Vec::new(),
             healing: Healing::default(),
@@ -250,6 +260,8 @@ impl<P: AsRef<[u8]>> Relay<P> {
             flush_to: Seq(0),
             flush_waiters: VecDeque::with_capacity(tickets_max),
             reads: Reads::new(),
+            confirmations: VecDeque::with_capacity(tickets_max),
+            swaps: Vec::with_capacity(SWAPS_MAX),
             completions: VecDeque::with_capacity(tickets_max),
             tickets_out: 0,
             last_submitted: Instant(0),
@@ -299,26 +311,35 @@ impl<P: AsRef<[u8]>> Relay<P> {
             && self.window.has_room()
             && !self.is_at_allowance()
             && !self.is_holding_writes
+            && !self.is_reserving
             && self.zeroing_bytes < ZEROING_BYTES_MAX
             && self.long_zeroing.is_none()
     }
 
     pub fn has_room_for_read(&self) -> bool {
-        self.has_room_for_flush() && self.reads.has_room()
+        self.has_room_for_flush() && self.reads.has_room() && !self.is_reserving
     }
 
+    /// For a client that cannot register for a reservation.
+    ///
     /// # Panics
     /// If there is no room, there is a [`failure`](Self::failure), or the range is invalid.
     #[inline]
     pub fn submit(&mut self, tag: Tag, request: Request<P>) {
+        self.submit_as(None, tag, request)
+    }
+
+    /// As [`submit`](Self::submit), for an NVMe host too.
+    #[inline]
+    pub fn submit_as(&mut self, host: Option<HostId>, tag: Tag, request: Request<P>) {
         if self.is_restricted {
-            self.submit_restricted(tag, request)
+            self.submit_restricted(host, tag, request)
         } else {
-            self.submit_in_any_mode(tag, request)
+            self.submit_in_any_mode(host, tag, request)
         }
     }
 
-    fn submit_in_any_mode(&mut self, tag: Tag, request: Request<P>) {
+    fn submit_in_any_mode(&mut self, host: Option<HostId>, tag: Tag, request: Request<P>) {
         assert!(self.has_room_for_flush() && self.failing.is_none());
         self.tickets_out += 1;
         self.last_submitted = self.now;
@@ -333,7 +354,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             Request::Zero { offset, length, punch, fua } => {
                 assert!(is_valid_range(offset, length, REGION_BYTES, size_bytes));
                 if self.is_long_zeroing(length) {
-                    return self.start_long_zeroing(tag, offset, length, punch, fua);
+                    return self.start_long_zeroing(host, tag, offset, length, punch, fua);
                 }
                 if punch && self.shortage.is_some() {
                     self.note_punch(offset, length);
@@ -343,14 +364,25 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             Request::Read { offset, length, reservation } => {
                 assert!(is_valid_range(offset, length, CHUNK_BYTES, size_bytes));
-                self.start_read(tag, offset, length, Asked::Data, reservation);
+                self.start_read(tag, offset, length, Asked::Data, Held::Buffer(reservation));
             }
             Request::Map { offset, length, reservation } => {
                 assert!(is_valid_range(offset, length, REGION_BYTES, size_bytes));
-                self.start_read(tag, offset, length, Asked::Map, reservation);
+                self.start_read(tag, offset, length, Asked::Map, Held::Buffer(reservation));
             }
             Request::Snapshot { query, offset, length, reservation } => {
-                self.start_query(tag, query, offset, length, reservation);
+                self.start_query(tag, query, offset, length, Held::Buffer(reservation));
+            }
+            Request::Compare { snapshot, offset, expected } => {
+                let length = expected.as_ref().len().try_into().unwrap_or(u32::MAX);
+                assert!(is_valid_range(offset, length, CHUNK_BYTES, size_bytes));
+                let held = Held::Expected { bytes: expected, is_equal: false };
+                match snapshot {
+                    Some(id) => {
+                        self.start_query(tag, SnapshotQuery::Data(id), offset, length, held)
+                    }
+                    None => self.start_read(tag, offset, length, Asked::Data, held),
+                }
             }
             // It covers only the writes that have been answered.
             Request::Flush if self.config.durability == Durability::Always => {
@@ -455,6 +487,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     pub fn visit_queues<V: QueueVisitor>(&mut self) {
         self.window.queues().into_iter().for_each(V::visit);
         V::visit(&mut self.flush_waiters);
+        V::visit(&mut self.confirmations);
         V::visit(&mut self.completions);
     }
 

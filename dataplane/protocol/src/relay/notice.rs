@@ -1,6 +1,6 @@
 //! What the relay decides by itself, and its caller must act on or may log.
 
-use crate::{Epoch, Fault, Mismatch, Rank, ReplicaId, Violation, VolumeId};
+use crate::{Epoch, Fault, Mismatch, Rank, ReplicaId, ReservationChange, Violation, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
@@ -20,6 +20,8 @@ pub enum Notice {
     Mismatch(Mismatch),
     /// A verification has ended. `partly` counts the chunks that it compared without some member.
     Verified { partly: u64 },
+    /// A majority has stored this. Drop the waiting writes of the hosts that it preempts.
+    Reserved(Box<ReservationChange>),
 }
 
 /// Why the replicas that answered were enough to recover from.

@@ -54,6 +54,15 @@ impl Asked {
     }
 }
 
+/// What a read holds.
+#[derive(Debug)]
+pub(super) enum Held<P> {
+    /// The reservation, and then the data.
+    Buffer(P),
+    /// A comparison drops the data as it arrives, so it needs no reservation.
+    Expected { bytes: P, is_equal: bool },
+}
+
 #[derive(Debug)]
 struct Read<P> {
     id: u64,
@@ -77,8 +86,7 @@ struct Read<P> {
     /// For each link that it left on, the last write that it can see there and that was not yet
     /// settled.
     sees: [Option<Seq>; LINKS_MAX],
-    /// The reservation, and then the data.
-    buffer: P,
+    held: Held<P>,
     /// Set with the data: what must be settled before the client may have it.
     awaits: Option<Seq>,
     supplier: Option<Decider>,
@@ -153,6 +161,12 @@ impl<P> Reads<P> {
         self.round
     }
 
+    /// One that no message has carried yet.
+    pub(super) fn fresh_round(&mut self) -> u64 {
+        self.round += u64::from(std::mem::take(&mut self.round_is_spent));
+        self.round
+    }
+
     /// Records that a message has carried the round, so that later reads need a new one.
     pub(super) fn spend_round(&mut self) -> u64 {
         self.round_is_spent = true;
@@ -213,21 +227,21 @@ impl<P: AsRef<[u8]>> Relay<P> {
         offset: u64,
         length: u32,
         kind: Asked,
-        reservation: P,
+        held: Held<P>,
     ) {
         let waiter = self.waiter(tag, RequestKind::Read, offset, length);
         let reads = &mut self.reads;
         let hedge_at = self.now + kind.patience(reads.median_wait * HEDGE_MEDIANS);
         reads.next_hedge = Some(reads.next_hedge().map_or(hedge_at, |next| next.min(hedge_at)));
         let slot = reads.vacant.pop().expect("the caller checked for room");
-        reads.round += u64::from(std::mem::take(&mut reads.round_is_spent));
+        let round = reads.fresh_round();
         reads.started += 1;
         reads.slots[slot] = Some(Read {
             id: reads.started * READS_MAX as u64 + slot as u64,
             waiter,
             kind,
             after: self.window.head(),
-            round: reads.round,
+            round,
             hedge_at,
             first_asked: None,
             asked: Links::default(),
@@ -237,7 +251,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             inspections: 0,
             mended_before: 0,
             sees: [None; LINKS_MAX],
-            buffer: reservation,
+            held,
             awaits: None,
             supplier: None,
         });
@@ -259,7 +273,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         }
     }
 
-    fn probe_all(&mut self) {
+    pub(super) fn probe_all(&mut self) {
         self.links.iter_mut().for_each(|link| link.round_wanted = self.reads.round);
     }
 
@@ -342,7 +356,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
             let (at, fits) =
                 (read.waiter.submission.at, read.fits(self.config.geometry, data.as_ref().len()));
             read.awaits = Some(read.sees[index].filter(|_| fits).ok_or(Violation::NeverSent)?);
-            read.buffer = data;
+            match &mut read.held {
+                Held::Buffer(buffer) => *buffer = data,
+                Held::Expected { bytes, is_equal } => *is_equal = bytes.as_ref() == data.as_ref(),
+            }
             read.supplier = Some(Decider { link: index, spent, submitted: at });
             let (wait, is_live) = (self.now.since(at), !matches!(read.kind, Asked::Snapshot(_)));
             match read.first_asked.filter(|_| is_live) {
@@ -406,6 +423,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
     }
 
     pub(super) fn answer_reads(&mut self) {
+        if !self.confirmations.is_empty() {
+            self.answer_confirmations();
+        }
         if self.reads.arrived.is_empty() {
             return;
         }
@@ -416,10 +436,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
             let is_safe =
                 |read: &mut Read<P>| read.round <= confirmed && read.awaits <= Some(settled);
             let Some(read) = slots[slot].take_if(is_safe) else { return true };
-            let result = if let Salvage::Failed(error) = read.salvage {
-                Err(error)
-            } else {
-                Ok(Some(read.buffer))
+            let result = match (read.salvage, read.held) {
+                (Salvage::Failed(error), _) => Err(error),
+                (_, Held::Expected { is_equal: true, .. }) => Ok(None),
+                (_, Held::Expected { .. }) => Err(RequestError::Miscompare),
+                (_, Held::Buffer(data)) => Ok(Some(data)),
             };
             self.completions.push_back(read.waiter.completion(result, read.supplier));
             vacant.push(slot);

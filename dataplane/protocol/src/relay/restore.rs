@@ -141,7 +141,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             }
             _ => Request::Zero { offset, length, punch: true, fua: false },
         };
-        self.submit_in_any_mode(*tag, request);
+        self.submit_in_any_mode(None, *tag, request);
         true
     }
 
@@ -177,7 +177,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         };
         let tag = self.own_tag();
         restore.jobs.push((tag, job));
-        self.submit_in_any_mode(tag, Request::Snapshot { query, offset, length, reservation });
+        self.submit_in_any_mode(
+            None,
+            tag,
+            Request::Snapshot { query, offset, length, reservation },
+        );
         true
     }
 }

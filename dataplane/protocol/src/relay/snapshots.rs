@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::link::LinkState;
-use super::reads::Asked;
+use super::reads::{Asked, Held};
 use super::window::Change;
 use super::{Phase, Relay};
 use crate::{
-    Mode, Request, RequestError, RequestKind, Seq, SnapshotChange, SnapshotError, SnapshotQuery,
-    Snapshots, Tag, is_valid_range,
+    HostId, Mode, Request, RequestError, RequestKind, ReservationChange, Seq, SnapshotChange,
+    SnapshotError, SnapshotQuery, Snapshots, Tag, is_valid_range,
 };
 
 /// A table that a majority has yet to store.
@@ -18,6 +18,7 @@ pub(super) struct NextTable {
     seq: Seq,
     /// `None` for the one that the epoch's source has brought.
     ticket: Option<Tag>,
+    effects: Option<Box<ReservationChange>>,
 }
 
 impl<P: AsRef<[u8]>> Relay<P> {
@@ -31,6 +32,19 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.next_table.as_ref().map_or(&self.snapshots, |next| &next.table)
     }
 
+    /// Whether a change of the table would be taken now. None waits for space on the disks.
+    pub fn can_change_table(&self) -> bool {
+        // A replica whose repair has left out the snapshots must join before there are any.
+        let is_joining = self.count(|link| matches!(link.state, LinkState::JoinDue { .. })) > 0;
+        self.phase == Phase::Leading
+            && self.next_table.is_none()
+            && !is_joining
+            && self.has_majority()
+            && self.failing.is_none()
+            && self.has_room_for_flush()
+            && self.window.has_room()
+    }
+
     /// The tag completes once a majority has stored the change. If a recovery comes first it fails,
     /// and [`snapshots`](Self::snapshots) says whether the change took effect once the volume serves.
     pub fn change_snapshots(
@@ -38,28 +52,27 @@ impl<P: AsRef<[u8]>> Relay<P> {
         tag: Tag,
         change: SnapshotChange,
     ) -> Result<(), SnapshotError> {
-        // A replica whose repair has left out the snapshots must join before there are any.
-        let is_joining = self.count(|link| matches!(link.state, LinkState::JoinDue { .. })) > 0;
-        if self.phase != Phase::Leading
-            || self.next_table.is_some()
-            || is_joining
-            || !self.has_majority()
-            || self.failing.is_some()
-            || !self.has_room_for_flush()
-            || !self.window.has_room()
-        {
+        if !self.can_change_table() {
             return Err(SnapshotError::NotNow);
         }
-        let table = Arc::new(self.snapshots.changed(change, self.size_bytes())?);
+        let (table, effects) = self.snapshots.changed_with_effects(change, self.size_bytes())?;
+        let (table, effects) = (Arc::new(table), effects.map(Box::new));
         self.tickets_out += 1;
         self.append(tag, 0, 0, Change::Snapshots(table.clone()), true);
-        self.set_next_table(Some(NextTable { table, seq: self.window.head(), ticket: Some(tag) }));
+        let seq = self.window.head();
+        self.set_next_table(Some(NextTable { table, seq, ticket: Some(tag), effects }));
         Ok(())
     }
 
     fn set_next_table(&mut self, next: Option<NextTable>) {
         self.next_table = next;
-        self.is_restricted = self.agreed_mode() != Some(Mode::Writable);
+        let (is_writable, stored) =
+            (self.agreed_mode() == Some(Mode::Writable), &self.snapshots.reservations);
+        self.is_restricted = !is_writable || stored.held.is_some();
+        self.is_reserving = *stored != self.latest_snapshots().reservations;
+        if !is_writable {
+            self.fail_swaps(RequestError::ReadOnly);
+        }
     }
 
     /// `None` while the mode is changing.
@@ -73,7 +86,9 @@ impl<P: AsRef<[u8]>> Relay<P> {
         if let Some(NextTable { seq, ticket: Some(tag), .. }) = self.next_table {
             self.abandon_ticket(seq, tag);
         }
-        self.set_next_table(Some(NextTable { table, seq: Seq(0), ticket: None }));
+        let kept = self.next_table.take().filter(|it| it.table.reservations == table.reservations);
+        let effects = kept.and_then(|kept| kept.effects);
+        self.set_next_table(Some(NextTable { table, seq: Seq(0), ticket: None, effects }));
         self.restore = None;
     }
 
@@ -86,6 +101,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         self.status_changed |= self.snapshots != next.table;
         self.snapshots = next.table;
         self.set_next_table(None);
+        self.follow_reservations(next.effects);
         self.review_restore();
         // Which blocks have yet to be kept, and so need space, depends on the newest snapshot.
         self.shortage.iter_mut().for_each(|shortage| shortage.forget_answers());
@@ -99,9 +115,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
     pub fn submit_as_receiver(&mut self, tag: Tag, request: Request<P>) {
         let is_receiving = |table: &Snapshots| matches!(table.mode, Mode::Receiving { .. });
         match request {
-            Request::Snapshot { .. } | Request::Flush => self.submit_in_any_mode(tag, request),
+            Request::Snapshot { .. } | Request::Flush => {
+                self.submit_in_any_mode(None, tag, request)
+            }
             _ if is_receiving(&self.snapshots) && is_receiving(self.latest_snapshots()) => {
-                self.submit_in_any_mode(tag, request)
+                self.submit_in_any_mode(None, tag, request)
             }
             _ => self.refuse(tag, RequestKind::Write, RequestError::ReadOnly),
         }
@@ -109,7 +127,18 @@ impl<P: AsRef<[u8]>> Relay<P> {
 
     #[cold]
     #[inline(never)]
-    pub(super) fn submit_restricted(&mut self, tag: Tag, request: Request<P>) {
+    pub(super) fn submit_restricted(
+        &mut self,
+        host: Option<HostId>,
+        tag: Tag,
+        request: Request<P>,
+    ) {
+        if self.agreed_mode() == Some(Mode::Writable) {
+            if !self.refuse_if_reserved(host, tag, &request) {
+                self.submit_in_any_mode(host, tag, request);
+            }
+            return;
+        }
         let (query, offset, length, reservation): (fn(_) -> _, _, _, _) = match request {
             Request::Write { .. } | Request::Zero { .. } => {
                 return self.refuse(tag, RequestKind::Write, RequestError::ReadOnly);
@@ -120,13 +149,20 @@ impl<P: AsRef<[u8]>> Relay<P> {
             Request::Map { offset, length, reservation } => {
                 (SnapshotQuery::Map, offset, length, reservation)
             }
-            request => return self.submit_in_any_mode(tag, request),
+            Request::Compare { snapshot: None, .. } => {
+                return self.refuse(tag, RequestKind::Read, RequestError::NotWhole);
+            }
+            request => return self.submit_in_any_mode(host, tag, request),
         };
         let Mode::Receiving { shown: Some(shown) } = self.snapshots.mode else {
             return self.refuse(tag, RequestKind::Read, RequestError::NotWhole);
         };
         let query = query(shown);
-        self.submit_in_any_mode(tag, Request::Snapshot { query, offset, length, reservation });
+        self.submit_in_any_mode(
+            host,
+            tag,
+            Request::Snapshot { query, offset, length, reservation },
+        );
     }
 
     fn refuse(&mut self, tag: Tag, kind: RequestKind, error: RequestError) {
@@ -146,11 +182,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         query: SnapshotQuery,
         offset: u64,
         length: u32,
-        reservation: P,
+        held: Held<P>,
     ) {
         assert!(is_valid_range(offset, length, query.length_max(), self.size_bytes()));
         if self.has_subjects(query) {
-            self.start_read(tag, offset, length, Asked::Snapshot(query), reservation);
+            self.start_read(tag, offset, length, Asked::Snapshot(query), held);
         } else {
             let waiter = self.waiter(tag, RequestKind::Read, offset, length);
             self.completions.push_back(waiter.failure(RequestError::NoSnapshot));

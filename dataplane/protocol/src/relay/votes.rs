@@ -86,8 +86,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
     /// The writes stay in the stream until its epoch ends: some replicas may have them.
     pub(super) fn fail_waiting(&mut self, error: RequestError) {
         self.long_zeroing.iter_mut().for_each(|zeroing| zeroing.error = Some(error));
+        self.fail_swaps(error);
         self.fail_flushes(error);
         let waiters = self.window.take_waiters().chain(self.reads.abandon_all());
+        let waiters = waiters.chain(self.confirmations.drain(..).map(|it| it.waiter));
         self.completions.extend(waiters.map(|waiter| waiter.failure(error)));
     }
 

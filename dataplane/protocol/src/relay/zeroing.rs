@@ -7,13 +7,14 @@ use std::ops::Range;
 
 use super::Relay;
 use crate::request::Waiter;
-use crate::{Completion, Mode, Request, RequestError, RequestKind, Tag};
+use crate::{Completion, HostId, Mode, Request, RequestError, RequestKind, Tag};
 
 pub(super) const PIECE: Tag = Tag(u64::MAX);
 
 /// Later writes wait for it, so that it keeps its place among them.
 #[derive(Debug)]
 pub(super) struct LongZeroing {
+    pub host: Option<HostId>,
     waiter: Waiter,
     start: u64,
     rest: Range<u64>,
@@ -23,6 +24,13 @@ pub(super) struct LongZeroing {
     mode: Mode,
     pieces_out: usize,
     pub error: Option<RequestError>,
+}
+
+impl LongZeroing {
+    /// Whoever fills a receiving volume, or rolls one back, is none.
+    pub(super) fn is_of_a_client(&self) -> bool {
+        self.mode == Mode::Writable
+    }
 }
 
 impl<P: AsRef<[u8]>> Relay<P> {
@@ -36,6 +44,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
     #[inline(never)]
     pub(super) fn start_long_zeroing(
         &mut self,
+        host: Option<HostId>,
         tag: Tag,
         offset: u64,
         length: u32,
@@ -43,6 +52,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         fua: bool,
     ) {
         self.long_zeroing = Some(LongZeroing {
+            host,
             waiter: self.waiter(tag, RequestKind::Write, offset, length),
             start: offset,
             rest: offset..offset + u64::from(length),
@@ -85,6 +95,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
                 let end = rest.end.min(geometry.bytes_of(geometry.block_at(rest.start).0).end);
                 let (offset, length) = (rest.start, (end - rest.start) as u32);
                 self.submit_in_any_mode(
+                    None,
                     PIECE,
                     Request::Zero { offset, length, punch: *punch, fua: *fua },
                 );

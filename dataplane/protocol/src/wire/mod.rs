@@ -574,6 +574,7 @@ impl Message {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ReservationAction::{Acquire, Register};
     use crate::{
         Durability, Geometry, Lineage, Maker, RelayName, RunId, SnapshotChange, SnapshotId,
         VolumeId,
@@ -613,7 +614,13 @@ mod tests {
         let promise = Promise { epoch: Epoch(7), name: RelayName([8; 16]), run: RunId([9; 16]) };
         let create =
             SnapshotChange::Create { name: "één".into(), created_ns: 9, maker: Maker::Mirror };
-        let table = Arc::new(Snapshots::default().changed(create, 1 << 30).unwrap());
+        let mut table = Snapshots::default().changed(create, 1 << 30).unwrap();
+        let kind = crate::ReservationType::ExclusiveAccess;
+        for action in [Register { new_key: 5 }, Acquire { key: 5, kind }] {
+            let command = crate::ReservationCommand::new(crate::HostId([3; 16]), action);
+            table.reservations.apply(command).unwrap();
+        }
+        let table = Arc::new(table);
         let query = SnapshotQuery::Changes { older: SnapshotId(1), newer: Some(SnapshotId(3)) };
         vec![
             Message::Promise {

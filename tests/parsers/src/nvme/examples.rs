@@ -9,14 +9,14 @@ use super::{Kind, Mode, pdu};
 
 pub(super) fn connect(queue: usize) -> Command {
     let mut data = [0; 1024];
-    data[16..18].fill(0xff);
+    data[..18].fill(0xff);
     data[256..266].copy_from_slice(b"nqn.volume");
     data[512..735].fill(b'h');
     Command::fabrics(1).with(42..44, queue).with(44..46, 31).carrying(&data)
 }
 
 fn admin_command(dice: &mut Rng) -> Command {
-    let feature = dice.choice([1, 2, 4, 5, 6, 7, 0x0a, 0x0b, 0x0f, 0x81]).unwrap();
+    let feature = dice.choice([1, 2, 4, 5, 6, 7, 0x0a, 0x0b, 0x0f, 0x81, 0x82]).unwrap();
     match dice.u8(..14) {
         0 => Command::get_property(dice.choice([0, 0x08, 0x14, 0x1c]).unwrap()),
         1 => {
@@ -25,12 +25,12 @@ fn admin_command(dice: &mut Rng) -> Command {
         }
         2 | 3 => Command::identify(dice.usize(..8), dice.usize(..2)),
         4..7 => {
-            let page = dice.choice([1, 2, 3, 4, 0x0c, 0x70]).unwrap();
+            let page = dice.choice([1, 2, 3, 4, 0x0c, 0x70, 0x80]).unwrap();
             Command::get_log(page, dice.choice([0, 0, 8, 1024]).unwrap(), 4 << dice.u8(..17))
         }
         7 => Command::set_feature(feature, dice.choice([0, 1, 0x7_0007, 0xffff_ffff]).unwrap()),
         8 if feature == 0x81 => Command::get_feature(feature).with(44..48, 1).transfer(16),
-        8 => Command::get_feature(feature),
+        8 => Command::get_feature(feature).namespace(dice.usize(..2)),
         9 => Command::set_feature(EVENT_MASK, 0x8000_0900),
         10..13 => Command::event_request(),
         _ => Command::new(dice.choice([0x08, 0x18]).unwrap()),
@@ -54,7 +54,14 @@ fn io_command(dice: &mut Rng) -> Command {
         (dice.usize(..VOLUME_BYTES / 512 - blocks + 20) * 512, blocks * 512)
     };
     let (short, long, other) = (range(2), range(300), range(100));
-    match dice.u8(..8) {
+    let (action, kind, keys) =
+        (dice.usize(..3), dice.usize(1..7), [(); 2].map(|()| dice.usize(..3)));
+    match dice.u8(..14) {
+        8 => Command::compare(short.0, &vec![(short.0 / 512) as u8 | 1; short.1]),
+        9 | 10 => Command::register(action | 8 * dice.usize(..2), keys),
+        11 => Command::acquire(action, kind, keys),
+        12 => Command::release(action, kind, keys[0]),
+        13 => Command::report(4 << dice.u8(..8)),
         0 => Command::flush(),
         1 | 2 => Command::read(long.0, long.1),
         3 => Command::write_zeroes(long.0, long.1).with(51..52, dice.choice([0, 2, 0x40]).unwrap()),
@@ -64,6 +71,13 @@ fn io_command(dice: &mut Rng) -> Command {
             &std::iter::repeat_with(|| dice.u8(..)).take(short.1).collect::<Vec<_>>(),
         ),
     }
+}
+
+/// The two halves of a Compare and Write, which finds what it expects unless that is overwritten.
+fn fused_pair(dice: &mut Rng) -> [Command; 2] {
+    let block = dice.usize(..4);
+    let compare = Command::compare(block * 512, &[block as u8 | 1; 512]);
+    [compare.with(1..2, 0x41), Command::write(block * 512, &[dice.u8(..); 512]).with(1..2, 0x42)]
 }
 
 /// The data for an R2T, in one PDU or two.
@@ -93,6 +107,7 @@ pub fn example(dice: &mut Rng) -> Vec<u8> {
         bytes.resize(1 + length + dice.usize(..20), 0);
         return bytes;
     }
+    let mut second = None;
     for id in 0..dice.usize(1..24) {
         let mut command = match kind {
             Kind::Unconnected => {
@@ -101,6 +116,12 @@ pub fn example(dice: &mut Rng) -> Vec<u8> {
             }
             _ if needs_key && dice.bool() => authentication_command(dice),
             Kind::Admin => admin_command(dice),
+            _ if second.is_some() => second.take().unwrap(),
+            _ if dice.u8(..8) == 0 => {
+                let [compare, write] = fused_pair(dice);
+                second = Some(write);
+                compare
+            }
             _ => io_command(dice),
         }
         .with(2..4, id);
@@ -108,7 +129,8 @@ pub fn example(dice: &mut Rng) -> Vec<u8> {
         if dice.u8(..6) == 0 {
             command.entry[dice.usize(..52)] ^= 1 << dice.u8(..8);
         }
-        let is_solicited = !command.data.is_empty() && !is_pipelined && dice.u8(..3) == 0;
+        let is_solicited =
+            !command.data.is_empty() && !is_pipelined && second.is_none() && dice.u8(..3) == 0;
         let command = if is_solicited { command.solicited() } else { command };
         bytes.extend(pdu::capsule(digests, &command));
         if is_solicited {

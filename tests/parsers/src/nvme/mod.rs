@@ -148,6 +148,9 @@ fn check_queue(mode: Mode, stream: &[u8]) -> usize {
                 break;
             }
             observer.note(sent, &said);
+            if observer.is_lost {
+                break;
+            }
             observer.note_events(&target.change_subject());
         }
         let expected = target.live_image.take().unwrap_or(observer.image);

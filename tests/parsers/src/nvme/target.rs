@@ -12,7 +12,7 @@ use tercet_frontend::nvme::{
 };
 use tercet_frontend::{Admission, Frontend, FrontendEvent, Traffic, View};
 use tercet_memory::Pool;
-use tercet_protocol::{Geometry, Request, Tag};
+use tercet_protocol::{Geometry, HostId, Request, Tag};
 
 use super::Mode;
 use crate::rig::Rig;
@@ -95,7 +95,9 @@ impl<'a> Target<'a> {
     }
 
     fn ask_volume(&mut self, request: Request<tercet_memory::Buffer>) -> Vec<u8> {
-        self.rig.relay.submit(Tag(0), request);
+        // The queue's host is the only one that can have reserved the volume.
+        let host = self.rig.relay.snapshots().reservations.registrants.first().map(|it| it.host);
+        self.rig.relay.submit_as(host, Tag(0), request);
         while self.rig.turn(&mut |_, _| {}) {}
         let data = self.rig.relay.poll_completion().unwrap().result.unwrap();
         data.map_or_else(Vec::new, |data| data.to_vec())
@@ -212,6 +214,7 @@ impl<'a> Target<'a> {
         } else {
             let binding = QueueBinding {
                 host: 0,
+                host_id: HostId(connect.host_id),
                 controller: 1,
                 view: self.view,
                 is_spare: false,

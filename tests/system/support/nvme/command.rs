@@ -13,14 +13,18 @@ pub(crate) mod code {
     pub(crate) const INVALID_OPCODE: u16 = DO_NOT_RETRY | 0x01;
     pub(crate) const INVALID_FIELD: u16 = DO_NOT_RETRY | 0x02;
     pub(crate) const INTERNAL_ERROR: u16 = 0x06;
+    pub(crate) const FAILED_FUSED: u16 = DO_NOT_RETRY | 0x09;
+    pub(crate) const MISSING_FUSED: u16 = DO_NOT_RETRY | 0x0a;
     pub(crate) const INVALID_NAMESPACE: u16 = DO_NOT_RETRY | 0x0b;
     pub(crate) const OUT_OF_SEQUENCE: u16 = DO_NOT_RETRY | 0x0c;
     pub(crate) const SGL_LENGTH: u16 = DO_NOT_RETRY | 0x0f;
     pub(crate) const SGL_TYPE: u16 = DO_NOT_RETRY | 0x11;
+    pub(crate) const ATOMIC_UNIT_EXCEEDED: u16 = DO_NOT_RETRY | 0x14;
     pub(crate) const SGL_OFFSET: u16 = DO_NOT_RETRY | 0x16;
     pub(crate) const WRITE_PROTECTED: u16 = DO_NOT_RETRY | 0x20;
     pub(crate) const TRANSIENT_TRANSPORT_ERROR: u16 = 0x22;
     pub(crate) const OUT_OF_RANGE: u16 = DO_NOT_RETRY | 0x80;
+    pub(crate) const CONFLICT: u16 = DO_NOT_RETRY | 0x83;
     pub(crate) const TOO_MANY_EVENT_REQUESTS: u16 = DO_NOT_RETRY | 0x105;
     pub(crate) const INVALID_LOG_PAGE: u16 = DO_NOT_RETRY | 0x109;
     pub(crate) const INCOMPATIBLE_FORMAT: u16 = DO_NOT_RETRY | 0x180;
@@ -31,6 +35,7 @@ pub(crate) mod code {
     pub(crate) const INVALID_HOST: u16 = DO_NOT_RETRY | 0x184;
     pub(crate) const AUTHENTICATION_REQUIRED: u16 = DO_NOT_RETRY | 0x191;
     pub(crate) const WRITE_FAULT: u16 = DO_NOT_RETRY | 0x280;
+    pub(crate) const MISCOMPARE: u16 = DO_NOT_RETRY | 0x285;
 
     /// No status: the target has sent AUTH_Failure1. The low byte is its explanation.
     pub(crate) const AUTHENTICATION_FAILURE: u16 = 0x8000;
@@ -48,6 +53,19 @@ pub(crate) mod property {
     /// With 64-byte commands and 16-byte completions.
     pub(crate) const ENABLED: usize = 0x0046_0001;
     pub(crate) const SHUT_DOWN: usize = ENABLED | 1 << 14;
+}
+
+/// The actions of Reservation Register, Acquire and Release.
+pub(crate) mod reservation {
+    pub(crate) const REGISTER: usize = 0;
+    pub(crate) const UNREGISTER: usize = 1;
+    pub(crate) const REPLACE: usize = 2;
+    pub(crate) const ACQUIRE: usize = 0;
+    pub(crate) const PREEMPT: usize = 1;
+    pub(crate) const PREEMPT_AND_ABORT: usize = 2;
+    pub(crate) const RELEASE: usize = 0;
+    pub(crate) const CLEAR: usize = 1;
+    pub(crate) const IGNORE_KEY: usize = 8;
 }
 
 pub(crate) const QUEUE_COUNT: usize = 0x07;
@@ -140,6 +158,40 @@ impl Command {
             put(&mut entry[8..], offset / 512);
         }
         Self::new(9).namespace(1).with(40..44, ranges.len() - 1).with(44..48, 4).carrying(&list)
+    }
+
+    pub(crate) fn compare(offset: usize, data: &[u8]) -> Self {
+        Self::on_blocks(5, offset, data.len()).carrying(data)
+    }
+
+    /// For one block, which is zeros after the number that it starts with.
+    pub(crate) fn compare_and_write(offset: usize, numbers: [usize; 2]) -> [Self; 2] {
+        let [old, new] = numbers.map(|number| [&number.to_le_bytes()[..], &[0; 504]].concat());
+        [Self::compare(offset, &old).with(1..2, 0x41), Self::write(offset, &new).with(1..2, 0x42)]
+    }
+
+    fn with_keys(opcode: usize, action: usize, keys: &[usize]) -> Self {
+        let data = Vec::from_iter(keys.iter().flat_map(|key| key.to_le_bytes()));
+        Self::new(opcode).namespace(1).with(40..41, action).carrying(&data)
+    }
+
+    /// The keys are the present one and the new one.
+    pub(crate) fn register(action: usize, keys: [usize; 2]) -> Self {
+        Self::with_keys(0x0d, action, &keys)
+    }
+
+    /// The keys are its own and the one to preempt.
+    pub(crate) fn acquire(action: usize, kind: usize, keys: [usize; 2]) -> Self {
+        Self::with_keys(0x11, action, &keys).with(41..42, kind)
+    }
+
+    pub(crate) fn release(action: usize, kind: usize, key: usize) -> Self {
+        Self::with_keys(0x15, action, &[key]).with(41..42, kind)
+    }
+
+    /// In the extended form.
+    pub(crate) fn report(length: usize) -> Self {
+        Self::new(0x0e).namespace(1).with(40..44, length / 4 - 1).with(44..48, 1).transfer(length)
     }
 
     pub(crate) fn get_log(page: usize, offset: usize, length: usize) -> Self {

@@ -243,6 +243,14 @@ impl Queue {
         self.try_call(command).unwrap().status
     }
 
+    /// Sends them all before it waits for any.
+    #[track_caller]
+    pub(crate) fn statuses_of<const N: usize>(&mut self, commands: [Command; N]) -> [u16; N] {
+        let ids = commands.map(|command| self.submit(command));
+        let answers = ids.map(|_| self.answer().unwrap());
+        ids.map(|id| answers.iter().find(|answer| answer.id == id).unwrap().status)
+    }
+
     /// It must succeed.
     #[track_caller]
     pub(crate) fn call(&mut self, command: Command) -> Answer {

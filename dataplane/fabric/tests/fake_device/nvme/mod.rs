@@ -218,6 +218,29 @@ fn hosts_that_take_no_responses_are_closed_once_others_need_their_buffers() {
 }
 
 #[test]
+fn a_fused_pair_is_judged_whichever_way_its_data_comes() {
+    const COMPARE: u8 = 5;
+    let (card, dir) = plug();
+    let relay = relay_of(&card, &dir, &[local_replica(&dir)]);
+    let mut host = Host::new(&card, &relay.ready, "vol0", "host").with_queues(1);
+    let ways: [fn(Vec<u8>) -> Data; 2] = [Data::InCapsule, Data::Keyed];
+    for (round, pair) in (0..).zip(ways.into_iter().flat_map(|first| ways.map(|it| [first, it]))) {
+        // The second is a miscompare, and an abort for a failed fused command.
+        for expected in [[0, 0], [0x4285, 0x4009]] {
+            let ids = [0, 1].map(|half| {
+                let mut command = io([COMPARE, WRITE][half], 0, 512);
+                command[1] |= 1 << half;
+                host.io[0].submit(command, pair[half](vec![round + half as u8; 512]))
+            });
+            let replies = ids.map(|_| spin_until("a response", || host.io[0].poll()));
+            assert_eq!(replies.each_ref().map(|reply| reply.id), ids);
+            assert_eq!(replies.map(|reply| reply.status), expected);
+        }
+    }
+    assert_eq!(host.io[0].call(io(READ, 0, 512), Data::Keyed(vec![0; 512])).data, [4; 512]);
+}
+
+#[test]
 fn a_request_that_cannot_be_served_is_rejected_with_its_reason() {
     let (card, dir) = plug();
     let relay = relay_of(&card, &dir, &[local_replica(&dir)]);

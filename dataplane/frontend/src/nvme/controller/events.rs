@@ -5,20 +5,27 @@ use super::super::{Answer, Instruction, Slot, Status};
 
 pub(super) const REQUESTS_MAX: usize = 4;
 
-const NOTICE: u32 = 2;
+const NOTICE: u8 = 2;
+const OF_COMMAND_SET: u8 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Event {
     pub log_page: u8,
     /// In OAES, and in the host's configuration.
     pub enable_bit: u32,
+    kind: u8,
     code: u8,
 }
 
-pub(super) const NAMESPACE_CHANGE: Event = Event { log_page: 0x04, enable_bit: 1 << 8, code: 0x00 };
-pub(super) const ANA_CHANGE: Event = Event { log_page: 0x0c, enable_bit: 1 << 11, code: 0x03 };
+pub(super) const NAMESPACE_CHANGE: Event =
+    Event { log_page: 0x04, enable_bit: 1 << 8, kind: NOTICE, code: 0x00 };
+pub(super) const ANA_CHANGE: Event =
+    Event { log_page: 0x0c, enable_bit: 1 << 11, kind: NOTICE, code: 0x03 };
 pub(super) const DISCOVERY_CHANGE: Event =
-    Event { log_page: DISCOVERY_LOG, enable_bit: 1 << 31, code: 0xf0 };
+    Event { log_page: DISCOVERY_LOG, enable_bit: 1 << 31, kind: NOTICE, code: 0xf0 };
+/// NVMe has no bit for it, and it is always enabled. This one only stands for it in the sets.
+pub(super) const RESERVATION_NOTIFICATION: Event =
+    Event { log_page: 0x80, enable_bit: 1 << 30, kind: OF_COMMAND_SET, code: 0x00 };
 
 /// The sets of events are of their enable bits.
 #[derive(Debug, Default)]
@@ -67,14 +74,15 @@ impl Events {
         if let Some(request) = self.aborted.pop() {
             return Some(Instruction::Abort(request));
         }
-        let ready = self.due & self.enabled & !self.masked;
-        let mut all = [NAMESPACE_CHANGE, ANA_CHANGE, DISCOVERY_CHANGE].into_iter();
-        let Event { log_page, enable_bit, code } =
+        let ready = self.due & (self.enabled | RESERVATION_NOTIFICATION.enable_bit) & !self.masked;
+        let mut all =
+            [NAMESPACE_CHANGE, ANA_CHANGE, DISCOVERY_CHANGE, RESERVATION_NOTIFICATION].into_iter();
+        let Event { log_page, enable_bit, kind, code } =
             all.find(|event| ready & event.enable_bit != 0)?;
         let request = self.requests.pop()?;
         self.due &= !enable_bit;
         self.masked |= enable_bit;
-        let result = NOTICE | u32::from(code) << 8 | u32::from(log_page) << 16;
+        let result = u32::from(kind) | u32::from(code) << 8 | u32::from(log_page) << 16;
         Some(Instruction::Answer(request, Answer::with(result)))
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::super::{Answer, Command, Status};
 use super::logs::temperature;
+use super::reservations::{NOTIFICATION_MASK, Notifications, check_namespace};
 use super::{Controller, SET_FEATURES, Subject};
 
 const ARBITRATION: u8 = 0x01;
@@ -18,8 +19,8 @@ const KEEP_ALIVE: u8 = 0x0f;
 const HOST_ID: u8 = 0x81;
 
 /// In dword 10.
-const SELECT: u32 = 0b111 << 8;
-const SAVE: u32 = 1 << 31;
+pub(super) const SELECT: u32 = 0b111 << 8;
+pub(super) const SAVE: u32 = 1 << 31;
 /// In dword 11.
 const LONG_HOST_ID: u32 = 1;
 const UNDER_TEMPERATURE: u32 = 1 << 20;
@@ -49,6 +50,7 @@ impl Controller {
                 _ => return Err(Status::INVALID_FIELD),
             },
             (POWER_MANAGEMENT | ERROR_RECOVERY | WRITE_ATOMICITY, _) => 0,
+            (NOTIFICATION_MASK, _) => check_namespace(command).map(|()| self.notifications.mask)?,
             (HOST_ID, _) if command.word(11) & LONG_HOST_ID != 0 => {
                 return Ok(Answer { data: self.host_id.into(), ..Answer::default() });
             }
@@ -72,6 +74,7 @@ impl Controller {
                 self.io_queues = self.io_queues_max.min(submission.min(completion) + 1);
                 return self.get_feature(command);
             }
+            NOTIFICATION_MASK => self.notifications.mask = value & Notifications::KINDS,
             HOST_ID => return Err(Status::SEQUENCE_ERROR),
             TEMPERATURE_THRESHOLD if u64::from(value as u16) == present => {}
             _ if u64::from(value) == present => {}

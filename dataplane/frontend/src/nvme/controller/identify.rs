@@ -91,7 +91,8 @@ impl Controller {
             .number(348, 1u8) // NANAGRPID
             .bytes(512, &[0x66, 0x44]) // SQES, CQES
             .number(516, NAMESPACE_ID) // NN
-            .number(520, 0b1100u8) // ONCS: Dataset Management and Write Zeroes
+            .number(520, 0b10_1101u8) // ONCS: Compare, Dataset Management, Write Zeroes, reservations
+            .number(522, 1u8) // FUSES: Compare and Write, of the one block that an ACWU of 0 means
             .number(525, 0b110 | u8::from(namespace.has_volatile_cache)) // VWC: a flush may name all
             .number(540, 1u8) // MNAN
             .bytes(768, namespace.nqn.as_bytes()) // SUBNQN
@@ -108,6 +109,7 @@ fn describe_namespace(namespace: &Namespace, page: &mut Page) {
         .number(8, blocks) // NCAP
         .number(16, in_use) // NUSE
         .number(30, 1u8) // NMIC: other controllers may have it too
+        .number(31, 0xffu8) // RESCAP: persistence, all six types, and IEKEY as of NVMe 1.3
         .number(33, 0b1001u8) // DLFEAT: deallocated blocks read as zeros, and Write Zeroes can do it
         .number(92, ANA_GROUP) // ANAGRPID
         .number(99, u8::from(namespace.view.is_read_only())) // NSATTR: write-protected

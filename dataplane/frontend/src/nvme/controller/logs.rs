@@ -1,7 +1,7 @@
 //! Get Log Page.
 
 use super::super::{ALL_NAMESPACES, Command, NAMESPACE_ID, PART_BYTES, Status, Usage};
-use super::events::{ANA_CHANGE, DISCOVERY_CHANGE, NAMESPACE_CHANGE};
+use super::events::{ANA_CHANGE, DISCOVERY_CHANGE, NAMESPACE_CHANGE, RESERVATION_NOTIFICATION};
 use super::identify::{ANA_GROUP, FIRMWARE};
 use super::page::Page;
 use super::{AnaState, Controller, Subject};
@@ -11,6 +11,7 @@ const HEALTH: u8 = 0x02;
 const FIRMWARE_SLOTS: u8 = 0x03;
 const CHANGED_NAMESPACES: u8 = NAMESPACE_CHANGE.log_page;
 const ANA: u8 = ANA_CHANGE.log_page;
+const RESERVATIONS: u8 = RESERVATION_NOTIFICATION.log_page;
 const DISCOVERY: u8 = DISCOVERY_CHANGE.log_page;
 
 /// In dword 10.
@@ -62,6 +63,9 @@ impl Controller {
             (ANA, Subject::Volume(namespace)) => {
                 (ana(namespace.state, self.changes, options & GROUPS_ONLY == 0), Some(ANA_CHANGE))
             }
+            // Each part of a long read would take one more notification.
+            (RESERVATIONS, _) if offset > 0 => (Page::new(0), None),
+            (RESERVATIONS, _) => (self.notifications.next_page(), Some(RESERVATION_NOTIFICATION)),
             _ => return Err(Status::INVALID_LOG_PAGE),
         };
         // Hosts read in pieces of their own choosing, so what lies past the end is zeros.
@@ -72,6 +76,9 @@ impl Controller {
         if let Some(event) = event.filter(|_| options & RETAIN_EVENT == 0) {
             self.events.clear(event, offset == 0);
             self.has_grown &= event != NAMESPACE_CHANGE;
+        }
+        if self.notifications.has_unread() {
+            self.events.raise(RESERVATION_NOTIFICATION);
         }
         Ok(data)
     }

@@ -7,6 +7,7 @@ mod features;
 mod identify;
 mod logs;
 mod page;
+mod reservations;
 mod subject;
 
 use std::time::{Duration, Instant};
@@ -18,6 +19,8 @@ use super::{
 pub(super) use connect::CONNECT_DATA_BYTES;
 pub use connect::{CONTROLLER_IDS, Connect, ConnectField};
 use events::{ANA_CHANGE, DISCOVERY_CHANGE, Events, NAMESPACE_CHANGE};
+use reservations::Notifications;
+pub use reservations::PersistenceRequest;
 pub use subject::{AnaState, Directory, Namespace, Port, Subject, TransportKind};
 
 const IDENTIFY: u8 = 0x06;
@@ -72,6 +75,7 @@ pub struct Controller {
     io_queues_max: u16,
     has_had_io_queues: bool,
     events: Events,
+    notifications: Notifications,
     /// Of the ANA state, or of the discovery log.
     changes: u64,
     /// Since the host last read the list of changed namespaces.
@@ -96,6 +100,7 @@ impl Controller {
             io_queues_max: IO_QUEUES_MAX,
             has_had_io_queues: false,
             events: Events::default(),
+            notifications: Notifications::default(),
             changes: 1,
             has_grown: false,
             keep_alive: connect.keep_alive,
@@ -277,6 +282,7 @@ impl Controller {
             (self.phase, self.io_queues, self.has_had_io_queues) =
                 (Phase::Disabled, IO_QUEUES_ASSURED, false);
             self.events.disable();
+            self.notifications = Notifications::default();
         } else if begins(ENABLE) {
             // The host has read no page yet, so nothing before now is a change to it.
             self.events.forget_due();

@@ -1,6 +1,8 @@
 //! One queue on its core: its open commands, from the capsule to the completion.
 
+mod fused;
 mod reads;
+mod reservations;
 mod space;
 mod submission;
 
@@ -14,7 +16,7 @@ use tercet_scheduler::WakeFlag;
 use zerocopy::FromZeros;
 
 use super::auth::{AUTHENTICATION_REQUIRED, MESSAGE_BYTES_MAX};
-use super::command::{Completion, Sgl};
+use super::command::{Completion, Fuse, Sgl};
 use super::controller::CONNECT_DATA_BYTES;
 use super::io::Io;
 use super::transport::{Input, Supply, Transport};
@@ -22,6 +24,7 @@ use super::{Answer, Command, DEPTH_MAX, Ending, PART_BYTES, QueueId, Report, Slo
 use crate::connection_table::TagRange;
 use crate::held_writes::HeldWrites;
 use crate::{Admission, Traffic, View};
+use fused::Pairs;
 use reads::{EARLY_PARTS_MAX, EarlyPart};
 use submission::Pending;
 pub(super) use submission::{Loss, Member};
@@ -54,7 +57,9 @@ struct Open {
     status: Status,
     /// The cap on requests has counted it.
     is_counted: bool,
-    /// For the data of control's answer.
+    /// Its host has been preempted since it came, so no more of it may be written.
+    is_preempted: bool,
+    /// For the data of control's answer, or of a reservation report.
     room: Option<BufferMut>,
 }
 
@@ -68,6 +73,7 @@ impl Open {
             moved_bytes: 0,
             status: Status::SUCCESS,
             is_counted: false,
+            is_preempted: false,
             room: None,
         }
     }
@@ -127,6 +133,9 @@ pub(super) struct Queue {
     /// The data of writes that has been asked for and has not come.
     fetching_bytes: usize,
     held_writes: HeldWrites<Slot>,
+    /// The held writes are of a host that has just been preempted, and are to be dropped.
+    holds_preempted_writes: bool,
+    pairs: Pairs,
     requests_out: usize,
 }
 
@@ -151,6 +160,8 @@ impl Queue {
             writers_without_space: VecDeque::with_capacity(DEPTH_MAX),
             fetching_bytes: 0,
             held_writes: HeldWrites::new(),
+            holds_preempted_writes: false,
+            pairs: Pairs::new(),
             requests_out: 0,
         }
     }
@@ -193,6 +204,9 @@ impl Queue {
             }
             match self.transport.receive(turn.supply)? {
                 Input::Command(command, data) => self.take(command, data, turn)?,
+                Input::Data(slot, data) if self.open[usize::from(slot.0)].io.is_paired() => {
+                    self.take_fused_data(slot, data, turn.traffic)
+                }
                 Input::Data(slot, data) => {
                     let start = self.note_fetched(slot);
                     match data {
@@ -228,6 +242,9 @@ impl Queue {
         }
         turn.traffic.nvme_commands.add(1);
         self.open[usize::from(slot.0)] = Open::new(command);
+        let is_plain = command.fuse() == Fuse::None && !self.pairs.awaits_second();
+        let data = if is_plain { Some(data) } else { self.take_fused(slot, data, turn) };
+        let Some(data) = data else { return Ok(()) };
         if let Err(status) = data.and_then(|data| self.begin(slot, &command, data, turn)) {
             self.finish(slot, status, turn.traffic);
         }
@@ -241,7 +258,6 @@ impl Queue {
         data: Option<Buffer>,
         turn: &mut Turn<'_, '_>,
     ) -> Result<(), Status> {
-        command.check()?;
         let needs_data = match (self.role, command.is_connect()) {
             (Role::Unconnected, true) if command.sgl.length() == CONNECT_DATA_BYTES => true,
             (Role::Unconnected, true) => return Err(Status::SGL_LENGTH),
@@ -253,22 +269,17 @@ impl Queue {
             _ if self.proof == Proof::Awaited => return Err(Status::AUTHENTICATION_REQUIRED),
             (Role::Admin, _) => command.check_admin_length().map(|()| false)?,
             (Role::Io { .. }, _) => {
-                let admission = turn.admission.as_ref().ok_or(Status::INACCESSIBLE)?;
-                let io = Io::of(command, self.view().size_bytes(admission.relay.size_bytes()))?;
-                let io = if self.view().is_read_only() { io.write_protected()? } else { io };
+                let io = self.io_of(command, turn)?;
                 self.open[usize::from(slot.0)].io = io;
-                matches!(io, Io::Write { .. } | Io::Deallocate { .. })
+                io.sends_blocks() || matches!(io, Io::Deallocate { .. } | Io::Reserve)
             }
         };
         let sgl = &command.sgl;
         if needs_data && sgl.kind == Sgl::IN_CAPSULE {
-            // Stores need a payload to start on a page.
-            (sgl.address == 0).then_some(()).ok_or(Status::SGL_OFFSET)?;
-            let data = data.filter(|data| data.len() >= sgl.length()).ok_or(Status::SGL_LENGTH)?;
-            self.proceed(slot, 0, data.slice(0..sgl.length()), turn);
+            self.proceed(slot, 0, sgl.data_in_capsule(data)?, turn);
         } else if (needs_data || command.wants_data()) && !self.transport.reaches(sgl) {
             return Err(Status::SGL_TYPE);
-        } else if matches!(self.open[usize::from(slot.0)].io, Io::Write { .. }) {
+        } else if self.open[usize::from(slot.0)].io.sends_blocks() {
             self.writers.push_back(slot);
         } else if needs_data {
             self.transport.fetch(slot, command, 0);
@@ -282,7 +293,15 @@ impl Queue {
         Ok(())
     }
 
-    /// The command has the part of its data that begins at `start`. Only a write has several.
+    /// What a command on an I/O queue asks of the volume as this queue sees it.
+    #[inline]
+    fn io_of(&self, command: &Command, turn: &Turn<'_, '_>) -> Result<Io, Status> {
+        let admission = turn.admission.as_ref().ok_or(Status::INACCESSIBLE)?;
+        let io = Io::of(command, self.view().size_bytes(admission.relay.size_bytes()))?;
+        if self.view().is_read_only() { io.write_protected() } else { Ok(io) }
+    }
+
+    /// The command has the part of its data that begins at `start`. Only blocks come in several.
     fn proceed(&mut self, slot: Slot, start: usize, data: Buffer, turn: &mut Turn<'_, '_>) {
         let command = self.open[usize::from(slot.0)].command;
         if command.fabrics_kind().is_some() {
@@ -342,6 +361,7 @@ impl Queue {
         let (slot, start) = (Slot(number as u8), (number >> u8::BITS) as usize * PART_BYTES);
         match (self.open[usize::from(slot.0)].io, result) {
             (Io::Read { .. }, result) => self.complete_read(slot, start, result, traffic),
+            (Io::ReservationReport, result) => self.complete_report(slot, result.err(), traffic),
             (_, Ok(_)) => self.finish(slot, Status::SUCCESS, traffic),
             (_, Err(error)) => self.finish(slot, error.into(), traffic),
         }
@@ -354,8 +374,12 @@ impl Queue {
             open.status = status;
         }
         open.holds -= 1;
-        if let Open { holds: 0, status, .. } = *open {
-            self.respond(slot, status, 0, None, traffic);
+        match *open {
+            Open { holds: 1.., .. } => {}
+            Open { io: Io::FusedWrite { compare, .. }, status, .. } => {
+                self.respond_to_pair([compare, slot], status, traffic)
+            }
+            Open { status, .. } => self.respond(slot, status, 0, None, traffic),
         }
     }
 

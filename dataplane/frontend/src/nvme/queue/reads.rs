@@ -31,6 +31,7 @@ impl Queue {
                 (Some(admission), Io::Read { offset, .. }) => {
                     self.submit_read(slot, offset, admission)
                 }
+                (Some(admission), Io::ReservationReport) => self.start_report(slot, admission),
                 _ => self.ask_for_data(slot, turn),
             }
         {
@@ -68,7 +69,9 @@ impl Queue {
         } else if outbound + length > OUTBOUND_BYTES_MAX || !self.count(slot, admission) {
             Err(Stall::Full)
         } else {
-            admission.admit_read(length)
+            // A host that has given up on a compare-and-write reads to learn whether it took effect.
+            (admission.check_lock(offset + start as u64, length as u32))
+                .and_then(|()| admission.admit_read(length))
         };
         match admitted {
             Ok(reservation) => {

@@ -22,10 +22,11 @@ impl Queue {
 
     fn lacks_space(&mut self, slot: Slot, admission: &mut Admission<'_>) -> bool {
         let open = &self.open[usize::from(slot.0)];
-        let Io::Write { offset, .. } = open.io else { unreachable!("only writes are writers") };
+        let Io::Write { offset, .. } = open.io else { return false };
         let (start, length) = open.next_part();
         let (offset, length) = (offset + start as u64, length as u32);
-        !self.member().is_superseded
+        !open.is_preempted
+            && !self.member().is_superseded
             && matches!(admission.check_space(offset, length), Err(Stall::Space))
     }
 
@@ -34,7 +35,8 @@ impl Queue {
         let mut worked = false;
         while let Some(&slot) = self.writers.front() {
             let open = &self.open[usize::from(slot.0)];
-            let ((start, length), status) = (open.next_part(), open.status);
+            let (start, length) = open.next_part();
+            let status = if open.is_preempted { Status::RESERVATION_CONFLICT } else { open.status };
             let (fetching_bytes, mut goes_on) = (self.fetching_bytes + length, false);
             if status != Status::SUCCESS {
                 self.finish(slot, status, admission.traffic);
@@ -62,7 +64,7 @@ impl Queue {
     pub(super) fn note_fetched(&mut self, slot: Slot) -> usize {
         let open = &mut self.open[usize::from(slot.0)];
         let start = open.moved_bytes;
-        if matches!(open.io, Io::Write { .. }) {
+        if open.io.sends_blocks() {
             open.moved_bytes += open.command.sgl.part_bytes(start);
             self.fetching_bytes -= open.moved_bytes - start;
             if open.has_more_parts() && !self.transport.can_fetch_ahead() {
@@ -82,10 +84,12 @@ impl Queue {
     #[cold]
     fn resume_waiting_writes(&mut self, admission: &mut Admission<'_>) -> bool {
         let before = self.held_writes.len() + self.writers_without_space.len();
-        while self.member().is_superseded
+        let is_preempted = std::mem::take(&mut self.holds_preempted_writes);
+        let refusal = self.member().is_superseded.then_some(Status::INACCESSIBLE);
+        while let Some(status) = refusal.or(is_preempted.then_some(Status::RESERVATION_CONFLICT))
             && let Some(slot) = self.held_writes.discard()
         {
-            self.finish(slot, Status::INACCESSIBLE, admission.traffic);
+            self.finish(slot, status, admission.traffic);
         }
         while let Some((slot, admitted)) = self.held_writes.resume(admission) {
             match admitted {

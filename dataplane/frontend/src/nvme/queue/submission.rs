@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use tercet_memory::Buffer;
-use tercet_protocol::{REGION_BYTES, Request, RequestError};
+use tercet_protocol::{HostId, REGION_BYTES, Request, RequestError};
 
 use super::super::io::{self, Io};
 use super::super::{PART_BYTES, Slot, Status, Usage};
-use super::Queue;
+use super::{Open, Queue};
 use crate::admission::Stall;
 use crate::{Admission, View};
 
@@ -15,6 +15,7 @@ use crate::{Admission, View};
 #[derive(Debug)]
 pub(in super::super) struct Member {
     pub host: u64,
+    pub host_id: HostId,
     pub controller: u16,
     pub view: View,
     /// Until its host's other controllers are superseded, it changes no data.
@@ -77,7 +78,7 @@ impl Pending {
 }
 
 /// Why a command cannot go on.
-enum Halt {
+pub(super) enum Halt {
     Full,
     Failed(Status),
 }
@@ -125,7 +126,7 @@ impl Queue {
         }
         self.requests_out += 1;
         let number = ((start / PART_BYTES) as u32) << u8::BITS | u32::from(slot.0);
-        admission.submit(self.tags.of(number), request);
+        admission.submit_as(self.member().host_id, self.tags.of(number), request);
     }
 
     /// Counts a command against the cap, once. False if it must wait.
@@ -156,9 +157,10 @@ impl Queue {
         pending: &mut Pending,
         admission: &mut Admission<'_>,
     ) -> Result<(), Halt> {
-        let io = self.open[usize::from(pending.slot.0)].io;
+        let Open { io, is_preempted, .. } = self.open[usize::from(pending.slot.0)];
         match io {
             _ if self.member().is_superseded => Err(Status::INACCESSIBLE.into()),
+            _ if is_preempted => Err(Status::RESERVATION_CONFLICT.into()),
             Io::Nothing => Ok(()),
             Io::Flush if self.member().loss == Loss::Untold => {
                 let command_id = self.open[usize::from(pending.slot.0)].command.id.get();
@@ -192,11 +194,31 @@ impl Queue {
                 Ok(self.zero(pending.slot, (offset, length), punch, fua, admission)?)
             }
             Io::Deallocate { count } => self.deallocate(pending, count, admission),
-            Io::Read { .. } => unreachable!("it waits among the readers"),
+            Io::Compare { offset } => {
+                let data = pending.data.as_ref().expect("it has its data");
+                let (offset, snapshot) = (offset + pending.start as u64, self.view().snapshot());
+                admission.check_lock(offset, data.len() as u32)?;
+                let expected = admission.admit_comparison(data)?;
+                let usage = &self.member().usage;
+                usage.reads.add((pending.start == 0).into());
+                usage.bytes_read.add(data.len() as u64);
+                let request = Request::Compare { snapshot, offset, expected };
+                self.submit_part(pending.slot, request, admission);
+                Ok(())
+            }
+            Io::FusedWrite { compare, offset, fua } => {
+                self.submit_pair([compare, pending.slot], offset, fua, admission)
+            }
+            Io::Reserve => {
+                let data = pending.data.as_ref().expect("it has its data");
+                self.reserve(pending.slot, data, admission)
+            }
+            Io::Read { .. } | Io::ReservationReport => unreachable!("it waits among the readers"),
+            Io::FusedCompare { .. } => unreachable!("its write stands for it"),
         }
     }
 
-    fn hold(&mut self, slot: Slot) {
+    pub(super) fn hold(&mut self, slot: Slot) {
         self.open[usize::from(slot.0)].holds += 1;
     }
 
