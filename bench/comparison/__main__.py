@@ -19,6 +19,7 @@ from . import (
     durable,
     encryption,
     faults,
+    guests,
     latency,
     page,
     profile,
@@ -32,6 +33,7 @@ from .rig import ROOT, Rig
 SECTIONS = {
     "durable": durable.measure,
     "targets": targets.measure,
+    "guests": guests.measure,
     "latency": latency.measure,
     "profile": profile.measure,
     "scaling": scaling.measure,

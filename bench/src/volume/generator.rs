@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use tercet_control::config::Cores;
 
 use super::content;
 use super::flags::{Flags, Load};
@@ -125,6 +126,7 @@ impl<'a> Generator<'a> {
     pub(super) fn run(&mut self, length: Duration) -> Result<Tally> {
         let (mut tally, spin) =
             (Tally::default(), self.flags.common.spin().map_or(u64::MAX, nanoseconds));
+        let shares_cpu = self.flags.common.cores == Some(Cores::Any);
         let mut now = self.watch.read();
         let mut schedule =
             Schedule { start: now, length: nanoseconds(length), rate: self.load.rate, sent: 0 };
@@ -155,7 +157,7 @@ impl<'a> Generator<'a> {
                 None => {
                     let silence = if self.in_flight > 0 { now - last_work } else { 0 };
                     self.target.check_silence(Duration::from_nanos(silence))?;
-                    std::hint::spin_loop();
+                    if shares_cpu { std::thread::yield_now() } else { std::hint::spin_loop() }
                 }
             }
         }

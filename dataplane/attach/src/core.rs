@@ -131,7 +131,7 @@ impl Core {
             client_watch: None,
             outage: None,
         };
-        let outcome = session.run(&mut self.poller, self.settings.spin);
+        let outcome = session.run(&mut self.poller, &self.settings);
         sched_setaffinity(None, &unpinned)?;
         outcome?;
         // The next client keeps the name, so that abandoned writes cannot land on what it writes.
@@ -151,14 +151,19 @@ struct Session<'a, D> {
 }
 
 impl<D: Device> Session<'_, D> {
-    fn run(&mut self, poller: &mut Poller, spin: Option<Duration>) -> Result<()> {
+    fn run(&mut self, poller: &mut Poller, settings: &Settings) -> Result<()> {
         let mut last_work = Instant::now();
         loop {
             let now = Instant::now();
             if self.turn(poller, now) {
                 last_work = now;
-            } else if spin.is_some_and(|spin| now - last_work >= spin) && !self.sleep(poller)? {
-                last_work = now;
+            } else if settings.spin.is_some_and(|spin| now - last_work >= spin) {
+                if !self.sleep(poller)? {
+                    last_work = now;
+                }
+            } else if settings.cpus.is_empty() {
+                // What it waits for, a guest's CPU or a relay, may be waiting for this very CPU.
+                thread::yield_now();
             }
             if let Some(outcome) = self.device.take_outcome() {
                 return outcome;
