@@ -176,7 +176,7 @@ impl World {
         self.judge.snapshots.check_table(&table, Epoch(epoch.0 + 1));
         let members = self.relay(relay).relay.members().iter();
         let hosts: Vec<_> = members.filter_map(|&id| self.host_of(id)).collect();
-        if table.is_blank() {
+        if *table == Default::default() {
             return;
         } else if self.may_lack(0..self.sectors()) {
             self.verify(relay, true);

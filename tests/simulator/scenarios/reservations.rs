@@ -64,6 +64,18 @@ fn a_preemption_outlasts_a_rollback_a_power_loss_and_the_relay() {
 }
 
 #[test]
+fn a_repair_brings_the_reservation_to_a_volume_that_has_no_snapshot() {
+    play_filled(&setup(3), |world, _| {
+        world.cut_off(B);
+        world.await_replica(B, ReplicaState::Down);
+        world.take_steps(0, 2);
+        world.rejoin(B);
+        world.await_all();
+        assert!(world.snapshots_of(B).table.reservations.is_holder(OWNER));
+    });
+}
+
+#[test]
 fn a_write_that_follows_an_unanswered_preemption_is_judged_by_it() {
     play_filled(&setup(3), |world, values| {
         world.take_steps(0, 3);

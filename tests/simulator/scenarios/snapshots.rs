@@ -32,7 +32,7 @@ impl World {
         );
     }
 
-    fn snapshots_of(&self, replica: usize) -> SnapshotState {
+    pub(super) fn snapshots_of(&self, replica: usize) -> SnapshotState {
         self.replicas[replica].store().unwrap().snapshot_state()
     }
 
@@ -45,7 +45,7 @@ impl World {
         self.start_relay(0, false);
     }
 
-    fn await_all(&mut self) {
+    pub(super) fn await_all(&mut self) {
         (0..self.setup.members).for_each(|link| self.await_replica(link, ReplicaState::Current));
     }
 
