@@ -58,7 +58,7 @@ fn io_command(dice: &mut Rng) -> Command {
         (dice.usize(..3), dice.usize(1..7), [(); 2].map(|()| dice.usize(..3)));
     match dice.u8(..14) {
         8 => Command::compare(short.0, &vec![(short.0 / 512) as u8 | 1; short.1]),
-        9 | 10 => Command::register(action | 8 * dice.usize(..2), keys),
+        9 | 10 => Command::register(action | (8 * dice.usize(..2)), keys),
         11 => Command::acquire(action, kind, keys),
         12 => Command::release(action, kind, keys[0]),
         13 => Command::report(4 << dice.u8(..8)),
