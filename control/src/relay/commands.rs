@@ -315,7 +315,7 @@ impl Relay {
         };
         term.wait(caller, awaited).await?;
         Ok(format!(
-            "{name} has {size}; an NVMe host sees that now, and any other client when it next connects"
+            "{name} has {size}; an NBD client sees that when it next connects, and any other now"
         ))
     }
 
