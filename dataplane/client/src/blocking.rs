@@ -19,9 +19,7 @@ impl BlockingClient {
 
     /// The volume's size. A growth shows at once.
     pub fn size_bytes(&self) -> u64 {
-        let mut client = self.0.borrow_mut();
-        client.catch_up();
-        client.size_bytes()
+        self.0.borrow_mut().latest_size_bytes()
     }
 
     /// As [`Client::is_read_only`].
@@ -64,21 +62,13 @@ impl BlockingClient {
 
     /// As [`Request::zero`].
     pub fn zero(&mut self, offset: u64, length: u64) -> Result<(), Error> {
-        self.check_range(offset, length)?;
+        self.0.get_mut().await_range(offset, length)?;
         self.call(Request::zero(offset, length))
     }
 
     /// As [`Request::flush`].
     pub fn flush(&mut self) -> Result<(), Error> {
         self.call(Request::flush())
-    }
-
-    fn check_range(&mut self, offset: u64, length: u64) -> Result<(), Error> {
-        let (client, end) = (self.0.get_mut(), offset.saturating_add(length));
-        if end > client.size_bytes() && client.catch_up() {
-            client.await_growth(end);
-        }
-        client.check_range(offset, length)
     }
 
     fn call(&mut self, request: Request) -> Result<(), Error> {
@@ -95,7 +85,7 @@ impl BlockingClient {
         request: impl Fn(usize, Buffer) -> Request,
         mut done: impl FnMut(usize, &[u8]),
     ) -> Result<(), Error> {
-        self.check_range(offset, length as u64)?;
+        self.0.get_mut().await_range(offset, length as u64)?;
         let client = self.0.get_mut();
         let (mut start, mut first, mut outcome) = (0, None, Ok(()));
         loop {

@@ -93,6 +93,13 @@ impl Client {
         self.session.size_bytes
     }
 
+    /// Takes in what the relay has said since the last poll, and returns the volume's size. It never
+    /// blocks, and leaves completions for the next poll.
+    pub fn latest_size_bytes(&mut self) -> u64 {
+        self.catch_up();
+        self.size_bytes()
+    }
+
     /// The volume's name when the client first connected, or `VOLUME/SNAPSHOT`.
     pub fn volume_name(&self) -> &str {
         &self.session.seen.volume
@@ -202,7 +209,7 @@ impl Client {
     /// Takes in what the relay has said since the last poll. Returns whether the connection may have been
     /// too full for the latest heartbeat.
     #[cold]
-    pub(crate) fn catch_up(&mut self) -> bool {
+    fn catch_up(&mut self) -> bool {
         let has_been_away = self.session.has_been_away();
         _ = (0..CATCH_UP_TURNS_MAX).all(|_| self.session.turn(&mut self.poller));
         has_been_away
@@ -210,7 +217,7 @@ impl Client {
 
     /// Blocks until the volume reaches `end`, or a heartbeat must have come.
     #[cold]
-    pub(crate) fn await_growth(&mut self, end: u64) {
+    fn await_growth(&mut self, end: u64) {
         let start = Instant::now();
         while self.size_bytes() < end && start.elapsed() < HEARTBEAT * 2 {
             if matches!(self.try_wait(), Wait::BlockOn(_)) {
@@ -219,7 +226,19 @@ impl Client {
         }
     }
 
-    pub(crate) fn check_range(&mut self, offset: u64, length: u64) -> Result<(), Error> {
+    /// Checks as [`check_range`](Self::check_range) does. If the range goes past the end and the client
+    /// has not polled for a while, it first blocks for up to 0.75 s, in case news of a growth is on its way.
+    pub fn await_range(&mut self, offset: u64, length: u64) -> Result<(), Error> {
+        let end = offset.saturating_add(length);
+        if end > self.size_bytes() && self.catch_up() {
+            self.await_growth(end);
+        }
+        self.check_range(offset, length)
+    }
+
+    /// Fails unless the range is whole sectors within the volume. [`submit`](Self::submit) checks each
+    /// request, so this is for a caller that cuts one range into several.
+    pub fn check_range(&mut self, offset: u64, length: u64) -> Result<(), Error> {
         if offset.saturating_add(length) > self.size_bytes() {
             self.catch_up();
         }

@@ -1,6 +1,7 @@
 //! The client's own control thread: it finds a relay, watches connections and keeps time.
 
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread::{self, JoinHandle};
@@ -17,6 +18,9 @@ use crate::{Error, Identity, Options};
 /// The outcome of one pass over the addresses.
 pub(crate) type Found = Result<(Connection, Welcome), Error>;
 
+/// A panic of the thread goes on in the application's, whose requests would otherwise wait for ever.
+type Report = thread::Result<Found>;
+
 enum Job {
     /// `after` counts the connections that the session has been given.
     Find {
@@ -28,7 +32,7 @@ enum Job {
 pub(crate) struct Dialer {
     jobs: Option<UnboundedSender<Job>>,
     /// The latest only, so an application that was away finds no stale error.
-    found: Arc<(Mutex<Option<Found>>, Condvar)>,
+    found: Arc<(Mutex<Option<Report>>, Condvar)>,
     /// Whether `found` holds anything, which each poll asks.
     has_found: Arc<AtomicBool>,
     connections: Cell<u64>,
@@ -62,7 +66,10 @@ impl Dialer {
                 shared.1.notify_one();
                 waker.wake();
             };
-            runtime.block_on(execute(inbox, search, report));
+            let work = || runtime.block_on(execute(inbox, search, |found| report(Ok(found))));
+            if let Err(cause) = catch_unwind(AssertUnwindSafe(work)) {
+                report(Err(cause));
+            }
             // A name lookup that hangs is not waited for.
             runtime.shutdown_background();
         });
@@ -101,9 +108,10 @@ impl Dialer {
         self.has_found.load(Relaxed).then(|| self.take_from(&mut *self.found.0.try_lock().ok()?))?
     }
 
-    fn take_from(&self, slot: &mut Option<Found>) -> Option<Found> {
+    fn take_from(&self, slot: &mut Option<Report>) -> Option<Found> {
         self.has_found.store(false, Relaxed);
         slot.take()
+            .map(|report| report.unwrap_or_else(|cause| resume_unwind(cause)))
             .inspect(|found| self.connections.update(|count| count + u64::from(found.is_ok())))
     }
 
@@ -173,5 +181,33 @@ async fn next_search(inbox: &mut UnboundedReceiver<Job>, connections: u64) -> Op
             Job::Find { .. } => {}
             Job::Dispose(deferred_drop) => drop(deferred_drop),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tercet_fabric::PollerHandle;
+    use tercet_memory::Arena;
+
+    use super::*;
+
+    struct PanicsOnDrop;
+
+    impl Drop for PanicsOnDrop {
+        fn drop(&mut self) {
+            panic!("in the dialer");
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "in the dialer")]
+    fn a_panic_of_the_thread_reaches_the_application() {
+        let (options, handle) = (Options::new(["shm:unused"]), PollerHandle::new().unwrap());
+        let region = Arena::new(options.pool_bytes).unwrap().region().clone();
+        let context = EndpointContext::new(handle.clone(), region, options.settings);
+        let identity = Identity::random().unwrap();
+        let dialer = Dialer::spawn(&options, &identity, context, handle.waker().clone()).unwrap();
+        dialer.dispose(Box::new(PanicsOnDrop));
+        _ = dialer.await_found();
     }
 }
