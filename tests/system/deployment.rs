@@ -9,10 +9,11 @@ use rustix::process::{Signal, geteuid};
 
 use crate::support::cluster::SECRET;
 use crate::support::nbd::Client;
+use crate::support::package::Package;
 use crate::support::process::{Process, SHARED_HOST, TERCET, refusal};
 use crate::support::scratch::Scratch;
 use crate::support::tools::{have, run};
-use crate::support::{WAIT_TIMEOUT, assert_contains, pass_over, skip, until};
+use crate::support::{WAIT_TIMEOUT, assert_contains, pass_over, until};
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy");
 const VOLUME: &str = "[[volume]]\nname = 'a'\nsize = '1M'\nreplicas = ['local:r']\n";
@@ -214,26 +215,12 @@ fn tuning_changes_only_what_it_was_told_to() {
 
 #[test]
 fn the_package_installs_and_runs_outside_the_checkout() {
-    if !have(&["dpkg", "dpkg-shlibdeps", "man", "systemd-analyze"]) {
+    if !have(&["man", "systemd-analyze"]) {
         return;
     }
-    if !geteuid().is_root() {
-        return skip("only root can give files to the package's user");
-    }
-    let scratch = Scratch::on_disk();
-    let build = ["DPKG_DEB_COMPRESSOR_TYPE=none", &format!("{DEPLOY}/build-deb")];
-    let package =
-        run("env", &[&build[..], &["--binary", TERCET, "--out", &scratch.path("")]].concat());
-    let package = package.trim();
-    assert_contains(&run("dpkg-deb", &["--field", package, "Depends"]), "libc6");
-    scratch.write("root/var/lib/dpkg/status", "");
-    scratch.write("root/etc/passwd", "root:x:0:0::/:/bin/sh\n");
-    let installed = |path: &str| scratch.path(&format!("root/{path}"));
-    let (root, log) =
-        (format!("--root={}", installed("")), format!("--log={}", scratch.path("log")));
-    // This machine has its dependencies, but that root does not.
-    let flags = [&root, &log, "--force-depends", "--force-script-chrootless"];
-    run("dpkg", &[&flags[..], &["--install", package]].concat());
+    let Some(package) = Package::install() else { return };
+    let (scratch, installed) = (&package.scratch, |path: &str| package.path(path));
+    assert_contains(&run("dpkg-deb", &["--field", &package.file, "Depends"]), "libc6");
 
     let groups = fs::read_to_string(installed("etc/group")).unwrap();
     let config_dir = fs::metadata(installed("etc/tercet")).unwrap();
@@ -264,7 +251,7 @@ fn the_package_installs_and_runs_outside_the_checkout() {
     let mut verify = Command::new("systemd-analyze");
     verify.args([
         "verify",
-        &root,
+        &format!("--root={}", installed("")),
         "tercet-relay.service",
         "tercet-replica.service",
         "tercet-tune.service",
@@ -274,7 +261,7 @@ fn the_package_installs_and_runs_outside_the_checkout() {
     assert_eq!((verify.exit_status().code(), verify.log()), (Some(0), String::new()));
 
     scratch.write("root/etc/tercet/secret", SECRET);
-    run("dpkg", &[&flags[..], &["--purge", "tercet"]].concat());
+    package.dpkg(&["--purge", "tercet"]);
     assert!(!fs::exists(installed("usr/bin/tercet")).unwrap());
     assert_eq!(scratch.read("root/etc/tercet/secret"), SECRET.as_bytes());
 }

@@ -20,16 +20,16 @@ use crate::watching::await_report;
 const NAMES: [&str; 2] = ["a", "b"];
 
 /// The cluster's own relay has made the volume, and is stopped.
-struct Pair {
-    relays: Vec<Process>,
+pub(crate) struct Pair {
+    pub relays: Vec<Process>,
     etcd: Process,
     /// A loopback address of this test's own.
     host: String,
-    cluster: Cluster,
+    pub cluster: Cluster,
 }
 
 impl Pair {
-    fn start() -> Option<Self> {
+    pub(crate) fn start() -> Option<Self> {
         have(&["etcd", "etcdctl"]).then_some(())?;
         let mut cluster = Cluster::start(Fabric::Shm, "4MiB");
         cluster.relay.stop();
@@ -51,7 +51,7 @@ impl Pair {
     }
 
     /// Its first endpoint is dead.
-    fn spawn(&self, relay: usize) -> Process {
+    pub(crate) fn spawn(&self, relay: usize) -> Process {
         let (name, scratch) = (NAMES[relay], &self.cluster.scratch);
         let replicas =
             [0, 1, 2].map(|index| format!("shm:/proc/self/cwd/route/replica-{index}.sock"));
@@ -74,7 +74,7 @@ impl Pair {
         )
     }
 
-    fn dir(&self, relay: usize) -> String {
+    pub(crate) fn dir(&self, relay: usize) -> String {
         self.cluster.scratch.path(NAMES[relay])
     }
 
@@ -83,7 +83,7 @@ impl Pair {
     }
 
     /// Until one serves the first volume and the other stands by. Returns the one that serves.
-    fn settle(&self) -> usize {
+    pub(crate) fn settle(&self) -> usize {
         self.relays.iter().for_each(|relay| _ = relay.ready_line());
         until("one relay to serve and one to stand by", || {
             let statuses = [0, 1].map(|relay| status(&self.dir(relay)));

@@ -8,6 +8,8 @@ mod attach;
 mod backup;
 mod bench_fabric;
 mod bench_volume;
+#[cfg(feature = "etcd")]
+mod c_library;
 mod catalogue;
 mod clients;
 mod clones;

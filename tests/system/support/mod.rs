@@ -18,6 +18,7 @@ pub(crate) mod mount;
 pub(crate) mod native;
 pub(crate) mod nbd;
 pub(crate) mod nvme;
+pub(crate) mod package;
 pub(crate) mod process;
 pub(crate) mod proxy;
 pub(crate) mod scratch;
