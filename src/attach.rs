@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use clap::{ArgGroup, Args};
+use nix::unistd::User;
 use sd_notify::NotifyState;
 #[cfg(feature = "ublk")]
 use tercet_attach::ublk;
@@ -36,6 +37,9 @@ pub(crate) struct Flags {
     /// Serve NBD at this socket
     #[arg(long, value_name = "unix:PATH", group = "device")]
     nbd: Option<NbdAddress>,
+    /// Give the socket to this user, such as the one that QEMU runs as
+    #[arg(long, value_name = "USER", conflicts_with = "ublk", value_parser = user_id)]
+    socket_owner: Option<u32>,
     /// Refuse writes
     #[arg(long)]
     read_only: bool,
@@ -56,6 +60,10 @@ pub(crate) struct Flags {
     traffic_class: Option<u8>,
 }
 
+fn user_id(name: &str) -> Result<u32> {
+    Ok(User::from_name(name)?.context("this host has no such user")?.uid.as_raw())
+}
+
 impl Flags {
     fn settings(&self) -> Result<Settings> {
         let (secret_file, cores) = (self.secret_file.clone(), Some(self.cores.clone()));
@@ -74,7 +82,8 @@ impl Flags {
         }
         let cpus = config.core_settings()?.iter().filter_map(|core| core.cpu).collect();
         let sleeps = self.poll.unwrap_or(config.poll) == Poll::Adaptive;
-        Ok(Settings { options, cpus, spin: sleeps.then_some(self.spin.unwrap_or(config.spin).0) })
+        let spin = sleeps.then_some(self.spin.unwrap_or(config.spin).0);
+        Ok(Settings { options, cpus, spin, socket_owner: self.socket_owner })
     }
 }
 

@@ -18,7 +18,8 @@ const LENGTHS: [usize; 4] = [512, 4096, 16 << 10, 1 << 20];
 /// Its threads last as long as the process.
 fn attach(relay: &Node, socket: &Path, is_nbd: bool) {
     let options = Options::new([relay.ready.native[0].to_string()]).secret(SECRET);
-    let settings = Settings { options, cpus: Vec::new(), spin: Some(Duration::ZERO) };
+    let settings =
+        Settings { options, cpus: Vec::new(), spin: Some(Duration::ZERO), socket_owner: None };
     let (socket, (ready, has_started)) = (socket.to_owned(), mpsc::channel());
     std::thread::spawn(move || {
         let run = if is_nbd { nbd::run } else { vhost_user::run };

@@ -247,7 +247,6 @@ fn the_package_installs_and_runs_outside_the_checkout() {
 
     // Every unit requires this one, which systemd's own package would bring.
     scratch.write("root/lib/systemd/system/sysinit.target", "[Unit]\n");
-    fs::copy("/usr/bin/find", installed("usr/bin/find")).unwrap();
     let mut verify = Command::new("systemd-analyze");
     verify.args([
         "verify",

@@ -276,6 +276,10 @@ fn a_host_is_preempted_while_the_disks_are_full_and_its_waiting_writes_fail() {
             .into_iter()
             .for_each(|length| _ = victim.submit(Command::write(last, &vec![7; length])));
         victim.read(0, BLOCK);
+        assert_eq!(
+            queue.statuses_of(Command::compare_and_write(last, [0, 1])),
+            [CAPACITY_EXCEEDED; 2]
+        );
         queue.call(Command::acquire(PREEMPT, 1, [1, 2]));
         assert_eq!([(); 2].map(|()| victim.answer().unwrap().status), [CONFLICT; 2]);
         assert!(is_full(&cluster));
@@ -283,6 +287,29 @@ fn a_host_is_preempted_while_the_disks_are_full_and_its_waiting_writes_fail() {
         mounts.iter().for_each(remove_ballast);
         assert_resume(writers);
         model.assert_reads(last, CHUNK);
+    });
+}
+
+#[test]
+fn a_client_of_attach_that_dies_while_its_write_waits_holds_up_no_other() {
+    with_loop_devices(|| {
+        let mounts = [DISK; 3].map(Mount::tmpfs);
+        let cluster = Cluster::with_store(scratch_on(&mounts), "mmap", 3, SIZE);
+        let socket = cluster.scratch.path("disk.sock");
+        let _process = crate::attach::attach(&cluster, &[&format!("--nbd=unix:{socket}")]);
+        let mut model = cluster.fill(12 * MIB);
+        let writers = fill_disks(&cluster, &mut model, 12 * MIB);
+        let [mut dead, mut heir, mut other] = [(); 3].map(|()| Client::connect(&socket));
+        let last = Request::new(WRITE, SIZE - BLOCK, BLOCK);
+        dead.send(last, &[1; BLOCK]).unwrap();
+        dead.read(0, BLOCK);
+        drop(dead);
+        assert_eq!(other.read(SIZE - BLOCK, BLOCK), [0; BLOCK]);
+        heir.send(last, &[2; BLOCK]).unwrap();
+        assert_eq!(other.call(Request::new(TRIM, 0, 12 * MIB), &[]), 0);
+        assert_resume(writers);
+        assert_eq!(heir.reply().unwrap().1, 0);
+        assert_eq!(other.read(SIZE - BLOCK, BLOCK), [2; BLOCK]);
     });
 }
 

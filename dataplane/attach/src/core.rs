@@ -18,7 +18,7 @@ use crate::{Settings, Volume};
 /// How long a start waits for a relay that serves, unless the disk is in use.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// The same for a new guest or client. A volume with one writer is kept 30 s for its last.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const CONNECT_EVERY: Duration = Duration::from_millis(50);
 
 /// What uses the volume on this host.
@@ -52,16 +52,25 @@ pub(crate) struct Core {
     pub poller: Poller,
     settings: Settings,
     state: Arc<StateFile>,
+    /// Before the last connection.
+    was_in_use: bool,
 }
 
 /// Looks at the volume as a reader, so a host that only stands by takes no writer's place.
-pub(crate) fn probe(options: &Options, state: Option<&StateFile>) -> Result<Volume> {
-    let is_in_use = state.map(StateFile::load).transpose()?.flatten().is_some();
-    let timeout = if is_in_use { Duration::MAX } else { START_TIMEOUT };
-    Ok((&connect(options.clone().read_only(), state, timeout)?).into())
+pub(crate) fn probe(
+    options: &Options,
+    state: Option<&StateFile>,
+    is_in_use: impl Fn() -> bool,
+) -> Result<Volume> {
+    let goes_on = |waited| waited < START_TIMEOUT || is_in_use();
+    Ok((&connect(options.clone().read_only(), state, goes_on)?).into())
 }
 
-fn connect(mut options: Options, state: Option<&StateFile>, timeout: Duration) -> Result<Client> {
+fn connect(
+    mut options: Options,
+    state: Option<&StateFile>,
+    goes_on: impl Fn(Duration) -> bool,
+) -> Result<Client> {
     let identity = state.map(StateFile::load).transpose()?.flatten();
     let advice = state.filter(|_| identity.is_some()).map_or_else(String::new, |state| {
         format!(
@@ -77,7 +86,7 @@ fn connect(mut options: Options, state: Option<&StateFile>, timeout: Duration) -
     loop {
         match options.connect() {
             Ok(client) => return Ok(client),
-            Err(error @ Error::Unreachable { .. }) if start.elapsed() < timeout => {
+            Err(error @ Error::Unreachable { .. }) if goes_on(start.elapsed()) => {
                 if logged_at.is_none_or(|at| at.elapsed() > LOG_AGAIN_AFTER) {
                     logged_at = Some(Instant::now());
                     warn!("waiting: {error}{advice}");
@@ -98,7 +107,7 @@ pub(crate) fn spawn(
     let (handle, settings) = (PollerHandle::new()?, settings.clone());
     let for_core = handle.clone();
     let start = move || match Poller::new(&for_core) {
-        Ok(poller) => run(Core { poller, settings, state }),
+        Ok(poller) => run(Core { poller, settings, state, was_in_use: false }),
         Err(cause) => error!("starting the core: {cause}"),
     };
     thread::Builder::new().name("core-0".into()).spawn(start).context("starting the core")?;
@@ -107,9 +116,10 @@ pub(crate) fn spawn(
 
 impl Core {
     /// The identity is stored before any request can leave.
-    pub(crate) fn connect(&self) -> Result<Client> {
-        let options = self.settings.options.clone().pool_bytes(POOL_BYTES);
-        let client = connect(options, Some(&self.state), CONNECT_TIMEOUT)?;
+    pub(crate) fn connect(&mut self, timeout: Duration) -> Result<Client> {
+        let options = self.settings.options.clone().pool_bytes(POOL_BYTES).wait_while_refused();
+        self.was_in_use = self.state.load()?.is_some();
+        let client = connect(options, Some(&self.state), |waited| waited < timeout)?;
         self.state.store(Some(client.identity()))?;
         Ok(client)
     }
@@ -134,6 +144,10 @@ impl Core {
         let outcome = session.run(&mut self.poller, &self.settings);
         sched_setaffinity(None, &unpinned)?;
         outcome?;
+        // That may have been a health check, with the disk's user still to return.
+        if self.was_in_use && !session.requests.has_had_any {
+            return Ok(());
+        }
         // The next client keeps the name, so that abandoned writes cannot land on what it writes.
         let client = &session.requests.client;
         self.state.store((client.in_flight() > 0).then(|| client.identity().without_history()))

@@ -27,6 +27,8 @@ pub struct Settings {
     pub cpus: Vec<usize>,
     /// How long the core polls after its last work. With `None` it never sleeps.
     pub spin: Option<Duration>,
+    /// The id of the user who may open the socket, if that is not this process's.
+    pub socket_owner: Option<u32>,
 }
 
 /// A volume, as a client has found it.

@@ -23,10 +23,11 @@ pub(crate) fn run(
     state_path.push(".tercet-state");
     let state = Arc::new(StateFile::lock(state_path.into())?);
     let serve = async {
-        let volume = probe(&settings.options, Some(&state))?;
+        let is_in_use = state.load()?.is_some();
+        let volume = probe(&settings.options, Some(&state), || is_in_use)?;
         let stop = signals::stop()?;
-        let listener =
-            PrivateUnixListener::bind(path).with_context(|| path.display().to_string())?;
+        let listener = PrivateUnixListener::bind_for(path, settings.socket_owner)
+            .with_context(|| path.display().to_string())?;
         ready(&volume);
         tokio::select! {
             outcome = accept(&listener, state.clone()) => outcome,

@@ -63,6 +63,7 @@ pub(crate) struct Requests {
     pub client: Client,
     /// A flush has failed for lost writes, which changes the client's identity.
     pub has_reported_loss: bool,
+    pub has_had_any: bool,
     open: Box<[Option<Open>]>,
     /// Those that wait for buffers.
     reads: VecDeque<Tag>,
@@ -80,6 +81,7 @@ impl Requests {
         Self {
             client,
             has_reported_loss: false,
+            has_had_any: false,
             open: vec![None; tags].into(),
             reads: VecDeque::with_capacity(tags),
             writes: VecDeque::with_capacity(tags),
@@ -100,6 +102,7 @@ impl Requests {
         offset: u64,
         length: u64,
     ) -> Result<(), Failure> {
+        self.has_had_any = true;
         let fits = offset.checked_add(length).is_some_and(|end| end <= self.client.size_bytes());
         if !fits || !(offset | length).is_multiple_of(SECTOR_BYTES as u64) {
             return Err(Failure::Invalid);

@@ -20,6 +20,7 @@ pub struct Options {
     pub(crate) pool_bytes: usize,
     pub(crate) reconnect_timeout: Option<Duration>,
     pub(crate) resends_writes: bool,
+    pub(crate) waits_while_refused: bool,
     pub(crate) spin: Duration,
     pub(crate) identity: Option<Identity>,
 }
@@ -38,6 +39,7 @@ impl Options {
             pool_bytes: POOL_BYTES_MIN,
             reconnect_timeout: None,
             resends_writes: true,
+            waits_while_refused: false,
             spin: Duration::from_micros(50),
             identity: None,
         }
@@ -83,6 +85,12 @@ impl Options {
     /// turn this off, and such a write fails with [`Error::Interrupted`].
     pub fn resend_writes(self, resends_writes: bool) -> Self {
         Self { resends_writes, ..self }
+    }
+
+    /// Keeps requests waiting while every relay refuses the client's key, as for a filesystem, which
+    /// an error would stop for good. By default they fail after 3 s of that.
+    pub fn wait_while_refused(self) -> Self {
+        Self { waits_while_refused: true, ..self }
     }
 
     /// Goes on as a client of an earlier process on this host, since its last boot. To the relays

@@ -39,7 +39,7 @@ pub(crate) struct Session {
     reconnect_timeout: Option<Duration>,
     /// Since when requests have waited without a connection.
     waiting_since: Option<Instant>,
-    has_key: bool,
+    fails_when_refused: bool,
     /// Since when every relay has refused its key.
     refused_since: Option<Instant>,
     received_at_tick: u64,
@@ -73,7 +73,8 @@ impl Session {
             resends_writes: options.resends_writes,
             reconnect_timeout: options.reconnect_timeout,
             waiting_since: None,
-            has_key: VolumeKey::in_secret(options.secrets.current()).is_some(),
+            fails_when_refused: !options.waits_while_refused
+                && VolumeKey::in_secret(options.secrets.current()).is_some(),
             refused_since: None,
             received_at_tick: 0,
             answers: 0,
@@ -161,7 +162,7 @@ impl Session {
             self.waiting_since = None;
         }
         match &self.endpoint {
-            Err(error @ Error::Refused { .. }) if self.has_key => {
+            Err(error @ Error::Refused { .. }) if self.fails_when_refused => {
                 if self.refused_since.get_or_insert_with(Instant::now).elapsed() >= REFUSAL_TIMEOUT
                 {
                     self.operations.fail_all(|| error.clone());

@@ -129,7 +129,13 @@ impl Admission<'_> {
         CompareAndWrite { offset, expected, payload, fua }: CompareAndWrite<&[u8]>,
     ) -> Result<(), Stall> {
         let length = payload.len() as u32;
-        self.check_space(offset, length)?;
+        match self.check_space(offset, length) {
+            // To wait would hold up its queue, and the trims there that could free some space.
+            Err(Stall::Space) if !self.relay.is_asking_about_space() => {
+                return Err(Stall::Failed(RequestError::NoSpace));
+            }
+            checked => checked?,
+        }
         self.check_lock(offset, length)?;
         self.pass_throttle(payload.len(), true)?;
         let (expected, payload) = self.admit(

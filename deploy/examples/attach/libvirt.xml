@@ -11,6 +11,10 @@
   <os>
     <type arch='x86_64' machine='q35'>hvm</type>
   </os>
+  <features>
+    <acpi/>
+    <apic/>
+  </features>
   <devices>
     <disk type='vhostuser' device='disk'>
       <driver name='qemu' type='raw' queues='4'/>

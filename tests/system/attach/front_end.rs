@@ -153,7 +153,11 @@ impl Guest {
         self.backend_channel.as_ref().unwrap().read_exact(&mut message).unwrap();
         assert_eq!(message, [2, 1, 0].map(u32::to_ne_bytes).as_flattened());
         let vmm = self.vmm.as_mut().unwrap();
-        let (_, config) = vmm.get_config(0, 8, VhostUserConfigFlags::empty(), &[0; 8]).unwrap();
+        // As QEMU asks, and as older versions of Cloud Hypervisor do.
+        let [config, same] = [0, 0x100].map(|offset| {
+            vmm.get_config(offset, 8, VhostUserConfigFlags::empty(), &[0; 8]).unwrap().1
+        });
+        assert_eq!(config, same);
         usize::from_le_bytes(config.try_into().unwrap()) * 512
     }
 

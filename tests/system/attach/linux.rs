@@ -98,6 +98,7 @@ fn a_ublk_device_sees_no_error_and_is_removed_only_when_unused() {
         let (opened, exists) = (fs::File::open(&device).unwrap(), || fs::exists(&device).unwrap());
         process.signal(Signal::INT);
         assert!(process.exit_status().success() && exists());
+        super::spawn_attach(&cluster, &["--ublk", "--read-only"]).fails_with("could only read");
         Process::spawn(&["detach", &device]).succeeds();
         drop(opened);
         assert!(!exists());

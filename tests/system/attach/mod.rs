@@ -18,7 +18,7 @@ fn spawn_attach(cluster: &Cluster, flags: &[&str]) -> Process {
 }
 
 #[track_caller]
-fn attach(cluster: &Cluster, flags: &[&str]) -> Process {
+pub(crate) fn attach(cluster: &Cluster, flags: &[&str]) -> Process {
     let process = spawn_attach(cluster, flags);
     process.ready_line();
     process

@@ -2,6 +2,10 @@
 
 use std::io::Write;
 use std::path::Path;
+use std::process::Command;
+
+use rustix::process::geteuid;
+use tercet_client::{Error, Options};
 
 use super::{attach, fail_over, spawn_attach};
 use crate::support::cluster::{Cluster, FLUSHING, Fabric};
@@ -13,7 +17,7 @@ use crate::support::nbd::{
 };
 use crate::support::nvme;
 use crate::support::nvme::reservation::{ACQUIRE, REGISTER, RELEASE};
-use crate::support::process::{Process, command_in, refusal};
+use crate::support::process::{Process, TERCET, command_in, refusal};
 use crate::support::scratch::remove_notes;
 use crate::support::tools::{fio_verifies, have, run, uri};
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
@@ -145,7 +149,11 @@ fn a_restart_is_the_same_writer_and_refuses_a_volume_that_was_rolled_back_meanwh
     assert!(!process.log().contains("one writer"));
 
     process.stop();
+    process = attach(&cluster, &[&flag]);
+    // Whoever only looks is not taken for the disk's user.
+    drop(Client::connect(&socket(&cluster)));
     await_no_clients(&cluster);
+    process.stop();
     spawn_attach(&cluster, &[&flag, "--volume=vol0/old"]).fails_with("had the volume vol0");
     cluster.command("snapshot rollback old").succeeds();
     // It waits, since the relay that it cannot reach has not refused it.
@@ -209,6 +217,39 @@ fn a_snapshot_or_a_read_only_socket_takes_no_write() {
 }
 
 #[test]
+fn a_disk_with_a_key_outlasts_a_relay_that_refuses_it_and_its_socket_has_the_owner_given() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    let (native, key) = (cluster.native(), cluster.scratch.path("app.key"));
+    cluster.command(&format!("access grant app --key-out {key}")).succeeds();
+    let owner = if geteuid().is_root() { "nobody".into() } else { run("id", &["-un"]) };
+    let flags = ["--secret-file", &key, "--socket-owner", owner.trim(), &flag(&cluster)];
+    let process =
+        Process::of(Command::new(TERCET).args(["attach", "--connect", &native]).args(flags));
+    process.ready_line();
+    assert_eq!(run("stat", &["-c%U", &socket(&cluster)]).trim(), owner.trim());
+    let mut client = Client::connect(&socket(&cluster));
+    let mut witness =
+        Options::new([&native]).secret(std::fs::read(&key).unwrap()).connect_blocking().unwrap();
+
+    cluster.relay.stop();
+    let mut wrong = Process::start(&[
+        "up",
+        "--dir",
+        &cluster.scratch.path("up"),
+        "--size=1M",
+        "--native",
+        &native,
+    ]);
+    client.send(Request::new(WRITE, 0, 512), &[1; 512]).unwrap();
+    process.await_log("every relay refuses");
+    // A client with the default options has given up by now.
+    assert!(matches!(witness.flush(), Err(Error::Refused { .. })));
+    wrong.stop();
+    cluster.restart_relay();
+    assert_eq!(client.reply().unwrap().1, 0);
+}
+
+#[test]
 fn a_wrong_command_line_names_its_cause() {
     let cluster = Cluster::start(Fabric::Shm, "1MiB");
     let (native, secret) = (cluster.native(), cluster.scratch.path("secret"));
@@ -221,6 +262,7 @@ fn a_wrong_command_line_names_its_cause() {
         (&[&flag(&cluster), "--volume=other"], "no volume named \"other\""),
         (&[&flag(&cluster), "--cores=1000"], "CPU 1000"),
         (&[&flag(&cluster), "--connect=nowhere"], "nowhere"),
+        (&[&flag(&cluster), "--socket-owner=no one"], "no such user"),
         (&[&taken], "is not a socket"),
     ] {
         assert_contains(&refusal(&[&common, flags].concat()), cause);

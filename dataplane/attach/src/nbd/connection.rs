@@ -20,8 +20,18 @@ pub(super) const COMMANDS_MAX: usize = 128;
 const INPUT_BYTES: usize = 64 << 10;
 const REPLIES_IN_A_CALL_MAX: usize = 32;
 
+type Taken<'a> = &'a dyn Fn(&Range<u64>) -> bool;
+
+fn changed_by(command: Command) -> Option<Range<u64>> {
+    let (Command::Write { extent, .. } | Command::Zero { extent, .. }) = command else {
+        return None;
+    };
+    Some(extent.offset..extent.offset + u64::from(extent.length))
+}
+
 struct Slot {
     cookie: u64,
+    /// A flush while it is vacant.
     command: Command,
     /// In the staging memory.
     data: Range<usize>,
@@ -97,6 +107,12 @@ impl Connection {
         self.socket.is_closed()
     }
 
+    /// Whether it may still change any of these bytes.
+    pub(super) fn may_change(&self, bytes: &Range<u64>) -> bool {
+        let mut changes = self.slots.iter().filter_map(|slot| changed_by(slot.command));
+        !self.has_input_ended || changes.any(|own| own.start < bytes.end && bytes.start < own.end)
+    }
+
     /// Lets the native client end, though requests are open.
     pub(super) fn stop_waiting(&mut self) {
         self.presence = None;
@@ -110,11 +126,12 @@ impl Connection {
         &mut self.staging.bytes[self.slots[slot].data.clone()]
     }
 
-    /// At most a window of commands, so that no client can keep the core to itself.
-    pub(super) fn take_requests(&mut self, requests: &mut Requests) -> bool {
+    /// At most a window of commands, so that no client can keep the core to itself. A change of bytes
+    /// that are `taken` waits.
+    pub(super) fn take_requests(&mut self, requests: &mut Requests, taken: Taken<'_>) -> bool {
         let mut worked = false;
         for _ in 0..2 * COMMANDS_MAX {
-            match self.step(requests) {
+            match self.step(requests, taken) {
                 Ok(true) => worked = true,
                 Ok(false) => break,
                 Err(cause) => {
@@ -131,10 +148,15 @@ impl Connection {
     }
 
     /// Returns whether it got any further.
-    fn step(&mut self, requests: &mut Requests) -> io::Result<bool> {
+    fn step(&mut self, requests: &mut Requests, taken: Taken<'_>) -> io::Result<bool> {
         match self.receiving {
             _ if self.has_input_ended => Ok(false),
             None => self.take_header(requests.client.size_bytes()),
+            Some((slot, 0))
+                if changed_by(self.slots[slot].command).is_some_and(|it| taken(&it)) =>
+            {
+                Ok(false)
+            }
             Some((slot, 0)) => {
                 self.receiving = None;
                 self.submit(slot, requests);
@@ -263,6 +285,7 @@ impl Connection {
 
     fn release(&mut self, slot: usize) {
         self.staging.give_back(&self.slots[slot].data);
+        self.slots[slot].command = Command::Flush;
         self.vacant.push(slot);
     }
 

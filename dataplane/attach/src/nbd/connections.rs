@@ -86,20 +86,22 @@ impl Device for Connections<'_> {
             // The next poll shows whether an older connection had closed before this one came.
             return true;
         }
-        // A client that has reconnected must not have its new writes overtaken by its old ones.
-        let has_leftovers = self.places.iter().flatten().any(Connection::is_abandoned);
         let is_refused = matches!(requests.client.outage(), Some(Error::Refused { .. }));
         let (count, mut worked) = (self.places.len(), false);
         self.turns += 1;
         for place in (0..count).map(|step| (self.turns + step) % count) {
-            let Some(connection) = &mut self.places[place] else { continue };
+            let (before, rest) = self.places.split_at_mut(place);
+            let [Some(connection), after @ ..] = rest else { continue };
             let is_abandoned = connection.is_abandoned();
             if is_abandoned && is_refused {
                 connection.stop_waiting();
             }
-            if is_abandoned || !has_leftovers {
-                worked |= connection.take_requests(requests);
-            }
+            // A client that has reconnected must not have its new writes overtaken by its old ones.
+            // Those may be waiting for space, so all else goes on.
+            worked |= connection.take_requests(requests, &|bytes| {
+                let mut others = before.iter().chain(&*after).flatten();
+                !is_abandoned && others.any(|other| other.is_abandoned() && other.may_change(bytes))
+            });
         }
         worked
     }

@@ -64,13 +64,23 @@ fn control_of(number: u32) -> Result<UblkCtrl> {
     UblkCtrl::new_simple(number.try_into()?).map_err(explain)
 }
 
-/// The number of the device that an earlier process has left. One that never started is removed.
-pub(super) fn find(mark: u64) -> Result<Option<u32>> {
+fn own_devices() -> impl Iterator<Item = UblkCtrl> {
     let numbers = Rc::new(RefCell::new(Vec::new()));
     let found = numbers.clone();
     UblkCtrl::for_each_dev_id(move |number| found.borrow_mut().push(number));
     // Another program's device may be gone by now.
-    for control in numbers.take().into_iter().flat_map(control_of) {
+    let all = numbers.take().into_iter().flat_map(control_of);
+    all.filter(|control| control.dev_info().ublksrv_flags >> 48 == MARK_PREFIX)
+}
+
+/// Whether any volume's device waits for its next process.
+pub(super) fn is_any_left() -> bool {
+    own_devices().any(|control| u32::from(control.dev_info().state) == sys::UBLK_S_DEV_QUIESCED)
+}
+
+/// The number of the device that an earlier process has left. One that never started is removed.
+pub(super) fn find(mark: u64) -> Result<Option<u32>> {
+    for control in own_devices() {
         let info = control.dev_info();
         if info.ublksrv_flags == mark && u32::from(info.state) == sys::UBLK_S_DEV_DEAD {
             control.del_dev().map_err(explain).context("removing a device that has stopped")?;
@@ -96,8 +106,13 @@ pub fn detach(path: &Path) -> Result<()> {
         info.ublksrv_pid,
         path.display()
     );
-    // The other way waits until the last program has closed the device.
-    control.kill_dev().and_then(|_| control.del_dev_async()).map(drop).map_err(explain)
+    control.kill_dev().map_err(explain)?;
+    delete(&control)
+}
+
+/// Linux before 6.11 has only the second way, which waits until the last program has closed the device.
+fn delete(control: &UblkCtrl) -> Result<()> {
+    control.del_dev_async().or_else(|_| control.del_dev()).map(drop).map_err(explain)
 }
 
 pub(super) struct BlockDevice {
@@ -114,7 +129,8 @@ impl BlockDevice {
             builder.depth(DEPTH).io_buf_bytes(TRANSFER_BYTES_MAX).ctrl_flags(flags.into());
         let builder = match left {
             Some(number) => {
-                begin_recovery(number).with_context(|| format!("recovering /dev/ublkb{number}"))?;
+                begin_recovery(number, volume)
+                    .with_context(|| format!("recovering /dev/ublkb{number}"))?;
                 builder.id(number as i32).dev_flags(UblkFlags::UBLK_DEV_F_RECOVER_DEV)
             }
             None => builder.dev_flags(UblkFlags::UBLK_DEV_F_ADD_DEV),
@@ -186,12 +202,18 @@ impl BlockDevice {
 
     pub(super) fn remove(self) -> Result<()> {
         drop(self.device);
-        self.control.del_dev_async().map(drop).map_err(explain).context("removing the ublk device")
+        delete(&self.control).context("removing the ublk device")
     }
 }
 
-fn begin_recovery(number: u32) -> Result<()> {
+fn begin_recovery(number: u32, volume: &Volume) -> Result<()> {
     let (control, start) = (control_of(number)?, Instant::now());
+    let mut params = sys::ublk_params::default();
+    control.get_params(&mut params).map_err(explain)?;
+    ensure!(
+        !volume.is_read_only || params.basic.attrs & sys::UBLK_ATTR_READ_ONLY != 0,
+        "it is writable, and this process could only read"
+    );
     loop {
         control.read_dev_info().map_err(explain)?;
         let is_quiesced = u32::from(control.dev_info().state) == sys::UBLK_S_DEV_QUIESCED;

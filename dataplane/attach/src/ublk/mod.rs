@@ -8,6 +8,7 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use libublk::ctrl::UblkCtrl;
@@ -15,7 +16,7 @@ use libublk::io::UblkDev;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tracing::{info, warn};
 
-use crate::core::{self, Core, probe};
+use crate::core::{self, CONNECT_TIMEOUT, Core, probe};
 use crate::signals::{self, Stop};
 use crate::state_file::StateFile;
 use crate::{Settings, Volume};
@@ -39,7 +40,8 @@ pub fn run(settings: &Settings, ready: impl FnOnce(&Volume, &str)) -> Result<()>
     control::check_driver()?;
     // Reclaiming memory must not make any thread wait for this very device. New threads inherit that.
     UblkCtrl::init_queue_thread();
-    let mark = control::mark_of(&probe(&settings.options, None)?);
+    // Only a relay can say whether a device that waits is this volume's.
+    let mark = control::mark_of(&probe(&settings.options, None, control::is_any_left)?);
     DirBuilder::new().recursive(true).mode(0o755).create(STATE_DIR).context(STATE_DIR)?;
     let state = Arc::new(StateFile::lock(Path::new(STATE_DIR).join(format!("ublk-{mark:016x}")))?);
     let left = control::find(mark)?;
@@ -61,7 +63,7 @@ async fn serve(
 ) -> Result<()> {
     let ((events, mut news), (devices, inbox)) = (unbounded_channel(), mpsc::channel());
     core::spawn(settings, state, move |core| {
-        _ = events.send(Event::Ended(serve_queue(core, &events, &inbox)));
+        _ = events.send(Event::Ended(serve_queue(core, left.is_some(), &events, &inbox)));
     })?;
     let mut next =
         async || news.recv().await.unwrap_or(Event::Ended(Err(anyhow!("the core has ended"))));
@@ -109,10 +111,11 @@ async fn serve(
 
 fn serve_queue(
     mut core: Core,
+    is_recovery: bool,
     events: &UnboundedSender<Event>,
     inbox: &mpsc::Receiver<Arc<UblkDev>>,
 ) -> Result<()> {
-    let client = core.connect()?;
+    let client = core.connect(if is_recovery { Duration::MAX } else { CONNECT_TIMEOUT })?;
     _ = events.send(Event::Connected((&client).into()));
     let device = inbox.recv()?;
     let mut queue = Queue::new(&device, &core.poller, events.clone())?;

@@ -6,9 +6,10 @@ use std::io;
 use anyhow::{Context, anyhow, ensure};
 use vhost::VhostUserMemoryRegionBase;
 use vhost::vhost_user::message::{
-    VhostTransferStateDirection, VhostTransferStatePhase, VhostUserConfigFlags, VhostUserInflight,
-    VhostUserLog, VhostUserMemoryRegion, VhostUserShMemConfig, VhostUserSharedMsg,
-    VhostUserSingleMemoryRegion, VhostUserVringAddrFlags, VhostUserVringState,
+    VHOST_USER_CONFIG_OFFSET, VhostTransferStateDirection, VhostTransferStatePhase,
+    VhostUserConfigFlags, VhostUserInflight, VhostUserLog, VhostUserMemoryRegion,
+    VhostUserShMemConfig, VhostUserSharedMsg, VhostUserSingleMemoryRegion, VhostUserVringAddrFlags,
+    VhostUserVringState,
 };
 use vhost::vhost_user::{
     Error, GpuBackend, Result, VhostUserBackendReqHandlerMut, VhostUserProtocolFeatures,
@@ -203,7 +204,9 @@ impl VhostUserBackendReqHandlerMut for Handler {
         self.change(|disk| disk.queue(index).map(|queue| queue.is_enabled = is_enabled))
     }
 
+    /// Cloud Hypervisor before version 51 counts from where virtio's MMIO transport has the configuration.
     fn get_config(&mut self, offset: u32, size: u32, _: VhostUserConfigFlags) -> Result<Vec<u8>> {
+        let offset = offset.checked_sub(VHOST_USER_CONFIG_OFFSET).unwrap_or(offset);
         let config = Config::new(self.disk().volume.size_bytes);
         let bytes = config.as_bytes().iter().copied().chain(std::iter::repeat(0));
         Ok(bytes.skip(offset as usize).take(size as usize).collect())

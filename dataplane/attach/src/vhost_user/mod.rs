@@ -20,7 +20,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use crate::core::{self, Core};
+use crate::core::{self, CONNECT_TIMEOUT, Core};
 use crate::{Settings, Volume, listener};
 use connection::Connection;
 
@@ -50,7 +50,7 @@ pub fn run(settings: &Settings, path: &Path, ready: impl FnOnce(&Volume)) -> Res
 }
 
 fn serve(core: &mut Core, socket: UnixStream) -> Result<()> {
-    let client = core.connect()?;
+    let client = core.connect(CONNECT_TIMEOUT)?;
     let mut connection = Connection::new(socket, (&client).into(), &core.poller)?;
     info!("a VMM has connected");
     core.serve(client, &mut connection)

@@ -4,7 +4,7 @@ use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -42,6 +42,12 @@ pub struct PrivateUnixListener {
 impl PrivateUnixListener {
     /// Replaces a socket that a dead process left, and nothing else.
     pub fn bind(path: &Path) -> Result<Self, Error> {
+        Self::bind_for(path, None)
+    }
+
+    /// As [`bind`](Self::bind), for the user with this id. A client that waits for the socket never
+    /// finds it open to another.
+    pub fn bind_for(path: &Path, owner: Option<u32>) -> Result<Self, Error> {
         let length = path.as_os_str().len();
         if length > 107 {
             let reason = format!("a socket's path can have 107 bytes, and this one has {length}");
@@ -61,6 +67,9 @@ impl PrivateUnixListener {
             socket.bind(path)?;
             // Nobody can connect before `listen`, so the wider mode is never of use.
             fs::set_permissions(path, Permissions::from_mode(0o600))?;
+            if owner.is_some() {
+                lchown(path, owner, None)?;
+            }
             let inode = fs::symlink_metadata(path)?.ino();
             io::Result::Ok(Self { listener: socket.listen(BACKLOG)?, path: path.into(), inode })
         };

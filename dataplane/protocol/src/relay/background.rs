@@ -70,7 +70,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             || self.restore.is_some()
             || self.long_zeroing.is_some()
             || !self.swaps.is_empty()
-            || self.shortage.as_ref().is_some_and(|shortage| shortage.has_questions())
+            || self.is_asking_about_space()
             || self.count(|link| link.repair.is_some()) > 0
     }
 

@@ -30,7 +30,7 @@ pub(super) struct Shortage {
 }
 
 impl Shortage {
-    pub(super) fn has_questions(&self) -> bool {
+    fn has_questions(&self) -> bool {
         self.chunks.iter().any(|(_, holes)| !matches!(holes, Holes::Known(_)))
     }
 
@@ -102,6 +102,11 @@ impl<P: AsRef<[u8]>> Relay<P> {
         } else {
             self.has_space_for(offset, length)
         }
+    }
+
+    /// Whether [`has_space_for`](Self::has_space_for) may have said no only for want of an answer.
+    pub fn is_asking_about_space(&self) -> bool {
+        self.shortage.as_deref().is_some_and(Shortage::has_questions)
     }
 
     /// Whether writes are being held back for space.

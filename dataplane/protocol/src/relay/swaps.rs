@@ -100,7 +100,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
         while let Some(index) = self.swaps.iter().position(|swap| swap.comparison.is_none()) {
             let Waiter { tag, submission } = self.swaps[index].waiter;
             let has_space = self.has_space_for(submission.offset, submission.length);
-            let is_asking = self.shortage.as_ref().is_some_and(|it| it.has_questions());
+            let is_asking = self.is_asking_about_space();
             // The write takes the request's own ticket.
             self.tickets_out -= 1;
             match has_space {
