@@ -158,7 +158,7 @@ pub(crate) struct RelayFlags {
     /// unix:PATH or tcp:HOST:PORT; may be repeated [default: nbd.sock in the directory]
     #[arg(long, value_name = "ADDR")]
     nbd: Vec<NbdAddress>,
-    /// For tercet-client: rdma:HOST:PORT, shm:PATH or tcp:HOST:PORT; may be repeated [default:
+    /// For `tercet attach` and the client libraries: rdma:HOST:PORT, shm:PATH or tcp:HOST:PORT; may be repeated [default:
     /// native.sock in the directory]
     #[arg(long, value_name = "ADDR")]
     native: Vec<ListenAddress>,

@@ -72,7 +72,7 @@ pub(crate) enum Command {
         #[command(flatten)]
         target: Target,
     },
-    /// Go on without absent members, or after a rollback; --dry-run says what may be lost
+    /// Go on without absent members, or after replicas went back in time; --dry-run says what may be lost
     AcceptLoss {
         #[command(flatten)]
         target: Target,

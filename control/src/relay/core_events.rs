@@ -66,7 +66,10 @@ fn log(term: &Term, notice: Notice) {
         Notice::Recovered { source, rank, basis, .. }
             if basis != Basis::PowerLoss && went_back() =>
         {
-            warn!("{name}: going on from {rank} on {}, after a rollback", address(source));
+            warn!(
+                "{name}: going on from {rank} on {}, though a replica went back in time",
+                address(source)
+            );
         }
         Notice::Recovered {
             source,

@@ -139,7 +139,7 @@ impl Core {
             device,
             state: &self.state,
             client_watch: None,
-            outage: None,
+            outage_logged: None,
         };
         let outcome = session.run(&mut self.poller, &self.settings);
         sched_setaffinity(None, &unpinned)?;
@@ -160,8 +160,8 @@ struct Session<'a, D> {
     state: &'a StateFile,
     client_watch: Option<Watch>,
     size_bytes: u64,
-    /// The kind that was logged last. A lost connection may turn into a refusal.
-    outage: Option<Discriminant<Error>>,
+    /// While there is an outage: its kind, and when that was last logged. Its cause may change.
+    outage_logged: Option<(Discriminant<Error>, Instant)>,
 }
 
 impl<D: Device> Session<'_, D> {
@@ -194,9 +194,9 @@ impl<D: Device> Session<'_, D> {
         let Requests { client, has_reported_loss, .. } = &self.requests;
         if *has_reported_loss
             || client.size_bytes() != self.size_bytes
-            || client.outage().map(discriminant) != self.outage
+            || self.has_news_of_outage(now)
         {
-            self.follow_client();
+            self.follow_client(now);
             return true;
         }
         worked
@@ -224,8 +224,19 @@ impl<D: Device> Session<'_, D> {
         watching.map(|()| !worked).context("watching the client")
     }
 
+    #[inline]
+    fn has_news_of_outage(&self, now: Instant) -> bool {
+        match (self.requests.client.outage(), self.outage_logged) {
+            (Some(cause), Some((kind, at))) => {
+                discriminant(cause) != kind || now - at > LOG_AGAIN_AFTER
+            }
+            (cause, logged) => cause.is_some() != logged.is_some(),
+        }
+    }
+
     #[cold]
-    fn follow_client(&mut self) {
+    fn follow_client(&mut self, now: Instant) {
+        let has_news = self.has_news_of_outage(now);
         let Requests { client, has_reported_loss, .. } = &mut self.requests;
         if std::mem::take(has_reported_loss)
             && let Err(cause) = self.state.store(Some(client.identity()))
@@ -237,8 +248,8 @@ impl<D: Device> Session<'_, D> {
             info!("the volume has grown to {} bytes", self.size_bytes);
             self.device.grow(self.size_bytes);
         }
-        let outage = client.outage().map(discriminant);
-        if std::mem::replace(&mut self.outage, outage) != outage {
+        if has_news {
+            self.outage_logged = client.outage().map(|cause| (discriminant(cause), now));
             match client.outage() {
                 Some(cause) => warn!("requests wait: {cause}"),
                 None => info!("a relay serves the volume again"),

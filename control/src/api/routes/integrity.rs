@@ -79,7 +79,7 @@ pub(super) struct Acceptance {
     loss_id: String,
 }
 
-/// Lets a volume go on without its absent members, or after a rollback.
+/// Lets a volume go on without its absent members, or after replicas went back in time.
 #[utoipa::path(post, path = "/v1/volumes/{volume}/accept-loss", tag = "volumes", params(Volume),
     request_body = Acceptance, responses(Outcome),
 )]

@@ -142,7 +142,7 @@ impl<P: AsRef<[u8]>> Relay<P> {
             Phase::Gathering { .. } if self.waits_for_snapshots() => (
                 Recovering,
                 format!(
-                    "members have lost the map of their snapshots ({}); bring back the others, put the .snapmap files back, or run `tercet volume accept-loss`",
+                    "members have lost the map of their snapshots ({}); bring back the others, put the .snapmap files back, or run `tercet volume accept-loss`, which may delete the snapshots and clear an NVMe reservation",
                     self.list_without_snapshots()
                 ),
             ),
