@@ -51,7 +51,8 @@ fn idle_volumes_share_one_connection_hold_no_descriptor_or_thread_and_send_nothi
         let mut keeper = replica(&scratch, &listen, &SHARED_HOST);
         let mut server = relay(&scratch, &listen, COUNT, &SHARED_HOST);
         let mut busy = oracle(&scratch, COUNT - 1);
-        for _ in 0..2 {
+        // Each round waits half a minute for idle files to close.
+        for _ in 0..crate::support::gate_or_soak(1, 2) {
             await_all(&scratch, "serving");
             busy.run(100);
             for process in [&keeper, &server] {

@@ -11,8 +11,8 @@ use crate::support::proxy::{Proxy, TARGET};
 use crate::support::scratch::{Scratch, remove_notes};
 use crate::support::{MIB, assert_contains, assert_same_bytes, noise, until};
 
-fn passes_the_oracle(fabric: Fabric, requests: usize) {
-    let mut cluster = Cluster::start(fabric, "32MiB");
+fn passes_the_oracle(fabric: Fabric, size: &str, requests: usize) {
+    let mut cluster = Cluster::start(fabric, size);
     let mut oracle = Oracle::new(&options(&[&cluster.native()]));
     oracle.run(requests);
     let content = oracle.finish();
@@ -22,20 +22,22 @@ fn passes_the_oracle(fabric: Fabric, requests: usize) {
 
 #[test]
 fn the_oracle_passes_over_shm() {
-    passes_the_oracle(Fabric::Shm, 4000);
+    passes_the_oracle(Fabric::Shm, "32MiB", 4000);
 }
 
 #[test]
 fn the_oracle_passes_over_tcp() {
-    passes_the_oracle(Fabric::Tcp, 4000);
+    passes_the_oracle(Fabric::Tcp, "32MiB", 4000);
 }
 
 #[test]
 #[cfg(feature = "verbs")]
 #[ignore = "all_lab_tests_pass runs it"]
 fn the_oracle_passes_over_rdma() {
+    use crate::support::gate_or_soak;
+
     crate::support::lab::run(|| {
-        passes_the_oracle(Fabric::Rdma, 200);
+        passes_the_oracle(Fabric::Rdma, gate_or_soak("16MiB", "32MiB"), gate_or_soak(80, 200));
         deep_large_writes_and_a_repair_share_the_smallest_pool(Fabric::Rdma, 300);
     });
 }

@@ -469,7 +469,7 @@ mod failover {
             let mut cluster = Cluster::start(Fabric::Rdma, "4MiB");
             cluster.relay.stop();
             let mut relays = Vec::from([0, 1].map(|relay| spawn_relay(&cluster, relay)));
-            for (victim, transport) in TRANSPORTS.into_iter().enumerate() {
+            for (victim, transport) in TRANSPORTS.into_iter().enumerate().take(gate_or_soak(1, 2)) {
                 let ports = [0, 1].map(|relay| Port::of(&relays[relay], transport));
                 until("both relays to know the volume and each other", || {
                     let knows = |all: Value| {

@@ -141,6 +141,7 @@ fn a_half_repaired_replica_that_starts_first_overwrites_nothing() {
     assert_eq!(cluster.volume()["state"], "no-quorum");
     cluster.restart_replica(1);
     cluster.await_state("serving");
+    set_rate(&cluster, "1GiB");
     cluster.restart_replica(0);
     cluster.await_all_current();
     assert_same_bytes(&cluster.stop_and_compare()[64 * MIB..], &content, "what was missed");

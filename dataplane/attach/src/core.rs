@@ -18,7 +18,7 @@ use crate::{Settings, Volume};
 /// How long a start waits for a relay that serves, unless the disk is in use.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
 /// The same for a new guest or client. A volume with one writer is kept 30 s for its last.
-pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const CONNECT_EVERY: Duration = Duration::from_millis(50);
 
 /// What uses the volume on this host.
@@ -115,11 +115,18 @@ pub(crate) fn spawn(
 }
 
 impl Core {
+    /// Whether an earlier process, or session, has left with the disk in use.
+    pub(crate) fn is_in_use(&self) -> Result<bool> {
+        Ok(self.state.load()?.is_some())
+    }
+
     /// The identity is stored before any request can leave.
-    pub(crate) fn connect(&mut self, timeout: Duration) -> Result<Client> {
+    pub(crate) fn connect(&mut self, waits_for_ever: bool) -> Result<Client> {
         let options = self.settings.options.clone().pool_bytes(POOL_BYTES).wait_while_refused();
-        self.was_in_use = self.state.load()?.is_some();
-        let client = connect(options, Some(&self.state), |waited| waited < timeout)?;
+        self.was_in_use = self.is_in_use()?;
+        let client = connect(options, Some(&self.state), |waited| {
+            waits_for_ever || waited < CONNECT_TIMEOUT
+        })?;
         self.state.store(Some(client.identity()))?;
         Ok(client)
     }

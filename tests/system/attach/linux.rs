@@ -89,16 +89,25 @@ fn a_ublk_device_sees_no_error_and_is_removed_only_when_unused() {
         let (mut cluster, out) = (Cluster::start(Fabric::Shm, "64MiB"), Scratch::in_memory());
         let process = attach(&cluster, &["--ublk"]);
         let device = process.address("block device");
+        let limit = device.replace("/dev", "/sys/block") + "/queue/nr_requests";
+        assert_eq!(fs::read_to_string(limit).unwrap(), "127\n");
         let workload = Process::of(Command::new(WORKLOAD).args([&device, &out.path("")]));
         let mut process = inflict_failures(&mut cluster, process, &["--ublk"], &workload);
         process.await_log("only from 6.16 on");
         finish(workload, &out, 64 * MIB);
 
-        Process::spawn(&["detach", &device]).fails_with("unmount it");
+        Process::spawn(&["detach", &device]).fails_with("stop that with SIGINT");
         let (opened, exists) = (fs::File::open(&device).unwrap(), || fs::exists(&device).unwrap());
         process.signal(Signal::INT);
         assert!(process.exit_status().success() && exists());
         super::spawn_attach(&cluster, &["--ublk", "--read-only"]).fails_with("could only read");
+        // As if a process had died at the very start of its recovery.
+        let number = device["/dev/ublkb".len()..].parse().unwrap();
+        let control = libublk::ctrl::UblkCtrl::new_simple(number).unwrap();
+        until("a recovery to begin", || {
+            control.start_user_recover().ok().filter(|&code| code == 0)
+        });
+        attach(&cluster, &["--ublk"]).stop();
         Process::spawn(&["detach", &device]).succeeds();
         drop(opened);
         assert!(!exists());

@@ -176,6 +176,28 @@ fn a_restart_is_the_same_writer_and_refuses_a_volume_that_was_rolled_back_meanwh
 }
 
 #[test]
+fn a_client_that_dies_while_no_relay_admits_it_leaves_the_socket_to_the_next() {
+    let mut cluster = Cluster::start(Fabric::Shm, "1MiB");
+    cluster.command("snapshot create old").succeeds();
+    let process = attach(&cluster, &[&flag(&cluster)]);
+    let mut client = Client::connect(&socket(&cluster));
+    client.write(0, &[1; 512]);
+    process.freeze();
+    cluster.relay.stop();
+    cluster.restart_relay();
+    cluster.command("snapshot rollback old").succeeds();
+    process.thaw();
+    client.send(Request::new(WRITE, 0, 512), &[2; 512]).unwrap();
+    process.await_log("requests wait");
+    drop(client);
+    let state = socket(&cluster) + ".tercet-state";
+    until("it to forget the volume", || {
+        (!std::fs::read_to_string(&state).unwrap().contains("vol0")).then_some(())
+    });
+    assert_eq!(Client::connect(&socket(&cluster)).read(0, 512), [0; 512]);
+}
+
+#[test]
 fn lost_writes_fail_one_flush_of_each_connection_even_across_a_restart() {
     let mut cluster = Cluster::flushing("1MiB");
     let mut process = attach(&cluster, &[&flag(&cluster)]);

@@ -59,6 +59,7 @@ pub(super) struct Connection {
     /// The command whose payload is arriving, and how many bytes it still lacks.
     receiving: Option<(usize, usize)>,
     has_input_ended: bool,
+    has_disconnected: bool,
     has_output_failed: bool,
     staging: Staging,
     slots: Box<[Slot]>,
@@ -92,6 +93,7 @@ impl Connection {
             unread: 0..0,
             receiving: None,
             has_input_ended: false,
+            has_disconnected: false,
             has_output_failed: false,
             staging: Staging::new(COMMANDS_MAX),
             slots: (0..COMMANDS_MAX).map(slot).collect(),
@@ -105,6 +107,11 @@ impl Connection {
     /// The client has closed it. What it had sent is still carried out.
     pub(super) fn is_abandoned(&self) -> bool {
         self.socket.is_closed()
+    }
+
+    /// Its input has ended with no request to disconnect, so nobody counts on what is open.
+    pub(super) fn has_died(&self) -> bool {
+        self.has_input_ended && !self.has_disconnected
     }
 
     /// Whether it may still change any of these bytes.
@@ -232,7 +239,7 @@ impl Connection {
             Command::Read(_, Query::Status { .. }) => return self.reply(slot, Status::Ok),
             Command::Answer { status, .. } => return self.reply(slot, status),
             Command::Disconnect => {
-                self.has_input_ended = true;
+                (self.has_input_ended, self.has_disconnected) = (true, true);
                 return self.release(slot);
             }
         };

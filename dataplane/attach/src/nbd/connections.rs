@@ -86,14 +86,17 @@ impl Device for Connections<'_> {
             // The next poll shows whether an older connection had closed before this one came.
             return true;
         }
-        let is_refused = matches!(requests.client.outage(), Some(Error::Refused { .. }));
+        let outage = requests.client.outage();
+        let (is_cut_off, is_refused) =
+            (outage.is_some(), matches!(outage, Some(Error::Refused { .. })));
         let (count, mut worked) = (self.places.len(), false);
         self.turns += 1;
         for place in (0..count).map(|step| (self.turns + step) % count) {
             let (before, rest) = self.places.split_at_mut(place);
             let [Some(connection), after @ ..] = rest else { continue };
             let is_abandoned = connection.is_abandoned();
-            if is_abandoned && is_refused {
+            // A standby refuses nobody, so an outage may last for good.
+            if is_abandoned && (is_refused || (is_cut_off && connection.has_died())) {
                 connection.stop_waiting();
             }
             // A client that has reconnected must not have its new writes overtaken by its old ones.

@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, Semaphore, oneshot};
 use tokio::time::timeout;
 use tracing::warn;
 
-use crate::core::{self, CONNECT_TIMEOUT, Core};
+use crate::core::{self, Core};
 use crate::{Settings, Volume, listener};
 use connections::{CONNECTIONS_MAX, Connections, Order};
 
@@ -52,7 +52,7 @@ pub fn run(settings: &Settings, path: &Path, ready: impl FnOnce(&Volume)) -> Res
 fn serve(mut core: Core, inbox: &mpsc::Receiver<Order>) {
     while let Ok(order) = inbox.recv() {
         let Order::Connect(reply) = order else { continue };
-        let client = match core.connect(CONNECT_TIMEOUT) {
+        let client = match core.connect(false) {
             Ok(client) => client,
             Err(cause) => {
                 warn!("refusing an NBD client: {cause:#}");

@@ -14,6 +14,7 @@ use libublk::ctrl::{UblkCtrl, UblkCtrlBuilder};
 use libublk::io::UblkDev;
 use libublk::{UblkError, UblkFlags, sys};
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use tercet_client::SECTOR_BYTES;
 use tracing::warn;
 use xxhash_rust::xxh3::xxh3_64;
@@ -27,7 +28,7 @@ const TARGET: &str = "tercet";
 const MARK_PREFIX: u64 = u16::from_be_bytes(*b"te") as u64;
 const ZERO_SECTORS_MAX: u32 = (1 << 30) / SECTOR_BYTES as u32;
 
-/// Linux 6.12 notices a dead process that had every request open only when one times out, after 30 s.
+/// Above the 30 s after which a request times out.
 const QUIESCE_TIMEOUT: Duration = Duration::from_secs(90);
 const QUIESCE_LOOK_EVERY: Duration = Duration::from_millis(20);
 
@@ -102,7 +103,7 @@ pub fn detach(path: &Path) -> Result<()> {
     ensure!(info.ublksrv_flags >> 48 == MARK_PREFIX, "{} is another program's", path.display());
     ensure!(
         u32::from(info.state) != sys::UBLK_S_DEV_LIVE,
-        "process {} serves {}; unmount it, and stop that with SIGINT",
+        "process {} serves {}; stop that with SIGINT",
         info.ublksrv_pid,
         path.display()
     );
@@ -164,6 +165,14 @@ impl BlockDevice {
         started.map(drop).map_err(explain).context("starting the ublk device")
     }
 
+    /// Linux 6.12 notices a dead process at once only through a tag that has no request.
+    pub(super) fn spare_a_tag(&self) {
+        let limit = format!("/sys/block/ublkb{}/queue/nr_requests", self.control.dev_info().dev_id);
+        if let Err(cause) = fs::write(&limit, (DEPTH - 1).to_string()) {
+            warn!("a restart under load may take 30 s, since {limit} cannot be set: {cause}");
+        }
+    }
+
     pub(super) fn grow(&self, size_bytes: u64) {
         let (mut params, path) = (sys::ublk_params::default(), self.path());
         let has_size = self.control.get_params(&mut params).is_ok()
@@ -210,17 +219,22 @@ fn begin_recovery(number: u32, volume: &Volume) -> Result<()> {
     let (control, start) = (control_of(number)?, Instant::now());
     let mut params = sys::ublk_params::default();
     control.get_params(&mut params).map_err(explain)?;
-    ensure!(
-        !volume.is_read_only || params.basic.attrs & sys::UBLK_ATTR_READ_ONLY != 0,
-        "it is writable, and this process could only read"
-    );
+    match (params.basic.attrs & sys::UBLK_ATTR_READ_ONLY != 0, volume.is_read_only) {
+        (false, true) => bail!("it is writable, and this process could only read"),
+        (true, false) => warn!("/dev/ublkb{number} stays read-only until it is removed"),
+        _ => {}
+    }
     loop {
         control.read_dev_info().map_err(explain)?;
         let is_quiesced = u32::from(control.dev_info().state) == sys::UBLK_S_DEV_QUIESCED;
         // It is busy until the kernel has closed the old process's files.
-        match is_quiesced.then(|| control.start_user_recover().map_err(explain)) {
+        match is_quiesced.then(|| control.start_user_recover()) {
             Some(Ok(0)) => return Ok(()),
-            Some(Err(cause)) if start.elapsed() > QUIESCE_TIMEOUT => return Err(cause),
+            // A process that has died since had begun it.
+            Some(Err(UblkError::UringIOError(code))) if code == -Errno::INVAL.raw_os_error() => {
+                return Ok(());
+            }
+            Some(Err(cause)) if start.elapsed() > QUIESCE_TIMEOUT => return Err(explain(cause)),
             _ if start.elapsed() > QUIESCE_TIMEOUT => {
                 bail!("its last process has not let go of it")
             }

@@ -8,7 +8,6 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use libublk::ctrl::UblkCtrl;
@@ -16,7 +15,7 @@ use libublk::io::UblkDev;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tracing::{info, warn};
 
-use crate::core::{self, CONNECT_TIMEOUT, Core, probe};
+use crate::core::{self, Core, probe};
 use crate::signals::{self, Stop};
 use crate::state_file::StateFile;
 use crate::{Settings, Volume};
@@ -82,8 +81,9 @@ async fn serve(
     loop {
         let event = tokio::select! {
             event = next() => event,
-            stop = &mut stop, if !is_stopping => {
-                if stop == Stop::Terminate || ready.is_some() || device.is_in_use() {
+            // The kernel cannot always recover from a recovery that was cut short.
+            stop = &mut stop, if ready.is_none() && !is_stopping => {
+                if stop == Stop::Terminate || device.is_in_use() {
                     warn!("{path} stays, and waits for the next `tercet attach`; `tercet detach {path}` removes it");
                     return Ok(());
                 }
@@ -95,6 +95,9 @@ async fn serve(
         match event {
             Event::Fetching => {
                 device.start()?;
+                if left.is_none() {
+                    device.spare_a_tag();
+                }
                 device.grow(volume.size_bytes);
                 ready.take().into_iter().for_each(|ready| ready(&volume, &path));
             }
@@ -115,7 +118,7 @@ fn serve_queue(
     events: &UnboundedSender<Event>,
     inbox: &mpsc::Receiver<Arc<UblkDev>>,
 ) -> Result<()> {
-    let client = core.connect(if is_recovery { Duration::MAX } else { CONNECT_TIMEOUT })?;
+    let client = core.connect(is_recovery)?;
     _ = events.send(Event::Connected((&client).into()));
     let device = inbox.recv()?;
     let mut queue = Queue::new(&device, &core.poller, events.clone())?;

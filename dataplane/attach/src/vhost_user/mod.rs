@@ -20,7 +20,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use crate::core::{self, CONNECT_TIMEOUT, Core};
+use crate::core::{self, Core};
 use crate::{Settings, Volume, listener};
 use connection::Connection;
 
@@ -50,7 +50,8 @@ pub fn run(settings: &Settings, path: &Path, ready: impl FnOnce(&Volume)) -> Res
 }
 
 fn serve(core: &mut Core, socket: UnixStream) -> Result<()> {
-    let client = core.connect(CONNECT_TIMEOUT)?;
+    // QEMU 7.2 never recovers if its reconnection is closed.
+    let client = core.connect(core.is_in_use()?)?;
     let mut connection = Connection::new(socket, (&client).into(), &core.poller)?;
     info!("a VMM has connected");
     core.serve(client, &mut connection)
