@@ -1,6 +1,6 @@
 """Reruns the measurements in PERF.md, and writes its tables and plots.
 
-It takes about twenty-five minutes, two idle CPUs, 12 GiB in /dev/shm and 4 GiB in /var/tmp.
+It takes about half an hour, two idle CPUs, 12 GiB in /dev/shm and 4 GiB in /var/tmp.
 `deploy/install-packages bench` installs the peers and the profiler.
 """
 
