@@ -116,7 +116,7 @@ class Node:
 
 class Rig(contextlib.ExitStack):
     def __init__(self, rounds: int, binary: Path = TERCET) -> None:
-        """`binary` serves, and is the native client too, since each release has its own protocol."""
+        """`binary` serves, and is the native client too: each release has its own protocol."""
         super().__init__()
         self.rounds, self.binary = rounds, binary
         self.client_cpu, *_, self.server_cpu = sorted(os.sched_getaffinity(0))
