@@ -3,6 +3,8 @@
 use serde_json::Value;
 
 use crate::support::cluster::SECRET;
+use crate::support::loop_device::with_loop_devices;
+use crate::support::mount::Mount;
 use crate::support::native::{Oracle, options};
 use crate::support::process::{Process, SHARED_HOST, status};
 use crate::support::scratch::Scratch;
@@ -42,8 +44,14 @@ fn oracle(scratch: &Scratch, volume: usize) -> Oracle {
 
 #[test]
 fn idle_volumes_share_one_connection_hold_no_descriptor_or_thread_and_send_nothing() {
+    with_loop_devices(idle_volumes_cost_nothing);
+}
+
+fn idle_volumes_cost_nothing() {
     for provider in ["tcp", "shm"] {
-        let scratch = Scratch::in_memory();
+        // Each image reports its disk's free space when that changes, so no other test may share it.
+        let (disk, scratch) = (Mount::tmpfs(2 << 30), Scratch::in_memory());
+        std::os::unix::fs::symlink(&disk.path, scratch.path("replica")).unwrap();
         let listen = match provider {
             "tcp" => format!("tcp:{}:7400", crate::support::unused_host()),
             _ => format!("shm:{}", scratch.path("replica.sock")),
@@ -51,8 +59,7 @@ fn idle_volumes_share_one_connection_hold_no_descriptor_or_thread_and_send_nothi
         let mut keeper = replica(&scratch, &listen, &SHARED_HOST);
         let mut server = relay(&scratch, &listen, COUNT, &SHARED_HOST);
         let mut busy = oracle(&scratch, COUNT - 1);
-        // Each round waits half a minute for idle files to close.
-        for _ in 0..crate::support::gate_or_soak(1, 2) {
+        for _ in 0..2 {
             await_all(&scratch, "serving");
             busy.run(100);
             for process in [&keeper, &server] {
