@@ -11,7 +11,7 @@ use tercet_store::{KeptFile, LogKind, LogLimits};
 
 use super::{A, AGES, B, C, MOMENT, play_filled, setup, setup_with_large_blocks};
 use crate::context::{SECTOR, Value};
-use crate::hardware::{Health, Kind};
+use crate::hardware::{Health, Kind, Mishap};
 use crate::relay_host::Action;
 use crate::snapshot_client::SnapshotAction::{Delete, Read, Revoke, RollBack, Take};
 use crate::world::{Setup, World};
@@ -121,6 +121,26 @@ fn a_block_that_had_rotted_is_kept_as_lost_and_then_healed() {
         world.write(5);
         world.expect("its healing", |world| world.status().replicas[A].mended_blocks == 1);
         world.assert_holds(0, values);
+    });
+}
+
+#[test]
+fn a_block_whose_write_and_checksum_were_both_lost_is_not_kept_as_it_was_before() {
+    play_filled(&setup(3), |world, values| {
+        let mut values = values.to_vec();
+        world.run_for(AGES);
+        world.replicas[A].hardware().mishaps = [Some(Mishap::Lost); 2];
+        values[5] = world.write(5);
+        world.run_for(AGES);
+        // It forgets the checksum that it had in memory.
+        world.stop(A);
+        world.replicas[A].start();
+        world.run_for(MOMENT);
+        world.await_all();
+        world.take();
+        world.write(5);
+        world.run_for(MOMENT);
+        world.assert_holds(0, &values);
     });
 }
 

@@ -99,8 +99,11 @@ impl Keeper {
         }
         let found = sum_block(self.geometry, block);
         let is_believed =
-            image.is_unsummed || (image.believes_zeros && *block == ZEROS[..block.len()]);
-        if found == recorded || (!is_known && is_believed) {
+            image.is_unsummed || (!image.is_current && *block == ZEROS[..block.len()]);
+        // A disk that has lost a write and its checksum has an older block that fits an older checksum.
+        // A current replica refuses to read that block, and so must not keep it.
+        let is_record_trusted = is_known || !image.is_current;
+        if (is_record_trusted && found == recorded) || (!is_known && is_believed) {
             (found, true)
         } else {
             (must_have, false)

@@ -20,8 +20,9 @@ pub(crate) struct ImageSums {
     pub is_zeros: bool,
     /// The chunk has yet to get its first checksums.
     pub is_unsummed: bool,
-    /// The replica is being repaired, and takes holes for zeros as it does after a crash.
-    pub believes_zeros: bool,
+    /// Otherwise the replica is being repaired, and goes by holes and the last saved checksums, as it
+    /// does after a crash.
+    pub is_current: bool,
 }
 
 /// What a replica does with another's description of the blocks that it keeps.

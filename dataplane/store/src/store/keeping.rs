@@ -61,7 +61,7 @@ impl<D: Disk> Store<D> {
         if !self.has_sums_for(chunk, is_next) {
             return None;
         }
-        let (geometry, believes_zeros) = (self.geometry, !self.is_current);
+        let (geometry, is_current) = (self.geometry, self.is_current);
         let is_unsummed = self.integrity.is_unsummed;
         let (record, stamp) = self.sums_of(chunk);
         let mut image = ImageSums {
@@ -71,7 +71,7 @@ impl<D: Disk> Store<D> {
             sums: record.sums_under(stamp),
             is_zeros: stamp == Stamp::ZEROS,
             is_unsummed: is_unsummed || record.is_unsummed(stamp),
-            believes_zeros,
+            is_current,
         };
         for index in each_block(blocks & !image.known) {
             let offset = geometry.bytes_of(chunk).start + index as u64 * geometry.block_bytes();
