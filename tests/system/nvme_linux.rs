@@ -362,6 +362,12 @@ mod failover {
 
     const NAMES: [&str; 2] = ["a", "b"];
 
+    /// The process ends before its directory goes.
+    fn start_etcd() -> (Process, Scratch) {
+        let scratch = Scratch::in_memory();
+        (Process::of(Command::new("etcd").args(["--data-dir", &scratch.path("etcd")])), scratch)
+    }
+
     /// On a port of its own, where a host finds it again.
     fn spawn_relay(cluster: &Cluster, relay: usize) -> Process {
         let [rdma, tcp, allow] = listeners(4420 + relay as u16);
@@ -406,9 +412,7 @@ mod failover {
             return;
         }
         lab::run(|| {
-            let (_kernel, scratch) = (KernelLog::follow(), Scratch::in_memory());
-            let _etcd =
-                Process::of(Command::new("etcd").args(["--data-dir", &scratch.path("etcd")]));
+            let (_kernel, _etcd) = (KernelLog::follow(), start_etcd());
             load_drivers();
             let mut cluster = Cluster::of(1, Scratch::in_memory(), Fabric::Shm, "1MiB");
             cluster.relay.stop();
@@ -462,9 +466,7 @@ mod failover {
             return;
         }
         lab::run(|| {
-            let (_kernel, scratch) = (KernelLog::follow(), Scratch::in_memory());
-            let _etcd =
-                Process::of(Command::new("etcd").args(["--data-dir", &scratch.path("etcd")]));
+            let (_kernel, _etcd) = (KernelLog::follow(), start_etcd());
             load_drivers();
             let mut cluster = Cluster::start(Fabric::Rdma, "4MiB");
             cluster.relay.stop();

@@ -51,7 +51,7 @@ pub(crate) trait Device {
 pub(crate) struct Core {
     pub poller: Poller,
     settings: Settings,
-    state: Arc<StateFile>,
+    pub state: Arc<StateFile>,
     /// Before the last connection.
     was_in_use: bool,
 }
@@ -115,15 +115,10 @@ pub(crate) fn spawn(
 }
 
 impl Core {
-    /// Whether an earlier process, or session, has left with the disk in use.
-    pub(crate) fn is_in_use(&self) -> Result<bool> {
-        Ok(self.state.load()?.is_some())
-    }
-
     /// The identity is stored before any request can leave.
     pub(crate) fn connect(&mut self, waits_for_ever: bool) -> Result<Client> {
         let options = self.settings.options.clone().pool_bytes(POOL_BYTES).wait_while_refused();
-        self.was_in_use = self.is_in_use()?;
+        self.was_in_use = self.state.is_in_use()?;
         let client = connect(options, Some(&self.state), |waited| {
             waits_for_ever || waited < CONNECT_TIMEOUT
         })?;

@@ -23,7 +23,7 @@ pub(crate) fn run(
     state_path.push(".tercet-state");
     let state = Arc::new(StateFile::lock(state_path.into())?);
     let serve = async {
-        let is_in_use = state.load()?.is_some();
+        let is_in_use = state.is_in_use()?;
         let volume = probe(&settings.options, Some(&state), || is_in_use)?;
         let stop = signals::stop()?;
         let listener = PrivateUnixListener::bind_for(path, settings.socket_owner)

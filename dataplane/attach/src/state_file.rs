@@ -49,6 +49,11 @@ impl StateFile {
         load().with_context(|| self.path.display().to_string())
     }
 
+    /// Whether an earlier process, or session, has left with the disk in use.
+    pub(crate) fn is_in_use(&self) -> Result<bool> {
+        Ok(self.load()?.is_some())
+    }
+
     pub(crate) fn store(&self, identity: Option<Identity>) -> Result<()> {
         match identity {
             Some(identity) => {
@@ -62,7 +67,7 @@ impl StateFile {
     }
 
     pub(crate) fn remove_if_unused(&self) {
-        if matches!(self.load(), Ok(None)) {
+        if matches!(self.is_in_use(), Ok(false)) {
             _ = fs::remove_file(&self.path);
         }
     }

@@ -51,7 +51,7 @@ pub fn run(settings: &Settings, path: &Path, ready: impl FnOnce(&Volume)) -> Res
 
 fn serve(core: &mut Core, socket: UnixStream) -> Result<()> {
     // QEMU 7.2 never recovers if its reconnection is closed.
-    let client = core.connect(core.is_in_use()?)?;
+    let client = core.connect(core.state.is_in_use()?)?;
     let mut connection = Connection::new(socket, (&client).into(), &core.poller)?;
     info!("a VMM has connected");
     core.serve(client, &mut connection)
