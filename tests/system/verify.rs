@@ -2,11 +2,12 @@
 
 use std::fs::{File, OpenOptions};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Instant;
 
 use serde_json::{Value, json};
-use tercet_client::Request;
+use tercet_client::{Error, Request};
 
 use crate::scrub::{filled, rot};
 use crate::support::cluster::{Cluster, Fabric};
@@ -118,10 +119,15 @@ fn hot_overwrites_and_a_buffer_that_changes_in_flight_cause_no_mismatch() {
             let mut client = options(&[&address]).connect().unwrap();
             let mut buffer = client.buffer(CHUNK).unwrap();
             lend.send(buffer.as_ptr().addr() as u64).unwrap();
-            while !is_over.load(Relaxed) {
+            loop {
+                let is_still = is_over.load(Acquire);
                 client.submit(Request::write(CHUNK as u64, buffer));
                 let completion = client.wait().unwrap();
-                completion.result.unwrap();
+                if is_still {
+                    return completion.result.unwrap();
+                }
+                // The relay refuses data that has changed since the client summed it.
+                assert!(matches!(completion.result, Ok(()) | Err(Error::Damaged)));
                 buffer = completion.buffer.unwrap();
             }
         });
@@ -133,8 +139,8 @@ fn hot_overwrites_and_a_buffer_that_changes_in_flight_cause_no_mismatch() {
             memory.write_all_at(&[byte; CHUNK], start).unwrap();
             std::thread::yield_now();
         }
-        is_over.store(true, Relaxed);
-        writer.join().map(drop).unwrap();
+        is_over.store(true, Release);
+        writer.join().unwrap();
     });
     let history = load.finish();
     cluster.await_all_current();
