@@ -25,7 +25,7 @@ pub(crate) struct Caller {
     pub process: RunId,
     /// The relay's id in etcd, if it has one. Such relays are told of each other's loss.
     pub run: Option<RunId>,
-    /// How often its core sends a heartbeat.
+    /// The longest time between two of its core's heartbeats.
     pub heartbeat: Duration,
     /// The core that it wants to reach.
     pub core: usize,

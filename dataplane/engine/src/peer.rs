@@ -14,7 +14,7 @@ const HEARTBEATS_LATE: u32 = 3;
 /// After a gap of this length between its own turns, a core's peers may be about to give it up.
 const ABSENCE_MIN: Duration = Duration::from_secs(1);
 
-/// This process's part in a connection, and how often the relay sends a heartbeat.
+/// This process's part in a connection, and the longest time between two of the relay's heartbeats.
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
     /// It closes the connection if the replica's process goes silent.
@@ -108,30 +108,34 @@ impl Peer {
     fn check(&mut self, now: Instant, outbox: &mut Outbox) {
         let (Role::Relay { heartbeat } | Role::Replica { heartbeat }) = self.role;
         let is_relay = matches!(self.role, Role::Relay { .. });
+        // A replica's heartbeats must come within `SILENCE_MAX`, however patient it is with the relay.
+        let period = heartbeat.min(HEARTBEAT);
         // All of a core's connections are due together, so that it wakes once for them.
-        self.next_check = now.next_multiple_of(heartbeat);
+        self.next_check = now.next_multiple_of(period);
         if self.next_heartbeat <= now {
-            self.next_heartbeat =
-                now.next_multiple_of(if is_relay { heartbeat } else { HEARTBEAT });
+            self.next_heartbeat = now.next_multiple_of(if is_relay { period } else { HEARTBEAT });
             self.multiplexer.send_heartbeat();
             self.multiplexer.release_unused();
         }
         let is_heard = self.multiplexer.take_heard();
         self.silent_checks = if is_heard { 0 } else { self.silent_checks.saturating_add(1) };
-        match self.silent_checks {
-            checks if is_relay && heartbeat * checks >= SILENCE_MAX => {
-                self.end(&Error::Silent, outbox)
+        let silence = period * self.silent_checks;
+        if is_relay {
+            if silence >= SILENCE_MAX {
+                self.end(&Error::Silent, outbox);
             }
-            0 => self.report(Liveness::Heard, outbox),
-            HEARTBEATS_LATE => self.report(Liveness::Late, outbox),
-            HEARTBEATS_MISSED_MAX => self.report(Liveness::Silent, outbox),
-            _ => {}
+        } else if silence >= heartbeat * HEARTBEATS_MISSED_MAX {
+            self.report(Liveness::Silent, outbox);
+        } else if silence >= heartbeat * HEARTBEATS_LATE {
+            self.report(Liveness::Late, outbox);
+        } else {
+            self.report(Liveness::Heard, outbox);
         }
     }
 
     #[cold]
     fn report(&mut self, liveness: Liveness, outbox: &mut Outbox) {
-        if self.liveness != liveness && matches!(self.role, Role::Replica { .. }) {
+        if self.liveness != liveness {
             self.liveness = liveness;
             outbox.push(Event::PeerLiveness { peer: self.key, liveness });
         }
@@ -144,5 +148,73 @@ impl Peer {
     /// If it has nothing to do, returns until when it may be parked.
     pub(crate) fn settle(&self) -> Option<Instant> {
         self.multiplexer.is_quiet().then_some(self.next_check)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use tercet_fabric::Endpoint;
+    use tercet_memory::{CorePool, POOL_BYTES_MIN, ShareSize, Stock};
+    use tercet_scheduler::WakeFlag;
+
+    use super::*;
+
+    /// From the least `failover_after` to the most.
+    const FAILOVER_AFTER_MS: [u64; 7] = [60, 300, 1000, 1400, 2000, 9000, 10_000];
+
+    /// A relay's end and a replica's of a connection that carries only heartbeats.
+    struct Link {
+        ends: [Peer; 2],
+        now: Instant,
+    }
+
+    impl Link {
+        fn new(failover_after: Duration) -> Self {
+            let heartbeat = failover_after / HEARTBEATS_MISSED_MAX;
+            let (near, far) = Endpoint::loopback();
+            let ends = [(near, Role::Relay { heartbeat }), (far, Role::Replica { heartbeat })];
+            let ends = ends.map(|(endpoint, role)| {
+                let stock = Stock::new(ShareSize::new(POOL_BYTES_MIN, 0)).unwrap();
+                let pool = CorePool::default().open(stock.share().unwrap());
+                let multiplexer =
+                    Multiplexer::new(endpoint, &pool, &WakeFlag::default(), Arc::default());
+                Peer::new(PeerKey(0), multiplexer, role, Instant(0))
+            });
+            Self { ends, now: Instant(0) }
+        }
+
+        /// Runs these ends, each only when it is due, until `is_done` or for a minute. Returns how long.
+        fn run(&mut self, running: &[usize], is_done: impl Fn(&[Peer; 2]) -> bool) -> Duration {
+            let (start, outbox) = (self.now, &mut Outbox::new());
+            while !is_done(&self.ends) && self.now.since(start) < Duration::from_secs(60) {
+                let end = running.iter().min_by_key(|&&end| self.ends[end].deadline()).unwrap();
+                let end = &mut self.ends[*end];
+                self.now = end.deadline();
+                end.receive(self.now, outbox);
+                end.flush(true, outbox);
+            }
+            self.now.since(start)
+        }
+    }
+
+    #[test]
+    fn an_idle_connection_lasts_and_a_frozen_end_is_noticed_in_time() {
+        let has_trouble =
+            |[relay, replica]: &[Peer; 2]| relay.has_ended || replica.liveness != Liveness::Heard;
+        for failover_after in FAILOVER_AFTER_MS.map(Duration::from_millis) {
+            let idle = || {
+                let mut link = Link::new(failover_after);
+                let time = link.run(&[0, 1], has_trouble);
+                assert!(!has_trouble(&link.ends), "at {time:?}, with {failover_after:?}");
+                link
+            };
+            let period = (failover_after / HEARTBEATS_MISSED_MAX).min(HEARTBEAT);
+            let time = idle().run(&[1], |[_, replica]| replica.liveness == Liveness::Silent);
+            assert!(time.abs_diff(failover_after) <= 2 * period, "{time:?}, {failover_after:?}");
+            let time = idle().run(&[0], |[relay, _]| relay.has_ended);
+            assert!(time.abs_diff(SILENCE_MAX) <= 2 * HEARTBEAT, "{time:?}, {failover_after:?}");
+        }
     }
 }

@@ -220,8 +220,7 @@ impl Dialer {
             runtime.pools.allot(&runtime.cores[core])?;
         let is_encrypted = offer.is_encrypted();
         let connection = offer.open(&endpoint_context).await.map_err(with_code)?;
-        let (key, role) =
-            (PeerKey(runtime.next_number()), Role::Relay { heartbeat: heartbeat.min(HEARTBEAT) });
+        let (key, role) = (PeerKey(runtime.next_number()), Role::Relay { heartbeat });
         let known = Rc::new(Connection::new(key, self.address.clone(), core, is_encrypted));
         relay.peers.connections.borrow_mut().insert(key, known.clone());
         runtime.send(core, Command::AddPeer { key, connection, share, role }).await;
