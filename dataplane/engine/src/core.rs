@@ -27,6 +27,9 @@ const OUTBOX_RETRY: Duration = Duration::from_millis(1);
 const SLEEP_MAX: Duration = Duration::from_secs(1);
 /// A volume or a connection is parked once it has been idle for a whole period of this length.
 const PARK_PERIOD: Duration = Duration::from_micros(100);
+/// How long a sleeping core puts off a pass. A timer that is due before the kernel's next tick has to be
+/// set in hardware and cleared again, which in a virtual machine costs more than the wake-up.
+const PARK_PERIOD_ASLEEP: Duration = Duration::from_millis(20);
 /// The first pass after a member's work only notes that work, and the second parks the member.
 const PASSES_TO_PARK: u8 = 2;
 /// One shared-memory ring is looked at in this time, so parked ones take a fixed small share of it.
@@ -245,10 +248,10 @@ impl Core {
         let relays = self.relays.deadline(|relay| relay.deadline().0);
         let replicas = self.replicas.deadline(|replica| replica.deadline().0);
         let longest = if self.outbox.is_empty() { SLEEP_MAX } else { OUTBOX_RETRY };
-        let rest = if self.passes_owed > 0 { self.next_park.0 } else { u64::MAX };
+        let pass = if self.passes_owed > 0 { (self.now + PARK_PERIOD_ASLEEP).0 } else { u64::MAX };
         let look = if self.replicas.is_empty() { u64::MAX } else { self.next_look.0.0 };
         let peers = self.peers.deadline(|peer| peer.deadline().0);
-        Instant(relays.min(replicas).min(peers).min(look).min(rest)).since(self.now).min(longest)
+        Instant(relays.min(replicas).min(peers).min(look).min(pass)).since(self.now).min(longest)
     }
 
     #[cold]

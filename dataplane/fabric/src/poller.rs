@@ -64,6 +64,8 @@ pub struct Poller {
     #[cfg(feature = "verbs")]
     pub(crate) verbs: verbs::PollGroup,
     may_have_slept: bool,
+    /// The sleep that has just ended brought events, so the next poll need not ask for them.
+    has_gathered: bool,
     _waker_watch: Watch,
 }
 
@@ -82,6 +84,7 @@ impl Poller {
             #[cfg(feature = "verbs")]
             verbs: verbs::PollGroup::default(),
             may_have_slept: false,
+            has_gathered: false,
         })
     }
 
@@ -117,6 +120,7 @@ impl Poller {
         if has_slept {
             self.set_armed(false);
         }
+        let with_sockets = with_sockets & !std::mem::take(&mut self.has_gathered);
         let found = (has_slept || (with_sockets && self.sources.has_data_sockets()))
             && self.sources.gather(Some(Duration::ZERO));
         #[cfg(feature = "verbs")]
@@ -142,6 +146,7 @@ impl Poller {
         if self.may_have_slept {
             return Wait::WorkIsPending;
         }
+        self.has_gathered = false;
         self.set_armed(true);
         #[cfg(feature = "verbs")]
         self.verbs.arm();
@@ -158,7 +163,7 @@ impl Poller {
     /// Blocks, if [`try_wait`](Self::try_wait) has just allowed it.
     pub fn sleep(&mut self, timeout: Option<Duration>) {
         if std::mem::take(&mut self.may_have_slept) {
-            self.sources.gather(timeout);
+            self.has_gathered = self.sources.gather(timeout);
             self.set_armed(false);
         }
     }
