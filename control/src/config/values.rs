@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use humantime::DurationError;
 use serde::de::{self, Deserialize, Deserializer, SeqAccess, Visitor};
 use serde::{Serialize, Serializer};
 use tercet_store::StoreKind;
@@ -195,9 +196,20 @@ impl FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let span = humantime::parse_duration(text);
-        span.map(Self)
-            .map_err(|cause| format!("{text:?} is not a time such as 200us or 30s: {cause}"))
+        let refuse = |cause| format!("{text:?} is not a time such as 200us or 30s: {cause}");
+        // humantime panics if its sum of several terms overflows, so it gets one at a time.
+        let (mut sum, mut rest) = (Duration::ZERO, text);
+        loop {
+            let after_number = rest.trim_start_matches(|it: char| !it.is_alphabetic());
+            let next = after_number.trim_start_matches(|it: char| !it.is_ascii_digit());
+            let term =
+                humantime::parse_duration(&rest[..rest.len() - next.len()]).map_err(refuse)?;
+            sum = sum.checked_add(term).ok_or_else(|| refuse(DurationError::NumberOverflow))?;
+            if next.is_empty() {
+                return Ok(Self(sum));
+            }
+            rest = next;
+        }
     }
 }
 
@@ -335,6 +347,18 @@ mod tests {
         }
         for text in ["", "G", "-1G", "ten", "1,5G", "1 000"] {
             assert!(text.parse::<Size>().unwrap_err().contains("not a size"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_time_is_the_sum_of_its_terms_unless_that_overflows() {
+        for (text, micros) in
+            [("0", 0), ("200us", 200), ("1.5 s", 1_500_000), ("1m 2s3µs", 62_000_003)]
+        {
+            assert_eq!(text.parse(), Ok(Span(Duration::from_micros(micros))), "{text}");
+        }
+        for text in ["", "5", "s", "1s 5", "1s,", "-1s", "18446744073709551615s 1000ms"] {
+            assert!(text.parse::<Span>().unwrap_err().contains("not a time"), "{text}");
         }
     }
 
