@@ -223,6 +223,28 @@ fn a_member_that_was_away_gets_the_snapshots_and_drops_the_deleted() {
     });
 }
 
+#[test]
+fn a_repair_promises_no_end_while_it_copies_snapshots() {
+    play_filled(&setup(3), |world, _| {
+        world.cut_off(C);
+        for _ in 0..3 {
+            world.take();
+            world.fill();
+        }
+        world.expect("its absence", |world| {
+            world.status().replicas[C].state != ReplicaState::Current
+        });
+        world.relay_mut(0).relay.set_repair_rate(16 << 10);
+        world.rejoin(C);
+        world.expect("the image's end, with no time left given", |world| {
+            world.status().replicas[C].repair.is_some_and(|repair| {
+                (repair.bytes_done, repair.time_left) == (repair.bytes_total, None)
+                    && repair.bytes_done == world.sectors() as u64 * SECTOR as u64
+            })
+        });
+    });
+}
+
 /// Only A gets what follows, and then repairs B in a new epoch. C is behind both.
 fn leave_a_ahead(world: &mut World, actions: impl IntoIterator<Item = Action>) {
     world.cut_off(B);

@@ -299,9 +299,10 @@ impl<P: AsRef<[u8]>> Relay<P> {
         Some(RepairStatus {
             bytes_done: repair.done * geometry.chunk_bytes(),
             bytes_total: repair.found * geometry.chunk_bytes(),
+            // Once all chunks are done, an unknown number of the snapshots' blocks may follow.
             time_left: Duration::try_from_secs_f64(seconds)
                 .ok()
-                .filter(|_| !repair.is_comparing(geometry)),
+                .filter(|_| !repair.is_comparing(geometry) && repair.done < repair.found),
         })
     }
 }
