@@ -228,6 +228,27 @@ fn losing_etcd_stops_no_relay_and_even_a_restart_does_without_it() {
 }
 
 #[test]
+fn a_relays_lease_outlasts_its_failover_after() {
+    let Some(mut pair) = Pair::start() else { return };
+    pair.relays[1].stop();
+    let config = fs::read_to_string(pair.cluster.scratch.path("b.toml")).unwrap();
+    let config = pair.cluster.scratch.write("b.toml", format!("failover_after = '10s'\n{config}"));
+    pair.relays[1] = pair.serve(1, &config);
+    let endpoint = format!("--endpoints={}:23790", pair.host);
+    let granted = |key: &Value| {
+        let lease = format!("{:x}", key["lease"].as_i64().unwrap());
+        let answer =
+            run("etcdctl", &[&endpoint, "lease", "timetolive", "--write-out=json", &lease]);
+        serde_json::from_str::<Value>(&answer).unwrap()["granted-ttl"].as_u64()
+    };
+    until("a lease of 2 s and one of 11 s", || {
+        let mut seconds: Vec<_> = pair.sessions().as_array()?.iter().filter_map(granted).collect();
+        seconds.sort();
+        (seconds == [2, 11]).then_some(())
+    });
+}
+
+#[test]
 fn a_relay_that_is_cut_off_from_the_replicas_gives_way() {
     let Some(mut pair) = Pair::start() else { return };
     let mut oracle = pair.oracle();

@@ -10,7 +10,7 @@ use super::{Memory, Snapshot};
 use crate::catalog::{Catalog, VolumeRecord};
 use crate::config::ReplicaAddress;
 
-/// A report counts for this long. By then the relay's lease has run out, if it is really gone.
+/// A report counts for this long. By then a successor has acted on it, or the rest is left to the lease.
 pub(super) const REPORT_LIFE: Duration = Duration::from_secs(5);
 
 /// For each relay, the replicas that have lost it, and when they said so.

@@ -15,30 +15,39 @@ use crate::log::events::Entry;
 use crate::relay::Relay;
 use crate::support::{random_id, unix_ms};
 
-/// The lease is the shortest that etcd grants with its default election timeout. The pause and the
-/// timeout together must exceed 1 s, the pace of `etcd grpc-proxy`.
-const LEASE: LeaseTerms = LeaseTerms {
-    seconds: 2,
-    renew_every: Duration::from_millis(300),
-    renewal_timeout: Duration::from_millis(800),
-};
+/// The shortest that etcd grants with its default election timeout.
+const LEASE_SECONDS_MIN: i64 = 2;
+/// This and the next together must exceed 1 s, the pace of `etcd grpc-proxy`.
+const RENEW_EVERY: Duration = Duration::from_millis(300);
+const RENEWAL_TIMEOUT: Duration = Duration::from_millis(800);
 const RETRY_EVERY: Duration = Duration::from_millis(100);
 /// An etcd of another cluster stays so until an operator acts.
 const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 /// After this long without etcd, a relay that has just started tries what it served last.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The lease must not free the volumes of a relay that has stalled for less than `failover_after`.
+fn lease_terms(failover_after: Duration) -> LeaseTerms {
+    let seconds = (failover_after + RENEW_EVERY).as_secs_f64().ceil() as i64;
+    LeaseTerms {
+        seconds: seconds.max(LEASE_SECONDS_MIN),
+        renew_every: RENEW_EVERY,
+        renewal_timeout: RENEWAL_TIMEOUT,
+    }
+}
+
 /// Goes on while the process stops, so that its volumes stay its own until they have drained.
 pub(in crate::relay) async fn run(relay: Rc<Relay>) {
     let (Some(etcd), config) = (&relay.etcd, &relay.runtime.config) else { return };
     let (mut lease, mut failures, mut has_been_connected) = (None, 0usize, false);
+    let terms = lease_terms(config.failover_after.0);
     relay.runtime.spawn(start_without_etcd(relay.clone()));
     elections::start(&relay);
     for endpoint in config.etcd.iter().cycle() {
         let attempt = async {
             let (prefix, credentials) = (&config.etcd_prefix, relay.runtime.etcd_credentials());
             let connection =
-                Connection::open(&endpoint.place, prefix, credentials, lease, LEASE).await?;
+                Connection::open(&endpoint.place, prefix, credentials, lease, terms).await?;
             let has_lost_lease =
                 lease.replace(connection.lease).is_some_and(|old| old != connection.lease);
             let on_joined = || {
