@@ -3,7 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::FileExt;
 
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 
 use crate::support::cluster::{Cluster, await_all_current, up};
 use crate::support::damage::STORES;
@@ -28,9 +28,8 @@ fn await_closed(process: &Process) {
 }
 
 fn limit_descriptors(process: &Process, count: u64) {
-    let pid = process.proc_path("").split('/').find_map(|part| part.parse().ok());
     let limit = Rlimit { current: Some(count), ..getrlimit(Resource::Nofile) };
-    prlimit(Some(Pid::from_raw(pid.unwrap()).unwrap()), Resource::Nofile, limit).unwrap();
+    prlimit(Some(process.pid()), Resource::Nofile, limit).unwrap();
 }
 
 #[test]

@@ -3,9 +3,10 @@
 use std::fs;
 use std::time::Duration;
 
+use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 use serde_json::{Value, json};
 
-use crate::support::cluster::{Cluster, Fabric, up};
+use crate::support::cluster::{Cluster, Fabric, await_all_current, up};
 use crate::support::load::{Load, OnClose};
 use crate::support::nbd::Client;
 use crate::support::process::{Process, command_in, error_code, status};
@@ -127,6 +128,25 @@ fn a_volume_grows_under_load_and_a_replica_that_was_away_follows() {
             new as u64
         );
     }
+}
+
+#[test]
+fn a_growth_that_the_mappings_have_no_addresses_for_is_refused() {
+    let scratch = Scratch::in_memory();
+    let (tercet, mut client) = up(&scratch, &["--size", "1MiB"]);
+    let dir = scratch.path("up");
+    client.write(0, &[1; 512]);
+    // Enough for one image of 1 TiB, and not for all three.
+    let limit = Rlimit { current: Some(2500 << 30), ..getrlimit(Resource::As) };
+    prlimit(Some(tercet.pid()), Resource::As, limit).unwrap();
+    command_in(&dir, "volume grow --size 1TiB").fails_with("cannot be mapped");
+    client.write(512, &[2; 512]);
+    for size in [2 * MIB, 3 * MIB] {
+        command_in(&dir, &format!("volume grow --size {size}")).succeeds();
+        Client::connect(&scratch.path("up/nbd.sock")).write(size - 512, &[3; 512]);
+    }
+    await_all_current(&dir);
+    assert_eq!(client.read(0, 1024), [[1; 512], [2; 512]].concat());
 }
 
 #[test]

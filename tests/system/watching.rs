@@ -255,9 +255,8 @@ fn events_wait_for_room_on_the_disk() {
         process.await_log("events wait in memory");
         assert_eq!(report(&scratch.path("dir")).0, 0);
         assert_eq!(events(&scratch, "started").len(), 0);
-        let pid = process.proc_path("").split('/').nth(2).unwrap().parse().unwrap();
         let own = getrlimit(Resource::Fsize);
-        prlimit(Pid::from_raw(pid), Resource::Fsize, own).unwrap();
+        prlimit(Some(process.pid()), Resource::Fsize, own).unwrap();
         process.await_log("events are written again");
         process.stop();
         assert_eq!(events(&scratch, "started").len(), 1);

@@ -30,14 +30,12 @@ impl ImageMap {
         SharedMap::new(file, length).map(Self::of)
     }
 
-    fn of(map: SharedMap) -> Self {
+    pub fn of(map: SharedMap) -> Self {
         Self { map, guard: BusGuard::install(), unfenced: Cell::new(0), lost: None }
     }
 
-    /// Moves the map to other addresses, where it has this length.
-    pub fn resize(&mut self, length: usize) -> io::Result<()> {
-        *self = Self::of(self.map.with_length(length)?);
-        Ok(())
+    pub fn length(&self) -> usize {
+        self.map.length()
     }
 
     /// A handle that keeps the mapping, and through which another thread can release its pages.
@@ -188,7 +186,7 @@ mod tests {
         let (file, mut bytes) = (image(), [0; 3]);
         let mut map = ImageMap::new(file.try_clone().unwrap(), 512).unwrap();
         assert!(map.write(0, b"old"));
-        map.resize(SIZE).unwrap();
+        map = ImageMap::of(map.share().with_length(SIZE).unwrap());
         assert!(map.write(SIZE - 3, b"new"));
         map.share().release_pages();
         assert!(map.read(0, &mut bytes) && bytes == *b"old");

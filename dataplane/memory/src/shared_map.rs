@@ -82,8 +82,12 @@ impl SharedMap {
         Ok(Self { start: addresses.0.cast(), length, _addresses: addresses.into() })
     }
 
+    pub(crate) fn length(&self) -> usize {
+        self.length
+    }
+
     /// Maps the same file again with another length, which needs no descriptor.
-    pub(crate) fn with_length(&self, length: usize) -> io::Result<Self> {
+    pub fn with_length(&self, length: usize) -> io::Result<Self> {
         let map = Self::reserve(length)?;
         let (from, to) = (self.start.as_ptr().cast(), map.start.as_ptr().cast::<libc::c_void>());
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;

@@ -53,7 +53,9 @@ pub(crate) struct ImageState {
     pub(super) synced_time: AtomicU64,
     /// When that was read.
     pub(super) synced_at: AtomicU64,
-    /// A mapping that the core has made since, to take the place of the next field.
+    /// A mapping of all the room, which the core takes when a mapped image grows.
+    pub(super) longer_mapping: ArrayQueue<SharedMap>,
+    /// A mapping that the core has taken since, to take the place of the next field.
     pub(super) new_mapping: ArrayQueue<SharedMap>,
     /// Keeps the image's lock, its inode and its mount while no descriptor does. It is dropped last.
     pub(super) mapping: Mutex<Option<SharedMap>>,
@@ -93,6 +95,7 @@ impl ImageState {
             room_bytes: size_bytes.into(),
             synced_time: 0.into(),
             synced_at: 0.into(),
+            longer_mapping: ArrayQueue::new(1),
             new_mapping: ArrayQueue::new(1),
             mapping: Mutex::default(),
         })
@@ -141,6 +144,15 @@ impl ImageState {
     pub(super) fn note_closing_sync(&self, is_syncing: bool) {
         let page = self.page.lock().expect("a panic aborts the process");
         page.iter().for_each(|page| page.set_closing_sync(is_syncing));
+    }
+
+    /// Maps the image anew. It uses the same open file as before, whose end would look like another
+    /// process's close.
+    pub(super) fn map_again(&self, image: &File, length: usize) -> io::Result<SharedMap> {
+        match &*self.mapping.lock().expect("a panic aborts the process") {
+            Some(mapping) => mapping.with_length(length),
+            None => SharedMap::new(image, length),
+        }
     }
 
     /// The pages of a mapped image count as the process's memory for as long as they stay mapped.

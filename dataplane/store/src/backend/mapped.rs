@@ -83,9 +83,14 @@ impl Mapped {
     /// Only while no helper thread uses the mapping.
     pub(super) fn grow(&mut self, size: usize) -> io::Result<()> {
         if size > self.size {
-            self.settle();
-            self.map.resize(size)?;
-            self.image.new_mapping.force_push(self.share());
+            if let Some(longer) = self.image.longer_mapping.pop() {
+                self.settle();
+                self.map = ImageMap::of(longer);
+                self.image.new_mapping.force_push(self.share());
+            }
+            if size > self.map.length() {
+                return Err(io::Error::other("that room is not mapped yet"));
+            }
             let was_short = !self.size.is_multiple_of(GRAIN);
             if let Some(last) =
                 self.grains.last_mut().filter(|last| **last == ALLOCATED && was_short)

@@ -165,7 +165,7 @@ impl OpenVolume {
         image.allow_closing(&files, mapping).at(path, "map and lock it (see vm.max_map_count)")?;
         image.has_started.store(true, Ordering::Release);
         let helpers = ImageHelpers::new(helpers, image.clone(), data_width, core.waker.clone());
-        let room = Room::new(image, loaded.record().replica);
+        let room = Room::new(image, loaded.record().replica, driver.kind() == StoreKind::Mmap);
         Ok(Self { helpers, driver, core, loaded, page, room, log })
     }
 

@@ -14,11 +14,12 @@ use crate::{Condition, live};
 pub struct Room {
     files: Arc<ImageFiles>,
     replica: ReplicaId,
+    is_mapped: bool,
 }
 
 impl Room {
-    pub(super) fn new(files: Arc<ImageFiles>, replica: ReplicaId) -> Self {
-        Self { files, replica }
+    pub(super) fn new(files: Arc<ImageFiles>, replica: ReplicaId, is_mapped: bool) -> Self {
+        Self { files, replica, is_mapped }
     }
 
     /// Never below the volume's size. What lies between the two is durable zeros.
@@ -41,13 +42,21 @@ impl Room {
 
     pub fn make(&self, size_bytes: u64) -> io::Result<()> {
         let files = self.files.open()?;
+        // A process has only about 128 TiB of addresses, and the core must not be the one to run out.
+        let is_due = self.is_mapped && size_bytes > self.bytes();
+        let mapping = is_due.then(|| self.files.map_again(&files.image, size_bytes as usize));
+        let mapping = mapping.transpose().map_err(|cause| {
+            io::Error::other(format!("it cannot be mapped (try --store threads): {cause}"))
+        })?;
         files.allocate_growth(size_bytes)?;
         let made = files.make_room(self.replica, size_bytes);
         // Its sync may have met a failed write, of which a later process would not be told.
         if made.as_ref().is_err_and(|cause| cause.kind() != ErrorKind::FileTooLarge) {
             live::forget(self.replica, &files.image);
         }
-        made
+        made?;
+        mapping.into_iter().for_each(|it| _ = self.files.longer_mapping.force_push(it));
+        Ok(())
     }
 
     pub(crate) fn files(&self) -> &ImageFiles {
