@@ -149,6 +149,8 @@ pub(crate) struct Identity {
 pub(crate) struct ProbeReply {
     /// The id of the directory's host. Two addresses that lead to one directory give the same id.
     pub host: RunId,
+    /// As in [`DiskReply`].
+    pub disk: RunId,
     /// `None` also for a copy that no relay has used yet, since a creation may replace that.
     pub copy: Option<FoundCopy>,
 }

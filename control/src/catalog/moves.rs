@@ -49,7 +49,7 @@ pub(crate) enum Stage {
     /// The record has it as `joining` and `leaving`.
     Begun {
         joiner: Option<ReplicaId>,
-        /// The volume's history before the leaver left.
+        /// The volume's history at the move's start, and once the leaver has left, at that moment.
         history: Option<History>,
     },
     Failed(String),
@@ -146,6 +146,25 @@ impl VolumeRecord {
         if let Some(order) = &mut self.last_move {
             order.stage = Stage::Begun { joiner, history };
         }
+    }
+
+    /// Call just before [`finish_leave`](Self::finish_leave), with a history from after the removal. The
+    /// volume may have gone back in time during the move, so the earlier one cannot vouch for the leaver.
+    pub(crate) fn note_history(&mut self, newest: Option<History>) {
+        if let Some(Stage::Begun { history, .. }) = self.last_move.as_mut().map(|it| &mut it.stage)
+        {
+            *history = newest;
+        }
+    }
+
+    /// For a member that the record does not list.
+    pub(crate) fn begin_removing_stray(&mut self, id: ReplicaId) {
+        // The volume may have gone back to before a move, so what was noted then proves nothing.
+        let cleanups = self.spare_copies.iter_mut().flat_map(|copy| &mut copy.cleanup);
+        cleanups.for_each(|cleanup| cleanup.history = None);
+        self.last_move = Some(Move::new(Purpose::Count, None, None).into());
+        self.begin_move(None, None);
+        self.begin_change(None, Some(id));
     }
 
     /// Stops waiting for the open move's target, and returns whether the move has failed. It has not if

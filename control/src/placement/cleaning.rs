@@ -2,7 +2,7 @@
 //! epoch, and the host then checks that its copy holds nothing that the volume lacks.
 
 use anyhow::{Context, Result, bail, ensure};
-use tercet_protocol::{Epoch, Lineage, Rank, Record, ReplicaId, VolumeId};
+use tercet_protocol::{Epoch, Lineage, Rank, Record, ReplicaId, RunId, VolumeId};
 
 use super::Fleet;
 use crate::catalog::{self, Catalog, Cleanup, Destination, Environment, VolumeRecord};
@@ -50,6 +50,23 @@ pub(crate) fn leftovers(fleet: &Fleet, catalog: &Catalog) -> Vec<(VolumeId, Dest
     found
 }
 
+fn check_same_disk(found: RunId, to: &Destination) -> Result<()> {
+    require!(found == to.disk, ReplicaRefused, "it has started again on another directory");
+    Ok(())
+}
+
+/// The replica whose copy of the volume is at this place. A disk that is not mounted must not pass for
+/// one without a copy.
+async fn replica_at(
+    environment: &impl Environment,
+    record: &VolumeRecord,
+    place: &Destination,
+) -> Result<Option<ReplicaId>> {
+    let reply = environment.probe(&place.address, &record.name).await?;
+    check_same_disk(reply.disk, place)?;
+    Ok(reply.copy.filter(|copy| copy.identity.id == record.id).map(|copy| copy.replica))
+}
+
 /// Fails unless the address leads to the expected directory, and that has the space for new data.
 pub(crate) async fn check_disk(
     environment: &impl Environment,
@@ -59,7 +76,7 @@ pub(crate) async fn check_disk(
 ) -> Result<()> {
     let reply =
         DiskReply::decode(&environment.ask(&to.address, name, ReplicaRequest::Disk).await?)?;
-    require!(reply.disk == to.disk, ReplicaRefused, "it has started again on another directory");
+    check_same_disk(reply.disk, to)?;
     require!(
         needed_bytes <= reply.usable_bytes,
         NoRoom,
@@ -107,20 +124,18 @@ fn cleanup_at<'a>(record: &'a VolumeRecord, address: &ReplicaAddress) -> Option<
     record.cleanups().find(|(at, _)| *at == address).map(|(_, cleanup)| cleanup)
 }
 
-/// Fails if the address has a former member's copy that a repair must not overwrite.
+/// Fails if the place has a former member's copy that a repair must not overwrite.
 pub(crate) async fn check_reusable(
     environment: &impl Environment,
     record: &VolumeRecord,
-    address: &ReplicaAddress,
+    place: &Destination,
     (standing, history): (&Standing, &History),
 ) -> Result<()> {
-    let copy = environment.probe(address, &record.name).await?.copy;
-    let copy =
-        copy.filter(|it| it.identity.id == record.id && !standing.members.contains(&it.replica));
-    let Some(copy) = copy else { return Ok(()) };
+    let (address, found) = (&place.address, replica_at(environment, record, place).await?);
+    let Some(replica) = found.filter(|it| !standing.members.contains(it)) else { return Ok(()) };
     let question = Discard {
         id: record.id,
-        replica: copy.replica,
+        replica,
         history: history.clone(),
         earlier: cleanup_at(record, address).and_then(|cleanup| cleanup.history.clone()),
         is_question: true,
@@ -156,9 +171,7 @@ pub(crate) async fn clean(
         })
         .await
     };
-    check_disk(environment, &record.name, place, 0).await?;
-    let copy = environment.probe(address, &record.name).await?.copy;
-    let Some(replica) = copy.filter(|copy| copy.identity.id == id).map(|copy| copy.replica) else {
+    let Some(replica) = replica_at(environment, &record, place).await? else {
         let blank = ReplicaRequest::Delete { id, if_unused: true };
         environment.ask(address, &record.name, blank).await?;
         return edit(&|cleanup| *cleanup = None).await.map(|()| Cleaned::Forgotten);
@@ -183,14 +196,16 @@ pub(crate) async fn clean(
     }
 }
 
-/// Whether the history says what followed this epoch, or is still in it.
-fn covers(history: &History, epoch: Epoch) -> bool {
-    history.rank().epoch == epoch
-        || history.origins().any(|origin| (origin.rank.epoch..origin.epoch).contains(&epoch))
+/// Whether the history says what followed this rank's epoch, or is in that epoch and has got as far.
+fn covers(history: &History, rank: Rank) -> bool {
+    (history.rank().epoch == rank.epoch && rank <= history.rank())
+        || history.origins().any(|origin| (origin.rank.epoch..origin.epoch).contains(&rank.epoch))
 }
 
 /// The host's own check of an order. An error says that the order is stale or wrong.
-pub(crate) fn judge(order: &Discard, copy: &Record) -> Result<Verdict> {
+pub(crate) fn judge(order: &Discard, copy: Option<&Record>) -> Result<Verdict> {
+    // The relay has just seen the copy, so its disk may have been unmounted since.
+    let copy = copy.context("it holds no such copy")?;
     let (rank, promised) = (order.history.rank(), copy.promise.epoch);
     ensure!((copy.volume, copy.replica) == (order.id, order.replica), "it holds another copy");
     ensure!(!order.history.members.contains(&copy.replica), "its copy is a member");
@@ -212,7 +227,7 @@ pub(crate) fn judge(order: &Discard, copy: &Record) -> Result<Verdict> {
     }
     ensure!(copy.rank <= rank, "its copy has {}, and the order knows only {rank}", copy.rank);
     let has_joined = copy.rank != Rank::default();
-    if has_joined && !histories().any(|history| covers(history, copy.rank.epoch)) {
+    if has_joined && !histories().any(|history| covers(history, copy.rank)) {
         return Ok(Verdict::Keep("it is too old to be compared with the volume's history".into()));
     }
     Ok(Verdict::Expendable)
@@ -248,9 +263,14 @@ mod tests {
         History::of(&member)
     }
 
-    fn verdict(copy: &Record, history: History, earlier: Option<History>) -> String {
-        let order =
-            Discard { id: copy.volume, replica: FORMER, history, earlier, is_question: false };
+    fn verdict(copy: Option<&Record>, history: History, earlier: Option<History>) -> String {
+        let order = Discard {
+            id: VolumeId([1; 16]),
+            replica: FORMER,
+            history,
+            earlier,
+            is_question: false,
+        };
         judge(&order, copy).map_or_else(|error| format!("refused: {error}"), |it| format!("{it:?}"))
     }
 
@@ -264,17 +284,19 @@ mod tests {
             ((9, 6), None, "refused: its copy has write 6"),
             ((10, 0), None, "refused: its copy has promised epoch 10"),
             ((2, 10), None, "too old"),
-            ((2, 10), Some(history(1, 2)), "Expendable"),
+            ((2, 5), Some(history(1, 2)), "Expendable"),
+            ((2, 6), Some(history(1, 2)), "too old"),
             ((2, 10), Some(history(1, 3)), "Expendable"),
             ((2, 11), Some(history(1, 3)), "flushed writes"),
         ] {
-            let found = verdict(&copy(FORMER, reached), history(5, 9), earlier);
+            let found = verdict(Some(&copy(FORMER, reached)), history(5, 9), earlier);
             assert!(found.contains(expected), "{reached:?}: {found}");
         }
         let own = copy(FORMER, (9, 5));
-        assert!(verdict(&own, History::of(&own), None).contains("is a member"));
+        assert!(verdict(None, history(5, 9), None).contains("refused: it holds no such copy"));
+        assert!(verdict(Some(&own), History::of(&own), None).contains("is a member"));
         assert!(
-            verdict(&copy(ReplicaId([3; 16]), (9, 5)), history(5, 9), None)
+            verdict(Some(&copy(ReplicaId([3; 16]), (9, 5))), history(5, 9), None)
                 .contains("another copy")
         );
     }

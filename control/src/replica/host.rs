@@ -66,6 +66,10 @@ impl Host {
         self.changed.notified().await;
     }
 
+    fn disk_id(&self) -> RunId {
+        self.disk.get().unwrap_or(self.id)
+    }
+
     async fn describe_disk(&self) -> Result<DiskReply> {
         let path = self.directory.path().to_owned();
         let found = off_thread(move || rustix::fs::statvfs(&path)).await.context("its disk")?;
@@ -74,10 +78,7 @@ impl Host {
             capacity_bytes: found.f_blocks.saturating_mul(found.f_frsize),
             ..HostSpace::default()
         };
-        Ok(DiskReply {
-            disk: self.disk.get().unwrap_or(self.id),
-            usable_bytes: space.usable_bytes(),
-        })
+        Ok(DiskReply { disk: self.disk_id(), usable_bytes: space.usable_bytes() })
     }
 
     async fn history(&self, volume: &VolumeName, id: VolumeId) -> Result<History> {
@@ -189,7 +190,7 @@ impl Replicas {
             replica: record.replica,
             cluster,
         };
-        Ok(ProbeReply { host: host.id, copy: record.map(copy) })
+        Ok(ProbeReply { host: host.id, disk: host.disk_id(), copy: record.map(copy) })
     }
 
     async fn create(
@@ -265,8 +266,7 @@ impl Replicas {
         let _lock = loop {
             let lock = host.lock.lock().await;
             let copy = host.call(volume, |directory, name| examine(directory.path(), name)).await?;
-            let Some(copy) = copy else { return Ok(Verdict::Expendable) };
-            let verdict = judge(order, &copy.record)?;
+            let verdict = judge(order, copy.as_ref().map(|copy| &copy.record))?;
             if verdict != Verdict::Expendable || order.is_question {
                 return Ok(verdict);
             } else if self.image(host, volume).is_none() {

@@ -35,7 +35,8 @@ impl World {
         let used = held.map(|at| &images[at]).filter(|it| it.epoch > 0).map(|it| it.copy);
         match request {
             ReplicaRequest::Probe => {
-                let reply = ProbeReply { host: RunId([host as u8; 16]), copy: used };
+                let id = RunId([host as u8; 16]);
+                let reply = ProbeReply { host: id, disk: id, copy: used };
                 return Ok(serde_json::to_vec(&reply)?);
             }
             ReplicaRequest::Create { identity, replica, .. } => {

@@ -139,7 +139,7 @@ async fn start(relay: &Rc<Relay>, term: &Rc<Term>, order: &Move) -> Result<()> {
             let has_copy = record.spare_copies.iter().any(|copy| copy.address == to.address);
             placement::check_disk(relay, name, to, if has_copy { 0 } else { needed_bytes(term) })
                 .await?;
-            placement::check_reusable(relay, &record, &to.address, (&standing, &history)).await
+            placement::check_reusable(relay, &record, to, (&standing, &history)).await
         };
         checks.await.with_context(|| to.address.to_string())?;
     }
@@ -180,12 +180,7 @@ async fn drop_stray(relay: &Rc<Relay>, term: &Rc<Term>) -> Result<()> {
     let (Some(id), seen) = (stray(term), term.record()) else { return Ok(()) };
     edit(relay, term, |record| {
         if *record == *seen {
-            // The volume may have gone back to before a move, so what was noted then proves nothing.
-            let cleanups = record.spare_copies.iter_mut().flat_map(|copy| &mut copy.cleanup);
-            cleanups.for_each(|cleanup| cleanup.history = None);
-            record.last_move = Some(Move::new(Purpose::Count, None, None).into());
-            record.begin_move(None, None);
-            record.begin_change(None, Some(id));
+            record.begin_removing_stray(id);
         }
     })
     .await

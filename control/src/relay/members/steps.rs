@@ -9,7 +9,8 @@ use tercet_engine::VolumeCommand;
 use tercet_protocol::{MemberChange, MemberError, ReplicaId, ReplicaState};
 use tracing::{info, warn};
 
-use super::edit;
+use super::{edit, standing};
+use crate::placement;
 use crate::relay::links::{self, Link};
 use crate::relay::{Relay, Term};
 
@@ -108,8 +109,14 @@ async fn remove(relay: &Rc<Relay>, term: &Rc<Term>, id: ReplicaId) -> Result<()>
         }
         Err(_) => return Ok(()),
     }
+    // Without a history, a copy that has grown too old to be compared is kept.
+    let history = match standing(term).filter(|_| record.open_move().is_some()) {
+        Some(standing) => placement::history_of(relay, &record, &standing).await.ok(),
+        None => None,
+    };
     edit(relay, term, |newest| {
         if newest.leaving == Some(id) {
+            newest.note_history(history.clone());
             newest.finish_leave();
         }
     })

@@ -33,6 +33,8 @@ pub(super) struct Copy {
     pub is_damaged: bool,
     /// It has flushed writes that the volume has lost.
     pub is_evidence: bool,
+    /// It last took part as a move's target, and so has vouched for no write.
+    pub was_target: bool,
     /// Since it last took part, the volume has had all its members current and without a bad block.
     pub is_superseded: bool,
 }
@@ -171,6 +173,7 @@ impl Ground {
         let (is_mounted, own) = (process.is_mounted, process.registrar.own.registration.clone());
         let id = host.names.get(name).copied().filter(|_| is_mounted);
         let held = id.and_then(|id| Some((id, host.copies.get(&id)?.clone())));
+        let disk = own.disk.expect("it has one");
         let used = held.as_ref().filter(|(_, copy)| copy.promised > 0);
         Ok(match request {
             ReplicaRequest::Probe => {
@@ -179,10 +182,9 @@ impl Ground {
                     replica: copy.replica,
                     cluster: None,
                 };
-                serde_json::to_vec(&ProbeReply { host: host.disk, copy: used.map(found) })?
+                serde_json::to_vec(&ProbeReply { host: disk, disk, copy: used.map(found) })?
             }
             ReplicaRequest::Disk => {
-                let disk = own.disk.expect("it has one");
                 serde_json::to_vec(&DiskReply { disk, usable_bytes: own.space.usable_bytes() })?
             }
             ReplicaRequest::History { .. } => {
@@ -206,11 +208,12 @@ impl Ground {
                 Vec::new()
             }
             ReplicaRequest::Discard(order) => {
-                let Some((id, copy)) = held else {
-                    return Ok(serde_json::to_vec(&Verdict::Expendable)?);
-                };
-                let verdict = judge(&order, &copy.record(id));
+                let verdict =
+                    judge(&order, held.as_ref().map(|(id, copy)| copy.record(*id)).as_ref());
                 let verdict = verdict.map_err(ErrorCode::ReplicaRefused.wrap())?;
+                let (id, copy) = held.expect("it has been judged");
+                self.world
+                    .log(format_args!("host {number} has {} of {id}: {verdict:?}", copy.rank));
                 if verdict == Verdict::Expendable && !order.is_question {
                     self.world.log(format_args!("host {number} deletes {name}"));
                     host.copies.remove(&id);

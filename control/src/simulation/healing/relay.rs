@@ -185,6 +185,7 @@ impl Relay {
     /// Stands in for `crate::relay::members`.
     pub(super) async fn carry(self: Rc<Self>, id: VolumeId) {
         let (world, mut hopeful_at) = (&self.ground.world, self.ground.world.now());
+        _ = self.drop_stray(id).await;
         loop {
             let (record, standing) =
                 (self.catalog().get(id).expect("it exists"), self.standing(id));
@@ -210,6 +211,17 @@ impl Relay {
         self.moving.borrow_mut().remove(&id);
     }
 
+    async fn drop_stray(&self, id: VolumeId) -> Result<()> {
+        let seen = self.catalog().get(id).expect("it exists");
+        let Some(stray) = self.ground.volumes.borrow()[&id].stray(&seen) else { return Ok(()) };
+        catalog::update(self, id, |record| {
+            ensure!(*record == *seen, "another relay has got further");
+            record.begin_removing_stray(stray);
+            Ok(())
+        })
+        .await
+    }
+
     async fn edit(&self, seen: &VolumeRecord, change: impl Fn(&mut VolumeRecord)) -> Result<()> {
         let if_same = |record: &mut VolumeRecord| {
             let state = |it: &VolumeRecord| (it.last_move.clone(), it.joining.clone(), it.leaving);
@@ -225,7 +237,7 @@ impl Relay {
         let mut joiner = None;
         if let Some(to) = &order.to {
             placement::check_disk(self, name, to, 0).await?;
-            placement::check_reusable(self, record, &to.address, (standing, &history)).await?;
+            placement::check_reusable(self, record, to, (standing, &history)).await?;
             let found = self.probe(&to.address, name).await?.copy.map(|copy| copy.replica);
             let replica = *joiner.insert(found.unwrap_or(ReplicaId(self.random_id()?)));
             if found.is_some() {
@@ -258,6 +270,7 @@ impl Relay {
         ensure!(current > members.len() / 2, "too few current members would remain");
         if members != *volume.members {
             volume.append(id, &mut self.ground.hosts.borrow_mut(), Some(members.clone()));
+            volume.current.retain(|(_, id)| members.contains(id));
             // The core reports before it answers.
             self.standings.borrow_mut().insert(id, None);
         }
@@ -268,7 +281,13 @@ impl Relay {
         let Some(address) = &record.joining else {
             self.change_members(record.id, |all| all.retain(|&id| Some(id) != record.leaving))?;
             self.ground.world.reach("member replaced");
-            return self.edit(record, VolumeRecord::finish_leave).await;
+            let standing = self.standing(record.id).context("the core has yet to report")?;
+            let history = placement::history_of(self, record, &standing).await.ok();
+            let finish = |record: &mut VolumeRecord| {
+                record.note_history(history.clone());
+                record.finish_leave();
+            };
+            return self.edit(record, finish).await;
         };
         let current = self.ground.volumes.borrow()[&record.id].current.clone();
         let (_, id) = *current.iter().find(|(at, _)| at == address).context("it is not current")?;

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use tercet_protocol::LINEAGE_MAX;
 
 use super::hosts::place_of;
 use super::volumes::Volume;
 use super::{Assumptions, Cluster};
-use crate::catalog::{self, Environment, Stage};
+use crate::catalog::{self, Destination, Environment, Stage, VolumeRecord};
 use crate::config::VolumeConfig;
 use crate::placement::{self, MOVES_PER_HOST, Need};
 use crate::simulation::etcd::Etcd;
@@ -64,19 +65,36 @@ impl Cluster {
         self.records().len()
     }
 
+    /// An operator alone can say what is to become of a fork or a lost block.
+    fn awaits_operator(&self, record: &VolumeRecord) -> bool {
+        let (volumes, hosts) = (self.ground.volumes.borrow(), self.ground.hosts.borrow());
+        let copy_on = |&host: &usize| hosts[host].copies.get(&record.id);
+        let mut copies = volumes[&record.id].hosts.iter().filter_map(copy_on);
+        copies.any(|it| it.is_evidence || it.is_damaged)
+    }
+
+    /// Changes with each write to etcd, but for the moves that such a volume tries again and again.
+    fn progress(&self) -> u64 {
+        let records = self.records();
+        let (stuck, others): (Vec<_>, _) = records.iter().partition(|it| self.awaits_operator(it));
+        match stuck.is_empty() {
+            true => self.revision() as u64,
+            false => others.iter().map(|record| record.revision).sum(),
+        }
+    }
+
     /// What is left to do, if each host that is not running stays away.
     fn unfinished(&self) -> Option<String> {
         let (volumes, hosts) = (self.ground.volumes.borrow(), self.ground.hosts.borrow());
-        self.records().iter().find_map(|record| {
+        let listed = self.world().etcd.borrow().list();
+        self.records().iter().filter(|it| !self.awaits_operator(it)).find_map(|record| {
             let (volume, name) = (&volumes[&record.id], &record.name);
-            let copy_on = |&host: &usize| Some((host, hosts[host].copies.get(&record.id)?));
-            let copies: Vec<_> = volume.hosts.iter().filter_map(copy_on).collect();
-            // These wait for an operator, who alone can say what is to become of them.
-            if copies.iter().any(|(_, it)| it.is_evidence || it.is_damaged) {
-                return None;
-            }
             let is_left = |(address, it): (_, &catalog::Cleanup)| {
-                it.kept_because.is_none() && hosts[place_of(address).0].process.is_some()
+                let (host, record) = (&hosts[place_of(address).0], listed.host(&it.host));
+                // If etcd has lost its record, a host without copies may be one whose disk is not mounted.
+                let is_doubted = host.copies.is_empty()
+                    && record.is_some_and(|it| it.registration.disk.is_none());
+                it.kept_because.is_none() && host.process.is_some() && !is_doubted
             };
             let count = volume.members.len();
             match () {
@@ -95,11 +113,9 @@ impl Cluster {
 
     #[track_caller]
     fn come_to_rest(&mut self) {
-        let (began, mut revision) = (self.world().now(), -1);
+        let (began, mut seen) = (self.world().now(), None);
         // Longer than a lease and `rebuild_after` together.
-        while std::mem::replace(&mut revision, self.revision()) != revision
-            || self.unfinished().is_some()
-        {
+        while seen.replace(self.progress()) != seen || self.unfinished().is_some() {
             assert!(self.world().now() < began + LONG, "no rest: {:?}", self.unfinished());
             self.run_for(Duration::from_secs(12));
         }
@@ -190,6 +206,53 @@ fn healing_deletes_no_copy_that_is_needed_and_ends_with_whole_volumes() {
     run_seeds(150, &PATHS, simulate);
 }
 
+/// A member's host stops, and the volume goes back in time while that member is being replaced. Returns
+/// the place of its copy, which stays stopped.
+fn fork_during_a_move() -> (Cluster, Destination) {
+    let mut cluster = Cluster::new(3, (4, 4), 1, SMALL);
+    assert_eq!(cluster.create([3]), 1);
+    let (record, ground) = (cluster.records().remove(0), cluster.ground.clone());
+    let host = place_of(&record.replicas[0].address).0;
+    let place = cluster.fleet().hosts[host].destination().unwrap();
+    ground.write(record.id);
+    ground.stop_host(host);
+    cluster.run_until("the move", LONG, |it| it.records()[0].joining.is_some());
+    ground.roll_back(record.id);
+    assert!(ground.hosts.borrow()[host].copies[&record.id].is_evidence);
+    cluster.run_until("its end", LONG, |it| it.records()[0].is_at_rest());
+    cluster.run_for(TICK * 16);
+    (cluster, place)
+}
+
+#[test]
+fn a_fork_during_a_move_is_kept_after_the_lineage_has_forgotten_it() {
+    let (mut cluster, place) = fork_during_a_move();
+    for _ in 0..=LINEAGE_MAX {
+        cluster.restart_relay(0);
+        cluster.run_for(TICK * 16);
+    }
+    cluster.ground.start_host(place_of(&place.address).0, true);
+    cluster.run_until("the verdict", LONG, |cluster| {
+        let is_kept = |cause: &String| cause.contains("flushed writes");
+        cluster.records()[0].cleanups().any(|(_, it)| it.kept_because.iter().any(is_kept))
+    });
+}
+
+#[test]
+fn a_disk_that_is_not_mounted_does_not_pass_for_one_without_a_copy() {
+    let (mut cluster, place) = fork_during_a_move();
+    let (relay, record) = (cluster.relays[0].clone(), cluster.records().remove(0));
+    let standing = relay.standings.borrow()[&record.id].clone().unwrap();
+    cluster.ground.start_host(place_of(&place.address).0, false);
+    let (tasks, check) = (cluster.tasks[0].len(), async move {
+        let history = placement::history_of(&*relay, &record, &standing).await.unwrap();
+        let found = placement::check_reusable(&*relay, &record, &place, (&standing, &history));
+        assert!(found.await.unwrap_err().to_string().contains("another directory"));
+    });
+    cluster.tasks[0].push(check.boxed_local());
+    cluster.run_until("the check", LONG, |it| it.tasks[0].len() <= tasks);
+}
+
 #[test]
 fn losing_half_the_hosts_at_once_starts_no_storm() {
     let mut cluster = Cluster::new(1, (12, 3), 2, SMALL);
@@ -213,8 +276,7 @@ fn the_volumes_with_fewest_copies_go_first_and_each_host_has_few_moves() {
     let mut cluster = Cluster::new(2, (8, 8), 1, Assumptions { disk_bytes: 1 << 40, ..SMALL });
     assert_eq!(cluster.create([5; 30]), 30);
     let revision = cluster.revision();
-    let hit_by =
-        |record: &catalog::VolumeRecord| record.addresses().filter(|it| place_of(it).0 < 2).count();
+    let hit_by = |record: &VolumeRecord| record.addresses().filter(|it| place_of(it).0 < 2).count();
     assert!(
         [1, 2]
             .iter()
@@ -225,7 +287,7 @@ fn the_volumes_with_fewest_copies_go_first_and_each_host_has_few_moves() {
     cluster.run_until("healing", LONG, |cluster| {
         let records = cluster.records();
         for host in 2..8 {
-            let takes_part = |record: &&std::rc::Rc<catalog::VolumeRecord>| {
+            let takes_part = |record: &&std::rc::Rc<VolumeRecord>| {
                 let to = record.open_move().and_then(|order| order.to.as_ref());
                 to.is_some_and(|to| {
                     record.addresses().chain([&to.address]).any(|it| place_of(it).0 == host)

@@ -49,6 +49,14 @@ impl Volume {
         self.current.iter().filter(|(_, id)| self.members.contains(id)).map(|(address, _)| address)
     }
 
+    /// A member that the record has lost track of, once all that it lists are current.
+    pub(super) fn stray(&self, record: &VolumeRecord) -> Option<ReplicaId> {
+        let is_listed = |id: &ReplicaId| record.replicas.iter().any(|it| it.id == Some(*id));
+        let is_settled =
+            record.is_at_rest() && self.current_members().count() == record.replicas.len();
+        self.members.iter().copied().find(|id| is_settled && !is_listed(id))
+    }
+
     fn bring_up_to_date(&self, copy: &mut Copy) {
         (copy.rank, copy.ready_at) = (self.rank, None);
         (copy.members, copy.origins) = (self.members.clone(), self.origins.clone());
@@ -115,7 +123,10 @@ impl Ground {
             let Some(copy) = hosts[host].copies.get_mut(&id) else { continue };
             if volume.current.iter().any(|(_, replica)| *replica == copy.replica) {
                 copy.rank = volume.floor;
-            } else if copy.rank > volume.floor {
+            } else if copy.rank > volume.floor
+                && (!copy.was_target || volume.members.contains(&copy.replica))
+            {
+                self.world.log(format_args!("{id} loses {}, which host {host} has", copy.rank));
                 copy.is_evidence = true;
             }
         }
@@ -146,10 +157,11 @@ impl Ground {
             let record = relay.catalog().get(id).expect("it is able");
             let is_repairing = self.step_copies(volume, &record);
             let is_told = self.report(volume, relay, id);
-            if record.open_move().is_some() && relay.moving.borrow_mut().insert(id) {
+            let has_work = record.open_move().is_some() || volume.stray(&record).is_some();
+            if has_work && relay.moving.borrow_mut().insert(id) {
                 moves.push((index, id));
             }
-            if is_repairing || !is_told || record.open_move().is_some() {
+            if is_repairing || !is_told || has_work {
                 self.awake.borrow_mut().insert(id);
             }
         }
@@ -162,7 +174,7 @@ impl Ground {
         let mut linked = Vec::new();
         for (address, (host, port)) in record.addresses().map(|it| (it, place_of(it))) {
             let is_joining = record.joining.as_ref() == Some(address);
-            // The real relay tells a member's fork by the lineage. It cannot for a former member.
+            // The real relay tells a member's fork by the lineage, which a former member may be too old for.
             let is_wanted = |copy: &&Copy| match volume.members.contains(&copy.replica) {
                 true => !copy.is_evidence,
                 false => is_joining,
@@ -182,6 +194,11 @@ impl Ground {
         }
         if let Some((run, false)) = volume.server {
             let newest = linked.iter().map(|it| it.2.promised).max().unwrap_or(0);
+            self.world.log(format_args!(
+                "{id} goes on from {} in epoch {}",
+                volume.rank,
+                newest + 1
+            ));
             volume.begin_epoch(id, &hosts, Epoch(newest + 1));
             volume.server = Some((run, true));
         }
@@ -190,6 +207,7 @@ impl Ground {
             let copy = hosts[host].copies.get_mut(&id).expect("it is linked");
             assert!(!copy.is_evidence, "a repair overwrites the evidence of a fork of {id}");
             (copy.promised, copy.is_superseded) = (volume.rank.epoch.0, false);
+            copy.was_target = !volume.members.contains(&copy.replica);
             let time = if copy.rank == Rank::default() { self.assumed.copy_time } else { TICK };
             if copy.rank == before || *copy.ready_at.get_or_insert(now + time) <= now {
                 // A bad block is mended from a good copy, and otherwise stays bad in a new one too.
